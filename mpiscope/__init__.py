@@ -1,0 +1,45 @@
+"""See what an MPI program is doing while it does it."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from mpiscope._errors import Error, IncompleteWarning
+    from mpiscope._recording import Recording, open
+    from mpiscope._scope import Scope, attach, start
+    from mpiscope.engine.regions import region
+
+__all__ = [
+    "Error",
+    "IncompleteWarning",
+    "Recording",
+    "Scope",
+    "attach",
+    "open",
+    "region",
+    "start",
+]
+
+# Ranks import this package too, and must not pay for Polars or ipyparallel.
+_HOMES = {
+    "Error": "_errors",
+    "IncompleteWarning": "_errors",
+    "Recording": "_recording",
+    "Scope": "_scope",
+    "attach": "_scope",
+    "open": "_recording",
+    "region": "engine.regions",
+    "start": "_scope",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'mpiscope' has no attribute {name!r}")
+    value = getattr(importlib.import_module(f"mpiscope.{_HOMES[name]}"), name)
+    globals()[name] = value
+    return value
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,1 @@
+"""From the ranks' segments to the recording: relay, hub and the messages between them."""

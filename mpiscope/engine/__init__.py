@@ -1,0 +1,1 @@
+"""What runs inside a rank. It imports the standard library and mpi4py only."""

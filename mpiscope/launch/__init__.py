@@ -1,0 +1,1 @@
+"""Finding the MPI and its launcher, and starting clusters and plain jobs."""
