@@ -6,44 +6,12 @@ that defines it.
 """
 
 from dataclasses import dataclass
-from enum import IntEnum, IntFlag
 
 import polars as pl
 
-FAMILIES = ("send", "receive", "completion", "collective", "one_sided", "io", "communicator", "other")
+from mpiscope.recording.codes import FAMILIES, Flag, Op
 
-
-class Op(IntEnum):
-    """The operation that a record or a pending request stands for."""
-
-    NONE = 0
-    SEND = 1
-    RECEIVE = 2
-    COLLECTIVE = 3
-    PROBE = 4
-    # A request that no other rank has to match: one-sided, file, partitioned or generalized.
-    OTHER = 5
-
-
-class Flag(IntFlag):
-    """What a record says about its operation."""
-
-    POSTS = 1
-    COMPLETES = 2
-    # Gives, late, the ordinal of a receive that completed while an earlier wildcard was pending.
-    NUMBERS = 4
-    # Threads raced on the channel, so the ordinal does not tell which message this is.
-    UNCERTAIN = 8
-    CANCELLED = 16
-    ANY_SOURCE = 32
-    ANY_TAG = 64
-    # A send that cannot complete before its receive is posted, or one that never waits for it.
-    SYNCHRONOUS = 128
-    BUFFERED = 256
-    # Unsuccessful polls; `repeats` of them in a row share the record.
-    POLL = 512
-    # The operation came from a persistent request.
-    PERSISTENT = 1024
+__all__ = ["FAMILIES", "TABLES", "Flag", "Op", "Table"]
 
 
 @dataclass(frozen=True)
@@ -300,6 +268,7 @@ TABLES: dict[str, Table] = {
         errors=pl.Int64,
         traceback=pl.String,
     ),
+    "stack_changes": _log(**_RANK, time_ns=pl.Int64, tool=pl.String, change=pl.String),
     # What the agent reports.
     "catalog": _log(
         kind=pl.String,

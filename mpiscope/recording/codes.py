@@ -1,0 +1,47 @@
+"""The codes that the probe writes and a recording keeps."""
+
+from enum import IntEnum, IntFlag
+
+FAMILIES = (
+    "send",
+    "receive",
+    "completion",
+    "collective",
+    "one_sided",
+    "io",
+    "communicator",
+    "other",
+)
+
+
+class Op(IntEnum):
+    """The operation that a record or a pending request stands for."""
+
+    NONE = 0
+    SEND = 1
+    RECEIVE = 2
+    COLLECTIVE = 3
+    PROBE = 4
+    # A request that no other rank has to match: one-sided, file, partitioned or generalized.
+    OTHER = 5
+
+
+class Flag(IntFlag):
+    """What a record says about its operation."""
+
+    POSTS = 1
+    COMPLETES = 2
+    # Gives, late, the ordinal of a receive that completed while an earlier wildcard was pending.
+    NUMBERS = 4
+    # Threads raced on the channel, so the ordinal does not tell which message this is.
+    UNCERTAIN = 8
+    CANCELLED = 16
+    ANY_SOURCE = 32
+    ANY_TAG = 64
+    # A send that cannot complete before its receive is posted, or one that never waits for it.
+    SYNCHRONOUS = 128
+    BUFFERED = 256
+    # Unsuccessful polls; `repeats` of them in a row share the record.
+    POLL = 512
+    # The operation came from a persistent request.
+    PERSISTENT = 1024
