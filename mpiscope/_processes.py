@@ -1,0 +1,63 @@
+"""mpiscope's own background processes, which end themselves when their owner has gone."""
+
+import json
+import os
+import subprocess
+import sys
+from collections.abc import Mapping
+from typing import IO, Any
+
+_owner_pid: int | None = None
+
+
+def spawn(
+    module: str,
+    settings: Mapping[str, Any],
+    stdout: int | IO[bytes] = subprocess.DEVNULL,
+    stderr: int | IO[bytes] | None = None,
+) -> subprocess.Popen[bytes]:
+    """Run `module` as a script, which gets `settings` from `read_settings()`.
+
+    It has a session of its own, so that a Ctrl-C meant for the program does not reach it.
+    """
+    # Settings hold secrets, and anybody can read a command line.
+    message = json.dumps({"owner_pid": os.getpid(), "settings": settings}).encode()
+    process = subprocess.Popen(
+        # -P: a file in the user's directory must not stand in for a module that we import.
+        [sys.executable, "-P", "-m", module],
+        stdin=subprocess.PIPE,
+        stdout=stdout,
+        stderr=stderr,
+        start_new_session=True,
+    )
+    assert process.stdin is not None
+    with process.stdin:
+        process.stdin.write(message)
+    return process
+
+
+def read_settings() -> dict[str, Any]:
+    """In a spawned process: what its owner passed to `spawn`."""
+    global _owner_pid
+    message = json.load(sys.stdin.buffer)
+    _owner_pid = message["owner_pid"]
+    settings: dict[str, Any] = message["settings"]
+    return settings
+
+
+def owner_alive() -> bool:
+    """In a spawned process, after `read_settings()`: whether its owner still runs."""
+    return os.getppid() == _owner_pid
+
+
+def stop(process: subprocess.Popen[bytes], grace_s: float = 5) -> None:
+    """Ask a process to end with SIGTERM, kill it after `grace_s`, and reap it."""
+    process.terminate()
+    try:
+        process.wait(grace_s)
+    except subprocess.TimeoutExpired:
+        process.kill()
+        process.wait()
+    for stream in (process.stdout, process.stderr):
+        if stream is not None:
+            stream.close()

@@ -1,0 +1,79 @@
+"""A plain job: a command under the MPI's launcher, watched."""
+
+import os
+import subprocess
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
+
+from mpiscope._errors import Error
+from mpiscope.launch.launcher import find_launcher
+from mpiscope.launch.output import DEFAULT_BUDGET, Output, launch_info
+from mpiscope.launch.warden import Warden
+
+
+class Job:
+    """Everything but the launch happens at once, so that bad input starts no rank."""
+
+    def __init__(
+        self,
+        command: Sequence[str],
+        size: int | None,
+        *,
+        output: str | os.PathLike[str] | None = None,
+        budget: int | str = DEFAULT_BUDGET,
+        tools: Sequence[str] = (),
+        cvars: Mapping[str, object] | None = None,
+        mpi: str | os.PathLike[str] | None = None,
+        launcher: str | Sequence[str] | None = None,
+    ) -> None:
+        found = find_launcher(size, mpi, launcher, cvars)
+        self._command = found.command_for(command)
+        self._output = Output(output, budget, size, launch_info(self._command, tools, cvars))
+        self.path = self._output.path
+        self.collector = self._output.collector
+        self._process: subprocess.Popen[bytes] | None = None
+        self._closed = False
+        try:
+            self._environment = {**found.environment, **self.collector.rank_environment(tools)}
+            self._warden = Warden()
+        except BaseException:
+            self._output.discard()
+            raise
+
+    def launch(self, **popen_options: Any) -> subprocess.Popen[bytes]:
+        """Start the launcher, by default on this process's standard streams."""
+        try:
+            self._process = subprocess.Popen(
+                self._command, env=os.environ | self._environment, **popen_options
+            )
+        except OSError as error:
+            raise Error(f"Cannot run the launcher {self._command[0]}: {error.strerror}.") from None
+        self._warden.guard(self._process.pid)
+        return self._process
+
+    def close(self) -> None:
+        """End the job if it still runs, and finish its recording. A failed launch leaves none."""
+        if self._closed:
+            return
+        self._closed = True
+        self._warden.close()
+        if self._process is None:
+            self._output.discard()
+            return
+        status = self._process.wait()
+        self.collector.update_info({"exit_status": status})
+        self.collector.close()
+        if status != 0 and not self.saw_ranks():
+            self._output.discard()
+
+    def saw_ranks(self) -> bool:
+        """Whether any process of the job has reached the recording."""
+        from mpiscope.recording.reader import Reader
+
+        return self.path.exists() and not Reader(self.path).snapshot().table("ranks").is_empty()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()

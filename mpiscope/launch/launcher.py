@@ -1,0 +1,96 @@
+"""The command and the environment that start ranks on a given MPI."""
+
+import os
+import re
+import shlex
+import shutil
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from mpiscope._errors import Error
+from mpiscope.launch.mpi import Mpi, check_launcher, find_mpi, find_mpiexec
+
+
+@dataclass(frozen=True)
+class Launcher:
+    """`command` lacks the number of ranks, and `environment` adds to this process's."""
+
+    mpi: Mpi
+    command: tuple[str, ...]
+    environment: Mapping[str, str]
+    size: int | None
+
+    def command_for(self, program: Sequence[str]) -> list[str]:
+        count = [] if self.size is None else ["-n", str(self.size)]
+        return [*self.command, *count, *program]
+
+
+def find_launcher(
+    size: int | None,
+    mpi: str | os.PathLike[str] | None = None,
+    launcher: str | Sequence[str] | None = None,
+    cvars: Mapping[str, object] | None = None,
+) -> Launcher:
+    """How to start `size` ranks or, with None, as many as `launcher` itself says."""
+    if size is not None and (isinstance(size, bool) or not isinstance(size, int) or size < 1):
+        raise Error(f"The number of ranks must be a whole number, at least 1, not {size!r}.")
+    found = find_mpi(mpi)
+    command = (str(find_mpiexec(found)),) if launcher is None else _own_command(launcher, found)
+    defaults = {k: v for k, v in _permissions(found, size).items() if k not in os.environ}
+    environment = {**found.environment, **defaults, **cvar_environment(found, cvars or {})}
+    return Launcher(found, command, environment, size)
+
+
+def cvar_environment(mpi: Mpi, cvars: Mapping[str, object]) -> dict[str, str]:
+    """The environment variables that give control variables their values at launch."""
+    if not isinstance(cvars, Mapping):
+        raise Error(f"cvars must be a dict of names and values, not {cvars!r}.")
+    environment = {}
+    for name, value in cvars.items():
+        if not isinstance(name, str) or not re.fullmatch(r"\w+", name, re.ASCII):
+            raise Error(f"{name!r} is not the name of a cvar: use letters, digits and underscores.")
+        if not isinstance(value, str | int | float) or "\0" in str(value):
+            raise Error(f"The value of cvar {name} must be a number or text, not {value!r}.")
+        variable = f"OMPI_MCA_{name}" if mpi.abi == "openmpi" else name
+        environment[variable] = str(int(value) if isinstance(value, bool) else value)
+    return environment
+
+
+def _own_command(launcher: str | Sequence[str], mpi: Mpi) -> tuple[str, ...]:
+    try:
+        words = shlex.split(launcher) if isinstance(launcher, str) else list(map(str, launcher))
+    except (TypeError, ValueError) as error:
+        raise Error(f"The launcher {launcher!r} is not a command: {error}.") from None
+    if not words:
+        raise Error("The launcher is empty. Give a command such as srun, or leave it out.")
+    program = shutil.which(words[0])
+    if program is None:
+        raise Error(f"The launcher {words[0]!r} was not found. Put it on PATH, or give its path.")
+    check_launcher(Path(program), mpi)
+    return (os.path.abspath(program), *words[1:])
+
+
+def _permissions(mpi: Mpi, size: int | None) -> dict[str, str]:
+    """Open MPI refuses root, and more ranks than cores, unless told otherwise."""
+    if mpi.abi != "openmpi":
+        return {}
+    settings = {}
+    if os.geteuid() == 0:
+        settings |= {"OMPI_ALLOW_RUN_AS_ROOT": "1", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1"}
+    # Only where needed, because the permission also changes how ranks are bound.
+    if size is not None and size > _cores():
+        if mpi.version[0] >= 5:
+            settings["PRTE_MCA_rmaps_default_mapping_policy"] = ":oversubscribe"
+        else:
+            settings["OMPI_MCA_rmaps_base_oversubscribe"] = "1"
+    return settings
+
+
+def _cores() -> int:
+    """The cores that this process may use. Open MPI does not count hardware threads."""
+    siblings = "/sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
+    try:
+        return len({Path(siblings.format(cpu)).read_text() for cpu in os.sched_getaffinity(0)})
+    except OSError:
+        return 1

@@ -1,0 +1,76 @@
+"""A new recording with its collector, and taking both back when a launch fails."""
+
+import os
+import re
+import shutil
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from mpiscope._errors import Error
+from mpiscope.recording import directory
+
+DEFAULT_BUDGET = "2GiB"
+
+
+class Output:
+    """The directory at `path`, and the `collector` that fills it."""
+
+    def __init__(
+        self,
+        path: str | os.PathLike[str] | None,
+        budget: int | str,
+        size: int | None,
+        info: Mapping[str, Any],
+    ) -> None:
+        from mpiscope.collect.collector import Collector
+
+        budget_bytes = parse_budget(budget)
+        wanted = None if path is None else Path(path).expanduser().absolute()
+        self._existed = wanted is not None and wanted.exists()
+        self.path = directory.create(wanted).absolute()
+        try:
+            self.collector = Collector(self.path, dict(info), size, budget_bytes)
+        except BaseException:
+            self._remove()
+            raise
+
+    def discard(self) -> None:
+        """End the collector, and leave the disk as it was."""
+        try:
+            self.collector.close()
+        finally:
+            self._remove()
+
+    def _remove(self) -> None:
+        if not self._existed:
+            shutil.rmtree(self.path, ignore_errors=True)
+            return
+        # The user's own directory stays. It was empty, so all that it holds is ours.
+        for entry in self.path.iterdir():
+            if entry.is_dir():
+                shutil.rmtree(entry, ignore_errors=True)
+            else:
+                entry.unlink()
+
+
+def parse_budget(budget: int | str) -> int:
+    """Bytes, from a number or from text such as "500MB" or "2GiB"."""
+    match = re.fullmatch(r"(\d+(?:\.\d+)?) *(?:([kmgt])(i?))?b?", str(budget).strip().lower())
+    if match is not None:
+        number, prefix, binary = match.groups()
+        unit: int = (1024 if binary else 1000) ** " kmgt".index(prefix or " ")
+        if (size := int(float(number) * unit)) > 0:
+            return size
+    raise Error(f"The budget must be a size above zero, such as 500MB or 2GiB, not {budget!r}.")
+
+
+def launch_info(
+    command: Sequence[str], tools: Sequence[str], cvars: Mapping[str, object] | None
+) -> dict[str, Any]:
+    """What `info()` says about how a run was started."""
+    return {
+        "command": list(command),
+        "tools": list(tools),
+        "cvars": {name: str(value) for name, value in (cvars or {}).items()},
+    }

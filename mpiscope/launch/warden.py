@@ -1,0 +1,131 @@
+"""Ends the processes that we launched: when asked, or from outside once their owner is killed."""
+
+import contextlib
+import os
+import re
+import signal
+import sys
+import tempfile
+import time
+from collections.abc import Iterable
+from pathlib import Path
+
+import psutil
+
+from mpiscope import _processes
+
+_GRACE_S = 3
+# The libraries' own segments, which stay behind when ranks and launcher are killed.
+_MPI_SEGMENT = re.compile(
+    r"/dev/shm/(?:sm_segment|vader_segment|osc_|mpich_|ucx_shm_|Intel_MPI_)\S*$", re.MULTILINE
+)
+
+
+class Warden:
+    """A process that outlives this one, to end what was put in its charge."""
+
+    def __init__(self) -> None:
+        # Nameless, so that it cannot be left behind. The warden reads it through its stdout.
+        self._list = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
+        self._processes: list[psutil.Process] = []
+        self._files: list[Path] = []
+        self._warden = _processes.spawn(__name__, {}, stdout=self._list)
+
+    def guard(self, pid: int) -> None:
+        """Take charge of a process and its descendants."""
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process = psutil.Process(pid)
+            self._list.write(f"process {pid} {_start_ticks(pid)}\0".encode())
+            self._processes.append(process)
+
+    def guard_file(self, path: str | Path) -> None:
+        """Take charge of a file, to remove once the processes have ended."""
+        self._list.write(b"file " + os.fsencode(path) + b"\0")
+        self._files.append(Path(path))
+
+    def close(self) -> None:
+        """End everything in its charge, then the warden."""
+        _clear(self._processes, self._files)
+        _processes.stop(self._warden)
+        self._list.close()
+
+
+def _start_ticks(pid: int) -> str:
+    """With the id, what tells a process from a later one. Setting the clock does not move it."""
+    try:
+        return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[19].decode()
+    except OSError:
+        raise psutil.NoSuchProcess(pid) from None
+
+
+def _clear(roots: list[psutil.Process], files: list[Path]) -> None:
+    family = _with_descendants(roots)
+    segments = {segment for process in family for segment in _mpi_segments(process)}
+    # A launcher that is asked to end takes its ranks along and tidies up after them.
+    _signal(roots, signal.SIGTERM)
+    _wait(roots, _GRACE_S)
+    family = _with_descendants(family)
+    _signal(family, signal.SIGKILL)
+    _wait(family, _GRACE_S)
+    for path in [*files, *segments]:
+        with contextlib.suppress(OSError):
+            path.unlink()
+
+
+def _with_descendants(roots: Iterable[psutil.Process]) -> set[psutil.Process]:
+    family = set()
+    for root in filter(_runs, roots):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            family |= {root, *root.children(recursive=True)}
+    return family
+
+
+def _mpi_segments(process: psutil.Process) -> list[Path]:
+    try:
+        maps = Path(f"/proc/{process.pid}/maps").read_text(errors="replace")
+    except OSError:
+        return []
+    return [Path(name) for name in _MPI_SEGMENT.findall(maps)]
+
+
+def _runs(process: psutil.Process) -> bool:
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def _signal(processes: Iterable[psutil.Process], number: int) -> None:
+    for process in processes:
+        with contextlib.suppress(psutil.NoSuchProcess, psutil.AccessDenied):
+            process.send_signal(number)
+
+
+def _wait(processes: Iterable[psutil.Process], timeout_s: float) -> None:
+    # psutil.wait_procs would reap our children, and their exit status would be lost.
+    deadline = time.monotonic() + timeout_s
+    while any(map(_runs, processes)) and time.monotonic() < deadline:
+        time.sleep(0.02)
+
+
+def main() -> None:
+    _processes.read_settings()
+    while _processes.owner_alive():
+        time.sleep(0.25)
+    charges = sys.stdout.fileno()
+    processes, files = [], []
+    for entry in os.pread(charges, os.fstat(charges).st_size, 0).split(b"\0"):
+        kind, _, subject = os.fsdecode(entry).partition(" ")
+        if kind == "file":
+            files.append(Path(subject))
+        elif kind == "process":
+            pid, ticks = subject.split()
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process = psutil.Process(int(pid))
+                if _start_ticks(process.pid) == ticks:
+                    processes.append(process)
+    _clear(processes, files)
+
+
+if __name__ == "__main__":
+    main()
