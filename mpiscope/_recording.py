@@ -1,0 +1,192 @@
+"""A recording's public face: its tables, and its dashboard."""
+
+import copy
+import numbers
+import os
+import warnings
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypedDict, Unpack
+
+import polars as pl
+
+from mpiscope._errors import Error, IncompleteWarning
+from mpiscope.analysis import tables
+from mpiscope.analysis.answer import Answer
+from mpiscope.analysis.selection import EVERYTHING, Selection
+from mpiscope.recording.reader import Reader, Snapshot
+
+if TYPE_CHECKING:
+    from mpiscope.dashboard.process import DashboardProcess
+
+
+class Limits(TypedDict, total=False):
+    """The keywords that limit a table to some ranks, a span of time or a region."""
+
+    ranks: int | Iterable[int] | None
+    start_ns: int | None
+    end_ns: int | None
+    region: str | tuple[str, int] | None
+
+
+class Recording:
+    """A run's recording, finished or still growing.
+
+    Tables are Polars DataFrames, with times in nanoseconds since the run's start. One that is
+    incomplete comes with an `IncompleteWarning`. `ranks`, `start_ns`, `end_ns` and `region` (a
+    name, or a name and an index) limit those that take them.
+    """
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self._path = Path(path).expanduser().absolute()
+        self._reader = Reader(self._path)
+        self._dashboard: DashboardProcess | None = None
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {self._path}>"
+
+    def _repr_html_(self) -> str:
+        return self._serve().html()
+
+    @property
+    def path(self) -> Path:
+        return self._path
+
+    @property
+    def url(self) -> str:
+        """The dashboard's address, with its token. Starts the dashboard if need be."""
+        return self._serve().url
+
+    def info(self) -> dict[str, Any]:
+        """The MPI, command and settings of the run."""
+        return copy.deepcopy(self._snapshot().info)
+
+    def ranks(self) -> pl.DataFrame:
+        """Where each rank runs and what it is doing."""
+        return self._ask(tables.ranks)
+
+    def calls(self, **limits: Unpack[Limits]) -> pl.DataFrame:
+        """Every call that has returned, trivial queries aside."""
+        return self._ask(tables.calls, limits)
+
+    def messages(self, **limits: Unpack[Limits]) -> pl.DataFrame:
+        """Point-to-point messages, from the send's start to the receive's return."""
+        return self._ask(tables.messages, limits)
+
+    def profile(self, **limits: Unpack[Limits]) -> pl.DataFrame:
+        """Calls, time and bytes by rank, function and line. Exact even if records were lost."""
+        return self._ask(tables.profile, limits)
+
+    def comm_matrix(self, **limits: Unpack[Limits]) -> pl.DataFrame:
+        """Point-to-point traffic by sender and receiver. Exact even if records were lost."""
+        return self._ask(tables.comm_matrix, limits)
+
+    def regions(self) -> pl.DataFrame:
+        """Each run of a `%%px` cell or a `mpiscope.region` block, on each rank."""
+        return self._ask(tables.regions)
+
+    def communicators(self) -> pl.DataFrame:
+        """Each communicator's origin and members."""
+        return self._ask(tables.communicators)
+
+    def catalog(self) -> pl.DataFrame:
+        """The control variables, performance variables and events on offer."""
+        return self._ask(tables.catalog)
+
+    def cvars(self) -> pl.DataFrame:
+        """The present value of each control variable on each rank."""
+        return self._ask(tables.cvars)
+
+    def pvars(self) -> pl.DataFrame:
+        """Samples of the watched performance variables."""
+        return self._ask(tables.pvars)
+
+    def events(self) -> pl.DataFrame:
+        """The subscribed events that were raised."""
+        return self._ask(tables.events)
+
+    def sessions(self) -> pl.DataFrame:
+        """The MPI sessions of each rank."""
+        return self._ask(tables.sessions)
+
+    def psets(self) -> pl.DataFrame:
+        """The process sets that each rank's sessions list."""
+        return self._ask(tables.psets)
+
+    def stacks(self) -> pl.DataFrame:
+        """The layers between the program and the MPI library, on each rank."""
+        return self._ask(tables.stacks)
+
+    def drops(self) -> pl.DataFrame:
+        """What was lost: how much, at which stage and when."""
+        return self._ask(tables.drops)
+
+    def _snapshot(self) -> Snapshot:
+        return self._reader.snapshot()
+
+    def _serve(self) -> "DashboardProcess":
+        if self._dashboard is None:
+            from mpiscope.dashboard.process import DashboardProcess
+
+            self._dashboard = DashboardProcess(self._path)
+        return self._dashboard
+
+    def _ask(
+        self, question: Callable[[Snapshot, Selection], Answer], limits: Limits | None = None
+    ) -> pl.DataFrame:
+        selection = _selection(limits) if limits else EVERYTHING
+        answer = question(self._snapshot(), selection)
+        warn_of(answer.gaps, stacklevel=3)
+        return answer.table
+
+
+def open(path: str | os.PathLike[str]) -> Recording:
+    """Open a recording, finished or still growing."""
+    return Recording(path)
+
+
+def warn_of(gaps: tuple[str, ...], stacklevel: int) -> None:
+    if gaps:
+        message = "This answer is incomplete. " + " ".join(dict.fromkeys(gaps))
+        warnings.warn(message, IncompleteWarning, stacklevel=stacklevel + 1)
+
+
+def _selection(limits: Limits) -> Selection:
+    if unknown := limits.keys() - Limits.__optional_keys__:
+        raise TypeError(
+            f"Unknown keyword {min(unknown)!r}. Use ranks, start_ns, end_ns and region."
+        )
+    return Selection(
+        _ranks(limits.get("ranks")),
+        _time("start_ns", limits.get("start_ns")),
+        _time("end_ns", limits.get("end_ns")),
+        _region(limits.get("region")),
+    )
+
+
+def _ranks(given: object) -> tuple[int, ...] | None:
+    if given is None:
+        return None
+    ranks: list[Any] = list(given) if isinstance(given, Iterable) else [given]
+    if not all(isinstance(rank, numbers.Integral) for rank in ranks):
+        raise Error(f"ranks must be a rank or a list of ranks, such as [0, 2], not {given!r}.")
+    return tuple(map(int, ranks))
+
+
+def _time(name: str, given: object) -> int | None:
+    if given is None:
+        return None
+    if not isinstance(given, numbers.Real) or not abs(float(given)) < 2**63:
+        raise Error(f"{name} must be nanoseconds since the run's start, not {given!r}.")
+    return int(given) if isinstance(given, numbers.Integral) else round(float(given))
+
+
+def _region(given: object) -> str | tuple[str, int] | None:
+    match given:
+        case None | str():
+            return given
+        case [str(name), numbers.Integral() as index]:
+            return name, int(index)
+    raise Error(
+        f"region must be a name, or a name and an index such as ('step', 0), not {given!r}."
+    )

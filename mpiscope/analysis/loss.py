@@ -1,0 +1,86 @@
+"""Saying what an answer lacks."""
+
+from collections.abc import Collection
+
+import polars as pl
+
+from mpiscope.analysis.selection import Extent
+from mpiscope.analysis.wording import count_text, listing, ranks_text, sentence
+from mpiscope.recording.reader import Snapshot
+
+# The names in `drops` that are not the names of events.
+OWN_NAMES = ("calls", "notes", "sites", "totals", "threads", "requests", "channels")
+
+_CAUSES = {
+    "ring": "the ring overflowed; raise MPISCOPE_RING_RECORDS",
+    "transport": "the hub was out of reach or behind",
+    "disk": "the recording reached its budget or filled the disk",
+    "event": "the MPI library dropped them",
+}
+_LIMITS = {
+    "sites": "call sites, so some calls have no line",
+    "totals": "rows of totals, so some calls are not counted under their own line, peer or region",
+    "threads": "threads, so some calls were not recorded",
+    "requests": "pending requests, so some messages cannot be followed",
+    "channels": "channels, so some messages cannot be paired",
+}
+
+
+def dropped(snapshot: Snapshot, extent: Extent, names: Collection[str]) -> tuple[str, ...]:
+    """A sentence for each kind of loss among `names` that touches the selection."""
+    drops = snapshot.table("drops").filter(pl.col("name").is_in(list(names)), pl.col("count") > 0)
+    if drops.is_empty():
+        return ()
+    # A limit, once passed, goes on costing detail.
+    lasting = pl.when(~pl.col("name").is_in(list(_LIMITS))).then("end_ns")
+    touching = extent.overlapping(drops.with_columns(end_ns=lasting))
+    kinds = touching.group_by("name", maintain_order=True).agg(
+        pl.sum("count"), pl.col("rank").drop_nulls().unique(), pl.col("stage").unique().sort()
+    )
+    return tuple(_describe(*kind) for kind in kinds.iter_rows())
+
+
+def _describe(name: str, count: int, ranks: list[int], stages: list[str]) -> str:
+    who = sentence(ranks_text(ranks)) if ranks else "The run"
+    if name in _LIMITS:
+        return f"{who} passed the limit on {_LIMITS[name]}."
+    noun = {"calls": "call record", "notes": "region or sample record"}.get(name, f"{name} event")
+    causes = listing([_CAUSES.get(stage, stage) for stage in stages])
+    return f"{who} lost {count_text(count, noun)} ({causes})."
+
+
+def damaged(snapshot: Snapshot, *tables: str) -> tuple[str, ...]:
+    """A sentence for each unreadable chunk of these tables. Ask after reading them."""
+    return tuple(str(damage) for damage in snapshot.damage(*tables))
+
+
+def cut_short(snapshot: Snapshot, extent: Extent) -> tuple[str, ...]:
+    """Why the selection's last moments may be missing, where no count of them exists."""
+    gaps = []
+    end_ns = extent.bounds[1]
+    if not snapshot.live and not snapshot.manifest.closed and end_ns > snapshot.now_ns:
+        gaps.append(
+            f"The recording was never closed: it stops {snapshot.now_ns / 1e9:.1f} s into the run."
+        )
+    silent = snapshot.table("ranks").filter(
+        extent.selection.has_rank(), pl.col("seen_ns") < end_ns, state="unreachable"
+    )
+    if silent.height:
+        gaps.append(f"Contact with {ranks_text(silent['rank'])} was lost, with the latest calls.")
+    return tuple(gaps)
+
+
+def stream_gaps(snapshot: Snapshot, extent: Extent, *limits: str) -> tuple[str, ...]:
+    """Why an answer drawn from the stream is incomplete. Ask after reading it."""
+    start_ns, end_ns = extent.bounds
+    unreadable = [
+        str(damage)
+        for damage in snapshot.damage("records")
+        if damage.chunk.end_ns >= start_ns and damage.chunk.start_ns < end_ns
+    ]
+    return (
+        *dropped(snapshot, extent, ("calls", "threads", *limits)),
+        *unreadable,
+        *damaged(snapshot, "functions", "sites", "contexts", "drops", "open_polls"),
+        *cut_short(snapshot, extent),
+    )

@@ -1,0 +1,186 @@
+"""Pairing sends with receives.
+
+The probe numbers the messages of each channel (communicator, source, destination, tag) on both
+sides, outside the ring. MPI keeps their order, so equal ordinals are one message, whatever
+records were lost in between.
+"""
+
+import polars as pl
+
+from mpiscope.analysis import loss
+from mpiscope.analysis.answer import Answer
+from mpiscope.analysis.operations import flagged, is_op, with_own_bytes
+from mpiscope.analysis.selection import EVERYTHING, RANK, Extent, Selection
+from mpiscope.analysis.wording import count_text
+from mpiscope.recording.reader import Snapshot
+from mpiscope.recording.schema import Flag, Op
+
+CHANNEL = ["generation", "comm", "source", "dest", "tag"]
+MESSAGE = [*CHANNEL, "ordinal"]
+_REQUEST = [*RANK, "request"]
+# What is kept of the call that posts an operation, and of the one that completes it.
+_CALL = ["thread", "seq", "function", "site", "context", "start_ns", "end_ns"]
+
+
+def messages(snapshot: Snapshot, selection: Selection = EVERYTHING) -> Answer:
+    """Each message, from when its send began until its receive returned.
+
+    The selection applies to the sender. `received_ns` is null for a message that has not been
+    received, or whose receive cannot be told from others.
+    """
+    extent = Extent(snapshot, selection)
+    start_ns, end_ns = extent.bounds
+    # A channel of a late rank is judged on all its traffic. Else a receive ends after its send
+    # begins, most often soon after, and the rest of the stream is read only for those that do not.
+    late = snapshot.table("ranks")["late"].any()
+    spans = [(None, None)] if late else [(start_ns, end_ns + 10**8), (start_ns, None)]
+    for span in spans:
+        records = pl.concat(point_to_point(batch) for batch in snapshot.record_batches(*span))
+        sent, received = sends(records), receives(records)
+        paired = extent.calls(pair(snapshot, sent, received))
+        if not paired.filter("trusted")["received_ns"].has_nulls() or end_ns >= snapshot.now_ns:
+            break
+    table = paired.select(*CHANNEL, "bytes", sent_ns="start_ns", received_ns="received_ns")
+    gaps = loss.stream_gaps(snapshot, extent, "channels", "requests")
+    return Answer(
+        table.sort("sent_ns", "source"), tuple(dict.fromkeys(gaps + _unpaired(snapshot, paired)))
+    )
+
+
+def point_to_point(records: pl.DataFrame) -> pl.DataFrame:
+    """The rows that post, complete or number a send or a receive, each with its own `bytes`."""
+    stage = flagged(Flag.POSTS | Flag.COMPLETES | Flag.NUMBERS)
+    return with_own_bytes(records.filter(is_op(Op.SEND) | is_op(Op.RECEIVE), stage))
+
+
+def sends(records: pl.DataFrame) -> pl.DataFrame:
+    """One row a message sent: its posting call, and its completing one as `done_*`."""
+    rows = records.filter(is_op(Op.SEND))
+    done = rows.filter(flagged(Flag.COMPLETES), ~flagged(Flag.POSTS)).select(
+        *_REQUEST, *_renamed("done"), cancelled=flagged(Flag.CANCELLED)
+    )
+    posted = rows.filter(flagged(Flag.POSTS), pl.col("peer").is_not_null())
+    blocking = flagged(Flag.COMPLETES)
+    return (
+        posted.join(done, on=_REQUEST, how="left")
+        .filter(~pl.col("cancelled").fill_null(False))
+        .select(
+            *_REQUEST, *_CALL, "comm", "tag", "bytes", "flags",
+            *(pl.when(blocking).then(n).otherwise(f"done_{n}").alias(f"done_{n}") for n in _CALL),
+            source="rank", dest="peer", ordinal=pl.when(~flagged(Flag.UNCERTAIN)).then("ordinal"),
+        )
+    )  # fmt: skip
+
+
+def receives(records: pl.DataFrame) -> pl.DataFrame:
+    """One row a message received: its completing call, and its posting one as `post_*`."""
+    rows = records.filter(is_op(Op.RECEIVE))
+    sure = pl.when(~flagged(Flag.UNCERTAIN)).then("ordinal")
+    posts = rows.filter(flagged(Flag.POSTS), ~flagged(Flag.COMPLETES))
+    posts = posts.select(*_REQUEST, *_renamed("post"), post_ordinal=sure)
+    numbers = rows.filter(flagged(Flag.NUMBERS), ~flagged(Flag.COMPLETES))
+    numbers = numbers.select(*_REQUEST, late_ordinal=sure)
+    blocking = flagged(Flag.POSTS)
+    return (
+        rows.filter(flagged(Flag.COMPLETES), ~flagged(Flag.CANCELLED), pl.col("peer").is_not_null())
+        .join(posts.unique(_REQUEST), on=_REQUEST, how="left")
+        .join(numbers.unique(_REQUEST), on=_REQUEST, how="left")
+        .select(
+            *_REQUEST, *_CALL, "comm", "tag", "bytes", "error", "capacity_bytes", "flags",
+            *(pl.when(blocking).then(n).otherwise(f"post_{n}").alias(f"post_{n}") for n in _CALL),
+            source="peer", dest="rank",
+            ordinal=pl.when(~flagged(Flag.UNCERTAIN)).then(
+                pl.coalesce("ordinal", "late_ordinal", "post_ordinal")
+            ),
+        )
+    )  # fmt: skip
+
+
+def _renamed(prefix: str) -> list[pl.Expr]:
+    return [pl.col(name).alias(f"{prefix}_{name}") for name in _CALL]
+
+
+def communicators(snapshot: Snapshot) -> pl.DataFrame:
+    """Each communicator as last described."""
+    described = snapshot.table("communicators")
+    return described.unique(["generation", "comm"], keep="last", maintain_order=True)
+
+
+def contradicted(snapshot: Snapshot, sent: pl.DataFrame, received: pl.DataFrame) -> pl.DataFrame:
+    """Channels of late ranks on which the ordinals pair messages that cannot be the same.
+
+    Traffic that was pending when the probe came in shifts one side's numbers.
+    """
+    late = snapshot.table("ranks").filter("late").select(RANK)
+    if late.is_empty():
+        return sent.select(CHANNEL).clear()
+    ends = received.select(*MESSAGE, "error", got="bytes", received_ns="end_ns")
+    wrong = ((pl.col("bytes") != pl.col("got")) & (pl.col("error") == 0)) | (
+        pl.col("received_ns") < pl.col("start_ns")
+    )
+    suspects = [sent.join(ends, on=MESSAGE).filter(wrong).select(CHANNEL)]
+    # More receives than sends also shows it, once both sides have been counted at rest.
+    counts = snapshot.table("channels")
+    posted = counts.select("generation", "comm", "tag", "sent", source="rank", dest="peer")
+    taken = counts.select("generation", "comm", "tag", "received", source="peer", dest="rank")
+    resting = snapshot.table("stills").join(
+        snapshot.table("threads").group_by(RANK).agg(pl.sum("progress")), on=[*RANK, "progress"]
+    )
+    surplus = (
+        taken.join(posted, on=CHANNEL)
+        .join(resting, left_on=["generation", "source"], right_on=RANK, how="semi")
+        .filter(pl.col("received") > pl.col("sent"))
+    )
+    channels = pl.concat([*suspects, surplus.select(CHANNEL)]).unique()
+    return pl.concat(
+        channels.join(late, left_on=["generation", end], right_on=RANK, how="semi")
+        for end in ("source", "dest")
+    ).unique()
+
+
+def trust(snapshot: Snapshot, sent: pl.DataFrame, contradictions: pl.DataFrame) -> pl.DataFrame:
+    """Add `trusted`: whether a send's ordinal tells which receive is its own."""
+    verified = communicators(snapshot).select("generation", "comm", "verified")
+    trusted = pl.col("verified") & pl.col("ordinal").is_not_null() & pl.col("shifted").is_null()
+    return (
+        sent.join(verified, on=["generation", "comm"], how="left")
+        .join(contradictions.with_columns(shifted=True), on=CHANNEL, how="left")
+        .with_columns(trusted=trusted.fill_null(False))
+        .drop("verified", "shifted")
+    )
+
+
+def pair(snapshot: Snapshot, sent: pl.DataFrame, received: pl.DataFrame) -> pl.DataFrame:
+    """The sends, with `trusted`, `received_ns` and whether a receive is `unnumbered`."""
+    ends = received.select(*MESSAGE, received_ns="end_ns").unique(MESSAGE, keep="none")
+    unnumbered = received.filter(pl.col("ordinal").is_null()).select(CHANNEL).unique()
+    return (
+        trust(snapshot, sent, contradicted(snapshot, sent, received))
+        .join(ends, on=MESSAGE, how="left")
+        .join(unnumbered.with_columns(unnumbered=True), on=CHANNEL, how="left")
+        .with_columns(pl.when("trusted").then("received_ns"))
+    )
+
+
+def _unpaired(snapshot: Snapshot, paired: pl.DataFrame) -> tuple[str, ...]:
+    """Why messages that may well have been received have no `received_ns`."""
+    open_ends = paired.filter(pl.col("received_ns").is_null())
+    if open_ends.is_empty():
+        return ()
+    receivers = Selection(
+        ranks=snapshot.table("ranks").filter(pl.col("rank").is_in(open_ends["dest"].implode()))[
+            "rank"
+        ].to_list(),
+        start_ns=open_ends.select(pl.min("start_ns")).item(),
+    )  # fmt: skip
+    gaps = loss.stream_gaps(snapshot, Extent(snapshot, receivers), "channels", "requests")
+    doubtful = open_ends.filter(~pl.col("trusted") | pl.col("unnumbered")).height
+    return (*gaps, *([unpairable(doubtful)] if doubtful else []))
+
+
+def unpairable(count: int) -> str:
+    return (
+        f"{count_text(count, 'message')} could not be paired with certainty: threads raced on a "
+        "channel, a wildcard receive is still pending, or the traffic or its communicator is "
+        "older than the recording."
+    )

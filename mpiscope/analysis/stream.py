@@ -1,0 +1,30 @@
+"""The table of calls."""
+
+import polars as pl
+
+from mpiscope.analysis import loss
+from mpiscope.analysis.answer import Answer
+from mpiscope.analysis.names import with_names
+from mpiscope.analysis.operations import IS_CALL, is_op
+from mpiscope.analysis.selection import EVERYTHING, THREAD, Extent, Selection
+from mpiscope.recording.reader import Snapshot
+from mpiscope.recording.schema import Op
+
+
+def calls(snapshot: Snapshot, selection: Selection = EVERYTHING) -> Answer:
+    """Every timed call that has returned, in each thread's order."""
+    extent = Extent(snapshot, selection)
+    batches = snapshot.record_batches(*extent.bounds)
+    records = pl.concat(extent.calls(batch.filter(IS_CALL)) for batch in batches)
+    table = describe_calls(snapshot, records.sort(*THREAD, "seq"))
+    return Answer(table, loss.stream_gaps(snapshot, extent, "sites"))
+
+
+def describe_calls(snapshot: Snapshot, records: pl.DataFrame) -> pl.DataFrame:
+    """Rows of the stream in the public columns of `calls`."""
+    collective = is_op(Op.COLLECTIVE)
+    return with_names(snapshot, records).select(
+        *THREAD, "seq", "function", "family", "start_ns", "end_ns", "repeats", "comm",
+        pl.when(~collective).then("peer"), pl.when(collective).then("peer").alias("root"),
+        "tag", "sent_bytes", "received_bytes", "error", "file", "line", "code",
+    )  # fmt: skip

@@ -1,0 +1,110 @@
+"""Every public table, as a function of a snapshot and a selection.
+
+Those that describe the state of the run are defined here, and heed only the selection's ranks.
+"""
+
+import polars as pl
+
+from mpiscope.analysis import loss, matching
+from mpiscope.analysis.answer import Answer
+from mpiscope.analysis.matching import messages
+from mpiscope.analysis.names import with_names
+from mpiscope.analysis.selection import EVERYTHING, RANK, Extent, Selection, region_runs
+from mpiscope.analysis.stream import calls
+from mpiscope.analysis.totals import comm_matrix, message_sizes, profile
+from mpiscope.recording.reader import Snapshot
+
+__all__ = [
+    "calls", "catalog", "comm_matrix", "communicators", "cvars", "drops", "events",
+    "message_sizes", "messages", "profile", "psets", "pvars", "ranks", "regions", "sessions",
+    "stacks",
+]  # fmt: skip
+
+
+def ranks(snapshot: Snapshot, selection: Selection = EVERYTHING) -> Answer:
+    """What each rank is doing, and the account of its calls."""
+    # The hub counts a call as kept when it arrives; the writer may give it up later.
+    given_up = (
+        snapshot.table("drops")
+        .filter(stage="disk", name="calls")
+        .group_by(RANK)
+        .agg(given_up=pl.sum("count"))
+    )
+    gone = pl.col("given_up").fill_null(0)
+    table = (
+        with_names(snapshot, _rows(snapshot, "ranks", selection))
+        .join(given_up, on=RANK, how="left")
+        .with_columns(pl.col("kept") - gone, pl.col("dropped") + gone)
+    )
+    first = [*RANK, "host", "pid", "cpus", "cpu_ns", "state", "function", "file", "line"]
+    table = table.select(*first, pl.exclude(*first, "site", "caller", "given_up"))
+    return Answer(table.sort(RANK), loss.damaged(snapshot, "ranks", "functions", "sites", "drops"))
+
+
+def regions(snapshot: Snapshot, selection: Selection = EVERYTHING) -> Answer:
+    """Each run of each region. One that is still open has no end yet."""
+    table = region_runs(snapshot).filter(selection.has_rank()).sort("start_ns", *RANK)
+    return Answer(table, _note_gaps(snapshot, selection, "regions", "open_regions"))
+
+
+def communicators(snapshot: Snapshot, selection: Selection = EVERYTHING) -> Answer:
+    table = matching.communicators(snapshot).sort("generation", "comm")
+    return Answer(table, loss.damaged(snapshot, "communicators"))
+
+
+def catalog(snapshot: Snapshot, selection: Selection = EVERYTHING) -> Answer:
+    """The library's and mpiscope's variables and events."""
+    key = ["kind", "name", "var_class"]
+    table = snapshot.table("catalog").unique(key, keep="last").sort(key)
+    return Answer(table, loss.damaged(snapshot, "catalog"))
+
+
+def cvars(snapshot: Snapshot, selection: Selection = EVERYTHING) -> Answer:
+    """The present value of each control variable, and when it was read."""
+    table = _last(snapshot, "cvars", selection, "name").select(*RANK, "name", "value", "time_ns")
+    return Answer(table, loss.damaged(snapshot, "cvars"))
+
+
+def pvars(snapshot: Snapshot, selection: Selection = EVERYTHING) -> Answer:
+    return Answer(_rows(snapshot, "pvars", selection), _note_gaps(snapshot, selection, "pvars"))
+
+
+def events(snapshot: Snapshot, selection: Selection = EVERYTHING) -> Answer:
+    table = _rows(snapshot, "events", selection)
+    names = set(snapshot.table("drops")["name"].drop_nulls().unique()) - set(loss.OWN_NAMES)
+    lost = loss.dropped(snapshot, Extent(snapshot, Selection(selection.ranks)), names)
+    return Answer(table, (*lost, *_note_gaps(snapshot, selection, "events")))
+
+
+def sessions(snapshot: Snapshot, selection: Selection = EVERYTHING) -> Answer:
+    table = _last(snapshot, "sessions", selection, "session")
+    return Answer(table, loss.damaged(snapshot, "sessions"))
+
+
+def psets(snapshot: Snapshot, selection: Selection = EVERYTHING) -> Answer:
+    table = _last(snapshot, "psets", selection, "session", "name")
+    return Answer(table, loss.damaged(snapshot, "psets"))
+
+
+def stacks(snapshot: Snapshot, selection: Selection = EVERYTHING) -> Answer:
+    table = _rows(snapshot, "stacks", selection).sort(*RANK, "position")
+    return Answer(table, loss.damaged(snapshot, "stacks"))
+
+
+def drops(snapshot: Snapshot, selection: Selection = EVERYTHING) -> Answer:
+    """What was lost, where and when."""
+    table = _rows(snapshot, "drops", selection).sort("start_ns", *RANK)
+    return Answer(table, loss.damaged(snapshot))
+
+
+def _rows(snapshot: Snapshot, table: str, selection: Selection) -> pl.DataFrame:
+    return snapshot.table(table).filter(selection.has_rank())
+
+
+def _last(snapshot: Snapshot, table: str, selection: Selection, *key: str) -> pl.DataFrame:
+    return _rows(snapshot, table, selection).unique([*RANK, *key], keep="last").sort(*RANK, *key)
+
+
+def _note_gaps(snapshot: Snapshot, selection: Selection, *tables: str) -> tuple[str, ...]:
+    lost = loss.dropped(snapshot, Extent(snapshot, Selection(selection.ranks)), ["notes"])
+    return (*lost, *loss.damaged(snapshot, *tables))

@@ -1,0 +1,62 @@
+"""Ranks, times, sizes and places as they read in a sentence."""
+
+import itertools
+from collections.abc import Iterable, Sequence
+
+_MOST_NAMED = 8
+
+
+def listing(words: Sequence[str], joint: str = "and") -> str:
+    """Join words as in: a, b and c."""
+    return f"{', '.join(words[:-1])} {joint} {words[-1]}" if len(words) > 1 else "".join(words)
+
+
+def ranks_text(ranks: Iterable[int], joint: str = "and") -> str:
+    """Name ranks as in: rank 2; ranks 0, 1 and 3; ranks 0 to 511 and 513."""
+    ordered = sorted(set(ranks))
+    parts: list[tuple[str, int]] = []
+    for _, pairs in itertools.groupby(enumerate(ordered), lambda pair: pair[1] - pair[0]):
+        run = [rank for _, rank in pairs]
+        if len(run) > 3:
+            parts.append((f"{run[0]} to {run[-1]}", len(run)))
+        else:
+            parts += [(str(rank), 1) for rank in run]
+    words = [word for word, _ in parts[:_MOST_NAMED]]
+    if unnamed := sum(count for _, count in parts[_MOST_NAMED:]):
+        words.append(f"{unnamed:,} more")
+    return f"{'rank' if len(ordered) == 1 else 'ranks'} {listing(words, joint)}"
+
+
+def sentence(text: str) -> str:
+    """Capitalize the first letter and leave the others, unlike `str.capitalize`."""
+    return text[:1].upper() + text[1:]
+
+
+def count_text(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def duration_text(ns: float) -> str:
+    for unit, scale in (("s", 1e9), ("ms", 1e6), ("µs", 1e3)):
+        if abs(ns) >= scale:
+            return f"{_figure(ns / scale)} {unit}"
+    return f"{ns:.0f} ns"
+
+
+def bytes_text(size: float) -> str:
+    for unit, scale in (("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10)):
+        if abs(size) >= scale:
+            return f"{_figure(size / scale)} {unit}"
+    return f"{size:.0f} B"
+
+
+def _figure(value: float) -> str:
+    return f"{value:,.0f}" if abs(value) >= 99.5 else f"{value:.3g}"
+
+
+def place_text(file: str | None, line: int | None) -> str:
+    """Name a line as in: cell 4, line 9; solver.py, line 9."""
+    if not file:
+        return "an unknown line"
+    name = file.rsplit("/", 1)[-1]
+    return f"{name}, line {line}" if line else name

@@ -1,0 +1,45 @@
+"""Making the directory that a new recording goes into."""
+
+import itertools
+import time
+from pathlib import Path
+
+from mpiscope._errors import Error
+
+MANIFEST = "manifest.json"
+
+
+def create(path: Path | None) -> Path:
+    """Return an empty directory that only this user can read; a fresh one here for None."""
+    try:
+        return _create_fresh() if path is None else _create_named(path.expanduser().absolute())
+    except OSError as error:
+        raise Error(
+            f"Cannot record to {path or Path.cwd()}: {error.strerror}. "
+            "Give an output directory that you can write to."
+        ) from None
+
+
+def _create_fresh() -> Path:
+    stem = time.strftime("mpiscope-%Y%m%d-%H%M%S")
+    attempts = itertools.count(2)
+    path = Path.cwd() / stem
+    while True:
+        try:
+            path.mkdir(mode=0o700)
+        except FileExistsError:
+            path = path.with_name(f"{stem}-{next(attempts)}")
+        else:
+            return path
+
+
+def _create_named(path: Path) -> Path:
+    if path.is_dir():
+        if any(path.iterdir()):
+            found = "already holds a recording" if (path / MANIFEST).exists() else "is not empty"
+            raise Error(f"{path} {found}. Choose another output directory, or remove this one.")
+    elif path.exists():
+        raise Error(f"{path} is a file. Give a new or empty directory as the output.")
+    path.mkdir(mode=0o700, parents=True, exist_ok=True)
+    path.chmod(0o700)
+    return path

@@ -1,0 +1,108 @@
+"""The file that says what a recording holds. Replacing it is what commits."""
+
+import os
+import stat
+from pathlib import Path
+from typing import Annotated, Any
+
+import msgspec
+
+from mpiscope._errors import Error
+from mpiscope.recording.directory import MANIFEST
+
+MAGIC = "mpiscope recording"
+FORMAT = 1
+# The writer holds a lock on this file for as long as it lives.
+LOCK = "writer.lock"
+
+_Count = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
+_Time = Annotated[int, msgspec.Meta(ge=-(2**63), le=2**63 - 1)]
+
+
+class Chunk(msgspec.Struct, frozen=True, omit_defaults=True):
+    """One file of a table, holding the rows that commits `first` to `last` added."""
+
+    file: Annotated[str, msgspec.Meta(pattern=r"\A[a-z_]+-[0-9]+\.(arrow|parquet)\Z")]
+    rows: _Count
+    bytes: _Count
+    crc32: _Count
+    first: _Count
+    last: _Count
+    # How many times its rows have been merged.
+    tier: _Count = 0
+    # The span of time that a chunk of `records` touches.
+    start_ns: _Time = 0
+    end_ns: _Time = 0
+
+
+class Manifest(msgspec.Struct, frozen=True):
+    magic: str
+    format: int
+    version: _Count
+    now_ns: _Time
+    closed: bool
+    host: str
+    info: dict[str, Any]
+    tables: dict[str, list[Chunk]]
+
+
+class _Header(msgspec.Struct):
+    """What every format's manifest has."""
+
+    magic: str
+    format: int
+
+
+def read_file(path: Path) -> bytes:
+    """Read a regular file. A link or a device could lead out of someone else's recording."""
+    with open(os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb") as file:
+        if not stat.S_ISREG(os.fstat(file.fileno()).st_mode):
+            raise OSError(0, "Not a regular file")
+        return file.read()
+
+
+def write_file(path: Path, data: bytes) -> None:
+    """Make a file that only this user can read appear whole, or not at all."""
+    draft = path.with_name(".draft")
+    try:
+        with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as file:
+            file.write(data)
+        draft.replace(path)
+    except OSError:
+        draft.unlink(missing_ok=True)
+        raise
+
+
+def read_text(directory: Path) -> bytes:
+    """The manifest's JSON, or an error that says why `directory` is no recording."""
+    try:
+        return read_file(directory / MANIFEST)
+    except (FileNotFoundError, NotADirectoryError):
+        reason = f"it has no {MANIFEST}" if directory.exists() else "it does not exist"
+        raise Error(
+            f"{directory} is not an mpiscope recording: {reason}. Give the directory that "
+            "`mpiscope run` named, or a Scope's `path`."
+        ) from None
+    except OSError as error:
+        raise Error(
+            f"Cannot read {directory / MANIFEST}: {error.strerror}. "
+            "It must be a regular file that you may read."
+        ) from None
+
+
+def parse(directory: Path, text: bytes) -> Manifest:
+    try:
+        header = msgspec.json.decode(text, type=_Header)
+        if header.magic != MAGIC:
+            raise msgspec.ValidationError("another program wrote it")
+        if header.format > FORMAT:
+            raise Error(
+                f"{directory} has recording format {header.format}, and this mpiscope reads up "
+                f"to format {FORMAT}. Upgrade mpiscope to open it."
+            )
+        return msgspec.json.decode(text, type=Manifest)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise Error(
+            f"{directory} is not an mpiscope recording, or its {MANIFEST} is damaged ({error}). "
+            "Check the path, or copy the recording again."
+        ) from None

@@ -1,0 +1,251 @@
+"""The writer and the reader: what goes in comes out, and what cannot is counted or named."""
+
+import errno
+import json
+import logging
+import os
+import random
+import subprocess
+import sys
+
+import polars as pl
+import pytest
+from polars.testing import assert_frame_equal
+
+import mpiscope
+from mpiscope.recording import directory, writer
+from mpiscope.recording.reader import Reader
+from mpiscope.recording.schema import TABLES
+from mpiscope.recording.writer import Writer
+
+GIB = 2**30
+
+
+def rows(table, count, **columns):
+    schema = TABLES[table].columns
+    frame = pl.DataFrame({"row": range(count)}).with_columns(
+        (pl.Series(name, value) if isinstance(value, list) else pl.lit(value).alias(name))
+        for name in schema
+        for value in [columns.get(name)]
+    )
+    return frame.drop("row").cast(schema)
+
+
+def random_records(generator, count, start_ns):
+    starts = [start_ns + generator.randrange(1000) for _ in range(count)]
+    ends = [start + generator.choice([0, 1, 10**4]) for start in starts]
+    for index in range(1, count, 3):
+        starts[index], ends[index] = starts[index - 1], ends[index - 1]
+
+    def sparse():
+        return [generator.choice([None, generator.randrange(2**50)]) for _ in range(count)]
+
+    return rows(
+        "records", count, generation=0, rank=[generator.randrange(3) for _ in range(count)],
+        thread=0, seq=sparse(), ordinal=sparse(), request=sparse(), start_ns=starts, end_ns=ends,
+        repeats=[generator.randrange(3) for _ in range(count)],
+    )  # fmt: skip
+
+
+def step_totals(step):
+    return rows(
+        "totals", 50, generation=0, rank=0, thread=0, function=1, site=list(range(50)), context=0,
+        after_ns=step * 1000 - 1, last_ns=step * 1000 + 999, calls=step + 1,
+        total_ns=[random.Random(step * 50 + n).randrange(10**9) for n in range(50)],
+        sent_bytes=0, received_bytes=0,
+    )  # fmt: skip
+
+
+@pytest.fixture(autouse=True)
+def _no_grace(monkeypatch):
+    monkeypatch.setattr(writer, "_GRACE_S", 0.0)
+
+
+def test_every_snapshot_holds_exactly_what_was_committed_before_it(tmp_path):
+    generator = random.Random(1)
+    out, reader = Writer(tmp_path, {"size": 3}, GIB), Reader(tmp_path)
+    given, snapshots = [], []
+    for step in range(1, 60):
+        given.append(random_records(generator, 40_000 if step % 25 == 0 else 30, step * 1000))
+        out.append("records", given[-1])
+        out.replace("stills", rows("stills", 1, progress=step))
+        out.commit(step)
+        snapshots.append(reader.snapshot())
+    out.close(60)
+    # Their chunks have all been merged and deleted by now.
+    for step in (1, 16, 17, 26, 59):
+        assert_frame_equal(snapshots[step - 1].records(), pl.concat(given[:step]))
+        assert snapshots[step - 1].table("stills")["progress"].to_list() == [step]
+        assert not snapshots[step - 1].damage()
+    last = Reader(tmp_path).snapshot()
+    assert_frame_equal(last.records(), pl.concat(given))
+    assert_frame_equal(pl.concat(last.records_after(snapshots[9].version)), pl.concat(given[10:]))
+    span = pl.concat(given).filter(pl.col("end_ns") >= 20_000, pl.col("start_ns") < 22_000)
+    assert_frame_equal(last.records(20_000, 22_000), span)
+    assert last.count_records(20_000, 22_000) >= span.height
+    assert len(list(tmp_path.iterdir())) <= 4
+    assert {path.stat().st_mode & 0o777 for path in tmp_path.iterdir()} == {0o600}
+
+
+def test_a_snapshot_is_reused_until_a_commit(tmp_path):
+    out, reader = Writer(tmp_path, {}, GIB), Reader(tmp_path)
+    out.replace("stills", rows("stills", 1, progress=1))
+    out.commit(1)
+    first = reader.snapshot()
+    assert reader.snapshot() is first
+    out.replace("stills", rows("stills", 1, progress=1))
+    out.update_info({"mpi": "some"})
+    out.close(2)
+    second = reader.snapshot()
+    assert (first.live, second.live, second.info) == (True, False, {"mpi": "some"})
+    assert second.version > first.version
+    assert second.table_version("stills") == first.table_version("stills")
+
+
+def test_a_recording_whose_writer_died_is_not_live_and_says_so(tmp_path):
+    program = (
+        "import pathlib, sys; from mpiscope.recording.writer import Writer\n"
+        "out = Writer(pathlib.Path(sys.argv[1]), {}, 2**30); print(flush=True); input()"
+    )
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-c", program, tmp_path], **pipes) as process:
+        process.stdout.readline()
+        reader = Reader(tmp_path)
+        before = reader.snapshot()
+        process.kill()
+    after = reader.snapshot()
+    assert (before.live, after.live) == (True, False)
+    assert after.version > before.version
+    with pytest.warns(mpiscope.IncompleteWarning, match="never closed"):
+        mpiscope.open(tmp_path).profile()
+
+
+def fill(out, steps):
+    generator, made, time_ns = random.Random(2), 0, 0
+    for step in range(steps):
+        records = random_records(generator, 200, step * 1000)
+        made += records["repeats"].sum()
+        time_ns += step_totals(step)["total_ns"].sum()
+        out.append("records", records)
+        out.append("totals", step_totals(step))
+        out.commit(step)
+    out.close(steps)
+    return made, time_ns
+
+
+def assert_all_accounted_for(path, steps, made, time_ns):
+    snapshot = Reader(path).snapshot()
+    kept, drops, totals = snapshot.records(), snapshot.table("drops"), snapshot.table("totals")
+    assert drops.select("stage", "name").unique().rows() == [("disk", "calls")]
+    assert kept["repeats"].sum() + drops["count"].sum() == made
+    assert totals["calls"].sum() == 50 * steps * (steps + 1) // 2
+    assert totals["total_ns"].sum() == time_ns
+    assert snapshot.manifest.closed
+    assert not snapshot.damage()
+    return snapshot
+
+
+def test_the_oldest_detail_goes_at_the_budget_and_totals_stay_exact(tmp_path):
+    budget = 150_000
+    snapshot = assert_all_accounted_for(tmp_path, 150, *fill(Writer(tmp_path, {}, budget), 150))
+    assert sum(path.stat().st_size for path in tmp_path.glob("*.parquet")) <= budget
+    assert snapshot.records()["start_ns"].min() > 100_000
+    assert snapshot.records()["start_ns"].max() > 149_000
+    assert snapshot.table("totals").height < 150 * 50
+    with pytest.warns(mpiscope.IncompleteWarning, match="budget"):
+        mpiscope.open(tmp_path).calls()
+    mpiscope.open(tmp_path).calls(start_ns=149_500, ranks=[])
+
+
+def test_a_full_disk_warns_once_and_is_counted(tmp_path, monkeypatch, caplog):
+    write_file = writer.write_file
+
+    def write_to_small_disk(path, data):
+        if sum(file.stat().st_size for file in tmp_path.iterdir()) + len(data) > 1_400_000:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        write_file(path, data)
+
+    monkeypatch.setattr(writer, "write_file", write_to_small_disk)
+    with caplog.at_level(logging.WARNING):
+        assert_all_accounted_for(tmp_path, 80, *fill(Writer(tmp_path, {}, GIB), 80))
+    assert len(caplog.records) == 1
+    assert "No space left" in caplog.text
+
+
+def truncate(path):
+    path.write_bytes(path.read_bytes()[:-9])
+
+
+def flip(path):
+    data = bytearray(path.read_bytes())
+    data[len(data) // 2] ^= 1
+    path.write_bytes(data)
+
+
+def link_outside(path):
+    outside = path.rename(path.parent.parent / "outside")
+    path.symlink_to(outside)
+
+
+def make_pipe(path):
+    path.unlink()
+    os.mkfifo(path)
+
+
+@pytest.mark.parametrize("harm", [truncate, flip, os.unlink, link_outside, make_pipe])
+def test_the_rest_opens_when_a_chunk_is_damaged(tmp_path, harm):
+    path = directory.create(tmp_path / "run")
+    out = Writer(path, {}, GIB)
+    for step in range(3):
+        out.append("cvars", rows("cvars", 1, generation=0, rank=step, name="a", value="1"))
+        out.replace("stacks", rows("stacks", 1, generation=0, rank=0, position=0))
+        out.commit(step)
+    victims = [sorted(path.glob("cvars-*"))[1], next(path.glob("stacks-*"))]
+    for victim in victims:
+        harm(victim)
+    run = mpiscope.open(path)
+    with pytest.warns(mpiscope.IncompleteWarning, match=victims[0].name):
+        assert run.cvars()["rank"].to_list() == [0, 2]
+    with pytest.warns(mpiscope.IncompleteWarning, match=victims[1].name):
+        assert run.stacks().is_empty()
+    out.close(3)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"format": 2, "tables": "unheard of"}, "format 2.*Upgrade"),
+        ({"magic": "other"}, "not an mpiscope recording"),
+        ({"tables": {"cvars": [{"file": "../cvars-1.arrow"}]}}, "damaged.*file"),
+        ({"version": "x"}, "damaged"),
+    ],
+)
+def test_a_manifest_that_is_not_ours_is_refused(tmp_path, change, message):
+    Writer(tmp_path, {}, GIB).close(0)
+    manifest = tmp_path / "manifest.json"
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | change))
+    with pytest.raises(mpiscope.Error, match=message):
+        mpiscope.open(tmp_path)
+
+
+def test_what_is_no_recording_is_refused(tmp_path):
+    (tmp_path / "file").touch()
+    for path, reason in [("", "has no manifest"), ("gone", "not exist"), ("file", "no manifest")]:
+        with pytest.raises(mpiscope.Error, match=f"not an mpiscope recording.*{reason}"):
+            mpiscope.open(tmp_path / path)
+
+
+def test_a_new_directory_is_private_and_never_an_old_one(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    first, second = directory.create(None), directory.create(None)
+    assert first != second
+    assert first.stat().st_mode & 0o777 == 0o700
+    Writer(first, {}, GIB).close(0)
+    for path, message in [
+        (first, "already holds a recording"),
+        (tmp_path, "not empty"),
+        (first / "manifest.json", "is a file"),
+        (first / "manifest.json" / "below", "Cannot record"),
+    ]:
+        with pytest.raises(mpiscope.Error, match=message):
+            directory.create(path)
