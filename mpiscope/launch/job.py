@@ -27,8 +27,8 @@ class Job:
         launcher: str | Sequence[str] | None = None,
     ) -> None:
         found = find_launcher(size, mpi, launcher, cvars)
-        self._command = found.command_for(command)
-        self._output = Output(output, budget, size, launch_info(self._command, tools, cvars))
+        self.command = found.command_for(command)
+        self._output = Output(output, budget, size, launch_info(self.command, tools, cvars))
         self.path = self._output.path
         self.collector = self._output.collector
         self._process: subprocess.Popen[bytes] | None = None
@@ -44,10 +44,10 @@ class Job:
         """Start the launcher, by default on this process's standard streams."""
         try:
             self._process = subprocess.Popen(
-                self._command, env=os.environ | self._environment, **popen_options
+                self.command, env=os.environ | self._environment, **popen_options
             )
         except OSError as error:
-            raise Error(f"Cannot run the launcher {self._command[0]}: {error.strerror}.") from None
+            raise Error(f"Cannot run the launcher {self.command[0]}: {error.strerror}.") from None
         self._warden.guard(self._process.pid)
         return self._process
 

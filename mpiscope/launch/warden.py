@@ -28,6 +28,7 @@ class Warden:
         # Nameless, so that it cannot be left behind. The warden reads it through its stdout.
         self._list = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
         self._processes: list[psutil.Process] = []
+        self._orphans: list[psutil.Process] = []
         self._files: list[Path] = []
         self._warden = _processes.spawn(__name__, {}, stdout=self._list)
 
@@ -42,6 +43,15 @@ class Warden:
         """Take charge of a file, to remove once the processes have ended."""
         self._list.write(b"file " + os.fsencode(path) + b"\0")
         self._files.append(Path(path))
+
+    def note_descendants(self) -> None:
+        """Keep hold of the present descendants, for when their parents end before them."""
+        self._orphans = list(_with_descendants(self._processes) - set(self._processes))
+
+    def end(self, keep: int | None = None) -> None:
+        """End the processes in its charge, but for the one with the id `keep` and its family."""
+        kept = _with_descendants(process for process in self._processes if process.pid == keep)
+        _clear([p for p in [*self._processes, *self._orphans] if p not in kept], [])
 
     def close(self) -> None:
         """End everything in its charge, then the warden."""

@@ -1,0 +1,193 @@
+"""Watching ipyparallel engines: new ones, or ones that already run."""
+
+import atexit
+import contextlib
+import os
+import sys
+import threading
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
+
+from mpiscope._errors import Error
+from mpiscope._recording import Recording, warn_of
+from mpiscope.analysis.wording import ranks_text
+from mpiscope.dashboard.process import DashboardProcess
+from mpiscope.launch import notebook
+from mpiscope.launch.cluster import Cluster
+from mpiscope.launch.engines import Engines
+from mpiscope.launch.launcher import find_launcher
+from mpiscope.launch.mpi import check_platform
+from mpiscope.launch.output import DEFAULT_BUDGET, Output, check_tools, launch_info
+from mpiscope.recording.reader import Snapshot
+
+_open_scopes: list["Scope"] = []
+
+
+class Scope(Recording):
+    """Watched engines and their growing recording. `start` and `attach` make one."""
+
+    def __init__(
+        self, output: Output, engines: Engines, cluster: Cluster | None, tools: Sequence[str] = ()
+    ) -> None:
+        super().__init__(output.path)
+        self._collector = output.collector
+        self._engines = engines
+        self._cluster = cluster
+        self._tools = tools
+        self._cell = notebook.running_cell()
+        self._requests = notebook.Requests(engines.client, self._collector.add_sources)
+        # A blocked cell holds the main thread, so a restart comes from another.
+        self._lifecycle = threading.RLock()
+        self._closed = False
+        notebook.activate(engines.client, keep_settings=cluster is None)
+        _open_scopes.append(self)
+        atexit.register(self.close)
+
+    @property
+    def client(self) -> Any:
+        """The `ipyparallel.Client` of the engines. It stays the same across `restart()`."""
+        return self._engines.client
+
+    def restart(self) -> None:
+        """Replace the engines with new ones, which releases a cell that is blocked in MPI.
+
+        The recording goes on in its next generation, and the dashboard keeps its address.
+        """
+        with self._lifecycle:
+            if self._closed:
+                raise Error("This scope is closed. mpiscope.start(n) starts new engines.")
+            if self._cluster is None:
+                raise Error(
+                    "These engines were attached, so mpiscope does not know how to start them. "
+                    "Close this scope, restart their cluster, and attach again."
+                )
+            self._cluster.stop_engines()
+            self._collector.next_generation()
+            try:
+                self._engines = _launch(self._cluster, self._collector, self._tools)
+            except BaseException:
+                self._cluster.stop_engines()
+                raise
+            notebook.activate(self.client)
+        _say(f"Restarted {self._cluster.size} engines. Their variables and imports are gone.")
+
+    def close(self) -> None:
+        """Stop started engines, or leave attached ones as they were. The tables stay readable."""
+        with self._lifecycle, contextlib.ExitStack() as steps:
+            if self._closed:
+                return
+            self._closed = True
+            _open_scopes.remove(self)
+            atexit.unregister(self.close)
+            # Each step runs even if one before it fails or is interrupted. The last comes first.
+            if self._dashboard is not None:
+                steps.callback(self._dashboard.close)
+                self._dashboard = None
+            steps.callback(self._collector.close)
+            steps.callback(self._engines.release if self._cluster is None else self._cluster.close)
+            self._requests.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _snapshot(self) -> Snapshot:
+        if not self._closed and (silent := self._collector.sync()):
+            warn_of((f"There was no answer in time from {ranks_text(silent)}.",), stacklevel=4)
+        return super()._snapshot()
+
+    def _serve(self) -> DashboardProcess:
+        if self._dashboard is None and not self._closed:
+            self._dashboard = DashboardProcess(self.path, self._collector.control_address)
+        return super()._serve()
+
+
+def start(
+    n: int,
+    *,
+    output: str | os.PathLike[str] | None = None,
+    budget: int | str = DEFAULT_BUDGET,
+    tools: Sequence[str] = (),
+    cvars: Mapping[str, object] | None = None,
+    mpi: str | os.PathLike[str] | None = None,
+    launcher: str | Sequence[str] | None = None,
+    init: bool = True,
+    thread_level: str | None = None,
+    cluster: Mapping[str, Any] | None = None,
+) -> Scope:
+    """Start `n` watched engines as one MPI job, and point `%%px` at them.
+
+    Running the same notebook cell again first closes the scope that it started before.
+
+    Args:
+        output: The recording's directory, new or empty. By default a new one in this directory.
+        budget: The most disk space for the recording: bytes, or text such as "500MB".
+        tools: The tools to put below the recorder, such as "delay:ranks=1:seconds=0.001".
+        cvars: Values that control variables have from the launch on.
+        mpi: The prefix of the MPI to use, library and launcher together.
+        launcher: A command to use instead of that MPI's mpiexec. It is given `-n` and `n`.
+        init: False leaves MPI uninitialized, for programs that use sessions.
+        thread_level: "single", "funneled", "serialized" or "multiple" (mpi4py's default).
+        cluster: Keywords for `ipyparallel.Cluster`.
+    """
+    if n is None:
+        raise Error("start needs the number of engines, as in mpiscope.start(4).")
+    tools = check_tools(tools)
+    own = Cluster(find_launcher(n, mpi, launcher, cvars), init, thread_level, cluster)
+    recording = Output(output, budget, n, launch_info(own.command, tools, cvars))
+    with contextlib.ExitStack() as on_failure:
+        on_failure.callback(recording.discard)
+        on_failure.callback(own.close)
+        # A bad tool must not cost the user the engines of the cell's last run.
+        recording.collector.rank_environment(tools)
+        for earlier in list(_open_scopes):
+            if notebook.is_rerun(earlier._cell, notebook.running_cell()):
+                _replace(earlier)
+        scope = Scope(recording, _launch(own, recording.collector, tools), own, tools)
+        on_failure.pop_all()
+    return scope
+
+
+def attach(
+    client: Any,
+    *,
+    output: str | os.PathLike[str] | None = None,
+    budget: int | str = DEFAULT_BUDGET,
+) -> Scope:
+    """Watch the engines of an `ipyparallel.Client`, which must be between cells, with no restart.
+
+    It takes over from an earlier `attach` to the same engines. Keywords are as for `start`.
+    """
+    check_platform()
+    engines = Engines(client)
+    engines.check(launched=False)
+    recording = Output(output, budget, len(engines.ids), {"attached": True})
+    with contextlib.ExitStack() as on_failure:
+        on_failure.callback(recording.discard)
+        for earlier in list(_open_scopes):
+            if earlier.client is client:
+                _replace(earlier)
+        on_failure.callback(engines.release)
+        engines.watch(recording.collector.attach_settings())
+        scope = Scope(recording, engines, None)
+        on_failure.pop_all()
+    return scope
+
+
+def _launch(cluster: Cluster, collector: Any, tools: Sequence[str]) -> Engines:
+    cluster.start_engines(collector.rank_environment(tools))
+    engines = Engines(cluster.client)
+    engines.check(launched=True)
+    engines.watch(initialize=cluster.init)
+    return engines
+
+
+def _replace(earlier: Scope) -> None:
+    earlier.close()
+    _say(f"Closed the earlier scope. Its recording stays in {earlier.path}.")
+
+
+def _say(message: str) -> None:
+    print(f"mpiscope: {message}", file=sys.stderr)
