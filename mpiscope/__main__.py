@@ -1,0 +1,6 @@
+"""`python -m mpiscope`."""
+
+from mpiscope.cli.main import main
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,30 @@
+"""The `mpiscope` command. Each command imports its machinery when it runs, to keep --help quick."""
+
+import sys
+
+import typer
+
+from mpiscope._errors import Error
+from mpiscope.cli import demo, run, view
+from mpiscope.cli.terminal import say
+
+app = typer.Typer(
+    help="See what an MPI program is doing while it does it.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    # Loading Rich would triple the time of --help.
+    rich_markup_mode=None,
+)
+# Options after the program's name are the program's, with or without `--`.
+app.command(context_settings={"allow_interspersed_args": False})(run.run)
+app.command()(view.view)
+app.command()(demo.demo)
+
+
+def main() -> None:
+    try:
+        app(prog_name="mpiscope")
+    except Error as error:
+        say(str(error))
+        sys.exit(2)

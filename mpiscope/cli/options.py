@@ -1,0 +1,20 @@
+"""Options that several commands take."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+Output = Annotated[
+    Path | None,
+    typer.Option(
+        "-o",
+        "--output",
+        metavar="DIR",
+        help="The recording's directory, new or empty. By default a new one here.",
+    ),
+]
+Mpi = Annotated[
+    Path | None,
+    typer.Option("--mpi", metavar="PREFIX", help="The MPI to use, library and launcher together."),
+]

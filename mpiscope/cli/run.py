@@ -1,0 +1,99 @@
+"""`mpiscope run`."""
+
+import contextlib
+import shlex
+import threading
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from mpiscope._errors import Error
+from mpiscope.cli import options
+from mpiscope.cli.terminal import interrupt_on_termination, say
+
+if TYPE_CHECKING:
+    from mpiscope.dashboard.process import DashboardProcess
+
+
+def run(
+    command: Annotated[
+        list[str], typer.Argument(metavar="COMMAND", help="What each rank runs, after `--`.")
+    ],
+    ranks: Annotated[
+        int | None, typer.Option("-n", metavar="N", help="The number of ranks.")
+    ] = None,
+    launcher: Annotated[
+        str | None,
+        typer.Option(metavar="COMMAND", help='Your own launcher, such as "srun -n 512".'),
+    ] = None,
+    output: options.Output = None,
+    no_dashboard: Annotated[bool, typer.Option("--no-dashboard", help="Only record.")] = False,
+    tool: Annotated[
+        list[str] | None,
+        typer.Option(metavar="T", help="A tool to put below the recorder. Repeatable."),
+    ] = None,
+    cvar: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME=VALUE", help="Set a control variable. Repeatable."),
+    ] = None,
+    mpi: options.Mpi = None,
+    budget: Annotated[
+        str | None,
+        typer.Option(metavar="SIZE", help="The most disk space to use. 2GiB by default."),
+    ] = None,
+) -> None:
+    """Run an MPI program, watched."""
+    from mpiscope.dashboard.process import DashboardProcess
+    from mpiscope.launch.foreground import exit_like, run_in_foreground
+    from mpiscope.launch.job import Job
+    from mpiscope.launch.output import DEFAULT_BUDGET
+
+    if ranks is None and launcher is None:
+        raise Error('Say how many ranks to start: -n 4, or --launcher "srun -n 512".')
+    interrupt_on_termination()
+    job = Job(
+        command,
+        ranks,
+        output=output,
+        budget=DEFAULT_BUDGET if budget is None else budget,
+        tools=tool or (),
+        cvars=dict(map(_assignment, cvar or ())),
+        mpi=mpi,
+        launcher=launcher,
+    )
+    with job, contextlib.ExitStack() as stack:
+        if not no_dashboard:
+            dashboard = DashboardProcess(job.path, job.collector.control_address)
+            ended = threading.Event()
+            stack.callback(dashboard.close)
+            stack.callback(ended.set)
+            # The program does not wait for its dashboard.
+            threading.Thread(target=_announce, args=(dashboard, ended), daemon=True).start()
+        status = run_in_foreground(job)
+    if job.saw_ranks():
+        say(f"To see the recording: mpiscope view {shlex.quote(str(job.path))}")
+    elif status != 0:
+        ending = f"with status {status}" if status > 0 else f"by signal {-status}"
+        say(
+            f"The launcher ended {ending} before any rank had loaded MPI, so there is no "
+            f"recording. The command was: {shlex.join(job.command)}"
+        )
+    else:
+        say(f"No process of this job used MPI, so the recording in {job.path} is empty.")
+    exit_like(status)
+
+
+def _assignment(text: str) -> tuple[str, str]:
+    name, equals, value = text.partition("=")
+    if not equals:
+        raise Error(f"--cvar takes NAME=VALUE, not {text!r}.")
+    return name, value
+
+
+def _announce(dashboard: "DashboardProcess", ended: threading.Event) -> None:
+    try:
+        message = f"The dashboard is at {dashboard.url}"
+    except (Error, OSError, ValueError) as error:
+        message = f"The program runs on without a dashboard. {error}"
+    if not ended.is_set():
+        say(message)

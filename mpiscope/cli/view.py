@@ -1,0 +1,32 @@
+"""`mpiscope view`."""
+
+import contextlib
+import signal
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from mpiscope.cli.terminal import interrupt_on_termination, say
+
+
+def view(
+    directory: Annotated[
+        Path, typer.Argument(metavar="DIR", help="A recording, finished or still growing.")
+    ],
+) -> None:
+    """Serve the dashboard of a recording until Ctrl-C."""
+    from mpiscope.dashboard.process import DashboardProcess
+    from mpiscope.recording.reader import Reader
+
+    interrupt_on_termination()
+    # What is no recording is refused here, and not on a page.
+    Reader(directory.absolute()).snapshot()
+    with (
+        contextlib.closing(DashboardProcess(directory)) as dashboard,
+        contextlib.suppress(KeyboardInterrupt),
+    ):
+        print(dashboard.url, flush=True)
+        say("Open that address in a browser. Ctrl-C stops the dashboard.")
+        while True:
+            signal.pause()
