@@ -283,6 +283,43 @@ TABLES: dict[str, Table] = {
         description=pl.String,
     ),
     "cvars": _log(**_RANK, time_ns=pl.Int64, name=pl.String, value=pl.String),
+    # A write is "pending" until a later row says "written", "cancelled" or "failed". `note` has
+    # the reason, or what else the write needs before it takes effect.
+    "cvar_writes": _log(
+        **_RANK,
+        time_ns=pl.Int64,
+        name=pl.String,
+        value=pl.String,
+        previous=pl.String,
+        state=pl.String,
+        note=pl.String,
+    ),
+    # When the agent began or ceased to follow a "pvar" or an "event". `peers` is set where a pvar
+    # has an element for each rank of a communicator.
+    "watches": _log(
+        **_RANK,
+        time_ns=pl.Int64,
+        kind=pl.String,
+        name=pl.String,
+        var_class=pl.String,
+        object=pl.String,
+        peers=pl.List(pl.Int32),
+        active=pl.Boolean,
+        note=pl.String,
+    ),
+    # Increments of the events that callbacks missed, and of those that a dropped handler was told
+    # of. `reason` is "safety", with the level that was demanded, or "buffer".
+    "event_drops": _log(
+        **_RANK,
+        time_ns=pl.Int64,
+        name=pl.String,
+        origin=pl.String,
+        reason=pl.String,
+        demanded=pl.String,
+        dropped=pl.Int64,
+        reported=pl.Int64,
+    ),
+    # An element keeps its value until its next row.
     "pvars": _log(
         **_RANK,
         name=pl.String,
