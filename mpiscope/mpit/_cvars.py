@@ -1,0 +1,151 @@
+"""Control variables."""
+
+import ctypes
+from collections.abc import Mapping
+from ctypes import byref, c_int, c_void_p
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+from mpiscope.mpit import _abi, _vendors
+from mpiscope.mpit._errors import InvalidHandleError, ReadOnlyError, UnknownNameError
+from mpiscope.mpit._library import DESCRIPTION_BYTES, NAME_BYTES, Library, Text, library
+from mpiscope.mpit._objects import Bound, MpiObject
+from mpiscope.mpit._values import Codec, Value, read_enum
+
+# Open MPI copies a string whatever length it has reported. Linux passes none longer than this in
+# the environment.
+_STRING_BYTES = 1 << 17
+
+
+@dataclass(frozen=True)
+class Cvar:
+    """A control variable. One with `choices` reads as a name, and takes a name or a number."""
+
+    name: str
+    index: int = field(repr=False)
+    datatype: str
+    scope: str
+    binding: str = field(repr=False)
+    verbosity: str = field(repr=False)
+    choices: Mapping[str, int] = field(repr=False, hash=False)
+    provider: str
+    description: str = field(repr=False)
+
+    @property
+    def writable(self) -> bool:
+        return self.scope not in ("constant", "readonly")
+
+    def bind(self, target: MpiObject | None = None) -> "CvarHandle":
+        return CvarHandle(self, target)
+
+    def read(self, target: MpiObject | None = None) -> Value:
+        with self.bind(target) as handle:
+            return handle.read()
+
+    def write(self, value: object, target: MpiObject | None = None) -> Value:
+        """Checks `value`, writes it in this process, and returns what is then read."""
+        with self.bind(target) as handle:
+            return handle.write(value)
+
+
+class CvarHandle:
+    """A control variable and, where it needs one, an MPI object. `count` is its length."""
+
+    def __init__(self, variable: Cvar, target: MpiObject | None) -> None:
+        self.variable = variable
+        self._library = library()
+        self._bound = Bound(self._library, variable.name, variable.binding, target)
+        style = _vendors.choice_style(variable.name, variable.datatype, variable.choices)
+        self._codec = Codec(variable.name, variable.datatype, variable.choices, style)
+        handle, count = c_void_p(), c_int()
+        self._call(
+            "handle_alloc", variable.index, self._bound.argument, byref(handle), byref(count)
+        )
+        self._handle: c_void_p | None = handle
+        self.count = count.value
+
+    def _call(self, name: str, *args: object) -> None:
+        self._library.call(f"cvar_{name}", *args, on=self.variable.name)
+
+    def _live(self) -> c_void_p:
+        if self._handle is None:
+            raise InvalidHandleError(f"This handle of {self.variable.name} has been freed.")
+        self._bound.check()
+        return self._handle
+
+    def read(self) -> Value:
+        is_text = self.variable.datatype == "MPI_CHAR"
+        buffer = self._codec.buffer(max(self.count, _STRING_BYTES) if is_text else self.count)
+        self._call("read", self._live(), buffer)
+        return self._codec.decode(buffer, self.count)
+
+    def check(self, value: object) -> Value:
+        """Raises what `write` would for a bad value or scope. Returns it as `read` would."""
+        return self._codec.decode(self._encode(value), self.count)
+
+    def _encode(self, value: object) -> "ctypes.Array[Any]":
+        variable = self.variable
+        if not variable.writable:
+            hint = "; it can be set at launch only" if variable.scope == "readonly" else ""
+            kind = "read-only" if hint else "a constant, and so read-only"
+            raise ReadOnlyError(f"{variable.name} is {kind}{hint}.")
+        buffer: ctypes.Array[Any] = self._codec.encode(value, self.count)
+        return buffer
+
+    def write(self, value: object) -> Value:
+        """Checks `value`, writes it in this process, and returns what is then read."""
+        self._call("write", self._live(), self._encode(value))
+        return self.read()
+
+    def free(self) -> None:
+        handle, self._handle = self._handle, None
+        if handle is not None:
+            self._call("handle_free", byref(handle))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.free()
+
+
+def describe(library: Library, index: int) -> Cvar:
+    name, description = Text(NAME_BYTES), Text(DESCRIPTION_BYTES)
+    verbosity, binding, scope, enum = c_int(), c_int(), c_int(), c_void_p()
+    abi = library.abi
+    datatype = abi.handle()
+    library.call(
+        "cvar_get_info",
+        *(index, *name.args, byref(verbosity), byref(datatype), byref(enum), *description.args),
+        *(byref(binding), byref(scope)),
+    )
+    type_name = library.datatype(datatype.value)
+    tool = library.added_by("cvar", index)
+    choices = read_enum(library, enum)
+    if not choices and not tool:
+        choices = _vendors.described_choices(library.vendor, type_name, str(description))
+    variable = Cvar(
+        name=str(name),
+        index=index,
+        datatype=type_name,
+        scope=_abi.named(_abi.SCOPES, abi.first_scope, scope.value),
+        binding=_abi.named(_abi.BINDINGS, abi.first_binding, binding.value),
+        verbosity=_abi.named(_abi.VERBOSITIES, abi.first_verbosity, verbosity.value),
+        choices=choices,
+        provider=tool or library.vendor,
+        description=str(description),
+    )
+    if variable.provider == "Open MPI" and variable.binding == "none":
+        if variable.name in _vendors.DANGLING_IN_OPEN_MPI:
+            raise UnknownNameError(f"Open MPI no longer holds the value of {variable.name}.")
+        # The synonym of a variable that has gone is still described, and is a hole only when read.
+        variable.read()
+    return variable
+
+
+def cvars() -> list[Cvar]:
+    return library().listed("cvar", describe)
+
+
+def cvar(name: str) -> Cvar:
+    return library().find("cvar", name, describe)

@@ -1,0 +1,195 @@
+"""The MPI library of this process, and calls to its MPI_T functions."""
+
+import ctypes
+import sys
+import threading
+from collections.abc import Callable
+from ctypes import byref, c_int
+from typing import Any, TypeVar
+
+from mpiscope.mpit import _abi
+from mpiscope.mpit._errors import (
+    InvalidValueError,
+    NotSupportedError,
+    UnknownNameError,
+    from_code,
+    unknown_name,
+)
+
+T = TypeVar("T")
+
+# MPI_MAX_LIBRARY_VERSION_STRING in the ABI where it is largest.
+_VERSION_BYTES = 8192
+# What an index that is not in use raises. Open MPI answers MPI_T_ERR_INVALID for some.
+HOLES = (UnknownNameError, InvalidValueError)
+
+
+class Library:
+    """Calls keep the GIL. They are short and local, this makes Python's threads take turns in
+    libraries whose MPI_T has no lock, and each release could cost a switch interval."""
+
+    def __init__(self, path: str) -> None:
+        self.c = ctypes.PyDLL(path)
+        is_openmpi = hasattr(self.c, "ompi_mpi_comm_self")
+        version = ctypes.create_string_buffer(_VERSION_BYTES)
+        self.c.PMPI_Get_library_version(version, byref(c_int()))
+        if not is_openmpi and self._is_standard_abi():
+            raise NotSupportedError(
+                "mpiscope.mpit does not know the MPI 5 standard ABI. Let mpi4py load libmpi "
+                "instead of libmpi_abi."
+            )
+        self.abi = _abi.OPENMPI if is_openmpi else _abi.MPICH
+        is_intel = version.value.startswith(b"Intel")
+        self.vendor = "Open MPI" if is_openmpi else "Intel MPI" if is_intel else "MPICH"
+        self.handles = {
+            name: ctypes.addressof(ctypes.c_char.in_dll(self.c, at)) if isinstance(at, str) else at
+            for name, at in self.abi.handles.items()
+        }
+        self._datatypes = {self.handles[name]: name for name in _abi.DATATYPES}
+        self.registry: ctypes.PyDLL | None = None
+        self._functions: dict[str, Any] = {}
+
+    def _is_standard_abi(self) -> bool:
+        major = c_int(-1)
+        if hasattr(self.c, "PMPI_Abi_get_version"):
+            self.c.PMPI_Abi_get_version(byref(major), byref(c_int()))
+        return major.value > 0
+
+    def use_registry(self, probe_path: str) -> None:
+        """From now on call the probe's functions, which list what tools have added too."""
+        self.registry = ctypes.PyDLL(probe_path)
+        self.registry.mpiscope_T_provider.restype = ctypes.c_char_p
+        self._functions = {}
+
+    def function(self, name: str) -> Any:
+        """MPI_T_`name`, or None if the library lacks it."""
+        if name not in self._functions:
+            if self.registry:
+                self._functions[name] = getattr(self.registry, f"mpiscope_T_{name}", None)
+            else:
+                self._functions[name] = getattr(self.c, f"MPI_T_{name}", None)
+        return self._functions[name]
+
+    def call(self, name: str, *args: object, on: str = "") -> None:
+        function = self.function(name)
+        if function is None:
+            raise NotSupportedError(f"This {self.vendor} has no MPI_T_{name}.")
+        if result := function(*args):
+            raise from_code(f"MPI_T_{name}", on, self.abi.errors.get(result, result))
+
+    def count(self, kind: str) -> int:
+        number = c_int()
+        if self.function(f"{kind}_get_num"):
+            self.call(f"{kind}_get_num", byref(number))
+        return number.value
+
+    def listed(self, kind: str, describe: Callable[["Library", int], T]) -> list[T]:
+        """Everything of one kind. Indices have holes."""
+        found = []
+        for index in range(self.count(kind)):
+            try:
+                found.append(describe(self, index))
+            except HOLES:
+                continue
+        return found
+
+    def find(self, kind: str, name: str, describe: Callable[["Library", int], T]) -> T:
+        if not isinstance(name, str):
+            raise TypeError(f"The name of a {kind} is a string, not {name!r}.")
+        index = c_int()
+        try:
+            if "\0" not in name:
+                self.call(f"{kind}_get_index", name.encode(errors="replace"), byref(index))
+                return describe(self, index.value)
+        except (*HOLES, NotSupportedError):
+            pass
+        everything: list[Any] = self.listed(kind, describe)
+        raise unknown_name(kind, name, (item.name for item in everything))
+
+    def added_by(self, kind: str, index: int) -> str | None:
+        """The tool that added a cvar, pvar, event, source or category. None for the library's."""
+        tool = self.registry and self.registry.mpiscope_T_provider(kind.encode(), index)
+        return tool.decode(errors="replace") if tool else None
+
+    def datatype(self, handle: int | None) -> str:
+        return self._datatypes.get(handle or 0, "unknown")
+
+    def predefined(self, name: str) -> ctypes.c_uint | ctypes.c_void_p:
+        return self.abi.handle(self.handles[name])
+
+    def initialized(self) -> bool:
+        return self._flag(self.c.PMPI_Initialized)
+
+    def finalized(self) -> bool:
+        return self._flag(self.c.PMPI_Finalized)
+
+    @staticmethod
+    def _flag(query: Any) -> bool:
+        flag = c_int()
+        query(byref(flag))
+        return bool(flag.value)
+
+    def initialize(self, thread_level: str) -> None:
+        level = c_int(_abi.THREAD_LEVELS.index(thread_level))
+        # Open MPI makes this MPI's thread level too, so it must be the level that MPI has.
+        if self.initialized() and not self.finalized():
+            self.c.PMPI_Query_thread(byref(level))
+        self.call("init_thread", level, byref(c_int()))
+
+
+class Text:
+    """A string that MPI_T returns, with its length argument."""
+
+    def __init__(self, size: int) -> None:
+        self.buffer = ctypes.create_string_buffer(size)
+        self.args = (self.buffer, byref(c_int(size)))
+
+    def __str__(self) -> str:
+        return self.buffer.value.decode(errors="replace")
+
+
+NAME_BYTES = 512
+DESCRIPTION_BYTES = 8192
+
+_lock = threading.RLock()
+_loaded: Library | None = None
+_ready: Library | None = None
+
+
+def load(path: str) -> Library:
+    """The library that `path` is or depends on, with MPI_T perhaps not yet initialized."""
+    global _loaded
+    with _lock:
+        if _loaded is None:
+            _loaded = Library(path)
+        return _loaded
+
+
+def initialize(thread_level: str) -> Library:
+    """Initializes MPI_T once, at `thread_level` unless MPI_Init has fixed another."""
+    global _ready
+    with _lock:
+        assert _loaded is not None
+        if _ready is None:
+            _loaded.initialize(thread_level)
+            _ready = _loaded
+        return _ready
+
+
+def library() -> Library:
+    if _ready is not None:
+        return _ready
+    if _loaded is None:
+        from mpi4py import MPI
+
+        load(MPI.__file__)
+    return initialize(_planned_thread_level())
+
+
+def _planned_thread_level() -> str:
+    """The level at which mpi4py initializes MPI."""
+    settings = getattr(sys.modules.get("mpi4py"), "rc", None)
+    if not getattr(settings, "threads", True):
+        return "single"
+    level = getattr(settings, "thread_level", None)
+    return str(level) if level in _abi.THREAD_LEVELS else "multiple"

@@ -1,0 +1,252 @@
+"""Performance variables and their sessions."""
+
+import warnings
+from collections.abc import Mapping
+from ctypes import byref, c_int, c_void_p
+from dataclasses import dataclass, field
+from typing import Self
+
+from mpiscope.mpit import _abi, _vendors
+from mpiscope.mpit._errors import (
+    InvalidHandleError,
+    InvalidValueError,
+    NotSupportedError,
+    ReadOnlyError,
+    UnknownNameError,
+    UnsafeError,
+    UnsafeWarning,
+    unknown_name,
+)
+from mpiscope.mpit._library import DESCRIPTION_BYTES, NAME_BYTES, Library, Text, library
+from mpiscope.mpit._objects import Bound, MpiObject
+from mpiscope.mpit._values import Codec, Value, read_enum
+
+
+@dataclass(frozen=True)
+class Pvar:
+    """A performance variable. One that is not known to be `safe` is bound only by force."""
+
+    name: str
+    index: int = field(repr=False)
+    var_class: str
+    datatype: str
+    binding: str
+    verbosity: str = field(repr=False)
+    readonly: bool = field(repr=False)
+    continuous: bool = field(repr=False)
+    atomic: bool = field(repr=False)
+    safe: bool = field(repr=False)
+    choices: Mapping[str, int] = field(repr=False, hash=False)
+    provider: str
+    description: str = field(repr=False)
+
+
+class PvarSession:
+    """Handles that start, stop and reset apart from those of every other session."""
+
+    def __init__(self) -> None:
+        self._library = library()
+        self._handles: list[PvarHandle] = []
+        session = c_void_p()
+        self._library.call("pvar_session_create", byref(session))
+        self._session: c_void_p | None = session
+
+    def _live(self) -> c_void_p:
+        if self._session is None:
+            raise InvalidHandleError("This pvar session has been freed.")
+        return self._session
+
+    def bind(
+        self, variable: Pvar | str, target: MpiObject | None = None, *, force: bool = False
+    ) -> "PvarHandle":
+        """A handle, which is stopped at first unless the variable is continuous."""
+        if not isinstance(variable, Pvar):
+            variable = pvar(variable)
+        if not variable.safe:
+            risk = (
+                f"{variable.name} is not known to be safe: a handle for it may crash the process "
+                "or reset other counters."
+            )
+            if not force:
+                raise UnsafeError(f"{risk} Pass force=True to try it.")
+            warnings.warn(risk, UnsafeWarning, stacklevel=2)
+        return PvarHandle(self, variable, target)
+
+    def start(self) -> None:
+        """Starts every handle that can be started."""
+        for handle in self._handles:
+            handle.start()
+
+    def stop(self) -> None:
+        """Stops every handle that can be stopped."""
+        for handle in self._handles:
+            if not handle.variable.continuous:
+                handle.stop()
+
+    def reset(self) -> None:
+        """Resets every handle that can be reset."""
+        for handle in self._handles:
+            if not handle.variable.readonly:
+                handle.reset()
+
+    def free(self) -> None:
+        if self._session is None:
+            return
+        for handle in list(self._handles):
+            handle.free()
+        session, self._session = self._session, None
+        self._library.call("pvar_session_free", byref(session))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.free()
+
+
+class PvarHandle:
+    """A performance variable in a session. It reads as a tuple unless `count` is 1."""
+
+    def __init__(self, session: PvarSession, variable: Pvar, target: MpiObject | None) -> None:
+        self.variable = variable
+        self._session, self._library = session, session._library
+        self._bound = Bound(self._library, variable.name, variable.binding, target)
+        self._codec = Codec(variable.name, variable.datatype, variable.choices, "open")
+        self._running = variable.continuous
+        self._held: Value | None = None
+        self._check_library()
+        handle, count = c_void_p(), c_int()
+        self._library.call(
+            "pvar_handle_alloc",
+            *(session._live(), variable.index, self._bound.argument, byref(handle), byref(count)),
+            on=variable.name,
+        )
+        self._handle: c_void_p | None = handle
+        self.count = count.value
+        session._handles.append(self)
+
+    def _check_library(self) -> None:
+        if self.variable.provider == "Open MPI" and self._library.finalized():
+            raise InvalidHandleError(f"Open MPI gave up {self.variable.name} in MPI_Finalize.")
+
+    def _call(self, name: str, *args: object) -> None:
+        if self._handle is None:
+            raise InvalidHandleError(f"This handle of {self.variable.name} has been freed.")
+        self._bound.check()
+        self._check_library()
+        session = self._session._live()
+        self._library.call(f"pvar_{name}", session, self._handle, *args, on=self.variable.name)
+
+    def start(self) -> None:
+        """Starts counting, unless it has."""
+        if not self._running:
+            self._call("start")
+            self._running = True
+        self._held = None
+
+    def stop(self) -> None:
+        """Stops counting, and holds the value."""
+        variable = self.variable
+        if variable.continuous:
+            raise NotSupportedError(f"{variable.name} is continuous, so it cannot be stopped.")
+        if not self._running:
+            return
+        if _vendors.stops_for_all(variable.provider, variable.name):
+            self._held = self.read()
+        else:
+            self._call("stop")
+            self._running = False
+
+    def read(self) -> Value:
+        buffer = self._codec.buffer(self.count)
+        self._call("read", buffer)
+        return self._codec.decode(buffer, self.count) if self._held is None else self._held
+
+    def _check_writable(self) -> None:
+        if self.variable.readonly:
+            raise ReadOnlyError(f"{self.variable.name} is read-only: subtract an earlier reading.")
+
+    def write(self, value: object) -> None:
+        self._check_writable()
+        self._call("write", self._codec.encode(value, self.count))
+
+    def reset(self) -> None:
+        self._check_writable()
+        self._call("reset")
+
+    def read_and_reset(self) -> Value:
+        """Both in one step if the variable is `atomic`, else one after the other."""
+        self._check_writable()
+        if not self.variable.atomic or self.variable.provider == "Open MPI":
+            value = self.read()
+            self.reset()
+            return value
+        buffer = self._codec.buffer(self.count)
+        self._call("readreset", buffer)
+        return self._codec.decode(buffer, self.count)
+
+    def free(self) -> None:
+        handle, self._handle = self._handle, None
+        if handle is None:
+            return
+        self._session._handles.remove(self)
+        # Open MPI has freed the variable with its component, and would walk that memory.
+        if self.variable.provider != "Open MPI" or not self._library.finalized():
+            self._library.call("pvar_handle_free", self._session._live(), byref(handle))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.free()
+
+
+def describe(library: Library, index: int) -> Pvar:
+    name, description = Text(NAME_BYTES), Text(DESCRIPTION_BYTES)
+    verbosity, var_class, bind, readonly, continuous, atomic = (c_int() for _ in range(6))
+    abi, enum = library.abi, c_void_p()
+    datatype = abi.handle()
+    library.call(
+        "pvar_get_info",
+        *(index, *name.args, byref(verbosity), byref(var_class), byref(datatype), byref(enum)),
+        *(*description.args, byref(bind), byref(readonly), byref(continuous), byref(atomic)),
+    )
+    tool = library.added_by("pvar", index)
+    binding = _abi.named(_abi.BINDINGS, abi.first_binding, bind.value)
+    return Pvar(
+        name=str(name),
+        index=index,
+        var_class=_abi.named(_abi.CLASSES, abi.first_class, var_class.value),
+        datatype=library.datatype(datatype.value),
+        binding=binding,
+        verbosity=_abi.named(_abi.VERBOSITIES, abi.first_verbosity, verbosity.value),
+        readonly=bool(readonly),
+        continuous=bool(continuous),
+        atomic=bool(atomic),
+        safe=bool(tool) or _vendors.is_safe(library.vendor, str(name), binding),
+        choices=read_enum(library, enum),
+        provider=tool or library.vendor,
+        description=str(description),
+    )
+
+
+def pvars() -> list[Pvar]:
+    return library().listed("pvar", describe)
+
+
+def pvar(name: str, var_class: str | None = None) -> Pvar:
+    """Names repeat across classes. `var_class` chooses where this one does."""
+    if not isinstance(name, str):
+        raise TypeError(f"The name of a pvar is a string, not {name!r}.")
+    everything = pvars()
+    named = [variable for variable in everything if variable.name == name]
+    if not named:
+        raise unknown_name("pvar", name, (variable.name for variable in everything))
+    classes = " and ".join(variable.var_class for variable in named)
+    if var_class is not None:
+        named = [variable for variable in named if variable.var_class == str(var_class).lower()]
+    if not named:
+        raise UnknownNameError(f"{name} has the class {classes}, not {var_class!r}.")
+    if len(named) > 1:
+        raise InvalidValueError(f"{name} has the classes {classes}. Choose one with var_class.")
+    return named[0]

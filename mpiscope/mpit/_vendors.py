@@ -1,0 +1,88 @@
+"""What is known of each library's variables, and MPI_T does not tell."""
+
+import re
+from collections.abc import Callable, Mapping
+
+# Others can crash (psm2's, where psm2 is not in use) or reset counters (pml_monitoring_flush).
+_SAFE_IN_OPEN_MPI = re.compile(
+    r"pml_ob1_(unexpected_msgq|posted_recvq)_length"
+    r"|mpool_hugepage_bytes_allocated"
+    r"|osc_rdma_(put|get)_retry_count"
+    r"|(pml|osc|coll)_monitoring_\w+_(count|size)"
+)
+_PER_PEER = re.compile(r"pml_ob1_\w+_length|(pml|osc|coll)_monitoring_messages_\w+")
+_CHOICE = re.compile(r"^(\w+)\s+- ", re.MULTILINE)
+
+# Open MPI 5 keeps these in a stack frame that has ended. A read gives noise, and a write would
+# damage whatever lies there now. They can still be set at launch.
+DANGLING_IN_OPEN_MPI = ("mpi_ft_verbose", "pml_ucx_multi_send_nb")
+
+
+def is_safe(vendor: str, pvar: str, binding: str) -> bool:
+    if vendor == "Open MPI":
+        return bool(_SAFE_IN_OPEN_MPI.fullmatch(pvar))
+    if vendor == "Intel MPI":
+        return pvar == "idle"
+    return binding == "none"
+
+
+def is_per_peer(vendor: str, pvar: str) -> bool:
+    """Whether element i is about rank i of the communicator."""
+    return vendor == "Open MPI" and bool(_PER_PEER.fullmatch(pvar))
+
+
+def stops_for_all(vendor: str, pvar: str) -> bool:
+    """Whether stopping one handle would stop the counting behind every handle."""
+    return vendor == "Open MPI" and "_monitoring_" in pvar
+
+
+def described_choices(vendor: str, datatype: str, description: str) -> dict[str, int]:
+    """MPICH's enumerations are plain integers, with one line of the description for each."""
+    if vendor == "Open MPI" or datatype != "MPI_INT":
+        return {}
+    names = _CHOICE.findall(description)
+    if len(names) < 2 or any(name[0].isdigit() or name == "true" for name in names):
+        return {}
+    return {name: number for number, name in enumerate(names)}
+
+
+def choice_style(cvar: str, datatype: str, choices: Mapping[str, int]) -> str:
+    """Open MPI uses enumerations for bit masks and for landmarks on a scale too."""
+    if cvar.endswith("verbose"):
+        return "open"
+    bits = all(number > 0 and number.bit_count() == 1 for number in choices.values())
+    return "flags" if bits and (datatype == "MPI_UNSIGNED" or len(choices) > 2) else "closed"
+
+
+def environment_names(vendor: str, cvar: str) -> tuple[str, ...]:
+    """The environment variables that set a cvar at launch, strongest first."""
+    if vendor == "Open MPI":
+        return (f"OMPI_MCA_{cvar}",)
+    short = cvar.removeprefix("MPIR_CVAR_")
+    return (cvar,) if short == cvar else (cvar, f"MPIR_PARAM_{short}", f"MPICH_{short}")
+
+
+def is_copy(vendor: str, datatype: str) -> bool:
+    """Whether MPI_T holds only a copy of the cvar's default, which the library never reads."""
+    return vendor == "MPICH" and datatype == "MPI_CHAR"
+
+
+def caveat(vendor: str, cvar: str, datatype: str, read: Callable[[str], str | None]) -> str | None:
+    """What else a write needs before it has an effect. `read` gives another cvar's text."""
+    if vendor == "Open MPI" and re.fullmatch(r"coll_tuned_\w+_algorithm\w*", cvar):
+        if read("coll_tuned_use_dynamic_rules") == "false":
+            return (
+                "It has no effect unless coll_tuned_use_dynamic_rules is true at launch, and then "
+                "only on communicators made after the write."
+            )
+        return "It takes effect on communicators made after the write, such as comm.Dup()."
+    if is_copy(vendor, datatype):
+        return "MPICH reads its string variables only at launch, so it takes effect on a restart."
+    if vendor != "Open MPI" and (match := re.fullmatch(r"(\w+)_INT(RA|ER)_ALGORITHM", cvar)):
+        switch = f"{match[1]}_DEVICE_COLLECTIVE"
+        mode = read("MPIR_CVAR_DEVICE_COLLECTIVES")
+        if mode == "all":
+            return "The device may override it unless MPIR_CVAR_DEVICE_COLLECTIVES is none."
+        if mode != "none" and read(switch) == "1":
+            return f"The device may override it unless {switch} is 0."
+    return None

@@ -1,0 +1,128 @@
+"""mpiscope.mpit in programs that nothing watches."""
+
+import json
+import os
+import re
+import subprocess
+
+import pytest
+
+from mpiscope.mpit import _abi, _vendors
+
+DUMP = """
+import json
+from mpi4py import MPI
+from mpiscope import mpit
+from mpiscope.mpit._values import spell
+print(json.dumps({v.name: [spell(v.read()), dict(v.choices), v.datatype] for v in mpit.cvars()}))
+"""
+
+
+def dump(mpi, env=None, initialize=False):
+    """Every cvar in a process of its own, which is how the libraries' tools see them."""
+    env = {**(env or {}), "MPI4PY_RC_INITIALIZE": str(initialize), "MPI4PY_RC_THREADS": "0"}
+    command = mpi.command(mpi.script(DUMP))
+    return json.loads(subprocess.check_output(command, env={**os.environ, **env}))
+
+
+@pytest.fixture(scope="module")
+def binding_output(mpi):
+    env = {"OMPI_MCA_pml_monitoring_enable": "1", "OMPI_MCA_coll_tuned_use_dynamic_rules": "1"}
+    return mpi.run("mpit_binding.py", env=env).stdout
+
+
+@pytest.mark.checks_of("mpit_binding.py")
+def test_binding(binding_output, judge, check):
+    judge(binding_output, check)
+
+
+def test_constants_are_those_of_mpi_h(mpi):
+    abi = _abi.OPENMPI if mpi.abi == "openmpi" else _abi.MPICH
+    bindings = ["NO_OBJECT", *(f"MPI_{name}" for name in _abi.BINDINGS[1:-1])]
+    runs = [
+        ("MPI_T_VERBOSITY_", _abi.VERBOSITIES, abi.first_verbosity),
+        ("MPI_T_SCOPE_", _abi.SCOPES, abi.first_scope),
+        ("MPI_T_BIND_", bindings, abi.first_binding),
+        ("MPI_T_PVAR_CLASS_", _abi.CLASSES, abi.first_class),
+        ("MPI_THREAD_", _abi.THREAD_LEVELS, 0),
+    ]
+    claims = [
+        f"{prefix}{name.upper()} == {value}"
+        for prefix, names, first in runs
+        for value, name in enumerate(names, first)
+    ]
+    claims += [f"MPI_T_ERR_{name} == {code}" for code, name in abi.errors.items() if code < 79]
+    claims += [
+        f"(void *){name} == (void *)&{at}" if isinstance(at, str) else f"{name} == {at}"
+        for name, at in abi.handles.items()
+    ]
+    claims.append(f"sizeof(MPI_Comm) == {8 if mpi.abi == 'openmpi' else 4}")
+    if mpi.abi == "mpich":
+        levels = ("NONE", "MPI_RESTRICTED", "THREAD_SAFE", "ASYNC_SIGNAL_SAFE")
+        claims += [f"MPI_T_CB_REQUIRE_{name} == {value}" for value, name in enumerate(levels)]
+        claims.append("MPI_T_SOURCE_ORDERED == 0")
+    checks = "".join(f'if (!({claim})) puts("{claim}");\n' for claim in claims)
+    source = f'#include <mpi.h>\n#include <stdio.h>\nint main(void) {{\n{checks}puts("end"); }}'
+    assert subprocess.check_output([mpi.compile(source)], text=True) == "end\n"
+
+
+def test_names_and_values_agree_with_ompi_info(mpi):
+    if mpi.abi != "openmpi":
+        pytest.skip("ompi_info is Open MPI's")
+    tool = mpi.mpiexec.with_name("ompi_info")
+    listing = subprocess.check_output([tool, "--all", "--parsable", "--level", "9"], text=True)
+    theirs = dict(re.findall(r"^mca:\w+:\w+:param:(\w+):value:(.*)", listing, re.MULTILINE))
+    ours = dump(mpi)
+    assert len(theirs) > 400
+    assert set(theirs) - set(ours) <= set(_vendors.DANGLING_IN_OPEN_MPI)
+    differing = {
+        name: (ours[name][0], text)
+        for name, text in theirs.items()
+        if name in ours and not _same(ours[name], text.strip('"'))
+    }
+    assert differing == {}
+
+
+def _same(ours, text):
+    value, choices, datatype = ours
+    if datatype == "MPI_DOUBLE":
+        return float(value) == float(text)
+    if choices and value.isdecimal():
+        # A mask with no bits, or with some that have no name.
+        return set(text.split(",")) - {""} == {n for n, bit in choices.items() if int(value) & bit}
+    return value == text
+
+
+def test_names_and_values_agree_with_mpivars(mpi):
+    tool = mpi.mpiexec.with_name("mpivars")
+    if not tool.exists():
+        pytest.skip(f"{mpi.vendor} comes without mpivars")
+    listing = subprocess.check_output([tool, "-nodesc"], text=True).split("\n\n")[0]
+    theirs = dict(re.findall(r"^\t(\w+) *(?:=([^\t]*))?\tSCOPE_", listing, re.MULTILINE))
+    ours = dump(mpi, initialize=True)
+    assert set(theirs) == set(ours)
+    numbers = {name: str(choices.get(value, value)) for name, (value, choices, _) in ours.items()}
+    shown = {name: text for name, text in theirs.items() if ":" not in numbers[name]}
+    assert len(shown) > 300
+    assert {name: numbers[name] for name in shown} == shown
+
+
+def test_described_choices_are_numbered_as_mpich_numbers_them(mpi):
+    if mpi.vendor != "MPICH":
+        pytest.skip("only MPICH keeps choices in descriptions")
+    last = {name: list(choices)[-1] for name, (_, choices, _) in dump(mpi).items() if choices}
+    assert len(last) > 50
+    ours = dump(mpi, last)
+    assert {name: ours[name][0] for name in last} == last
+
+
+def test_a_lower_thread_level_survives_first_use(mpi):
+    source = """
+import mpi4py
+mpi4py.rc.thread_level = "funneled"
+from mpi4py import MPI
+from mpiscope import mpit
+mpit.cvars()
+print(MPI.Query_thread() == MPI.THREAD_FUNNELED)
+"""
+    assert mpi.run(mpi.script(source), ranks=1).stdout == "True\n"
