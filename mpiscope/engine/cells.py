@@ -81,6 +81,8 @@ class _Hooks:
         self._wrap(self._kernel, "do_apply", self._apply)
         self._wrap(self._shell.compile, "cache", self._cache)
         current.set_state("idle")
+        agent.serve_engine(functools.partial(self._kernel.io_loop.add_callback, agent.on_turn))
+        self._undo.callback(agent.serve_engine, None)
 
     def remove(self) -> None:
         self._undo.close()
@@ -129,7 +131,7 @@ class _Hooks:
     def _busy(self) -> Iterator[list[BaseException | None]]:
         """The user's work. The block adds its exception, if any, to the list."""
         errors: list[BaseException | None] = []
-        self._give_turn()
+        agent.on_cell(True)
         self._probe.set_state("busy")
         try:
             yield errors
@@ -138,8 +140,4 @@ class _Hooks:
                 self._probe.set_state("failed", errors[0])
             else:
                 self._probe.set_state("idle")
-            self._give_turn()
-
-    def _give_turn(self) -> None:
-        with self._probe.guest():
-            agent.on_turn()
+            agent.on_cell(False)

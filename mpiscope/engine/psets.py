@@ -1,0 +1,129 @@
+"""The process sets that a rank's sessions list, read again over time."""
+
+import ctypes
+import json
+from ctypes import byref, c_int
+from typing import TYPE_CHECKING, Any
+
+from mpiscope.engine.groups import made_group, translate
+from mpiscope.engine.reports import Row, send
+from mpiscope.mpit._library import Library
+
+if TYPE_CHECKING:
+    from mpiscope.engine.probe import Probe
+
+_WORLD = b"mpi://WORLD"
+# On Open MPI, using a group that was made from any other pset can crash.
+_SAFE_IN_OPEN_MPI = (_WORLD, b"mpi://SELF", b"mpix://SHARED")
+# More than MPI_MAX_PSET_NAME_LEN, MPI_MAX_INFO_KEY and MPI_MAX_INFO_VAL in every ABI.
+_TEXT_BYTES = 2048
+
+
+class Psets:
+    """The program's sessions are only asked for names. Questions that can fail go to a session of
+    the agent's own, because the program's may make errors fatal. That one is listed too, as session
+    None, while the program has none."""
+
+    def __init__(self, probe: "Probe", library: Library) -> None:
+        self._probe, self._library = probe, library
+        # These calls can wait for a lock of MPI's or for the launcher, so they release the GIL.
+        self._mpi = ctypes.CDLL(probe.libmpi)
+        self._usable = hasattr(self._mpi, "MPI_Session_init")
+        self._own: Any = None
+        self._listed: dict[int | None, int] = {}
+        self._described: dict[bytes, Row] = {}
+        self._ended: set[int] = set()
+
+    def read(self) -> None:
+        sessions = {id: at for id, at in self._probe.sessions().items() if id not in self._ended}
+        for id, handle in sessions.items():
+            self._list(id, self._library.abi.handle(handle))
+        if not sessions and not self._ended and self._open():
+            self._list(None, self._own)
+
+    def end_session(self, id: int) -> None:
+        if handle := self._probe.sessions().get(id):
+            self._list(id, self._library.abi.handle(handle))
+        self._ended.add(id)
+
+    def _open(self) -> bool:
+        if self._own is None and self._usable:
+            mpi, abi = self._mpi, self._library.abi
+            info, session = abi.handle(), abi.handle()
+            mpi.MPI_Info_create(byref(info))
+            level = f"MPI_THREAD_{(self._probe.thread_level or 'single').upper()}"
+            mpi.MPI_Info_set(info, b"thread_level", level.encode())
+            errors_return = self._library.predefined("MPI_ERRORS_RETURN")
+            self._usable = not mpi.MPI_Session_init(info, errors_return, byref(session))
+            mpi.MPI_Info_free(byref(info))
+            self._own = session if self._usable else None
+        return self._own is not None
+
+    def _list(self, id: int | None, session: Any) -> None:
+        """A list only grows, and a name keeps its place in it."""
+        no_info, count = self._library.predefined("MPI_INFO_NULL"), c_int()
+        names, known = [], self._listed.get(id, 0)
+        with self._probe.guest(through_tools=True):
+            if self._mpi.MPI_Session_get_num_psets(session, no_info, byref(count)):
+                return
+            ticks = self._probe.ticks()
+            for index in range(known, count.value):
+                name, size = ctypes.create_string_buffer(_TEXT_BYTES), c_int(_TEXT_BYTES)
+                if self._mpi.MPI_Session_get_nth_pset(session, no_info, index, byref(size), name):
+                    break
+                names.append(name.value)
+        self._listed[id] = known + len(names)
+        rows = [{"session": id, "first_seen_ticks": ticks, **self._describe(n)} for n in names]
+        send(self._probe, "psets", rows)
+
+    def _describe(self, name: bytes) -> Row:
+        if name not in self._described:
+            info, members = (self._info(name), self._members(name)) if self._open() else ({}, None)
+            size = info.get("mpi_size", "")
+            self._described[name] = {
+                "name": name.decode(errors="replace"),
+                "size": int(size)
+                if size.isdecimal()
+                else None
+                if members is None
+                else len(members),
+                "members": members,
+                "info": json.dumps(info),
+            }
+        return self._described[name]
+
+    def _info(self, name: bytes) -> dict[str, str]:
+        mpi, info, count = self._mpi, self._library.abi.handle(), c_int()
+        with self._probe.guest(through_tools=True):
+            if mpi.MPI_Session_get_pset_info(self._own, name, byref(info)):
+                return {}
+        if info.value == self._library.handles["MPI_INFO_NULL"]:
+            return {}
+        mpi.MPI_Info_get_nkeys(info, byref(count))
+        pairs = {}
+        for index in range(count.value):
+            key, value = (ctypes.create_string_buffer(_TEXT_BYTES) for _ in range(2))
+            mpi.MPI_Info_get_nthkey(info, index, key)
+            mpi.MPI_Info_get_string(info, key, byref(c_int(_TEXT_BYTES)), value, byref(c_int()))
+            pairs[key.value.decode(errors="replace")] = value.value.decode(errors="replace")
+        mpi.MPI_Info_free(byref(info))
+        return pairs
+
+    def _members(self, name: bytes) -> list[int] | None:
+        if self._library.vendor == "Open MPI" and name not in _SAFE_IN_OPEN_MPI:
+            return None
+        mpi, library = self._mpi, self._library
+        with (
+            made_group(mpi, library, mpi.MPI_Group_from_session_pset, self._own, _WORLD) as world,
+            made_group(mpi, library, self._group_through_tools, name) as group,
+        ):
+            return translate(mpi, group, world)
+
+    def _group_through_tools(self, name: bytes, group: Any) -> int:
+        with self._probe.guest(through_tools=True):
+            return int(self._mpi.MPI_Group_from_session_pset(self._own, name, group))
+
+    def release(self) -> None:
+        session, self._own, self._usable = self._own, None, False
+        if session is not None:
+            self._mpi.MPI_Session_finalize(byref(session))

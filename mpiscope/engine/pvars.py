@@ -1,0 +1,220 @@
+"""The performance variables that a rank's agent samples."""
+
+import time
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from mpiscope import mpit
+from mpiscope.engine.groups import members_of_comm
+from mpiscope.engine.reports import Row, send
+from mpiscope.mpit import _vendors
+from mpiscope.mpit._library import Library
+
+if TYPE_CHECKING:
+    from mpiscope.engine.probe import Probe
+
+_WORLD = "MPI_COMM_WORLD"
+# Of a longer array, elements that have always been zero are left out, the first aside.
+_DENSE_ELEMENTS = 64
+# A value that stands still is repeated, ever more rarely, to show that it is still being read.
+_REPEAT_S = (0.9, 60.0)
+
+Key = tuple[str, str, str | None]
+
+
+@dataclass(frozen=True)
+class Comm:
+    """A communicator that looks to the binding like one of mpi4py, which may not be loaded."""
+
+    handle: int
+
+
+class _Watch:
+    def __init__(self, handle: mpit.PvarHandle, label: str | None, comm: Comm | None) -> None:
+        self.handle, self.comm = handle, comm
+        variable = handle.variable
+        self.identity: Row = {
+            "name": variable.name,
+            "var_class": variable.var_class,
+            "object": label,
+        }
+        self._values: dict[int, float] = {}
+        self._read_ticks = self._sent_ticks = 0
+        self._changed_s = self._sent_s = 0.0
+
+    def sample(self, ticks: int, last: bool = False) -> list[Row]:
+        value, choices = self.handle.read(), self.handle.variable.choices
+        values = {
+            element: number
+            for element, item in enumerate(value if isinstance(value, tuple) else (value,))
+            if (number := float(choices[item] if isinstance(item, str) else item))
+            or element in self._values
+            or element == 0
+            or self.handle.count <= _DENSE_ELEMENTS
+        }
+        now_s, rows = time.monotonic(), []
+        repeat_s = min(max((now_s - self._changed_s) / 8, _REPEAT_S[0]), _REPEAT_S[1])
+        changed = values != self._values
+        if changed:
+            self._changed_s = now_s
+            # Without this, a rate would be spread over all the time that the value stood still.
+            if self._read_ticks != self._sent_ticks:
+                rows += self._rows(self._read_ticks, self._values)
+        if changed or last or now_s - self._sent_s >= repeat_s:
+            rows += self._rows(ticks, values)
+            self._sent_ticks, self._sent_s = ticks, now_s
+        self._values, self._read_ticks = values, ticks
+        return rows
+
+    def _rows(self, ticks: int, values: dict[int, float]) -> list[Row]:
+        return [
+            {**self.identity, "element": element, "time_ticks": ticks, "value": value}
+            for element, value in values.items()
+        ]
+
+
+class Pvars:
+    def __init__(self, probe: "Probe", library: Library) -> None:
+        self._probe, self._library = probe, library
+        self._session = mpit.PvarSession()
+        self._watches: dict[Key, _Watch] = {}
+        # Those that are not to be taken up again unasked.
+        self._dismissed: set[Key] = set()
+        self.awaits_world = False
+
+    @property
+    def reads_library(self) -> bool:
+        return any(not self._is_added(watch) for watch in self._watches.values())
+
+    def _is_added(self, watch: _Watch) -> bool:
+        return watch.handle.variable.provider != self._library.vendor
+
+    def _has_world(self) -> bool:
+        return self._library.initialized() and not self._library.finalized()
+
+    def follow_safe(self) -> None:
+        """Watches every safe pvar that needs no object but MPI_COMM_WORLD."""
+        self.awaits_world = not self._library.initialized()
+        bindings = ("none", "comm") if self._has_world() else ("none",)
+        for variable in mpit.pvars():
+            if not variable.safe or variable.binding not in bindings:
+                continue
+            label = _WORLD if variable.binding == "comm" else None
+            key = variable.name, variable.var_class, label
+            if key not in self._watches and key not in self._dismissed:
+                try:
+                    self._begin(variable, label, None)
+                except mpit.Error:
+                    self._dismissed.add(key)
+
+    def watch(
+        self,
+        name: str,
+        var_class: str | None = None,
+        comm: Row | None = None,
+        force: bool = False,
+        check: bool = False,
+    ) -> bool:
+        """Returns whether the pvar is safe. With `check`, only raises what watching would."""
+        variable = mpit.pvar(name, var_class)
+        if variable.binding not in ("none", "comm"):
+            raise mpit.NotSupportedError(
+                f"{name} is bound to an MPI.{variable.binding.capitalize()}, and only "
+                "communicators can be named from outside. Read it with mpiscope.mpit."
+            )
+        if variable.binding == "none" and comm:
+            raise mpit.InvalidValueError(f"{name} is bound to no communicator, so leave comm out.")
+        if not variable.safe and not force:
+            raise mpit.UnsafeError(
+                f"{name} is not known to be safe: a handle for it may crash the ranks or reset "
+                "other counters. Pass force=True to try it."
+            )
+        if variable.datatype == "MPI_CHAR":
+            raise mpit.NotSupportedError(f"{name} holds text, which cannot be plotted.")
+        label = comm["label"] if comm else _WORLD if variable.binding == "comm" else None
+        if label:
+            self._find(label, comm)
+        if not check and (name, variable.var_class, label) not in self._watches:
+            self._begin(variable, label, comm)
+        return variable.safe
+
+    def _find(self, label: str, comm: Row | None) -> Comm:
+        if label in (_WORLD, "MPI_COMM_SELF"):
+            if not self._has_world():
+                raise mpit.InvalidValueError(
+                    f"This program has no {label}. Name one of its communicators with comm."
+                )
+            return Comm(self._library.handles[label])
+        raise mpit.InvalidValueError(f"The communicator {label} has been freed.")
+
+    def _begin(self, variable: mpit.Pvar, label: str | None, named: Row | None) -> None:
+        if variable.datatype == "MPI_CHAR":
+            return
+        comm = self._find(label, named) if label else None
+        if comm:
+            self._probe.guard(comm.handle)
+        handle = mpit.PvarHandle(self._session, variable, comm)
+        watch = _Watch(handle, label, comm)
+        try:
+            handle.start()
+            rows = watch.sample(self._probe.ticks())
+        except mpit.Error:
+            handle.free()
+            raise
+        self._watches[variable.name, variable.var_class, label] = watch
+        peers = None
+        if comm and _vendors.is_per_peer(variable.provider, variable.name):
+            peers = members_of_comm(self._probe, self._library, comm.handle)
+        self._log(watch, True, None if variable.safe else "Not known to be safe.", peers)
+        send(self._probe, "pvars", rows)
+
+    def unwatch(self, name: str, var_class: str | None = None, comm: Row | None = None) -> int:
+        """Returns how many watches ended."""
+        keys = [
+            key
+            for key in self._watches
+            if key[0] == name
+            and var_class in (None, key[1])
+            and (not comm or comm["label"] == key[2])
+        ]
+        if not keys:
+            mpit.pvar(name, var_class)
+        self._dismissed.update(keys)
+        for key in keys:
+            self._end(key, None)
+        return len(keys)
+
+    def end_comm(self, handle: int) -> None:
+        for key, watch in list(self._watches.items()):
+            if watch.comm == Comm(handle):
+                self._dismissed.add(key)
+                self._end(key, "Its communicator was freed.")
+
+    def sample(self, added: bool) -> None:
+        """Reads those that tools have added, or else the library's."""
+        rows = []
+        for key, watch in list(self._watches.items()):
+            if self._is_added(watch) == added:
+                try:
+                    rows += watch.sample(self._probe.ticks())
+                except mpit.Error as error:
+                    self._end(key, str(error))
+        send(self._probe, "pvars", rows, lossy=True)
+
+    def _end(self, key: Key, note: str | None) -> None:
+        watch = self._watches.pop(key)
+        try:
+            send(self._probe, "pvars", watch.sample(self._probe.ticks(), last=True))
+        except mpit.Error as error:
+            note = note or str(error)
+        watch.handle.free()
+        self._log(watch, False, note, None)
+
+    def _log(self, watch: _Watch, active: bool, note: str | None, peers: list[int] | None) -> None:
+        row = {"kind": "pvar", **watch.identity, "peers": peers, "active": active, "note": note}
+        self._probe.rows("watches", [{"time_ticks": self._probe.ticks(), **row}])
+
+    def release(self) -> None:
+        for key in list(self._watches):
+            self._end(key, None)
+        self._session.free()
