@@ -33,6 +33,8 @@ class Chunk(msgspec.Struct, frozen=True, omit_defaults=True):
     # The span of time that a chunk of `records` touches.
     start_ns: _Time = 0
     end_ns: _Time = 0
+    # Its rows with an MPI error, so that finding those does not mean reading every chunk.
+    errors: _Count = 0
 
 
 class Manifest(msgspec.Struct, frozen=True):

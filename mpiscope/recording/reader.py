@@ -144,7 +144,7 @@ class Snapshot:
     """All tables as of one commit. Rows are read when first asked for."""
 
     def __init__(self, reader: Reader, listing: Manifest, live: bool) -> None:
-        self._reader = reader
+        self.reader = reader
         self.manifest = listing
         self.live = live
         # A writer's death is a change too, though it commits nothing.
@@ -202,6 +202,18 @@ class Snapshot:
         for frame in self._read("records", newer):
             yield frame.filter(pl.col(chunks.COMMIT) > version).drop(chunks.COMMIT)
 
+    def recent_records(self, limit: int) -> Iterator[pl.DataFrame]:
+        """Chunks of complete records, newest first, until they have held `limit` rows."""
+        for frame in self._read("records", self._chunks("records")[::-1]):
+            yield frame.drop(chunks.COMMIT)
+            if (limit := limit - frame.height) <= 0:
+                return
+
+    def failed_records(self) -> pl.DataFrame:
+        """The records that have an MPI error."""
+        frames = self._read("records", [chunk for chunk in self._chunks("records") if chunk.errors])
+        return _join("records", [frame.filter(pl.col("error") != 0) for frame in frames])
+
     def count_records(self, start_ns: int | None = None, end_ns: int | None = None) -> int:
         """At least as many rows as `records` would give, without reading any."""
         stored = sum(chunk.rows for chunk in self._overlapping(start_ns, end_ns))
@@ -209,7 +221,7 @@ class Snapshot:
 
     def damage(self, *tables: str) -> list[Damage]:
         """The chunks of these tables, or of all, that have been found unreadable so far."""
-        found = [*self._reader.damage(), *self._overtaken.values()]
+        found = [*self.reader.damage(), *self._overtaken.values()]
         return [damage for damage in found if not tables or damage.table in tables]
 
     def _overlapping(self, start_ns: int | None, end_ns: int | None) -> list[Chunk]:
@@ -223,7 +235,7 @@ class Snapshot:
     def _read(self, table: str, wanted: list[Chunk]) -> Iterator[pl.DataFrame]:
         for chunk in wanted:
             try:
-                frame = self._reader.load(table, chunk)
+                frame = self.reader.load(table, chunk)
             except FileNotFoundError:
                 frame = self._follow(table, chunk)
             if frame is not None:
@@ -232,7 +244,7 @@ class Snapshot:
     def _follow(self, table: str, chunk: Chunk) -> pl.DataFrame | None:
         """Find a chunk's rows in the one that the writer has since merged it into."""
         for _ in range(_ATTEMPTS):
-            heirs = self._reader.snapshot()._chunks(table)
+            heirs = self.reader.snapshot()._chunks(table)
             heir = next((c for c in heirs if c.first <= chunk.first and chunk.last <= c.last), None)
             if heir is None:
                 reason = "it went to keep the budget while it was being read"
@@ -241,7 +253,7 @@ class Snapshot:
             if heir == chunk:
                 break
             try:
-                frame = self._reader.load(table, heir)
+                frame = self.reader.load(table, heir)
             except FileNotFoundError:
                 continue
             ours = pl.col(chunks.COMMIT).is_between(chunk.first, chunk.last)
@@ -250,7 +262,7 @@ class Snapshot:
                 reason = "it was coarsened to keep the budget while it was being read"
                 self._overtaken[chunk.file] = Damage(table, chunk, reason)
             return rows
-        self._reader.note_damage(table, chunk, "it is missing")
+        self.reader.note_damage(table, chunk, "it is missing")
         return None
 
 

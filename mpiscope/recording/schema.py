@@ -223,7 +223,8 @@ TABLES: dict[str, Table] = {
     "open_regions": _latest(**_RANK, name=pl.String, index=pl.Int64, start_ns=pl.Int64),
     # `pending` and `channels` are read when a rank stands still or ends. They are current while
     # their `progress` equals the sum over the rank's `threads`; `stills` has it for each rank.
-    "stills": _latest(**_RANK, progress=pl.Int64, time_ns=pl.Int64),
+    # `tids` are all the threads that the process had then.
+    "stills": _latest(**_RANK, progress=pl.Int64, time_ns=pl.Int64, tids=pl.List(pl.Int32)),
     # Operations posted and not completed, blocking receives among them. `function` and `site`
     # are the posting call's. `waiter` is the thread now in a call that waits for or tests it.
     "pending": _latest(
@@ -247,6 +248,23 @@ TABLES: dict[str, Table] = {
         received=pl.Int64,
         function=pl.UInt16,
         site=pl.Int32,
+    ),
+    # Every thread of a rank's process, as its agent last saw them. `kind` is "python" or "native"
+    # for the program's, and "service" for MPI's, the engine's and mpiscope's. A `parked` thread
+    # has not run since the sample before, and only another thread can wake it. `file` and `line`
+    # are the innermost of the user's own code in `stack`.
+    "samples": _latest(
+        **_RANK,
+        time_ns=pl.Int64,
+        tid=pl.Int32,
+        name=pl.String,
+        kind=pl.String,
+        asleep=pl.Boolean,
+        parked=pl.Boolean,
+        cpu_ns=pl.Int64,
+        file=pl.String,
+        line=pl.Int32,
+        stack=pl.String,
     ),
     # The layers of each rank's tool stack.
     "stacks": _latest(

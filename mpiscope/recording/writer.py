@@ -10,7 +10,7 @@ import time
 import zlib
 from collections import defaultdict, deque
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import msgspec
 import polars as pl
@@ -152,12 +152,15 @@ class Writer:
         data = chunks.encode(table, frame, suffix)
         name = f"{table}-{next(self._file_numbers):08}.{suffix}"
         write_file(self._path / name, data)
-        start_ns = end_ns = 0
-        if table == "records":
-            start_ns = cast(int, frame["start_ns"].min())
-            end_ns = cast(int, frame["end_ns"].max())
-        crc32 = zlib.crc32(data)
-        return Chunk(name, frame.height, len(data), crc32, first, last, tier, start_ns, end_ns)
+        chunk = Chunk(name, frame.height, len(data), zlib.crc32(data), first, last, tier)
+        if table != "records":
+            return chunk
+        return msgspec.structs.replace(
+            chunk,
+            start_ns=frame["start_ns"].min(),
+            end_ns=frame["end_ns"].max(),
+            errors=(frame["error"] != 0).sum(),
+        )
 
     def _merge(self, table: str, closing: bool) -> None:
         """Merge the newest chunks while enough of them share a tier; on closing, all that can."""
@@ -263,5 +266,9 @@ class Writer:
 
 
 def _conform(table: str, frame: pl.DataFrame) -> pl.DataFrame:
+    """The frame in its table's columns and types. A column that it lacks is null."""
     schema = TABLES[table].columns
-    return frame if frame.schema == schema else frame.select(schema.names()).cast(schema)
+    if frame.schema == schema:
+        return frame
+    absent = dict.fromkeys(schema.keys() - set(frame.columns))
+    return frame.with_columns(**absent).select(schema.names()).cast(schema)
