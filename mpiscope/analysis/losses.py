@@ -1,0 +1,54 @@
+"""How much was lost, where and when."""
+
+from dataclasses import dataclass
+
+import polars as pl
+
+from mpiscope.analysis import tables
+from mpiscope.analysis.answer import Answer
+from mpiscope.analysis.selection import Extent, Selection
+from mpiscope.recording.reader import Snapshot
+
+
+@dataclass(frozen=True)
+class Count:
+    calls: int
+    others: int
+
+
+def count(snapshot: Snapshot) -> Count:
+    drops = snapshot.table("drops")
+    calls = int(drops.filter(name="calls")["count"].sum())
+    return Count(calls, int(drops["count"].sum()) - calls)
+
+
+def touching(snapshot: Snapshot, selection: Selection) -> Answer:
+    """The losses that may touch the selection, each in full."""
+    answer = tables.drops(snapshot, selection)
+    return Answer(Extent(snapshot, selection).overlapping(answer.table), answer.gaps)
+
+
+def by_cause(drops: pl.DataFrame) -> pl.DataFrame:
+    return (
+        drops.group_by("stage", "name")
+        .agg(
+            pl.sum("count"),
+            pl.min("start_ns"),
+            pl.max("end_ns"),
+            ranks=pl.col("rank").drop_nulls().unique(),
+        )
+        .sort("count", "stage", "name", descending=[True, False, False])
+    )
+
+
+def stretches(drops: pl.DataFrame, apart_ns: float) -> pl.DataFrame:
+    """Each rank's losses of each name, joined where no more than `apart_ns` lies between them."""
+    key = ["rank", "name"]
+    apart = pl.col("start_ns") > pl.col("end_ns").cum_max().shift() + apart_ns
+    return (
+        drops.sort("start_ns")
+        .with_columns(stretch=apart.fill_null(True).cum_sum().over(key))
+        .group_by(*key, "stretch", maintain_order=True)
+        .agg(pl.min("start_ns"), pl.max("end_ns"), pl.sum("count"))
+        .drop("stretch")
+    )
