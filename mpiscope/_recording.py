@@ -18,6 +18,7 @@ from mpiscope.recording.reader import Reader, Snapshot
 
 if TYPE_CHECKING:
     from mpiscope.dashboard.process import DashboardProcess
+    from mpiscope.dashboard.still import Still
 
 
 class Limits(TypedDict, total=False):
@@ -120,6 +121,12 @@ class Recording:
     def drops(self) -> pl.DataFrame:
         """What was lost: how much, at which stage and when."""
         return self._ask(tables.drops)
+
+    def view(self, name: str, **limits: Unpack[Limits]) -> "Still":
+        """One view of the dashboard, as a still that stays in a saved notebook."""
+        from mpiscope.dashboard.still import Still
+
+        return Still(self._snapshot(), name, _selection(limits))
 
     def _snapshot(self) -> Snapshot:
         return self._reader.snapshot()

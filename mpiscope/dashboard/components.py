@@ -1,0 +1,60 @@
+"""The two things that the dashboard needs in the browser and Panel lacks."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import param
+from markupsafe import Markup
+from panel.custom import JSComponent
+
+STATIC = Path(__file__).parent / "static"
+STYLE = (STATIC / "style.css").read_text(encoding="utf-8")
+
+
+class Html(JSComponent):
+    """Markup that is updated in place, so that scrolling, focus and selected text survive.
+
+    A click on an element with `data-action` calls `on_action` with its `data-` attributes.
+    """
+
+    markup = param.String("")
+
+    _esm = (STATIC / "html.js").read_text(encoding="utf-8")
+    _stylesheets = [STYLE]  # noqa: RUF012 (Panel's own declaration)
+
+    def __init__(
+        self, on_action: Callable[[dict[str, str]], None] | None = None, **params: Any
+    ) -> None:
+        params = {"margin": 0, "sizing_mode": "stretch_width", **params}
+        super().__init__(**params)  # type: ignore[no-untyped-call]
+        self._on_action = on_action
+
+    def put(self, content: Markup | str) -> None:
+        """Plain strings are shown as text; only `Markup` is taken as HTML."""
+        self.markup = str(Markup.escape(content))
+
+    def _handle_msg(self, data: Any) -> None:
+        if self._on_action is not None:
+            self._on_action(data)
+
+
+class Pulse(JSComponent):
+    """The browser's request for a refresh.
+
+    It asks again only after `answer()`, and not while its tab is hidden. So a slow browser builds
+    no backlog, and a closed one leaves no timer behind in the server.
+    """
+
+    _esm = (STATIC / "pulse.js").read_text(encoding="utf-8")
+    _stylesheets = [STYLE]  # noqa: RUF012 (Panel's own declaration)
+
+    def __init__(self, on_ask: Callable[[], None]) -> None:
+        super().__init__(margin=0, sizing_mode="stretch_width")  # type: ignore[no-untyped-call]
+        self._on_ask = on_ask
+
+    def answer(self, live: bool) -> None:
+        self._send_msg({"live": live})
+
+    def _handle_msg(self, data: Any) -> None:
+        self._on_ask()

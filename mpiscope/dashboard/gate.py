@@ -1,0 +1,55 @@
+"""Lets a request reach the dashboard only if its path begins with the token.
+
+A token in the path needs no cookie, which browsers withhold from a frame of another origin, and
+every relative address on the page carries it: scripts, fonts and the websocket.
+"""
+
+import hmac
+from typing import Any
+
+from tornado import httputil, routing, web
+
+_HEADERS = {
+    # The browser itself then refuses anything from another server.
+    "Content-Security-Policy": "default-src 'self' 'unsafe-inline' 'unsafe-eval' blob: data:",
+    "Referrer-Policy": "no-referrer",
+    "X-Content-Type-Options": "nosniff",
+}
+
+
+class Gate(routing.Router):
+    """Hands `/TOKEN/rest` to `application` as `/rest`, and refuses everything else."""
+
+    def __init__(self, token: str, application: web.Application) -> None:
+        self._token = token.encode()
+        self._application = application
+        application.add_transform(_AddHeaders)
+
+    def find_handler(
+        self, request: httputil.HTTPServerRequest, **kwargs: Any
+    ) -> httputil.HTTPMessageDelegate:
+        token, slash, rest = request.path.removeprefix("/").partition("/")
+        if not hmac.compare_digest(token.encode(), self._token):
+            return self._application.get_handler_delegate(request, _Refusal)
+        if not slash:
+            return self._application.get_handler_delegate(
+                request, web.RedirectHandler, {"url": f"{token}/", "permanent": False}
+            )
+        request.path = f"/{rest}"
+        request.uri = f"{request.path}?{request.query}" if request.query else request.path
+        return self._application.find_handler(request, **kwargs)
+
+
+class _Refusal(web.RequestHandler):
+    def prepare(self) -> None:
+        self.set_status(403)
+        self.set_header("Content-Type", "text/plain; charset=utf-8")
+        self.finish("This address lacks the dashboard's token. Use all of the one mpiscope gave.\n")
+
+
+class _AddHeaders(web.OutputTransform):
+    def transform_first_chunk(
+        self, status_code: int, headers: httputil.HTTPHeaders, chunk: bytes, finishing: bool
+    ) -> tuple[int, httputil.HTTPHeaders, bytes]:
+        headers.update(_HEADERS)
+        return status_code, headers, chunk

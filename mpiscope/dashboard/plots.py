@@ -1,0 +1,89 @@
+"""Figures with the dashboard's look, and axes that carry their units."""
+
+from typing import Any
+
+import numpy as np
+import polars as pl
+from bokeh.models import AdaptiveTicker, ColumnDataSource, CustomJSTickFormatter, HoverTool, Range1d
+from bokeh.plotting import figure
+
+TIME_LABEL = "time since the start (s)"
+
+# As many decimals as tell the ticks apart, however far the axis is zoomed.
+_SECONDS = """
+const step = ticks.length > 1 ? ticks[1] - ticks[0] : 1
+return tick.toFixed(Math.min(9, Math.max(0, Math.ceil(-Math.log10(step) - 1e-3))))
+"""
+_COMPACT = """
+return tick.toLocaleString("en", {notation: "compact", maximumSignificantDigits: 6})
+    .replace("K", "k").replace("B", "G")
+"""
+
+
+def plot(x_label: str, y_label: str) -> Any:
+    """A figure whose ranges move only through `set_range` and the tools that are added to it."""
+    made: Any = figure(
+        sizing_mode="stretch_both",
+        tools="",
+        toolbar_location=None,
+        x_range=Range1d(start=0, end=1),
+        y_range=Range1d(start=0, end=1),
+        x_axis_label=x_label,
+        y_axis_label=y_label,
+        background_fill_alpha=0,
+        border_fill_alpha=0,
+        outline_line_color=None,
+        # Fixed, so that the plot does not jump when a tick's label grows.
+        min_border_left=68,
+        min_border_right=16,
+        min_border_top=10,
+    )
+    made.axis.axis_label_text_font_style = "normal"
+    made.axis.minor_tick_line_color = None
+    made.xgrid.visible = False
+    made.yaxis.formatter = CustomJSTickFormatter(code=_COMPACT)
+    return made
+
+
+def time_plot(y_label: str) -> Any:
+    made = plot(TIME_LABEL, y_label)
+    made.xaxis.formatter = CustomJSTickFormatter(code=_SECONDS)
+    return made
+
+
+def count_ranks(axis: Any) -> None:
+    """Put an axis's ticks on whole numbers, written in full."""
+    axis.ticker = AdaptiveTicker(min_interval=1, num_minor_ticks=0, desired_num_ticks=8)
+    axis.formatter = CustomJSTickFormatter(code="return tick.toFixed(0)")
+
+
+def set_range(axis_range: Any, start: float, end: float) -> None:
+    axis_range.update(start=start, end=end if end != start else start + 1)
+
+
+def add_hover(target: Any, renderer: Any, tooltips: dict[str, str], **options: Any) -> None:
+    """`tooltips` maps labels to fields, such as "@code". Bokeh shows a field's value as text."""
+    # A tooltip is white in both themes, so it cannot take the theme's colours.
+    rows = "".join(
+        f'<span style="color:#5c6370">{label}</span><span>{fields}</span>'
+        for label, fields in tooltips.items()
+    )
+    grid = "display:grid;grid-template-columns:auto auto;gap:0 10px;max-width:480px;font-size:13px"
+    template = f'<div style="{grid}">{rows}</div>'
+    tool = HoverTool(renderers=[renderer], tooltips=template, **options)
+    tool.visible = False
+    target.add_tools(tool)
+
+
+def source(*names: str) -> Any:
+    return ColumnDataSource({name: [] for name in names})
+
+
+def columns(frame: pl.DataFrame) -> dict[str, Any]:
+    """Data for a source. Numbers go as floats, since Bokeh sends large integers as JSON."""
+    return {
+        column.name: column.to_numpy().astype(np.float64)
+        if column.dtype.is_numeric()
+        else column.to_list()
+        for column in frame
+    }

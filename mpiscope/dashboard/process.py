@@ -1,0 +1,75 @@
+"""The dashboard's process, as its owner sees it. This module imports no Panel."""
+
+import html
+import secrets
+import select
+import subprocess
+import tempfile
+import threading
+from pathlib import Path
+
+from mpiscope import _processes
+from mpiscope._errors import Error
+
+_START_TIMEOUT_S = 90
+_FRAME_HEIGHT_PX = 760
+
+
+class DashboardProcess:
+    """Serves one recording on loopback, until it is closed or its owner dies.
+
+    With `control_address`, the pages can also command the ranks.
+    """
+
+    def __init__(self, path: Path | str, control_address: str | None = None) -> None:
+        self._token = secrets.token_urlsafe(24)
+        self._port: int | None = None
+        self._starting = threading.Lock()
+        # The owner's standard error may be the watched program's.
+        self._log = tempfile.TemporaryFile()  # noqa: SIM115 (it lives until close)
+        settings = {
+            "path": str(Path(path).absolute()),
+            "control_address": control_address,
+            "token": self._token,
+        }
+        self._process = _processes.spawn(
+            "mpiscope.dashboard.server", settings, stdout=subprocess.PIPE, stderr=self._log
+        )
+
+    @property
+    def url(self) -> str:
+        """The address, with its token. Waits until the server listens."""
+        with self._starting:
+            if self._port is None:
+                self._port = self._read_port()
+        return f"http://127.0.0.1:{self._port}/{self._token}/"
+
+    def html(self) -> str:
+        """The dashboard in a frame, for a notebook."""
+        url = html.escape(self.url)
+        return (
+            f'<iframe src="{url}" title="mpiscope dashboard" referrerpolicy="no-referrer" '
+            f'style="width:100%;height:{_FRAME_HEIGHT_PX}px;box-sizing:border-box;'
+            'border:1px solid #8884;border-radius:8px"></iframe>'
+            f'<a href="{url}" target="_blank" rel="noreferrer">Open in a tab of its own</a>'
+        )
+
+    def close(self) -> None:
+        _processes.stop(self._process)
+        self._log.close()
+
+    def _read_port(self) -> int:
+        output = self._process.stdout
+        if output is None or self._log.closed:
+            raise Error("This dashboard is closed. mpiscope.open(path) shows its recording again.")
+        if not select.select([output], [], [], _START_TIMEOUT_S)[0]:
+            raise Error(
+                f"The dashboard did not start within {_START_TIMEOUT_S} s. "
+                "The machine or its file system may be overloaded: try again."
+            )
+        line = output.readline()
+        if not line:
+            self._log.seek(0)
+            log = self._log.read().decode(errors="replace").strip()
+            raise Error(f"The dashboard could not start. It said:\n{log[-2000:]}")
+        return int(line)

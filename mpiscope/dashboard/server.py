@@ -1,0 +1,70 @@
+"""The dashboard's process: one web server on loopback, for one recording."""
+
+import asyncio
+import signal
+import socket
+import sys
+from pathlib import Path
+from typing import Any
+
+from bokeh.server.server import BaseServer
+from bokeh.server.tornado import BokehTornado
+from bokeh.settings import settings as bokeh_settings
+from panel.io.application import build_applications
+from panel.io.server import get_static_routes
+from tornado import httpserver, ioloop, netutil
+
+from mpiscope import _processes
+from mpiscope._errors import Error
+from mpiscope.dashboard.feed import Feed
+from mpiscope.dashboard.gate import Gate
+from mpiscope.dashboard.page import Page
+from mpiscope.recording.reader import Reader
+
+_OWNER_CHECK_S = 1
+
+
+async def serve(feed: Feed, control_address: str | None, token: str) -> None:
+    """Print the port, then serve until SIGTERM or the owner's end."""
+    control = None
+    if control_address is not None:
+        from mpiscope.collect.control import Control
+
+        control = Control(control_address)
+
+    def open_page() -> Any:
+        # Returning nothing leaves the document as the page has filled it.
+        Page(feed, control).serve()
+
+    # Whatever the user's environment says, scripts come from this server.
+    bokeh_settings.resources = "server"
+    application = BokehTornado(
+        build_applications({"/": open_page}, title="mpiscope"),
+        extra_patterns=get_static_routes({}),
+        # The token guards the websocket, and a tunnel or a proxy changes the origin.
+        extra_websocket_origins=["*"],
+        use_index=False,
+    )
+    http = httpserver.HTTPServer(Gate(token, application))
+    [listener] = netutil.bind_sockets(0, "127.0.0.1", socket.AF_INET)
+    http.add_socket(listener)
+    BaseServer(ioloop.IOLoop.current(), application, http).start()
+    print(listener.getsockname()[1], flush=True)
+
+    while _processes.owner_alive():
+        await asyncio.sleep(_OWNER_CHECK_S)
+
+
+def main() -> None:
+    settings = _processes.read_settings()
+    # Nothing here needs saving, so the default action is the quickest end.
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    try:
+        feed = Feed(Reader(Path(settings["path"])))
+    except Error as error:
+        sys.exit(str(error))
+    asyncio.run(serve(feed, settings["control_address"], settings["token"]))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,224 @@
+"""What every rank is doing now, and how the run has spent its time."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import polars as pl
+from markupsafe import Markup
+
+from mpiscope.analysis import activity, tables
+from mpiscope.analysis.selection import Selection
+from mpiscope.analysis.wording import bytes_text, count_text, place_text
+from mpiscope.dashboard import markup, palette, plots, units
+from mpiscope.dashboard.markup import chip, muted, tag
+from mpiscope.dashboard.view import Card, Host, View, screen_height
+from mpiscope.recording.reader import Snapshot
+
+_HEIGHT = screen_height(190, 360, 720)
+_MOST_RANKS = 32
+_MOST_REGIONS = 50
+# Label, kind of chip, and colour among many ranks. The most urgent state comes first.
+_STATES = {
+    "dead": ("dead", "bad", palette.LOSS),
+    "failed": ("failed", "bad", palette.LOSS),
+    "unreachable": ("no contact", "warn", "#e69f00"),
+    "in_mpi": ("in MPI", "accent", palette.MPI),
+    "computing": ("computing", "", palette.COMPUTE),
+    "starting": ("starting", "", palette.IDLE),
+    "idle": ("idle", "", palette.IDLE),
+    "finished": ("finished", "", palette.IDLE),
+}
+
+
+@dataclass(frozen=True)
+class Summary:
+    live: bool
+    span_ns: tuple[int, int]
+    ranks: pl.DataFrame
+    sums: dict[str, int]
+    steps: pl.DataFrame
+    regions: pl.DataFrame
+    gaps: tuple[str, ...]
+
+
+class Overview(View[Summary]):
+    name = "overview"
+    title = "Overview"
+    reading = (
+        "A rank's time is either its own work or time in MPI, "
+        "and much time in MPI usually means waiting for another rank."
+    )
+
+    def __init__(self, host: Host) -> None:
+        super().__init__(host)
+        self._steps = plots.source("start", "end", "mpi", "busy", "compute", "idle", "calls_per_s")
+        self._tiles = Card()
+        self._ranks = Card("Ranks now")
+        self._regions = Card("Regions")
+        self._shares = Card("Where the time goes", self._share_plot(), width_px=380, height=_HEIGHT)
+        self._rate = Card("Call rate", self._rate_plot(), width_px=380, height=_HEIGHT)
+        self.cards = [self._tiles, self._ranks, self._shares, self._rate, self._regions]
+
+    def _share_plot(self) -> Any:
+        plot = plots.time_plot("share of ranks' time (%)")
+        plots.set_range(plot.y_range, 0, 100)
+        bands = ((0, "mpi", palette.MPI), ("mpi", "busy", palette.COMPUTE))
+        for bottom, top, color in (*bands, ("busy", 100, palette.IDLE)):
+            band = plot.quad(
+                left="start", right="end", bottom=bottom, top=top, source=self._steps,
+                fill_color=color, line_color=None if top == 100 else color,
+            )  # fmt: skip
+            shares = {"in MPI": "@mpi{0.0}%", "compute": "@compute{0.0}%", "idle": "@idle{0.0}%"}
+            plots.add_hover(plot, band, {"from": "@start{0.00} s", **shares})
+        return plot
+
+    def _rate_plot(self) -> Any:
+        plot = plots.time_plot("calls per second")
+        bars = plot.quad(
+            left="start", right="end", bottom=0, top="calls_per_s", source=self._steps,
+            fill_color=palette.MPI, fill_alpha=0.3, line_color=None,
+        )  # fmt: skip
+        plot.segment(
+            "start", "calls_per_s", "end", "calls_per_s", source=self._steps, color=palette.MPI,
+            line_width=2,
+        )  # fmt: skip
+        plots.add_hover(plot, bars, {"from": "@start{0.00} s", "calls/s": "@calls_per_s{0,0}"})
+        return plot
+
+    @staticmethod
+    def compute(snapshot: Snapshot, selection: Selection, settings: None) -> Summary:
+        profile = tables.profile(snapshot, selection)
+        steps = activity.over_time(snapshot, selection)
+        regions = activity.region_durations(snapshot, selection)
+        sums = profile.table.select(pl.sum("calls", "total_ns", "sent_bytes", "received_bytes"))
+        return Summary(
+            snapshot.live,
+            activity.span(snapshot, selection),
+            activity.present(snapshot),
+            sums.row(0, named=True),
+            steps.table,
+            regions.table,
+            (*profile.gaps, *steps.gaps, *regions.gaps),
+        )
+
+    def draw(self, result: Summary) -> None:
+        tiles = {
+            "MPI calls": f"{result.sums['calls']:,}",
+            "in returned calls, all ranks": units.duration(result.sums["total_ns"]),
+            "sent": bytes_text(result.sums["sent_bytes"]),
+            "received": bytes_text(result.sums["received_bytes"]),
+        }
+        self._tiles.show(markup.tiles(tiles))
+        if result.ranks.is_empty():
+            self._ranks.say("No rank has reported yet." if result.live else "No rank reported.")
+        else:
+            self._ranks.show(_ranks(result.ranks))
+        if result.regions.is_empty():
+            self._regions.say(
+                "No region here. Each run of a %%px cell is one, "
+                'and so is a block under "with mpiscope.region(name)".'
+            )
+        else:
+            self._regions.show(_regions(result.regions, result.live))
+        self._draw_steps(result)
+
+    def _draw_steps(self, result: Summary) -> None:
+        if result.steps.is_empty():
+            for card in (self._shares, self._rate):
+                card.say("No rank was sampled twice in this span.")
+            return
+        steps = result.steps.select(
+            pl.col("mpi", "compute", "idle") * 100,
+            "calls_per_s",
+            start=pl.col("start_ns") / 1e9,
+            end=pl.col("end_ns") / 1e9,
+            busy=(1 - pl.col("idle")) * 100,
+        )
+        self._steps.data = plots.columns(steps)
+        start_ns, end_ns = result.span_ns
+        for card in (self._shares, self._rate):
+            plots.set_range(card.figure.x_range, start_ns / 1e9, end_ns / 1e9)
+        peak = steps.select(pl.max("calls_per_s")).item()
+        plots.set_range(self._rate.figure.y_range, 0, peak * 1.08)
+        keys = {"in MPI": palette.MPI, "compute": palette.COMPUTE, "idle": palette.IDLE}
+        self._shares.show(markup.legend(keys))
+        step_ns = result.steps.select((pl.col("end_ns") - pl.col("start_ns")).max()).item()
+        note = f"All ranks, in steps of {units.duration(step_ns)}; trivial queries left out"
+        self._rate.show(tag("div", muted(note), cls="legend"))
+
+
+def _ranks(ranks: pl.DataFrame) -> Markup:
+    shown, picture = ranks, Markup()
+    if ranks.height > _MOST_RANKS:
+        urgency = pl.col("state").replace_strict(list(_STATES), range(len(_STATES)), default=99)
+        shown = ranks.sort(urgency, "since_ns").head(_MOST_RANKS)
+        picture = _squares(ranks)
+    columns = {
+        "Rank": "index", "State": "word", "For": "number", "Call": "call", "Line": "rest",
+        "In MPI, of all busy time": "meter",
+    }  # fmt: skip
+    rest = markup.left_out(ranks.height, shown.height, "ranks, failed and longest in MPI first")
+    errors = ranks.filter(pl.col("error").is_not_null()).head(3).iter_rows(named=True)
+    table = markup.table(columns, map(_rank, shown.iter_rows(named=True)), rest)
+    return markup.join([picture, table, *map(_error, errors)])
+
+
+def _rank(rank: dict[str, Any]) -> list[markup.Content]:
+    label, kind, _ = _STATES.get(rank["state"], (rank["state"], "", ""))
+    call = line = None
+    if rank["function"] is not None:
+        line = markup.site(rank["file"], rank["line"], rank["code"])
+        call = markup.function(rank["function"], rank["family"])
+        if not rank["in_flight"]:
+            call = muted(f"after {rank['function']}")
+    share = rank["mpi_share"]
+    return [
+        rank["rank"],
+        chip(label, kind),
+        None if rank["state"] in ("finished", "dead") else units.duration(rank["for_ns"]),
+        call,
+        line,
+        None if share is None else markup.bar(share, palette.MPI, units.percent(share)),
+    ]
+
+
+def _error(rank: dict[str, Any]) -> Markup:
+    where = place_text(rank["error_file"], rank["error_line"])
+    summary = f"Rank {rank['rank']} raised {rank['error']} ({where})"
+    return markup.notice(markup.folded(summary, rank["traceback"] or ""), kind="bad")
+
+
+def _squares(ranks: pl.DataFrame) -> Markup:
+    counts = dict(ranks["state"].value_counts().iter_rows())
+    keys = {
+        f"{count_text(counts[state], 'rank')} {label}": color
+        for state, (label, _, color) in _STATES.items()
+        if state in counts
+    }
+    squares = (
+        tag("i", style=f"background:{_STATES[state][2]}", title=f"rank {rank}")
+        for rank, state in ranks.filter(pl.col("state").is_in(list(_STATES)))[
+            "rank", "state"
+        ].rows()
+    )
+    return markup.legend(keys) + tag("div", *squares, cls="squares")
+
+
+def _regions(regions: pl.DataFrame, live: bool) -> Markup:
+    def cells(region: dict[str, Any]) -> list[markup.Content]:
+        share, open_ns = region["mpi_share"], region["open_ns"]
+        state = f"running for {units.duration(open_ns)}" if live else "never ended"
+        return [
+            markup.join([region["name"], " ", None if open_ns is None else chip(state, "accent")]),
+            f"{region['runs']:,}",
+            units.duration(region["mean_ns"]),
+            units.duration(region["longest_ns"]),
+            None if share is None else markup.bar(share, palette.MPI, units.percent(share)),
+        ]
+
+    columns = {
+        "Region": "rest", "Runs a rank": "number", "Mean": "number", "Longest": "number",
+        "In MPI": "meter",
+    }  # fmt: skip
+    rows = map(cells, regions.head(_MOST_REGIONS).iter_rows(named=True))
+    return markup.table(columns, rows, markup.left_out(regions.height, _MOST_REGIONS, "regions"))

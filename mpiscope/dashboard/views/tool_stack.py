@@ -1,0 +1,205 @@
+"""The layers between the program and the library."""
+
+import json
+from dataclasses import dataclass
+from typing import Any
+
+import polars as pl
+from markupsafe import Markup
+
+from mpiscope.analysis import layers
+from mpiscope.analysis.selection import Selection
+from mpiscope.analysis.wording import count_text, ranks_text, sentence
+from mpiscope.dashboard import controls, markup, units
+from mpiscope.dashboard.markup import chip, muted, tag
+from mpiscope.dashboard.status import library
+from mpiscope.dashboard.view import Card, Host, View
+from mpiscope.recording.reader import Snapshot
+
+_ANY = "any"
+_MOST_STACKS = 8
+_MOST_CHANGES = 50
+_MOST_NAMED = 4
+_KINDS = {
+    "recorder": "fixed first layer",
+    "builtin": "built in",
+    "c": "C tool",
+    "pmpi": "PMPI library",
+    "python": "Python tool",
+}
+# The recorder is always first, and an unmodified PMPI library cannot be told of a change.
+_FIXED = ("recorder", "pmpi")
+
+Layer = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Stacks:
+    live: bool
+    library: str
+    stacks: list[list[Layer]]
+    history: pl.DataFrame
+    functions: list[str]
+    function: str
+    gaps: tuple[str, ...]
+
+
+class ToolStack(View[Stacks]):
+    name = "tool_stack"
+    title = "Tool stack"
+    reading = (
+        "Every MPI call goes down from the program through these layers to the library, "
+        "passing by those that are off or do not wrap it."
+    )
+    filtered = False
+
+    def __init__(self, host: Host) -> None:
+        super().__init__(host)
+        self._function = controls.select("Path of", {"Any function": _ANY}, width=240)
+        self.refresh_on(self._function)
+        self._stacks: list[list[Layer]] = []
+        self._layers = Card("Layers", controls=[self._function], on_action=self._change)
+        self._history = Card("Changes")
+        self.cards = [self._layers, self._history]
+
+    def settings(self) -> str:
+        return str(self._function.value)
+
+    @staticmethod
+    def compute(snapshot: Snapshot, selection: Selection, settings: str) -> Stacks:
+        answer = layers.grouped(snapshot, selection)
+        return Stacks(
+            snapshot.live,
+            library(snapshot) or "The MPI library",
+            [stack.to_dicts() for stack in answer.table.partition_by("group")],
+            layers.history(snapshot),
+            layers.function_names(snapshot),
+            settings,
+            answer.gaps,
+        )
+
+    def draw(self, result: Stacks) -> None:
+        controls.offer(self._function, {"Any function": _ANY} | {f: f for f in result.functions})
+        self._stacks = result.stacks
+        if result.stacks:
+            editable = result.live and self.host.command is not None
+            drawn = (_stack(stack, result, editable) for stack in result.stacks[:_MOST_STACKS])
+            rest = markup.left_out(len(result.stacks), _MOST_STACKS, "different stacks")
+            self._layers.show(tag("div", *drawn, cls="stacks") + muted(rest, "div"))
+        else:
+            self._layers.say("No rank has reported its stack.")
+        if result.history.is_empty():
+            self._history.say("No tool has been added, moved or switched.")
+            return
+        rows = (
+            [units.instant(time_ns), tool, change, units.rank_list(ranks)]
+            for time_ns, tool, change, ranks in result.history.head(_MOST_CHANGES).rows()
+        )
+        columns = {"When": "number", "Tool": "prose", "Change": "prose", "Ranks": "prose"}
+        rest = markup.left_out(result.history.height, _MOST_CHANGES, "changes")
+        self._history.show(markup.table(columns, rows, rest))
+
+    def _change(self, data: dict[str, str]) -> None:
+        """Carry out a layer's button, on the ranks that share its stack."""
+        for layer in (layer for stack in self._stacks for layer in stack):
+            clicked = _key(layer) == data.get("layer") and layer["kind"] not in _FIXED
+            if not clicked or self.host.command is None:
+                continue
+            tool, ranks = {"name": layer["tool"]}, layer["ranks"]
+            if data["action"] in ("on", "off"):
+                self.host.command("enable_tool", tool | {"enabled": data["action"] == "on"}, ranks)
+            else:
+                position = layer["position"] + (-1 if data["action"] == "up" else 1)
+                self.host.command("move_tool", tool | {"position": position}, ranks)
+
+
+def _key(layer: Layer) -> str:
+    """Names a layer so that a click on a picture that has since changed matches nothing."""
+    return json.dumps([layer["ranks"][0], len(layer["ranks"]), layer["position"], layer["tool"]])
+
+
+def _stack(stack: list[Layer], result: Stacks, editable: bool) -> Markup:
+    usual = {_shape(layer) for layer in result.stacks[0]}
+    differs = stack is not result.stacks[0]
+    heading = tag(
+        "h3",
+        sentence(ranks_text(stack[0]["ranks"])),
+        " ",
+        chip("differs from the first stack", "warn") if differs else None,
+    )
+    boxes = [
+        tag("div", "The program" if result.function == _ANY else result.function, cls="end"),
+        *(
+            _layer(layer, result.function, _shape(layer) not in usual,
+                   _buttons(layer, len(stack)) if editable else None)
+            for layer in stack
+        ),
+        tag("div", result.library, cls="end"),
+    ]  # fmt: skip
+    return tag("div", heading, tag("div", "↓", cls="flow").join(boxes), cls="stack")
+
+
+def _shape(layer: Layer) -> tuple[Any, ...]:
+    return layer["position"], layer["tool"], layer["kind"], layer["enabled"], layer["options"]
+
+
+def _layer(layer: Layer, function: str, differs: bool, buttons: Markup | None) -> Markup:
+    recorder = layer["kind"] == "recorder"
+    functions = layer["functions"] or []
+    wraps = recorder or function == _ANY or function in functions
+    header = tag(
+        "header",
+        tag("b", layer["tool"]),
+        chip(_KINDS.get(layer["kind"], layer["kind"])),
+        None if layer["enabled"] else chip("off", "warn"),
+        None if wraps else chip("passed by"),
+        chip("differs", "warn") if differs else None,
+        buttons,
+    )
+    seen = [count_text(layer["calls"], "call")]
+    if layer["self_ns"] is not None:
+        seen.append(f"about {units.duration(layer['self_ns'])} of its own")
+    seen.append(
+        f"{layer['dropped']:,} dropped" if recorder else count_text(layer["errors"], "error")
+    )
+    if layer["passed_by"]:
+        seen.append(f"{layer['passed_by']:,} too large for it")
+    facts: dict[str, markup.Content] = {
+        "Seen": ", ".join(seen),
+        "Wraps": "every function" if recorder else _functions(functions),
+        "Added": ", ".join(filter(None, [layer["origin"], _when(layer["added_ns"])])),
+        "Options": tag("code", layer["options"]) if layer["options"] else None,
+    }
+    listed = (muted(term, "dt") + tag("dd", fact) for term, fact in facts.items() if fact)
+    failure = None
+    if layer["traceback"]:
+        failure = markup.notice(markup.folded("It raised", layer["traceback"]), kind="bad")
+    state = "layer" if wraps and layer["enabled"] else "layer skipped"
+    return tag("div", header, tag("dl", *listed), failure, cls=state)
+
+
+def _when(time_ns: int | None) -> str:
+    return "" if time_ns is None else f"at {units.instant(time_ns)}"
+
+
+def _functions(names: list[str]) -> markup.Content:
+    if len(names) <= _MOST_NAMED:
+        return ", ".join(names) or "nothing"
+    return markup.folded(count_text(len(names), "function"), ", ".join(sorted(names)))
+
+
+def _buttons(layer: Layer, height: int) -> Markup | None:
+    if layer["kind"] in _FIXED:
+        return None
+    switch = "off" if layer["enabled"] else "on"
+    offered = (
+        ("up", "Move up", layer["position"] > 1),
+        ("down", "Move down", layer["position"] < height - 1),
+        (switch, f"Switch {switch}", True),
+    )
+    buttons = (
+        tag("button", label, data_action=action, data_layer=_key(layer),
+            disabled=None if possible else "")
+        for action, label, possible in offered
+    )  # fmt: skip
+    return tag("span", *buttons, cls="actions")
