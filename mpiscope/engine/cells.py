@@ -36,7 +36,9 @@ def install(owner: str, settings: dict[str, str] | None, initialize: bool = True
         import mpi4py
 
         mpi4py.rc.initialize = False
+    # Should adding them fail half way, the owner's `remove` still finds them.
     _hooks = _Hooks(current, owner, attached=settings is not None)
+    _hooks.add()
 
 
 def remove(owner: str) -> None:
@@ -73,14 +75,15 @@ class _Hooks:
         self._unnumbered = itertools.count(1)
         self._cell: str | None = None
 
+    def add(self) -> None:
         # A cell's file name differs from engine to engine, which would split its call sites.
         for number, filename in enumerate(list(self._shell.compile._filename_map), 1):
             text = "".join(linecache.getlines(filename))
-            current.name_source(filename, f"earlier cell {number}", text)
+            self._probe.name_source(filename, f"earlier cell {number}", text)
         self._wrap(self._kernel, "do_execute", self._execute)
         self._wrap(self._kernel, "do_apply", self._apply)
         self._wrap(self._shell.compile, "cache", self._cache)
-        current.set_state("idle")
+        self._probe.set_state("idle")
         agent.serve_engine(functools.partial(self._kernel.io_loop.add_callback, agent.on_turn))
         self._undo.callback(agent.serve_engine, None)
 

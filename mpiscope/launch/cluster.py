@@ -3,8 +3,10 @@
 import contextlib
 import difflib
 import logging
+import os
+import subprocess
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import ipyparallel as ipp
@@ -64,7 +66,7 @@ class Cluster:
         }
         if isinstance(configured, launchers.MPILauncher):
             options["mpi_cmd"] = list(self._launcher.command)
-        with self._launching("engines"):
+        with _launching("engines"):
             self._cluster.start_engines_sync(self.size, **options)
         engine_set = self._cluster.engine_set
         _guard(self._warden, engine_set)
@@ -86,6 +88,10 @@ class Cluster:
         """End the engines, blocked or not. What the client awaits from them fails at once."""
         engine_set = self._cluster.engine_set
         if engine_set is None or self._warden is None:
+            return
+        if engine_set.state == "before":
+            # Its launch failed or was interrupted, and ipyparallel cannot stop what never ran.
+            self._cluster.engines.clear()
             return
         _set_quiet(engine_set, True)
         client = self.client
@@ -116,24 +122,22 @@ class Cluster:
         self._warden = None
 
     def _start_controller(self, warden: Warden) -> None:
-        with self._launching("controller"):
+        with _launching("controller"):
             self._cluster.start_controller_sync()
         controller = self._cluster.controller
         _guard(warden, controller)
-        for path in [*controller.connection_files.values(), self._cluster.cluster_file]:
+        cluster = self._cluster
+        roster = os.path.join(cluster.profile_dir, "log", f"engines{cluster.cluster_id}.json")
+        for path in [*controller.connection_files.values(), cluster.cluster_file, roster]:
             if path:
                 warden.guard_file(path)
-
-    @contextlib.contextmanager
-    def _launching(self, what: str) -> Any:
-        try:
-            yield
-        except (OSError, RuntimeError) as error:
-            # ipyparallel waits for the controller while it starts engines.
-            controller = self._cluster.controller
-            if controller is not None and _ended(controller):
-                raise _failure("ipyparallel's controller ended at once", controller) from None
-            raise Error(f"Cannot start the {what}: {error}") from error
+        files = controller.connection_files.values()
+        _wait(
+            lambda: all(map(os.path.exists, files)) or _ended(controller),
+            controller.connection_info_timeout,
+        )
+        if _ended(controller) or not all(map(os.path.exists, files)):
+            raise _failure("ipyparallel's controller did not come up", controller)
 
     def _configured_launcher(self) -> Any:
         """A launcher that is never started, to read what the user's profile says."""
@@ -175,6 +179,14 @@ def _configure(size: int, options: Mapping[str, Any] | None) -> Any:
     if cluster.engine_launcher_class is launchers.MPIEngineSetLauncher:
         cluster.engine_launcher_class = _EngineSet
     return cluster
+
+
+@contextlib.contextmanager
+def _launching(what: str) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, subprocess.CalledProcessError) as error:
+        raise Error(f"Cannot start the {what}: {error}") from error
 
 
 def _guard(warden: Warden, launcher: Any) -> None:

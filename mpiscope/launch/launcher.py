@@ -75,7 +75,7 @@ def _permissions(mpi: Mpi, size: int | None) -> dict[str, str]:
     """Open MPI refuses root, and more ranks than cores, unless told otherwise."""
     if mpi.abi != "openmpi":
         return {}
-    settings = {}
+    settings: dict[str, str] = {}
     if os.geteuid() == 0:
         settings |= {"OMPI_ALLOW_RUN_AS_ROOT": "1", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1"}
     # Only where needed, because the permission also changes how ranks are bound.
