@@ -9,7 +9,7 @@ INSTALL := -m pip install --quiet --disable-pip-version-check --constraint const
 REQUIREMENTS := pyproject.toml constraints.txt
 PROBE_SOURCES := $(shell find mpiscope/probe -name __pycache__ -prune -o -type f -print)
 
-.PHONY: help demo test test-openmpi test-mpich lint bench clean
+.PHONY: help demo test test-openmpi test-mpich lint bench assets clean
 .NOTPARALLEL:
 
 help:
@@ -17,6 +17,7 @@ help:
 	@echo "make test    all tests on Open MPI, and the MPI tests again on MPICH (ARGS='-k ring')"
 	@echo "make lint    style, types, import rules, and a C build without warnings"
 	@echo "make bench   what watching costs"
+	@echo "make assets  retake the screenshots from a real run"
 	@echo "make clean   remove the environments and the build"
 
 demo: $(OPENMPI)/probe.stamp
@@ -41,6 +42,9 @@ lint: $(OPENMPI)/tools.stamp $(OPENMPI)/probe.stamp
 
 bench: $(OPENMPI)/probe.stamp
 	$(OPENMPI)/bin/python tests/benchmarks/run.py $(ARGS)
+
+assets: $(OPENMPI)/tools.stamp $(OPENMPI)/probe.stamp
+	$(OPENMPI)/bin/python assets/retake.py
 
 clean:
 	rm -rf .venv build
