@@ -7,21 +7,12 @@ import polars as pl
 from bokeh.models import ColumnDataSource, LinearColorMapper
 from bokeh.models.annotations.arrows import Arrow, VeeHead
 from bokeh.models.tools import PanTool, WheelZoomTool
-from numpy.typing import NDArray
 
-from mpiscope.analysis.activity import Floats
 from mpiscope.analysis.timeline import Window
 from mpiscope.analysis.wording import bytes_text, place_text
-from mpiscope.dashboard import palette, plots, units
+from mpiscope.dashboard import palette, plots, raster, units
 from mpiscope.recording.schema import FAMILIES
 
-# The part of its lane that a rank's calls fill.
-_FILL = 0.75
-_IMAGE_ROWS = 512
-_MOST_LEVELS = 32
-# An image's pixel is an index into these. The last one is blank.
-_COLORS = [*(palette.FAMILY_COLORS[family] for family in FAMILIES), palette.MPI, "#00000000"]
-_ANY_CALL, _BLANK = len(FAMILIES), len(FAMILIES) + 1
 _BOX = {"left": "left", "right": "right", "top": "top", "bottom": "bottom"}
 _DETAILS = ["function", "where", "code", "began", "lasted", "what"]
 
@@ -48,7 +39,7 @@ class Lanes:
 
         self._tracks = plots.source("y0", "y1")
         plot.hstrip(y0="y0", y1="y1", source=self._tracks, color="#8888881a", line_color=None)
-        mapper = LinearColorMapper(palette=_COLORS, low=-0.5, high=len(_COLORS) - 0.5)
+        mapper = LinearColorMapper(palette=raster.COLORS, low=-0.5, high=len(raster.COLORS) - 0.5)
         plot.image("image", "x", "y", "dw", "dh", source=self._image, color_mapper=mapper)
         # The outline keeps a call that is shorter than a pixel in sight.
         calls = plot.quad(**_BOX, source=self._calls, color="color", fill_alpha="alpha")
@@ -97,17 +88,18 @@ class Lanes:
     def _make_room(self, window: Window) -> None:
         self._ranks = window.ranks
         plots.set_range(self.figure.y_range, window.ranks - 0.5, -0.5)
-        middles = np.arange(window.ranks if window.ranks <= 32 else 0, dtype=float)
-        self._tracks.data = {"y0": middles - _FILL / 2, "y1": middles + _FILL / 2}
+        middles = np.arange(
+            window.ranks if window.ranks <= raster.MOST_BARRED_LANES else 0, dtype=float
+        )
+        self._tracks.data = {"y0": middles - raster.FILL / 2, "y1": middles + raster.FILL / 2}
 
     def _draw_image(self, window: Window) -> None:
         self.families = set()
         if window.by_family is not None:
-            pixels = stack_shares(window.by_family)
+            pixels = raster.paint(window.by_family)
             self.families = {FAMILIES[i] for i in np.flatnonzero(window.by_family.any(axis=(1, 2)))}
         elif window.in_mpi is not None:
-            pixels = stack_shares(window.in_mpi[None])
-            pixels[pixels == 0] = _ANY_CALL
+            pixels = raster.paint(window.in_mpi[None], raster.ANY_CALL)
         else:
             _fill(self._image, {name: [] for name in self._image.column_names})
             return
@@ -119,24 +111,6 @@ class Lanes:
             "y": [-0.5],
             "dh": [lanes * window.ranks_per_lane],
         }
-
-
-def stack_shares(shares: Floats) -> NDArray[np.uint8]:
-    """An image, top row first, with each bin of each lane as a small stacked bar."""
-    kinds, lanes, bins = shares.shape
-    rows = int(np.clip(_IMAGE_ROWS // lanes, 4, _MOST_LEVELS))
-    margin = round(rows * (1 - _FILL) / 2) if rows >= 8 else 0
-    levels = rows - 2 * margin
-    tops = shares.cumsum(axis=0)
-    # Threads can cover a bin more than once. And any call at all earns the lowest level.
-    total = np.maximum(tops[-1], 1e-12)
-    tops *= total.clip(1 / levels, 1) / total
-    heights = (np.arange(levels)[::-1] + 0.5) / levels
-    pixels = np.full((lanes, rows, bins), _BLANK, np.uint8)
-    bars = pixels[:, margin : margin + levels]
-    for kind in reversed(range(kinds)):
-        bars[tops[kind][:, None, :] > heights[:, None]] = kind
-    return pixels.reshape(lanes * rows, bins)
 
 
 def _fill(source: ColumnDataSource, data: dict[str, Any]) -> None:
@@ -156,8 +130,8 @@ def _edges(window: Window) -> list[pl.Expr]:
 
 
 def _boxes(calls: pl.DataFrame, window: Window) -> dict[str, Any]:
-    height = _FILL / pl.col("slots")
-    top = pl.col("rank") - _FILL / 2 + pl.col("slot") * height
+    height = raster.FILL / pl.col("slots")
+    top = pl.col("rank") - raster.FILL / 2 + pl.col("slot") * height
     other = palette.FAMILY_COLORS["other"]
     boxes = calls.select(
         *_edges(window),

@@ -73,12 +73,12 @@ def bar(share: float, color: str, label: Content) -> Markup:
     return tag("span", tag("span", fill, cls="track"), tag("span", label), cls="bar")
 
 
-def tiles(values: Mapping[str, Content]) -> Markup:
+def tiles(values: Mapping[str, Content], note: str = "") -> Markup:
     each = (
         tag("div", tag("b", value, data_tile=label), muted(label), cls="tile")
         for label, value in values.items()
     )
-    return tag("div", *each, cls="tiles")
+    return tag("div", *each, muted(note, "small") if note else None, cls="tiles")
 
 
 def folded(summary: Content, text: str) -> Markup:

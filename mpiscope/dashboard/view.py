@@ -32,6 +32,8 @@ class Host:
 
     refresh: Callable[[], None] = lambda: None
     filter_span: Callable[[int, int], None] = lambda start_ns, end_ns: None
+    # False in a still, which has no server to answer a control.
+    served: bool = False
     # Sends (name, arguments, ranks) to the agents. None where the page may change nothing.
     command: Command | None = None
 

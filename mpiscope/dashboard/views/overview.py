@@ -15,7 +15,7 @@ from mpiscope.dashboard.view import Card, Host, View, screen_height
 from mpiscope.recording.reader import Snapshot
 
 _HEIGHT = screen_height(190, 360, 720)
-_MOST_RANKS = 32
+_MOST_RANKS = 16
 _MOST_REGIONS = 50
 # Label, kind of chip, and colour among many ranks. The most urgent state comes first.
 _STATES = {
@@ -104,11 +104,11 @@ class Overview(View[Summary]):
     def draw(self, result: Summary) -> None:
         tiles = {
             "MPI calls": f"{result.sums['calls']:,}",
-            "in returned calls, all ranks": units.duration(result.sums["total_ns"]),
+            "in MPI": units.duration(result.sums["total_ns"]),
             "sent": bytes_text(result.sums["sent_bytes"]),
             "received": bytes_text(result.sums["received_bytes"]),
         }
-        self._tiles.show(markup.tiles(tiles))
+        self._tiles.show(markup.tiles(tiles, "Sums over all ranks, of calls that have returned"))
         if result.ranks.is_empty():
             self._ranks.say("No rank has reported yet." if result.live else "No rank reported.")
         else:

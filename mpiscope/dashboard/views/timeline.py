@@ -9,12 +9,13 @@ from mpiscope.analysis import timeline
 from mpiscope.analysis.selection import EVERYTHING, Selection
 from mpiscope.analysis.timeline import Window
 from mpiscope.analysis.wording import count_text
-from mpiscope.dashboard import controls, markup, palette, plots
+from mpiscope.dashboard import controls, markup, palette, plots, raster
 from mpiscope.dashboard.lanes import Lanes
 from mpiscope.dashboard.view import Card, Host, View, screen_height
 from mpiscope.recording.reader import Snapshot
 
-_BINS = 900
+# No more than a notebook has pixels for, or some would not be drawn.
+_BINS = 720
 _ALL = 0
 _LENGTHS_NS = {"10 ms": 10**7, "1 s": 10**9, "10 s": 10**10, "All": _ALL}
 _LIVE_LENGTH_NS = _LENGTHS_NS["10 s"]
@@ -46,8 +47,9 @@ class Timeline(View[Scene]):
         self._shown_ns = (0, 1)
         self._lanes = Lanes()
         plot = self._lanes.figure
-        plot.on_event(PanStart, lambda: self._hold(*self._shown_ns))
-        plot.on_event(RangesUpdate, self._moved)
+        if host.served:
+            plot.on_event(PanStart, lambda: self._hold(*self._shown_ns))
+            plot.on_event(RangesUpdate, self._moved)
 
         self._lengths = {
             label: controls.button(label, on_click=lambda _, ns=ns: self._follow(ns))
@@ -113,7 +115,8 @@ class Timeline(View[Scene]):
             keys["not yet returned"] = palette.hatched(palette.INK, 45)
         if result.holes.height:
             keys["records dropped"] = palette.hatched(palette.LOSS, -45)
-        self._card.show(markup.muted(_caption(result), "div") + markup.legend(keys))
+        zoom = "Zoom in" if self.host.served else "Give start_ns and end_ns"
+        self._card.show(markup.muted(_caption(result, zoom), "div") + markup.legend(keys))
 
     def _show_span(self, start_ns: int, end_ns: int) -> None:
         self._shown_ns = (start_ns, end_ns)
@@ -160,20 +163,21 @@ class Timeline(View[Scene]):
             button.variant = "contained" if _LENGTHS_NS[label] == zoom else "outlined"
 
 
-def _caption(window: Window) -> str:
+def _caption(window: Window, zoom: str) -> str:
     lanes = f" A lane holds {window.ranks_per_lane} ranks." if window.ranks_per_lane > 1 else ""
+    mark = "height" if window.ranks <= raster.MOST_BARRED_LANES else "shade"
     if window.count is None:
         return (
-            "Too many calls to read at once: a column's height is the share of time in MPI, "
-            f"from sampled totals. Zoom in for calls.{lanes}"
+            f"Too many calls to read at once: a column's {mark} is the share of time in MPI, "
+            f"from sampled totals. {zoom} for calls.{lanes}"
         )
     calls = count_text(window.count, "call")
     if window.calls is None:
-        return f"{calls}: a column's height is its share of time. Zoom in for each call.{lanes}"
+        return f"{calls}: a column's {mark} is its share of time. {zoom} for each call.{lanes}"
     if not window.count and window.in_flight.is_empty():
         why = "its records were dropped" if window.holes.height else "no rank called MPI in it"
         return f"This span is empty: {why}."
     if window.messages is None:
-        return f"{calls}. Zoom in for message arrows."
+        return f"{calls}. {zoom} for message arrows."
     arrows = " An arrow is a message sent and received in or near this span."
     return f"{calls}.{arrows if window.messages.height else ''}"
