@@ -19,7 +19,10 @@ export function render({model}) {
     if (waiting || document.hidden) return
     clearTimeout(timer)
     waiting = true
-    timer = setTimeout(() => { notice.hidden = false }, PATIENCE_MS)
+    timer = setTimeout(() => {
+      notice.hidden = false
+      waiting = false
+    }, PATIENCE_MS)
     model.send_msg({})
   }
 

@@ -1,0 +1,123 @@
+"""The dashboard's process: who gets in, and when it ends."""
+
+import http.client
+import re
+import subprocess
+import sys
+from urllib.parse import urlsplit
+
+import psutil
+import pytest
+
+import mpiscope
+from mpiscope.dashboard.process import DashboardProcess
+from mpiscope.recording.writer import Writer
+
+UPGRADE = {
+    "Connection": "Upgrade",
+    "Upgrade": "websocket",
+    "Sec-WebSocket-Version": "13",
+    "Sec-WebSocket-Key": "MDEyMzQ1Njc4OWFiY2RlZg==",
+}
+ROUTES = ["", "ws", "metadata", "autoload.js", "favicon.ico", "static/js/bokeh.min.js"]
+
+
+@pytest.fixture(scope="module")
+def empty(tmp_path_factory):
+    path = tmp_path_factory.mktemp("empty")
+    Writer(path, {}, 2**20).close(0)
+    return path
+
+
+@pytest.fixture(scope="module")
+def dashboard(empty):
+    started = DashboardProcess(empty)
+    yield started
+    started.close()
+
+
+def get(dashboard, path, headers=None):
+    connection = http.client.HTTPConnection(urlsplit(dashboard.url).netloc, timeout=60)
+    try:
+        connection.request("GET", path, headers=headers or {})
+        response = connection.getresponse()
+        return response.status, response.headers, response.read().decode(errors="replace")
+    finally:
+        connection.close()
+
+
+def token(dashboard):
+    return urlsplit(dashboard.url).path.strip("/")
+
+
+@pytest.mark.parametrize("route", ROUTES)
+def test_no_route_answers_without_the_whole_token(dashboard, route):
+    secret = token(dashboard)
+    for path in (f"/{route}", f"/{secret[:-1]}/{route}", f"/{secret}x/{route}", f"//{route}"):
+        status, _, body = get(dashboard, path)
+        assert status == 403
+        assert "token" in body
+        assert secret not in body
+
+
+def test_page_and_scripts_answer_with_the_token(dashboard):
+    status, headers, page = get(dashboard, f"/{token(dashboard)}/")
+    assert status == 200
+    assert "default-src 'self'" in headers["Content-Security-Policy"]
+    assert headers["Referrer-Policy"] == "no-referrer"
+    addresses = re.findall(r'(?:src|href)="((?!data:)[^"]+)"', page)
+    assert addresses
+    for address in addresses:
+        assert get(dashboard, f"/{token(dashboard)}/{address}")[0] == 200, address
+
+
+def test_address_works_without_its_last_slash(dashboard):
+    status, headers, _ = get(dashboard, f"/{token(dashboard)}")
+    assert (status, headers["Location"]) == (302, f"{token(dashboard)}/")
+
+
+def test_websocket_needs_the_token_even_with_a_session(dashboard):
+    page = get(dashboard, f"/{token(dashboard)}/")[2]
+    session = re.search(r'"token":"([^"]+)"', page)[1]
+    headers = {**UPGRADE, "Sec-WebSocket-Protocol": f"bokeh, {session}"}
+    assert get(dashboard, "/ws", headers)[0] == 403
+    assert get(dashboard, f"/{token(dashboard)}/ws", headers)[0] == 101
+
+
+def test_listens_on_loopback_only_and_keeps_the_token_to_itself(dashboard):
+    port = urlsplit(dashboard.url).port
+    process = psutil.Process(dashboard._process.pid)
+    listening = [c.laddr for c in process.net_connections() if c.status == psutil.CONN_LISTEN]
+    assert listening == [("127.0.0.1", port)]
+    assert len(token(dashboard)) >= 32
+    assert token(dashboard) not in " ".join([*process.cmdline(), *process.environ().values()])
+
+
+def test_ends_when_its_owner_is_killed(empty, wait_until):
+    code = (
+        "import sys, time; from mpiscope.dashboard.process import DashboardProcess as D;"
+        "d = D(sys.argv[1]); print(d.url, flush=True); time.sleep(200)"
+    )
+    with subprocess.Popen([sys.executable, "-c", code, empty], stdout=subprocess.PIPE) as owner:
+        try:
+            assert owner.stdout.readline().startswith(b"http://127.0.0.1:")
+            [server] = psutil.Process(owner.pid).children()
+        finally:
+            owner.kill()
+
+    def ended():
+        try:
+            return server.status() == psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return True
+
+    wait_until(ended, what="the server's end")
+
+
+def test_says_why_it_could_not_start(tmp_path):
+    failed = DashboardProcess(tmp_path)
+    with pytest.raises(mpiscope.Error, match=r"(?s)could not start.*recording"):
+        _ = failed.url
+    failed.close()
+    with pytest.raises(mpiscope.Error, match="closed"):
+        _ = failed.url
