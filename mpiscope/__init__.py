@@ -5,16 +5,19 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from mpiscope._errors import Error, IncompleteWarning
-    from mpiscope._recording import Recording, open
+    from mpiscope._recording import Recording, compare, open
     from mpiscope._scope import Scope, attach, start
+    from mpiscope.analysis.finding import Finding
     from mpiscope.engine.regions import region
 
 __all__ = [
     "Error",
+    "Finding",
     "IncompleteWarning",
     "Recording",
     "Scope",
     "attach",
+    "compare",
     "open",
     "region",
     "start",
@@ -23,10 +26,12 @@ __all__ = [
 # Ranks import this package too, and must not pay for Polars or ipyparallel.
 _HOMES = {
     "Error": "_errors",
+    "Finding": "analysis.finding",
     "IncompleteWarning": "_errors",
     "Recording": "_recording",
     "Scope": "_scope",
     "attach": "_scope",
+    "compare": "_recording",
     "open": "_recording",
     "region": "engine.regions",
     "start": "_scope",

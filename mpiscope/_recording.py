@@ -11,8 +11,9 @@ from typing import TYPE_CHECKING, Any, TypedDict, Unpack
 import polars as pl
 
 from mpiscope._errors import Error, IncompleteWarning
-from mpiscope.analysis import tables
+from mpiscope.analysis import comparison, diagnosis, tables, waits
 from mpiscope.analysis.answer import Answer
+from mpiscope.analysis.finding import Finding
 from mpiscope.analysis.selection import EVERYTHING, Selection
 from mpiscope.recording.reader import Reader, Snapshot
 
@@ -82,6 +83,16 @@ class Recording:
         """Point-to-point traffic by sender and receiver. Exact even if records were lost."""
         return self._ask(tables.comm_matrix, limits)
 
+    def waits(self, **limits: Unpack[Limits]) -> pl.DataFrame:
+        """Time lost in MPI because another rank was late, by line, kind and cause."""
+        return self._ask(waits.waits, limits)
+
+    def diagnose(self) -> list[Finding]:
+        """Why the run hangs, the most specific cause first, and then advice."""
+        found = diagnosis.diagnose(self._snapshot())
+        warn_of(found.gaps, stacklevel=2)
+        return found.findings
+
     def regions(self) -> pl.DataFrame:
         """Each run of a `%%px` cell or a `mpiscope.region` block, on each rank."""
         return self._ask(tables.regions)
@@ -150,6 +161,16 @@ class Recording:
 def open(path: str | os.PathLike[str]) -> Recording:
     """Open a recording, finished or still growing."""
     return Recording(path)
+
+
+def compare(
+    before: Recording | str | os.PathLike[str], after: Recording | str | os.PathLike[str]
+) -> comparison.Comparison:
+    """How two recordings differ, by line. Lines are paired by their code."""
+    old, new = (run if isinstance(run, Recording) else open(run) for run in (before, after))
+    compared, gaps = comparison.compare(old._snapshot(), new._snapshot())
+    warn_of(gaps, stacklevel=2)
+    return compared
 
 
 def warn_of(gaps: tuple[str, ...], stacklevel: int) -> None:

@@ -18,7 +18,13 @@ from mpiscope.launch.engines import Engines
 from mpiscope.launch.launcher import find_launcher
 from mpiscope.launch.mpi import check_platform
 from mpiscope.launch.output import DEFAULT_BUDGET, Output, check_tools, launch_info
+from mpiscope.launch.watcher import Watcher
 from mpiscope.recording.reader import Snapshot
+
+_WAY_OUT = (
+    "An interrupt cannot free a rank that is blocked in MPI. Press Restart in the dashboard, or "
+    "interrupt this cell and call restart()."
+)
 
 _open_scopes: list["Scope"] = []
 
@@ -39,6 +45,9 @@ class Scope(Recording):
         # A blocked cell holds the main thread, so a restart comes from another.
         self._lifecycle = threading.RLock()
         self._closed = False
+        self._generation = 0
+        self._output = notebook.CellOutput()
+        self._watcher = Watcher(self.path, self._output.say, None if cluster is None else _WAY_OUT)
         notebook.activate(engines.client, keep_settings=cluster is None)
         _open_scopes.append(self)
         atexit.register(self.close)
@@ -63,13 +72,15 @@ class Scope(Recording):
                 )
             self._cluster.stop_engines()
             self._collector.next_generation()
+            self._generation += 1
             try:
                 self._engines = _launch(self._cluster, self._collector, self._tools)
             except BaseException:
                 self._cluster.stop_engines()
                 raise
             notebook.activate(self.client)
-        _say(f"Restarted {self._cluster.size} engines. Their variables and imports are gone.")
+        size = self._cluster.size
+        self._output.say(f"Restarted {size} engines. Their variables and imports are gone.")
 
     def close(self) -> None:
         """Stop started engines, or leave attached ones as they were. The tables stay readable."""
@@ -85,6 +96,8 @@ class Scope(Recording):
                 self._dashboard = None
             steps.callback(self._collector.close)
             steps.callback(self._engines.release if self._cluster is None else self._cluster.close)
+            steps.callback(self._output.close)
+            steps.callback(self._watcher.close)
             self._requests.close()
 
     def __enter__(self) -> Self:
@@ -93,6 +106,14 @@ class Scope(Recording):
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    def _restart_from_page(self, generation: int) -> None:
+        try:
+            with self._lifecycle:
+                if generation == self._generation and not self._closed:
+                    self.restart()
+        except Exception as error:
+            self._output.say(f"The restart failed. {error}")
+
     def _snapshot(self) -> Snapshot:
         if not self._closed and (silent := self._collector.sync()):
             warn_of((f"There was no answer in time from {ranks_text(silent)}.",), stacklevel=4)
@@ -100,7 +121,8 @@ class Scope(Recording):
 
     def _serve(self) -> DashboardProcess:
         if self._dashboard is None and not self._closed:
-            self._dashboard = DashboardProcess(self.path, self._collector.control_address)
+            restart = None if self._cluster is None else self._restart_from_page
+            self._dashboard = DashboardProcess(self.path, self._collector.control_address, restart)
         return super()._serve()
 
 

@@ -49,14 +49,14 @@ def messages(snapshot: Snapshot, selection: Selection = EVERYTHING) -> Answer:
 
 def point_to_point(records: pl.DataFrame) -> pl.DataFrame:
     """The rows that post, complete or number a send or a receive, each with its own `bytes`."""
-    stage = flagged(Flag.POSTS | Flag.COMPLETES | Flag.NUMBERS)
+    stage = flagged(Flag.POSTS | Flag.COMPLETES | Flag.NUMBERS | Flag.FREED)
     return with_own_bytes(records.filter(is_op(Op.SEND) | is_op(Op.RECEIVE), stage))
 
 
 def sends(records: pl.DataFrame) -> pl.DataFrame:
     """One row a message sent: its posting call, and its completing one as `done_*`."""
     rows = records.filter(is_op(Op.SEND))
-    done = rows.filter(flagged(Flag.COMPLETES), ~flagged(Flag.POSTS)).select(
+    done = rows.filter(flagged(Flag.COMPLETES | Flag.FREED), ~flagged(Flag.POSTS)).select(
         *_REQUEST, *_renamed("done"), cancelled=flagged(Flag.CANCELLED)
     )
     posted = rows.filter(flagged(Flag.POSTS), pl.col("peer").is_not_null())
@@ -65,11 +65,18 @@ def sends(records: pl.DataFrame) -> pl.DataFrame:
         posted.join(done, on=_REQUEST, how="left")
         .filter(~pl.col("cancelled").fill_null(False))
         .select(
-            *_REQUEST, *_CALL, "comm", "tag", "bytes", "flags",
+            *_REQUEST,
+            *_CALL,
+            "comm",
+            "tag",
+            "bytes",
+            "flags",
             *(pl.when(blocking).then(n).otherwise(f"done_{n}").alias(f"done_{n}") for n in _CALL),
-            source="rank", dest="peer", ordinal=pl.when(~flagged(Flag.UNCERTAIN)).then("ordinal"),
+            source="rank",
+            dest="peer",
+            ordinal=pl.when(~flagged(Flag.UNCERTAIN)).then("ordinal"),
         )
-    )  # fmt: skip
+    )
 
 
 def receives(records: pl.DataFrame) -> pl.DataFrame:
@@ -86,14 +93,22 @@ def receives(records: pl.DataFrame) -> pl.DataFrame:
         .join(posts.unique(_REQUEST), on=_REQUEST, how="left")
         .join(numbers.unique(_REQUEST), on=_REQUEST, how="left")
         .select(
-            *_REQUEST, *_CALL, "comm", "tag", "bytes", "error", "capacity_bytes", "flags",
+            *_REQUEST,
+            *_CALL,
+            "comm",
+            "tag",
+            "bytes",
+            "error",
+            "capacity_bytes",
+            "flags",
             *(pl.when(blocking).then(n).otherwise(f"post_{n}").alias(f"post_{n}") for n in _CALL),
-            source="peer", dest="rank",
+            source="peer",
+            dest="rank",
             ordinal=pl.when(~flagged(Flag.UNCERTAIN)).then(
                 pl.coalesce("ordinal", "late_ordinal", "post_ordinal")
             ),
         )
-    )  # fmt: skip
+    )
 
 
 def _renamed(prefix: str) -> list[pl.Expr]:
@@ -168,11 +183,11 @@ def _unpaired(snapshot: Snapshot, paired: pl.DataFrame) -> tuple[str, ...]:
     if open_ends.is_empty():
         return ()
     receivers = Selection(
-        ranks=snapshot.table("ranks").filter(pl.col("rank").is_in(open_ends["dest"].implode()))[
-            "rank"
-        ].to_list(),
+        ranks=snapshot.table("ranks")
+        .filter(pl.col("rank").is_in(open_ends["dest"].implode()))["rank"]
+        .to_list(),
         start_ns=open_ends.select(pl.min("start_ns")).item(),
-    )  # fmt: skip
+    )
     gaps = loss.stream_gaps(snapshot, Extent(snapshot, receivers), "channels", "requests")
     doubtful = open_ends.filter(~pl.col("trusted") | pl.col("unnumbered")).height
     return (*gaps, *([unpairable(doubtful)] if doubtful else []))

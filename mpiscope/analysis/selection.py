@@ -124,9 +124,10 @@ class Extent:
             frame.with_row_index("row")
             .with_columns(until_ns=end)
             .sort("until_ns")
-            .join_asof(reach, left_on="until_ns", right_on="from_ns", by=RANK,
-                       check_sortedness=False)
-        )  # fmt: skip
+            .join_asof(
+                reach, left_on="until_ns", right_on="from_ns", by=RANK, check_sortedness=False
+            )
+        )
         touched = (pl.col("to_ns") > start) | pl.col("rank").is_null()
         return found.filter(touched).sort("row").select(frame.columns)
 

@@ -24,7 +24,21 @@ def describe_calls(snapshot: Snapshot, records: pl.DataFrame) -> pl.DataFrame:
     """Rows of the stream in the public columns of `calls`."""
     collective = is_op(Op.COLLECTIVE)
     return with_names(snapshot, records).select(
-        *THREAD, "seq", "function", "family", "start_ns", "end_ns", "repeats", "comm",
-        pl.when(~collective).then("peer"), pl.when(collective).then("peer").alias("root"),
-        "tag", "sent_bytes", "received_bytes", "error", "file", "line", "code",
-    )  # fmt: skip
+        *THREAD,
+        "seq",
+        "function",
+        "family",
+        "start_ns",
+        "end_ns",
+        "repeats",
+        "comm",
+        pl.when(~collective).then("peer"),
+        pl.when(collective).then("peer").alias("root"),
+        "tag",
+        "sent_bytes",
+        "received_bytes",
+        "error",
+        "file",
+        "line",
+        "code",
+    )

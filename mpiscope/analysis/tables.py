@@ -15,10 +15,23 @@ from mpiscope.analysis.totals import comm_matrix, message_sizes, profile
 from mpiscope.recording.reader import Snapshot
 
 __all__ = [
-    "calls", "catalog", "comm_matrix", "communicators", "cvars", "drops", "events",
-    "message_sizes", "messages", "profile", "psets", "pvars", "ranks", "regions", "sessions",
+    "calls",
+    "catalog",
+    "comm_matrix",
+    "communicators",
+    "cvars",
+    "drops",
+    "events",
+    "message_sizes",
+    "messages",
+    "profile",
+    "psets",
+    "pvars",
+    "ranks",
+    "regions",
+    "sessions",
     "stacks",
-]  # fmt: skip
+]
 
 
 def ranks(snapshot: Snapshot, selection: Selection = EVERYTHING) -> Answer:

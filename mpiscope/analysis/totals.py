@@ -35,9 +35,11 @@ def profile(snapshot: Snapshot, selection: Selection = EVERYTHING) -> Answer:
     rows, gaps = call_totals(snapshot, extent)
     # A sum over untimed queries, or a maximum that is not known, is null rather than 0.
     by_site = rows.group_by(*RANK, "function", "site").agg(
-        pl.sum(*_CALL_SUMS), pl.max("max_ns"), timed=pl.col("total_ns").is_not_null().any(),
+        pl.sum(*_CALL_SUMS),
+        pl.max("max_ns"),
+        timed=pl.col("total_ns").is_not_null().any(),
         ceiling_ns=pl.max("ceiling_ns"),
-    )  # fmt: skip
+    )
     known = pl.max("ceiling_ns").fill_null(0) <= pl.max("max_ns")
     table = (
         with_names(snapshot, by_site)
@@ -212,10 +214,17 @@ def _find_calls(
     matched = (
         pl.concat(parts)
         .sort("start_ns")
-        .join_asof(covers, left_on="start_ns", right_on="last_ns", by=key, strategy="forward",
-                   check_sortedness=False, coalesce=False)
+        .join_asof(
+            covers,
+            left_on="start_ns",
+            right_on="last_ns",
+            by=key,
+            strategy="forward",
+            check_sortedness=False,
+            coalesce=False,
+        )
         .filter(began)
-    )  # fmt: skip
+    )
     found = matched.group_by("row").agg(
         *(pl.sum(name).alias(f"{name}_seen") for name in sums),
         *(pl.col(name).filter(inside).sum().alias(f"{name}_inside") for name in sums),
@@ -275,15 +284,26 @@ def _count_calls(records: pl.DataFrame) -> pl.DataFrame:
     time_ns = pl.col("end_ns") - pl.col("start_ns") - pl.col("outside_ns")
     merged = flagged(Flag.POLL) & (pl.col("repeats") > 1)
     return records.filter(IS_CALL).select(
-        *_CALL_KEY, "start_ns", "sent_bytes", "received_bytes", calls="repeats", total_ns=time_ns,
+        *_CALL_KEY,
+        "start_ns",
+        "sent_bytes",
+        "received_bytes",
+        calls="repeats",
+        total_ns=time_ns,
         until_ns=pl.when(merged).then("end_ns").otherwise(pl.col("start_ns") + 1),
         longest_ns=pl.when(~merged).then(time_ns),
-    )  # fmt: skip
+    )
 
 
 def _count_sends(records: pl.DataFrame) -> pl.DataFrame:
     return posted_sends(records).select(
-        *THREAD, "peer", "context", "start_ns", "bytes", messages=pl.lit(1, pl.Int64),
+        *THREAD,
+        "peer",
+        "context",
+        "start_ns",
+        "bytes",
+        messages=pl.lit(1, pl.Int64),
         size_class=(64 - pl.col("bytes").bitwise_leading_zeros()).cast(pl.UInt8),
-        until_ns=pl.col("start_ns") + 1, longest_ns=pl.lit(None, pl.Int64),
-    )  # fmt: skip
+        until_ns=pl.col("start_ns") + 1,
+        longest_ns=pl.lit(None, pl.Int64),
+    )

@@ -60,3 +60,8 @@ def place_text(file: str | None, line: int | None) -> str:
         return "an unknown line"
     name = file.rsplit("/", 1)[-1]
     return f"{name}, line {line}" if line else name
+
+
+def printable(text: str) -> str:
+    """Text whose control characters, line ends aside, cannot command a terminal."""
+    return "".join(char if char.isprintable() or char == "\n" else "\ufffd" for char in text)

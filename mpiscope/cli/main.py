@@ -5,7 +5,7 @@ import sys
 import typer
 
 from mpiscope._errors import Error
-from mpiscope.cli import demo, run, view
+from mpiscope.cli import demo, report, run, view
 from mpiscope.cli.terminal import say
 
 app = typer.Typer(
@@ -19,6 +19,7 @@ app = typer.Typer(
 # Options after the program's name are the program's, with or without `--`.
 app.command(context_settings={"allow_interspersed_args": False})(run.run)
 app.command()(view.view)
+app.command()(report.report)
 app.command()(demo.demo)
 
 

@@ -1,6 +1,7 @@
 """`mpiscope run`."""
 
 import contextlib
+import enum
 import shlex
 import threading
 from typing import TYPE_CHECKING, Annotated
@@ -13,6 +14,14 @@ from mpiscope.cli.terminal import interrupt_on_termination, say
 
 if TYPE_CHECKING:
     from mpiscope.dashboard.process import DashboardProcess
+
+
+_HANG_STATUS = 86
+
+
+class OnHang(enum.StrEnum):
+    REPORT = "report"
+    ABORT = "abort"
 
 
 def run(
@@ -41,15 +50,25 @@ def run(
         str | None,
         typer.Option(metavar="SIZE", help="The most disk space to use. 2GiB by default."),
     ] = None,
+    hang_after: Annotated[
+        float | None,
+        typer.Option(metavar="S", help="Explain waits of this many seconds. 3 by default."),
+    ] = None,
+    on_hang: Annotated[
+        OnHang, typer.Option(help="With abort, a certain hang ends the job with exit status 86.")
+    ] = OnHang.REPORT,
 ) -> None:
     """Run an MPI program, watched."""
     from mpiscope.dashboard.process import DashboardProcess
     from mpiscope.launch.foreground import exit_like, run_in_foreground
     from mpiscope.launch.job import Job
     from mpiscope.launch.output import DEFAULT_BUDGET
+    from mpiscope.launch.watcher import Watcher
 
     if ranks is None and launcher is None:
         raise Error('Say how many ranks to start: -n 4, or --launcher "srun -n 512".')
+    if hang_after is not None and not 0 < hang_after < 1e9:
+        raise Error(f"--hang-after takes seconds above zero, such as 10, not {hang_after}.")
     interrupt_on_termination()
     job = Job(
         command,
@@ -61,7 +80,18 @@ def run(
         mpi=mpi,
         launcher=launcher,
     )
+    aborted = threading.Event()
+
+    def end_hang() -> None:
+        if on_hang is OnHang.ABORT and not aborted.is_set():
+            aborted.set()
+            say("Ending the job, as --on-hang abort asks.")
+            job.abort()
+
     with job, contextlib.ExitStack() as stack:
+        if hang_after is not None:
+            job.collector.update_info({"hang_after_s": hang_after})
+        stack.callback(Watcher(job.path, say, on_certain=end_hang).close)
         if not no_dashboard:
             dashboard = DashboardProcess(job.path, job.collector.control_address)
             ended = threading.Event()
@@ -80,7 +110,7 @@ def run(
         )
     else:
         say(f"No process of this job used MPI, so the recording in {job.path} is empty.")
-    exit_like(status)
+    exit_like(_HANG_STATUS if aborted.is_set() else status)
 
 
 def _assignment(text: str) -> tuple[str, str]:

@@ -18,6 +18,7 @@ from panel_material_ui.template.base import ThemeToggle
 from mpiscope.analysis.selection import Selection
 from mpiscope.analysis.wording import ranks_text
 from mpiscope.dashboard import palette
+from mpiscope.dashboard.banner import banner
 from mpiscope.dashboard.components import STATIC, Html, Pulse
 from mpiscope.dashboard.feed import Feed
 from mpiscope.dashboard.filter import Choice, Filter
@@ -56,6 +57,8 @@ _TAB_STYLE = {
         "minWidth": 0,
         "minHeight": "38px",
         "padding": "6px 13px",
+        "letterSpacing": 0,
+        "@media (max-width: 1100px)": {"fontSize": "14px", "padding": "6px 9px"},
     },
 }
 
@@ -63,15 +66,19 @@ _TAB_STYLE = {
 class Page:
     """Refreshes when its browser asks or a control changes, and one refresh at a time."""
 
-    def __init__(self, feed: Feed, control: "Control | None") -> None:
+    def __init__(
+        self, feed: Feed, control: "Control | None", restart: Callable[[int], None] | None = None
+    ) -> None:
         assert pn.state.curdoc is not None
         self._document: Document = pn.state.curdoc
         self._feed = feed
         self._control = control
+        self._restart = restart
         self._host = Host(
             self._refresh,
             lambda start_ns, end_ns: self._filter.set_span(start_ns, end_ns),
-            None if control is None else self._command,
+            served=True,
+            command=None if control is None else self._command,
         )
         self._views: dict[str, tuple[View[Any], pn.Row]] = {}
         self._drawn: Result | None = None
@@ -82,6 +89,7 @@ class Page:
 
         self._status = Html(self._act, align="center", styles={"min-width": "0"})
         self._reading = Html(align="center", styles={"flex": "1 1 300px"})
+        self._banner = Html(self._act, visible=False)
         self._notices = Html(visible=False)
         self._filter = Filter(self._refilter)
         self._pulse = Pulse(self._ask)
@@ -119,6 +127,7 @@ class Page:
             },
         )
         main = pn.Column(
+            self._banner,
             row(self._reading, self._filter.layout, **{"min-height": "40px"}),
             self._notices,
             self._body,
@@ -165,6 +174,8 @@ class Page:
     def _act(self, data: dict[str, str]) -> None:
         if data.get("view") in VIEWS:
             self._tabs.active = list(VIEWS).index(data["view"])
+        if self._restart is not None and data.get("action") == "restart":
+            self._restart(int(data["generation"]))
 
     def _ask(self) -> None:
         self._asked = True
@@ -181,6 +192,7 @@ class Page:
         self._again = False
         view = self._view
         top: Status | None = None
+        hang = Markup()
         outcome: Result | Exception
         try:
             choice = self._filter.choice if view.filtered else Choice(Selection())
@@ -190,12 +202,18 @@ class Page:
                 return self._feed.once(view.compute, snapshot, choice.selection(snapshot), settings)
 
             top = await self._feed.run(partial(self._feed.once, status))
+            restarts = self._restart is not None
+            hang = await self._feed.run(lambda now: self._feed.once(banner, now, restarts))
             outcome = await self._feed.run(answer)
         except Exception as error:
             outcome = error
-        self._later(partial(self._show, view, top, outcome))
+        self._later(partial(self._show, view, top, hang, outcome))
 
-    def _show(self, view: View[Any], top: Status | None, outcome: Result | Exception) -> None:
+    def _show(
+        self, view: View[Any], top: Status | None, hang: Markup, outcome: Result | Exception
+    ) -> None:
+        self._banner.put(hang)
+        self._banner.visible = bool(hang)
         notices: list[Markup | None] = [self._refusal]
         try:
             if top is not None:

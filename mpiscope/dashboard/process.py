@@ -1,11 +1,14 @@
 """The dashboard's process, as its owner sees it. This module imports no Panel."""
 
+import contextlib
 import html
 import secrets
 import select
+import socket
 import subprocess
 import tempfile
 import threading
+from collections.abc import Callable
 from pathlib import Path
 
 from mpiscope import _processes
@@ -18,10 +21,17 @@ _FRAME_HEIGHT_PX = 760
 class DashboardProcess:
     """Serves one recording on loopback, until it is closed or its owner dies.
 
-    With `control_address`, the pages can also command the ranks.
+    With `control_address`, the pages can also command the ranks. With `restart`, a hang's banner
+    has a button that calls it, on a thread of its own, with the generation that hangs.
     """
 
-    def __init__(self, path: Path | str, control_address: str | None = None) -> None:
+    def __init__(
+        self,
+        path: Path | str,
+        control_address: str | None = None,
+        restart: Callable[[int], None] | None = None,
+    ) -> None:
+        self._restart = restart
         self._token = secrets.token_urlsafe(24)
         self._port: int | None = None
         self._starting = threading.Lock()
@@ -31,6 +41,7 @@ class DashboardProcess:
             "path": str(Path(path).absolute()),
             "control_address": control_address,
             "token": self._token,
+            "restarts": restart is not None,
         }
         self._process = _processes.spawn(
             "mpiscope.dashboard.server", settings, stdout=subprocess.PIPE, stderr=self._log
@@ -42,21 +53,37 @@ class DashboardProcess:
         with self._starting:
             if self._port is None:
                 self._port = self._read_port()
+                if self._restart is not None:
+                    threading.Thread(
+                        target=self._obey, name="mpiscope restart", daemon=True
+                    ).start()
         return f"http://127.0.0.1:{self._port}/{self._token}/"
 
     def html(self) -> str:
         """The dashboard in a frame, for a notebook."""
         url = html.escape(self.url)
+        forward = f"ssh -L {self._port}:127.0.0.1:{self._port} {html.escape(socket.gethostname())}"
         return (
             f'<iframe src="{url}" title="mpiscope dashboard" referrerpolicy="no-referrer" '
             f'style="width:100%;height:{_FRAME_HEIGHT_PX}px;box-sizing:border-box;'
             'border:1px solid #8884;border-radius:8px"></iframe>'
             f'<a href="{url}" target="_blank" rel="noreferrer">Open in a tab of its own</a>'
+            ' <span style="opacity:0.7">Blank? The run may be closed. If Jupyter is on another '
+            f"machine, forward the port: <code>{forward}</code></span>"
         )
 
     def close(self) -> None:
         _processes.stop(self._process)
         self._log.close()
+
+    def _obey(self) -> None:
+        assert self._process.stdout is not None
+        assert self._restart is not None
+        # `close` closes the pipe under this loop.
+        with contextlib.suppress(ValueError, OSError):
+            for line in self._process.stdout:
+                if line.startswith(b"restart "):
+                    self._restart(int(line.split()[1]))
 
     def _read_port(self) -> int:
         output = self._process.stdout

@@ -24,7 +24,7 @@ from mpiscope.recording.reader import Reader
 _OWNER_CHECK_S = 1
 
 
-async def serve(feed: Feed, control_address: str | None, token: str) -> None:
+async def serve(feed: Feed, control_address: str | None, token: str, restarts: bool) -> None:
     """Print the port, then serve until SIGTERM or the owner's end."""
     control = None
     if control_address is not None:
@@ -34,7 +34,7 @@ async def serve(feed: Feed, control_address: str | None, token: str) -> None:
 
     def open_page() -> Any:
         # Returning nothing leaves the document as the page has filled it.
-        Page(feed, control).serve()
+        Page(feed, control, _ask_for_restart if restarts else None).serve()
 
     # Whatever the user's environment says, scripts come from this server.
     bokeh_settings.resources = "server"
@@ -55,6 +55,11 @@ async def serve(feed: Feed, control_address: str | None, token: str) -> None:
         await asyncio.sleep(_OWNER_CHECK_S)
 
 
+def _ask_for_restart(generation: int) -> None:
+    """The owner holds the engines, and reads what is printed after the port."""
+    print(f"restart {generation}", flush=True)
+
+
 def main() -> None:
     settings = _processes.read_settings()
     # Nothing here needs saving, so the default action is the quickest end.
@@ -63,7 +68,7 @@ def main() -> None:
         feed = Feed(Reader(Path(settings["path"])))
     except Error as error:
         sys.exit(str(error))
-    asyncio.run(serve(feed, settings["control_address"], settings["token"]))
+    asyncio.run(serve(feed, settings["control_address"], settings["token"], settings["restarts"]))
 
 
 if __name__ == "__main__":

@@ -51,6 +51,10 @@ class Job:
         self._warden.guard(self._process.pid)
         return self._process
 
+    def abort(self) -> None:
+        """End the ranks and their launcher now. Any thread may call this."""
+        self._warden.end()
+
     def close(self) -> None:
         """End the job if it still runs, and finish its recording. A failed launch leaves none."""
         if self._closed:

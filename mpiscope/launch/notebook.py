@@ -2,6 +2,7 @@
 
 import functools
 import linecache
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -39,6 +40,35 @@ def activate(client: Any, keep_settings: bool = False) -> None:
     magics = getattr(shell.find_cell_magic("px"), "__self__", None)
     if not keep_settings or getattr(getattr(magics, "view", None), "client", None) is not client:
         client.activate()
+
+
+class CellOutput:
+    """Says things, from any thread, under the cell that runs now or ran last."""
+
+    def __init__(self) -> None:
+        self._shell = _shell()
+        self._kernel = getattr(self._shell, "kernel", None)
+        self._request = None
+        if self._kernel is not None:
+            self._note_cell()
+            self._shell.events.register("pre_run_cell", self._note_cell)
+
+    def close(self) -> None:
+        if self._kernel is not None:
+            self._shell.events.unregister("pre_run_cell", self._note_cell)
+            self._kernel = None
+
+    def say(self, message: str) -> None:
+        text = f"mpiscope: {message}\n"
+        if (kernel := self._kernel) is None:
+            print(text, end="", file=sys.stderr, flush=True)
+        else:
+            # A thread's print goes under the cell that started the thread.
+            content = {"name": "stderr", "text": text}
+            kernel.session.send(kernel.iopub_socket, "stream", content, parent=self._request)
+
+    def _note_cell(self, info: Any = None) -> None:
+        self._request = self._shell.kernel.get_parent()
 
 
 class Requests:

@@ -21,9 +21,14 @@ def count_loss(table: str, frame: pl.DataFrame) -> pl.DataFrame:
     else:
         start, end = ("start_ns", "end_ns") if table == "regions" else ("time_ns", "time_ns")
         lost = frame.select(
-            "generation", "rank", thread=None, start_ns=start, end_ns=end, count=1,
+            "generation",
+            "rank",
+            thread=None,
+            start_ns=start,
+            end_ns=end,
+            count=1,
             name=pl.col("name") if table == "events" else pl.lit("notes"),
-        )  # fmt: skip
+        )
     schema = TABLES["drops"].columns
     return (
         lost.group_by(*_THREAD, "name", maintain_order=True)

@@ -250,7 +250,8 @@ TABLES: dict[str, Table] = {
         site=pl.Int32,
     ),
     # Every thread of a rank's process, as its agent last saw them. `kind` is "python" or "native"
-    # for the program's, and "service" for MPI's, the engine's and mpiscope's. A `parked` thread
+    # for the program's, "pool" for native workers older than MPI's initialization, such as those
+    # of BLAS, and "service" for MPI's, the engine's and mpiscope's. A `parked` thread
     # has not run since the sample before, and only another thread can wake it. `file` and `line`
     # are the innermost of the user's own code in `stack`.
     "samples": _latest(

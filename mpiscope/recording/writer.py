@@ -101,8 +101,10 @@ class Writer:
             self._warned = True
             _log.warning(
                 "mpiscope: cannot write to %s (%s). The program runs on; detail that does not "
-                "fit is dropped and counted.", self._path, error.strerror,
-            )  # fmt: skip
+                "fit is dropped and counted.",
+                self._path,
+                error.strerror,
+            )
         self._remove(_RESERVE)
         self._expire(0.0)
         for table in budget.DETAIL:
@@ -248,9 +250,15 @@ class Writer:
 
     def _write_manifest(self, now_ns: int, closed: bool) -> None:
         manifest = Manifest(
-            MAGIC, FORMAT, self._version, now_ns, closed, socket.gethostname(), self._info,
+            MAGIC,
+            FORMAT,
+            self._version,
+            now_ns,
+            closed,
+            socket.gethostname(),
+            self._info,
             dict(self._tables),
-        )  # fmt: skip
+        )
         write_file(self._path / MANIFEST, msgspec.json.encode(manifest, enc_hook=str))
         self._expiring.append((time.monotonic(), self._replaced))
         self._replaced = []

@@ -1,0 +1,189 @@
+"""Two runs, line by line."""
+
+import html
+from dataclasses import dataclass
+
+import polars as pl
+
+from mpiscope.analysis import tables
+from mpiscope.analysis.hangs.evidence import newest_generation
+from mpiscope.analysis.names import with_site
+from mpiscope.analysis.operations import IS_CALL
+from mpiscope.analysis.selection import RANK, THREAD, region_runs
+from mpiscope.analysis.waits import waits
+from mpiscope.analysis.wording import count_text, listing
+from mpiscope.recording.reader import Snapshot
+
+_PARTS = ("compute_ns", "wait_ns", "other_mpi_ns")
+_PLACE = ["file", "line", "code"]
+_MOST_CVARS = 20
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """What differs between two runs.
+
+    `lines` has a row for each line that calls MPI, the largest difference first. Its times are
+    those of the mean rank, after minus before: `compute_ns` on the way to the line, and `wait_ns`
+    and `other_mpi_ns` in its calls. `changes` names differences of MPI, cvars and placement.
+    """
+
+    lines: pl.DataFrame
+    changes: tuple[str, ...]
+
+    def __repr__(self) -> str:
+        return "\n".join([*self.changes, repr(self.lines)])
+
+    def _repr_html_(self) -> str:
+        changes = "".join(f"<p>{html.escape(change)}</p>" for change in self.changes)
+        return changes + self.lines._repr_html_()
+
+
+def compare(before: Snapshot, after: Snapshot) -> tuple[Comparison, tuple[str, ...]]:
+    """The comparison, and why it is incomplete."""
+    (old, old_gaps), (new, new_gaps) = _lines(before), _lines(after)
+    lines = (
+        _pair(old.select(pl.all().name.prefix("before_")), new)
+        .with_columns(pl.col(r"^.*(_ns|calls)$").fill_null(0))
+        .select(
+            "file",
+            "line",
+            "before_file",
+            "before_line",
+            code=pl.coalesce("code", "before_code"),
+            before_ns=pl.sum_horizontal(f"before_{part}" for part in _PARTS),
+            after_ns=pl.sum_horizontal(_PARTS),
+            change_ns=pl.sum_horizontal(pl.col(part) - pl.col(f"before_{part}") for part in _PARTS),
+            **{part: pl.col(part) - pl.col(f"before_{part}") for part in _PARTS},
+            before_calls="before_calls",
+            after_calls="calls",
+        )
+        .sort(pl.col("change_ns").abs(), "code", descending=[True, False])
+    )
+    gaps = (*(f"Before: {gap}" for gap in old_gaps), *(f"After: {gap}" for gap in new_gaps))
+    return Comparison(lines, _changes(before, after)), gaps
+
+
+def _lines(snapshot: Snapshot) -> tuple[pl.DataFrame, tuple[str, ...]]:
+    """Each line's calls in all, and its times on the mean rank."""
+    profile, lost = tables.profile(snapshot), waits(snapshot)
+    timed = profile.table.filter(pl.col("total_ns").is_not_null())
+    parts = [
+        timed.select(*_PLACE, "calls", "total_ns"),
+        lost.table.select(*_PLACE, "wait_ns"),
+        with_site(snapshot, _compute_by_site(snapshot)).select(*_PLACE, "compute_ns"),
+    ]
+    ranks = max(snapshot.table("ranks")["rank"].n_unique(), 1)
+    callers = snapshot.table("sites").unique(_PLACE).select(*_PLACE, "caller")
+    lines = (
+        pl.concat(parts, how="diagonal")
+        .group_by(_PLACE)
+        .agg(pl.sum("calls"), pl.sum("total_ns", "wait_ns", "compute_ns") // ranks)
+        .join(callers, on=_PLACE, how="left")
+        .with_columns(other_mpi_ns=pl.col("total_ns") - pl.col("wait_ns"))
+        # Without its text, a line is known only by where it is.
+        .with_columns(
+            text=pl.coalesce(
+                pl.col("code").str.replace_all(r"\s+#.*$|\s+", ""),
+                pl.format("{}:{}", pl.col("file").str.replace(".*/", ""), "line"),
+                pl.lit(""),
+            )
+        )
+        .sort(pl.col("file").str.len_chars(), "file", "line")
+    )
+    return lines, tuple(dict.fromkeys((*profile.gaps, *lost.gaps)))
+
+
+def _compute_by_site(snapshot: Snapshot) -> pl.DataFrame:
+    """The time from each call's predecessor, or from the start of its cell, up to the call."""
+    cells = region_runs(snapshot).filter(pl.col("name").str.contains(r"^cell \d"))
+    cells = cells.select(*RANK, cell_ns="start_ns").sort("cell_ns")
+    columns = [*THREAD, "seq", "repeats", "site", "start_ns", "end_ns", "outside_ns"]
+    last = snapshot.table("open_polls").clear().select(columns).with_columns(new=False)
+    sums = []
+    for batch in snapshot.record_batches():
+        new = batch.filter(IS_CALL).select(columns).with_columns(new=True)
+        calls = pl.concat([last, new]).sort(*THREAD, "seq")
+        last = calls.unique(THREAD, keep="last").with_columns(new=False)
+        unbroken = pl.col("seq") == (pl.col("seq") + pl.col("repeats")).shift().over(THREAD)
+        gap = pl.col("start_ns") - pl.max_horizontal("previous_ns", "cell_ns")
+        sums.append(
+            calls.with_columns(previous_ns=pl.col("end_ns").shift(), unbroken=unbroken)
+            .filter("new", "unbroken")
+            .sort("start_ns")
+            .join_asof(
+                cells, left_on="start_ns", right_on="cell_ns", by=RANK, check_sortedness=False
+            )
+            .group_by("site")
+            .agg(compute_ns=(gap.clip(lower_bound=0) + pl.col("outside_ns")).sum())
+        )
+    return pl.concat(sums)
+
+
+def _pair(old: pl.DataFrame, new: pl.DataFrame) -> pl.DataFrame:
+    """Pair lines with the same code, in order: first within a function, then wherever they are."""
+    old, new = old.with_row_index("before_row"), new.with_row_index("row")
+    pairs = pl.DataFrame(schema={"before_row": pl.UInt32, "row": pl.UInt32})
+    for key in (["text", "caller"], ["text"]):
+        old_key = [f"before_{name}" for name in key]
+        left = old.filter(~pl.col("before_row").is_in(pairs["before_row"].implode()))
+        right = new.filter(~pl.col("row").is_in(pairs["row"].implode()))
+        found = left.with_columns(nth=pl.int_range(pl.len()).over(old_key)).join(
+            right.with_columns(nth=pl.int_range(pl.len()).over(key)),
+            left_on=[*old_key, "nth"],
+            right_on=[*key, "nth"],
+        )
+        pairs = pl.concat([pairs, found.select(pairs.columns)])
+    return old.join(pairs, on="before_row", how="left").join(new, on="row", how="full")
+
+
+def _changes(before: Snapshot, after: Snapshot) -> tuple[str, ...]:
+    old, new = _setting(before), _setting(after)
+    changes = [f"{name}: {old[name]} → {new[name]}" for name in old if old[name] != new[name]]
+    old, new = _cvars(before), _cvars(after)
+    names = old.keys() & new.keys() | _given(before).keys() | _given(after).keys()
+    differing = sorted(name for name in names if old.get(name) != new.get(name))
+    changes += [
+        f"cvar {name}: {old.get(name, 'not set')} → {new.get(name, 'not set')}"
+        for name in differing[:_MOST_CVARS]
+    ]
+    if len(differing) > _MOST_CVARS:
+        changes.append(f"{len(differing) - _MOST_CVARS} more cvars differ; cvars() lists them.")
+    return tuple(changes)
+
+
+def _setting(snapshot: Snapshot) -> dict[str, str]:
+    ranks = snapshot.table("ranks").filter(generation=newest_generation(snapshot))
+    hosts = (
+        ranks.group_by("host")
+        .agg(
+            pl.len(),
+            cores=pl.col("cpus").explode(empty_as_null=False).n_unique(),
+            each=pl.col("cpus").list.len().max(),
+        )
+        .sort("host")
+    )
+    placed = [
+        f"{count_text(count, 'rank')} on {count_text(cores, 'core')} of {host} "
+        f"(each free to use {each})"
+        for host, count, cores, each in hosts.head(4).iter_rows()
+    ]
+    if hosts.height > 4:
+        placed.append(f"{hosts['len'][4:].sum()} on {count_text(hosts.height - 4, 'more host')}")
+    tools = snapshot.table("stacks").filter("enabled", pl.col("position") > 0)["tool"]
+    return {
+        "MPI": " ".join(str(snapshot.info.get("mpi") or "unknown").splitlines()[0].split()),
+        "placement": listing(placed) or "no ranks",
+        "tools": listing(sorted(set(tools))) or "none",
+    }
+
+
+def _given(snapshot: Snapshot) -> dict[str, str]:
+    return {name: str(value) for name, value in (snapshot.info.get("cvars") or {}).items()}
+
+
+def _cvars(snapshot: Snapshot) -> dict[str, str]:
+    """Each cvar's values on the ranks, or the one given at launch where none was read."""
+    read = tables.cvars(snapshot).table.filter(generation=newest_generation(snapshot))
+    values = read.group_by("name").agg(pl.col("value").unique().sort().str.join(" or "))
+    return _given(snapshot) | dict(values.iter_rows())

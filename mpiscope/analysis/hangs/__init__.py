@@ -1,0 +1,1 @@
+"""Why a run has stopped: evidence, needs, the wait-for graph, causes, and the words for them."""

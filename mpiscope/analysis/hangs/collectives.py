@@ -1,0 +1,124 @@
+"""Comparing what the ranks of a communicator entered as the same collective."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import polars as pl
+
+from mpiscope.analysis.finding import Site
+from mpiscope.analysis.hangs.evidence import Evidence, Operation, site_of
+from mpiscope.analysis.names import with_names
+from mpiscope.analysis.operations import flagged, is_op
+from mpiscope.recording.reader import Snapshot
+from mpiscope.recording.schema import Flag, Op
+
+_HISTORY_ROWS = 2_000_000
+_ENTRY = pl.Schema(
+    {"comm": pl.Int32(), "ordinal": pl.Int64(), "rank": pl.Int32(), "function": pl.String()}
+    | {"root": pl.Int32(), "file": pl.String(), "line": pl.Int32()}
+)
+
+
+@dataclass(frozen=True)
+class Camp:
+    """Ranks that entered a collective alike."""
+
+    ranks: tuple[int, ...]
+    function: str
+    root: int | None
+    site: Site | None
+
+
+@dataclass(frozen=True)
+class Mismatch:
+    comm: int
+    ordinal: int
+    # The largest first.
+    camps: tuple[Camp, ...]
+    # The earliest collective on record whose call sites differ, if that was before this one.
+    parted_ordinal: int | None
+    parted_camps: tuple[Camp, ...]
+
+    @property
+    def ranks(self) -> set[int]:
+        return {rank for camp in self.camps for rank in camp.ranks}
+
+    @property
+    def odd_ones(self) -> set[int]:
+        """The ranks outside the largest camp, or all of them if none is the largest."""
+        largest, second = self.camps[:2]
+        return self.ranks - set(largest.ranks if len(largest.ranks) > len(second.ranks) else ())
+
+
+def is_counted(each: Operation) -> bool:
+    return each.op == Op.COLLECTIVE and each.ordinal is not None and not each.has(Flag.PERSISTENT)
+
+
+def under_way(evidence: Evidence) -> pl.DataFrame:
+    """The collectives that ranks are in or have pending."""
+    operations = (
+        each
+        for rank in evidence.ranks.values()
+        for each in (*rank.pending, *(each for wait in rank.waits for each in wait.operations))
+        if is_counted(each)
+    )
+    rows = [
+        (each.comm, each.ordinal, each.rank, each.function, each.peer, *(each.site or (None, None)))
+        for each in operations
+    ]
+    return pl.DataFrame(rows, _ENTRY, orient="row")
+
+
+def history(snapshot: Snapshot, evidence: Evidence, comms: Iterable[int]) -> pl.DataFrame:
+    """The collectives entered on some communicators, as far back as is quick to read."""
+    wanted = set(comms)
+    entered = (
+        is_op(Op.COLLECTIVE)
+        & flagged(Flag.POSTS)
+        & ~flagged(Flag.PERSISTENT)
+        & pl.col("comm").is_in(list(wanted))
+        & (pl.col("generation") == evidence.generation)
+    )
+    batches = [batch.filter(entered) for batch in snapshot.recent_records(_HISTORY_ROWS)]
+    frames = [under_way(evidence).filter(pl.col("comm").is_in(list(wanted)))]
+    if batches:
+        frames.append(with_names(snapshot, pl.concat(batches)).rename({"peer": "root"}))
+    # The counters name each rank's last collective even if its record was lost.
+    last = [
+        (comm, row["sent"], rank, row["function"], None, row["file"], row["line"])
+        for (rank, comm, peer, _), row in evidence.channels.items()
+        if peer is None and comm in wanted and row["sent"] and row["function"]
+    ]
+    frames.append(pl.DataFrame(last, _ENTRY, orient="row"))
+    entries = pl.concat(frame.select(_ENTRY.names()) for frame in frames)
+    return entries.drop_nulls("ordinal").unique(["comm", "ordinal", "rank"], keep="first")
+
+
+def mismatches(entries: pl.DataFrame) -> list[Mismatch]:
+    """For each communicator, the earliest collective on which its ranks disagree."""
+    spread = entries.group_by("comm", "ordinal").agg(
+        functions=pl.col("function").drop_nulls().n_unique(),
+        roots=pl.col("root").drop_nulls().n_unique(),
+        sites=pl.struct("file", "line").n_unique(),
+    )
+    differing = spread.filter((pl.col("functions") > 1) | (pl.col("roots") > 1))
+    found = []
+    for comm, ordinal in differing.group_by("comm").agg(pl.min("ordinal")).sort("comm").rows():
+        earlier = spread.filter(pl.col("sites") > 1, pl.col("ordinal") < ordinal, comm=comm)
+        parted = earlier.select(pl.min("ordinal")).item()
+        here = entries.filter(comm=comm, ordinal=ordinal)
+        one_function = here["function"].n_unique() == 1
+        camps = (
+            _camps(here.drop_nulls("root"), "root") if one_function else _camps(here, "function")
+        )
+        before = entries.filter(pl.col("ordinal").eq_missing(parted), comm=comm)
+        found.append(Mismatch(comm, ordinal, camps, parted, _camps(before, "file", "line")))
+    return found
+
+
+def _camps(entries: pl.DataFrame, *by: str) -> tuple[Camp, ...]:
+    camps = []
+    for _, group in entries.sort("rank").group_by(by, maintain_order=True):
+        first = group.row(0, named=True)
+        camps.append(Camp(tuple(group["rank"]), first["function"], first["root"], site_of(first)))
+    return tuple(sorted(camps, key=lambda camp: -len(camp.ranks)))

@@ -1,0 +1,50 @@
+"""A run in brief, as plain values: what `mpiscope report` prints."""
+
+import dataclasses
+from typing import Any
+
+import polars as pl
+
+from mpiscope.analysis import comparison, diagnosis, tables, waits
+from mpiscope.analysis.finding import title
+from mpiscope.recording.reader import Snapshot
+
+_MOST_ROWS = 15
+
+
+def summarize(snapshot: Snapshot, earlier: Snapshot | None = None) -> dict[str, Any]:
+    found, profile = diagnosis.diagnose(snapshot), tables.profile(snapshot)
+    lost, drops = waits.waits(snapshot), tables.drops(snapshot)
+    sites = (
+        profile.table.filter(pl.col("total_ns").is_not_null())
+        .group_by("file", "line", "code", "function")
+        .agg(pl.sum("calls", "total_ns", "sent_bytes", "received_bytes"), pl.max("max_ns"))
+        .sort("total_ns", descending=True)
+    )
+    losses = drops.table.group_by("stage", "name").agg(
+        pl.sum("count"), ranks=pl.col("rank").drop_nulls().unique().sort()
+    )
+    summary = {
+        "path": str(snapshot.reader.path),
+        "info": snapshot.info,
+        "ranks": snapshot.table("ranks")["rank"].n_unique(),
+        "duration_ns": snapshot.now_ns,
+        "findings": [
+            dataclasses.asdict(finding)
+            | {"title": title(finding), "sites": [site._asdict() for site in finding.sites]}
+            for finding in found.findings
+        ],
+        "call_sites": sites.head(_MOST_ROWS).to_dicts(),
+        "waits": waits.by_line(lost.table).drop("family").head(_MOST_ROWS).to_dicts(),
+        "losses": losses.sort("stage", "name").to_dicts(),
+    }
+    gaps = [*found.gaps, *profile.gaps, *lost.gaps, *drops.gaps]
+    if earlier is not None:
+        compared, compared_gaps = comparison.compare(earlier, snapshot)
+        summary["against"] = {
+            "path": str(earlier.reader.path),
+            "changes": list(compared.changes),
+            "lines": compared.lines.head(_MOST_ROWS).to_dicts(),
+        }
+        gaps += [gap for gap in compared_gaps if gap.removeprefix("After: ") not in gaps]
+    return summary | {"incomplete": list(dict.fromkeys(gaps))}

@@ -1,0 +1,144 @@
+"""Lost time, found by matching the stream as it grows."""
+
+import threading
+import weakref
+from collections.abc import Callable
+
+import polars as pl
+
+from mpiscope.analysis import loss, matching, wait_matching, wait_states
+from mpiscope.analysis.answer import Answer
+from mpiscope.analysis.names import with_names
+from mpiscope.analysis.selection import EVERYTHING, RANK, Extent, Selection
+from mpiscope.analysis.wording import count_text
+from mpiscope.recording.reader import Reader, Snapshot
+
+# How many waits are kept one by one, and how many records are matched at a time.
+_MOST_SPANS = 2_000_000
+_BATCH_ROWS = 200_000
+
+_LINE = [*RANK, "kind", "function", "site", "context", "caused_by"]
+
+_ledgers: "weakref.WeakKeyDictionary[Reader, _Ledger]" = weakref.WeakKeyDictionary()
+_lock = threading.Lock()
+
+
+def waits(snapshot: Snapshot, selection: Selection = EVERYTHING) -> Answer:
+    """Time lost by rank, kind, line and the rank that caused it, the most first."""
+    extent = Extent(snapshot, selection)
+    with _lock:
+        # Taken out meanwhile, so that an interrupt cannot leave a half-fed ledger behind.
+        shared = ledger = _ledgers.pop(snapshot.reader, None) or _Ledger()
+        if shared.version > snapshot.manifest.version:
+            ledger = _Ledger(extent.calls)
+        ledger.catch_up(snapshot)
+        _ledgers[snapshot.reader] = shared
+        if selection.by_time and extent.bounds[0] <= ledger.folded_ns:
+            ledger = _Ledger(extent.calls)
+            ledger.catch_up(snapshot)
+        lines = ledger.lines(snapshot, extent)
+        unmatched = ledger.unmatched(extent)
+    line = ["function", "family", "file", "line", "code"]
+    table = (
+        with_names(snapshot, lines.group_by(_LINE).agg(pl.sum("wait_ns", "calls")))
+        .group_by(*RANK, pl.col("kind").cast(pl.String), *line, "caused_by")
+        .agg(pl.sum("wait_ns", "calls"))
+        .sort(["wait_ns", *RANK, "caused_by"], descending=[True, False, False, False])
+    )
+    # A wait needs its partner's records too, and a partner may be any rank.
+    anyone = Extent(snapshot, Selection(None, *extent.bounds))
+    gaps = loss.stream_gaps(snapshot, anyone, "sites", "channels", "requests")
+    return Answer(table, (*gaps, *unmatched))
+
+
+class _Ledger:
+    """The waits in the records that it has read, each of them once. `keep` narrows them."""
+
+    def __init__(self, keep: Callable[[pl.DataFrame], pl.DataFrame] = lambda spans: spans) -> None:
+        self.version = 0
+        # Waits that began up to this time are kept only as sums.
+        self.folded_ns = -(2**63)
+        self._folded: list[pl.DataFrame] = []
+        self._keep = keep
+        self._messages = wait_matching.Messages()
+        self._collectives = wait_matching.Collectives()
+        self._spans = self._provisional = wait_states.SPAN.to_frame()
+        self._doubtful: list[pl.DataFrame] = []
+
+    def catch_up(self, snapshot: Snapshot) -> None:
+        batches: list[pl.DataFrame] = []
+        for batch in snapshot.records_after(self.version):
+            batches.append(batch)
+            if sum(map(len, batches)) >= _BATCH_ROWS:
+                self._feed(snapshot, pl.concat(batches))
+                batches = []
+        if batches:
+            self._feed(snapshot, pl.concat(batches))
+        self.version = snapshot.manifest.version
+
+    def lines(self, snapshot: Snapshot, extent: Extent) -> pl.DataFrame:
+        """A row for each selected call and kind that waited, or for the oldest, their sums."""
+        spans = extent.calls(pl.concat([self._spans, self._provisional]))
+        return pl.concat([*map(extent.calls, self._folded), self._settle(snapshot, spans)])
+
+    def unmatched(self, extent: Extent) -> tuple[str, ...]:
+        """Why operations whose records are all there could not be matched."""
+        doubtful = pl.concat([*self._doubtful, _brief(self._messages.unnumbered())])
+        gaps = []
+        if count := int(extent.overlapping(doubtful)["count"].sum()):
+            gaps.append(
+                f"{count_text(count, 'operation')} could not be matched with certainty: threads "
+                "raced, collectives were persistent or differed, or the traffic is older than the "
+                "recording."
+            )
+        if self._messages.shifted.height:
+            gaps.append("Channels that had traffic pending when watching began are left out.")
+        return tuple(gaps)
+
+    def _feed(self, snapshot: Snapshot, records: pl.DataFrame) -> None:
+        steps = [each.feed(snapshot, records) for each in (self._messages, self._collectives)]
+        self._spans = pl.concat([self._spans, *(self._keep(step.spans) for step in steps)])
+        self._provisional = pl.concat(step.provisional for step in steps)
+        self._doubtful += [_brief(step.doubtful) for step in steps if step.doubtful.height]
+        if self._spans.height > _MOST_SPANS:
+            self._fold(snapshot)
+
+    def _settle(self, snapshot: Snapshot, spans: pl.DataFrame) -> pl.DataFrame:
+        """Give each call its waits, leaving out matches that have since become doubtful."""
+        if (shifted := self._messages.shifted).height:
+            for ends in (["rank", "caused_by"], ["caused_by", "rank"]):
+                own = ["generation", "comm", *ends, "tag"]
+                spans = spans.join(shifted, left_on=own, right_on=matching.CHANNEL, how="anti")
+        verified = matching.communicators(snapshot).filter("verified")
+        shared = wait_states.share_out(spans.join(verified, on=["generation", "comm"], how="semi"))
+        return shared.select(*_LINE, "start_ns", "wait_ns", calls=pl.lit(1, pl.Int64))
+
+    def _fold(self, snapshot: Snapshot) -> None:
+        middle_ns = int(self._spans.select(pl.median("start_ns")).item())
+        self.folded_ns = max(self.folded_ns, middle_ns)
+        old = pl.col("start_ns") <= self.folded_ns
+        lines = pl.concat([*self._folded, self._settle(snapshot, self._spans.filter(old))])
+        self._folded = [lines.group_by(_LINE).agg(pl.min("start_ns"), pl.sum("wait_ns", "calls"))]
+        self._spans = self._spans.filter(~old)
+
+
+def _brief(operations: pl.DataFrame) -> pl.DataFrame:
+    """How many operations each rank has, and over what time."""
+    count = pl.len().cast(pl.Int64)
+    return operations.group_by(RANK).agg(pl.min("start_ns"), pl.max("end_ns"), count=count)
+
+
+def by_line(table: pl.DataFrame) -> pl.DataFrame:
+    """The rows of `waits` summed by line and kind, with the chief cause and its `share`."""
+    line = ["file", "line", "code", "function", "family", "kind"]
+    causes = table.group_by(*line, "caused_by").agg("rank", pl.sum("wait_ns")).sort("wait_ns")
+    return (
+        causes.group_by(line)
+        .agg(
+            pl.sum("wait_ns"),
+            pl.last("caused_by"),
+            share=pl.last("wait_ns") / pl.sum("wait_ns"),
+            ranks=pl.col("rank").explode(empty_as_null=False).unique().sort(),
+        )
+        .sort("wait_ns", descending=True)
+    )

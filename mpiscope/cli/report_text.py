@@ -1,0 +1,111 @@
+"""A run's summary as text for a terminal."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from mpiscope.analysis.wording import (
+    bytes_text,
+    count_text,
+    duration_text,
+    place_text,
+    printable,
+    ranks_text,
+)
+
+_PIPED_WIDTH = 120
+
+
+def print_summary(summary: dict[str, Any]) -> None:
+    # The recording's text is never taken for markup.
+    console = Console(markup=False, emoji=False, highlight=False)
+    if not console.is_terminal:
+        console.width = _PIPED_WIDTH
+
+    def say(text: str, style: str | None = None) -> None:
+        console.print(printable(text), style=style, soft_wrap=True)
+
+    def section(heading: str, columns: str, rows: Sequence[Iterable[str]], empty: str) -> None:
+        say(f"\n{heading}", "bold")
+        console.print(_table(columns, rows) if rows else empty)
+
+    mpi = " ".join(str(summary["info"].get("mpi") or "no MPI seen").splitlines()[0].split())
+    lasted = duration_text(summary["duration_ns"])
+    say(f"{summary['path']}: {count_text(summary['ranks'], 'rank')}, {lasted}, {mpi}")
+    for gap in summary["incomplete"]:
+        say(f"Incomplete: {gap}", "yellow")
+    say("\nFindings", "bold")
+    for finding in summary["findings"]:
+        say(f"{finding['title']}. {finding['message']}", "red" if finding["certain"] else None)
+    if not summary["findings"]:
+        say("None.")
+    sites = [_site(row) for row in summary["call_sites"]]
+    section("Top call sites, all ranks", "Line|Call|>Time|>Calls|>Bytes|Code", sites, "None.")
+    waits = [_wait(row) for row in summary["waits"]]
+    section("Waits, all ranks", "Line|Call|Kind|>Lost|Waiting|Chief cause", waits, "None.")
+    losses = [_loss(row) for row in summary["losses"]]
+    section("Losses", "Stage|What|>Count|Where", losses, "Nothing was dropped.")
+    if against := summary.get("against"):
+        columns = "Line|>Before|>After|>Compute|>Waiting|>Other MPI|Code"
+        lines = [_difference(row) for row in against["lines"]]
+        section(f"Against {against['path']}, the mean rank", columns, lines, "No calls.")
+        for change in against["changes"] or ["MPI, cvars, tools and placement are the same."]:
+            say(change)
+
+
+def _table(columns: str, rows: Iterable[Iterable[str]]) -> Table:
+    """`columns` are headings with | between them, and > before those of numbers."""
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    for name in columns.split("|"):
+        justify: Any = "right" if name.startswith(">") else "left"
+        table.add_column(name.removeprefix(">"), justify=justify, no_wrap=name != "Code")
+    for row in rows:
+        table.add_row(*(Text(printable(cell), no_wrap=True, overflow="ellipsis") for cell in row))
+    return table
+
+
+def _place(file: str | None, line: int | None) -> str:
+    return place_text(file, line) if file else "(no line)"
+
+
+def _site(row: dict[str, Any]) -> list[str]:
+    moved = bytes_text(row["sent_bytes"] + row["received_bytes"])
+    return [
+        _place(row["file"], row["line"]),
+        row["function"] or "",
+        duration_text(row["total_ns"]),
+        f"{row['calls']:,}",
+        moved,
+        row["code"] or "",
+    ]
+
+
+def _wait(row: dict[str, Any]) -> list[str]:
+    return [
+        _place(row["file"], row["line"]),
+        row["function"] or "",
+        row["kind"],
+        duration_text(row["wait_ns"]),
+        ranks_text(row["ranks"]),
+        f"rank {row['caused_by']} ({row['share']:.0%})",
+    ]
+
+
+def _loss(row: dict[str, Any]) -> list[str]:
+    where = ranks_text(row["ranks"]) if row["ranks"] else ""
+    return [row["stage"], row["name"], f"{row['count']:,}", where]
+
+
+def _difference(row: dict[str, Any]) -> list[str]:
+    if not row["after_calls"]:
+        place = f"{_place(row['before_file'], row['before_line'])} (gone)"
+    else:
+        place = _place(row["file"], row["line"]) + ("" if row["before_calls"] else " (new)")
+    parts = (row[name] for name in ("compute_ns", "wait_ns", "other_mpi_ns"))
+    signed = [("+" if ns > 0 else "") + duration_text(ns) for ns in parts]
+    before, after = duration_text(row["before_ns"]), duration_text(row["after_ns"])
+    return [place, before, after, *signed, row["code"] or ""]

@@ -1,0 +1,134 @@
+"""Why the run hangs, and advice."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import polars as pl
+from markupsafe import Markup
+
+from mpiscope.analysis import diagnosis
+from mpiscope.analysis.finding import Finding, title
+from mpiscope.analysis.hangs.causes import Hang, patience_ns
+from mpiscope.analysis.hangs.recent import last_calls
+from mpiscope.analysis.hangs.telling import current_samples
+from mpiscope.analysis.selection import Selection
+from mpiscope.dashboard import markup, units, wait_graph
+from mpiscope.dashboard.banner import tone
+from mpiscope.dashboard.markup import chip, join, muted, tag
+from mpiscope.dashboard.view import Card, Host, View
+from mpiscope.recording.reader import Snapshot
+
+_MOST_HANGS = 5
+_MOST_RANKS = 8
+_LAST_CALLS = 5
+_CALL_COLUMNS = {"Began": "number", "Call": "index", "With": "index", "Line": "rest"}
+
+
+@dataclass(frozen=True)
+class Report:
+    found: diagnosis.Diagnosis
+    # The ranks that are shown in detail, the causes first, each with its hang.
+    ranks: dict[int, Hang]
+    calls: pl.DataFrame
+    calm: str
+    gaps: tuple[str, ...]
+
+
+class Diagnosis(View[Report]):
+    name = "diagnosis"
+    title = "Diagnosis"
+    reading = (
+        "A certain finding cannot clear by itself. A suspicion says what would clear it, "
+        "and a straggler is only slow."
+    )
+    filtered = False
+
+    def __init__(self, host: Host) -> None:
+        super().__init__(host)
+        self._hangs = Card("Who waits for whom")
+        self._ranks = Card("Last calls and stacks")
+        self._advice = Card("Advice")
+        self.cards = [self._hangs, self._ranks, self._advice]
+
+    @staticmethod
+    def compute(snapshot: Snapshot, selection: Selection, settings: None) -> Report:
+        found = diagnosis.diagnose(snapshot)
+        every: dict[int, Hang] = {}
+        for hang in found.hangs:
+            for rank in (*hang.finding.culprits, *hang.finding.ranks):
+                every.setdefault(rank, hang)
+        ranks = dict(list(every.items())[:_MOST_RANKS])
+        generation = found.hangs[0].generation if found.hangs else 0
+        patience = units.duration(patience_ns(snapshot))
+        calm = (
+            f"No rank has been waiting for another for {patience} or more."
+            if snapshot.live
+            else f"When the run ended, no rank had been waiting for another for {patience} or more."
+        )
+        calls = last_calls(snapshot, generation, ranks, _LAST_CALLS)
+        return Report(found, ranks, calls, calm, found.gaps)
+
+    def draw(self, result: Report) -> None:
+        hangs = result.found.hangs
+        if hangs:
+            rest = markup.left_out(len(hangs), _MOST_HANGS, "findings; diagnose() has them all")
+            drawn = (
+                _told(each.finding, tone(each.finding), wait_graph.draw(each))
+                for each in hangs[:_MOST_HANGS]
+            )
+            self._hangs.show(join(drawn) + muted(rest))
+            involved = {
+                rank for each in hangs for rank in (*each.finding.ranks, *each.finding.culprits)
+            }
+            boxes = (_rank(hang, rank, result.calls) for rank, hang in result.ranks.items())
+            rest = markup.left_out(len(involved), len(result.ranks), "ranks")
+            self._ranks.show(tag("div", *boxes, cls="ranks") + muted(rest))
+        else:
+            self._hangs.say(result.calm)
+            self._ranks.say("They are shown for the ranks in a hang.")
+        if result.found.advice:
+            self._advice.show(join(_told(finding, "") for finding in result.found.advice))
+        else:
+            self._advice.say(
+                "There is no sign of pickled hot paths, leaked requests, truncated receives, "
+                "uneven work or shared cores."
+            )
+
+
+def _told(finding: Finding, kind: str, picture: Markup | None = None) -> Markup:
+    words = tag("p", chip(title(finding), kind), " ", finding.message.partition("\n")[0])
+    return tag("div", words, picture, cls="finding")
+
+
+def _rank(hang: Hang, number: int, calls: pl.DataFrame) -> Markup:
+    rank = hang.evidence.ranks[number]
+    what, where = wait_graph.doing(hang, number)
+    waited = f" for {units.duration(rank.waits[0].waited_ns)}" if rank.waits else ""
+    cause = chip("cause", "bad") if number in hang.finding.culprits else None
+    rows = [_call(call) for call in calls.filter(rank=number).iter_rows(named=True)]
+    stacks = (
+        [rank.row["traceback"]]
+        if rank.row["traceback"]
+        else [f"{row['name']}:\n{row['stack']}" for row in current_samples(rank)]
+    )
+    no_stack = "No stack: the rank has ended, holds the GIL or runs no Python."
+    return tag(
+        "section",
+        tag("h3", f"Rank {number}: {what}{waited} ", muted(where), " ", cause),
+        markup.table(_CALL_COLUMNS, rows)
+        if rows
+        else muted("None of its calls is on record.", "p"),
+        join(tag("pre", stack) for stack in stacks) or muted(no_stack, "p"),
+    )
+
+
+def _call(call: dict[str, Any]) -> list[markup.Content]:
+    facts = {"rank": call["peer"], "root": call["root"], "tag": call["tag"]}
+    partner = ", ".join(f"{name} {value}" for name, value in facts.items() if value is not None)
+    repeats = f" \u00d7{call['repeats']:,}" if call["repeats"] > 1 else ""
+    return [
+        units.instant(call["start_ns"]),
+        markup.function(call["function"], call["family"]) + repeats,
+        partner,
+        markup.site(call["file"], call["line"], call["code"]),
+    ]

@@ -1,0 +1,107 @@
+"""Lost time, by line and by the rank that caused it."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import polars as pl
+
+from mpiscope.analysis import advice, waits
+from mpiscope.analysis.selection import Selection
+from mpiscope.dashboard import markup, palette, units
+from mpiscope.dashboard.markup import tag
+from mpiscope.dashboard.view import Card, Host, View
+from mpiscope.recording.reader import Snapshot
+
+_MOST_LINES = 30
+_MOST_RANKS = 12
+_MEANINGS = {
+    "late_sender": "The receive began before its message was sent.",
+    "late_receiver": "The send was blocked until its receive was posted.",
+    "wait_at_collective": "The collective could not finish until its last rank came.",
+    "late_root": "The broadcast or scatter was entered before its root came.",
+    "early_root": "The root of a reduce or gather came before the others.",
+    "no_progress": "Both sides were posted, but the peer stayed outside MPI.",
+}
+_LINE_COLUMNS = {
+    "Line": "rest stacked",
+    "Call": "index",
+    "Kind": "index",
+    "Lost, all ranks": "meter",
+    "Waiting": "index",
+    "Chief cause": "index",
+}
+
+
+@dataclass(frozen=True)
+class Lost:
+    lines: pl.DataFrame
+    causes: pl.DataFrame
+    kinds: pl.DataFrame
+    caveats: tuple[str, ...]
+    gaps: tuple[str, ...]
+
+
+class Waits(View[Lost]):
+    name = "waits"
+    title = "Waits"
+    reading = "Time that ranks spent in MPI only because another was late: where, and for whom."
+
+    def __init__(self, host: Host) -> None:
+        super().__init__(host)
+        self._causes = Card("By the rank that caused it", width_px=340)
+        self._kinds = Card("By kind", width_px=440)
+        self._lines = Card("By line")
+        self.cards = [self._causes, self._kinds, self._lines]
+
+    @staticmethod
+    def compute(snapshot: Snapshot, selection: Selection, settings: None) -> Lost:
+        answer = waits.waits(snapshot, selection)
+
+        def by(column: str) -> pl.DataFrame:
+            sums = answer.table.group_by(column).agg(pl.sum("wait_ns"))
+            return sums.sort("wait_ns", column, descending=[True, False])
+
+        caveats = tuple(finding.message for finding in advice.oversubscription(snapshot))
+        return Lost(waits.by_line(answer.table), by("caused_by"), by("kind"), caveats, answer.gaps)
+
+    def draw(self, result: Lost) -> None:
+        if result.lines.is_empty():
+            for card in self.cards:
+                card.say("No call that has returned in this part of the run waited for a rank.")
+            return
+        total_ns = result.lines.select(pl.sum("wait_ns")).item()
+
+        def bar(wait_ns: int) -> markup.Content:
+            return markup.bar(wait_ns / total_ns, palette.MPI, units.duration(wait_ns))
+
+        causes = [[f"rank {rank}", bar(ns)] for rank, ns in result.causes.head(_MOST_RANKS).rows()]
+        rest = markup.left_out(result.causes.height, _MOST_RANKS, "ranks")
+        caveats = markup.join(map(markup.notice, result.caveats))
+        self._causes.show(markup.table({"Cause": "index", "Lost by others": ""}, causes, rest))
+        kinds = [
+            [_kind(kind), bar(ns), markup.muted(_MEANINGS[kind])]
+            for kind, ns in result.kinds.rows()
+        ]
+        self._kinds.show(
+            markup.table({"Kind": "index", "Lost": "meter", "Meaning": "prose"}, kinds)
+        )
+        lines = [
+            _cells(line, bar(line["wait_ns"])) for line in result.lines.head(_MOST_LINES).to_dicts()
+        ]
+        rest = markup.left_out(result.lines.height, _MOST_LINES, "lines; waits() has them all")
+        self._lines.show(caveats + markup.table(_LINE_COLUMNS, lines, rest))
+
+
+def _kind(kind: str) -> markup.Content:
+    return tag("span", kind.replace("_", " "), title=_MEANINGS[kind])
+
+
+def _cells(line: dict[str, Any], bar: markup.Content) -> list[markup.Content]:
+    return [
+        markup.site(line["file"], line["line"], line["code"]),
+        markup.function(line["function"], line["family"]),
+        _kind(line["kind"]),
+        bar,
+        units.rank_list(line["ranks"]),
+        f"rank {line['caused_by']} ({units.percent(line['share'])})",
+    ]

@@ -1,0 +1,142 @@
+"""A hang's wait-for graph, as SVG."""
+
+import math
+from collections import defaultdict
+from collections.abc import Hashable
+
+from markupsafe import Markup
+
+from mpiscope.analysis.hangs.causes import Hang
+from mpiscope.analysis.hangs.evidence import State
+from mpiscope.analysis.wording import place_text, ranks_text
+from mpiscope.dashboard import markup, palette
+from mpiscope.dashboard.markup import tag
+
+_MOST_NODES = 8
+_WIDTH, _RADIUS = 760, 24
+_Point = tuple[float, float]
+
+
+def draw(hang: Hang) -> Markup:
+    """An arrow leads to a rank that is waited for. Many ranks that are alike share a node."""
+    groups = _groups(hang)
+    shown = groups[:_MOST_NODES]
+    height = 90 if len(shown) <= 2 else 130 + 22 * len(shown)
+    places = [_place(index, len(shown), height) for index in range(len(shown))]
+    parts = []
+    for ranks, start in zip(shown, places, strict=True):
+        needs = hang.needs.get(ranks[0], [])
+        for others, end in zip(shown, places, strict=True):
+            on_them = [need for need in needs if not need.ranks.isdisjoint(others)]
+            if on_them and others is not ranks:
+                either = all(len(need.ranks) > 1 and not need.every for need in on_them)
+                parts.append(_arrow(start, end, either))
+    parts += [_node(hang, ranks, place) for ranks, place in zip(shown, places, strict=True)]
+    picture = tag(
+        "svg",
+        *parts,
+        viewBox=f"0 0 {_WIDTH} {height}",
+        cls="graph",
+        role="img",
+        aria_label="Who waits for whom",
+    )
+    key = "Arrows lead to the rank waited for, dashed if any one would do. Bold rings are causes."
+    rest = markup.left_out(len(groups), len(shown), "groups of ranks")
+    return picture + markup.muted(f"{key} {rest}", "p")
+
+
+def doing(hang: Hang, number: int) -> tuple[str, str]:
+    """What a rank is doing, and where."""
+    rank = hang.evidence.ranks[number]
+    row = rank.row
+    if rank.waits:
+        wait = rank.waits[0]
+        return wait.function.removeprefix("MPI_"), place_text(*(wait.site or (None, None)))
+    if row["error"]:
+        return f"raised {row['error'].partition(':')[0]}", place_text(
+            row["error_file"], row["error_line"]
+        )
+    if rank.state is State.ENDED:
+        return "died" if rank.died else "finished", ""
+    return "idle" if rank.state is State.IDLE else "computing", ""
+
+
+def _groups(hang: Hang) -> list[list[int]]:
+    culprits = set(hang.finding.culprits)
+    ranks = sorted(culprits | set(hang.finding.ranks))
+    if len(ranks) <= _MOST_NODES:
+        return [[rank] for rank in ranks]
+    alike: dict[Hashable, list[int]] = defaultdict(list)
+    for rank in sorted(ranks, key=lambda rank: rank not in culprits):
+        needed = frozenset(need.ranks for need in hang.needs.get(rank, ()))
+        alike[rank in culprits, doing(hang, rank), needed].append(rank)
+    return list(alike.values())
+
+
+def _place(index: int, count: int, height: int) -> _Point:
+    # Half a step round, so that no label sits at the top or the bottom of an even ring.
+    angle = math.pi + 2 * math.pi * (index + (0.5 if count % 4 == 0 else 0)) / count
+    return _WIDTH / 2 + 150 * math.cos(angle), height / 2 + (height / 2 - 28) * math.sin(angle)
+
+
+def _node(hang: Hang, ranks: list[int], place: _Point) -> Markup:
+    x, y = place
+    color = palette.LOSS if ranks[0] in hang.finding.culprits else palette.INK
+    what, where = doing(hang, ranks[0])
+    side = -1 if x < _WIDTH / 2 else 1
+    beside = {
+        "x": f"{x + side * (_RADIUS + 10):.0f}",
+        "text_anchor": "end" if side < 0 else "start",
+    }
+    return tag(
+        "g",
+        tag("title", ranks_text(ranks)),
+        tag(
+            "circle",
+            cx=f"{x:.0f}",
+            cy=f"{y:.0f}",
+            r=_RADIUS,
+            fill=color,
+            fill_opacity="0.15",
+            stroke=color,
+            stroke_width=4 if color == palette.LOSS else 1,
+        ),
+        tag(
+            "text",
+            ranks[0] if len(ranks) == 1 else f"{len(ranks)}\u00d7",
+            x=f"{x:.0f}",
+            y=f"{y + 5:.0f}",
+            text_anchor="middle",
+            font_weight="bold",
+        ),
+        tag("text", what, y=f"{y + (-3 if where else 5):.0f}", font_weight="bold", **beside),
+        tag("text", where, y=f"{y + 15:.0f}", opacity="0.75", **beside),
+    )
+
+
+def _arrow(start: _Point, end: _Point, dashed: bool) -> Markup:
+    length = math.dist(start, end)
+    along = ((end[0] - start[0]) / length, (end[1] - start[1]) / length)
+
+    def point(distance: float, aside: float = 0) -> str:
+        # Each arrow keeps to its right, so that two opposite ones stay apart.
+        aside += 7
+        x = start[0] + along[0] * distance - along[1] * aside
+        return f"{x:.1f},{start[1] + along[1] * distance + along[0] * aside:.1f}"
+
+    tip = length - _RADIUS - 3
+    return tag(
+        "g",
+        tag(
+            "polyline",
+            points=f"{point(_RADIUS + 2)} {point(tip - 8)}",
+            stroke=palette.INK,
+            stroke_width=2,
+            stroke_dasharray="5 4" if dashed else None,
+        ),
+        tag(
+            "polygon",
+            points=f"{point(tip)} {point(tip - 11, 5)} {point(tip - 11, -5)}",
+            fill=palette.INK,
+        ),
+    )
