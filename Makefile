@@ -7,7 +7,8 @@ MPICH := .venv/mpich
 INSTALL := -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
 REQUIREMENTS := pyproject.toml constraints.txt
-PROBE_SOURCES := $(shell find mpiscope/probe -name __pycache__ -prune -o -type f -print)
+PROBE_SOURCES := mpiscope/recording/codes.py \
+	$(shell find mpiscope/probe -name __pycache__ -prune -o -type f -print)
 
 .PHONY: help demo test test-openmpi test-mpich lint bench assets clean
 .NOTPARALLEL:
