@@ -9,6 +9,8 @@ if TYPE_CHECKING:
     from mpiscope._scope import Scope, attach, start
     from mpiscope.analysis.finding import Finding
     from mpiscope.engine.regions import region
+    from mpiscope.engine.tool import Tool
+    from mpiscope.probe.files import get_include
 
 __all__ = [
     "Error",
@@ -16,8 +18,10 @@ __all__ = [
     "IncompleteWarning",
     "Recording",
     "Scope",
+    "Tool",
     "attach",
     "compare",
+    "get_include",
     "open",
     "region",
     "start",
@@ -30,8 +34,10 @@ _HOMES = {
     "IncompleteWarning": "_errors",
     "Recording": "_recording",
     "Scope": "_scope",
+    "Tool": "engine.tool",
     "attach": "_scope",
     "compare": "_recording",
+    "get_include": "probe.files",
     "open": "_recording",
     "region": "engine.regions",
     "start": "_scope",

@@ -15,6 +15,7 @@ def spawn(
     settings: Mapping[str, Any],
     stdout: int | IO[bytes] = subprocess.DEVNULL,
     stderr: int | IO[bytes] | None = None,
+    pass_fds: tuple[int, ...] = (),
 ) -> subprocess.Popen[bytes]:
     """Run `module` as a script, which gets `settings` from `read_settings()`.
 
@@ -28,6 +29,7 @@ def spawn(
         stdin=subprocess.PIPE,
         stdout=stdout,
         stderr=stderr,
+        pass_fds=pass_fds,
         start_new_session=True,
     )
     assert process.stdin is not None

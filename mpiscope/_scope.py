@@ -35,6 +35,7 @@ class Scope(Recording):
     def __init__(
         self, output: Output, engines: Engines, cluster: Cluster | None, tools: Sequence[str] = ()
     ) -> None:
+        output.collector.wait_until_ready()
         super().__init__(output.path)
         self._collector = output.collector
         self._engines = engines
@@ -70,6 +71,7 @@ class Scope(Recording):
                     "These engines were attached, so mpiscope does not know how to start them. "
                     "Close this scope, restart their cluster, and attach again."
                 )
+            self._collector.expect_end()
             self._cluster.stop_engines()
             self._collector.next_generation()
             self._generation += 1
@@ -98,6 +100,7 @@ class Scope(Recording):
             steps.callback(self._engines.release if self._cluster is None else self._cluster.close)
             steps.callback(self._output.close)
             steps.callback(self._watcher.close)
+            steps.callback(self._collector.expect_end)
             self._requests.close()
 
     def __enter__(self) -> Self:

@@ -45,3 +45,7 @@ class Flag(IntFlag):
     POLL = 512
     # The operation came from a persistent request.
     PERSISTENT = 1024
+    # MPI_Cancel was called on the request; CANCELLED says that it worked.
+    CANCELLING = 2048
+    # MPI_Request_free ended an active request, so no row COMPLETES it.
+    FREED = 4096

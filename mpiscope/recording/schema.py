@@ -99,6 +99,8 @@ TABLES: dict[str, Table] = {
         name=pl.String,
         parent=pl.Int32,
         pset=pl.String,
+        # Where `pset` came from, on the first rank that reported the communicator.
+        session=pl.Int32,
         made_by=pl.String,
         # In the communicator's order. `remote` is an inter-communicator's other group.
         members=pl.List(pl.Int32),
@@ -248,6 +250,8 @@ TABLES: dict[str, Table] = {
         received=pl.Int64,
         function=pl.UInt16,
         site=pl.Int32,
+        # On the row of collectives: a receive on this communicator went untracked.
+        unverified=pl.Boolean,
     ),
     # Every thread of a rank's process, as its agent last saw them. `kind` is "python" or "native"
     # for the program's, "pool" for native workers older than MPI's initialization, such as those

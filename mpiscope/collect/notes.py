@@ -1,0 +1,175 @@
+"""Follows a rank's notes: its definitions, its regions, its state, its tools and its agent's rows."""
+
+import json
+from collections import defaultdict
+from typing import Any
+
+from mpiscope.collect import sources
+from mpiscope.collect.clock import Clock
+from mpiscope.collect.numbering import Numbering, Translation
+from mpiscope.collect.outbox import Outbox, Row
+from mpiscope.collect.wire import Reply, Site
+from mpiscope.probe import files
+
+_ERROR_COLUMNS = ("error", "error_file", "error_line", "traceback")
+# Each note of these tables replaces the rank's rows.
+_LATEST_TABLES = ("samples",)
+
+Note = dict[str, Any]
+
+
+class Notes:
+    """`identity` has the rank's generation and rank, which every row starts with."""
+
+    def __init__(self, identity: Row, clock: Clock, numbering: Numbering) -> None:
+        self._identity = identity
+        self._clock = clock
+        self._numbering = numbering
+        self.sites, self.comms, self.contexts = Translation(), Translation(), Translation(-1)
+        self._comm_keys: dict[int, int] = {}
+        self._addresses: dict[str, dict[int, int]] = defaultdict(dict)
+        self._texts: dict[str, str] = {}
+        self._labels: dict[str, str] = {}
+
+        self.has_agent = False
+        # What Python has said: "busy", "idle", "failed" or "exiting".
+        self.state: str | None = None
+        self.state_ns = 0
+        self.is_engine = False
+        self._idle_ns = 0
+        self.error: Row = {}
+        self.latest: dict[str, list[Row]] = {}
+        self.tools: dict[int, Row] = {}
+        self.layers: list[tuple[int, bool]] = []
+
+    def idle_ns(self, now_ns: int) -> int:
+        idle = self.is_engine and self.state != "busy"
+        return self._idle_ns + (max(now_ns - self.state_ns, 0) if idle else 0)
+
+    def read(self, lines: list[str], out: Outbox) -> None:
+        for line in lines:
+            note = json.loads(line)
+            getattr(self, f"_on_{note.pop('kind')}")(note, out)
+        while self._addresses:
+            library, offsets = self._addresses.popitem()
+            found = sources.native_sites(library, list(offsets.values()))
+            for number, site in zip(offsets, found, strict=True):
+                self.sites.define(number, self._numbering.site(out.batch, site))
+
+    def _row(self, fields: Note) -> Row:
+        row = dict(self._identity)
+        for name, value in fields.items():
+            if name.endswith("_ticks"):
+                name = name.removesuffix("ticks") + "ns"
+                value = None if value is None else self._clock.time_ns(value)
+            row[name] = value
+        return row
+
+    def _on_agent(self, note: Note, out: Outbox) -> None:
+        self.has_agent = True
+
+    def _on_library(self, note: Note, out: Outbox) -> None:
+        out.batch.info |= {"mpi": " ".join(note["version"].split()), "abi": note["abi"]}
+        out.batch.info["size"] = note["size"]
+
+    def _on_source(self, note: Note, out: Outbox) -> None:
+        self._texts[note["file"]] = note["text"]
+        self._labels[note["file"]] = note["label"]
+
+    def _on_site(self, note: Note, out: Outbox) -> None:
+        if "object" in note:
+            self._addresses[note["object"]][note["site"]] = note["offset"]
+            return
+        file, line = note["file"], note["line"] if note["line"] > 0 else None
+        text = self._texts.get(file)
+        code = sources.line_in_file(file, line) if text is None else sources.line_of(text, line)
+        site = Site(note.get("label", file), line, note["caller"], code)
+        self.sites.define(note["site"], self._numbering.site(out.batch, site))
+
+    def _on_context(self, note: Note, out: Outbox) -> None:
+        self.contexts.define(note["context"], self._numbering.context(out.batch, note["names"]))
+
+    def _on_comm(self, note: Note, out: Outbox) -> None:
+        number, key, rival = note.pop("comm"), note.pop("key"), note.pop("rival")
+        runs = note["members"] + note.get("remote", [])
+        all_known = all(min(first, first + (count - 1) * step) >= 0 for first, count, step in runs)
+        note |= {"parent": self.comms.one(note["parent"]), "verified": all_known and not rival}
+        generation = self._identity["generation"]
+        self._comm_keys[number] = key
+        self.comms.define(number, self._numbering.comm(out.batch, generation, key, **note).number)
+        if rival:
+            self._numbering.comm(out.batch, generation, rival, verified=False)
+
+    def _on_comm_name(self, note: Note, out: Outbox) -> None:
+        if (key := self._comm_keys.get(note["comm"])) is not None:
+            self._numbering.comm(out.batch, self._identity["generation"], key, name=note["name"])
+
+    def _on_session(self, note: Note, out: Outbox) -> None:
+        level = note["thread_level"].removeprefix("MPI_THREAD_").lower() or None
+        out.append("sessions", [self._row(note | {"thread_level": level})])
+
+    def _on_regions(self, note: Note, out: Outbox) -> None:
+        self.latest["open_regions"] = [
+            self._row({"name": name, "index": index, "start_ticks": start})
+            for name, index, start in note["open"]
+        ]
+        out.changed.add("open_regions")
+        if note["ended"] is not None:
+            name, index, start, end, calls, mpi_ticks = note["ended"]
+            row = self._row({"name": name, "index": index, "start_ticks": start, "end_ticks": end})
+            mpi_ns = self._clock.duration_ns(mpi_ticks)
+            out.append("regions", [row | {"calls": calls, "mpi_ns": mpi_ns}])
+
+    def _on_state(self, note: Note, out: Outbox) -> None:
+        time_ns = self._clock.time_ns(note["ticks"])
+        self._idle_ns = self.idle_ns(time_ns)
+        self.is_engine |= note["state"] == "idle"
+        self.state, self.state_ns = note["state"], time_ns
+        self.error = {name: note.get(name) for name in _ERROR_COLUMNS}
+        file = self.error["error_file"]
+        self.error["error_file"] = self._labels.get(file, file)
+        self.error["traceback"] = self._with_labels(self.error["traceback"])
+
+    def _with_labels(self, traceback: str | None) -> str | None:
+        for file, label in self._labels.items():
+            traceback = traceback and traceback.replace(f'File "{file}"', f'File "{label}"')
+        return traceback
+
+    def _on_rows(self, note: Note, out: Outbox) -> None:
+        table, rows = note["table"], [self._row(row) for row in note["rows"]]
+        if table in _LATEST_TABLES:
+            self.latest[table] = rows
+            out.changed.add(table)
+        else:
+            out.append(table, rows)
+
+    def _on_reply(self, note: Note, out: Outbox) -> None:
+        reply = Reply(note["value"], note["error"])
+        out.batch.replies.append((note["id"], self._identity["rank"], reply))
+
+    def _on_tool(self, note: Note, out: Outbox) -> None:
+        options = {each["name"]: each["value"] for each in note["options"]}
+        self.tools[note["tool"]] = {
+            "tool": note["name"],
+            "kind": note["tool_kind"],
+            "options": " ".join(f"{name}={options[name]}" for name in options if name != "name"),
+            "origin": note["origin"],
+            "added_ns": self._clock.time_ns(note["ticks"]),
+            "functions": sorted({files.functions()[each].name for each in note["functions"]}),
+            "errors": 0,
+        }
+
+    def _on_tool_error(self, note: Note, out: Outbox) -> None:
+        if (tool := self.tools.get(note["tool"])) is not None:
+            tool["errors"] += 1
+            tool["traceback"] = self._with_labels(note["traceback"])
+
+    def _on_stack(self, note: Note, out: Outbox) -> None:
+        self.layers = [(number, on) for number, on in note["layers"] if number in self.tools]
+        numbers = [number for number, _ in note["layers"]]
+        change = note["change"]
+        if change in ("added", "moved"):
+            change += f" {'at' if change == 'added' else 'to'} {numbers.index(note['tool']) + 1}"
+        tool = self.tools.get(note["tool"], {}).get("tool")
+        row = self._row({"time_ticks": note["ticks"], "tool": tool, "change": change})
+        out.append("stack_changes", [row])

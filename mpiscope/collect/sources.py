@@ -1,0 +1,55 @@
+"""The code at a call site, found on the rank's own node."""
+
+import linecache
+import os
+import re
+import shutil
+import subprocess
+
+from mpiscope.collect.wire import Site
+
+_LONGEST_LINE = 500
+
+
+def line_of(text: str, line: int | None) -> str | None:
+    # Not splitlines: Python counts no line at a form feed.
+    lines = re.split("\r\n|\r|\n", text)
+    if line is None or not 1 <= line <= len(lines):
+        return None
+    return lines[line - 1].strip()[:_LONGEST_LINE] or None
+
+
+def line_in_file(path: str, line: int | None) -> str | None:
+    if line is None or not os.path.isabs(path) or not os.path.isfile(path):
+        return None
+    linecache.checkcache(path)
+    return line_of(linecache.getline(path, line), 1)
+
+
+def native_sites(library: str, offsets: list[int]) -> list[Site]:
+    """The sites of return addresses. Without debug information, a site has no line."""
+    name = os.path.basename(library)
+    sites = [Site(name, None, f"{name}+{offset:#x}", None) for offset in offsets]
+    program = shutil.which("addr2line")
+    if program is None:
+        return sites
+    # A return address is the instruction after the call.
+    addresses = "".join(f"{offset - 1:#x}\n" for offset in offsets)
+    try:
+        output = subprocess.run(
+            [program, "--functions", "--demangle", f"--exe={library}"],
+            input=addresses,
+            capture_output=True,
+            errors="replace",
+            timeout=5,
+        ).stdout.splitlines()
+    except (OSError, subprocess.TimeoutExpired):
+        return sites
+    for index, caller, place in zip(range(len(sites)), output[::2], output[1::2], strict=False):
+        match = re.match(r"(?!\?\?)(.*):([1-9]\d*)", place)
+        if match is not None:
+            file, line = match[1], int(match[2])
+            sites[index] = Site(file, line, caller, line_in_file(file, line))
+        elif caller != "??":
+            sites[index] = Site(name, None, caller, None)
+    return sites

@@ -1,0 +1,53 @@
+cmake_minimum_required(VERSION 3.18)
+project(mpiscope LANGUAGES C)
+
+option(MPISCOPE_WERROR "Treat warnings as errors" OFF)
+
+if(NOT CMAKE_SYSTEM_NAME STREQUAL "Linux")
+  message(FATAL_ERROR "mpiscope runs on Linux. Use a Linux container or WSL2.")
+endif()
+
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(Threads REQUIRED)
+
+set(CMAKE_C_STANDARD 11)
+set(CMAKE_C_VISIBILITY_PRESET hidden)
+set(CMAKE_C_FLAGS_RELEASE "-O2 -DNDEBUG")
+add_compile_definitions(_GNU_SOURCE)
+add_compile_options(-Wall -Wextra -Wshadow -Wno-missing-field-initializers -fno-plt
+                    $<$<BOOL:${MPISCOPE_WERROR}>:-Werror>)
+
+set(generated ${CMAKE_CURRENT_BINARY_DIR}/generated)
+file(GLOB generator CONFIGURE_DEPENDS generator/*.py)
+add_custom_command(
+  OUTPUT ${generated}/wrappers.c
+  COMMAND ${Python_EXECUTABLE} -B -m mpiscope.probe.generator ${generated}
+  WORKING_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR}/../..
+  DEPENDS ${generator} layout.py ../recording/codes.py)
+add_custom_target(generate DEPENDS ${generated}/wrappers.c)
+include_directories(${CMAKE_CURRENT_SOURCE_DIR} ${generated})
+
+add_library(mpiscope_boot MODULE loader/boot.c loader/objects.c)
+target_link_libraries(mpiscope_boot PRIVATE ${CMAKE_DL_LIBS})
+
+Python_add_library(_hook MODULE WITH_SOABI python/call.c python/frames.c python/module.c)
+add_dependencies(_hook generate)
+
+file(GLOB core CONFIGURE_DEPENDS *.c mpit/*.c recorder/*.c stack/*.c)
+math(EXPR python_version "${Python_VERSION_MAJOR} * 256 + ${Python_VERSION_MINOR}")
+foreach(abi mpich openmpi)
+  string(TOUPPER ${abi} upper)
+  add_library(mpiscope_${abi} MODULE ${core} loader/files.c loader/objects.c loader/redirect.c
+                                     ${generated}/wrappers.c)
+  add_dependencies(mpiscope_${abi} generate)
+  target_compile_definitions(
+    mpiscope_${abi} PRIVATE ABI_${upper} PYTHON_HOOK_VERSION=${python_version}
+                            PYTHON_HOOK_FILE="$<TARGET_FILE_NAME:_hook>")
+  target_link_libraries(mpiscope_${abi} PRIVATE ${CMAKE_DL_LIBS} Threads::Threads)
+  target_link_options(mpiscope_${abi} PRIVATE -Wl,--no-undefined)
+endforeach()
+
+install(TARGETS mpiscope_boot mpiscope_mpich mpiscope_openmpi _hook DESTINATION mpiscope/probe)
+install(FILES ${generated}/functions.json DESTINATION mpiscope/probe)
+install(DIRECTORY include DESTINATION mpiscope/probe)
+install(FILES ${generated}/mpiscope_keys.h DESTINATION mpiscope/probe/include)

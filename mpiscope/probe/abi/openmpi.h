@@ -1,0 +1,86 @@
+/* The binary interface of Open MPI 4 and 5. */
+#pragma once
+
+#define ABI_NAME "openmpi"
+
+typedef struct abi_comm *MPI_Comm;
+typedef struct abi_datatype *MPI_Datatype;
+typedef struct abi_errhandler *MPI_Errhandler;
+typedef struct abi_file *MPI_File;
+typedef struct abi_group *MPI_Group;
+typedef struct abi_info *MPI_Info;
+typedef struct abi_message *MPI_Message;
+typedef struct abi_op *MPI_Op;
+typedef struct abi_request *MPI_Request;
+typedef struct abi_session *MPI_Session;
+typedef struct abi_window *MPI_Win;
+
+typedef struct {
+    int MPI_SOURCE;
+    int MPI_TAG;
+    int MPI_ERROR;
+    int cancelled;
+    size_t bytes;
+} MPI_Status;
+
+#define MPI_ANY_SOURCE (-1)
+#define MPI_PROC_NULL (-2)
+#define MPI_ROOT (-4)
+#define MPI_CART 1
+#define MPI_GRAPH 2
+#define MPI_ERR_TRUNCATE 15
+#define MPI_ERR_IN_STATUS 18
+#define MPI_ERR_PENDING 19
+#define MPI_IN_PLACE ((void *)1)
+#define MPI_STATUS_IGNORE ((MPI_Status *)0)
+
+/* Predefined handles are the addresses of the library's objects. */
+__attribute__((weak)) struct {
+    void *comm_null, *comm_world, *comm_self, *request_null, *no_op;
+    void *datatype_null, *window_null, *file_null;
+} abi_objects;
+
+#define MPI_COMM_NULL ((MPI_Comm)abi_objects.comm_null)
+#define MPI_COMM_WORLD ((MPI_Comm)abi_objects.comm_world)
+#define MPI_COMM_SELF ((MPI_Comm)abi_objects.comm_self)
+#define MPI_REQUEST_NULL ((MPI_Request)abi_objects.request_null)
+#define MPI_NO_OP ((MPI_Op)abi_objects.no_op)
+
+static inline void abi_bind(void *(*find)(const char *)) {
+    abi_objects.comm_null = find("ompi_mpi_comm_null");
+    abi_objects.comm_world = find("ompi_mpi_comm_world");
+    abi_objects.comm_self = find("ompi_mpi_comm_self");
+    abi_objects.request_null = find("ompi_request_null");
+    abi_objects.no_op = find("ompi_mpi_op_no_op");
+    abi_objects.datatype_null = find("ompi_mpi_datatype_null");
+    abi_objects.window_null = find("ompi_mpi_win_null");
+    abi_objects.file_null = find("ompi_mpi_file_null");
+}
+
+static inline bool abi_is_comm(MPI_Comm comm) {
+    return comm != NULL && comm != MPI_COMM_NULL;
+}
+
+static inline bool abi_is_datatype(MPI_Datatype type) {
+    return type != NULL && type != abi_objects.datatype_null;
+}
+
+static inline bool abi_is_window(MPI_Win window) {
+    return window != NULL && window != abi_objects.window_null;
+}
+
+static inline bool abi_is_file(MPI_File file) {
+    return file != NULL && file != abi_objects.file_null;
+}
+
+static inline uint64_t abi_status_bytes(const MPI_Status *status) {
+    return status->bytes;
+}
+
+static inline bool abi_status_cancelled(const MPI_Status *status) {
+    return status->cancelled;
+}
+
+static inline int abi_error_class(int code) {
+    return code;
+}

@@ -1,0 +1,1 @@
+"""Writes the wrappers and the shared layout as C, at build time."""

@@ -1,0 +1,337 @@
+"""What the recorder does around each function: its family, and a C statement before and after."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from mpiscope.probe.generator.standard import Function
+
+
+@dataclass(frozen=True)
+class Role:
+    family: str
+    before: str = ""
+    after: str = ""
+    timed: bool = True
+
+
+_QUERY = re.compile(
+    r"""Wtime | Wtick | Initialized | Finalized | Query_thread | Is_thread_main | Test_cancelled
+    | Get_(count|elements|elements_x|address|version|library_version|processor_name)
+    | (Comm|Group)_(rank|size|compare) | Comm_(remote_size|test_inter) | Group_translate_ranks
+    | (Comm|Win|Type)_get_(attr|name) | Attr_get | Info_get.* | Error_(class|string)
+    | Type_(size|size_x|match_size|get_.*) | Pack(_external)?_size | Op_commutative
+    | Status_.* | .*_(c2f|f2c|toint|fromint) | Aint_.* | Abi_get_.* | Dims_create | Topo_test
+    | Cart_(get|coords|rank|shift) | (Cartdim|Graphdims|Graph)_get | (Dist_g|G)raph_neighbors.*
+    | T_.*_(get_.*|read|copy|changed)""",
+    re.VERBOSE,
+)
+
+_SEND_MODES = {"": "0", "r": "0", "s": "FLAG_SYNCHRONOUS", "b": "FLAG_BUFFERED"}
+
+_SHAPES = {
+    "barrier": "BARRIER",
+    "bcast": "BCAST",
+    "gather": "GATHER",
+    "scatter": "SCATTER",
+    "allgather": "ALLGATHER",
+    "alltoall": "ALLTOALL",
+    "reduce": "REDUCE",
+    "allreduce": "ALLREDUCE",
+    "scan": "ALLREDUCE",
+    "exscan": "EXSCAN",
+    "reduce_scatter": "REDUCE_SCATTER",
+    "reduce_scatter_block": "REDUCE_SCATTER",
+    "neighbor_allgather": "NEIGHBOR_ALLGATHER",
+    "neighbor_alltoall": "NEIGHBOR_ALLTOALL",
+}
+
+# How a completion call is told its requests, and how it says which of them completed.
+_COMPLETIONS = {
+    "": ("1", "{request}", "&status", "1", "end_one(&call, {flag}, NULL, status)"),
+    "any": ("count", "array_of_requests", "&status", "1", "end_one(&call, {flag}, index, status)"),
+    "all": (
+        *("count", "array_of_requests", "&array_of_statuses", "count"),
+        "end_all(&call, {flag}, array_of_statuses)",
+    ),
+    "some": (
+        *("incount", "array_of_requests", "&array_of_statuses", "incount"),
+        "end_some(&call, outcount, array_of_indices, array_of_statuses)",
+    ),
+}
+
+_SPECIAL = {
+    "Init": Role("other", "begin_init()", "end_init(&call, NULL)"),
+    "Init_thread": Role("other", "begin_init()", "end_init(&call, NULL)"),
+    "Session_init": Role("other", "begin_init()", "end_init(&call, session)"),
+    "Finalize": Role("other", "begin_finalize(&call, NULL)", "end_finalize(&call)"),
+    "Session_finalize": Role("other", "begin_finalize(&call, session)", "end_finalize(&call)"),
+    "Probe": Role(
+        "receive",
+        "begin_probe(&call, source, tag, comm, &status)",
+        "end_probe(&call, NULL, status)",
+    ),
+    "Iprobe": Role(
+        "receive",
+        "begin_probe(&call, source, tag, comm, &status)",
+        "end_probe(&call, flag, status)",
+    ),
+    "Mprobe": Role(
+        "receive",
+        "begin_receive(&call, 0, source, tag, comm, &status)",
+        "end_matched_probe(&call, NULL, message, status)",
+    ),
+    "Improbe": Role(
+        "receive",
+        "begin_receive(&call, 0, source, tag, comm, &status)",
+        "end_matched_probe(&call, flag, message, status)",
+    ),
+    "Recv": Role(
+        "receive",
+        "begin_receive(&call, bytes_of(count, datatype), source, tag, comm, &status)",
+        "end_receive(&call, status)",
+    ),
+    "Irecv": Role(
+        "receive",
+        "begin_receive(&call, bytes_of(count, datatype), source, tag, comm, NULL)",
+        "post_receive(&call, request)",
+    ),
+    "Mrecv": Role(
+        "receive",
+        "begin_matched_receive(&call, bytes_of(count, datatype), message, &status)",
+        "end_receive(&call, status)",
+    ),
+    "Imrecv": Role(
+        "receive",
+        "begin_matched_receive(&call, bytes_of(count, datatype), message, NULL)",
+        "post_receive(&call, request)",
+    ),
+    "Recv_init": Role(
+        "receive",
+        "use_comm(&call, comm)",
+        "init_receive(&call, bytes_of(count, datatype), source, tag, request, OP_RECEIVE)",
+    ),
+    "Precv_init": Role(
+        "receive",
+        "use_comm(&call, comm)",
+        "init_receive(&call, bytes_of(count * partitions, datatype), source, tag, request, OP_OTHER)",
+    ),
+    "Psend_init": Role(
+        "send",
+        "use_comm(&call, comm)",
+        "init_send(&call, bytes_of(count * partitions, datatype), dest, tag, 0, request, OP_OTHER)",
+    ),
+    "Start": Role("completion", "begin_start(&call, 1, request)", "end_start(&call)"),
+    "Startall": Role(
+        "completion", "begin_start(&call, count, array_of_requests)", "end_start(&call)"
+    ),
+    "Cancel": Role("completion", "begin_cancel(&call, request)"),
+    "Request_free": Role(
+        "completion", "begin_completion(&call, 1, request, NULL, 0)", "end_request_free(&call)"
+    ),
+    "Parrived": Role("completion", after="end_poll(&call, flag)"),
+    "Win_test": Role("one_sided", "use_window(&call, win)", "end_poll(&call, flag)"),
+    "Win_free": Role("one_sided", "begin_free_window(&call, win)", "end_free_window(&call)"),
+    "File_close": Role("io", "begin_close_file(&call, fh)", "end_close_file(&call)"),
+    "File_open": Role("io", "begin_collective(&call, comm, NULL)", "end_open_file(&call, fh)"),
+    "Comm_free": Role("communicator", "begin_free_comm(&call, comm)", "end_free_comm(&call)"),
+    "Comm_disconnect": Role("communicator", "begin_free_comm(&call, comm)", "end_free_comm(&call)"),
+    "Comm_set_name": Role("communicator", "use_comm(&call, comm)", "end_rename(&call, comm_name)"),
+    "Comm_get_parent": Role("communicator"),
+    "Comm_join": Role("communicator"),
+    "Comm_create_group": Role(
+        "communicator", "use_comm(&call, comm)", "end_comm_of_group(&call, newcomm, &group, tag)"
+    ),
+    "Comm_create_from_group": Role(
+        "communicator", after="end_comm_of_group(&call, newcomm, &group, hash_text(stringtag))"
+    ),
+    "Intercomm_create": Role(
+        "communicator",
+        "begin_collective(&call, local_comm, NULL)",
+        "end_comm_of_group(&call, newintercomm, NULL, 0)",
+    ),
+    "Intercomm_create_from_groups": Role(
+        "communicator",
+        after="end_comm_of_group(&call, newintercomm, &local_group, hash_text(stringtag))",
+    ),
+    "Group_from_session_pset": Role(
+        "communicator", after="end_group_of_pset(&call, session, pset_name, newgroup)"
+    ),
+    "Group_free": Role("communicator", "forget_group(group)"),
+}
+
+
+def _query(function: Function) -> Role | None:
+    return Role("other", timed=False) if _QUERY.fullmatch(function.base) else None
+
+
+def _send(function: Function) -> Role | None:
+    match = re.fullmatch(r"(i?)([bsr]?)send(_init)?", function.base.lower())
+    if match is None:
+        return None
+    immediate, mode, persistent = match.groups()
+    message = f"&call, bytes_of(count, datatype), dest, tag, {_SEND_MODES[mode]}"
+    if persistent:
+        return Role("send", "use_comm(&call, comm)", f"init_send({message}, request, OP_SEND)")
+    after = "post_send(&call, request)" if immediate else "end_send(&call)"
+    return Role("send", f"begin_send({message}, comm)", after)
+
+
+def _exchange(function: Function) -> Role | None:
+    match = re.fullmatch(r"(i?)sendrecv(_replace)?", function.base.lower())
+    if match is None:
+        return None
+    immediate, replace = match.groups()
+    sent = "bytes_of(count, datatype)" if replace else "bytes_of(sendcount, sendtype)"
+    room = "bytes_of(count, datatype)" if replace else "bytes_of(recvcount, recvtype)"
+    status = "NULL" if immediate else "&status"
+    return Role(
+        "send",
+        f"begin_receive(&call, {room}, source, recvtag, comm, {status});\n"
+        f"    begin_send(&call, {sent}, dest, sendtag, 0, comm)",
+        "post_exchange(&call, request)" if immediate else "end_exchange(&call, status)",
+    )
+
+
+def _completion(function: Function) -> Role | None:
+    match = re.fullmatch(r"(Wait|Test|Request_get_status)_?(|any|all|some)", function.base)
+    if match is None:
+        return None
+    verb, variant = match.groups()
+    count, requests, statuses, status_count, after = _COMPLETIONS[variant]
+    looks = verb == "Request_get_status"
+    requests = requests.format(request="&request" if looks else "request")
+    flag = "flag" if "flag" in function.names else "NULL"
+    if looks:
+        done = "outcount" if variant == "some" else "flag"
+        return Role(
+            "completion",
+            f"begin_completion(&call, {count}, {requests}, NULL, 0)",
+            f"end_look(&call, {done})",
+        )
+    return Role(
+        "completion",
+        f"begin_completion(&call, {count}, {requests}, {statuses}, {status_count})",
+        after.format(flag=flag),
+    )
+
+
+def _side(function: Function, side: str) -> str:
+    """One of a collective's two buffers, as a `struct side`."""
+
+    def first(*names: str) -> str | None:
+        return next((name for name in names if name in function.names), None)
+
+    count = first(f"{side}counts", f"{side}count", "count", "recvcounts", "recvcount")
+    kind = first(f"{side}types", f"{side}type", "datatype")
+    if count is None or kind is None:
+        return "NULL"
+    macro = "EACH" if kind.endswith("s") else "MANY" if count.endswith("s") else "ONE"
+    return f"{macro}({first(f'{side}buf', 'buffer')}, {count}, {kind})"
+
+
+def _collective(function: Function) -> Role | None:
+    match = re.fullmatch(r"i?(.*?)[vw]?(_init)?", function.base.lower())
+    if match is None or match[1] not in _SHAPES:
+        return None
+    root = "&root" if "root" in function.names else "NULL"
+    request = "request" if "request" in function.names else "NULL"
+    sides = f"{_side(function, 'send')}, {_side(function, 'recv')}"
+    finish = "init_collective" if match[2] else "end_collective"
+    return Role(
+        "collective",
+        f"begin_collective(&call, comm, {root})",
+        f"{finish}(&call, SHAPE_{_SHAPES[match[1]]}, {sides}, {root}, {request})",
+    )
+
+
+def _one_sided(function: Function) -> Role | None:
+    names = function.names
+    if "target_rank" in names:
+        origin = "bytes_of(origin_count, origin_datatype)"
+        one = "bytes_of(1, datatype)"
+        sent, received = {
+            "put": (origin, "0"),
+            "accumulate": (origin, "0"),
+            "get": ("0", origin),
+            "get_accumulate": (
+                f"op == MPI_NO_OP ? 0 : {origin}",
+                "bytes_of(result_count, result_datatype)",
+            ),
+            "fetch_and_op": (f"op == MPI_NO_OP ? 0 : {one}", one),
+            "compare_and_swap": (f"2 * {one}", one),
+        }[function.base.lower().removeprefix("r")]
+        request = "request" if "request" in names else "NULL"
+        return Role(
+            "one_sided",
+            "use_target(&call, win, target_rank)",
+            f"end_one_sided(&call, {sent}, {received}, {request})",
+        )
+    if not function.base.startswith("Win_"):
+        return None
+    if "comm" in names:
+        return Role("one_sided", "begin_collective(&call, comm, NULL)", "end_window(&call, win)")
+    if "rank" in names:
+        return Role("one_sided", "use_target(&call, win, rank)")
+    return Role("one_sided", "use_window(&call, win)" if "win" in names else "")
+
+
+def _io(function: Function) -> Role | None:
+    if not function.base.startswith("File_"):
+        return None
+    match = re.fullmatch(r"File_(i?)(read|write).*?(_begin|_end)?", function.base)
+    if match is None:
+        return Role("io", "use_file(&call, fh, NULL)" if "fh" in function.names else "")
+    immediate, verb, split = match.groups()
+    writes = "true" if verb == "write" else "false"
+    if immediate:
+        after = f"post_file_access(&call, {writes}, bytes_of(count, datatype), request)"
+        return Role("io", "use_file(&call, fh, NULL)", after)
+    if split == "_begin":
+        return Role("io", "use_file(&call, fh, NULL)")
+    return Role("io", "use_file(&call, fh, &status)", f"end_file_access(&call, {writes}, status)")
+
+
+def _communicator(function: Function) -> Role | None:
+    if not re.match(r"Comm_|Intercomm_|Group_|Cart_|Graph_|Dist_graph_", function.base):
+        return None
+
+    def first(kind: str) -> str | None:
+        return next((each.name for each in function.parameters if each.type == kind), None)
+
+    old, new = first("MPI_Comm"), first("MPI_Comm*")
+    if old and new:
+        root = "&root" if "root" in function.names else "NULL"
+        request = "request" if "request" in function.names else "NULL"
+        return Role(
+            "communicator",
+            f"begin_collective(&call, {old}, {root})",
+            f"end_comm_of_parent(&call, {new}, {request})",
+        )
+    if "newgroup" in function.names:
+        return Role("communicator", after=f"end_subgroup(&call, {first('MPI_Group')}, newgroup)")
+    return Role("communicator", f"use_comm(&call, {old})" if old else "")
+
+
+def _other(function: Function) -> Role:
+    family = "send" if function.base.startswith("Pready") else "other"
+    # MPI_Abort may be given any communicator, or none that is valid.
+    has_comm = "comm" in function.names and function.base != "Abort"
+    return Role(family, "use_comm(&call, comm)" if has_comm else "")
+
+
+_FINDERS: list[Callable[[Function], Role | None]] = [
+    _query,
+    lambda function: _SPECIAL.get(function.base),
+    _send,
+    _exchange,
+    _completion,
+    _collective,
+    _one_sided,
+    _io,
+    _communicator,
+]
+
+
+def role_of(function: Function) -> Role:
+    return next(filter(None, (find(function) for find in _FINDERS)), None) or _other(function)

@@ -1,0 +1,146 @@
+/* The library that is preloaded into a job. It does nothing until an MPI is loaded, and then brings
+ * in the core that was built for that MPI's binary interface. */
+#include "loader/boot.h"
+
+#include <dlfcn.h>
+#include <errno.h>
+#include <limits.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "ticks.h"
+
+#define EXPORT __attribute__((visibility("default")))
+
+static struct boot boot;
+static char directory[PATH_MAX], core_path[PATH_MAX + 32];
+static bool found_mpi, running;
+
+static bool keep_if_mpi(const struct object *object, void *found) {
+    if (!object_symbol(object, "PMPI_Comm_split") || !object_symbol(object, "PMPI_Get_version"))
+        return false;
+    *(struct object *)found = *object;
+    return true;
+}
+
+static const char *abi_of(const struct object *libmpi) {
+    if (strstr(object_file_name(libmpi), "mpi_abi") != NULL)
+        return NULL;
+    if (object_symbol(libmpi, "ompi_mpi_comm_self"))
+        return "openmpi";
+    return object_symbol(libmpi, "MPIR_Dup_fn") ? "mpich" : NULL;
+}
+
+static const char *start_core(void) {
+    const char *abi = abi_of(&boot.libmpi);
+    if (abi == NULL)
+        return "its binary interface is neither Open MPI's nor MPICH's";
+    struct object self;
+    object_at(&boot, &self);
+    if (realpath(self.path, directory) == NULL)
+        return "the probe's own directory is gone";
+    *strrchr(directory, '/') = '\0';
+    boot.directory = directory;
+    snprintf(core_path, sizeof core_path, "%s/libmpiscope_%s.so", directory, abi);
+    void *core = dlopen(core_path, RTLD_NOW | RTLD_LOCAL | RTLD_NODELETE);
+    if (core == NULL)
+        return dlerror();
+    const char *problem = ((core_start *)dlsym(core, "mpiscope_start"))(&boot);
+    running = problem == NULL;
+    return problem;
+}
+
+static long number_from(const char *variable) {
+    const char *text = getenv(variable);
+    return text != NULL ? strtol(text, NULL, 10) : 0;
+}
+
+static void look_for_mpi(void) {
+    int saved_errno = errno;
+    const char *relay = getenv("MPISCOPE_RELAY");
+    if (found_mpi) {
+        if (running && boot.on_load != NULL)
+            boot.on_load();
+    } else if (relay != NULL && each_object(keep_if_mpi, &boot.libmpi)) {
+        found_mpi = true;
+        boot.relay = strdup(relay);
+        boot.generation = (int)number_from("MPISCOPE_GENERATION");
+        boot.ring_records = number_from("MPISCOPE_RING_RECORDS");
+        const char *problem = start_core();
+        if (problem != NULL)
+            fprintf(stderr, "mpiscope: %s runs unwatched: %s.\n", boot.libmpi.path, problem);
+    }
+    errno = saved_errno;
+}
+
+/* Every shared library calls this profiling hook, if the process has one, after it is relocated and
+ * before its constructors. That shows us each dlopen without standing in for dlopen, whose search
+ * path depends on its caller, and lets the program choose which MPI to load, and when. */
+EXPORT void __gmon_start__(void) {
+    look_for_mpi();
+}
+
+/* A program built with -pg has a hook of its own. */
+__attribute__((constructor)) static void on_preload(void) {
+    look_for_mpi();
+}
+
+/* Starts watching a process that is already running. Returns NULL, or why it cannot. */
+EXPORT const char *mpiscope_attach(const char *relay, int generation, long ring_records) {
+    if (!each_object(keep_if_mpi, &boot.libmpi))
+        return "no MPI library is loaded";
+    found_mpi = true;
+    boot.late = true;
+    boot.relay = strdup(relay);
+    boot.generation = generation;
+    boot.ring_records = ring_records;
+    return start_core();
+}
+
+EXPORT const char *mpiscope_core_path(void) {
+    return running ? core_path : NULL;
+}
+
+EXPORT int mpiscope_register_tool(int version, const char *abi, const char *name,
+                                  int (*init)(struct mpiscope_tool *)) {
+    struct registration *added = calloc(1, sizeof *added);
+    if (added == NULL || name == NULL || init == NULL) {
+        free(added);
+        return -1;
+    }
+    *added = (struct registration){
+        .version = version, .abi = strdup(abi), .name = strdup(name), .init = init};
+    struct registration **place = &boot.registrations, *seen = NULL;
+    while (!__atomic_compare_exchange_n(place, &seen, added, false, __ATOMIC_ACQ_REL,
+                                        __ATOMIC_ACQUIRE)) {
+        /* MPI_TOOL_INIT and a constructor may both register one tool. */
+        if (seen->init == init && strcmp(seen->name, name) == 0) {
+            free(added->abi);
+            free(added->name);
+            free(added);
+            return 0;
+        }
+        place = &seen->next;
+        seen = NULL;
+    }
+    if (boot.on_registration != NULL)
+        boot.on_registration();
+    return 0;
+}
+
+/* For the relay: the ranks' clock and CLOCK_MONOTONIC at one instant. */
+EXPORT uint64_t mpiscope_sample_clock(uint64_t *ns) {
+    static int steady = -1;
+    if (steady < 0)
+        steady = counter_is_steady();
+    uint64_t best = 0, tightest = UINT64_MAX;
+    for (int attempt = 0; attempt < 4; attempt++) {
+        uint64_t before = read_ticks(steady), now = monotonic_ns(), after = read_ticks(steady);
+        if (after - before < tightest) {
+            tightest = after - before;
+            best = before + tightest / 2;
+            *ns = now;
+        }
+    }
+    return best;
+}

@@ -1,0 +1,103 @@
+/* The hook's two entrances, for the core and for `import`, and the core's way into Python. */
+#include "python/hook.h"
+
+const struct core *core;
+
+bool begin_visit(struct visit *visit) {
+    if (!Py_IsInitialized() || Py_IsFinalizing())
+        return false;
+    visit->gil = PyGILState_Ensure();
+    PyErr_Fetch(&visit->type, &visit->value, &visit->traceback);
+    return true;
+}
+
+void end_visit(struct visit *visit) {
+    PyErr_Restore(visit->type, visit->value, visit->traceback);
+    PyGILState_Release(visit->gil);
+}
+
+PyObject *take_exception(void) {
+    PyObject *type, *value, *traceback;
+    PyErr_Fetch(&type, &value, &traceback);
+    PyErr_NormalizeException(&type, &value, &traceback);
+    if (traceback != NULL)
+        PyException_SetTraceback(value, traceback);
+    Py_XDECREF(type);
+    Py_XDECREF(traceback);
+    return value;
+}
+
+static int raise_now(void *exception) {
+    PyErr_SetObject((PyObject *)Py_TYPE(exception), exception);
+    Py_DECREF(exception);
+    return -1;
+}
+
+/* Signal handlers run on the main thread, so that is where such an exception came from. */
+void raise_in_program(PyObject *exception) {
+    PyException_SetTraceback(exception, Py_None);
+    if (Py_AddPendingCall(raise_now, exception) != 0)
+        Py_DECREF(exception);
+}
+
+/* The program may run in an environment where mpiscope is not installed. The rank's side of it
+ * needs no other package, so it is then loaded from where the launcher has it. */
+static const char find_agent[] =
+    "import importlib, importlib.util, os, sys\n"
+    "home = os.environ.get('MPISCOPE_PACKAGE')\n"
+    "if home and 'mpiscope' not in sys.modules:\n"
+    "    spec = importlib.util.spec_from_file_location('mpiscope', home + '/__init__.py')\n"
+    "    sys.modules['mpiscope'] = importlib.util.module_from_spec(spec)\n"
+    "    spec.loader.exec_module(sys.modules['mpiscope'])\n"
+    "receiver = importlib.import_module('mpiscope.engine.probe').on_event\n";
+
+static PyObject *agent_receiver(void) {
+    static PyObject *receiver;
+    if (receiver != NULL)
+        return receiver;
+    PyObject *names = Py_BuildValue("{sO}", "__builtins__", PyEval_GetBuiltins());
+    PyObject *result = names ? PyRun_String(find_agent, Py_file_input, names, names) : NULL;
+    if (result != NULL)
+        receiver = Py_XNewRef(PyDict_GetItemString(names, "receiver"));
+    Py_XDECREF(result);
+    Py_XDECREF(names);
+    return receiver;
+}
+
+static bool tell_agent(const char *event, int64_t number, const char *text) {
+    static bool unavailable;
+    struct visit visit;
+    if (unavailable || !begin_visit(&visit))
+        return false;
+    PyObject *receiver = agent_receiver();
+    PyObject *result = receiver != NULL
+                           ? PyObject_CallFunction(receiver, "sLz", event, (long long)number, text)
+                           : NULL;
+    if (result == NULL && PyErr_ExceptionMatches(PyExc_Exception)) {
+        unavailable = receiver == NULL;
+        PyObject *exception = take_exception();
+        PySys_FormatStderr("mpiscope: the agent failed: %R\n", exception);
+        Py_DECREF(exception);
+    } else if (result == NULL) {
+        raise_in_program(take_exception());
+    }
+    Py_XDECREF(result);
+    end_visit(&visit);
+    return result != NULL;
+}
+
+__attribute__((visibility("default"))) const struct python *
+mpiscope_python(const struct core *given) {
+    static const struct python python = {python_site, tell_agent, run_hook, stop_watching_code};
+    core = given;
+    start_watching_code();
+    return &python;
+}
+
+static struct PyModuleDef module = {PyModuleDef_HEAD_INIT, .m_name = "mpiscope.probe._hook",
+                                    .m_size = -1};
+
+/* Importing it is how Python finds the directory of the probe's libraries. */
+PyMODINIT_FUNC PyInit__hook(void) {
+    return PyModule_Create(&module);
+}

@@ -1,0 +1,30 @@
+/* What the core and its Python hook know of each other. The hook is an extension module of its own,
+ * so that the core also loads into programs without Python. */
+#pragma once
+
+#include <stdbool.h>
+#include <stddef.h>
+
+#include "functions.h"
+
+struct core {
+    const struct function *functions;
+    size_t handle_bytes;
+    const void *status_ignore;
+    uint32_t (*name_site)(const char *file, int line, const char *caller);
+    void (*describe_status)(const void *status, int64_t source_tag_and_bytes[3]);
+};
+
+struct python {
+    /* The calling thread's site, without the GIL. `cache` is the thread's own, and starts as NULL.
+     */
+    uint32_t (*site)(void **cache);
+    /* These two take the GIL. */
+    bool (*tell_agent)(const char *event, int64_t number, const char *text);
+    word (*run_hook)(void *hooks, unsigned function, word *arguments);
+    void (*stop)(void);
+};
+
+typedef const struct python *python_start(const struct core *core);
+
+extern const struct core core_for_python;

@@ -1,0 +1,221 @@
+#include "recorder/call.h"
+
+#include "attach.h"
+#include "map.h"
+#include "python/python.h"
+#include "recorder/sites.h"
+#include "segment.h"
+
+/* Kept free for the totals of calls whose own slot no longer fits: one for each function. */
+enum { RESERVED_SLOTS = 1024 };
+_Static_assert(FN_COUNT + 65 < RESERVED_SLOTS, "one slot for each function and size class");
+
+static inline uint64_t slot_key(unsigned function, uint32_t site) {
+    return function | (uint64_t)LOAD(probe.context) << 16 | (uint64_t)site << 32;
+}
+
+static struct slot *add_slot(struct thread *thread, uint64_t key, uint16_t *place);
+
+static inline struct slot *find_slot(struct thread *thread, uint64_t key) {
+    for (uint64_t i = spread(key);; i++) {
+        uint16_t *place = &thread->slot_index[i % (2 * SEGMENT_MAX_SLOTS)];
+        if (UNLIKELY(*place == 0))
+            return add_slot(thread, key, place);
+        if (LIKELY(thread->slots[*place - 1].key == key))
+            return &thread->slots[*place - 1];
+    }
+}
+
+static __attribute__((noinline)) struct slot *add_slot(struct thread *thread, uint64_t key,
+                                                       uint16_t *place) {
+    uint32_t used = thread->lane->slots_used;
+    uint64_t vague = (key & 0xffff) | SEGMENT_UNKNOWN_CONTEXT << 16;
+    if (used >= SEGMENT_MAX_SLOTS - RESERVED_SLOTS && key != vague) {
+        count_loss(LOST_TOTALS);
+        return find_slot(thread, vague);
+    }
+    thread->slots[used] = (struct slot){.key = key, .check = key};
+    STORE(thread->lane->slots_used, used + 1);
+    *place = (uint16_t)(used + 1);
+    return &thread->slots[used];
+}
+
+static inline void add_to_slot(struct slot *slot, uint64_t start, uint64_t duration, uint64_t sent,
+                               uint64_t received) {
+    struct slot sum = {.key = slot->key,
+                       .calls = slot->calls + 1,
+                       .ticks = slot->ticks + duration,
+                       .max_ticks = duration > slot->max_ticks ? duration : slot->max_ticks,
+                       .sent_bytes = slot->sent_bytes + sent,
+                       .received_bytes = slot->received_bytes + received,
+                       .last_start = start > slot->last_start ? start : slot->last_start};
+    sum.check = sum.key + sum.calls + sum.ticks + sum.max_ticks + sum.sent_bytes +
+                sum.received_bytes + sum.last_start;
+    *slot = sum;
+}
+
+static inline struct slot *slot_of(struct thread *thread, unsigned function, const void *caller) {
+    uint32_t site = LIKELY(probe.python != NULL) ? probe.python->site(&thread->site_cache)
+                                                 : native_site(thread, caller);
+    return find_slot(thread, slot_key(functions[function].plain, site));
+}
+
+struct thread *count_call(unsigned function, const void *caller) {
+    struct thread *thread = admit(false, caller);
+    if (thread == NULL)
+        return NULL;
+    struct slot *slot = slot_of(thread, function, caller);
+    slot->calls++;
+    slot->check++;
+    thread->lane->made++;
+    thread->lane->filtered++;
+    return thread;
+}
+
+struct thread *begin_call(struct call *call, unsigned function, const void *caller) {
+    struct thread *thread = admit(true, caller);
+    if (thread == NULL)
+        return NULL;
+    struct record *record = &thread->lane->current;
+    if (UNLIKELY(thread->depth > 0))
+        call->outer = *record;
+    call->thread = thread;
+    call->record = record;
+    call->slot = slot_of(thread, function, caller);
+    call->key = call->slot->key;
+    call->operations = 0;
+    call->comm = NULL;
+    /* The times stay those of the last call until this one starts. */
+    record->sent_bytes = record->received_bytes = record->detail = 0;
+    record->operation = (struct operation){.peer = NO_PEER, .tag = NO_TAG};
+    record->repeats = 1;
+    record->slot = (uint32_t)(call->slot - thread->slots);
+    record->error = MPI_SUCCESS;
+    return thread;
+}
+
+static inline void append(struct thread *thread, const struct record *record, uint32_t seq) {
+    uint64_t head = thread->lane->head;
+    struct record *place = &thread->ring[head & thread->ring_mask];
+    *place = *record;
+    place->seq = seq;
+    /* Publish head last, so that a reader never sees half a record, and before the next record is
+     * written, so that a reader can tell what was overwritten. */
+    STORE(thread->lane->head, head + 1);
+    __atomic_thread_fence(__ATOMIC_RELEASE);
+    /* Once a quarter of the ring is unread, and not again until the relay has read it. */
+    if (UNLIKELY(head - LOAD(thread->lane->tail) == thread->ring_mask / 4))
+        mpiscope_wake_relay();
+}
+
+static inline void push(struct thread *thread, const struct record *record) {
+    struct lane *lane = thread->lane;
+    if (UNLIKELY(lane->open_poll.repeats != 0)) {
+        append(thread, &lane->open_poll, lane->open_poll.seq);
+        STORE(lane->open_poll.repeats, 0);
+    }
+    append(thread, record, (uint32_t)lane->streamed);
+}
+
+static void push_poll(struct thread *thread, const struct record *poll) {
+    struct record *open = &thread->lane->open_poll;
+    if (open->repeats != 0 && open->repeats < INT32_MAX && open->slot == poll->slot &&
+        memcmp(&open->operation, &poll->operation, sizeof poll->operation) == 0) {
+        open->detail += poll->start > open->end ? poll->start - open->end : 0;
+        open->end = poll->end;
+        STORE(open->repeats, open->repeats + 1);
+        return;
+    }
+    if (open->repeats != 0)
+        append(thread, open, open->seq);
+    STORE(open->repeats, 0);
+    struct record first = *poll;
+    first.seq = (uint32_t)thread->lane->streamed;
+    first.repeats = 0;
+    *open = first;
+    STORE(open->repeats, 1);
+}
+
+static void push_operation(struct call *call, const struct outcome *outcome) {
+    if (!call->streamed)
+        return;
+    push(call->thread, &(struct record){.start = call->record->start,
+                                        .end = call->record->end,
+                                        .sent_bytes = outcome->sent_bytes,
+                                        .received_bytes = outcome->received_bytes,
+                                        .detail = outcome->capacity_bytes,
+                                        .operation = outcome->operation,
+                                        .slot = call->record->slot,
+                                        .error = outcome->error});
+}
+
+void add_operation_apart(struct call *call, const struct outcome *outcome) {
+    push_operation(call, outcome);
+    call->record->sent_bytes += outcome->sent_bytes;
+    call->record->received_bytes += outcome->received_bytes;
+}
+
+void add_operation(struct call *call, const struct outcome *outcome) {
+    struct record *record = call->record;
+    if (call->operations++ == 0) {
+        record->operation = outcome->operation;
+        record->sent_bytes += outcome->sent_bytes;
+        record->received_bytes += outcome->received_bytes;
+        record->detail = outcome->capacity_bytes;
+        call->first = *outcome;
+        return;
+    }
+    if (call->operations == 2) {
+        push_operation(call, &call->first);
+        record->operation =
+            (struct operation){.comm = record->operation.comm, .peer = NO_PEER, .tag = NO_TAG};
+        record->detail = 0;
+    }
+    if (record->operation.comm != outcome->operation.comm)
+        record->operation.comm = 0;
+    add_operation_apart(call, outcome);
+}
+
+void count_traffic(struct call *call, int peer, uint64_t bytes) {
+    uint64_t size_class = bytes != 0 ? 64 - (uint64_t)__builtin_clzll(bytes) : 0;
+    uint64_t key =
+        (SEGMENT_TRAFFIC + size_class) | (call->key & 0xffff0000) | (uint64_t)(peer + 1) << 32;
+    add_to_slot(find_slot(call->thread, key), call->record->start, 0, bytes, 0);
+}
+
+void end_call(struct call *call) {
+    struct thread *thread = call->thread;
+    struct lane *lane = thread->lane;
+    const struct record *record = call->record;
+    uint64_t duration = record->end - record->start;
+    add_to_slot(call->slot, record->start, duration, record->sent_bytes, record->received_bytes);
+
+    bool failed_poll = record->operation.flags & FLAG_POLL;
+    if (UNLIKELY(failed_poll)) {
+        if (lane->polls++ == 0) {
+            lane->polling_since = record->start;
+            lane->polled_ticks = 0;
+        }
+        lane->polled_ticks += duration;
+        lane->failed_polls++;
+    } else {
+        lane->polls = 0;
+        lane->progress++;
+    }
+
+    if (LIKELY(call->streamed)) {
+        if (UNLIKELY(failed_poll))
+            push_poll(thread, record);
+        else
+            push(thread, record);
+        lane->streamed++;
+    } else {
+        lane->filtered++;
+    }
+
+    if (UNLIKELY(--thread->depth > 0))
+        *call->record = call->outer;
+    else
+        STORE(lane->mpi_ticks, lane->mpi_ticks + duration);
+    STORE(lane->depth, thread->depth);
+}

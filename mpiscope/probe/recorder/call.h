@@ -1,0 +1,88 @@
+/* One call through the recorder: its totals, and its records in the ring. */
+#pragma once
+
+#include "probe.h"
+
+enum { NO_PEER = -1, NO_TAG = -1, CLAIMS_IN_FRAME = 16 };
+
+/* A request that a call waits for, tests or starts. */
+struct claim {
+    struct request *request;
+    /* Several requests share the handle, and the call may have meant another of them. */
+    bool guessed;
+};
+
+/* What happened to one operation. */
+struct outcome {
+    struct operation operation;
+    uint64_t sent_bytes, received_bytes, capacity_bytes;
+    int error;
+};
+
+/* begin_call sets the first group of fields. A family sets those of the rest that it uses. */
+struct call {
+    struct thread *thread;
+    struct record *record; /* in the segment, so that the call shows while it is in flight */
+    struct slot *slot;
+    uint64_t key;
+    unsigned operations; /* how many add_operation has had */
+    bool streamed;
+    struct comm *comm;
+
+    struct outcome first;
+    struct channel *channel;
+    uint32_t races;
+    uint64_t bytes;
+    struct request *request;
+    uint64_t handle;
+    bool has_target;
+
+    int claim_count;
+    struct claim *claims;
+    const MPI_Request *handles;
+    MPI_Status *statuses_on_heap;
+    struct claim claims_in_frame[CLAIMS_IN_FRAME];
+    MPI_Status statuses_in_frame[CLAIMS_IN_FRAME];
+
+    /* The record of the call that this one interrupts, from a callback. */
+    struct record outer;
+};
+
+/* Both return NULL if the call is not the program's own. count_call is for trivial queries. */
+struct thread *begin_call(struct call *call, unsigned function, const void *caller);
+struct thread *count_call(unsigned function, const void *caller);
+
+static inline void start_clock(struct call *call) {
+    struct lane *lane = call->thread->lane;
+    call->record->start = ticks();
+    STORE(lane->made, lane->made + 1);
+    STORE(lane->depth, ++call->thread->depth);
+}
+
+/* False if the probe was detached, or the process forked, during the call. */
+static inline bool stop_clock(struct call *call, int result) {
+    uint64_t end = ticks();
+    if (UNLIKELY(call->thread->attachment != LOAD(probe.attachment)))
+        return false;
+    struct record *record = call->record;
+    record->end = end > record->start ? end : record->start;
+    record->detail = 0;
+    if (UNLIKELY(result != MPI_SUCCESS))
+        record->error = abi_error_class(result);
+    call->streamed = record->end - record->start >= LOAD(probe.min_ticks);
+    return true;
+}
+
+void end_call(struct call *call);
+
+static inline bool succeeded(const struct call *call) {
+    return call->record->error == MPI_SUCCESS;
+}
+
+/* A call's only operation is part of its record. Several get a row each. */
+void add_operation(struct call *call, const struct outcome *outcome);
+/* Always in a row of its own. */
+void add_operation_apart(struct call *call, const struct outcome *outcome);
+
+/* Counts a point-to-point send in the exact totals. */
+void count_traffic(struct call *call, int peer, uint64_t bytes);

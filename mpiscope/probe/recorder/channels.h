@@ -1,0 +1,39 @@
+/* Numbers the messages of each channel (communicator, peer and tag), so that a send and its receive
+ * can be paired later although nothing travels with the message.
+ *
+ * MPI gives a channel's n-th message to the n-th receive, in the order of posting, that takes one
+ * of that channel. A wildcard's channel is known only once it completes, and a receive may be
+ * cancelled, so a receive is numbered when it has matched and no earlier one is still in doubt.
+ *
+ * The caller of each function here holds the lock. */
+#pragma once
+
+#include "recorder/comms.h"
+
+struct channel {
+    struct channel_counts *counts; /* in the segment */
+    struct queue receives;         /* not numbered yet, in the order of posting */
+    uint32_t numbered;
+    uint32_t matched; /* how many in the queue are known to have matched */
+    /* Threads that are inside a send on this channel, and how often two were at once. */
+    uint32_t senders, races;
+    bool is_held_up;
+    struct channel *next; /* held up, or free */
+};
+
+void reset_channels(void);
+struct channel *add_channel(struct comm *comm, int peer, int tag);
+/* NULL if the table is full or `rank` is none of the communicator's. */
+struct channel *find_channel(struct comm *comm, int rank, int tag);
+void free_channels(struct comm *comm);
+
+/* The receive is about to be handed to MPI, and then has been. */
+void queue_receive(struct request *receive);
+void finish_posting(struct request *receive);
+
+/* Either may number other receives too, in rows of `call`. */
+void match_receive(struct call *call, struct request *receive, int source, int tag);
+void withdraw_receive(struct call *call, struct request *receive);
+
+/* A receive went untracked, so later ordinals on this communicator cannot be trusted. */
+void doubt_receives(struct comm *comm);

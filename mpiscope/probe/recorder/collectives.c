@@ -1,0 +1,119 @@
+/* A collective's bytes are those of this rank's own buffers. With MPI_IN_PLACE they are what they
+ * would be with two buffers. Arguments are read only where the standard makes them significant. */
+#include "recorder/messages.h"
+
+void begin_collective(struct call *call, MPI_Comm handle, const int *root) {
+    use_comm(call, handle);
+    call->handle = (uint64_t)handle;
+    struct comm *comm = call->comm;
+    struct operation *operation = &call->record->operation;
+    operation->op = OP_COLLECTIVE;
+    if (comm == NULL)
+        return;
+    if (root != NULL)
+        operation->peer = comm->inter && *root == MPI_ROOT ? comm->members->ranks[comm->rank]
+                                                           : job_rank(comm, *root);
+    /* No lock: the standard forbids two threads to start collectives on one communicator at once.
+     */
+    if (comm->collectives != NULL) {
+        operation->ordinal = ++comm->collectives->counts->sent;
+        comm->collectives->counts->key = call->key;
+    }
+    RAISE(EVENT_COLLECTIVE_ENTERED, operation->ordinal, comm->size, operation->peer);
+}
+
+static MPI_Count count_at(const struct side *side, int index) {
+    return side->count_bytes == sizeof(int) ? ((const int *)side->counts)[index]
+                                            : ((const MPI_Count *)side->counts)[index];
+}
+
+static uint64_t block(const struct side *side, int index) {
+    return bytes_of(side->counts != NULL ? count_at(side, index) : side->count,
+                    side->types != NULL ? side->types[index] : side->type);
+}
+
+static uint64_t blocks(const struct side *side, int count) {
+    if (side->counts == NULL)
+        return bytes_of(side->count * count, side->type);
+    uint64_t sum = 0;
+    for (int i = 0; i < count; i++)
+        sum += side->types != NULL ? block(side, i) : (uint64_t)count_at(side, i);
+    return side->types != NULL ? sum : bytes_of((MPI_Count)sum, side->type);
+}
+
+static void measure(struct call *call, enum shape shape, const struct side *send,
+                    const struct side *receive, const int *root) {
+    struct comm *comm = call->comm;
+    uint64_t *sent = &call->record->sent_bytes, *received = &call->record->received_bytes;
+    int me = comm->rank, peers = comm->peer_count;
+    /* On an inter-communicator the root has no block of its own, and the rest of its group rest. */
+    bool is_root = root != NULL && *root == (comm->inter ? MPI_ROOT : me);
+    bool has_block = root != NULL && *root >= 0;
+    bool in_place = send->buffer == MPI_IN_PLACE;
+    if (shape >= SHAPE_NEIGHBOR_ALLGATHER && comm->indegree < 0)
+        count_neighbors((MPI_Comm)call->handle, &comm->indegree, &comm->outdegree);
+
+    switch (shape) {
+    case SHAPE_BARRIER:
+        break;
+    case SHAPE_BCAST:
+        *(is_root ? sent : received) = is_root || has_block ? block(send, 0) : 0;
+        break;
+    case SHAPE_GATHER:
+        *sent = !has_block ? 0 : is_root && in_place ? block(receive, me) : block(send, 0);
+        *received = is_root ? blocks(receive, peers) : 0;
+        break;
+    case SHAPE_SCATTER:
+        in_place = is_root && receive->buffer == MPI_IN_PLACE;
+        *sent = is_root ? blocks(send, peers) : 0;
+        *received = !has_block ? 0 : in_place ? block(send, me) : block(receive, 0);
+        break;
+    case SHAPE_ALLGATHER:
+        *sent = in_place ? block(receive, me) : block(send, 0);
+        *received = blocks(receive, peers);
+        break;
+    case SHAPE_ALLTOALL:
+        *received = blocks(receive, peers);
+        *sent = in_place ? *received : blocks(send, peers);
+        break;
+    case SHAPE_REDUCE:
+        *sent = has_block ? block(send, 0) : 0;
+        *received = is_root ? block(receive, 0) : 0;
+        break;
+    case SHAPE_ALLREDUCE:
+    case SHAPE_EXSCAN:
+        *sent = block(send, 0);
+        *received = shape == SHAPE_EXSCAN && me == 0 ? 0 : *sent;
+        break;
+    case SHAPE_REDUCE_SCATTER:
+        *sent = blocks(receive, comm->size);
+        *received = block(receive, me);
+        break;
+    case SHAPE_NEIGHBOR_ALLGATHER:
+        *sent = block(send, 0);
+        *received = blocks(receive, comm->indegree);
+        break;
+    case SHAPE_NEIGHBOR_ALLTOALL:
+        *sent = blocks(send, comm->outdegree);
+        *received = blocks(receive, comm->indegree);
+        break;
+    }
+}
+
+void end_collective(struct call *call, enum shape shape, const struct side *send,
+                    const struct side *receive, const int *root, const MPI_Request *request) {
+    struct operation *operation = &call->record->operation;
+    if (call->comm == NULL || (!succeeded(call) && call->record->error != MPI_ERR_TRUNCATE)) {
+        /* Refused for its arguments, so it never took part. */
+        if (operation->ordinal != 0)
+            unnumber(call->comm->collectives);
+        operation->op = OP_NONE;
+        operation->ordinal = 0;
+        return;
+    }
+    if (shape != SHAPE_BARRIER && succeeded(call))
+        measure(call, shape, send, receive, root);
+    operation->flags |= request != NULL ? FLAG_POSTS : FLAG_POSTS | FLAG_COMPLETES;
+    if (request != NULL && succeeded(call))
+        track_request(call, request, false);
+}

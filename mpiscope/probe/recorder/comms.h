@@ -1,0 +1,74 @@
+/* What this rank knows of each communicator. */
+#pragma once
+
+#include "map.h"
+#include "recorder/call.h"
+
+struct queue {
+    struct request *first, *last;
+};
+
+struct comm {
+    uint32_t number; /* local to this process; the hub unifies communicators by their key */
+    /* Equal on all members, and worked out without a message: see end_comm_of_parent. */
+    uint64_t key;
+    bool key_is_sure;
+    bool inter;
+    bool guarded; /* the agent holds handles that are bound to it */
+    int rank, size;
+    int peer_count; /* the size of the group that ranks in calls refer to */
+    const struct members *members, *remote, *peers;
+    int indegree, outdegree; /* -1 until a neighbourhood collective needs them */
+    int references;          /* the handle, and its requests, windows and files */
+
+    struct channel *collectives;
+    struct map channels;
+    struct queue wildcards;  /* receives whose channel is not known yet, in the order of posting */
+    struct request *posting; /* receives whose posting call has not returned */
+    struct channel *held_up; /* channels with a matched receive that cannot be numbered yet */
+    bool out_of_channels, receives_in_doubt;
+    struct comm *next_free;
+};
+
+/* A group as ranks in the job, NO_PEER for a process of another job. Equal groups share one. */
+struct members {
+    uint64_t hash;
+    int count;
+    int ranks[];
+};
+
+static inline int job_rank(const struct comm *comm, int rank) {
+    return comm != NULL && (unsigned)rank < (unsigned)comm->peer_count ? comm->peers->ranks[rank]
+                                                                       : NO_PEER;
+}
+
+void reset_comms(void);
+void add_world_comms(void);
+
+/* NULL for a handle that is no communicator. */
+struct comm *find_comm(MPI_Comm handle);
+/* Visits those that have a handle, with the lock held. */
+void each_comm(void (*visit)(uint64_t handle, const struct comm *, void *), void *context);
+/* A stand-in for the communicator of a window or file that was made before the probe came in. */
+struct comm *comm_of_group(MPI_Group group);
+/* The caller holds the lock. */
+void release_comm(struct comm *comm);
+
+/* How many neighbours a communicator with a topology has. */
+void count_neighbors(MPI_Comm handle, int *indegree, int *outdegree);
+
+static inline void set_comm(struct call *call, struct comm *comm) {
+    call->comm = comm;
+    call->record->operation.comm = comm != NULL ? comm->number : 0;
+}
+
+static inline void use_comm(struct call *call, MPI_Comm handle) {
+    set_comm(call, find_comm(handle));
+}
+
+void end_comm_of_parent(struct call *call, const MPI_Comm *made, const MPI_Request *request);
+void end_comm_of_group(struct call *call, const MPI_Comm *made, const MPI_Group *group,
+                       uint64_t tag);
+void end_rename(struct call *call, const char *name);
+void begin_free_comm(struct call *call, const MPI_Comm *handle);
+void end_free_comm(struct call *call);

@@ -1,0 +1,114 @@
+/* What the generated wrappers call before and after they forward, family by family. */
+#pragma once
+
+#include "recorder/call.h"
+#include "recorder/comms.h"
+#include "recorder/groups.h"
+#include "recorder/lifecycle.h"
+
+/* 0 for what is no datatype: the program's own call is the one to raise that error. */
+static inline uint64_t bytes_of(MPI_Count count, MPI_Datatype type) {
+    MPI_Count size = 0;
+    if (count > 0 && probe.may_query && abi_is_datatype(type))
+        REAL(Type_size_x)(type, &size);
+    return size > 0 ? (uint64_t)size * (uint64_t)count : 0;
+}
+
+/* The recorder needs the status even if the program does not. */
+static inline void keep_status(struct call *call, MPI_Status **status) {
+    if (status != NULL && *status == MPI_STATUS_IGNORE) {
+        *status = call->statuses_in_frame;
+        **status = (MPI_Status){.MPI_SOURCE = MPI_PROC_NULL};
+    }
+}
+
+/* sends.c */
+void begin_send(struct call *call, uint64_t bytes, int dest, int tag, int flags, MPI_Comm comm);
+void end_send(struct call *call);
+void post_send(struct call *call, const MPI_Request *request);
+void end_exchange(struct call *call, const MPI_Status *status);
+void post_exchange(struct call *call, const MPI_Request *request);
+
+/* receives.c. `status` is NULL in a call that does not wait. */
+void begin_receive(struct call *call, uint64_t capacity, int source, int tag, MPI_Comm comm,
+                   MPI_Status **status);
+void begin_matched_receive(struct call *call, uint64_t capacity, const MPI_Message *message,
+                           MPI_Status **status);
+void end_receive(struct call *call, const MPI_Status *status);
+void post_receive(struct call *call, const MPI_Request *request);
+void begin_probe(struct call *call, int source, int tag, MPI_Comm comm, MPI_Status **status);
+void end_probe(struct call *call, const int *flag, const MPI_Status *status);
+void end_matched_probe(struct call *call, const int *flag, const MPI_Message *message,
+                       const MPI_Status *status);
+
+/* persistent.c */
+void init_send(struct call *call, uint64_t bytes, int dest, int tag, int flags,
+               const MPI_Request *request, int op);
+void init_receive(struct call *call, uint64_t capacity, int source, int tag,
+                  const MPI_Request *request, int op);
+void begin_start(struct call *call, int count, const MPI_Request *requests);
+void end_start(struct call *call);
+
+/* completions.c */
+void begin_completion(struct call *call, int count, const MPI_Request *requests,
+                      MPI_Status **statuses, int status_count);
+void end_one(struct call *call, const int *flag, const int *index, const MPI_Status *status);
+void end_all(struct call *call, const int *flag, const MPI_Status *statuses);
+void end_some(struct call *call, const int *count, const int *indices, const MPI_Status *statuses);
+void end_look(struct call *call, const int *found);
+void end_poll(struct call *call, const int *flag);
+void begin_cancel(struct call *call, const MPI_Request *request);
+void end_request_free(struct call *call);
+
+/* collectives.c */
+enum shape {
+    SHAPE_BARRIER,
+    SHAPE_BCAST,
+    SHAPE_GATHER,
+    SHAPE_SCATTER,
+    SHAPE_ALLGATHER,
+    SHAPE_ALLTOALL,
+    SHAPE_REDUCE,
+    SHAPE_ALLREDUCE,
+    SHAPE_EXSCAN,
+    SHAPE_REDUCE_SCATTER,
+    SHAPE_NEIGHBOR_ALLGATHER,
+    SHAPE_NEIGHBOR_ALLTOALL,
+};
+
+/* A collective's buffer, as blocks: all alike, with a count each, or with a count and type each. */
+struct side {
+    const void *buffer;
+    MPI_Count count;
+    MPI_Datatype type;
+    const void *counts;
+    size_t count_bytes;
+    const MPI_Datatype *types;
+};
+
+#define ONE(at, how_many, of) &(struct side){.buffer = at, .count = how_many, .type = of}
+#define MANY(at, how_many, of)                                                                     \
+    &(struct side){.buffer = at, .counts = how_many, .count_bytes = sizeof *how_many, .type = of}
+#define EACH(at, how_many, of)                                                                     \
+    &(struct side){.buffer = at, .counts = how_many, .count_bytes = sizeof *how_many, .types = of}
+
+void begin_collective(struct call *call, MPI_Comm comm, const int *root);
+void end_collective(struct call *call, enum shape shape, const struct side *send,
+                    const struct side *receive, const int *root, const MPI_Request *request);
+void init_collective(struct call *call, enum shape shape, const struct side *send,
+                     const struct side *receive, const int *root, const MPI_Request *request);
+
+/* windows_and_files.c */
+void reset_windows_and_files(void);
+void use_window(struct call *call, MPI_Win window);
+void use_target(struct call *call, MPI_Win window, int rank);
+void end_window(struct call *call, const MPI_Win *made);
+void begin_free_window(struct call *call, const MPI_Win *window);
+void end_free_window(struct call *call);
+void end_one_sided(struct call *call, uint64_t sent, uint64_t received, const MPI_Request *request);
+void use_file(struct call *call, MPI_File file, MPI_Status **status);
+void end_open_file(struct call *call, const MPI_File *made);
+void begin_close_file(struct call *call, const MPI_File *file);
+void end_close_file(struct call *call);
+void end_file_access(struct call *call, bool writes, const MPI_Status *status);
+void post_file_access(struct call *call, bool writes, uint64_t bytes, const MPI_Request *request);

@@ -1,0 +1,108 @@
+#include "recorder/groups.h"
+
+#include <stdlib.h>
+
+#include "recorder/lifecycle.h"
+#include "recorder/lock.h"
+
+/* Members and origins are few and are shared, so they are kept for good. */
+static struct map all_members, all_origins, origin_by_group;
+
+void reset_groups(void) {
+    map_clear(&origin_by_group);
+}
+
+static void *share(struct map *all, uint64_t hash, void *made) {
+    lock_tables();
+    void *known = map_get(all, hash);
+    if (known == NULL)
+        map_put(all, hash, made);
+    unlock_tables();
+    if (known == NULL)
+        return made;
+    free(made);
+    return known;
+}
+
+const struct members *members_of(MPI_Group group) {
+    int count = 0;
+    if (REAL(Group_size)(group, &count) != MPI_SUCCESS)
+        return NULL;
+    struct members *members = malloc(sizeof *members + (size_t)count * sizeof(int));
+    int *ranks = malloc(((size_t)count + 1) * sizeof *ranks);
+    if (members == NULL || ranks == NULL) {
+        free(members);
+        free(ranks);
+        return NULL;
+    }
+    for (int i = 0; i < count; i++) {
+        ranks[i] = i;
+        members->ranks[i] = NO_PEER;
+    }
+    MPI_Group job;
+    if (open_job_group(&job)) {
+        REAL(Group_translate_ranks)(group, count, ranks, job, members->ranks);
+        REAL(Group_free)(&job);
+    }
+    free(ranks);
+    members->count = count;
+    members->hash = 0;
+    for (int i = 0; i < count; i++) {
+        if (members->ranks[i] < 0)
+            members->ranks[i] = NO_PEER;
+        members->hash = hash_with(members->hash, (uint64_t)members->ranks[i]);
+    }
+    return share(&all_members, members->hash, members);
+}
+
+/* As runs of [first, count, step], since most groups of a large job are regular. */
+void note_members(struct note *note, const char *name, const struct members *members) {
+    if (members == NULL)
+        return;
+    note_raw(note, ",\"%s\":[", name);
+    const int *ranks = members->ranks;
+    for (int first = 0, end; first < members->count; first = end) {
+        int step = first + 1 < members->count ? ranks[first + 1] - ranks[first] : 0;
+        for (end = first + 1; end < members->count && ranks[end] - ranks[end - 1] == step;)
+            end++;
+        note_raw(note, "%s[%d,%d,%d]", first > 0 ? "," : "", ranks[first], end - first, step);
+    }
+    note_raw(note, "]");
+}
+
+const struct origin *origin_of(MPI_Group group) {
+    lock_tables();
+    const struct origin *origin = map_get(&origin_by_group, (uint64_t)group);
+    unlock_tables();
+    return origin;
+}
+
+static void set_origin(MPI_Group group, const struct origin *origin) {
+    lock_tables();
+    if (origin != NULL)
+        map_put(&origin_by_group, (uint64_t)group, (void *)origin);
+    else
+        map_take(&origin_by_group, (uint64_t)group);
+    unlock_tables();
+}
+
+void end_group_of_pset(struct call *call, MPI_Session session, const char *pset,
+                       const MPI_Group *made) {
+    struct origin *origin = succeeded(call) ? malloc(sizeof *origin + strlen(pset) + 1) : NULL;
+    if (origin == NULL)
+        return;
+    origin->session = session_number(session);
+    strcpy(origin->pset, pset);
+    uint64_t hash = hash_with(hash_text(pset), (uint64_t)origin->session);
+    set_origin(*made, share(&all_origins, hash, origin));
+}
+
+void end_subgroup(struct call *call, MPI_Group parent, const MPI_Group *made) {
+    if (succeeded(call))
+        set_origin(*made, origin_of(parent));
+}
+
+void forget_group(const MPI_Group *group) {
+    if (group != NULL)
+        set_origin(*group, NULL);
+}

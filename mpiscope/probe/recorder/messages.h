@@ -1,0 +1,45 @@
+/* The steps that sends, receives, persistent requests and completions share. Unless it says
+ * otherwise, the caller of each holds the lock. */
+#pragma once
+
+#include "mpit/own.h"
+#include "recorder/channels.h"
+#include "recorder/families.h"
+#include "recorder/lock.h"
+#include "recorder/requests.h"
+
+/* A send, receive or probe as the program gave it. MPI_PROC_NULL makes it OP_NONE. */
+static inline struct operation describe(const struct comm *comm, int op, int rank, int tag,
+                                        int flags) {
+    if (op != OP_SEND) {
+        flags |= rank == MPI_ANY_SOURCE ? FLAG_ANY_SOURCE : 0;
+        flags |= tag == MPI_ANY_TAG ? FLAG_ANY_TAG : 0;
+    }
+    return (struct operation){.comm = comm != NULL ? comm->number : 0,
+                              .peer = job_rank(comm, rank),
+                              .tag = tag >= 0 ? tag : NO_TAG,
+                              .flags = (uint16_t)flags,
+                              .op = (uint16_t)(rank == MPI_PROC_NULL ? OP_NONE : op)};
+}
+
+/* Takes the channel's next ordinal. The channel is NULL if there is none. */
+struct channel *number_send(struct call *call, struct comm *comm, int rank,
+                            struct operation *operation, uint32_t *races);
+/* Needs no lock. Returns FLAG_UNCERTAIN if another thread sent on the channel meanwhile, else 0. */
+int leave_channel(struct channel *channel, uint32_t races);
+void unnumber(struct channel *channel);
+
+/* NULL if the table is full. */
+struct request *start_receive(struct call *call, struct comm *comm, uint64_t capacity, int source,
+                              int tag, int flags);
+
+/* Ends a request that MPI has completed, with `error` as its class, and says what happened. */
+struct outcome complete_request(struct call *call, struct request *request,
+                                const MPI_Status *status, int error);
+
+/* Takes the lock itself. Tracks the request of a call whose record describes the operation. */
+struct request *track_request(struct call *call, const MPI_Request *variable, bool reads_status);
+
+/* Neither needs the lock. Without memory there are no claims, which is counted. */
+void allocate_claims(struct call *call, int count);
+void free_claims(struct call *call);

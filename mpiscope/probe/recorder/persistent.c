@@ -1,0 +1,157 @@
+/* A persistent request is a pattern, and each start makes a request of its own from it. */
+#include "recorder/messages.h"
+
+static struct request *new_pattern(struct call *call, const MPI_Request *variable, int op) {
+    struct request *pattern = new_request(call->comm, op);
+    if (pattern != NULL) {
+        pattern->persistent = true;
+        pattern->order = 0;
+        pattern->rank = pattern->tag = -1;
+        file_request(pattern, variable);
+    }
+    return pattern;
+}
+
+static void init_message(struct call *call, bool sends, uint64_t bytes, int rank, int tag,
+                         int flags, const MPI_Request *request, int op) {
+    struct operation *operation = &call->record->operation;
+    *operation = describe(call->comm, sends ? OP_SEND : OP_RECEIVE, rank, tag, 0);
+    operation->op = OP_NONE;
+    if (!succeeded(call) || call->comm == NULL)
+        return;
+    lock_tables();
+    struct request *pattern = new_pattern(call, request, op);
+    if (pattern != NULL) {
+        pattern->rank = rank;
+        pattern->tag = tag;
+        pattern->flags = (uint16_t)flags;
+        pattern->is_traffic = sends && rank != MPI_PROC_NULL;
+        pattern->sent_bytes = pattern->is_traffic ? bytes : 0;
+        pattern->capacity_bytes = sends ? 0 : bytes;
+        /* A partitioned receive gets exactly its size, and its status need not say so. */
+        pattern->reads_status = op == OP_RECEIVE;
+        pattern->received_bytes = !sends && op == OP_OTHER && rank != MPI_PROC_NULL ? bytes : 0;
+    } else if (!sends) {
+        doubt_receives(call->comm);
+    }
+    unlock_tables();
+}
+
+void init_send(struct call *call, uint64_t bytes, int dest, int tag, int flags,
+               const MPI_Request *request, int op) {
+    init_message(call, true, bytes, dest, tag, flags, request, op);
+}
+
+void init_receive(struct call *call, uint64_t capacity, int source, int tag,
+                  const MPI_Request *request, int op) {
+    init_message(call, false, capacity, source, tag, 0, request, op);
+}
+
+/* The initialization is the collective that takes an ordinal: starts may come in any order. */
+void init_collective(struct call *call, enum shape shape, const struct side *send,
+                     const struct side *receive, const int *root, const MPI_Request *request) {
+    struct record *record = call->record;
+    end_collective(call, shape, send, receive, root, NULL);
+    if (!succeeded(call) || call->comm == NULL)
+        return;
+    lock_tables();
+    struct request *pattern = new_pattern(call, request, OP_COLLECTIVE);
+    if (pattern != NULL) {
+        pattern->rank = record->operation.peer;
+        pattern->sent_bytes = record->sent_bytes;
+        pattern->received_bytes = record->received_bytes;
+    }
+    unlock_tables();
+    record->sent_bytes = record->received_bytes = 0;
+}
+
+static struct request *start(struct call *call, const struct request *pattern) {
+    struct comm *comm = pattern->comm;
+    int flags = pattern->flags | FLAG_PERSISTENT;
+    if (pattern->op == OP_RECEIVE)
+        return start_receive(call, comm, pattern->capacity_bytes, pattern->rank, pattern->tag,
+                             flags);
+
+    struct operation operation = {comm->number, pattern->rank, NO_TAG, .flags = (uint16_t)flags,
+                                  .op = OP_COLLECTIVE};
+    if (pattern->op != OP_COLLECTIVE)
+        operation = describe(comm, pattern->op, pattern->rank, pattern->tag, flags);
+    struct request *posting = new_request(comm, operation.op);
+    struct channel *channel = NULL;
+    uint32_t races = 0;
+    if (operation.op == OP_SEND)
+        channel = number_send(call, comm, pattern->rank, &operation, &races);
+    if (posting == NULL) {
+        if (channel != NULL)
+            leave_channel(channel, races);
+        return NULL;
+    }
+    posting->channel = channel;
+    posting->races = races;
+    posting->sent_bytes = pattern->sent_bytes;
+    activate_request(call, posting, operation);
+    return posting;
+}
+
+void begin_start(struct call *call, int count, const MPI_Request *requests) {
+    allocate_claims(call, requests != NULL ? count : 0);
+    lock_tables();
+    for (int i = 0; i < call->claim_count; i++) {
+        struct request *pattern = peek_request(requests[i]);
+        bool startable = pattern != NULL && pattern->persistent && pattern->part == NULL;
+        call->claims[i].request = startable ? pattern : NULL;
+        if (startable && (pattern->part = start(call, pattern)) != NULL &&
+            pattern->op == OP_RECEIVE)
+            /* One thread starts them in order, whatever other threads do meanwhile. */
+            finish_posting(pattern->part);
+    }
+    unlock_tables();
+}
+
+static void report_start(struct call *call, struct request *pattern) {
+    struct request *posting = pattern->part;
+    if (posting != NULL && posting->op == OP_SEND && posting->channel != NULL)
+        posting->shown->operation.flags |= leave_channel(posting->channel, posting->races);
+    if (!succeeded(call)) {
+        if (posting != NULL && posting->op == OP_SEND)
+            unnumber(posting->channel);
+        if (posting != NULL)
+            complete_request(call, posting, NULL, call->record->error);
+        pattern->part = NULL;
+        return;
+    }
+    if (pattern->is_traffic)
+        count_traffic(call, job_rank(pattern->comm, pattern->rank), pattern->sent_bytes);
+    struct outcome outcome = {.operation = {.peer = NO_PEER, .tag = NO_TAG},
+                              .sent_bytes = pattern->sent_bytes,
+                              .received_bytes = pattern->received_bytes,
+                              .capacity_bytes = pattern->capacity_bytes};
+    if (posting != NULL) {
+        posting->shown->posted = call->record->start;
+        if (posting->op == OP_NONE)
+            return;
+        outcome.operation = posting->shown->operation;
+        outcome.operation.flags |= FLAG_POSTS;
+    }
+    add_operation(call, &outcome);
+}
+
+static void raise_sends(const struct call *call) {
+    for (int i = 0; succeeded(call) && i < call->claim_count; i++) {
+        const struct request *pattern = call->claims[i].request;
+        if (pattern != NULL && pattern->is_traffic)
+            raise_own(EVENT_MESSAGE_SENT, job_rank(pattern->comm, pattern->rank), pattern->tag,
+                      pattern->sent_bytes);
+    }
+}
+
+void end_start(struct call *call) {
+    lock_tables();
+    for (int i = 0; i < call->claim_count; i++)
+        if (call->claims[i].request != NULL)
+            report_start(call, call->claims[i].request);
+    unlock_tables();
+    if (UNLIKELY(LOAD(own_listeners[EVENT_MESSAGE_SENT]) != 0))
+        raise_sends(call);
+    free_claims(call);
+}

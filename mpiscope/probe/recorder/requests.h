@@ -1,0 +1,58 @@
+/* Operations between their posting and their completion. The caller of each function here holds
+ * the lock. */
+#pragma once
+
+#include "recorder/comms.h"
+
+struct request {
+    struct pending *shown; /* in the segment; its op is OP_NONE unless the request is active */
+    struct comm *comm;
+    uint64_t order; /* rises with each posting in the process */
+
+    /* What each posting does: a persistent request is posted again and again. */
+    uint16_t op, flags;
+    int rank, tag; /* as the program gave them, until a wildcard is resolved */
+    uint64_t sent_bytes, received_bytes; /* counted at the posting */
+    uint64_t capacity_bytes;
+    bool is_traffic;   /* the sent bytes are a point-to-point message */
+    bool reads_status; /* the status says how many bytes came */
+
+    bool active, claimed, cancelling, matched;
+    /* Completed and reported, and kept only until its channel can number it. */
+    bool finished;
+
+    /* Handles are not unique: requests that are complete at birth share one. */
+    struct request *next_alike, *previous_alike;
+    uint64_t handle;
+    const void *variable; /* where the program had the handle written */
+    /* The send of an MPI_Isendrecv, or the present posting of a persistent request. */
+    struct request *part;
+    bool persistent;
+
+    struct channel *channel;
+    uint32_t races; /* a persistent send, while it is being started: see leave_channel */
+    struct queue *queue;
+    struct request *earlier, *later, *next_posting;
+};
+
+void reset_requests(void);
+
+/* NULL if the table is full. */
+struct request *new_request(struct comm *comm, int op);
+/* Gives the request its number, and shows it as pending. */
+void activate_request(struct call *call, struct request *request, struct operation operation);
+/* Ends its life, at once or when it has been numbered. */
+void retire_request(struct request *request);
+void report_late_number(struct call *call, struct request *receive);
+
+void file_request(struct request *request, const MPI_Request *variable);
+void unfile_request(struct request *request);
+/* `variable` helps to tell apart requests that share a handle, and may be NULL. */
+struct claim claim_request(MPI_Request handle, const void *variable);
+/* The oldest request of a handle, claimed or not: one thread may cancel what another waits for. */
+struct request *peek_request(MPI_Request handle);
+void unclaim_request(struct request *request);
+
+/* The receive that a matched probe began. */
+void file_message(struct request *receive, MPI_Message handle);
+struct request *take_message(MPI_Message handle);

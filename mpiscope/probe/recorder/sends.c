@@ -1,0 +1,106 @@
+#include "recorder/messages.h"
+
+struct channel *number_send(struct call *call, struct comm *comm, int rank,
+                            struct operation *operation, uint32_t *races) {
+    struct channel *channel = find_channel(comm, rank, operation->tag);
+    if (channel == NULL)
+        return NULL;
+    operation->ordinal = ++channel->counts->sent;
+    channel->counts->key = call->key;
+    *races = channel->races;
+    if (__atomic_fetch_add(&channel->senders, 1, __ATOMIC_ACQ_REL) > 0)
+        STORE(channel->races, channel->races + 1);
+    return channel;
+}
+
+int leave_channel(struct channel *channel, uint32_t races) {
+    __atomic_fetch_sub(&channel->senders, 1, __ATOMIC_ACQ_REL);
+    return LOAD(channel->races) != races ? FLAG_UNCERTAIN : 0;
+}
+
+void unnumber(struct channel *channel) {
+    if (channel != NULL)
+        channel->counts->sent--;
+}
+
+void begin_send(struct call *call, uint64_t bytes, int dest, int tag, int flags, MPI_Comm comm) {
+    struct record *record = call->record;
+    call->comm = find_comm(comm);
+    call->channel = NULL;
+    record->operation = describe(call->comm, OP_SEND, dest, tag, flags);
+    record->detail = call->bytes = dest != MPI_PROC_NULL ? bytes : 0;
+    if (dest == MPI_PROC_NULL || call->comm == NULL)
+        return;
+    lock_tables();
+    call->channel = number_send(call, call->comm, dest, &record->operation, &call->races);
+    unlock_tables();
+}
+
+/* Fills in the call's record, as that of a message that went or did not. */
+static void account_for_send(struct call *call, bool sent, int flags) {
+    struct operation *operation = &call->record->operation;
+    if (operation->op == OP_NONE)
+        return;
+    if (call->channel != NULL)
+        flags |= leave_channel(call->channel, call->races);
+    if (LIKELY(sent)) {
+        operation->flags |= (uint16_t)flags;
+        call->record->sent_bytes += call->bytes;
+        count_traffic(call, operation->peer, call->bytes);
+        RAISE(EVENT_MESSAGE_SENT, operation->peer, operation->tag, call->bytes);
+        return;
+    }
+    operation->op = OP_NONE;
+    operation->ordinal = 0;
+    lock_tables();
+    unnumber(call->channel);
+    unlock_tables();
+}
+
+void end_send(struct call *call) {
+    account_for_send(call, succeeded(call), FLAG_POSTS | FLAG_COMPLETES);
+}
+
+void post_send(struct call *call, const MPI_Request *request) {
+    account_for_send(call, succeeded(call), FLAG_POSTS);
+    if (succeeded(call))
+        track_request(call, request, false);
+}
+
+void end_exchange(struct call *call, const MPI_Status *status) {
+    int error = call->record->error;
+    if (call->request != NULL) {
+        lock_tables();
+        finish_posting(call->request);
+        struct outcome outcome = complete_request(call, call->request, status, error);
+        unlock_tables();
+        outcome.operation.flags |= FLAG_POSTS;
+        if (outcome.operation.op != OP_NONE)
+            add_operation_apart(call, &outcome);
+    }
+    account_for_send(call, error == MPI_SUCCESS || error == MPI_ERR_TRUNCATE,
+                     FLAG_POSTS | FLAG_COMPLETES);
+}
+
+void post_exchange(struct call *call, const MPI_Request *request) {
+    struct request *receive = call->request;
+    if (receive == NULL || !succeeded(call)) {
+        if (receive != NULL)
+            end_exchange(call, NULL);
+        else
+            post_send(call, request);
+        return;
+    }
+    account_for_send(call, true, FLAG_POSTS);
+    struct request *send = track_request(call, NULL, false);
+    lock_tables();
+    finish_posting(receive);
+    receive->part = send;
+    receive->shown->posted = call->record->start;
+    file_request(receive, request);
+    struct outcome outcome = {receive->shown->operation, .capacity_bytes = receive->capacity_bytes};
+    unlock_tables();
+    outcome.operation.flags |= FLAG_POSTS;
+    if (outcome.operation.op != OP_NONE)
+        add_operation_apart(call, &outcome);
+}

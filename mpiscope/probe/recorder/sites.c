@@ -1,0 +1,88 @@
+#include "recorder/sites.h"
+
+#include <pthread.h>
+#include <stdlib.h>
+
+#include "map.h"
+#include "segment.h"
+
+enum { CACHED_ADDRESSES = 1024 };
+
+static pthread_mutex_t naming = PTHREAD_MUTEX_INITIALIZER;
+static struct map sites, labels;
+
+void reset_sites(void) {
+    map_clear(&sites);
+    for (size_t i = 0; i < labels.capacity; i++)
+        free(labels.entries[i].value);
+    map_clear(&labels);
+}
+
+/* Notes a site unless it is known. The caller holds the lock. */
+static uint32_t define_site(uint64_t key, struct note *note) {
+    uint32_t site = (uint32_t)(uintptr_t)map_get(&sites, key);
+    if (site != 0 || sites.count + 1 >= SEGMENT_MAX_SITES) {
+        free(note->text);
+    } else {
+        note_number(note, "site", (int64_t)sites.count + 1);
+        if (send_note(note, false) && map_put(&sites, key, (void *)(sites.count + 1)))
+            site = (uint32_t)sites.count;
+    }
+    if (site == 0)
+        count_loss(LOST_SITES);
+    return site;
+}
+
+uint32_t name_site(const char *file, int line, const char *caller) {
+    pthread_mutex_lock(&naming);
+    const char *label = map_get(&labels, hash_text(file));
+    struct note note = begin_note("site");
+    note_text(&note, "file", file);
+    note_text(&note, "label", label);
+    note_number(&note, "line", line);
+    note_text(&note, "caller", caller);
+    uint64_t key = hash_with(hash_with(hash_text(file), hash_text(label)), hash_text(caller));
+    uint32_t site = define_site(hash_with(key, (uint64_t)line), &note);
+    pthread_mutex_unlock(&naming);
+    return site;
+}
+
+static uint32_t name_address(const void *address) {
+    struct object object;
+    if (!object_at(address, &object))
+        return 0;
+    uint64_t offset = (uintptr_t)address - object.base;
+    struct note note = begin_note("site");
+    char *path = realpath(object.path[0] != '\0' ? object.path : "/proc/self/exe", NULL);
+    note_text(&note, "object", path != NULL ? path : object.path);
+    free(path);
+    note_number(&note, "offset", (int64_t)offset);
+    pthread_mutex_lock(&naming);
+    uint32_t site = define_site(hash_with(hash_text(object.path), offset), &note);
+    pthread_mutex_unlock(&naming);
+    return site;
+}
+
+uint32_t native_site(struct thread *thread, const void *address) {
+    struct cached {
+        const void *address;
+        uint32_t site;
+    } *cache = thread->site_cache;
+    if (cache == NULL &&
+        (cache = thread->site_cache = calloc(CACHED_ADDRESSES, sizeof *cache)) == NULL)
+        return 0;
+    struct cached *entry = &cache[spread((uintptr_t)address) % CACHED_ADDRESSES];
+    if (entry->address != address)
+        *entry = (struct cached){address, name_address(address)};
+    return entry->site;
+}
+
+/* Sites in `file` that are named from now on show as `label`. */
+EXPORT void mpiscope_label_source(const char *file, const char *label) {
+    char *copy = strdup(label);
+    pthread_mutex_lock(&naming);
+    free(map_take(&labels, hash_text(file)));
+    if (copy != NULL && !map_put(&labels, hash_text(file), copy))
+        free(copy);
+    pthread_mutex_unlock(&naming);
+}

@@ -1,0 +1,35 @@
+/* The shared memory that the relay reads, and the notes that travel through it. */
+#pragma once
+
+#include "probe.h"
+
+/* Makes the segment and hands it to the relay. Returns NULL, or why it cannot. */
+const char *open_segment(void);
+void close_segment(void);
+/* In a forked child, which must neither write to its parent's segment nor keep it alive. */
+void abandon_segment(void);
+
+/* Asks the relay to read now rather than at its next round. Never blocks. */
+void mpiscope_wake_relay(void);
+
+/* Gives the thread a new lane, with its ring and tables. False if there is none to be had. */
+bool add_lane(struct thread *thread);
+struct lane *lane_at(uint32_t number);
+
+static inline void *segment_at(uint64_t offset) {
+    return (char *)probe.header + offset;
+}
+
+/* A note is one line of JSON: a definition, or news too rare to need a table of its own. */
+struct note {
+    char *text;
+    size_t length, capacity;
+    bool failed;
+};
+
+struct note begin_note(const char *kind);
+void note_raw(struct note *note, const char *format, ...) __attribute__((format(printf, 2, 3)));
+void note_number(struct note *note, const char *name, int64_t value);
+void note_text(struct note *note, const char *name, const char *text);
+/* Never blocks. A lossy note leaves half of the space to the others. False if it was lost. */
+bool send_note(struct note *note, bool lossy);

@@ -1,0 +1,124 @@
+/* The tools that come with mpiscope. */
+#include <errno.h>
+#include <locale.h>
+#include <stdlib.h>
+
+#include "loader/redirect.h"
+#include "mpit/registry.h"
+#include "stack/tools.h"
+
+static int refuse_unknown_options(struct mpiscope_tool *tool, const char *const *known,
+                                  const char *help) {
+    for (char **pair = tool->options; pair != NULL && pair[0] != NULL; pair += 2) {
+        bool found = strcmp(pair[0], "name") == 0;
+        for (const char *const *name = known; *name != NULL; name++)
+            found |= strcmp(pair[0], *name) == 0;
+        if (!found)
+            return refuse(tool, "it has no option %s; %s", pair[0], help);
+    }
+    return 0;
+}
+
+/* Copies the next item of a list like "1+3", and returns the rest, or NULL after the last. */
+static const char *next_item(const char *list, char item[static 80]) {
+    size_t length = strcspn(list, "+"), kept = length < 79 ? length : 79;
+    memcpy(item, list, kept);
+    item[kept] = '\0';
+    return list[length] == '+' ? list + length + 1 : NULL;
+}
+
+struct delay {
+    uint64_t ns;
+    size_t rank_count; /* 0 for every rank */
+    long ranks[];
+};
+
+static word run_delay(struct mpiscope_tool *tool, unsigned function, word *arguments) {
+    const struct delay *delay = tool->storage;
+    /* The rank is not known for sure when tools are initialized. */
+    bool chosen = delay->rank_count == 0;
+    for (size_t i = 0; i < delay->rank_count; i++)
+        chosen |= delay->ranks[i] == probe.header->rank;
+    if (chosen && current_thread->guest == GUEST_NO) {
+        uint64_t end = monotonic_ns() + delay->ns;
+        struct timespec until = {(time_t)(end / 1000000000), (long)(end % 1000000000)};
+        while (clock_nanosleep(CLOCK_MONOTONIC, TIMER_ABSTIME, &until, NULL) == EINTR)
+            continue;
+    }
+    return functions[function].invoke(arguments);
+}
+
+static int wrap_named(struct mpiscope_tool *tool, const char *name) {
+    static const char *const families[] = FAMILY_NAMES;
+    unsigned named = function_named(name);
+    bool found = false;
+    for (unsigned function = 0; function < FN_COUNT; function++) {
+        if (function == named || strcmp(families[functions[function].family], name) == 0) {
+            wrap_function(tool, function);
+            found = true;
+        }
+    }
+    return found ? 0
+                 : refuse(tool,
+                          "%s is neither an MPI function, such as MPI_Send, nor a family, "
+                          "such as send or collective",
+                          name);
+}
+
+static int init_delay(struct mpiscope_tool *tool) {
+    refuse_unknown_options(tool, (const char *[]){"seconds", "ranks", "functions", NULL},
+                           "it takes seconds, ranks and functions");
+    const char *seconds = mpiscope_option(tool, "seconds"), *ranks = mpiscope_option(tool, "ranks");
+    const char *names = mpiscope_option(tool, "functions");
+    struct delay *delay = calloc(1, sizeof *delay + (ranks ? strlen(ranks) + 1 : 0) * sizeof(long));
+    if (delay == NULL)
+        return refuse(tool, "there is no memory");
+    tool->storage = delay;
+    tool->run = run_delay;
+
+    /* The program's locale may have another decimal point. */
+    char item[80], *end;
+    locale_t plain = newlocale(LC_ALL_MASK, "C", (locale_t)0);
+    double value = strtod_l(seconds != NULL ? seconds : "0.001", &end, plain);
+    freelocale(plain);
+    if (*end != '\0' || end == seconds || !(value >= 0 && value <= 3600))
+        return refuse(tool, "seconds must be a number from 0 to 3600, not '%s'", seconds);
+    delay->ns = (uint64_t)(value * 1e9);
+    while (ranks != NULL) {
+        ranks = next_item(ranks, item);
+        delay->ranks[delay->rank_count] = strtol(item, &end, 10);
+        if (*end != '\0' || end == item || delay->ranks[delay->rank_count++] < 0)
+            return refuse(tool, "ranks must be a list like 1+3, and '%s' is no rank", item);
+    }
+    for (names = names != NULL ? names : "send+collective"; names != NULL;) {
+        names = next_item(names, item);
+        wrap_named(tool, item);
+    }
+    return 0;
+}
+
+static const unsigned synchronous_forms[][2] = {
+    {FN_Send, FN_Ssend},       {FN_Send_c, FN_Ssend_c},       {FN_Isend, FN_Issend},
+    {FN_Isend_c, FN_Issend_c}, {FN_Send_init, FN_Ssend_init}, {FN_Send_init_c, FN_Ssend_init_c}};
+
+static word run_sync_sends(struct mpiscope_tool *tool, unsigned function, word *arguments) {
+    (void)tool;
+    size_t i = 0;
+    while (synchronous_forms[i][0] != function)
+        i++;
+    return functions[synchronous_forms[i][1]].invoke(arguments);
+}
+
+static int init_sync_sends(struct mpiscope_tool *tool) {
+    tool->run = run_sync_sends;
+    for (size_t i = 0; i < sizeof synchronous_forms / sizeof *synchronous_forms; i++)
+        wrap_function(tool, synchronous_forms[i][0]);
+    return refuse_unknown_options(tool, (const char *[]){NULL}, "it takes none");
+}
+
+const struct builtin builtins[] = {
+    {"delay", init_delay},
+    {"expose_mpit", init_expose_mpit},
+    {"sync_sends", init_sync_sends},
+    {NULL, NULL},
+};

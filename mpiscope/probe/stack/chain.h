@@ -1,0 +1,79 @@
+/* A call's way down the stack. A stack never changes once it is published, and a thread keeps the
+ * one that its call began on, with a cursor into it. */
+#pragma once
+
+#include "probe.h"
+
+enum { MAX_LAYERS = 62 };
+
+enum tool_kind { TOOL_BUILTIN, TOOL_C, TOOL_PMPI, TOOL_PYTHON };
+
+struct mpiscope_tool {
+    const struct mpiscope_services_ *services; /* first, for the public header */
+    void *storage;
+    uint32_t number; /* its row in each lane's counters */
+    enum tool_kind kind;
+    /* A built-in or Python tool has this one hook for all the functions that it wraps. */
+    word (*run)(struct mpiscope_tool *tool, unsigned function, word *arguments);
+    /* For those tools only a mark: any pointer but NULL. */
+    any_function *hooks[FN_COUNT];
+
+    char *name, *origin;
+    const char *source; /* the registered name, or the library's path */
+    const void *code;   /* equal for two instances of one tool */
+    char **options;     /* names and values in turn, then NULL */
+    char *prefix;
+    bool initializing;
+    bool preloaded;    /* a PMPI library that the user put in front of MPI */
+    char problem[400]; /* why it is refused, if it is */
+    void (*on_stack_change)(struct mpiscope_tool *);
+};
+
+struct stack {
+    int count;
+    uint64_t enabled, pmpi; /* a bit for each layer */
+    struct mpiscope_tool *tools[MAX_LAYERS];
+    uint64_t wraps[FN_COUNT]; /* the enabled layers that want each function */
+};
+
+/* One move of the cursor. The layer is a C tool's hook if there is a `tool`, else something with
+ * MPI's own signature if there is a `function`, else for run_generic_layer. */
+struct step {
+    struct mpiscope_tool *tool;
+    any_function *function;
+
+    struct thread *thread;
+    unsigned called;
+    uint8_t cursor_before, guest_before;
+    const struct stack *stack;
+    uint64_t *below_before;
+    struct layer_counts *sampled;
+    uint64_t start, below;
+};
+
+/* For the recorder: takes the present stack, and says whether the call has a layer to visit. */
+static inline bool has_layers(struct thread *thread, unsigned function) {
+    const struct stack *stack = LOAD(probe.stack);
+    if (LIKELY(stack->wraps[function] == 0))
+        return false;
+    thread->stack = stack;
+    thread->cursor = 1;
+    return true;
+}
+
+void enter_layer(struct step *step, unsigned function);
+void finish_timing(struct step *step);
+
+static inline void leave_layer(struct step *step) {
+    struct thread *thread = step->thread;
+    if (UNLIKELY(thread == NULL))
+        return;
+    if (UNLIKELY(step->start != 0))
+        finish_timing(step);
+    thread->cursor = step->cursor_before;
+    thread->guest = step->guest_before;
+    thread->stack = step->stack;
+    thread->below_ticks = step->below_before;
+}
+
+word run_generic_layer(struct step *step, word *arguments);

@@ -1,0 +1,209 @@
+/* The tools that a process starts with, and those that register unasked. */
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "attach.h"
+#include "loader/files.h"
+#include "loader/redirect.h"
+#include "stack/sources.h"
+
+struct listed {
+    struct spec *spec;
+    char *text;
+    bool begun;
+    int loading; /* calls of load_spec that have not returned */
+};
+
+static struct listed listed[MAX_LAYERS];
+static int listed_count, holds;
+static any_function *preloaded[FN_COUNT];
+static bool lists_read, symbols_called, launched, registrations_waiting;
+
+static void on_registration(void) {
+    STORE(registrations_waiting, true);
+    call_attention();
+}
+
+void reset_tools(any_function *const first[FN_COUNT]) {
+    reset_instances();
+    reset_stack();
+    for (unsigned function = 0; function < FN_COUNT; function++)
+        preloaded[function] = first[function] != probe.real[function] ? first[function] : NULL;
+    memset(listed, 0, sizeof listed);
+    listed_count = 0;
+    lists_read = launched = false;
+    symbols_called = probe.boot->late;
+    probe.boot->on_registration = on_registration;
+    on_registration();
+}
+
+/* The user asked for a run with these tools, so none starts without them. */
+static _Noreturn void give_up(const char *problem) {
+    fprintf(stderr, "mpiscope: %s.\n", problem);
+    _exit(2);
+}
+
+static void add_preloaded_tools(void) {
+    for (unsigned first = 0; first < FN_COUNT; first++) {
+        struct object library;
+        if (preloaded[first] == NULL || !object_at((void *)preloaded[first], &library))
+            continue;
+        struct mpiscope_tool *tool =
+            new_tool(TOOL_PMPI, library.path, (void *)library.base, NULL, "preloaded by the user");
+        if (tool == NULL)
+            return;
+        tool->preloaded = true;
+        for (unsigned function = first; function < FN_COUNT; function++) {
+            if (preloaded[function] && object_contains(&library, (void *)preloaded[function])) {
+                tool->hooks[function] = preloaded[function];
+                preloaded[function] = NULL;
+            }
+        }
+        if (initialize_tool(tool, NULL) && insert_tool(tool, 0))
+            redirect_tool_imports(&library);
+    }
+}
+
+static void read_lists(void) {
+    const char *text = probe.boot->late ? NULL : getenv("MPISCOPE_TOOLS");
+    lock_stack();
+    if (!lists_read) {
+        lists_read = true;
+        add_preloaded_tools();
+        for (size_t length; text != NULL && *text != '\0'; text += length + (text[length] == ',')) {
+            length = strcspn(text, ",");
+            if (length > 0 && listed_count == MAX_LAYERS)
+                give_up("MPISCOPE_TOOLS lists too many tools");
+            if (length > 0)
+                listed[listed_count++] =
+                    (struct listed){parse_spec(text, length), .text = strndup(text, length)};
+        }
+    }
+    unlock_stack();
+}
+
+struct search {
+    const char *name;
+    void *found;
+};
+
+static bool find_registering_function(const struct object *object, void *context) {
+    struct search *search = context;
+    search->found = object->path[0] == '\0' ? find_function(object, search->name)
+                                            : object_lookup(object, search->name);
+    return search->found != NULL;
+}
+
+/* A constructor may not have run yet when another makes the first MPI call. These always have. */
+static void call_registering_functions(void) {
+    static size_t done;
+    const char *list = getenv("MPI_TOOL_INIT");
+    lock_stack();
+    /* One of them may call MPI, which then carries on with the rest. */
+    while (!symbols_called && list != NULL && done < strlen(list)) {
+        char name[256], problem[400];
+        size_t length = strcspn(list + done, ",");
+        snprintf(name, sizeof name, "%.*s", (int)length, list + done);
+        done += length + 1;
+        struct search search = {name, NULL};
+        if (length > 0 && !each_object(find_registering_function, &search)) {
+            snprintf(
+                problem, sizeof problem,
+                "MPI_TOOL_INIT names %s, but the program has no such function; check the name, "
+                "and do not strip it",
+                name);
+            give_up(problem);
+        }
+        int before = mpiscope_set_guest(GUEST_LOADING);
+        if (length > 0)
+            ((void (*)(void))search.found)();
+        mpiscope_set_guest(before);
+    }
+    symbols_called = true;
+    unlock_stack();
+}
+
+/* Below the listed tools that come before it, which need not be all that are up already. */
+static int position_for(int index) {
+    int position = 1;
+    for (int i = 0; i < index; i++)
+        position += listed[i].begun;
+    return position;
+}
+
+static void bring_up_listed(int index) {
+    struct listed *entry = &listed[index];
+    lock_stack();
+    /* A constructor that calls MPI before it registers cannot have a part in that call. */
+    bool mine = !entry->begun && (LOAD(entry->loading) == 0 || spec_is_ready(entry->spec));
+    entry->begun |= mine;
+    if (mine && !is_python_file(entry->spec)) {
+        struct mpiscope_tool *tool = instantiate(entry->spec, true);
+        if (tool == NULL)
+            give_up(entry->spec->problem);
+        insert_tool(tool, position_for(index));
+    }
+    unlock_stack();
+    if (mine && is_python_file(entry->spec) &&
+        !tell_agent("load_tool", position_for(index), entry->text))
+        give_up("A tool in Python needs a program in the Python that mpiscope is installed for");
+}
+
+static void launch(void) {
+    read_lists();
+    hold_registrations();
+    call_registering_functions();
+    for (int i = 0; i < listed_count; i++) {
+        __atomic_fetch_add(&listed[i].loading, 1, __ATOMIC_ACQ_REL);
+        if (!load_spec(listed[i].spec))
+            give_up(listed[i].spec->problem);
+        __atomic_fetch_sub(&listed[i].loading, 1, __ATOMIC_ACQ_REL);
+    }
+    for (int i = 0; i < listed_count; i++)
+        bring_up_listed(i);
+    release_registrations();
+}
+
+void hold_registrations(void) {
+    __atomic_fetch_add(&holds, 1, __ATOMIC_ACQ_REL);
+}
+
+void release_registrations(void) {
+    __atomic_fetch_sub(&holds, 1, __ATOMIC_ACQ_REL);
+    on_registration();
+}
+
+static void add_unlisted_tools(void) {
+    lock_stack();
+    bool waiting =
+        LOAD(holds) == 0 && __atomic_exchange_n(&registrations_waiting, false, __ATOMIC_ACQ_REL);
+    struct registration *each = waiting ? LOAD(probe.boot->registrations) : NULL;
+    for (; each != NULL; each = LOAD(each->next)) {
+        if (each->taken)
+            continue;
+        struct spec spec = {.source = each->name};
+        struct mpiscope_tool *tool = instantiate_registered(each, &spec, "registered itself");
+        if (tool != NULL)
+            insert_tool(tool, 0);
+        else
+            fprintf(stderr, "mpiscope: %s.\n", spec.problem);
+    }
+    unlock_stack();
+}
+
+void bring_up_tools(void) {
+    if (!LOAD(launched)) {
+        bool outermost = this_thread()->guest != GUEST_LOADING;
+        launch();
+        if (outermost)
+            STORE(launched, true);
+    }
+    if (LOAD(registrations_waiting))
+        add_unlisted_tools();
+}
+
+/* For the agent, which may want the stack before the program's first call. */
+EXPORT void mpiscope_bring_up_tools(void) {
+    if (ensure_segment() && this_thread() != NULL)
+        bring_up_tools();
+}

@@ -1,0 +1,49 @@
+/* Making instances of tools, and arranging them into the stack. */
+#pragma once
+
+#include "stack/chain.h"
+
+#define MPISCOPE_TOOL_ABI ABI_NAME
+#include "include/mpiscope_tool.h"
+
+enum { PROBLEM_BYTES = 1024 };
+
+/* instances.c */
+
+/* Takes over `options`. NULL if there have been too many instances. */
+struct mpiscope_tool *new_tool(enum tool_kind kind, const char *source, const void *code,
+                               char **options, const char *origin);
+struct mpiscope_tool *tool_numbered(int number);
+void reset_instances(void);
+/* Runs `init`, checks the result against the stack, and announces the instance. */
+bool initialize_tool(struct mpiscope_tool *tool, int (*init)(struct mpiscope_tool *));
+/* Sets the tool's problem, if it has none yet, and returns -1. */
+int refuse(struct mpiscope_tool *tool, const char *format, ...)
+    __attribute__((format(printf, 2, 3)));
+/* For a built-in or Python tool: wraps both forms of the function. */
+void wrap_function(struct mpiscope_tool *tool, unsigned function);
+
+/* arrange.c. The lock is recursive, and is never held while a library is being loaded. */
+void lock_stack(void);
+void unlock_stack(void);
+void reset_stack(void);
+/* `position` counts from 1; anything else means the bottom, above tools that the user preloaded. */
+bool insert_tool(struct mpiscope_tool *tool, int position);
+int position_of(const struct mpiscope_tool *tool);
+void remove_tools(void);
+
+/* launch.c */
+void reset_tools(any_function *const first[FN_COUNT]);
+/* Before a call proceeds: brings in MPISCOPE_TOOLS, and whatever has registered since. */
+void bring_up_tools(void);
+/* Between these, a tool that registers is not taken for one that nobody listed. */
+void hold_registrations(void);
+void release_registrations(void);
+
+/* builtins.c */
+struct builtin {
+    const char *name;
+    int (*init)(struct mpiscope_tool *);
+};
+/* Ends with a null name. */
+extern const struct builtin builtins[];
