@@ -59,6 +59,7 @@ class Run:
 
     @property
     def recording(self):
+        self.collector.wait_until_ready()
         return mpiscope.open(self.path)
 
     def wait(self, timeout_s=90):

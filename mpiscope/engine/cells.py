@@ -29,13 +29,15 @@ def install(owner: str, settings: dict[str, str] | None, initialize: bool = True
     if _hooks is not None:
         # The last owner may have been killed, and then nobody else will clear up.
         remove(_hooks.owner)
-    current = probe.current() if settings is None else probe.attach(settings)
-    if current is None:
-        raise RuntimeError("the launcher did not pass LD_PRELOAD and MPISCOPE_* on to this engine")
     if not initialize:
         import mpi4py
 
         mpi4py.rc.initialize = False
+        # A preloaded probe starts when the library arrives.
+        probe.load_mpi()
+    current = probe.current() if settings is None else probe.attach(settings)
+    if current is None:
+        raise RuntimeError("the launcher did not pass LD_PRELOAD and MPISCOPE_* on to this engine")
     # Should adding them fail half way, the owner's `remove` still finds them.
     _hooks = _Hooks(current, owner, attached=settings is not None)
     _hooks.add()

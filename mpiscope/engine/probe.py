@@ -206,7 +206,7 @@ def current() -> Probe | None:
     return _current
 
 
-def _load_mpi() -> None:
+def load_mpi() -> None:
     """Loads the library that mpi4py will use, without initializing it."""
     if "mpi4py.MPI" not in sys.modules:
         import importlib.util
@@ -234,7 +234,7 @@ def attach(settings: Mapping[str, str]) -> Probe:
     """Brings the probe into this running process."""
     from mpiscope.engine import agent
 
-    _load_mpi()
+    load_mpi()
     boot = ctypes.CDLL(str(files.boot_library()), os.RTLD_GLOBAL)
     boot.mpiscope_attach.restype = c_char_p
     problem = boot.mpiscope_attach(
