@@ -99,14 +99,15 @@ TABLES: dict[str, Table] = {
         name=pl.String,
         parent=pl.Int32,
         pset=pl.String,
-        # Where `pset` came from, on the first rank that reported the communicator.
-        session=pl.Int32,
         made_by=pl.String,
         # In the communicator's order. `remote` is an inter-communicator's other group.
         members=pl.List(pl.Int32),
         remote=pl.List(pl.Int32),
         # False if the ranks may not all mean the same communicator by this number.
         verified=pl.Boolean,
+        # What its members' probes know it by, and the session whose pset its group came from.
+        key=pl.String,
+        session=pl.Int32,
     ),
     # The stream, which may lose.
     "records": _log(**_RECORD),
