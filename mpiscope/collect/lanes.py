@@ -82,6 +82,7 @@ class LaneReader:
         """The whole calls that are new in the ring, and those before them that were overwritten."""
         self.look()
         ring, head = self.lane.ring, int(self.now["head"])
+        self.lane.header["most_unread"] = max(int(self.now["most_unread"]), head - self._tail)
         first = min(max(self._tail, head - len(ring)), head)
         records = copy_ring(ring, first, head)
         # The writer may be in the middle of the record that follows its head.

@@ -18,6 +18,7 @@ from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from mpiscope._errors import Error
+from mpiscope.engine.samples import Sampler
 
 if TYPE_CHECKING:
     from mpiscope.engine.duties import Duties
@@ -42,6 +43,7 @@ class _Agent:
     def __init__(self, probe: "Probe") -> None:
         self.probe = probe
         self.duties: Duties | None = None
+        self.sampler: Sampler | None = None
         self.why_not = "MPI is not initialized yet"
         # Held while in MPI, so that finalization and the freeing of objects wait.
         self.lock = threading.RLock()
@@ -50,7 +52,7 @@ class _Agent:
         self.jobs: collections.deque[_Job] = collections.deque()
         self.wake_engine: Callable[[], None] | None = None
         self.in_cell = False
-        self.held_until = 0.0
+        self.held_until, self.holder = 0.0, ""
         self.stopping, self._stopped = socket.socketpair()
         self.thread = threading.Thread(target=self._serve, name="mpiscope agent", daemon=True)
 
@@ -97,7 +99,16 @@ class _Agent:
                 self._tick()
                 due = time.monotonic() + TICK_S
 
+    def sample(self) -> None:
+        """Outside the lock: this makes no MPI call, and matters most when all else is stuck."""
+        # A diagnosis does without a sample, and says so.
+        with contextlib.suppress(Exception):
+            self.sampler = self.sampler or Sampler(self.probe)
+            self.sampler.tick(resting=bool(self.wake_engine) and not self.in_cell)
+
     def _tick(self) -> None:
+        if self.sampler:
+            self.sample()
         with self.changed:
             late = [job for job in self.jobs if job.deadline < time.monotonic()]
             self.jobs = collections.deque(job for job in self.jobs if job not in late)
@@ -178,6 +189,7 @@ class _Agent:
     def finish(self, why: str) -> None:
         with self.working():
             if self.duties:
+                self.duties.cvars.suspect()
                 self.duties.refresh()
                 self.duties.release()
             self.duties, self.why_not = None, why
@@ -216,6 +228,7 @@ def stop() -> None:
 
 def on_mpi_up() -> None:
     if agent := _agent:
+        agent.sample()
         with agent.working():
             if agent.duties is None:
                 from mpiscope.engine.duties import Duties
@@ -275,15 +288,16 @@ def is_engine() -> bool:
     return bool(_agent and _agent.wake_engine)
 
 
-def hold(seconds: float) -> bool:
-    """Keeps an idle engine from beginning a cell for so long. False if it is not idle."""
+def hold(ticket: str, seconds: float) -> bool:
+    """Keeps an idle engine from beginning a cell for so long. False if it is busy or taken."""
     if not (agent := _agent):
         return False
     with agent.changed:
-        idle = is_engine() and not agent.in_cell
-        agent.held_until = time.monotonic() + seconds if idle else 0.0
+        if agent.in_cell or not is_engine() or (is_held() and agent.holder != ticket):
+            return False
+        agent.held_until, agent.holder = time.monotonic() + seconds, ticket
         agent.changed.notify_all()
-    return idle
+    return True
 
 
 def is_held() -> bool:
@@ -296,5 +310,4 @@ def _forget() -> None:
     _agent = None
 
 
-handle("hold", hold)
 os.register_at_fork(after_in_child=_forget)

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from mpiscope import mpit
 from mpiscope.engine import agent
+from mpiscope.engine.comms import live_comms, open_collectives
 from mpiscope.engine.reports import Row, send
 from mpiscope.mpit import _vendors
 from mpiscope.mpit._errors import unknown_name
@@ -29,7 +30,6 @@ class Cvars:
         self._pending: dict[str, tuple[str, str]] = {}
         self._due = 0.0
         self._launch_environment = dict(os.environ)
-        self.is_listed = False
 
     @property
     def is_due(self) -> bool:
@@ -38,6 +38,9 @@ class Cvars:
     def suspect(self) -> None:
         """Has the values read again soon."""
         self._due = 0.0
+
+    def is_known(self, name: str) -> bool:
+        return name in self._variables
 
     def is_added(self, name: str) -> bool:
         variable = self._variables.get(name)
@@ -52,7 +55,6 @@ class Cvars:
                     self._handles[variable.name] = variable.bind()
                 except mpit.Error:
                     continue
-        self.is_listed = True
         self.read()
 
     def read(self) -> None:
@@ -89,10 +91,11 @@ class Cvars:
     def check(self, name: str, value: object) -> Row:
         """What a write would do. Changes nothing."""
         handle = self._handle(name)
+        handle._check_writable()
         variable = handle.variable
         return {
-            "value": spell(handle.check(value)),
-            "previous": self._values.get(name),
+            "value": spell(handle.parse(value)),
+            "ranks": self._probe.size,
             "scope": variable.scope,
             "caveat": _vendors.caveat(variable.provider, name, variable.datatype, self._values.get),
             "engine": agent.is_engine(),
@@ -125,9 +128,23 @@ class Cvars:
     def is_pending(self, name: str, ticket: str) -> bool:
         return name in self._pending and self._pending[name][0] == ticket
 
-    def cancel(self, name: str, ticket: str, state: str, reason: str) -> None:
+    def explain(self, name: str, ticket: str, reason: str) -> None:
         if self.is_pending(name, ticket):
-            self._log(name, self._pending.pop(name)[1], self._values.get(name), state, reason)
+            self._log(name, self._pending[name][1], self._values.get(name), "pending", reason)
+
+    def fail(self, name: str, ticket: str, reason: str) -> None:
+        if self.is_pending(name, ticket):
+            self._log(name, self._pending.pop(name)[1], self._values.get(name), "failed", reason)
+
+    def hold(self, ticket: str, seconds: float) -> Row | None:
+        """Keeps an idle engine between cells, and says how far it has come in its collectives."""
+        if not agent.hold(ticket, seconds) or not seconds:
+            return None
+        comms = {
+            str(comm.key): (comm.collectives, comm.ranks_in_job, comm.key_is_sure)
+            for comm in live_comms(self._library)
+        }
+        return {"comms": comms, "open_collectives": open_collectives(self._library)}
 
     def _log(self, name: str, value: str, previous: str | None, state: str, note: str) -> None:
         row = {"name": name, "value": value, "previous": previous, "state": state, "note": note}

@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from mpiscope import mpit
 from mpiscope._errors import Error
 from mpiscope.engine import agent
 from mpiscope.engine.catalog import Catalog
@@ -30,6 +31,7 @@ class Duties:
         # On the program's thread: this registers Open MPI's components and reads the environment,
         # and neither may happen while the program runs on.
         library = _library.load(probe.libmpi)
+        library.use_registry(probe.core_path)
         _library.initialize(probe.thread_level or "single")
         self._catalog = Catalog(probe, library)
         self.cvars = Cvars(probe, library)
@@ -42,7 +44,9 @@ class Duties:
             "check_cvar": self.cvars.check,
             "write_cvar": self.cvars.write,
             "defer_cvar": self.cvars.defer,
-            "cancel_cvar": self.cvars.cancel,
+            "explain_cvar": self.cvars.explain,
+            "fail_cvar": self.cvars.fail,
+            "hold": self.cvars.hold,
             "is_cvar_pending": self.cvars.is_pending,
             "watch": self.pvars.watch,
             "unwatch": self.pvars.unwatch,
@@ -59,19 +63,26 @@ class Duties:
                     self._commands[command](**args)
                 except Error as error:
                     agent.complain(self._probe, f"--{command}: {error}")
+        for name in filter(None, os.environ.get("MPISCOPE_UNCHECKED_CVARS", "").split(",")):
+            try:
+                mpit.cvar(name)
+            except Error as error:
+                agent.complain(self._probe, f"A value at launch was ignored. {error}")
 
     def needs_mpi(self, name: str, args: dict[str, Any]) -> bool:
         """Whether a command calls the library, and so may have to wait for a turn."""
-        if name.endswith(("_cvar", "_cvar_pending")):
-            return not self.cvars.is_listed or (
-                name == "write_cvar" and not self.cvars.is_added(args["name"])
-            )
-        return True
+        if name == "check_cvar":
+            return not self.cvars.is_known(args["name"])
+        if name == "write_cvar":
+            return not self.cvars.is_added(args["name"])
+        return name in ("refresh", "watch", "unwatch", "subscribe", "unsubscribe")
 
     def command(self, name: str, args: dict[str, Any]) -> Any:
         if name not in self._commands:
             raise Error(f"the agent has no command {name!r}")
-        if self.needs_mpi(name, args) or self._probe.thread_level == "multiple":
+        if self.needs_mpi(name, args) or (
+            name == "check_cvar" and self._probe.thread_level == "multiple"
+        ):
             self._read_lists()
         return self._commands[name](**args)
 
@@ -93,9 +104,8 @@ class Duties:
         self.pvars.sample(added=False)
 
     def refresh(self) -> None:
-        """Reports everything as it is now."""
+        """Reports what a table that is asked for should have. Reading every cvar is too slow."""
         self._lists_due = 0.0
-        self.cvars.suspect()
         self.inside_mpi()
         self.outside_mpi()
 
@@ -103,6 +113,7 @@ class Duties:
         if (cvars := self._catalog.read_if_changed()) is not None:
             self.cvars.follow(cvars)
             self.pvars.follow_safe()
+            self.events.end_retired()
         elif self.pvars.awaits_world:
             self.pvars.follow_safe()
 

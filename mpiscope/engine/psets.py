@@ -1,11 +1,12 @@
 """The process sets that a rank's sessions list, read again over time."""
 
+import contextlib
 import ctypes
 import json
+from collections.abc import Iterator
 from ctypes import byref, c_int
 from typing import TYPE_CHECKING, Any
 
-from mpiscope.engine.groups import made_group, translate
 from mpiscope.engine.reports import Row, send
 from mpiscope.mpit._library import Library
 
@@ -75,6 +76,12 @@ class Psets:
         self._listed[id] = known + len(names)
         rows = [{"session": id, "first_seen_ticks": ticks, **self._describe(n)} for n in names]
         send(self._probe, "psets", rows)
+        assert self._library.registry is not None
+        for index, row in enumerate(rows, known):
+            known_size = -1 if row["size"] is None else row["size"]
+            self._library.registry.mpiscope_pset_appeared(
+                -1 if id is None else id, index, known_size
+            )
 
     def _describe(self, name: bytes) -> Row:
         if name not in self._described:
@@ -114,10 +121,10 @@ class Psets:
             return None
         mpi, library = self._mpi, self._library
         with (
-            made_group(mpi, library, mpi.MPI_Group_from_session_pset, self._own, _WORLD) as world,
-            made_group(mpi, library, self._group_through_tools, name) as group,
+            _made_group(mpi, library, mpi.MPI_Group_from_session_pset, self._own, _WORLD) as world,
+            _made_group(mpi, library, self._group_through_tools, name) as group,
         ):
-            return translate(mpi, group, world)
+            return _translate(mpi, group, world)
 
     def _group_through_tools(self, name: bytes, group: Any) -> int:
         with self._probe.guest(through_tools=True):
@@ -127,3 +134,27 @@ class Psets:
         session, self._own, self._usable = self._own, None, False
         if session is not None:
             self._mpi.MPI_Session_finalize(byref(session))
+
+
+@contextlib.contextmanager
+def _made_group(mpi: ctypes.CDLL, library: Library, make: Any, *args: object) -> Iterator[Any]:
+    """The group that `make(*args, &group)` gives, or None if it fails."""
+    group = library.abi.handle()
+    if make(*args, byref(group)):
+        yield None
+        return
+    try:
+        yield group
+    finally:
+        mpi.MPI_Group_free(byref(group))
+
+
+def _translate(mpi: ctypes.CDLL, group: Any, world: Any) -> list[int] | None:
+    """None unless every member is in `world`."""
+    if group is None or world is None:
+        return None
+    size = c_int()
+    mpi.MPI_Group_size(group, byref(size))
+    ranks, found = (c_int * size.value)(*range(size.value)), (c_int * size.value)()
+    failed = mpi.MPI_Group_translate_ranks(group, size, ranks, world, found)
+    return None if failed or min(found, default=0) < 0 else list(found)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from mpiscope import mpit
-from mpiscope.engine.groups import members_of_comm
+from mpiscope.engine.comms import live_comms, peers_of
 from mpiscope.engine.reports import Row, send
 from mpiscope.mpit import _vendors
 from mpiscope.mpit._library import Library
@@ -73,6 +73,22 @@ class _Watch:
         ]
 
 
+def check_watchable(variable: mpit.Pvar, force: bool = False) -> None:
+    name = variable.name
+    if variable.binding not in ("none", "comm"):
+        raise mpit.NotSupportedError(
+            f"{name} is bound to an MPI.{variable.binding.capitalize()}, which cannot be named "
+            "from outside. Read it in the program, with mpiscope.mpit."
+        )
+    if not variable.safe and not force:
+        raise mpit.UnsafeError(
+            f"{name} is not known to be safe: a handle for it may crash the ranks or reset "
+            "other counters. To try it all the same, use scope.watch with force=True."
+        )
+    if variable.datatype == "MPI_CHAR":
+        raise mpit.NotSupportedError(f"{name} holds text, which cannot be plotted.")
+
+
 class Pvars:
     def __init__(self, probe: "Probe", library: Library) -> None:
         self._probe, self._library = probe, library
@@ -117,20 +133,9 @@ class Pvars:
     ) -> bool:
         """Returns whether the pvar is safe. With `check`, only raises what watching would."""
         variable = mpit.pvar(name, var_class)
-        if variable.binding not in ("none", "comm"):
-            raise mpit.NotSupportedError(
-                f"{name} is bound to an MPI.{variable.binding.capitalize()}, and only "
-                "communicators can be named from outside. Read it with mpiscope.mpit."
-            )
+        check_watchable(variable, force)
         if variable.binding == "none" and comm:
             raise mpit.InvalidValueError(f"{name} is bound to no communicator, so leave comm out.")
-        if not variable.safe and not force:
-            raise mpit.UnsafeError(
-                f"{name} is not known to be safe: a handle for it may crash the ranks or reset "
-                "other counters. Pass force=True to try it."
-            )
-        if variable.datatype == "MPI_CHAR":
-            raise mpit.NotSupportedError(f"{name} holds text, which cannot be plotted.")
         label = comm["label"] if comm else _WORLD if variable.binding == "comm" else None
         if label:
             self._find(label, comm)
@@ -145,7 +150,12 @@ class Pvars:
                     f"This program has no {label}. Name one of its communicators with comm."
                 )
             return Comm(self._library.handles[label])
-        raise mpit.InvalidValueError(f"The communicator {label} has been freed.")
+        for live in live_comms(self._library):
+            if comm and str(live.key) in comm["keys"]:
+                return Comm(live.handle)
+        raise mpit.InvalidValueError(
+            f"The communicator {label} has been freed, or is not this rank's."
+        )
 
     def _begin(self, variable: mpit.Pvar, label: str | None, named: Row | None) -> None:
         if variable.datatype == "MPI_CHAR":
@@ -164,7 +174,7 @@ class Pvars:
         self._watches[variable.name, variable.var_class, label] = watch
         peers = None
         if comm and _vendors.is_per_peer(variable.provider, variable.name):
-            peers = members_of_comm(self._probe, self._library, comm.handle)
+            peers = peers_of(self._library, comm.handle)
         self._log(watch, True, None if variable.safe else "Not known to be safe.", peers)
         send(self._probe, "pvars", rows)
 

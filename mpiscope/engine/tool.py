@@ -1,14 +1,16 @@
 """The base class of tools that are written in Python."""
 
 import difflib
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
 
 from mpiscope._errors import Error
+from mpiscope.engine.additions import AddedCvar, AddedEvent, AddedPvar, Addition
 from mpiscope.probe import files
 from mpiscope.recording.codes import FAMILIES
 
 Hook = Callable[[Any], int | None]
+A = TypeVar("A", bound=Addition)
 
 # They return a double, which no hook can.
 _CLOCKS = ("MPI_Wtime", "MPI_Wtick")
@@ -34,6 +36,48 @@ class Tool:
 
     def stack_changed(self) -> None:
         """Runs after each change of the rank's stack, the tool's own removal included."""
+
+    def add_cvar(
+        self,
+        name: str,
+        default: bool | int | float | str,
+        description: str = "",
+        *,
+        choices: Sequence[str] | None = None,
+        all_equal: bool = False,
+    ) -> AddedCvar:
+        """Adds a control variable of `default`'s type to MPI_T. Read it as `.value`."""
+        return _add(self, AddedCvar(name, default, description, choices, all_equal))
+
+    def add_pvar(self, name: str, var_class: str = "counter", description: str = "") -> AddedPvar:
+        """Adds a performance variable to MPI_T. Set its `.value`, or add to it."""
+        return _add(self, AddedPvar(name, var_class, description))
+
+    def add_event(
+        self,
+        name: str,
+        fields: Mapping[str, type] | None = None,
+        description: str = "",
+        *,
+        demands: object = "thread_safe",
+    ) -> AddedEvent:
+        """Adds a type of event, with fields that are int or float. Raise it with `.emit(...)`."""
+        return _add(self, AddedEvent(name, fields or {}, description, demands))
+
+
+def _add(tool: Tool, addition: A) -> A:
+    """Until the instance has its name on a rank, additions wait in it."""
+    if place := vars(tool).get("_mpiscope_place"):
+        addition.publish(*place)
+    else:
+        vars(tool).setdefault("_mpiscope_additions", []).append(addition)
+    return addition
+
+
+def publish_additions(tool: Tool, core: Any, provider: str) -> None:
+    vars(tool)["_mpiscope_place"] = core, provider
+    for addition in vars(tool).pop("_mpiscope_additions", ()):
+        addition.publish(core, provider)
 
 
 def name_of(tool: Tool) -> str:

@@ -3,15 +3,17 @@
 import ctypes
 import functools
 import os
+import pickle
 import runpy
 import sys
+import types
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from mpiscope._errors import Error
 from mpiscope.engine import agent, specs
 from mpiscope.engine.probe import Probe, describe_error
-from mpiscope.engine.tool import Tool, hooks_of, name_of
+from mpiscope.engine.tool import Tool, hooks_of, name_of, publish_additions
 from mpiscope.probe import files
 
 _KINDS = ("builtin", "c", "pmpi", "python")
@@ -23,6 +25,10 @@ class Layer(NamedTuple):
     number: int
     kind: str
     enabled: bool
+
+    @property
+    def is_fixed(self) -> bool:
+        return why_fixed(self.name, self) is not None
 
 
 class _Stack:
@@ -46,7 +52,8 @@ class _Stack:
 
     def movable(self, name: str) -> Layer:
         layer = next((layer for layer in self.layers() if layer.name == name), None)
-        check_movable(name, None if layer is None else layer.kind)
+        if (problem := why_fixed(name, layer)) is not None:
+            raise Error(problem)
         assert layer is not None
         return layer
 
@@ -81,7 +88,20 @@ class _Stack:
         hooks[None] = functools.partial(self.switch_off, number)
         # A call in flight may reach a hook long after its tool was removed.
         _all_hooks.append(hooks)
+        try:
+            publish_additions(tool, self.core, self._name_of(number))
+        except Error:
+            self._retire(number)
+            raise
         return int(number)
+
+    def _name_of(self, number: int) -> str:
+        self.core.mpiscope_tool_name.restype = ctypes.c_char_p
+        return os.fsdecode(self.core.mpiscope_tool_name(number))
+
+    def _retire(self, number: int) -> None:
+        """Takes back what an instance that never got its place has added to MPI_T."""
+        self.core.mpiscope_retire(os.fsencode(self._name_of(number)))
 
     def switch_off(self, number: int, error: BaseException) -> None:
         described = describe_error(error)
@@ -103,7 +123,8 @@ class _Stack:
         return next(layer.name for layer in self.layers() if layer.number == number)
 
     def discard(self, key: str) -> None:
-        self.prepared.pop(key, None)
+        if key in self.prepared:
+            self._retire(self.prepared.pop(key))
 
     def move(self, name: str, position: int) -> None:
         number = self.movable(name).number
@@ -127,17 +148,20 @@ def _checked(number: int, problem: ctypes.Array[ctypes.c_char]) -> int:
     return number
 
 
-def check_movable(name: str, kind: str | None) -> None:
-    """`kind` is None where the stack has no such layer."""
+def why_fixed(name: str, layer: Layer | None) -> str | None:
+    """Why a layer cannot be moved, switched or removed. It is None if the stack lacks it."""
     if name == "recorder":
-        raise Error("The recorder is the stack's fixed first layer.")
-    if kind is None:
-        raise Error(f"There is no tool named {name} in the stack. stacks() lists the layers.")
-    if kind == "pmpi":
-        raise Error(
+        return "The recorder is the stack's fixed first layer."
+    if layer is None:
+        return f"There is no tool named {name} in the stack. stacks() lists the layers."
+    if layer.kind == "pmpi":
+        return (
             f"{name} is a PMPI library, which expects to see every call from MPI_Init to "
             "MPI_Finalize, so it stays in place. Launch again to change it."
         )
+    if (name, layer.kind) == ("expose_mpit", "builtin"):
+        return f"{name} has handed out handles that only it knows, so it stays in place."
+    return None
 
 
 def check_position(position: object, last: int) -> None:
@@ -157,10 +181,42 @@ def start(probe: Probe) -> None:
     agent.handle("remove_tool", stack.remove)
 
 
-def prepare_python(key: str, tool: Tool, options: Mapping[str, Any], origin: str) -> None:
+class _Globals(dict[str, Any]):
+    """What a notebook's tool took along, and behind that the engine's own variables."""
+
+    def __missing__(self, name: str) -> Any:
+        return sys.modules["IPython"].get_ipython().user_ns[name]
+
+
+def _let_see_engine(kind: type) -> None:
+    for each in kind.__mro__:
+        for name, method in list(vars(each).items()) if each.__module__ == "__main__" else ():
+            if isinstance(method, types.FunctionType) and method.__module__ == "__main__":
+                names = _Globals(method.__globals__)
+                rebound = types.FunctionType(
+                    method.__code__, names, name, method.__defaults__, method.__closure__
+                )
+                rebound.__kwdefaults__ = method.__kwdefaults__
+                setattr(each, name, rebound)
+
+
+def prepare_pickled(
+    key: str, pickled: bytes, options: Mapping[str, Any], origin: str, ranks: list[int]
+) -> tuple[int, str | None]:
+    """In an engine, between cells. Gives the rank, and why it refuses the tool if it does."""
     assert _stack is not None
-    _stack.layers()
-    _stack.prepared[key] = _stack.prepare_python(tool, options, origin)
+    rank = _stack.probe.rank
+    try:
+        if rank in ranks:
+            _stack.layers()
+            tool = pickle.loads(pickled)
+            _let_see_engine(type(tool))
+            _stack.prepared[key] = _stack.prepare_python(tool, options, origin)
+    except Error as error:
+        return rank, str(error)
+    except Exception as error:
+        return rank, f"The tool cannot be rebuilt in the engine: {describe_error(error)['error']}"
+    return rank, None
 
 
 def on_stack_change(number: int) -> None:

@@ -1,10 +1,9 @@
 """Control variables."""
 
-import ctypes
 from collections.abc import Mapping
 from ctypes import byref, c_int, c_void_p
 from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import Self
 
 from mpiscope.mpit import _abi, _vendors
 from mpiscope.mpit._errors import InvalidHandleError, ReadOnlyError, UnknownNameError
@@ -79,22 +78,21 @@ class CvarHandle:
         self._call("read", self._live(), buffer)
         return self._codec.decode(buffer, self.count)
 
-    def check(self, value: object) -> Value:
-        """Raises what `write` would for a bad value or scope. Returns it as `read` would."""
-        return self._codec.decode(self._encode(value), self.count)
+    def parse(self, value: object) -> Value:
+        """`value` as `read` would return it, if its type, range and length suit the variable."""
+        return self._codec.decode(self._codec.encode(value, self.count), self.count)
 
-    def _encode(self, value: object) -> "ctypes.Array[Any]":
+    def _check_writable(self) -> None:
         variable = self.variable
         if not variable.writable:
             hint = "; it can be set at launch only" if variable.scope == "readonly" else ""
             kind = "read-only" if hint else "a constant, and so read-only"
             raise ReadOnlyError(f"{variable.name} is {kind}{hint}.")
-        buffer: ctypes.Array[Any] = self._codec.encode(value, self.count)
-        return buffer
 
     def write(self, value: object) -> Value:
         """Checks `value`, writes it in this process, and returns what is then read."""
-        self._call("write", self._live(), self._encode(value))
+        self._check_writable()
+        self._call("write", self._live(), self._codec.encode(value, self.count))
         return self.read()
 
     def free(self) -> None:

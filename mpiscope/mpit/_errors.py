@@ -78,7 +78,12 @@ def from_code(function: str, subject: str, code: str | int) -> Error:
     return error
 
 
-def unknown_name(kind: str, name: str, known: Iterable[str]) -> UnknownNameError:
+def unknown_name(
+    kind: str,
+    name: str,
+    known: Iterable[str],
+    otherwise: str = "`mpiscope vars` lists those that exist.",
+) -> UnknownNameError:
     """The exception for a name that is not among `known`, with the nearest that are."""
     import difflib
 
@@ -90,7 +95,7 @@ def unknown_name(kind: str, name: str, known: Iterable[str]) -> UnknownNameError
         names = [spellings[other] for other in dict.fromkeys(near)]
         hint = f"Did you mean {' or '.join(names[:3])}?"
     elif spellings:
-        hint = "`mpiscope vars` lists those that exist."
+        hint = otherwise
     else:
         hint = "This process has none."
     error = UnknownNameError(f"There is no {kind} named {name!r}. {hint}")

@@ -15,8 +15,8 @@ from mpiscope.mpit._library import NAME_BYTES, Library, Text
 Scalar = bool | int | float | str
 Value = Scalar | tuple[Scalar, ...]
 
-_TRUTHS = dict.fromkeys(("true", "yes", "on", "enabled", "1"), True) | dict.fromkeys(
-    ("false", "no", "off", "disabled", "0"), False
+_TRUTHS = dict.fromkeys(("true", "yes", "on", "enable", "enabled", "1"), True) | dict.fromkeys(
+    ("false", "no", "off", "disable", "disabled", "0"), False
 )
 
 

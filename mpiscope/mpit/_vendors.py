@@ -3,6 +3,8 @@
 import re
 from collections.abc import Callable, Mapping
 
+VENDORS = ("Open MPI", "MPICH", "Intel MPI")
+
 # Others can crash (psm2's, where psm2 is not in use) or reset counters (pml_monitoring_flush).
 _SAFE_IN_OPEN_MPI = re.compile(
     r"pml_ob1_(unexpected_msgq|posted_recvq)_length"
@@ -54,9 +56,11 @@ def choice_style(cvar: str, datatype: str, choices: Mapping[str, int]) -> str:
     return "flags" if bits and (datatype == "MPI_UNSIGNED" or len(choices) > 2) else "closed"
 
 
-def environment_names(vendor: str, cvar: str) -> tuple[str, ...]:
+def environment_names(provider: str, cvar: str) -> tuple[str, ...]:
     """The environment variables that set a cvar at launch, strongest first."""
-    if vendor == "Open MPI":
+    if provider not in VENDORS:
+        return (f"MPISCOPE_CVAR_{cvar}",)
+    if provider == "Open MPI":
         return (f"OMPI_MCA_{cvar}",)
     short = cvar.removeprefix("MPIR_CVAR_")
     return (cvar,) if short == cvar else (cvar, f"MPIR_PARAM_{short}", f"MPICH_{short}")

@@ -34,6 +34,10 @@ def boot_library() -> Path:
     return directory() / "libmpiscope_boot.so"
 
 
+def core_library(abi: str) -> Path:
+    return directory() / f"libmpiscope_{abi}.so"
+
+
 def get_include() -> str:
     """The directory of `mpiscope_tool.h`, for a C compiler's -I."""
     return str(directory() / "include")

@@ -105,9 +105,8 @@ TABLES: dict[str, Table] = {
         remote=pl.List(pl.Int32),
         # False if the ranks may not all mean the same communicator by this number.
         verified=pl.Boolean,
-        # What its members' probes know it by, and the session whose pset its group came from.
-        key=pl.String,
-        session=pl.Int32,
+        # What its members' probes know it by.
+        key=pl.UInt64,
     ),
     # The stream, which may lose.
     "records": _log(**_RECORD),

@@ -1,0 +1,211 @@
+"""The variables and events that a Python tool adds to MPI_T.
+
+A variable is a C cell that the probe reads and writes by address, so nobody needs the GIL for it.
+"""
+
+import ctypes
+import os
+from collections.abc import Mapping, Sequence
+from ctypes import byref, c_char_p, c_double, c_int, c_ulonglong, c_void_p
+from typing import Any
+
+from mpiscope._errors import Error
+
+# mpiscope_type, mpiscope_class and mpiscope_safety in the tool header.
+_INT, _UNSIGNED, _DOUBLE, _TEXT = range(4)
+_CELLS = {_INT: c_int, _UNSIGNED: c_ulonglong, _DOUBLE: c_double}
+_TEXT_BYTES = 256
+_MOST_FIELDS = 32
+
+# The probe may use a cell until its tool is removed, whatever has become of the tool's object.
+_published: list["Addition"] = []
+
+
+class _Cvar(ctypes.Structure):
+    _fields_ = (
+        *(("name", c_char_p), ("description", c_char_p), ("type", c_int), ("address", c_void_p)),
+        *(("length", c_int), ("choices", c_void_p), ("all_equal", c_int)),
+        *(("accept", c_void_p), ("data", c_void_p)),
+    )
+
+
+class _Pvar(ctypes.Structure):
+    _fields_ = (
+        *(("name", c_char_p), ("description", c_char_p), ("var_class", c_int), ("type", c_int)),
+        *(("address", c_void_p), ("read", c_void_p), ("data", c_void_p)),
+    )
+
+
+class _Field(ctypes.Structure):
+    _fields_ = (("name", c_char_p), ("type", c_int))
+
+
+class _Event(ctypes.Structure):
+    _fields_ = (
+        *(("name", c_char_p), ("description", c_char_p), ("demands", c_int)),
+        ("fields", c_void_p),
+    )
+
+
+class _Value(ctypes.Union):
+    _fields_ = (("as_int", c_int), ("as_unsigned", c_ulonglong), ("as_double", c_double))
+
+
+class Addition:
+    def __init__(self, name: str, description: str) -> None:
+        if not (
+            isinstance(name, str) and name.isascii() and name.isidentifier() and len(name) < 256
+        ):
+            raise Error(f"{name!r} cannot be a name in MPI_T: use letters, digits and underscores.")
+        self.name, self.description = name, str(description)
+
+    def _texts(self) -> tuple[bytes, bytes]:
+        return self.name.encode(), self.description.encode(errors="replace")
+
+    def _provide(self, core: Any, provider: bytes) -> int:
+        raise NotImplementedError
+
+    def publish(self, core: Any, provider: str) -> None:
+        if self._provide(core, os.fsencode(provider)):
+            raise Error(
+                f"The tool {provider} cannot add {self.name}: the name is taken, or tools have "
+                "added too many. Give each instance's variables and events names of their own."
+            )
+        _published.append(self)
+
+
+def _fitted(name: str, c_type: Any, value: Any) -> Any:
+    """ctypes would wrap an integer round without a word."""
+    try:
+        fitted = c_type(value).value
+        if c_type is c_double or fitted == value:
+            return fitted
+    except TypeError:
+        pass
+    kind = {c_int: "a 32-bit integer", c_ulonglong: "an integer, 0 or more"}.get(c_type, "a number")
+    raise Error(f"{name} takes {kind}, not {value!r}.")
+
+
+class AddedCvar(Addition):
+    """`value` is the present setting, which anyone may have written through MPI_T."""
+
+    def __init__(
+        self,
+        name: str,
+        default: bool | int | float | str,
+        description: str,
+        choices: Sequence[str] | None,
+        all_equal: bool,
+    ) -> None:
+        super().__init__(name, description)
+        self._is_bool = isinstance(default, bool)
+        self._choices = ("false", "true") if self._is_bool else tuple(map(str, choices or ()))
+        self._all_equal = bool(all_equal)
+        self._cell: Any
+        if self._choices or isinstance(default, int):
+            self._type, self._cell = _INT, c_int()
+        elif isinstance(default, str):
+            self._type, self._cell = _TEXT, bytearray(_TEXT_BYTES)
+        else:
+            self._type, self._cell = _DOUBLE, c_double()
+        self.value = default
+
+    @property
+    def value(self) -> Any:
+        if self._type == _TEXT:
+            return self._cell.partition(b"\0")[0].decode(errors="replace")
+        number = self._cell.value
+        return bool(number) if self._is_bool else self._choices[number] if self._choices else number
+
+    @value.setter
+    def value(self, value: Any) -> None:
+        if self._type == _TEXT:
+            if len(text := str(value).encode(errors="replace")) >= _TEXT_BYTES:
+                raise Error(f"{self.name} holds at most {_TEXT_BYTES - 1} bytes.")
+            self._cell[:] = text.ljust(_TEXT_BYTES, b"\0")
+        elif self._is_bool:
+            self._cell.value = bool(value)
+        elif not self._choices:
+            self._cell.value = _fitted(self.name, type(self._cell), value)
+        elif value in self._choices:
+            self._cell.value = self._choices.index(value)
+        else:
+            raise Error(f"{self.name} takes one of {', '.join(self._choices)}, not {value!r}.")
+
+    def _provide(self, core: Any, provider: bytes) -> int:
+        cell = ctypes.c_char.from_buffer(self._cell) if self._type == _TEXT else self._cell
+        names = (c_char_p * (len(self._choices) + 1))(*(name.encode() for name in self._choices))
+        choices = ctypes.addressof(names) if self._choices else None
+        address = ctypes.addressof(cell)
+        cvar = _Cvar(*self._texts(), self._type, address, _TEXT_BYTES, choices, self._all_equal)
+        return int(core.mpiscope_provide_cvar(provider, byref(cvar)))
+
+
+class AddedPvar(Addition):
+    """The tool sets `value`, or adds to it."""
+
+    def __init__(self, name: str, var_class: str, description: str) -> None:
+        from mpiscope.mpit._abi import CLASSES
+
+        super().__init__(name, description)
+        if var_class not in CLASSES:
+            raise Error(f"The class of {name} is one of {', '.join(CLASSES)}, not {var_class!r}.")
+        self._class = CLASSES.index(var_class)
+        self._type = {"state": _INT, "counter": _UNSIGNED}.get(var_class, _DOUBLE)
+        self._cell: Any = _CELLS[self._type]()
+
+    @property
+    def value(self) -> Any:
+        return self._cell.value
+
+    @value.setter
+    def value(self, value: float) -> None:
+        self._cell.value = _fitted(self.name, _CELLS[self._type], value)
+
+    def _provide(self, core: Any, provider: bytes) -> int:
+        pvar = _Pvar(*self._texts(), self._class, self._type, ctypes.addressof(self._cell))
+        return int(core.mpiscope_provide_pvar(provider, byref(pvar)))
+
+
+class AddedEvent(Addition):
+    """The tool calls `emit`. Its source is named after the tool."""
+
+    def __init__(
+        self, name: str, fields: Mapping[str, type], description: str, demands: object
+    ) -> None:
+        from mpiscope.mpit._safety import level
+
+        super().__init__(name, description)
+        if len(fields) > _MOST_FIELDS or not set(fields.values()) <= {int, float}:
+            raise Error(f"{name} may have up to {_MOST_FIELDS} fields, each an int or a float.")
+        self._types = {field: _INT if kind is int else _DOUBLE for field, kind in fields.items()}
+        self._demands = level(demands)
+        self._raise: Any = None
+
+    def emit(self, demands: object = None, /, **fields: float) -> None:
+        """Runs the callbacks now, on this thread. `demands` adds to what the event always does."""
+        from mpiscope.mpit._safety import level
+
+        if fields.keys() != self._types.keys():
+            raise Error(f"{self.name} has the fields {list(self._types)}, not {list(fields)}.")
+        values = (_Value * len(fields))()
+        for value, (field, kind) in zip(values, self._types.items(), strict=True):
+            fitted = _fitted(f"{field} of {self.name}", _CELLS[kind], fields[field])
+            setattr(value, "as_int" if kind == _INT else "as_double", fitted)
+        if self._raise is not None:
+            function, handle, source = self._raise
+            function(handle, source, self._demands if demands is None else level(demands), values)
+
+    def _provide(self, core: Any, provider: bytes) -> int:
+        fields = (_Field * (len(self._types) + 1))(
+            *(_Field(field.encode(), kind) for field, kind in self._types.items())
+        )
+        event = _Event(*self._texts(), self._demands, ctypes.addressof(fields))
+        handle, source = c_void_p(), c_int()
+        name = bytes(byte if bytes([byte]).isalnum() else ord("_") for byte in provider)
+        failed = core.mpiscope_provide_source(
+            provider, name, b"The tool of this name.", byref(source)
+        ) or core.mpiscope_provide_event(provider, byref(event), byref(handle))
+        if not failed:
+            self._raise = core.mpiscope_T_raise_event, handle, source
+        return int(failed)

@@ -1,0 +1,55 @@
+/* How far this rank has come in its collectives, for writes that all ranks must make at one point.
+ */
+#include "recorder/channels.h"
+#include "segment.h"
+
+/* Those that are posted and not complete, and those that a thread is in. */
+EXPORT int mpiscope_open_collectives(void) {
+    int count = 0;
+    const struct pending *pending = segment_at(SEGMENT_PENDING_OFFSET);
+    for (uint32_t i = 0; i < LOAD(probe.header->pending_used); i++)
+        count += LOAD(pending[i].operation.op) == OP_COLLECTIVE;
+    const struct lane *lane;
+    for (uint32_t i = 0; (lane = lane_at(i)) != NULL; i++)
+        count += LOAD(lane->depth) > 0 && LOAD(lane->current.operation.op) == OP_COLLECTIVE;
+    return count;
+}
+
+struct comm_state {
+    uint64_t handle, key, collectives;
+    const int *peers; /* as ranks in the job; never freed */
+    int peer_count, ranks_in_job, key_is_sure;
+};
+
+struct listing {
+    struct comm_state *states;
+    int count, capacity;
+};
+
+static int in_job(const struct members *members) {
+    int count = 0;
+    for (int i = 0; members != NULL && i < members->count; i++)
+        count += members->ranks[i] != NO_PEER;
+    return count;
+}
+
+static void list_comm(uint64_t handle, const struct comm *comm, void *context) {
+    struct listing *listing = context;
+    if (listing->count++ >= listing->capacity)
+        return;
+    listing->states[listing->count - 1] = (struct comm_state){
+        .handle = sizeof(MPI_Comm) == sizeof(int) ? (uint32_t)handle : handle,
+        .key = comm->key,
+        .collectives = comm->collectives != NULL ? comm->collectives->counts->sent : UINT64_MAX,
+        .peers = comm->peers->ranks,
+        .peer_count = comm->peer_count,
+        .ranks_in_job = in_job(comm->members) + in_job(comm->remote),
+        .key_is_sure = comm->key_is_sure};
+}
+
+/* Describes the live communicators, and returns how many there are. */
+EXPORT int mpiscope_comm_states(struct comm_state *states, int capacity) {
+    struct listing listing = {states, 0, capacity};
+    each_comm(list_comm, &listing);
+    return listing.count;
+}
