@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, TypedDict, Unpack
 import polars as pl
 
 from mpiscope._errors import Error, IncompleteWarning
-from mpiscope.analysis import comparison, diagnosis, tables, waits
+from mpiscope.analysis import comparison, diagnosis, settings, tables, waits
 from mpiscope.analysis.answer import Answer
 from mpiscope.analysis.finding import Finding
 from mpiscope.analysis.selection import EVERYTHING, Selection
@@ -108,6 +108,10 @@ class Recording:
     def cvars(self) -> pl.DataFrame:
         """The present value of each control variable on each rank."""
         return self._ask(tables.cvars)
+
+    def cvar_exports(self) -> str:
+        """The cvars that were set at launch or written since, as lines for a job script."""
+        return settings.export_lines(self._snapshot())
 
     def pvars(self) -> pl.DataFrame:
         """Samples of the watched performance variables."""

@@ -5,11 +5,14 @@ import contextlib
 import os
 import sys
 import threading
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
 from mpiscope._errors import Error
 from mpiscope._recording import Recording, warn_of
+from mpiscope._steering import Outcome, Ranks, Steering
+from mpiscope.analysis import settings
 from mpiscope.analysis.wording import ranks_text
 from mpiscope.dashboard.process import DashboardProcess
 from mpiscope.launch import notebook
@@ -58,6 +61,50 @@ class Scope(Recording):
         """The `ipyparallel.Client` of the engines. It stays the same across `restart()`."""
         return self._engines.client
 
+    def set_cvar(self, name: str, value: object, *, ranks: Ranks = None) -> str:
+        """Check a control variable's new value, write it and read it back, or change nothing.
+
+        Returns "written", or "pending" for one that must be equal on all ranks and has to wait
+        until they are between cells and level in their collectives. Warns if it needs more.
+        """
+        return _tell(self._steering().set_cvar(name, value, ranks))
+
+    def watch(
+        self,
+        pvar: str,
+        var_class: str | None = None,
+        comm: int | str | None = None,
+        force: bool = False,
+        *,
+        ranks: Ranks = None,
+    ) -> None:
+        """Sample a performance variable into `pvars()`. Safe ones are watched from the start.
+
+        `comm` is a number or a name from `communicators()`, by default MPI_COMM_WORLD, for a
+        variable that is bound to one. `force` tries one that is not known to be safe.
+        """
+        _tell(self._steering().watch(pvar, var_class, comm, force, ranks))
+
+    def unwatch(
+        self,
+        pvar: str,
+        var_class: str | None = None,
+        comm: int | str | None = None,
+        *,
+        ranks: Ranks = None,
+    ) -> None:
+        """Stop sampling a performance variable: on one communicator, or on all."""
+        self._steering().unwatch(pvar, var_class, comm, ranks)
+
+    def subscribe(self, event: str, safety: object = "thread_safe", *, ranks: Ranks = None) -> None:
+        """Record an event in `events()`, with a callback at "none", "mpi_restricted" or
+        "thread_safe". Events that demand more are dropped, and counted in `drops()`."""
+        _tell(self._steering().subscribe(event, safety, ranks))
+
+    def unsubscribe(self, event: str, *, ranks: Ranks = None) -> None:
+        """Stop recording an event."""
+        self._steering().unsubscribe(event, ranks)
+
     def restart(self) -> None:
         """Replace the engines with new ones, which releases a cell that is blocked in MPI.
 
@@ -72,15 +119,21 @@ class Scope(Recording):
                     "Close this scope, restart their cluster, and attach again."
                 )
             self._collector.expect_end()
+            self._collector.sync()
+            written = settings.chosen(self._reader.snapshot(), at_launch=False).to_dicts()
             self._cluster.stop_engines()
             self._collector.next_generation()
             self._generation += 1
             try:
-                self._engines = _launch(self._cluster, self._collector, self._tools)
+                kept = {row["variable"]: row["value"] for row in written if row["everywhere"]}
+                self._engines = _launch(self._cluster, self._collector, self._tools, kept)
             except BaseException:
                 self._cluster.stop_engines()
                 raise
             notebook.activate(self.client)
+            for row in written:
+                if not row["everywhere"]:
+                    self._write_again(row["name"], row["value"], row["ranks"])
         size = self._cluster.size
         self._output.say(f"Restarted {size} engines. Their variables and imports are gone.")
 
@@ -116,6 +169,17 @@ class Scope(Recording):
                     self.restart()
         except Exception as error:
             self._output.say(f"The restart failed. {error}")
+
+    def _write_again(self, name: str, value: str, ranks: list[int]) -> None:
+        try:
+            self._steering().set_cvar(name, value, ranks)
+        except Error as error:
+            self._output.say(f"{name} is no longer {value} on {ranks_text(ranks)}. {error}")
+
+    def _steering(self) -> Steering:
+        if self._closed:
+            raise Error("This scope is closed. mpiscope.start(n) starts new engines.")
+        return Steering(self._collector, self._snapshot)
 
     def _snapshot(self) -> Snapshot:
         if not self._closed and (silent := self._collector.sync()):
@@ -160,7 +224,7 @@ def start(
     if n is None:
         raise Error("start needs the number of engines, as in mpiscope.start(4).")
     tools = check_tools(tools)
-    own = Cluster(find_launcher(n, mpi, launcher, cvars), init, thread_level, cluster)
+    own = Cluster(find_launcher(n, mpi, launcher, cvars, tools), init, thread_level, cluster)
     recording = Output(output, budget, n, launch_info(own.command, tools, cvars))
     with contextlib.ExitStack() as on_failure:
         on_failure.callback(recording.discard)
@@ -201,12 +265,20 @@ def attach(
     return scope
 
 
-def _launch(cluster: Cluster, collector: Any, tools: Sequence[str]) -> Engines:
-    cluster.start_engines(collector.rank_environment(tools))
+def _launch(
+    cluster: Cluster, collector: Any, tools: Sequence[str], cvars: Mapping[str, str] | None = None
+) -> Engines:
+    cluster.start_engines({**(cvars or {}), **collector.rank_environment(tools)})
     engines = Engines(cluster.client)
     engines.check(launched=True)
     engines.watch(initialize=cluster.init)
     return engines
+
+
+def _tell(outcome: Outcome) -> str:
+    for note in outcome.notes:
+        warnings.warn(note, stacklevel=3)
+    return outcome.state
 
 
 def _replace(earlier: Scope) -> None:

@@ -61,7 +61,7 @@ def regions(snapshot: Snapshot, selection: Selection = EVERYTHING) -> Answer:
 
 
 def communicators(snapshot: Snapshot, selection: Selection = EVERYTHING) -> Answer:
-    table = matching.communicators(snapshot).sort("generation", "comm")
+    table = matching.communicators(snapshot).drop("key").sort("generation", "comm")
     return Answer(table, loss.damaged(snapshot, "communicators"))
 
 

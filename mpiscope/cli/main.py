@@ -5,7 +5,7 @@ import sys
 import typer
 
 from mpiscope._errors import Error
-from mpiscope.cli import demo, report, run, view
+from mpiscope.cli import demo, report, run, variables, view
 from mpiscope.cli.terminal import say
 
 app = typer.Typer(
@@ -20,6 +20,7 @@ app = typer.Typer(
 app.command(context_settings={"allow_interspersed_args": False})(run.run)
 app.command()(view.view)
 app.command()(report.report)
+app.command("vars")(variables.variables)
 app.command()(demo.demo)
 
 

@@ -45,6 +45,13 @@ def run(
         list[str] | None,
         typer.Option(metavar="NAME=VALUE", help="Set a control variable. Repeatable."),
     ] = None,
+    watch: Annotated[
+        list[str] | None,
+        typer.Option(metavar="PVAR", help="Sample a pvar: NAME or NAME:CLASS. Repeatable."),
+    ] = None,
+    subscribe: Annotated[
+        list[str] | None, typer.Option(metavar="EVENT", help="Record an event. Repeatable.")
+    ] = None,
     mpi: options.Mpi = None,
     budget: Annotated[
         str | None,
@@ -77,6 +84,8 @@ def run(
         budget=DEFAULT_BUDGET if budget is None else budget,
         tools=tool or (),
         cvars=dict(map(_assignment, cvar or ())),
+        watch=watch or (),
+        subscribe=subscribe or (),
         mpi=mpi,
         launcher=launcher,
     )

@@ -8,6 +8,7 @@ from typing import Any, Self
 from mpiscope._errors import Error
 from mpiscope.launch.launcher import find_launcher
 from mpiscope.launch.output import DEFAULT_BUDGET, Output, launch_info
+from mpiscope.launch.variables import follow_environment
 from mpiscope.launch.warden import Warden
 
 
@@ -23,10 +24,13 @@ class Job:
         budget: int | str = DEFAULT_BUDGET,
         tools: Sequence[str] = (),
         cvars: Mapping[str, object] | None = None,
+        watch: Sequence[str] = (),
+        subscribe: Sequence[str] = (),
         mpi: str | os.PathLike[str] | None = None,
         launcher: str | Sequence[str] | None = None,
     ) -> None:
-        found = find_launcher(size, mpi, launcher, cvars)
+        found = find_launcher(size, mpi, launcher, cvars, tools)
+        followed = follow_environment(found.mpi, found.environment, watch, subscribe, tools)
         self.command = found.command_for(command)
         self._output = Output(output, budget, size, launch_info(self.command, tools, cvars))
         self.path = self._output.path
@@ -34,7 +38,11 @@ class Job:
         self._process: subprocess.Popen[bytes] | None = None
         self._closed = False
         try:
-            self._environment = {**found.environment, **self.collector.rank_environment(tools)}
+            self._environment = {
+                **found.environment,
+                **followed,
+                **self.collector.rank_environment(tools),
+            }
             self._warden = Warden()
         except BaseException:
             self._output.discard()

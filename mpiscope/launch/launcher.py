@@ -1,7 +1,6 @@
 """The command and the environment that start ranks on a given MPI."""
 
 import os
-import re
 import shlex
 import shutil
 from collections.abc import Mapping, Sequence
@@ -10,6 +9,7 @@ from pathlib import Path
 
 from mpiscope._errors import Error
 from mpiscope.launch.mpi import Mpi, check_launcher, find_mpi, find_mpiexec
+from mpiscope.launch.variables import cvar_environment
 
 
 @dataclass(frozen=True)
@@ -31,6 +31,7 @@ def find_launcher(
     mpi: str | os.PathLike[str] | None = None,
     launcher: str | Sequence[str] | None = None,
     cvars: Mapping[str, object] | None = None,
+    tools: Sequence[object] = (),
 ) -> Launcher:
     """How to start `size` ranks or, with None, as many as `launcher` itself says."""
     if size is not None and (isinstance(size, bool) or not isinstance(size, int) or size < 1):
@@ -38,23 +39,8 @@ def find_launcher(
     found = find_mpi(mpi)
     command = (str(find_mpiexec(found)),) if launcher is None else _own_command(launcher, found)
     defaults = {k: v for k, v in _permissions(found, size).items() if k not in os.environ}
-    environment = {**found.environment, **defaults, **cvar_environment(found, cvars or {})}
+    environment = {**found.environment, **defaults, **cvar_environment(found, cvars or {}, tools)}
     return Launcher(found, command, environment, size)
-
-
-def cvar_environment(mpi: Mpi, cvars: Mapping[str, object]) -> dict[str, str]:
-    """The environment variables that give control variables their values at launch."""
-    if not isinstance(cvars, Mapping):
-        raise Error(f"cvars must be a dict of names and values, not {cvars!r}.")
-    environment = {}
-    for name, value in cvars.items():
-        if not isinstance(name, str) or not re.fullmatch(r"\w+", name, re.ASCII):
-            raise Error(f"{name!r} is not the name of a cvar: use letters, digits and underscores.")
-        if not isinstance(value, str | int | float) or "\0" in str(value):
-            raise Error(f"The value of cvar {name} must be a number or text, not {value!r}.")
-        variable = f"OMPI_MCA_{name}" if mpi.abi == "openmpi" else name
-        environment[variable] = str(int(value) if isinstance(value, bool) else value)
-    return environment
 
 
 def _own_command(launcher: str | Sequence[str], mpi: Mpi) -> tuple[str, ...]:

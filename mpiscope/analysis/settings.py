@@ -1,0 +1,82 @@
+"""The cvars that the user has set, at launch or since, and how to set them again."""
+
+import shlex
+
+import polars as pl
+
+from mpiscope.analysis import activity, tables
+from mpiscope.analysis.selection import RANK
+from mpiscope.analysis.wording import ranks_text
+from mpiscope.mpit._vendors import environment_names
+from mpiscope.recording.reader import Snapshot
+
+
+def chosen(snapshot: Snapshot, at_launch: bool = True) -> pl.DataFrame:
+    """Each value that such a cvar has now: name, value, ranks, everywhere, and the environment's
+    `variable` for it. Without `at_launch`, only those that were written."""
+    names = set(snapshot.table("cvar_writes").filter(state="written")["name"])
+    if at_launch:
+        names |= set(snapshot.info.get("cvars") or ())
+    providers = dict(snapshot.table("catalog").filter(kind="cvar")["name", "provider"].rows())
+    variables = {n: environment_names(providers[n], n)[0] for n in names if n in providers}
+    return (
+        tables.cvars(snapshot)
+        .table.filter(pl.col("name").is_in(list(variables)))
+        .unique(["rank", "name"], keep="last", maintain_order=True)
+        .group_by("name", "value")
+        .agg(ranks=pl.col("rank").sort())
+        .with_columns(
+            everywhere=pl.col("ranks").list.len() == activity.rank_count(snapshot),
+            variable=pl.col("name").replace_strict(variables, return_dtype=pl.String),
+        )
+        .sort("name", pl.col("ranks").list.first())
+    )
+
+
+def export_lines(snapshot: Snapshot) -> str:
+    """Lines for a job script. A value that only some ranks have is a comment."""
+    lines = []
+    for row in chosen(snapshot).to_dicts():
+        line = f"export {row['variable']}={shlex.quote(row['value'])}"
+        if not row["everywhere"]:
+            line = "\n".join(
+                f"# {part}" for part in f"On {ranks_text(row['ranks'])}: {line}".splitlines()
+            )
+        lines.append(f"{line}\n")
+    return "".join(lines)
+
+
+def writes(snapshot: Snapshot) -> pl.DataFrame:
+    """The log of writes, with one row for all the ranks that one write reached, the latest first.
+
+    A pending write is there only for as long as it is pending.
+    """
+    log = snapshot.table("cvar_writes")
+    running = activity.current_ranks(snapshot).filter(~pl.col("state").is_in(["finished", "dead"]))
+    waiting = log.unique([*RANK, "name"], keep="last").filter(state="pending")
+    if not snapshot.live:
+        running = running.clear()
+    never = pl.lit("The ranks ended first.")
+    abandoned = waiting.join(running, on=RANK, how="anti").with_columns(
+        state=pl.lit("cancelled"), note=never
+    )
+    rows = pl.concat(
+        [
+            log.filter(pl.col("state") != "pending"),
+            waiting.join(running, on=RANK, how="semi"),
+            abandoned,
+        ]
+    )
+    alike = ["generation", "name", "value", "state", "note"]
+    return (
+        rows.with_columns(turn=pl.int_range(pl.len()).over(*alike, "rank"))
+        .sort("time_ns")
+        .group_by(*alike, "turn")
+        .agg(
+            pl.min("time_ns"),
+            pl.col("previous").unique(maintain_order=True),
+            ranks=pl.col("rank").sort(),
+        )
+        .drop("turn")
+        .sort("time_ns", descending=True)
+    )
