@@ -10,6 +10,7 @@ from mpiscope.analysis.finding import Finding, Site
 from mpiscope.analysis.hangs.evidence import newest_generation, site_of
 from mpiscope.analysis.hangs.telling import call_text
 from mpiscope.analysis.names import with_names
+from mpiscope.analysis.nonlocal_calls import nonlocal_calls
 from mpiscope.analysis.operations import flagged, is_op
 from mpiscope.analysis.selection import RANK
 from mpiscope.analysis.wording import (
@@ -45,6 +46,7 @@ def advise(snapshot: Snapshot) -> list[Finding]:
     return [
         *_truncated_receives(snapshot),
         *_leaked_requests(snapshot),
+        *nonlocal_calls(snapshot),
         *oversubscription(snapshot),
         *_imbalance(snapshot, profile),
         *_pickled_hot_paths(snapshot, profile),

@@ -15,7 +15,7 @@ _CAUSES = {
     "ring": "the ring overflowed; raise MPISCOPE_RING_RECORDS",
     "transport": "the hub was out of reach or behind",
     "disk": "the recording reached its budget or filled the disk",
-    "event": "the MPI library dropped them",
+    "event": "no callback was safe enough, or they came too fast; see the Dropped view",
 }
 _LIMITS = {
     "sites": "call sites, so some calls have no line",

@@ -6,7 +6,7 @@ import polars as pl
 
 from mpiscope.analysis import tables
 from mpiscope.analysis.answer import Answer
-from mpiscope.analysis.selection import Extent, Selection
+from mpiscope.analysis.selection import RANK, Extent, Selection
 from mpiscope.recording.reader import Snapshot
 
 
@@ -38,6 +38,37 @@ def by_cause(drops: pl.DataFrame) -> pl.DataFrame:
             ranks=pl.col("rank").drop_nulls().unique(),
         )
         .sort("count", "stage", "name", descending=[True, False, False])
+    )
+
+
+def event_causes(snapshot: Snapshot, selection: Selection) -> pl.DataFrame:
+    """The lost events that may touch the selection, by name, source and reason.
+
+    `unreported` counts those of the whole run that no dropped handler has been told of.
+    """
+    key = [*RANK, "name"]
+    spans = touching(snapshot, selection).table.filter(stage="event")
+    details = snapshot.table("event_drops").filter(selection.has_rank())
+    cause = ["name", "origin", "reason"]
+    unreported = details.group_by(cause).agg(
+        unreported=pl.sum("dropped") - pl.sum("reported"), demanded=pl.last("demanded")
+    )
+    return (
+        details.filter(pl.col("dropped") > 0)
+        .join(
+            spans.select(*key, "start_ns", "end_ns").unique(),
+            left_on=[*key, "time_ns"],
+            right_on=[*key, "end_ns"],
+        )
+        .group_by(cause)
+        .agg(
+            pl.min("start_ns"),
+            count=pl.sum("dropped"),
+            end_ns=pl.max("time_ns"),
+            ranks=pl.col("rank").unique(),
+        )
+        .join(unreported, on=cause, nulls_equal=True)
+        .sort("count", "name", descending=[True, False])
     )
 
 

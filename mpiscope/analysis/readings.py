@@ -1,20 +1,34 @@
-"""What the agents read from the library, arranged to compare ranks: cvars, pvars and psets."""
+"""What the agents read through MPI_T, arranged to compare ranks: cvars, pvars and events."""
+
+from dataclasses import dataclass
 
 import polars as pl
 
-from mpiscope.analysis import activity, tables
+from mpiscope.analysis import activity, settings, tables
 from mpiscope.analysis.answer import Answer
 from mpiscope.analysis.selection import RANK
 from mpiscope.recording.reader import Snapshot
 
 PVAR = ["name", "var_class", "object"]
+# The classes that only grow, and so are read as rates.
+SUMS = ("counter", "aggregate", "timer")
+
+# Name, class and bound object.
+Pvar = tuple[str | None, ...]
 
 
-def cvar_values(snapshot: Snapshot, search: str) -> Answer:
-    """The cvars whose name or description has every word of `search`.
+@dataclass(frozen=True)
+class CvarFilter:
+    """`only` is "changed", "differing" or None."""
 
-    `values` holds each distinct value, with its ranks.
-    """
+    search: str = ""
+    category: str | None = None
+    only: str | None = None
+
+
+def cvar_values(snapshot: Snapshot, wanted: CvarFilter) -> Answer:
+    """The cvars that pass, each with its distinct `values` and their ranks, its `pending` value,
+    and whether it was `changed`: set at launch, written, or no longer as it was first read."""
     answer = tables.cvars(snapshot)
     described = tables.catalog(snapshot).table.filter(kind="cvar").unique("name")
     values = (
@@ -25,56 +39,127 @@ def cvar_values(snapshot: Snapshot, search: str) -> Answer:
         .group_by("name")
         .agg(values=pl.struct("value", "ranks"))
     )
+    moved = (
+        activity.latest_generation(snapshot.table("cvars"))
+        .group_by("rank", "name")
+        .agg(moved=pl.first("value") != pl.last("value"))
+        .filter("moved")
+    )
+    changed = {*moved["name"], *settings.chosen(snapshot)["name"]}
+    pending = settings.writes(snapshot).filter(state="pending").unique("name")
+    table = (
+        described.join(values, on="name", how="full", coalesce=True)
+        .join(pending.select("name", pending="value"), on="name", how="left")
+        .with_columns(changed=pl.col("name").is_in(list(changed)))
+    )
     text = pl.concat_str("name", "description", separator=" ", ignore_nulls=True).str.to_lowercase()
-    found = [text.str.contains(word, literal=True) for word in search.lower().split()]
-    table = described.join(values, on="name", how="full", coalesce=True)
-    return Answer(table.filter(pl.lit(True), *found).sort("name"), answer.gaps)
+    tests = [text.str.contains(word, literal=True) for word in wanted.search.lower().split()]
+    if wanted.category is not None:
+        tests.append(pl.col("category") == wanted.category)
+    if wanted.only == "changed":
+        tests.append(pl.col("changed") | pl.col("pending").is_not_null())
+    elif wanted.only == "differing":
+        tests.append(pl.col("values").list.len() > 1)
+    return Answer(table.filter(pl.lit(True), *tests).sort("name"), answer.gaps)
+
+
+def cvar_categories(snapshot: Snapshot) -> list[tuple[str, int]]:
+    """Each category with the number of its cvars."""
+    cvars = tables.catalog(snapshot).table.filter(kind="cvar").drop_nulls("category")
+    return list(cvars.group_by("category").len().sort("category").iter_rows())
+
+
+def _followed(snapshot: Snapshot, kind: str) -> pl.DataFrame:
+    """By name, class and object: the `ranks` that follow it now, and the last `note`."""
+    log = activity.latest_generation(snapshot.table("watches")).filter(kind=kind)
+    return (
+        log.unique([*PVAR, "rank"], keep="last", maintain_order=True)
+        .group_by(PVAR)
+        .agg(pl.last("note"), ranks=pl.col("rank").filter("active").sort())
+    )
 
 
 def pvar_choices(snapshot: Snapshot) -> pl.DataFrame:
-    """The pvars that have samples, with their description and whether they `moved`."""
+    """Every pvar, once for each object that it was watched on, with whether it `moved`."""
     described = tables.catalog(snapshot).table.filter(kind="pvar")
+    sampled = snapshot.table("pvars").group_by(PVAR).agg(moved=pl.min("value") != pl.max("value"))
     return (
-        snapshot.table("pvars")
-        .group_by(PVAR)
-        .agg(moved=pl.min("value") != pl.max("value"))
-        .join(described.select("name", "var_class", "description"), on=PVAR[:2], how="left")
+        described.select("name", "var_class", "binding", "provider", "description")
+        .join(sampled, on=PVAR[:2], how="full", coalesce=True)
+        .join(_followed(snapshot, "pvar"), on=PVAR, how="left", nulls_equal=True)
         .sort(PVAR)
     )
 
 
-def pvar_series(snapshot: Snapshot, pvar: tuple[str | None, ...], step_ns: int) -> Answer:
-    """A pvar on each rank, summed over its elements. Each step keeps its peak and its end."""
-    answer = tables.pvars(snapshot)
-    samples = answer.table.filter(
-        pl.col(name).eq_missing(wanted) for name, wanted in zip(PVAR, pvar, strict=True)
-    ).sort("time_ns", maintain_order=True)
-    # An element keeps its value until its next sample.
-    change = pl.col("value") - pl.col("value").shift(fill_value=0).over(*RANK, "element")
-    step = [*RANK, pl.col("time_ns") // max(step_ns, 1)]
-    table = (
-        samples.with_columns(change=change)
-        .group_by(*RANK, "time_ns", maintain_order=True)
-        .agg(pl.sum("change"))
-        .select(*RANK, "time_ns", value=pl.col("change").cum_sum().over(RANK))
-        .filter(
-            (pl.int_range(pl.len()) == pl.col("value").arg_max()).over(step)
-            | (pl.col("time_ns") == pl.max("time_ns")).over(step)
-        )
+def _of(pvar: Pvar) -> list[pl.Expr]:
+    return [pl.col(name).eq_missing(wanted) for name, wanted in zip(PVAR, pvar, strict=True)]
+
+
+def _samples(snapshot: Snapshot, pvar: Pvar) -> pl.DataFrame:
+    """Each with the time when its `watch` began, from which a sum counts afresh."""
+    began = (
+        snapshot.table("watches")
+        .filter(*_of(pvar), active=True, kind="pvar")
+        .select(*RANK, "peers", watch="time_ns")
+        .sort("watch")
     )
-    return Answer(table, answer.gaps)
+    return (
+        snapshot.table("pvars")
+        .filter(_of(pvar))
+        .sort("time_ns", maintain_order=True)
+        .join_asof(began, left_on="time_ns", right_on="watch", by=RANK, check_sortedness=False)
+    )
 
 
-def pset_groups(snapshot: Snapshot) -> Answer:
-    """Each pset with the ranks that list it. Sets that share a name but not members stay apart."""
-    answer = tables.psets(snapshot)
+def pvar_series(snapshot: Snapshot, pvar: Pvar, step_ns: int) -> Answer:
+    """A pvar on each rank and in each `watch`, summed over its elements.
+
+    A sum keeps the end of each step, with the `rate` a second since the row before. Any other
+    class keeps the peak of each step too.
+    """
+    line = [*RANK, "watch"]
+    # An element keeps its value until its next sample.
+    change = pl.col("value") - pl.col("value").shift(fill_value=0).over(*line, "element")
+    time, value = pl.col("time_ns"), pl.col("value")
+    step = [*line, time // max(step_ns, 1)]
+    kept = (time == time.max()).over(step) | (time == time.min()).over(line)
+    if pvar[1] not in SUMS:
+        kept |= (pl.int_range(pl.len()) == value.arg_max()).over(step)
     table = (
-        activity.latest_generation(answer.table)
-        .group_by("name", "size", "members", "info")
-        .agg(pl.min("first_seen_ns"), ranks=pl.col("rank").unique().sort())
-        .sort(
-            pl.col("size").max().over("name"), "name", pl.col("ranks").list.first(),
-            descending=[True, False, False],
-        )
-    )  # fmt: skip
+        _samples(snapshot, pvar)
+        .with_columns(change=change)
+        .group_by(*line, "time_ns", maintain_order=True)
+        .agg(pl.sum("change"))
+        .select(*line, "time_ns", value=pl.col("change").cum_sum().over(line))
+        .filter(kept)
+        .with_columns(rate=(value.diff() / time.diff() * 1e9).over(line))
+    )
+    return Answer(table, tables.pvars(snapshot).gaps)
+
+
+def pvar_by_peer(snapshot: Snapshot, pvar: Pvar, end_ns: int) -> pl.DataFrame:
+    """The last `value` up to `end_ns` for each rank and `peer`. Empty unless elements are peers."""
+    samples = _samples(snapshot, pvar).filter(pl.col("time_ns") <= end_ns).drop_nulls("peers")
+    return (
+        activity.latest_generation(samples)
+        .filter(pl.col("watch") == pl.max("watch").over("rank"))
+        .unique(["rank", "element"], keep="last")
+        .select("rank", "value", peer=pl.col("peers").list.get("element", null_on_oob=True))
+        .filter(pl.col("peer") >= 0)
+    )
+
+
+def event_types(snapshot: Snapshot) -> Answer:
+    """Every type of event, with the `ranks` that subscribe, its `count` and its `last` fields."""
+    answer = tables.events(snapshot)
+    seen = answer.table.group_by("name").agg(
+        count=pl.len(), last=pl.col("fields").get(pl.col("time_ns").arg_max())
+    )
+    table = (
+        tables.catalog(snapshot)
+        .table.filter(kind="event")
+        .join(_followed(snapshot, "event").select("name", "ranks", "note"), on="name", how="left")
+        .join(seen, on="name", how="left")
+        .sort("name")
+    )
     return Answer(table, answer.gaps)

@@ -15,6 +15,7 @@ from markupsafe import Markup
 from panel.io.state import set_curdoc
 from panel_material_ui.template.base import ThemeToggle
 
+from mpiscope._steering import Outcome, Steering
 from mpiscope.analysis.selection import Selection
 from mpiscope.analysis.wording import ranks_text
 from mpiscope.dashboard import palette
@@ -79,6 +80,7 @@ class Page:
             lambda start_ns, end_ns: self._filter.set_span(start_ns, end_ns),
             served=True,
             command=None if control is None else self._command,
+            steer=None if control is None else self._steer,
         )
         self._views: dict[str, tuple[View[Any], pn.Row]] = {}
         self._drawn: Result | None = None
@@ -259,6 +261,22 @@ class Page:
                 for why, where in failed.items()
             )
         self._refresh()
+
+    def _steer(self, change: Callable[[Steering], Outcome], tell: Callable[[Markup], None]) -> None:
+        async def make() -> None:
+            assert self._control is not None
+            try:
+                snapshot = await self._feed.run(lambda now: now)
+                outcome = await asyncio.to_thread(change, Steering(self._control, lambda: snapshot))
+                told = join(notice(note) for note in outcome.notes)
+                if outcome.state == "written":
+                    told = notice("Written, and read back.", kind="good") + told
+            except Exception as error:
+                told = notice(str(error), kind="bad")
+            self._later(partial(tell, told))
+            self._refresh()
+
+        self._start(make())
 
     def _start(self, work: Coroutine[Any, Any, None]) -> None:
         task = asyncio.get_running_loop().create_task(work)

@@ -34,7 +34,8 @@ class Still:
         view.draw(result)
         self._label = f"{view.title} at {units.instant(snapshot.now_ns)}"
 
-        drawn = [card for card in view.cards if card.shown_figure is not None]
+        cards = [card for card in view.cards if card.visible]
+        drawn = [card for card in cards if card.shown_figure is not None]
         script, places = Markup(), {}
         if drawn:
             code, divs = components([card.shown_figure for card in drawn])
@@ -49,7 +50,7 @@ class Still:
                 status=status(snapshot, still=True).markup,
                 reading=view.reading,
                 gaps=incomplete(result.gaps),
-                cards=Markup().join(_card(card, places.get(card)) for card in view.cards),
+                cards=Markup().join(_card(card, places.get(card)) for card in cards),
                 script=script,
             )
         )

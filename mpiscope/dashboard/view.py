@@ -9,12 +9,14 @@ import panel as pn
 from bokeh.layouts import column
 from markupsafe import Markup
 
+from mpiscope._steering import Outcome, Steering
 from mpiscope.analysis.selection import Selection
 from mpiscope.dashboard.components import Html
 from mpiscope.dashboard.markup import tag
 from mpiscope.recording.reader import Snapshot
 
 Command = Callable[[str, Mapping[str, Any], Sequence[int] | None], None]
+Steer = Callable[[Callable[[Steering], Outcome], Callable[[Markup], None]], None]
 
 
 class Result(Protocol):
@@ -36,6 +38,8 @@ class Host:
     served: bool = False
     # Sends (name, arguments, ranks) to the agents. None where the page may change nothing.
     command: Command | None = None
+    # Makes a change on another thread, and then hands over what to tell the reader. None likewise.
+    steer: Steer | None = None
 
 
 class Card:
@@ -60,6 +64,8 @@ class Card:
         self.flex = "1 1 100%" if width_px is None else f"1 1 {width_px}px"
         self._controls = controls
         self._pane: Any = None
+        self._visible = True
+        self._box: pn.Column | None = None
         if figure is not None:
             styles: Any = {"height": height, "flex": "none"}
             box = column(figure, sizing_mode="stretch_width", styles=styles)
@@ -70,14 +76,24 @@ class Card:
         """The figure in its box, or None while there is none to show."""
         return self._pane.object if self._pane is not None and self._pane.visible else None
 
+    @property
+    def visible(self) -> bool:
+        return self._visible
+
+    @visible.setter
+    def visible(self, visible: bool) -> None:
+        self._visible = visible
+        if self._box is not None:
+            self._box.visible = visible
+
     def show(self, content: Markup | str = "") -> None:
         self.body.put(content)
         if self._pane is not None:
             self._pane.visible = True
 
-    def say(self, reason: str) -> None:
+    def say(self, reason: str, above: Markup | None = None) -> None:
         """Show why there is nothing to show."""
-        self.body.put(tag("p", reason, cls="empty"))
+        self.body.put((above or Markup()) + tag("p", reason, cls="empty"))
         if self._pane is not None:
             self._pane.visible = False
 
@@ -87,7 +103,9 @@ class Card:
             heading = Html(sizing_mode=None, styles={"flex": "1 1 auto"}, align="center")
             heading.put(tag("h2", self.title))
             parts.insert(0, row(heading, *self._controls))
-        return pn.Column(*parts, margin=0, styles={**_CARD_STYLE, "flex": self.flex})
+        styles = {**_CARD_STYLE, "flex": self.flex}
+        self._box = pn.Column(*parts, margin=0, styles=styles, visible=self._visible)
+        return self._box
 
 
 class View(ABC, Generic[R]):

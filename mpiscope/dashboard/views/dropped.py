@@ -19,11 +19,23 @@ _ACCOUNT = {
     "dropped": "dropped",
     "in_flight": "in flight",
 }
-_REMEDIES = {
-    "ring": "Calls came faster than they were read. Raise MPISCOPE_RING_RECORDS.",
-    "transport": "The hub was out of reach or behind. Check the link to it, and its load.",
-    "disk": "The recording reached its budget, or the disk is full. Raise budget, or make room.",
-    "event": "No callback was safe enough where the event arose. Subscribe at a higher safety.",
+# By stage: the source of a loss, its reason and its remedy.
+_CAUSES = {
+    "ring": (
+        "a rank's ring",
+        "Calls came faster than they were read.",
+        "Raise MPISCOPE_RING_RECORDS, or the cvar mpiscope_min_call_ns to keep only longer calls.",
+    ),
+    "transport": (
+        "a node's relay",
+        "The hub was out of reach or behind.",
+        "Check the link to it, and its load.",
+    ),
+    "disk": (
+        "the recording",
+        "The recording reached its budget, or the disk is full.",
+        "Raise budget, or make room.",
+    ),
 }
 _LIMITS = ("sites", "totals", "threads", "requests", "channels")
 
@@ -32,6 +44,7 @@ _LIMITS = ("sites", "totals", "threads", "requests", "channels")
 class Losses:
     account: dict[str, int]
     causes: pl.DataFrame
+    events: pl.DataFrame
     stretches: pl.DataFrame
     span_ns: tuple[int, int]
     ranks: int
@@ -68,7 +81,8 @@ class Dropped(View[Losses]):
         start_ns, end_ns = activity.span(snapshot, selection)
         return Losses(
             tables.ranks(snapshot).table.select(pl.sum(*_ACCOUNT)).row(0, named=True),
-            losses.by_cause(drops.table),
+            losses.by_cause(drops.table.filter(pl.col("stage") != "event")),
+            losses.event_causes(snapshot, selection),
             losses.stretches(drops.table, (end_ns - start_ns) / _STRETCHES),
             (start_ns, end_ns),
             activity.rank_count(snapshot),
@@ -79,18 +93,23 @@ class Dropped(View[Losses]):
     def draw(self, result: Losses) -> None:
         account = {label: f"{result.account[name]:,}" for name, label in _ACCOUNT.items()}
         self._account.show(markup.tiles(account))
-        if result.causes.is_empty():
+        if result.causes.is_empty() and result.events.is_empty():
             self._causes.say(
                 "Nothing has been dropped." if result.whole_run else "No loss touches the filter."
             )
             self._times.say("A loss would show here, and as a hatched gap in the Timeline.")
             return
         columns = {
-            "Stage": "index", "What": "index", "Count": "number", "Ranks": "prose",
-            "From": "number", "Until": "number", "Why, and what to do": "prose muted",
+            "Stage": "index prose", "What": "index prose", "Count": "number prose",
+            "Ranks": "prose", "From, until": "number prose", "Reason": "prose",
+            "Remedy": "prose muted",
         }  # fmt: skip
         note = "" if result.whole_run else "A loss that touches the filter is counted in full."
-        self._causes.show(markup.table(columns, map(_cause, result.causes.to_dicts()), note))
+        rows = [
+            *map(_cause, result.causes.to_dicts()),
+            *map(_event_cause, result.events.to_dicts()),
+        ]
+        self._causes.show(markup.table(columns, rows, note))
         rank = pl.col("rank")
         boxes = result.stretches.select(
             "name", "count", left=pl.col("start_ns") / 1e9, right=pl.col("end_ns") / 1e9,
@@ -103,18 +122,49 @@ class Dropped(View[Losses]):
         self._times.show()
 
 
-def _cause(cause: dict[str, Any]) -> list[markup.Content]:
-    remedy = _REMEDIES.get(cause["stage"])
-    if cause["name"] in _LIMITS:
-        remedy = f"A rank passed the probe's limit on {cause['name']}, so some detail is missing."
-    elif cause["name"] == "notes" and cause["stage"] == "ring":
-        remedy = "Regions or samples came faster than they were read. Mark fewer, longer regions."
+def _row(
+    stage: str, loss: dict[str, Any], source: str, reason: markup.Content, remedy: str
+) -> list[markup.Content]:
     return [
-        cause["stage"],
-        cause["name"],
-        f"{cause['count']:,}",
-        units.rank_list(cause["ranks"]),
-        units.instant(cause["start_ns"]),
-        units.instant(cause["end_ns"]),
+        stage,
+        markup.join([loss["name"], " ", markup.muted(f"from {source}", "div")]),
+        f"{loss['count']:,}",
+        units.rank_list(loss["ranks"]),
+        markup.join(
+            [units.instant(loss["start_ns"]), markup.tag("div", units.instant(loss["end_ns"]))]
+        ),
+        reason,
         remedy,
     ]
+
+
+def _cause(loss: dict[str, Any]) -> list[markup.Content]:
+    name = loss["name"]
+    source, reason, remedy = _CAUSES.get(loss["stage"], ("an unknown stage", "", ""))
+    if name in _LIMITS:
+        source, reason = "the probe's tables", f"A rank passed the limit on {name}."
+        remedy = (
+            f"Use fewer {'lines and regions' if name in ('sites', 'totals') else name} in a rank."
+        )
+    elif name == "notes" and loss["stage"] == "ring":
+        source, reason = (
+            "a rank's notes",
+            "Regions, samples or events came faster than they were read.",
+        )
+        remedy = "Mark fewer, longer regions, or subscribe to fewer events."
+    return _row(loss["stage"], loss, source, reason, remedy)
+
+
+def _event_cause(loss: dict[str, Any]) -> list[markup.Content]:
+    if loss["reason"] == "buffer":
+        fast = "They came faster than the agent fetches them."
+        return _row("event", loss, loss["origin"], fast, "Subscribe for a shorter part of the run.")
+    level = loss["demanded"]
+    told = markup.chip("reported to the tool", "good")
+    if loss["unreported"] > 0:
+        told = markup.chip(f"{loss['unreported']:,} not reported to the tool", "bad")
+    reason = markup.join([f"No callback was at {level} or above. ", told])
+    remedy = f"Register a callback at {level}"
+    if level != "ASYNC_SIGNAL_SAFE":
+        remedy += f', or subscribe with safety="{level.lower()}"'
+    return _row("event", loss, loss["origin"], reason, f"{remedy}.")

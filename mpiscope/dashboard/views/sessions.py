@@ -1,13 +1,15 @@
-"""Process sets by rank, and the program's MPI sessions."""
+"""The program's MPI sessions, process sets against ranks, and what was made from each set."""
 
+import json
 from dataclasses import dataclass
 from typing import Any
 
 import polars as pl
 from markupsafe import Markup
 
-from mpiscope.analysis import activity, readings, tables
+from mpiscope.analysis import activity, process_sets
 from mpiscope.analysis.selection import Selection
+from mpiscope.analysis.wording import count_text, ranks_text
 from mpiscope.dashboard import markup, palette, units
 from mpiscope.dashboard.markup import chip, muted, tag
 from mpiscope.dashboard.status import why_no_readings
@@ -16,13 +18,19 @@ from mpiscope.recording.reader import Snapshot
 
 _MOST_ROWS = 64
 _MOST_SQUARES = 64
+_MOST_TIMES = 8
+_MOST_COMMS = 200
+
+Row = dict[str, Any]
 
 
 @dataclass(frozen=True)
 class Sets:
     ranks: int
+    now_ns: int
     psets: pl.DataFrame
     sessions: pl.DataFrame
+    comms: pl.DataFrame
     why_no_psets: str
     gaps: tuple[str, ...]
 
@@ -40,20 +48,23 @@ class Sessions(View[Sets]):
         super().__init__(host)
         self._psets = Card("Process sets")
         self._sessions = Card("The program's sessions")
-        self.cards = [self._psets, self._sessions]
+        self._tree = Card("From session to communicator")
+        self.cards = [self._psets, self._sessions, self._tree]
 
     @staticmethod
     def compute(snapshot: Snapshot, selection: Selection, settings: None) -> Sets:
-        psets = readings.pset_groups(snapshot)
-        sessions = tables.sessions(snapshot)
+        psets = process_sets.pset_groups(snapshot)
+        sessions = process_sets.session_groups(snapshot)
         why = why_no_readings(snapshot)
         if snapshot.table("catalog").height:
             why = (
                 "No process set has been read. The library must have MPI 4 sessions, "
                 "and a rank below MPI_THREAD_MULTIPLE reads them only between its calls."
             )
-        ranks = activity.rank_count(snapshot)
-        return Sets(ranks, psets.table, sessions.table, why, (*psets.gaps, *sessions.gaps))
+        return Sets(
+            activity.rank_count(snapshot), snapshot.now_ns, psets.table, sessions.table,
+            process_sets.descendants(snapshot), why, (*psets.gaps, *sessions.gaps),
+        )  # fmt: skip
 
     def draw(self, result: Sets) -> None:
         if result.psets.is_empty():
@@ -61,7 +72,7 @@ class Sessions(View[Sets]):
         else:
             columns = {
                 "Name": "index", "Listed by ranks": "prose", "Members": "prose", "Size": "number",
-                "First seen": "number", "Info": "prose",
+                "First seen": "prose", "Info": "prose",
             }  # fmt: skip
             rows = (_pset(row, result.ranks) for row in result.psets.head(_MOST_ROWS).to_dicts())
             rest = markup.left_out(result.psets.height, _MOST_ROWS, "sets; psets() has them all")
@@ -70,42 +81,111 @@ class Sessions(View[Sets]):
             self._sessions.say("The program has opened no session: MPI.Session.Init() opens one.")
         else:
             columns = {
-                "Rank": "index", "Session": "number", "Thread level": "word", "Began": "number",
-                "Ended": "number", "Info": "prose",
+                "Session": "index", "Ranks": "index", "Thread level": "word",
+                "Lifetime": "prose third", "Info": "prose",
             }  # fmt: skip
             rest = markup.left_out(result.sessions.height, _MOST_ROWS, "sessions")
-            rows = (_session(row) for row in result.sessions.head(_MOST_ROWS).to_dicts())
+            rows = (
+                _session(row, result.now_ns) for row in result.sessions.head(_MOST_ROWS).to_dicts()
+            )
             self._sessions.show(markup.table(columns, rows, rest))
+        if result.comms.is_empty():
+            self._tree.say("No communicator has been made from a pset's group.")
+        else:
+            rest = markup.left_out(result.comms.height, _MOST_COMMS, "communicators")
+            self._tree.show(_tree(result.comms.head(_MOST_COMMS).to_dicts()) + muted(rest, "p"))
 
 
-def _pset(pset: dict[str, Any], ranks: int) -> list[markup.Content]:
-    members = pset["members"]
-    return [
-        tag("code", pset["name"]),
-        units.rank_list(pset["ranks"]),
-        muted("not safe to ask") if members is None else _members(members, ranks),
-        pset["size"],
-        units.instant(pset["first_seen_ns"]),
-        tag("code", pset["info"], cls="muted"),
-    ]
+def _pset(pset: Row, ranks: int) -> list[markup.Content]:
+    listed = _squares(pset["ranks"], ranks, palette.COMPUTE)
+    if pset["unlisted_by"]:
+        missing = muted(f" not listed by {ranks_text(pset['unlisted_by'])}")
+        listed += tag("div", chip("ranks disagree", "warn"), missing)
+    members = muted("not safe to ask")
+    if pset["members"] is not None:
+        members = _squares(pset["members"], ranks, palette.MPI)
+    if pset["overlaps"]:
+        members += tag("div", chip("ranks disagree", "warn"), muted(" on who is in it"))
+    name = tag("code", pset["name"])
+    return [name, listed, members, pset["size"], _first_seen(pset), _info(pset["info"])]
 
 
-def _members(members: list[int], ranks: int) -> Markup:
-    inside = set(members)
+def _first_seen(pset: Row) -> Markup:
+    if not pset["appeared"]:
+        return tag("span", units.instant(min(pset["seen_ns"])), cls="key")
+    times = sorted(zip(pset["seen_ns"], pset["ranks"], strict=True))
+    lines = [f"rank {rank} at {units.instant(seen_ns)}" for seen_ns, rank in times]
+    if len(lines) > _MOST_TIMES:
+        return chip("appeared", "accent") + markup.folded(lines[0], "\n".join(lines[1:]))
+    return chip("appeared", "accent") + markup.join(tag("div", line, cls="key") for line in lines)
+
+
+def _squares(inside: list[int], ranks: int, color: str) -> Markup:
+    chosen = set(inside)
     squares = (
-        tag("i", style=f"background:{palette.MPI if rank in inside else palette.IDLE}")
+        tag("i", style=f"background:{color if rank in chosen else palette.IDLE}", title=rank)
         for rank in range(ranks if ranks <= _MOST_SQUARES else 0)
     )
-    return tag("div", *squares, tag("span", units.rank_list(inside)), cls="squares")
+    return tag("div", *squares, tag("span", units.rank_list(chosen)), cls="squares")
 
 
-def _session(session: dict[str, Any]) -> list[markup.Content]:
-    ended = session["end_ns"]
+def _info(text: str | None) -> Markup:
+    pairs = json.loads(text or "{}")
+    return markup.join(tag("div", tag("code", f"{k}={v}"), cls="muted") for k, v in pairs.items())
+
+
+def _session(session: Row, now_ns: int) -> list[markup.Content]:
+    start_ns, end_ns = session["first_start_ns"], now_ns if session["open"] else session["end_ns"]
+    whole = max(now_ns, end_ns, 1)
+    place = f"left:{start_ns / whole:.1%};width:{(end_ns - start_ns) / whole:.1%}"
+    track = tag("span", tag("i", style=f"{place};background:{palette.MPI}"), cls="track")
+    began = f"from {units.instant(start_ns)}"
+    if units.instant(session["last_start_ns"]) != units.instant(start_ns):
+        began += f" (last rank {units.instant(session['last_start_ns'])})"
+    ended: markup.Content = f"to {units.instant(end_ns)}"
+    if session["open"]:
+        partly = len(session["open"]) < len(session["ranks"])
+        ended = chip(f"open on {ranks_text(session['open'])}" if partly else "open", "accent")
     return [
-        session["rank"],
         session["session"],
+        units.rank_list(session["ranks"]),
         session["thread_level"],
-        units.instant(session["start_ns"]),
-        chip("open", "accent") if ended is None else units.instant(ended),
-        tag("code", session["info"], cls="muted"),
+        tag("div", track, tag("span", style="min-width:0"), cls="bar")
+        + tag("div", began, " ", ended),
+        _info(session["info"]),
     ]
+
+
+def _branch(label: Markup, children: list[Markup]) -> Markup:
+    return tag("li", label, tag("ul", *children) if children else None)
+
+
+def _tree(comms: list[Row]) -> Markup:
+    def communicator(comm: Row) -> Markup:
+        facts = f" {comm['made_by']}, {ranks_text(comm['members'])}"
+        name = comm["name"] and tag("code", comm["name"])
+        label = markup.join([chip(f"communicator {comm['comm']}"), " ", name, muted(facts)])
+        made = (
+            each for each in comms if each["parent"] == comm["comm"] and each["session"] is None
+        )
+        return _branch(label, list(map(communicator, made)))
+
+    sessions: dict[int, dict[str, dict[tuple[int, ...], list[Markup]]]] = {}
+    for comm in comms:
+        if comm["session"] is not None:
+            groups = sessions.setdefault(comm["session"], {}).setdefault(comm["pset"], {})
+            groups.setdefault(tuple(comm["members"]), []).append(communicator(comm))
+
+    def group(members: tuple[int, ...], made: list[Markup]) -> Markup:
+        facts = muted(f" {count_text(len(members), 'member')}: {ranks_text(members)}")
+        return _branch(chip("group") + facts, made)
+
+    def pset(name: str, groups: dict[tuple[int, ...], list[Markup]]) -> Markup:
+        label = markup.join([chip("pset"), " ", tag("code", name)])
+        return _branch(label, [group(*each) for each in groups.items()])
+
+    roots = (
+        _branch(chip(f"session {number}", "accent"), [pset(*each) for each in psets.items()])
+        for number, psets in sorted(sessions.items())
+    )
+    return tag("ul", *roots, cls="tree")

@@ -3,12 +3,14 @@
 from dataclasses import dataclass
 from typing import Any
 
+import polars as pl
 from bokeh.events import PanStart, RangesUpdate
 
 from mpiscope.analysis import timeline
 from mpiscope.analysis.selection import EVERYTHING, Selection
+from mpiscope.analysis.settings import writes
 from mpiscope.analysis.timeline import Window
-from mpiscope.analysis.wording import count_text
+from mpiscope.analysis.wording import count_text, ranks_text
 from mpiscope.dashboard import controls, markup, palette, plots, raster
 from mpiscope.dashboard.lanes import Lanes
 from mpiscope.dashboard.view import Card, Host, View, screen_height
@@ -30,6 +32,7 @@ class Scene:
     window: Window
     live: bool
     zoom: Zoom
+    writes: pl.DataFrame
     gaps: tuple[str, ...]
 
 
@@ -47,6 +50,11 @@ class Timeline(View[Scene]):
         self._shown_ns = (0, 1)
         self._lanes = Lanes()
         plot = self._lanes.figure
+        self._writes = plots.source("x", "write", "ranks")
+        marks = plot.vspan(
+            x="x", source=self._writes, line_color=palette.MPI, line_width=2, line_dash="dashed"
+        )
+        plots.add_hover(plot, marks, {"cvar written": "@write", "on": "@ranks"})
         if host.served:
             plot.on_event(PanStart, lambda: self._hold(*self._shown_ns))
             plot.on_event(RangesUpdate, self._moved)
@@ -87,12 +95,19 @@ class Timeline(View[Scene]):
         else:
             span = timeline.latest(snapshot, selection, settings or None)
         window = timeline.window(snapshot, selection, *span, _BINS)
-        return Scene(window, snapshot.live, settings, window.gaps)
+        written = writes(snapshot).filter(pl.col("time_ns").is_between(*span), state="written")
+        return Scene(window, snapshot.live, settings, written, window.gaps)
 
     def draw(self, result: Scene) -> None:
         if self._zoom is None:
             self._set_zoom(result.zoom)
         self._pause.visible = result.live
+        rows = result.writes.to_dicts()
+        self._writes.data = {
+            "x": [row["time_ns"] / 1e9 for row in rows],
+            "write": [f"{row['name']} = {row['value']}" for row in rows],
+            "ranks": [ranks_text(row["ranks"]) for row in rows],
+        }
         self._draw_window(result.window)
 
     def _draw_window(self, result: Window) -> None:
@@ -115,6 +130,8 @@ class Timeline(View[Scene]):
             keys["not yet returned"] = palette.hatched(palette.INK, 45)
         if result.holes.height:
             keys["records dropped"] = palette.hatched(palette.LOSS, -45)
+        if self._writes.data["x"]:
+            keys["cvar written"] = palette.hatched(palette.MPI, 0)
         zoom = "Zoom in" if self.host.served else "Give start_ns and end_ns"
         self._card.show(markup.muted(_caption(result, zoom), "div") + markup.legend(keys))
 

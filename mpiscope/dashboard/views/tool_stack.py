@@ -189,7 +189,7 @@ def _functions(names: list[str]) -> markup.Content:
 
 
 def _buttons(layer: Layer, height: int) -> Markup | None:
-    if layer["kind"] in _FIXED:
+    if layer["kind"] in _FIXED or layer["tool"] == "expose_mpit":
         return None
     switch = "off" if layer["enabled"] else "on"
     offered = (

@@ -1,0 +1,75 @@
+"""Sessions and process sets, compared across ranks."""
+
+import polars as pl
+
+from mpiscope.analysis import activity, tables
+from mpiscope.analysis.answer import Answer
+from mpiscope.recording.reader import Snapshot
+
+
+def pset_groups(snapshot: Snapshot) -> Answer:
+    """Each pset with the `ranks` that list it, and when each first did, in `seen_ns`.
+
+    Sets that share a name but not members stay apart. One `appeared` if some rank's first list
+    lacked it. `unlisted_by` are the ranks that have a list and no set of this name in it, and a set
+    `overlaps` if another of its name shares only some of its members.
+    """
+    answer = tables.psets(snapshot)
+    psets = activity.latest_generation(answer.table)
+    listing = psets["rank"].unique().sort().to_list()
+    late = pl.col("first_seen_ns") > pl.min("first_seen_ns").over("rank")
+    first_of_session = pl.col("first_seen_ns") == pl.min("first_seen_ns").over("rank", "session")
+    by_rank = (
+        psets.with_columns(appeared=late & ~first_of_session)
+        .sort("first_seen_ns")
+        .unique(["rank", "name", "members"], keep="first")
+        .sort("rank")
+    )
+    groups = by_rank.group_by("name", "size", "members", "info").agg(
+        pl.any("appeared"), ranks="rank", seen_ns="first_seen_ns"
+    )
+    everyone = pl.lit(listing, pl.List(pl.Int32))
+    names = by_rank.group_by("name").agg(listed=pl.col("rank").unique())
+    names = names.select("name", unlisted_by=everyone.list.set_difference("listed").list.sort())
+    members = groups.select("name", "members").drop_nulls().unique().explode("members")
+    overlapping = members.filter(members.is_duplicated())["name"].unique().to_list()
+    table = (
+        groups.join(names, on="name")
+        .with_columns(overlaps=pl.col("name").is_in(overlapping))
+        .sort(
+            pl.col("size").max().over("name"), "name", pl.col("ranks").list.first(),
+            descending=[True, False, False], nulls_last=True,
+        )
+    )  # fmt: skip
+    return Answer(table, answer.gaps)
+
+
+def session_groups(snapshot: Snapshot) -> Answer:
+    """The n-th session of all the ranks that opened it alike. `open` ranks have not ended it."""
+    answer = tables.sessions(snapshot)
+    table = (
+        activity.latest_generation(answer.table)
+        .group_by("session", "thread_level", "info")
+        .agg(
+            ranks=pl.col("rank").sort(),
+            open=pl.col("rank").filter(pl.col("end_ns").is_null()),
+            first_start_ns=pl.min("start_ns"),
+            last_start_ns=pl.max("start_ns"),
+            end_ns=pl.max("end_ns"),
+        )
+        .sort("session", pl.col("ranks").list.first())
+    )
+    return Answer(table, answer.gaps)
+
+
+def descendants(snapshot: Snapshot) -> pl.DataFrame:
+    """The present communicators that were made from a pset's group, and those made from them."""
+    comms = tables.communicators(snapshot).table
+    comms = comms.filter(pl.col("generation") == snapshot.table("ranks")["generation"].max())
+    found = level = comms.filter(pl.col("session").is_not_null())
+    while level.height:
+        level = comms.join(level, left_on="parent", right_on="comm", how="semi").join(
+            found, on="comm", how="anti"
+        )
+        found = pl.concat([found, level])
+    return found.sort("comm")

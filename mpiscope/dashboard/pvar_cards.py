@@ -1,0 +1,269 @@
+"""A performance variable over time, drawn as its class should be read, and by peer."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import polars as pl
+from bokeh.models import LinearColorMapper
+from bokeh.palettes import Viridis256
+from markupsafe import Markup
+
+from mpiscope.analysis import activity, readings, tables
+from mpiscope.analysis.readings import PVAR, SUMS, Pvar
+from mpiscope.analysis.selection import RANK, Selection
+from mpiscope.analysis.wording import ranks_text
+from mpiscope.dashboard import controls, markup, plots, units
+from mpiscope.dashboard.markup import chip, muted, tag
+from mpiscope.dashboard.status import library, why_no_readings
+from mpiscope.dashboard.view import Card, Host, screen_height
+from mpiscope.mpit import _vendors
+from mpiscope.recording.reader import Snapshot
+
+_HEIGHT = screen_height(220, 340, 600)
+_MOST_KEYS = 16
+_MOST_CELLS = 128
+_MOST_LABELLED = 8
+_STEPS = 400
+_SCALE = Viridis256[30:]
+_COLORS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00")
+# MPI_T gives a pvar a class but no unit; its description may.
+_AXES = {
+    "counter": "count per second",
+    "aggregate": "amount per second",
+    "timer": "time per second",
+    "percentage": "fraction of 1",
+    "state": "state (number)",
+}
+
+
+@dataclass(frozen=True)
+class Plotted:
+    pvars: pl.DataFrame
+    chosen: dict[str, Any] | None
+    series: pl.DataFrame | None
+    by_peer: pl.DataFrame | None
+    span_ns: tuple[int, int]
+    ranks: int
+    remark: str
+    live: bool
+    gaps: tuple[str, ...]
+
+
+def compute(snapshot: Snapshot, selection: Selection, chosen: Pvar | None) -> Plotted:
+    pvars = readings.pvar_choices(snapshot)
+    span_ns, ranks = activity.span(snapshot, selection), activity.rank_count(snapshot)
+    if pvars.is_empty():
+        why = why_no_readings(snapshot)
+        return Plotted(pvars, None, None, None, span_ns, ranks, why, snapshot.live, ())
+    rows = {tuple(row[name] for name in PVAR): row for row in pvars.to_dicts()}
+    if chosen not in rows:
+        # A bound pvar gets its object once it is watched. With none chosen, take a lively one.
+        alike = [key for key in rows if chosen and key[:2] == chosen[:2]]
+        lively = [
+            key for key, row in rows.items() if row["moved"] and row["provider"] != "recorder"
+        ]
+        chosen = [*alike, *lively, *(key for key in rows if key[0] == "mpiscope_mpi_time"), *rows][
+            0
+        ]
+    answer = readings.pvar_series(snapshot, chosen, (span_ns[1] - span_ns[0]) // _STEPS)
+    by_peer = readings.pvar_by_peer(snapshot, chosen, span_ns[1])
+    return Plotted(
+        pvars, rows[chosen], answer.table, by_peer, span_ns, ranks, _remark(snapshot, pvars),
+        snapshot.live, answer.gaps,
+    )  # fmt: skip
+
+
+def _remark(snapshot: Snapshot, pvars: pl.DataFrame) -> str:
+    if set(pvars["provider"]).isdisjoint(_vendors.VENDORS):
+        hint = " (MPICH needs --enable-mpit-pvars)" * library(snapshot).startswith("MPICH")
+        name = library(snapshot) or "MPI"
+        return f"This build of {name} has no pvars{hint}. These are mpiscope's and its tools'."
+    levels = activity.latest_generation(tables.ranks(snapshot).table)["thread_level"].drop_nulls()
+    if (levels != "multiple").any():
+        return "Below THREAD_MULTIPLE the library's pvars are read only between a rank's calls."
+    return ""
+
+
+class PvarCards:
+    def __init__(self, host: Host) -> None:
+        self._host = host
+        self._select = controls.select("Variable", {}, width=460)
+        self._select.param.watch(lambda _: self._choose(), "value")
+        self._told = Markup()
+        self._last: Plotted | None = None
+        self._lines = plots.source("xs", "ys", "color", "rank", "last")
+        plot = plots.time_plot("value")
+        lines = plot.multi_line("xs", "ys", color="color", line_width=2, source=self._lines)
+        plots.add_hover(plot, lines, {"rank": "@rank", "last value": "@last"})
+        self._cells = plots.source("image", "side")
+        self._labels = plots.source("x", "y", "text", "color")
+        self._mapper = LinearColorMapper(palette=_SCALE, low=0, high=1, nan_color="#8888881a")
+        self._time = Card(
+            "Performance variables", plot, [self._select], 480, _HEIGHT, on_action=self._act
+        )
+        self._peers = Card("By peer", self._peer_plot(), width_px=260, height=_HEIGHT)
+        self._time.flex = "3 1 480px"
+        self.cards = [self._time, self._peers]
+
+    @property
+    def chosen(self) -> Pvar | None:
+        chosen: Pvar | None = self._select.value
+        return chosen
+
+    def _choose(self) -> None:
+        self._told = Markup()
+        self._host.refresh()
+
+    def _peer_plot(self) -> Any:
+        plot = plots.plot("peer (rank)", "rank")
+        plots.count_ranks(plot.xaxis)
+        plots.count_ranks(plot.yaxis)
+        plot.ygrid.visible = False
+        plot.min_border_left = 48
+        cells = plot.image(
+            "image", -0.5, -0.5, "side", "side", source=self._cells, color_mapper=self._mapper
+        )
+        plot.text(
+            "x", "y", "text", source=self._labels, text_color="color", text_font_size="12px",
+            text_align="center", text_baseline="middle",
+        )  # fmt: skip
+        plots.add_hover(plot, cells, {"rank": "$y{0}", "peer": "$x{0}", "value": "@image{0,0}"})
+        return plot
+
+    def draw(self, result: Plotted) -> None:
+        self._last = result
+        self._select.visible = result.chosen is not None
+        self._peers.visible = result.by_peer is not None and not result.by_peer.is_empty()
+        if result.chosen is None or result.series is None:
+            self._time.say(result.remark)
+            return
+        key = tuple(result.chosen[name] for name in PVAR)
+        offered = result.pvars[PVAR].rows()
+        unchosen = self.chosen not in offered
+        controls.offer(self._select, {_label(each): each for each in offered})
+        if unchosen:
+            self._select.value = key
+        about = self._about(result, key)
+        if result.series.is_empty():
+            self._time.say("It has not been watched, so there is nothing to plot.", above=about)
+            return
+        self._time.show(about + markup.legend(self._draw_lines(result, result.series, key)))
+        if self._peers.visible and result.by_peer is not None:
+            self._draw_peers(result, result.by_peer)
+
+    def _about(self, result: Plotted, key: Pvar) -> Markup:
+        assert result.chosen is not None
+        pvar, button = result.chosen, None
+        if self._host.steer and result.live and pvar["ranks"]:
+            button = tag("button", "Stop watching", data_action="unwatch")
+        elif self._host.steer and result.live:
+            provider = pvar["provider"]
+            safe = provider not in _vendors.VENDORS or _vendors.is_safe(
+                provider, pvar["name"], pvar["binding"]
+            )
+            label = "Watch" if safe else "Try it, though it may crash the ranks"
+            button = tag("button", label, data_action="watch" if safe else "force")
+        some = pvar["ranks"] and len(pvar["ranks"]) < result.ranks
+        facts = markup.join(
+            [
+                tag("code", _label(key)), " ", chip(pvar["provider"]), " ",
+                chip(f"watched on {ranks_text(pvar['ranks'])}") if some else None,
+                tag("div", pvar["description"], " ", pvar["note"], " ", result.remark, cls="muted"),
+            ]
+        )  # fmt: skip
+        line = tag("div", tag("div", facts), tag("span", button, cls="actions"), cls="banner")
+        return line + self._told
+
+    def _act(self, data: dict[str, str]) -> None:
+        if self._host.steer is None or self.chosen is None:
+            return
+        name, var_class, bound = str(self.chosen[0]), *self.chosen[1:]
+        if data["action"] == "unwatch":
+            self._host.steer(lambda to: to.unwatch(name, var_class, bound), self._tell)
+        else:
+            force = data["action"] == "force"
+            self._host.steer(lambda to: to.watch(name, var_class, bound, force), self._tell)
+
+    def _tell(self, outcome: Markup) -> None:
+        self._told = outcome
+        if self._last is not None:
+            self.draw(self._last)
+
+    def _draw_lines(self, result: Plotted, series: pl.DataFrame, key: Pvar) -> dict[str, str]:
+        """Returns the legend."""
+        is_sum = key[1] in SUMS
+        lines = series.sort(*RANK, "time_ns").partition_by(*RANK, "watch")
+        ranks = [line["rank"][0] for line in lines]
+        colors = [_color(rank, result.ranks) for rank in ranks]
+        times = [np.repeat(line["time_ns"].to_numpy() / 1e9, 2) for line in lines]
+        # A rate belongs to the time before its sample, and a level holds after it.
+        if is_sum:
+            xs = [time[1:-1] for time in times]
+            ys = [np.repeat(line["rate"].to_numpy()[1:], 2) for line in lines]
+        else:
+            xs = [time[1:] for time in times]
+            ys = [np.repeat(line["value"].to_numpy(), 2)[:-1] for line in lines]
+        lasts = [f"{_figure(line['value'][-1])}{' in all' * is_sum}" for line in lines]
+        self._lines.data = {"xs": xs, "ys": ys, "color": colors, "rank": ranks, "last": lasts}
+        plot, shown = self._time.figure, np.concatenate([*ys, [0.0]])
+        shown = shown[np.isfinite(shown)]
+        low, high = float(shown.min()), float(shown.max()) or 1.0
+        plots.set_range(plot.x_range, result.span_ns[0] / 1e9, result.span_ns[1] / 1e9)
+        plots.set_range(plot.y_range, low - 0.04 * (high - low), high + 0.08 * (high - low))
+        plot.yaxis.axis_label = _axis(key)
+        latest = {
+            rank: (last, color) for rank, last, color in zip(ranks, lasts, colors, strict=True)
+        }
+        keys = {f"rank {rank}: {last}": color for rank, (last, color) in latest.items()}
+        return keys if len(keys) <= _MOST_KEYS else {}
+
+    def _draw_peers(self, result: Plotted, by_peer: pl.DataFrame) -> None:
+        per_cell = math.ceil(result.ranks / _MOST_CELLS)
+        side = math.ceil(result.ranks / per_cell)
+        values = np.zeros((side, side))
+        place = tuple(by_peer[name].to_numpy() // per_cell for name in ("rank", "peer"))
+        np.add.at(values, place, by_peer["value"].to_numpy())
+        self._mapper.high = most = max(float(values.max()), 1)
+        self._cells.data = {"image": [np.where(values, values, np.nan)], "side": [side * per_cell]}
+        ranks, peers = np.nonzero(values * (result.ranks <= _MOST_LABELLED))
+        self._labels.data = {
+            "x": peers.tolist(),
+            "y": ranks.tolist(),
+            "text": [_figure(value) for value in values[ranks, peers]],
+            "color": ["#111" if value > 0.55 * most else "#fff" for value in values[ranks, peers]],
+        }
+        plots.set_range(self._peers.figure.x_range, -0.5, result.ranks - 0.5)
+        plots.set_range(self._peers.figure.y_range, result.ranks - 0.5, -0.5)
+        stops = ",".join(_SCALE[::25])
+        ramp = tag("i", cls="ramp", style=f"background:linear-gradient(90deg,{stops})")
+        note = f"The last reading by {units.instant(result.span_ns[1])}."
+        note += f" A cell holds {per_cell} ranks a side." if per_cell > 1 else ""
+        self._peers.show(
+            tag("div", tag("span", "0", ramp, _figure(most)), muted(note), cls="legend")
+        )
+
+
+def _color(rank: int, ranks: int) -> str:
+    return _COLORS[rank] if ranks <= len(_COLORS) else Viridis256[50 + 180 * rank // ranks]
+
+
+def _figure(value: float) -> str:
+    return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}"
+
+
+def _axis(pvar: Pvar) -> str:
+    name, var_class = str(pvar[0]), str(pvar[1])
+    if name == "mpiscope_mpi_time":
+        return "seconds per second"
+    if name.endswith("_bytes"):
+        return "bytes per second" if var_class in SUMS else "bytes"
+    if name.endswith("q_length"):
+        return "messages, all peers"
+    return _AXES.get("percentage" if "ring_fill" in name else var_class, "value (own unit)")
+
+
+def _label(pvar: Pvar) -> str:
+    name, var_class, bound = pvar
+    return f"{name} ({var_class}{f', {bound}' if bound else ''})"
