@@ -1,0 +1,141 @@
+"""`mpiscope.start` outside a notebook."""
+
+import os
+import warnings
+
+import ipyparallel as ipp
+import pytest
+
+import mpiscope
+
+SETUP = "from mpi4py import MPI\ncomm = MPI.COMM_WORLD"
+
+
+@pytest.fixture(scope="module")
+def scope(mpi, tmp_path_factory):
+    output = tmp_path_factory.mktemp("start")
+    with mpiscope.start(2, output=output, thread_level="serialized") as scope:
+        scope.client[:].execute(SETUP).get(30)
+        yield scope
+
+
+def last_cell(scope):
+    return scope.regions().sort("start_ns")["name"][-1]
+
+
+def states(scope):
+    return scope.ranks()["state"].to_list()
+
+
+def test_engines_have_the_thread_level_asked_for(scope):
+    view = scope.client[:]
+    view.execute("kept = MPI.Query_thread() == MPI.THREAD_SERIALIZED").get(30)
+    assert view["kept"] == [True, True]
+
+
+def test_each_run_of_a_cell_is_a_region_with_its_code(scope):
+    names = []
+    for count in (3, 5):
+        scope.client[:].execute(f"\nfor _ in range({count}):\n    comm.Barrier()").get(30)
+        names.append(last_cell(scope))
+    assert int(names[1].split()[1]) == int(names[0].split()[1]) + 1
+    for name, count in zip(names, (3, 5), strict=True):
+        profile = scope.profile(region=name).select("rank", "file", "line", "code", "calls")
+        assert profile.sort("rank").rows() == [
+            (r, name, 2, "comm.Barrier()", count) for r in (0, 1)
+        ]
+
+
+def test_a_cell_has_one_number_after_some_engines_ran_more(scope):
+    scope.client[0].execute("pass").get(30)
+    scope.client[:].execute("pass").get(30)
+    assert scope.regions().filter(name=last_cell(scope))["rank"].sort().to_list() == [0, 1]
+
+
+def test_an_applied_function_shows_its_own_line(scope):
+    @ipp.interactive
+    def exchange():
+        from mpi4py import MPI
+
+        MPI.COMM_WORLD.Allreduce(MPI.IN_PLACE, bytearray(3), MPI.BOR)
+
+    regions = scope.regions().height
+    scope.client[:].apply_sync(exchange)
+    sites = scope.profile().filter(function="MPI_Allreduce")
+    assert [os.path.basename(file) for file in sites["file"]] == ["test_start.py"] * 2
+    assert set(sites["code"]) == {"MPI.COMM_WORLD.Allreduce(MPI.IN_PLACE, bytearray(3), MPI.BOR)"}
+    assert scope.regions().height == regions
+
+
+@pytest.mark.parametrize("kind", ["cell", "function"])
+def test_states_follow_the_users_work(scope, kind, tmp_path, wait_until):
+    code = (
+        "import os, time\n"
+        f"while not os.path.exists({str(tmp_path / 'go')!r}): time.sleep(0.01)\n"
+        "1 / comm.rank"
+    )
+    view = scope.client[:]
+    result = view.execute(code) if kind == "cell" else view.apply_async(_run, code)
+    wait_until(lambda: states(scope) == ["computing"] * 2)
+    (tmp_path / "go").touch()
+    result.wait(30)
+    assert states(scope) == ["failed", "idle"]
+    assert "ZeroDivisionError" in scope._snapshot().table("ranks").sort("rank")["error"][0]
+
+    scope._engines.apply(os.getpid)
+    assert states(scope) == ["failed", "idle"], "mpiscope's own request is not the user's work"
+    view.apply_sync(os.getpid)
+    assert states(scope) == ["idle", "idle"]
+
+
+@ipp.interactive
+def _run(code):
+    exec(code, globals())
+
+
+def test_restart_frees_a_blocked_cell_and_close_leaves_nothing(
+    mpi, tmp_path, capsys, footprint, wait_until
+):
+    before = footprint(os.getpid()).processes
+    with mpiscope.start(2, output=tmp_path, thread_level="funneled") as scope:
+        client, url = scope.client, scope.url
+        hang = f"{SETUP}\ncomm.Barrier()\ncomm.Recv(bytearray(1))"
+        blocked = client[:].execute(hang)
+        wait_until(lambda: scope.ranks()["function"].to_list() == ["MPI_Recv"] * 2)
+        first = footprint(os.getpid(), without=before)
+
+        scope.restart()
+        with pytest.raises(ipp.CompositeError, match="EngineError"):
+            blocked.get(30)
+        assert "variables and imports are gone" in capsys.readouterr().err
+        assert (scope.client, scope.url) == (client, url)
+        check = "facts = 'comm' in dir(), MPI.Query_thread() == MPI.THREAD_FUNNELED"
+        client[:].execute(check).get(30)
+        assert client[:]["facts"] == [(False, True)] * 2
+
+        client[:].execute(hang)
+        latest = lambda: scope.ranks().filter(generation=1)["function"].to_list()  # noqa: E731
+        wait_until(lambda: latest() == ["MPI_Recv"] * 2)
+        second = footprint(os.getpid(), without=before)
+    assert first.remains() + second.remains() == []
+    barriers = scope.profile().filter(function="MPI_Barrier").select("generation", "rank", "calls")
+    assert sorted(barriers.rows()) == [(0, 0, 1), (0, 1, 1), (1, 0, 1), (1, 1, 1)]
+    with pytest.raises(mpiscope.Error, match="closed"):
+        scope.restart()
+
+
+def test_init_false_leaves_mpi_to_the_user(mpi, tmp_path):
+    with mpiscope.start(2, output=tmp_path, init=False) as scope:
+        view = scope.client[:]
+        view.execute("from mpi4py import MPI\nearly = MPI.Is_initialized()").get(30)
+        assert view["early"] == [False, False]
+        view.execute("MPI.Init()\nMPI.COMM_WORLD.Barrier()\nMPI.Finalize()").get(60)
+        with pytest.raises(mpiscope.Error, match="watched already"):
+            mpiscope.attach(scope.client)
+    with warnings.catch_warnings(action="error"):
+        barriers = scope.profile().filter(function="MPI_Barrier")
+    assert sorted(barriers.select("rank", "file", "line").rows()) == [
+        (0, "cell 2", 2),
+        (1, "cell 2", 2),
+    ]
+    assert states(scope) == ["finished"] * 2
