@@ -9,7 +9,7 @@ from mpiscope.analysis import matching, totals
 from mpiscope.analysis.finding import Finding, Site
 from mpiscope.analysis.hangs.evidence import newest_generation, site_of
 from mpiscope.analysis.hangs.telling import call_text
-from mpiscope.analysis.names import with_names
+from mpiscope.analysis.names import IS_INIT, with_function, with_names
 from mpiscope.analysis.nonlocal_calls import nonlocal_calls
 from mpiscope.analysis.operations import flagged, is_op
 from mpiscope.analysis.selection import RANK
@@ -181,20 +181,31 @@ def _truncated_receives(snapshot: Snapshot) -> Iterator[Finding]:
         yield _advice("truncated_receive", [row["dest"]], sites, row["start_ns"], message)
 
 
-def compute_times(snapshot: Snapshot) -> pl.DataFrame:
-    """Each rank's `compute_ns`: its time outside MPI, an engine's idle time aside."""
-    watched = snapshot.table("ranks").select(*RANK, "first_seen_ns", "seen_ns")
-    last = snapshot.table("activity").unique(RANK, keep="last").join(watched, on=RANK)
-    elapsed = pl.min_horizontal("time_ns", "seen_ns") - pl.col("first_seen_ns")
-    outside = elapsed - pl.col("mpi_ns") - pl.col("idle_ns").fill_null(0)
-    return last.select(*RANK, "first_seen_ns", compute_ns=outside.clip(lower_bound=0))
+def _compute_times(snapshot: Snapshot) -> pl.DataFrame:
+    """Each rank's `compute_ns`: its time outside MPI and not idle, once it had started up."""
+    timed = with_function(snapshot, snapshot.table("totals").drop_nulls("total_ns"))
+    # mpi4py makes more calls from the line that initializes, and mpiscope's agent starts there.
+    starting = timed.join(timed.filter(IS_INIT), on=[*RANK, "site"], how="semi")
+    ready = starting.group_by(RANK).agg(ready_ns=(pl.col("last_ns") + pl.col("total_ns")).max())
+    idle = pl.col("idle_ns").fill_null(0)
+    outside = pl.col("time_ns") - pl.col("mpi_ns") - idle
+    return (
+        snapshot.table("activity")
+        .join(ready, on=RANK, how="left")
+        .filter(
+            pl.col("time_ns") >= pl.col("ready_ns").fill_null(0),
+            (idle > 0) | (idle.max().over(RANK) == 0),
+        )
+        .group_by(RANK)
+        .agg(began_ns=pl.min("time_ns"), compute_ns=outside.max() - outside.min())
+    )
 
 
 def _imbalance(snapshot: Snapshot, profile: pl.DataFrame) -> Iterator[Finding]:
     generation = newest_generation(snapshot)
-    calls = profile.filter(~pl.col("function").str.contains("(?i)init"), generation=generation)
+    calls = profile.filter(~IS_INIT, generation=generation)
     ranks = (
-        compute_times(snapshot)
+        _compute_times(snapshot)
         .filter(generation=generation)
         .join(calls.group_by("rank").agg(pl.sum("total_ns")), on="rank")
     )
@@ -223,7 +234,7 @@ def _imbalance(snapshot: Snapshot, profile: pl.DataFrame) -> Iterator[Finding]:
         f"others typically spent {duration_text(waited_ns)} in MPI, most of all in "
         f"{call_text(top['function'], site_of(top))}. Share the work out more evenly."
     )
-    began_ns = ranks.select(pl.min("first_seen_ns")).item()
+    began_ns = ranks.select(pl.min("began_ns")).item()
     culprits = slow["rank"].to_list()
     yield _advice(
         "imbalance", others["rank"].to_list(), [site_of(top)], began_ns, message, culprits

@@ -7,7 +7,7 @@ import polars as pl
 
 from mpiscope.analysis import tables
 from mpiscope.analysis.hangs.evidence import newest_generation
-from mpiscope.analysis.names import with_site
+from mpiscope.analysis.names import IS_INIT, with_site
 from mpiscope.analysis.operations import IS_CALL
 from mpiscope.analysis.selection import RANK, THREAD, region_runs
 from mpiscope.analysis.waits import waits
@@ -17,6 +17,8 @@ from mpiscope.recording.reader import Snapshot
 _PARTS = ("compute_ns", "wait_ns", "other_mpi_ns")
 _PLACE = ["file", "line", "code"]
 _MOST_CVARS = 20
+# Open MPI puts the working directory into this one.
+_INCIDENTAL = {"mca_base_param_file_path"}
 
 
 @dataclass(frozen=True)
@@ -98,8 +100,12 @@ def _compute_by_site(snapshot: Snapshot) -> pl.DataFrame:
     """The time from each call's predecessor, or from the start of its cell, up to the call."""
     cells = region_runs(snapshot).filter(pl.col("name").str.contains(r"^cell \d"))
     cells = cells.select(*RANK, cell_ns="start_ns").sort("cell_ns")
-    columns = [*THREAD, "seq", "repeats", "site", "start_ns", "end_ns", "outside_ns"]
+    columns = [*THREAD, "seq", "repeats", "function", "site", "start_ns", "end_ns", "outside_ns"]
     last = snapshot.table("open_polls").clear().select(columns).with_columns(new=False)
+    functions = snapshot.table("functions").select(number="function", function="name")
+    initializing = pl.col("function").is_in(functions.filter(IS_INIT)["number"].implode())
+    # Within the line that initializes MPI, the time after that call is mpiscope's own start.
+    ours = initializing.shift() & (pl.col("site") == pl.col("site").shift())
     sums = []
     for batch in snapshot.record_batches():
         new = batch.filter(IS_CALL).select(columns).with_columns(new=True)
@@ -108,7 +114,7 @@ def _compute_by_site(snapshot: Snapshot) -> pl.DataFrame:
         unbroken = pl.col("seq") == (pl.col("seq") + pl.col("repeats")).shift().over(THREAD)
         gap = pl.col("start_ns") - pl.max_horizontal("previous_ns", "cell_ns")
         sums.append(
-            calls.with_columns(previous_ns=pl.col("end_ns").shift(), unbroken=unbroken)
+            calls.with_columns(previous_ns=pl.col("end_ns").shift(), unbroken=unbroken & ~ours)
             .filter("new", "unbroken")
             .sort("start_ns")
             .join_asof(
@@ -142,6 +148,7 @@ def _changes(before: Snapshot, after: Snapshot) -> tuple[str, ...]:
     changes = [f"{name}: {old[name]} → {new[name]}" for name in old if old[name] != new[name]]
     old, new = _cvars(before), _cvars(after)
     names = old.keys() & new.keys() | _given(before).keys() | _given(after).keys()
+    names -= _INCIDENTAL
     differing = sorted(name for name in names if old.get(name) != new.get(name))
     changes += [
         f"cvar {name}: {old.get(name, 'not set')} → {new.get(name, 'not set')}"

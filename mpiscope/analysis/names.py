@@ -4,6 +4,9 @@ import polars as pl
 
 from mpiscope.recording.reader import Snapshot
 
+# Of a table whose `function` is a name.
+IS_INIT = pl.col("function").is_in(["MPI_Init", "MPI_Init_thread", "MPI_Session_init"])
+
 
 def with_function(snapshot: Snapshot, frame: pl.DataFrame) -> pl.DataFrame:
     """Turn `function` into its name, and add `family`."""

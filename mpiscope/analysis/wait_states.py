@@ -1,6 +1,6 @@
 """The kinds of lost time, each a function from matched calls to the spans that they waited.
 
-A span is a row with the waiting call, `kind`, `caused_by`, and `from_ns` and `until_ns`.
+A span is a row with the waiting call, `kind`, `caused_by`, and `since_ns` and `until_ns`.
 """
 
 import polars as pl
@@ -17,7 +17,7 @@ SPAN = pl.Schema(
     {"generation": pl.Int32(), "rank": pl.Int32(), "thread": pl.Int32(), "seq": pl.Int64()}
     | {"function": pl.UInt16(), "site": pl.Int32(), "context": pl.Int32(), "start_ns": pl.Int64()}
     | {"kind": KINDS, "caused_by": pl.Int32(), "comm": pl.Int32(), "tag": pl.Int32()}
-    | {"from_ns": pl.Int64(), "until_ns": pl.Int64()}
+    | {"since_ns": pl.Int64(), "until_ns": pl.Int64()}
 )
 # A rank that leaves MPI for less than this is not said to hold up a transfer.
 _ABSENCE_NS = 200_000
@@ -45,7 +45,7 @@ def _spans(
         *(pl.col(f"{call}{name}").alias(name) for name in _CALL),
         rank=rank,
         caused_by=cause,
-        from_ns=f"{call}start_ns",
+        since_ns=f"{call}start_ns",
         until_ns=until,
         kind=pl.lit(kind) if isinstance(kind, str) else kind,
     )
@@ -116,7 +116,7 @@ def no_progress(pairs: pl.DataFrame, away: pl.DataFrame) -> pl.DataFrame:
             .with_columns(since_ns=since)
         )
         spans = _spans(rows, "no_progress", call, rank, peer, "back_ns")
-        found.append(spans.with_columns(from_ns=rows["since_ns"]))
+        found.append(spans.with_columns(rows["since_ns"]))
     return pl.concat(found)
 
 
@@ -161,5 +161,5 @@ def share_out(spans: pl.DataFrame) -> pl.DataFrame:
     call = [*THREAD, "seq"]
     longest = spans.sort("until_ns").unique([*call, "kind"], keep="last").sort(*call, "kind")
     counted = pl.col("until_ns").cum_max().shift().over(call)
-    waited = pl.col("until_ns") - pl.max_horizontal("from_ns", counted)
+    waited = pl.col("until_ns") - pl.max_horizontal("since_ns", counted)
     return longest.with_columns(wait_ns=waited).filter(pl.col("wait_ns") > 0)

@@ -159,8 +159,9 @@ class RankReader:
         progress = sum(int(lane.now["progress"]) for lane in self._lanes)
         stood_still, self._progress = progress == self._progress, progress
         # A call that has only just begun adds to both without any progress.
-        made = sum(int(lane.now["made"] - lane.now["filtered"]) for lane in self._lanes)
-        if not final and (not stood_still or progress + made == self._still_progress):
+        made = sum(int(lane.now["failed_polls"] + lane.now["depth"]) for lane in self._lanes)
+        # An unchanged reading keeps its first time, which shows how long it has held.
+        if not (final or stood_still) or progress + made == self._still_progress:
             return None
         pending, channels = self._segment.pending(), self._segment.channels()
         if progress != sum(int(lane.lane.header["progress"][0]) for lane in self._lanes):

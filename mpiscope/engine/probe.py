@@ -10,6 +10,7 @@ import socket
 import sys
 import threading
 import traceback
+from _ctypes import CFuncPtr
 from collections.abc import Iterator, Mapping
 from ctypes import c_bool, c_char_p, c_int, c_long, c_size_t, c_uint32, c_uint64, c_void_p
 from typing import Any
@@ -64,6 +65,7 @@ class Probe:
         self.abi: str = self.core.mpiscope_abi().decode()
         self.libmpi = os.fsdecode(self.core.mpiscope_libmpi())
         self._commands: socket.socket | None = None
+        self.labels: dict[str, str] = {}
 
     @property
     def rank(self) -> int:
@@ -133,6 +135,7 @@ class Probe:
 
     def name_source(self, filename: str, label: str, text: str) -> None:
         """Sites in code that was compiled under `filename` show as `label` from now on."""
+        self.labels[filename] = label
         text = text[: 10 * _LONGEST_TEXT]
         self.note({"kind": "source", "file": filename, "label": label, "text": text})
         self.core.mpiscope_label_source(
@@ -150,7 +153,7 @@ class Probe:
             self._commands.close()
 
 
-def _is_users(filename: str) -> bool:
+def is_users(filename: str) -> bool:
     installed = (
         "/site-packages/",
         "/dist-packages/",
@@ -163,7 +166,7 @@ def _is_users(filename: str) -> bool:
 def describe_error(error: BaseException) -> dict[str, Any]:
     """An exception's text and traceback, and the innermost line of the user's own code in it."""
     described = traceback.TracebackException.from_exception(error)
-    frames = [frame for frame in described.stack if _is_users(frame.filename)] or described.stack
+    frames = [frame for frame in described.stack if is_users(frame.filename)] or described.stack
     return {
         "error": "".join(described.format_exception_only()).strip()[:_LONGEST_TEXT],
         "error_file": frames[-1].filename if frames else None,
@@ -221,7 +224,7 @@ def _repoint_ctypes(probe: Probe, to_wrappers: bool) -> None:
     """A ctypes function keeps the address that it looked up, where the loader cannot see it."""
     numbers = {function.symbol: function.function for function in files.functions()}
     for each in gc.get_objects():
-        if not issubclass(type(each), ctypes._CFuncPtr):
+        if not issubclass(type(each), CFuncPtr):
             continue
         number = numbers.get(vars(each).get("__name__", ""))
         if number is not None:

@@ -134,11 +134,19 @@ def gather(snapshot: Snapshot, patience_ns: int) -> Evidence:
     ranks = {number: Rank(rows[0]) for number, rows in by_rank(named("ranks")).items()}
     threads, pending = by_rank(named("threads")), by_rank(named("pending").sort("request"))
     stills, samples = by_rank(snapshot.table("stills")), by_rank(snapshot.table("samples"))
-    over = all(rank.row["state"] in ("dead", "finished") for rank in ranks.values())
+    states = {rank.row["state"] for rank in ranks.values()}
+    over = not snapshot.live or ("dead" in states and states <= {"dead", "finished", "failed"})
+    activity = snapshot.table("activity").filter(pl.col("idle_ns") > 0, generation=generation)
+    engines = set(activity["rank"].unique())
     last_seen_ns = max((rank.row["seen_ns"] or 0 for rank in ranks.values()), default=0)
+    beginnings = (_since_ns(thread) for rows in threads.values() for thread in rows)
+    stall_ns = min(filter(None, beginnings), default=last_seen_ns)
     shares = _cpu_shares(snapshot, generation)
     for number, rank in ranks.items():
         rank.samples = samples[number]
+        # An engine that was stopped between cells had not reached the program's end.
+        if number in engines and rank.row["state"] == "finished":
+            rank.row["state"] = "idle"
         rank.pending = [_operation(row) for row in pending[number]]
         progress = sum(thread["progress"] for thread in threads[number])
         # A call posts as it begins, so what was read before that lacks its operations.
@@ -155,7 +163,8 @@ def gather(snapshot: Snapshot, patience_ns: int) -> Evidence:
             and wait.waited_ns >= min(_SETTLED_NS, patience_ns)
         }
         outlived_ns = last_seen_ns - (rank.row["seen_ns"] or 0)
-        stalled = any(wait.waited_ns >= patience_ns for wait in waits.values())
+        # A job that hung and was then killed is told of as it hung.
+        stalled = (rank.row["seen_ns"] or 0) - stall_ns >= patience_ns
         rank.died = rank.row["state"] == "dead" and outlived_ns > (
             _TEARDOWN_NS if stalled else _TOGETHER_NS
         )
@@ -323,6 +332,7 @@ def _add_doubts_of_record(snapshot: Snapshot, generation: int, ranks: dict[int, 
         return set(snapshot.table(table).filter(*conditions, generation=generation)["rank"])
 
     limited = of("drops", pl.col("name").is_in(["requests", "channels", "threads"]))
+    limited |= of("channels", pl.col("unverified"))
     tooled = of("stacks", pl.col("position") > 0, pl.col("enabled"))
     in_session = set(
         snapshot.table("sessions")
@@ -338,7 +348,7 @@ def _add_doubts_of_record(snapshot: Snapshot, generation: int, ranks: dict[int, 
             rank.doubts.append("short of part of its record, where a match may be")
         if number in tooled and any(_may_be_delayed(wait) for wait in rank.waits):
             rank.doubts.append("under a tool, which may only be delaying the call")
-        if number in in_session and rank.inside == "MPI_Finalize":
+        if number in in_session and rank.state is State.ENDED and not rank.died:
             rank.doubts.append("holding a session open, and may go on with that")
 
 
