@@ -99,6 +99,8 @@ TABLES: dict[str, Table] = {
         name=pl.String,
         parent=pl.Int32,
         pset=pl.String,
+        # Where `pset` came from, on the first rank that reported the communicator.
+        session=pl.Int32,
         made_by=pl.String,
         # In the communicator's order. `remote` is an inter-communicator's other group.
         members=pl.List(pl.Int32),
