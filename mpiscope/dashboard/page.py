@@ -95,7 +95,7 @@ class Page:
         self._notices = Html(visible=False)
         self._filter = Filter(self._refilter)
         self._pulse = Pulse(self._ask)
-        self._body = pn.Column(margin=0, sizing_mode="stretch_width")
+        self._body = pn.Column(margin=0, sizing_mode="stretch_width", styles={"min-width": "0"})
         dark = _argument("theme") == "dark"
         self._dark: Any = ThemeToggle(value=dark, dark_theme=dark, margin=0, align="center")
         self._dark.param.watch(lambda _: self._retheme(), "value")
@@ -135,10 +135,11 @@ class Page:
             self._body,
             margin=0,
             sizing_mode="stretch_width",
-            styles={"padding": "12px 16px", "gap": "10px"},
+            styles={"min-width": "0", "padding": "12px 16px", "gap": "10px"},
         )
         self._open()
         root = pmui.Column(header, main, margin=0, sizing_mode="stretch_width", theme_config=_THEME)
+        root.styles = {"min-width": "0"}
         root.server_doc(self._document, title="mpiscope", location=False)
         self._document.template = _TEMPLATE
         theme = "dark" if self._dark.value else "light"

@@ -68,13 +68,14 @@ class Card:
         self._box: pn.Column | None = None
         if figure is not None:
             styles: Any = {"height": height, "flex": "none"}
-            box = column(figure, sizing_mode="stretch_width", styles=styles)
-            self._pane = pn.pane.Bokeh(box, margin=0, visible=False)
+            self._figure_box = column(figure, sizing_mode="stretch_width", styles=styles)
+            pane = pn.pane.Bokeh(self._figure_box, margin=0)
+            self._pane = pn.Column(pane, margin=0, sizing_mode="stretch_width", visible=False)
 
     @property
     def shown_figure(self) -> Any:
         """The figure in its box, or None while there is none to show."""
-        return self._pane.object if self._pane is not None and self._pane.visible else None
+        return self._figure_box if self._pane is not None and self._pane.visible else None
 
     @property
     def visible(self) -> bool:
@@ -153,7 +154,8 @@ def row(*items: Any, **styles: str) -> pn.Row:
         *items,
         margin=0,
         sizing_mode="stretch_width",
-        styles={"flex-wrap": "wrap", "gap": "8px", **styles},
+        # Panel would make it as wide as all its items together.
+        styles={"min-width": "0", "flex-wrap": "wrap", "gap": "8px", **styles},
     )
 
 

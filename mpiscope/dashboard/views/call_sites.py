@@ -8,7 +8,7 @@ from markupsafe import Markup
 from mpiscope.analysis import hotspots
 from mpiscope.analysis.answer import Answer
 from mpiscope.analysis.selection import Selection
-from mpiscope.analysis.wording import bytes_text, count_text
+from mpiscope.analysis.wording import bytes_text, count_text, place_text
 from mpiscope.dashboard import controls, markup, palette, units
 from mpiscope.dashboard.markup import muted, tag
 from mpiscope.dashboard.view import Card, Host, View
@@ -17,8 +17,7 @@ from mpiscope.recording.reader import Snapshot
 _MOST_SITES = 60
 _ORDERS = {"By time": "total_ns", "By calls": "calls", "By bytes": "bytes"}
 _COLUMNS = {
-    "Line": "rest stacked",
-    "Call": "index",
+    "Call and line": "rest",
     "Time, all ranks": "meter",
     "Calls": "number",
     "Bytes": "number",
@@ -63,10 +62,11 @@ class CallSites(View[Answer]):
 def _cells(site: dict[str, Any]) -> list[markup.Content]:
     color = palette.family_color(site["family"])
     timed = site["total_ns"] is not None
+    where = tag("span", place_text(site["file"], site["line"]), cls="muted", title=site["file"])
     sizes = f"sent {site['sent_bytes']:,} B, received {site['received_bytes']:,} B"
     return [
-        markup.site(site["file"], site["line"], site["code"]),
-        markup.function(site["function"], site["family"]),
+        tag("div", markup.function(site["function"], site["family"]), " ", where, cls="site")
+        + tag("div", tag("code", site["code"], title=site["code"]), cls="site"),
         markup.bar(site["share"], color, units.duration(site["total_ns"]))
         if timed
         else muted("counted, not timed"),

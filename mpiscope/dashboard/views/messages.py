@@ -19,7 +19,7 @@ from mpiscope.recording.reader import Snapshot
 
 _HEIGHT = screen_height(360, 760, 290)
 _MOST_LABELLED = 6
-_SCALE = Viridis256[30:]
+_SCALE = Viridis256[30:231]
 # The axis counts size classes: class n begins at 2 ** (n - 1) bytes.
 _SIZE_TICKS = """
 if (tick < 1) return "0 B"

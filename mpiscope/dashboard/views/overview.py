@@ -167,7 +167,7 @@ def _rank(rank: dict[str, Any]) -> list[markup.Content]:
     label, kind, _ = _STATES.get(rank["state"], (rank["state"], "", ""))
     call = line = None
     if rank["function"] is not None:
-        line = markup.site(rank["file"], rank["line"], rank["code"])
+        line = markup.site(rank["file"], rank["line"], rank["code"]) if rank["file"] else None
         call = markup.function(rank["function"], rank["family"])
         if not rank["in_flight"]:
             call = muted(f"after {rank['function']}")

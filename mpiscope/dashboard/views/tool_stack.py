@@ -167,7 +167,7 @@ def _layer(layer: Layer, function: str, differs: bool, buttons: Markup | None) -
     facts: dict[str, markup.Content] = {
         "Seen": ", ".join(seen),
         "Wraps": "every function" if recorder else _functions(functions),
-        "Added": ", ".join(filter(None, [layer["origin"], _when(layer["added_ns"])])),
+        "Origin": ", ".join(filter(None, [layer["origin"], _when(layer["added_ns"])])),
         "Options": tag("code", layer["options"]) if layer["options"] else None,
     }
     listed = (muted(term, "dt") + tag("dd", fact) for term, fact in facts.items() if fact)
@@ -179,7 +179,7 @@ def _layer(layer: Layer, function: str, differs: bool, buttons: Markup | None) -
 
 
 def _when(time_ns: int | None) -> str:
-    return "" if time_ns is None else f"at {units.instant(time_ns)}"
+    return "" if time_ns is None else f"since {units.instant(time_ns)}"
 
 
 def _functions(names: list[str]) -> markup.Content:
