@@ -20,7 +20,8 @@ from mpiscope.launch.cluster import Cluster
 from mpiscope.launch.engines import Engines
 from mpiscope.launch.launcher import find_launcher
 from mpiscope.launch.mpi import check_platform
-from mpiscope.launch.output import DEFAULT_BUDGET, Output, check_tools, launch_info
+from mpiscope.launch.output import DEFAULT_BUDGET, Output, launch_info
+from mpiscope.launch.toolbox import AnyTool, Arrangement, Toolbox, check_tools, native
 from mpiscope.launch.watcher import Watcher
 from mpiscope.recording.reader import Snapshot
 
@@ -44,6 +45,7 @@ class Scope(Recording):
         self._engines = engines
         self._cluster = cluster
         self._tools = tools
+        self._toolbox = Toolbox(self._collector, engines)
         self._cell = notebook.running_cell()
         self._requests = notebook.Requests(engines.client, self._collector.add_sources)
         # A blocked cell holds the main thread, so a restart comes from another.
@@ -105,22 +107,48 @@ class Scope(Recording):
         """Stop recording an event."""
         self._steering().unsubscribe(event, ranks)
 
+    def add_tool(
+        self,
+        tool: AnyTool,
+        *,
+        name: str | None = None,
+        options: Mapping[str, Any] | None = None,
+        position: int | None = None,
+        ranks: Ranks = None,
+    ) -> None:
+        """Put a built-in, a C tool's library or a `Tool` in the stack, by default at the bottom.
+
+        Position 1 is right below the recorder. A `Tool` can be added only between cells.
+        """
+        self._open_toolbox().add(tool, name, options, position, ranks)
+
+    def move_tool(self, name: str, position: int, *, ranks: Ranks = None) -> None:
+        """Move a tool, by default on all ranks that have it."""
+        self._open_toolbox().move(name, position, ranks)
+
+    def enable_tool(self, name: str, enabled: bool = True, *, ranks: Ranks = None) -> None:
+        """Switch a tool on or off. It keeps its place and its state."""
+        self._open_toolbox().enable(name, enabled, ranks)
+
+    def remove_tool(self, name: str, *, ranks: Ranks = None) -> None:
+        """Take a tool out of the stack. Calls in flight finish in it."""
+        self._open_toolbox().remove(name, ranks)
+
     def restart(self) -> None:
         """Replace the engines with new ones, which releases a cell that is blocked in MPI.
 
         The recording goes on in its next generation, and the dashboard keeps its address.
         """
         with self._lifecycle:
-            if self._closed:
-                raise Error("This scope is closed. mpiscope.start(n) starts new engines.")
+            self._check_open()
             if self._cluster is None:
                 raise Error(
                     "These engines were attached, so mpiscope does not know how to start them. "
                     "Close this scope, restart their cluster, and attach again."
                 )
             self._collector.expect_end()
-            self._collector.sync()
             written = settings.chosen(self._reader.snapshot(), at_launch=False).to_dicts()
+            stacks = self._arrangement()
             self._cluster.stop_engines()
             self._collector.next_generation()
             self._generation += 1
@@ -131,6 +159,10 @@ class Scope(Recording):
                 self._cluster.stop_engines()
                 raise
             notebook.activate(self.client)
+            try:
+                self._toolbox.restore(self._engines, stacks)
+            except Error as error:
+                self._output.say(f"Not all tools could be put back. {error}")
             for row in written:
                 if not row["everywhere"]:
                     self._write_again(row["name"], row["value"], row["ranks"])
@@ -176,9 +208,25 @@ class Scope(Recording):
         except Error as error:
             self._output.say(f"{name} is no longer {value} on {ranks_text(ranks)}. {error}")
 
-    def _steering(self) -> Steering:
+    def _arrangement(self) -> Arrangement:
+        """From the recording, which knows the dashboard's changes and needs no rank to answer."""
+        stacks: Arrangement = {}
+        for row in self._reader.snapshot().table("stacks").sort("position").iter_rows(named=True):
+            if row["generation"] == self._generation:
+                layers = stacks.setdefault(row["rank"], [])
+                layers += [(row["tool"], row["enabled"])] if row["position"] else []
+        return stacks
+
+    def _check_open(self) -> None:
         if self._closed:
             raise Error("This scope is closed. mpiscope.start(n) starts new engines.")
+
+    def _open_toolbox(self) -> Toolbox:
+        self._check_open()
+        return self._toolbox
+
+    def _steering(self) -> Steering:
+        self._check_open()
         return Steering(self._collector, self._snapshot)
 
     def _snapshot(self) -> Snapshot:
@@ -198,7 +246,7 @@ def start(
     *,
     output: str | os.PathLike[str] | None = None,
     budget: int | str = DEFAULT_BUDGET,
-    tools: Sequence[str] = (),
+    tools: Sequence[AnyTool] = (),
     cvars: Mapping[str, object] | None = None,
     mpi: str | os.PathLike[str] | None = None,
     launcher: str | Sequence[str] | None = None,
@@ -213,7 +261,8 @@ def start(
     Args:
         output: The recording's directory, new or empty. By default a new one in this directory.
         budget: The most disk space for the recording: bytes, or text such as "500MB".
-        tools: The tools to put below the recorder, such as "delay:ranks=1:seconds=0.001".
+        tools: The stack below the recorder, from the top: built-ins such as "delay:seconds=0.1",
+            the paths of C and PMPI libraries, and instances of `Tool`.
         cvars: Values that control variables have from the launch on.
         mpi: The prefix of the MPI to use, library and launcher together.
         launcher: A command to use instead of that MPI's mpiexec. It is given `-n` and `n`.
@@ -223,18 +272,20 @@ def start(
     """
     if n is None:
         raise Error("start needs the number of engines, as in mpiscope.start(4).")
-    tools = check_tools(tools)
-    own = Cluster(find_launcher(n, mpi, launcher, cvars, tools), init, thread_level, cluster)
-    recording = Output(output, budget, n, launch_info(own.command, tools, cvars))
+    specs = native(check_tools(tools))
+    own = Cluster(find_launcher(n, mpi, launcher, cvars, specs), init, thread_level, cluster)
+    recording = Output(output, budget, n, launch_info(own.command, specs, cvars))
     with contextlib.ExitStack() as on_failure:
         on_failure.callback(recording.discard)
         on_failure.callback(own.close)
         # A bad tool must not cost the user the engines of the cell's last run.
-        recording.collector.rank_environment(tools)
+        recording.collector.rank_environment(specs)
         for earlier in list(_open_scopes):
             if notebook.is_rerun(earlier._cell, notebook.running_cell()):
                 _replace(earlier)
-        scope = Scope(recording, _launch(own, recording.collector, tools), own, tools)
+        scope = Scope(recording, _launch(own, recording.collector, specs), own, specs)
+        on_failure.callback(scope.close)
+        scope._toolbox.add_listed(tools)
         on_failure.pop_all()
     return scope
 
@@ -244,12 +295,14 @@ def attach(
     *,
     output: str | os.PathLike[str] | None = None,
     budget: int | str = DEFAULT_BUDGET,
+    tools: Sequence[AnyTool] = (),
 ) -> Scope:
     """Watch the engines of an `ipyparallel.Client`, which must be between cells, with no restart.
 
     It takes over from an earlier `attach` to the same engines. Keywords are as for `start`.
     """
     check_platform()
+    check_tools(tools)
     engines = Engines(client)
     engines.check(launched=False)
     recording = Output(output, budget, len(engines.ids), {"attached": True})
@@ -261,6 +314,9 @@ def attach(
         on_failure.callback(engines.release)
         engines.watch(recording.collector.attach_settings())
         scope = Scope(recording, engines, None)
+        on_failure.callback(scope.close)
+        for tool in tools:
+            scope.add_tool(tool)
         on_failure.pop_all()
     return scope
 

@@ -42,6 +42,11 @@ def dropped(snapshot: Snapshot, extent: Extent, names: Collection[str]) -> tuple
 
 def _describe(name: str, count: int, ranks: list[int], stages: list[str]) -> str:
     who = sentence(ranks_text(ranks)) if ranks else "The run"
+    if name == "requests":
+        return (
+            f"{who} had {count_text(count, 'request')} that could not be followed (too many were "
+            "pending, a receive was freed, or MPI gave no status), so bytes and pairs are missing."
+        )
     if name in _LIMITS:
         return f"{who} passed the limit on {_LIMITS[name]}."
     noun = {"calls": "call record", "notes": "region or sample record"}.get(name, f"{name} event")

@@ -41,4 +41,4 @@ class Clock:
         return round(ticks * self.ns_per_tick)
 
     def durations_ns(self, ticks: NDArray[np.uint64]) -> NDArray[np.int64]:
-        return np.rint(ticks * self.ns_per_tick).astype(np.int64)
+        return np.asarray(np.rint(ticks * self.ns_per_tick), np.int64)

@@ -140,7 +140,7 @@ class Collector(Control):
     def expect_end(self) -> None:
         """Says that the engines are about to be stopped on purpose."""
         self._tell(wire.ExpectEnd())
-        self._tell(wire.Sync(1.0, refresh=False))
+        self._tell(wire.Sync(1.0))
 
     def next_generation(self) -> None:
         self._generation += 1

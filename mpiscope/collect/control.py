@@ -26,6 +26,7 @@ class Control:
 
     def ask(self, message: wire.ToHub, timeout_s: float = 0.0) -> wire.Answer:
         # A socket for each question, so that neither threads nor late answers get mixed up.
+        socket: zmq.Socket[bytes]
         with zmq.Context.instance().socket(zmq.DEALER) as socket:
             socket.setsockopt(zmq.LINGER, 0)
             socket.setsockopt(zmq.RECONNECT_IVL, 10)

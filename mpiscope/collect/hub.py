@@ -40,7 +40,7 @@ class Hub:
     def __init__(self, address: str, writer: Writer, size: int | None, origin_ns: int) -> None:
         self._writer = writer
         self._intake = Intake(writer, size)
-        self._socket = zmq.Context.instance().socket(zmq.ROUTER)
+        self._socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.ROUTER)
         self._socket.setsockopt(zmq.RCVHWM, _QUEUED_MESSAGES)
         self._socket.bind(address)
         self._nodes: dict[bytes, Node] = {}
@@ -78,10 +78,8 @@ class Hub:
         if self._stop_by is None:
             return False
         return (
-            (bool(self._nodes)
-            and self._ended == set(self._nodes))
-            or time.monotonic() > self._stop_by
-        )
+            bool(self._nodes) and self._ended == set(self._nodes)
+        ) or time.monotonic() > self._stop_by
 
     def _time_ns(self) -> int:
         self._now_ns = max(self._now_ns, time.monotonic_ns() + self._offset_ns)

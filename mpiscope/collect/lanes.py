@@ -23,7 +23,7 @@ class Gap:
 def unwrap(low_bits: Array, latest: int) -> Array:
     """The values of a 32-bit field, given a count that is a little ahead of them all."""
     behind = np.uint32(latest & 0xFFFFFFFF) - low_bits
-    return latest - behind.astype(np.int64)  # type: ignore[no-any-return]
+    return latest - behind.astype(np.int64)
 
 
 def _is_whole(slots: Array) -> Array:

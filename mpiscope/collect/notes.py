@@ -1,4 +1,4 @@
-"""Follows a rank's notes: its definitions, its regions, its state, its tools and its agent's rows."""
+"""Follows a rank's notes: its definitions, regions, state and tools, and its agent's rows."""
 
 import json
 from collections import defaultdict

@@ -9,7 +9,7 @@ from mpiscope.collect.wire import Batch, Comm, Site
 
 
 class Translation:
-    """From the numbers that one process gave to those that are shared. Unknown ones give `other`."""
+    """From the numbers that one process gave to the shared ones. Unknown ones give `other`."""
 
     def __init__(self, other: int = 0) -> None:
         self._other = other

@@ -25,8 +25,8 @@ from mpiscope.collect.segment import BadSegmentError, Segment
 
 _BUSY_ROUND_S = 0.2
 _IDLE_ROUND_S = 1.0
-# How long a table waits for agents to read their variables again. One may be stuck behind the GIL.
-_REFRESH_S = 1.0
+# After a command, a rank that wakes the relay most likely has its reply.
+_QUICK_REPLY_S = 1.0
 _QUEUED_BATCHES = 16
 
 
@@ -39,17 +39,11 @@ class _Connection:
     unsent: bytearray = field(default_factory=bytearray)
 
 
-@dataclass
-class _Flush:
-    deadline: float
-    awaited: set[int]
-
-
 class Relay:
     def __init__(self, listener: socket.socket, hub_address: str, origin_ns: int) -> None:
         self._listener = listener
         self._listener.setblocking(False)
-        self._hub = zmq.Context.instance().socket(zmq.DEALER)
+        self._hub: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.DEALER)
         self._hub.setsockopt(zmq.SNDHWM, _QUEUED_BATCHES)
         self._hub.setsockopt(zmq.RECONNECT_IVL, 20)
         self._hub.connect(hub_address)
@@ -62,7 +56,7 @@ class Relay:
         self._ranks: list[RankReader] = []
         # Processes that have loaded MPI, and may yet turn out to be ranks.
         self._candidates: list[RankReader] = []
-        self._flushes: dict[int, _Flush] = {}
+        self._flushes: list[int] = []
         self._refusals: list[tuple[int, int, wire.Reply]] = []
         self._awaiting_replies_until = 0.0
         self._due = 0.0
@@ -70,10 +64,9 @@ class Relay:
 
     def run(self) -> None:
         while not self._stopping and _processes.owner_alive():
-            deadlines = [self._due, *(flush.deadline for flush in self._flushes.values())]
-            self._wait(max(min(deadlines) - time.monotonic(), 0.0))
+            self._wait(max(self._due - time.monotonic(), 0.0))
             now = time.monotonic()
-            whole = now >= min(deadlines) or now >= self._due
+            whole = now >= self._due
             if not whole and not self._woken:
                 continue
             if not self._hub.poll(100, zmq.POLLOUT):
@@ -160,43 +153,35 @@ class Relay:
                 for rank in self._ranks:
                     rank.end_expected = rank.ended or rank.is_alive()
             case wire.Sync():
-                ranks: list[int] | None = None if message.refresh else []
-                awaited = self._tell_agents(message.request, "refresh", {}, None, ranks)
-                deadline = time.monotonic() + (_REFRESH_S if awaited else 0.0)
-                self._flushes[message.request] = _Flush(deadline, awaited)
-                self._awaiting_replies_until = max(self._awaiting_replies_until, deadline)
+                self._flushes.append(message.request)
+                self._due = 0.0
             case wire.Command():
                 self._command(message)
 
     def _command(self, command: wire.Command) -> None:
         self._send(whole=True)
-        told = self._tell_agents(
-            command.request, command.name, command.args, command.generation, command.ranks
-        )
+        told = self._tell_agents(command)
         for reader in self._ranks:
             generation, rank = reader.identity["generation"], reader.identity["rank"]
             if generation == command.generation and rank not in told:
                 why = "has ended" if reader.ended or reader.hung_up else "runs no Python agent"
                 self._refusals.append((command.request, rank, wire.Reply(error=f"the rank {why}")))
                 self._due = 0.0
-        until = time.monotonic() + min(command.timeout_s, _REFRESH_S)
+        until = time.monotonic() + min(command.timeout_s, _QUICK_REPLY_S)
         self._awaiting_replies_until = max(self._awaiting_replies_until, until)
 
-    def _tell_agents(
-        self, request: int, name: str, args: object, generation: int | None, ranks: list[int] | None
-    ) -> set[int]:
-        line = json.dumps({"id": request, "name": name, "args": args}).encode() + b"\n"
+    def _tell_agents(self, command: wire.Command) -> set[int]:
+        line = json.dumps({"id": command.request, "name": command.name, "args": command.args})
         told = set()
         for connection in self._connections.values():
             reader = connection.rank
             if reader is None or reader.ended or not reader.notes.has_agent:
                 continue
-            rank = reader.identity["rank"]
-            if generation not in (None, reader.identity["generation"]):
-                continue
-            # An agent that has stopped reading would only be given more to catch up on.
-            if (ranks is None or rank in ranks) and not (connection.unsent and name == "refresh"):
-                connection.unsent += line
+            generation, rank = reader.identity["generation"], reader.identity["rank"]
+            if generation == command.generation and (
+                command.ranks is None or rank in command.ranks
+            ):
+                connection.unsent += line.encode() + b"\n"
                 self._flush_commands(connection)
                 told.add(rank)
         return told
@@ -210,19 +195,9 @@ class Relay:
         out = Outbox(self._clock.now_ns(), whole)
         self._read_ranks(out)
         batch = out.batch
-        for request, rank, _ in batch.replies:
-            if request in self._flushes:
-                self._flushes[request].awaited.discard(rank)
         if whole:
-            now = time.monotonic()
-            batch.flushed = [
-                request
-                for request, flush in self._flushes.items()
-                if not flush.awaited or now >= flush.deadline
-            ]
-            for request in batch.flushed:
-                del self._flushes[request]
-            self._due = now + (_BUSY_ROUND_S if self._is_busy() else _IDLE_ROUND_S)
+            batch.flushed, self._flushes = self._flushes, []
+            self._due = time.monotonic() + (_BUSY_ROUND_S if self._is_busy() else _IDLE_ROUND_S)
         else:
             self._due = 0.0 if batch.replies else self._due
         for connection in self._connections.values():

@@ -109,7 +109,7 @@ class Segment:
 
 
 def copy_ring(ring: Array, first: int, end: int) -> Array:
-    """Items `first` to `end`, counted from the ring's start. They must not be more than it holds."""
+    """Items `first` to `end`, counted from the ring's start. No more than it holds."""
     data, size = ring.view(np.uint8), ring.dtype.itemsize
     start = first % len(ring)
     stop = start + end - first

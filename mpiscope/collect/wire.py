@@ -16,8 +16,8 @@ class Column(msgspec.Struct, array_like=True):
 class Rows(msgspec.Struct):
     """Part of a table: many numbers by column, or a few of anything by row.
 
-    In columns, -1 stands for a null peer, tag, waiter or function, and 0 for a null comm, ordinal or
-    request. A site, context or comm has the number that its relay gave it.
+    In columns, -1 stands for a null peer, tag, waiter or function, and 0 for a null comm, ordinal
+    or request. A site, context or comm has the number that its relay gave it.
     """
 
     columns: dict[str, Column] = {}
@@ -72,8 +72,6 @@ class Batch(msgspec.Struct, tag=True):
 
 class Sync(msgspec.Struct, tag=True):
     timeout_s: float
-    # Whether agents read their variables again first.
-    refresh: bool = True
     request: int = 0
 
 

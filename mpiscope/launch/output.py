@@ -65,12 +65,6 @@ def parse_budget(budget: int | str) -> int:
     raise Error(f"The budget must be a size above zero, such as 500MB or 2GiB, not {budget!r}.")
 
 
-def check_tools(tools: Sequence[str]) -> Sequence[str]:
-    if isinstance(tools, str) or not isinstance(tools, Sequence):
-        raise Error(f"tools must be a list, as in tools=[{tools!r}].")
-    return tuple(tools)
-
-
 def launch_info(
     command: Sequence[str], tools: Sequence[str], cvars: Mapping[str, object] | None
 ) -> dict[str, Any]:

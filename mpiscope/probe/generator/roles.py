@@ -114,7 +114,8 @@ _SPECIAL = {
     "Precv_init": Role(
         "receive",
         "use_comm(&call, comm)",
-        "init_receive(&call, bytes_of(count * partitions, datatype), source, tag, request, OP_OTHER)",
+        "init_receive(&call, bytes_of(count * partitions, datatype), source, tag, request, "
+        "OP_OTHER)",
     ),
     "Psend_init": Role(
         "send",

@@ -4,7 +4,7 @@ import zlib
 from dataclasses import dataclass
 from typing import Any
 
-import pympistandard
+import pympistandard  # type: ignore[import-untyped]
 
 
 @dataclass(frozen=True)

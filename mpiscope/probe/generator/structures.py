@@ -33,7 +33,7 @@ def header() -> str:
         [
             "#pragma once\n#include <stdint.h>\n",
             *(f"#define SEGMENT_{name} UINT64_C({value})\n" for name, value in constants.items()),
-            *map(_enum, (Op, Flag, layout.Phase, layout.Lost)),
+            *(_enum(Op), _enum(Flag), _enum(layout.Phase), _enum(layout.Lost)),
             *map(_structure, layout.STRUCTURES),
         ]
     )

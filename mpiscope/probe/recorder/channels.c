@@ -176,7 +176,7 @@ void match_receive(struct call *call, struct request *receive, int source, int t
         receive->shown->operation.tag = tag;
         if ((receive->channel = find_channel(comm, source, tag)) != NULL)
             enqueue(&receive->channel->receives, receive);
-        else if (job_rank(comm, source) == NO_PEER)
+        else if (tag < 0 || job_rank(comm, source) == NO_PEER)
             doubt_receives(comm);
     }
     if (receive->queue != NULL) {

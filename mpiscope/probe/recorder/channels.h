@@ -17,6 +17,7 @@ struct channel {
     uint32_t matched; /* how many in the queue are known to have matched */
     /* Threads that are inside a send on this channel, and how often two were at once. */
     uint32_t senders, races;
+    const struct thread *last_sender;
     bool is_held_up;
     struct channel *next; /* held up, or free */
 };

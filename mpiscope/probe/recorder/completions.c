@@ -121,6 +121,17 @@ static void report(struct call *call, struct request *request, const MPI_Status 
         add_operation(call, &outcome);
 }
 
+/* MPICH leaves the status of an MPI_Isendrecv empty, so its size and its wildcards stay unknown. */
+static const MPI_Status *status_of_exchange(struct request *receive, const MPI_Status *status,
+                                            MPI_Status *assumed) {
+    if (abi_status_bytes(status) != 0)
+        return status;
+    if (receive->capacity_bytes != 0)
+        count_loss(LOST_REQUESTS);
+    *assumed = (MPI_Status){.MPI_SOURCE = receive->rank, .MPI_TAG = receive->tag};
+    return assumed;
+}
+
 static void complete_claim(struct call *call, int index, const MPI_Status *status, int error) {
     struct claim *claim = index >= 0 && index < call->claim_count ? &call->claims[index] : NULL;
     struct request *request = claim != NULL ? claim->request : NULL;
@@ -136,6 +147,9 @@ static void complete_claim(struct call *call, int index, const MPI_Status *statu
     }
     claim->request = NULL;
     unfile_request(request);
+    MPI_Status assumed;
+    if (part != NULL && request->op == OP_RECEIVE && status != NULL)
+        status = status_of_exchange(request, status, &assumed);
     report(call, request, status, error, claim->guessed);
 }
 

@@ -8,8 +8,10 @@ struct channel *number_send(struct call *call, struct comm *comm, int rank,
     operation->ordinal = ++channel->counts->sent;
     channel->counts->key = call->key;
     *races = channel->races;
-    if (__atomic_fetch_add(&channel->senders, 1, __ATOMIC_ACQ_REL) > 0)
+    if (__atomic_fetch_add(&channel->senders, 1, __ATOMIC_ACQ_REL) > 0 &&
+        channel->last_sender != call->thread)
         STORE(channel->races, channel->races + 1);
+    channel->last_sender = call->thread;
     return channel;
 }
 
