@@ -20,6 +20,7 @@ from mpiscope.launch.warden import Warden
 
 _THREAD_LEVELS = ("single", "funneled", "serialized", "multiple")
 _SHUTDOWN_S = 5
+_CONTROLLER_S = 30
 _OUTPUT_LINES = 40
 
 
@@ -99,12 +100,13 @@ class Cluster:
             if len(client.ids) == self.size and not client.outstanding:
                 # Idle ranks can finalize MPI and flush their files. Others would wait for ever.
                 self._warden.note_descendants()
+                self._warden.note_segments()
                 client.shutdown(block=False)
                 _wait(lambda: _ended(engine_set), _SHUTDOWN_S)
             for engine in list(client.ids):
                 # Else the controller finds out only by missing heartbeats for half a minute.
                 client._send(client._query_stream, "unregistration_request", {"id": engine})
-            _wait(lambda: not client.ids, _SHUTDOWN_S)
+            _wait(lambda: not client.ids or _ended(self._cluster.controller), _CONTROLLER_S)
         self._warden.end(keep=getattr(self._cluster.controller, "pid", None))
         self._cluster.stop_engines_sync()
 

@@ -50,7 +50,9 @@ class Engines:
 
     def check(self, launched: bool) -> None:
         """Refuse engines that are not the ranks of one job, or that another scope started."""
-        facts = list(self.apply(cells.describe).values())
+        # New engines are not busy, but may be slow to answer on a loaded machine.
+        timeout_s = _INSTALL_TIMEOUT_S if launched else None
+        facts = list(self.apply(cells.describe, timeout_s=timeout_s).values())
         if not launched and any(fact["launched"] for fact in facts):
             raise Error("These engines are watched already. Use the scope that started them.")
         worlds = sorted(tuple(fact["world"]) for fact in facts if fact["world"] is not None)

@@ -5,6 +5,7 @@ import os
 import resource
 import signal
 import sys
+import time
 from typing import NoReturn
 
 from mpiscope.launch.job import Job
@@ -37,8 +38,14 @@ def run_in_foreground(job: Job) -> int:
         signal.signal(number, lambda number, _: process.send_signal(number))
     awaited = {*forwarded, signal.SIGCHLD}
     signal.pthread_sigmask(signal.SIG_BLOCK, awaited)
+    # A typed Ctrl-C or a crash gives no notice. MPI makes its segments early, so we look ever
+    # more rarely.
+    started, next_look = time.monotonic(), 0.0
     while process.poll() is None:
-        got = signal.sigtimedwait(awaited, 0.5)
+        got = signal.sigtimedwait(awaited, 0.25)
+        if (age_s := time.monotonic() - started) > next_look or got is not None:
+            job.note_segments()
+            next_look = age_s * 1.2
         if got is None or got.si_signo == signal.SIGCHLD:
             continue
         typed = got.si_code == _SI_KERNEL and got.si_signo in (signal.SIGINT, signal.SIGQUIT)

@@ -59,6 +59,10 @@ class Job:
         self._warden.guard(self._process.pid)
         return self._process
 
+    def note_segments(self) -> None:
+        """Have `close` remove the shared memory that MPI has now, should the ranks be killed."""
+        self._warden.note_segments()
+
     def abort(self) -> None:
         """End the ranks and their launcher now. Any thread may call this."""
         self._warden.end()

@@ -17,7 +17,8 @@ from mpiscope import _processes
 _GRACE_S = 3
 # The libraries' own segments, which stay behind when ranks and launcher are killed.
 _MPI_SEGMENT = re.compile(
-    r"/dev/shm/(?:sm_segment|vader_segment|osc_|mpich_|ucx_shm_|Intel_MPI_)\S*$", re.MULTILINE
+    r"(\d+) +(/dev/shm/(?:sm_segment|vader_segment|osc_|mpich_|ucx_shm_|Intel_MPI_)\S*)$",
+    re.MULTILINE,
 )
 
 
@@ -30,6 +31,7 @@ class Warden:
         self._processes: list[psutil.Process] = []
         self._orphans: list[psutil.Process] = []
         self._files: list[Path] = []
+        self._segments: dict[Path, int] = {}
         self._warden = _processes.spawn(__name__, {}, stdout=self._list)
 
     def guard(self, pid: int) -> None:
@@ -48,6 +50,10 @@ class Warden:
         """Keep hold of the present descendants, for when their parents end before them."""
         self._orphans = list(_with_descendants(self._processes) - set(self._processes))
 
+    def note_segments(self) -> None:
+        """Remember MPI's shared memory, which stays behind when a launcher kills its ranks."""
+        self._segments |= _mpi_segments(_with_descendants(self._processes))
+
     def end(self, keep: int | None = None) -> None:
         """End the processes in its charge, but for the one with the id `keep` and its family."""
         kept = _with_descendants(process for process in self._processes if process.pid == keep)
@@ -56,6 +62,7 @@ class Warden:
     def close(self) -> None:
         """End everything in its charge, then the warden."""
         _clear(self._processes, self._files)
+        _remove_segments(self._segments)
         _processes.stop(self._warden)
         self._list.close()
 
@@ -70,16 +77,25 @@ def _start_ticks(pid: int) -> str:
 
 def _clear(roots: list[psutil.Process], files: list[Path]) -> None:
     family = _with_descendants(roots)
-    segments = {segment for process in family for segment in _mpi_segments(process)}
+    segments = _mpi_segments(family)
     # A launcher that is asked to end takes its ranks along and tidies up after them.
     _signal(roots, signal.SIGTERM)
     _wait(roots, _GRACE_S)
     family = _with_descendants(family)
     _signal(family, signal.SIGKILL)
     _wait(family, _GRACE_S)
-    for path in [*files, *segments]:
+    _remove_segments(segments)
+    for path in files:
         with contextlib.suppress(OSError):
             path.unlink()
+
+
+def _remove_segments(segments: dict[Path, int]) -> None:
+    for path, inode in segments.items():
+        with contextlib.suppress(OSError):
+            # Another job may have taken the name since.
+            if path.stat().st_ino == inode:
+                path.unlink()
 
 
 def _with_descendants(roots: Iterable[psutil.Process]) -> set[psutil.Process]:
@@ -90,12 +106,15 @@ def _with_descendants(roots: Iterable[psutil.Process]) -> set[psutil.Process]:
     return family
 
 
-def _mpi_segments(process: psutil.Process) -> list[Path]:
-    try:
-        maps = Path(f"/proc/{process.pid}/maps").read_text(errors="replace")
-    except OSError:
-        return []
-    return [Path(name) for name in _MPI_SEGMENT.findall(maps)]
+def _mpi_segments(processes: Iterable[psutil.Process]) -> dict[Path, int]:
+    """The files, each with its inode."""
+    segments = {}
+    for process in processes:
+        with contextlib.suppress(OSError):
+            maps = Path(f"/proc/{process.pid}/maps").read_text(errors="replace")
+            for inode, name in _MPI_SEGMENT.findall(maps):
+                segments[Path(name)] = int(inode)
+    return segments
 
 
 def _runs(process: psutil.Process) -> bool:

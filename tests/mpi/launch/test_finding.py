@@ -11,7 +11,11 @@ import pytest
 import mpiscope
 from mpiscope.launch.launcher import find_launcher
 
-SIZE = "from mpi4py import MPI; print(MPI.COMM_WORLD.size, *MPI.get_vendor()[1])"
+SIZE = """
+import os
+from mpi4py import MPI
+os.write(1, b"%d %d.%d.%d\\n" % (MPI.COMM_WORLD.size, *MPI.get_vendor()[1]))
+"""
 
 
 @pytest.fixture
@@ -41,7 +45,7 @@ def test_a_prefix_chooses_library_and_launcher_for_more_ranks_than_cores(mpi, de
     ranks = min(len(os.sched_getaffinity(0)) + 1, 5)
     said = subprocess.check_output([debian_mpiexec, "--version"], text=True).split()[2]
     run = mpi.watch([sys.executable, "-c", SIZE], ranks=ranks, mpi="/usr")
-    assert run.stdout.splitlines() == [f"{ranks} {said.replace('.', ' ')}"] * ranks
+    assert run.stdout.splitlines() == [f"{ranks} {said}"] * ranks
     assert run.recording.ranks()["rank"].to_list() == list(range(ranks))
 
 

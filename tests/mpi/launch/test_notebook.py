@@ -56,9 +56,9 @@ def test_an_applied_function_shows_the_cell_that_defined_it(kernel):
 
 def test_restart_releases_the_blocked_cell_and_px_goes_on(kernel):
     kernel.run(RESTART_WHEN_HUNG)
-    _, text = kernel.run(HANG, fails=True)
-    assert "EngineError" in text
+    kernel.run(HANG.replace("%%px", "%%px --out blocked"), fails=True)
     kernel.run("restarter.join()")
+    assert kernel.value("[each[0] for each in blocked.exception().elist]") == ["EngineError"] * 2
     _, text = kernel.run("%%px\nprint('size', MPI.COMM_WORLD.size)")
     assert text.count("size 2") == 2
 
