@@ -85,7 +85,7 @@ class Page:
         self._views: dict[str, tuple[View[Any], pn.Row]] = {}
         self._drawn: Result | None = None
         self._refusal: Markup | None = None
-        self._busy = self._again = self._asked = False
+        self._ready = self._busy = self._again = self._asked = False
         self._live = True
         self._tasks: set[asyncio.Task[None]] = set()
 
@@ -108,6 +108,7 @@ class Page:
             sizing_mode="stretch_width",
             margin=0,
             sx=_TAB_STYLE,
+            visible=False,
         )
         self._tabs.param.watch(lambda _: self._open(), "active")
 
@@ -142,6 +143,7 @@ class Page:
         root.styles = {"min-width": "0"}
         root.server_doc(self._document, title="mpiscope", location=False)
         self._document.template = _TEMPLATE
+        pn.state.onload(self._loaded)
         theme = "dark" if self._dark.value else "light"
         self._document.template_variables["background"] = _BACKGROUNDS[theme]
 
@@ -184,7 +186,14 @@ class Page:
         self._asked = True
         self._refresh()
 
+    def _loaded(self) -> None:
+        self._ready = self._tabs.visible = True
+        self._refresh()
+
     def _refresh(self) -> None:
+        # Panel discards changes that are made while the browser is still building the page.
+        if not self._ready:
+            return
         if self._busy:
             self._again = True
         else:
