@@ -1,0 +1,143 @@
+"""The dashboard in Chromium. The `page` fixture fails on any console error or foreign request."""
+
+import re
+
+import pytest
+from playwright.sync_api import expect
+
+from mpiscope.dashboard.process import DashboardProcess
+from mpiscope.dashboard.views import VIEWS
+from mpiscope.recording.writer import Writer
+
+# Bokeh's own index of what it has drawn.
+TIME_AXIS = """() => {
+    const plot = [...Bokeh.documents[0].all_models].find((m) => m.x_range?.min_interval)
+    return [plot.x_range.start, plot.x_range.end]
+}"""
+
+
+def open_view(page, title):
+    page.get_by_role("tab", name=title).click()
+    view = next(view for view in VIEWS.values() if view.title == title)
+    expect(page.get_by_text(view.reading)).to_be_visible()
+
+
+def choose(page, option):
+    page.get_by_role("combobox").first.click()
+    page.locator("li", has_text=option).click()
+
+
+def await_refreshes(page):
+    """Return once the run's clock, in the header, has moved twice."""
+    clock = page.locator(".status .muted")
+    for _ in range(2):
+        expect(clock).not_to_have_text(clock.text_content())
+
+
+@pytest.fixture(scope="module")
+def live(mpi, tmp_path_factory):
+    stop = tmp_path_factory.mktemp("live") / "stop"
+    with mpi.start("until_told.py", 2, [stop], tools=["delay:seconds=0.00001"]) as run:
+        dashboard = DashboardProcess(run.path, run.collector.control_address)
+        yield run, dashboard.url
+        dashboard.close()
+        stop.touch()
+
+
+@pytest.mark.parametrize(("width", "theme"), [(900, "light"), (1920, "dark")])
+def test_every_view_draws_and_fits(page, showcase_url, width, theme):
+    page.set_viewport_size({"width": width, "height": 900})
+    page.emulate_media(color_scheme=theme)
+    page.goto(showcase_url)
+    for view in VIEWS.values():
+        open_view(page, view.title)
+        expect(page.locator("table:visible, canvas:visible, .empty:visible").first).to_be_visible()
+        expect(page.get_by_text("Nothing dropped")).to_be_in_viewport()
+        expect(page.locator(".notice.bad:visible")).to_have_count(0)
+        assert page.evaluate("document.documentElement.scrollWidth") <= width
+    background = "rgb(16, 19, 24)" if theme == "dark" else "rgb(244, 245, 248)"
+    expect(page.locator("body")).to_have_css("background-color", background)
+
+
+def test_text_that_looks_like_html_stays_text(page, showcase_url):
+    page.goto(showcase_url)
+    name = '<img src=x onerror="window.ran=1"> $$x$$'
+    expect(page.get_by_role("cell", name=f"{name} :material/home:")).to_be_visible()
+    choose(page, name)
+    open_view(page, "Call sites")
+    line = page.locator("code:visible", has_text="<script>window.ran=1</script>")
+    expect(line).to_be_visible()
+    expect(page.locator("code:visible", has_text="Sendrecv")).to_have_count(0)
+
+    # Rank 0 spends this region in the barrier, so the middle of its lane is that call.
+    open_view(page, "Timeline")
+    expect(page.get_by_text("2 calls.")).to_be_visible()
+    box = page.locator(".bk-Figure:visible").bounding_box()
+    page.mouse.move(box["x"] + box["width"] / 2, box["y"] + box["height"] / 4, steps=5)
+    expect(page.locator(".bk-tooltip-content", has_text="<script>window.ran=1")).to_be_visible()
+    assert page.locator("img").count() == 0
+    assert page.evaluate("window.ran") is None
+
+
+def test_a_still_needs_no_server(page, showcase):
+    page.context.set_offline(True)
+    page.set_content(
+        showcase.view("messages")._repr_html_() + showcase.view("call sites")._repr_html_()
+    )
+    plots, table = (page.frame_locator("iframe").nth(index) for index in range(2))
+    expect(plots.get_by_text("40 messages, 40 KiB in all")).to_be_visible()
+    expect(plots.locator(".bk-Figure:visible")).to_have_count(2)
+    expect(table.locator("code", has_text="<script>window.ran=1</script>")).to_be_visible()
+    assert [frame.evaluate("window.ran") for frame in page.frames] == [None] * 3
+
+
+def test_zoom_and_typing_survive_refreshes(page, live):
+    page.goto(live[1] + "?view=timeline")
+    expect(page.get_by_text(re.compile(r"\d\d calls"))).to_be_visible()
+    page.locator(".bk-Figure:visible").hover()
+    page.mouse.wheel(0, -200)
+    expect(page.get_by_role("button", name="Follow")).to_be_visible()
+    await_refreshes(page)
+    held = page.evaluate(TIME_AXIS)
+
+    open_view(page, "Variables")
+    search = page.get_by_label("Search names and descriptions")
+    search.press_sequentially("qqzz half ty", delay=60)
+    expect(page.get_by_text("has “qqzz half ty”")).to_be_visible()
+    await_refreshes(page)
+    expect(search).to_have_value("qqzz half ty")
+    expect(search).to_be_focused()
+
+    open_view(page, "Timeline")
+    await_refreshes(page)
+    assert page.evaluate(TIME_AXIS) == held
+    page.get_by_role("button", name="Filter to this").click()
+    expect(page.get_by_label("To (s)")).to_have_value(re.compile("[1-9]"))
+    assert float(page.get_by_label("To (s)").input_value()) == pytest.approx(held[1], abs=1e-3)
+
+
+def test_a_tool_is_switched_while_the_program_runs(page, live, wait_until):
+    run, url = live
+    page.goto(url + "?view=tool_stack")
+    page.get_by_role("button", name="Switch off").click()
+    expect(page.get_by_role("button", name="Switch on")).to_be_visible()
+    wait_until(lambda: not run.recording.stacks().filter(tool="delay")["enabled"].any())
+
+
+def test_the_page_recovers_from_a_failed_refresh(page, tmp_path):
+    path = tmp_path / "run"
+    path.mkdir()
+    writer = Writer(path, {}, 2**20)
+    writer.commit(0)
+    dashboard = DashboardProcess(path)
+    try:
+        page.goto(dashboard.url)
+        expect(page.get_by_text("Nothing dropped")).to_be_visible()
+        path.rename(tmp_path / "away")
+        expect(page.get_by_text("could not be refreshed")).to_be_visible()
+        (tmp_path / "away").rename(path)
+        expect(page.get_by_text("could not be refreshed")).to_be_hidden()
+    finally:
+        page.goto("about:blank")
+        dashboard.close()
+        writer.close(0)

@@ -1,0 +1,106 @@
+"""The first lesson, in JupyterLab, as a reader would run it."""
+
+import importlib.util
+import json
+import os
+import re
+import secrets
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from playwright.sync_api import expect
+
+LESSON = Path(__file__).parents[2] / "notebooks" / "01-quickstart.ipynb"
+CELLS = json.loads(LESSON.read_text(encoding="utf-8"))["cells"]
+SETTINGS = {
+    "@jupyterlab/apputils-extension/notification": {"fetchNews": "false"},
+    # Every cell is then in the page, whether or not it is in sight.
+    "@jupyterlab/notebook-extension/tracker": {"windowingMode": "none"},
+}
+
+
+@pytest.fixture
+def lesson_url(mpi, tmp_path, wait_until, missing):
+    if importlib.util.find_spec("jupyterlab") is None:
+        missing("JupyterLab is not installed; it comes with mpiscope[lab]")
+    shutil.copy(LESSON, tmp_path)
+    home = tmp_path / "jupyter"
+    for plugin, values in SETTINGS.items():
+        file = home / "lab" / "user-settings" / f"{plugin}.jupyterlab-settings"
+        file.parent.mkdir(parents=True)
+        file.write_text(json.dumps(values))
+    token = secrets.token_hex()
+    folders = {f"JUPYTER_{kind}_DIR": str(home) for kind in ("CONFIG", "DATA", "RUNTIME")}
+    command = [
+        sys.executable, "-m", "jupyterlab", "--no-browser", "--allow-root", "--ip=127.0.0.1",
+        "--port=0", "--LabApp.news_url=None", "--LabApp.extension_manager=readonly",
+        "--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate",
+    ]  # fmt: skip
+    environment = {**os.environ, **folders, "JUPYTER_TOKEN": token}
+    with subprocess.Popen(command, cwd=tmp_path, env=environment) as lab:
+        try:
+            info = home / f"jpserver-{lab.pid}.json"
+            wait_until(lambda: info.exists() and info.read_text().endswith("}"), 90, "JupyterLab")
+            port = json.loads(info.read_text())["port"]
+            yield f"http://127.0.0.1:{port}/lab/tree/{LESSON.name}?token={token}"
+        finally:
+            lab.terminate()
+
+
+def test_the_lesson_is_saved_without_outputs():
+    code = [cell for cell in CELLS if cell["cell_type"] == "code"]
+    assert code
+    assert all(cell["outputs"] == [] and cell["execution_count"] is None for cell in code)
+
+
+@pytest.mark.timeout(480)
+def test_numbers_rise_while_a_cell_blocks(lesson_url, page):
+    page.set_viewport_size({"width": 1400, "height": 1000})
+    page.goto(lesson_url)
+    expect(page.get_by_text("| Idle")).to_be_visible()
+
+    def cell(name):
+        return page.locator(".jp-Cell").nth([cell["id"] for cell in CELLS].index(name))
+
+    def start(name):
+        cell(name).locator(".cm-content").click()
+        page.keyboard.press("Control+Enter")
+
+    def finish(name):
+        prompt = cell(name).locator(".jp-InputPrompt")
+        expect(prompt).to_have_text(re.compile(r"\[\d+\]"), timeout=180_000)
+        expect(cell(name).get_by_text("Traceback")).to_have_count(0)
+
+    names = [cell["id"] for cell in CELLS if cell["cell_type"] == "code"]
+    for name in names[: names.index("ring")]:
+        start(name)
+        finish(name)
+    dashboard = cell("start").frame_locator("iframe")
+    cell("start").locator("iframe").scroll_into_view_if_needed()
+    calls = dashboard.locator('[data-tile="MPI calls"]')
+    expect(calls).to_be_visible()
+
+    start("ring")
+    cell("start").locator("iframe").scroll_into_view_if_needed()
+    expect(dashboard.get_by_role("cell", name="ring running")).to_be_visible()
+    counts = []
+    for _ in range(3):
+        expect(calls).not_to_have_text(calls.text_content())
+        counts.append(int(calls.text_content().replace(",", "")))
+    expect(cell("ring").locator(".jp-InputPrompt")).to_contain_text("*")
+    assert counts[0] < counts[1] < counts[2]
+    finish("ring")
+
+    # The lesson's own asserts check what it claims.
+    for name in names[names.index("ring") + 1 : names.index("close")]:
+        start(name)
+        finish(name)
+    still = cell("still").frame_locator("iframe")
+    expect(still.get_by_text("9,000 messages")).to_be_visible()
+    expect(still.locator(".bk-Figure")).to_have_count(2)
+    start("close")
+    finish("close")
+    expect(dashboard.get_by_text("does not answer")).to_be_attached()

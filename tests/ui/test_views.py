@@ -1,0 +1,199 @@
+"""The views, on real recordings and without a browser."""
+
+import asyncio
+import html
+import re
+
+import numpy as np
+import polars as pl
+import pytest
+
+import mpiscope
+from mpiscope.analysis import activity, timeline
+from mpiscope.analysis.selection import EVERYTHING, Selection
+from mpiscope.dashboard import palette, raster
+from mpiscope.dashboard.feed import Feed
+from mpiscope.dashboard.view import Host
+from mpiscope.dashboard.views import VIEWS
+from mpiscope.recording.reader import Reader
+from mpiscope.recording.schema import FAMILIES
+from mpiscope.recording.writer import Writer
+
+FLOOD = """
+from mpi4py import MPI
+for _ in range(200_000):
+    MPI.COMM_WORLD.Send(b"", MPI.PROC_NULL)
+"""
+
+
+def drawn(path, name, selection=EVERYTHING):
+    view = VIEWS[name](Host())
+    result = view.compute(Reader(path).snapshot(), selection, view.settings())
+    view.draw(result)
+    return view, result
+
+
+def text(view):
+    markup = " ".join(card.body.markup for card in view.cards)
+    return " ".join(html.unescape(re.sub(r"<[^>]*>", " ", markup)).split())
+
+
+@pytest.fixture(scope="module")
+def snapshot(showcase):
+    return Reader(showcase.path).snapshot()
+
+
+@pytest.fixture(scope="module")
+def lossy(mpi):
+    return mpi.record(mpi.script(FLOOD), ranks=1, env={"MPISCOPE_RING_RECORDS": "256"})
+
+
+@pytest.mark.parametrize("name", VIEWS)
+def test_every_card_of_an_empty_recording_says_something(tmp_path, name):
+    Writer(tmp_path, {}, 2**20).close(0)
+    view, _ = drawn(tmp_path, name)
+    assert all(re.search(r">[^<]+<", card.body.markup) for card in view.cards if card.visible)
+
+
+@pytest.mark.parametrize("name", VIEWS)
+@pytest.mark.parametrize(
+    "selection",
+    [EVERYTHING, Selection(region="ring"), Selection(start_ns=10**15, end_ns=2 * 10**15)],
+    ids=["whole", "region", "after the end"],
+)
+def test_every_view_is_complete_and_keeps_text_as_text(showcase, name, selection):
+    view, result = drawn(showcase.path, name, selection)
+    assert result.gaps == ()
+    for card in view.cards:
+        assert not re.search("<img|<script", card.body.markup)
+
+
+def test_overview_has_the_totals_and_the_regions(showcase):
+    shown = text(drawn(showcase.path, "overview")[0])
+    assert f"{showcase.profile()['calls'].sum():,} MPI calls" in shown
+    assert "40 KiB sent" in shown
+    assert '<img src=x onerror="window.ran=1">' in shown
+
+
+def test_shares_of_time_add_up(snapshot):
+    steps = activity.over_time(snapshot, EVERYTHING).table
+    assert steps.height > 1
+    assert np.allclose(steps["mpi"] + steps["compute"] + steps["idle"], 1)
+
+
+def test_messages_has_the_ring(showcase):
+    view, result = drawn(showcase.path, "messages")
+    assert result.matrix.messages.tolist() == [[0, 20], [20, 0]]
+    assert result.matrix.bytes.tolist() == [[0, 20 * 1024], [20 * 1024, 0]]
+    assert "40 messages, 40 KiB in all" in text(view)
+
+
+def test_call_sites_follow_the_filter(showcase):
+    assert "comm.Barrier()" in text(drawn(showcase.path, "call_sites")[0])
+    view, result = drawn(showcase.path, "call_sites", Selection(region="ring"))
+    assert "comm.Barrier()" not in text(view)
+    site = result.table.row(0, named=True)
+    assert (site["function"], site["calls"], site["ranks"]) == ("MPI_Sendrecv", 40, 2)
+    assert site["least_ns"] + site["most_ns"] == site["total_ns"]
+
+
+def test_timeline_has_each_call_and_message(showcase):
+    window = drawn(showcase.path, "timeline", Selection(region="ring"))[1].window
+    assert window.calls["function"].to_list() == ["MPI_Sendrecv"] * 40
+    assert sorted(window.messages["source", "dest"].rows()) == [(0, 1)] * 20 + [(1, 0)] * 20
+
+
+@pytest.mark.parametrize("lanes", [1, 2])
+def test_bins_hold_exactly_the_time_of_the_calls(showcase, snapshot, monkeypatch, lanes):
+    monkeypatch.setattr(timeline, "MOST_CALLS", 0)
+    monkeypatch.setattr(timeline, "MOST_LANES", lanes)
+    calls = showcase.calls()
+    # Both edges cut a call.
+    start_ns, end_ns = (
+        calls.filter(rank=0, function=name).select((pl.col("start_ns") + pl.col("end_ns")) // 2)
+        .item(0, 0)
+        for name in ("MPI_Sendrecv", "MPI_Barrier")
+    )  # fmt: skip
+    window = timeline.window(snapshot, EVERYTHING, start_ns, end_ns, 37)
+    inside = pl.col("end_ns").clip(start_ns, end_ns) - pl.col("start_ns").clip(start_ns, end_ns)
+    expected = np.zeros((len(FAMILIES), lanes))
+    for family, rank, time_ns in calls.select("family", "rank", inside).rows():
+        expected[FAMILIES.index(family), rank % lanes] += time_ns * lanes / 2
+    assert window.by_family.sum(axis=2) * (end_ns - start_ns) / 37 == pytest.approx(expected, abs=9)
+
+
+def test_a_crowded_span_is_drawn_from_totals_and_says_so(showcase, monkeypatch):
+    monkeypatch.setattr(timeline, "MOST_RECORDS", 10)
+    monkeypatch.setattr("mpiscope.recording.reader.Snapshot.record_batches", None)
+    view, result = drawn(showcase.path, "timeline")
+    assert "from sampled totals" in text(view)
+    assert 0 < result.window.in_mpi.max() <= 1 + 1e-9
+
+
+def test_a_column_is_as_high_as_its_share():
+    shares = np.array([[[0.5, 0, 1e-6, 2]], [[0.25, 0, 0, 2]]])
+    colors = np.array(raster.COLORS)[raster.paint(shares)]
+    send, receive = (palette.FAMILY_COLORS[family] for family in FAMILIES[:2])
+    assert (colors == f"{send}ff").sum(axis=0).tolist() == [12, 0, 1, 12]
+    assert (colors == f"{receive}ff").sum(axis=0).tolist() == [6, 0, 0, 12]
+
+    thin = np.array(raster.COLORS)[raster.paint(shares.repeat(100, axis=1))]
+    assert thin[0].tolist() == [f"{send}bf", "#00000000", f"{send}0d", f"{send}ff"]
+
+
+def test_a_call_that_has_not_returned_is_shown(mpi, wait_until):
+    run = mpi.start(mpi.script("from mpi4py import MPI\nMPI.COMM_WORLD.Probe(0)\n"), ranks=1)
+    wait_until(lambda: run.recording.ranks().filter(state="in_mpi", function="MPI_Probe").height)
+    assert re.search("in MPI .* MPI_Probe program.py, line 2", text(drawn(run.path, "overview")[0]))
+    view, result = drawn(run.path, "timeline")
+    assert result.window.in_flight["function"].to_list() == ["MPI_Probe"]
+    assert "not yet returned" in text(view)
+
+
+def test_loss_is_counted_shaded_and_marked(lossy):
+    lost = lossy.drops().filter(name="calls")["count"].sum()
+    assert lost > 0
+    assert f"{lost:,} dropped" in text(drawn(lossy.path, "dropped")[0])
+    assert drawn(lossy.path, "timeline")[1].window.holes["count"].sum() == lost
+    page = lossy.view("timeline").html
+    assert f"{lost:,} calls dropped" in page
+    assert "<b>Incomplete. </b>" in page
+    assert "<b>Incomplete. </b>" not in lossy.view("call_sites").html
+
+
+def test_ranks_with_equal_stacks_are_drawn_once(mpi, tmp_path, wait_until):
+    run = mpi.start("until_told.py", 3, [tmp_path / "stop"], tools=["delay:seconds=0.00001"])
+    wait_until(lambda: run.recording.stacks().filter(tool="delay").height == 3, 90)
+    wait_until(lambda: run.recording.ranks()["agent"].fill_null(False).all(), 90)
+    off = {"name": "delay", "enabled": False}
+    assert run.collector.command("enable_tool", off, [1])[1].error is None
+    wait_until(lambda: not run.recording.stacks()["enabled"].all())
+    view, result = drawn(run.path, "tool_stack")
+    assert [[layer["enabled"] for layer in stack] for stack in result.stacks] == [
+        [True, True],
+        [True, False],
+    ]
+    assert re.search("Ranks 0 and 2 .* Rank 1 differs", text(view))
+    assert "<button" not in view.cards[0].body.markup
+
+
+def test_an_answer_is_computed_once_for_all_pages(showcase):
+    feed, asked = Feed(Reader(showcase.path)), []
+
+    def compute(snapshot, question):
+        asked.append(question)
+        return object()
+
+    async def ask(*questions):
+        return await asyncio.gather(
+            *(feed.run(lambda snapshot, q=q: feed.once(compute, snapshot, q)) for q in questions)
+        )
+
+    first, second, other = asyncio.run(ask("a", "a", "b"))
+    assert first is second is not other
+    assert asked == ["a", "b"]
+
+
+def test_an_unknown_view_lists_the_known_ones(showcase):
+    with pytest.raises(mpiscope.Error, match=r"no view named 'matrix'.*overview, timeline"):
+        showcase.view("matrix")
