@@ -21,6 +21,15 @@ if TYPE_CHECKING:
     from mpiscope.dashboard.process import DashboardProcess
     from mpiscope.dashboard.still import Still
 
+_READ_BY_AGENTS = (
+    tables.catalog,
+    tables.cvars,
+    tables.pvars,
+    tables.events,
+    tables.psets,
+    tables.drops,
+)
+
 
 class Limits(TypedDict, total=False):
     """The keywords that limit a table to some ranks, a span of time or a region."""
@@ -141,10 +150,16 @@ class Recording:
         """One view of the dashboard, as a still that stays in a saved notebook."""
         from mpiscope.dashboard.still import Still
 
+        if name in ("variables", "sessions", "dropped"):
+            warn_of(self._refresh(), stacklevel=2)
         return Still(self._snapshot(), name, _selection(limits))
 
     def _snapshot(self) -> Snapshot:
         return self._reader.snapshot()
+
+    def _refresh(self) -> tuple[str, ...]:
+        """Has the agents of running ranks report now, and says which did not."""
+        return ()
 
     def _serve(self) -> "DashboardProcess":
         if self._dashboard is None:
@@ -157,8 +172,9 @@ class Recording:
         self, question: Callable[[Snapshot, Selection], Answer], limits: Limits | None = None
     ) -> pl.DataFrame:
         selection = _selection(limits) if limits else EVERYTHING
+        silences = self._refresh() if question in _READ_BY_AGENTS else ()
         answer = question(self._snapshot(), selection)
-        warn_of(answer.gaps, stacklevel=3)
+        warn_of((*silences, *answer.gaps), stacklevel=3)
         return answer.table
 
 

@@ -229,6 +229,9 @@ class Scope(Recording):
         self._check_open()
         return Steering(self._collector, self._snapshot)
 
+    def _refresh(self) -> tuple[str, ...]:
+        return () if self._closed else self._steering().refresh()
+
     def _snapshot(self) -> Snapshot:
         if not self._closed and (silent := self._collector.sync()):
             warn_of((f"There was no answer in time from {ranks_text(silent)}.",), stacklevel=4)

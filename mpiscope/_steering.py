@@ -22,6 +22,7 @@ _TOGETHER = ("group", "group_eq", "all", "all_eq")
 # Longer than the commands that run while engines are held, in case this process dies meanwhile.
 _HOLD_S = 35.0
 _RETRY_S = 0.25
+_REFRESH_S = 5.0
 
 Ranks = int | Iterable[int] | None
 
@@ -43,6 +44,15 @@ class Outcome:
 class Steering:
     def __init__(self, agents: Commander, snapshot: Callable[[], Snapshot]) -> None:
         self._agents, self._snapshot = agents, snapshot
+
+    def refresh(self) -> tuple[str, ...]:
+        """Has the agents report now. Says which running ranks did not."""
+        replies = self._agents.command("refresh", {}, None, _REFRESH_S)
+        silent = {rank for rank, reply in replies.items() if reply.error is not None}
+        if silent:
+            ranks = activity.current_ranks(self._snapshot())
+            silent -= {r["rank"] for r in ranks.to_dicts() if r["state"] in ("finished", "dead")}
+        return (f"The last readings of {ranks_text(silent)} may be missing.",) if silent else ()
 
     def set_cvar(self, name: str, value: object, ranks: Ranks = None) -> Outcome:
         chosen = self._chosen(ranks)

@@ -80,9 +80,9 @@ def _followed(snapshot: Snapshot, kind: str) -> pl.DataFrame:
 
 
 def pvar_choices(snapshot: Snapshot) -> pl.DataFrame:
-    """Every pvar, once for each object that it was watched on, with whether it `moved`."""
+    """Every pvar, once for each object that it was watched on, with how far it has `moved`."""
     described = tables.catalog(snapshot).table.filter(kind="pvar")
-    sampled = snapshot.table("pvars").group_by(PVAR).agg(moved=pl.min("value") != pl.max("value"))
+    sampled = snapshot.table("pvars").group_by(PVAR).agg(moved=pl.max("value") - pl.min("value"))
     return (
         described.select("name", "var_class", "binding", "provider", "description")
         .join(sampled, on=PVAR[:2], how="full", coalesce=True)

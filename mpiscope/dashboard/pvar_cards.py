@@ -64,6 +64,7 @@ def compute(snapshot: Snapshot, selection: Selection, chosen: Pvar | None) -> Pl
         lively = [
             key for key, row in rows.items() if row["moved"] and row["provider"] != "recorder"
         ]
+        lively.sort(key=lambda key: -rows[key]["moved"])
         chosen = [*alike, *lively, *(key for key in rows if key[0] == "mpiscope_mpi_time"), *rows][
             0
         ]

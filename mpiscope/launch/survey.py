@@ -27,10 +27,10 @@ def _open(initialize: bool) -> _library.Library:
     library.use_registry(str(files.core_library(library.abi.name)))
     assert library.registry is not None
     library.registry.mpiscope_survey(ctypes.c_void_p(library.c._handle))
-    _library.initialize("single")
     if initialize:
         # Most pvars and events come into being only now.
-        MPI.Init_thread(MPI.THREAD_SINGLE)
+        MPI.Init_thread()
+    _library.initialize("single")
     return library
 
 

@@ -50,7 +50,9 @@ static int accept_min_call(void *data, const void *value) {
 static uint64_t ticks_in_mpi(const struct lane *lane) {
     for (int attempt = 0; attempt < 8; attempt++) {
         uint64_t made = LOAD(lane->made), depth = LOAD(lane->depth);
-        uint64_t sum = LOAD(lane->mpi_ticks), start = LOAD(lane->current.start), now = ticks();
+        uint64_t sum = LOAD(lane->mpi_ticks), start = LOAD(lane->current.start);
+        /* The call may have returned, and its thread not have added it up yet. */
+        uint64_t end = LOAD(lane->current.end), now = end > start ? end : ticks();
         if (LOAD(lane->streamed) + LOAD(lane->filtered) + depth == made && LOAD(lane->made) == made)
             return sum + (depth > 0 && now > start ? now - start : 0);
     }
