@@ -32,13 +32,12 @@ apt update
 apt source mpich
 
 cd mpich-*/
-echo "Building MPICH takes about 12 minutes of one core. The log is $work/log" >&2
+echo "Building MPICH takes several minutes. The log is $work/log" >&2
 {
-    # Debian's archive leaves out the generated build system.
-    [ -x configure ] || ./autogen.sh
+    # mpi4py's wheel does not load without the MPI_File functions, so ROMIO stays in.
     ./configure --prefix="$prefix" --enable-mpit-events --enable-mpit-pvars=all --enable-qmpi \
         --with-device=ch4:ofi --with-libfabric=/usr --with-hwloc=/usr \
-        --with-datatype-engine=dataloop --disable-fortran --disable-cxx --disable-romio \
+        --with-datatype-engine=dataloop --disable-fortran --disable-cxx --with-file-system=ufs \
         --disable-static --enable-fast=O0
     make -j "${JOBS:-$(nproc)}"
     make install

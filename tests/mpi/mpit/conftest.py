@@ -1,10 +1,14 @@
-"""Turns the `check_` functions of a program in tests/programs into tests."""
+"""Test tools, and tests made of the `check_` functions of a program in tests/programs."""
 
+import functools
+import html
 import json
 import re
 from pathlib import Path
 
 import pytest
+
+import mpiscope
 
 PROGRAMS = Path(__file__).parents[2] / "programs"
 
@@ -33,3 +37,27 @@ def judge():
             pytest.skip(mine["skipped"])
 
     return judge
+
+
+@pytest.fixture(scope="session")
+def build_tool(mpi):
+    flags = ["-I", mpiscope.get_include(), "-Wall", "-Werror"]
+    return functools.cache(lambda source: str(mpi.compile(source, shared=True, flags=flags)))
+
+
+@pytest.fixture(scope="session")
+def with_sessions(mpi):
+    if mpi.abi == "openmpi" and mpi.version[0] < 5:
+        pytest.skip("Open MPI 4 has no sessions")
+
+
+@pytest.fixture(scope="session")
+def view_text():
+    """`view_text(recording, name)`: the words that a view shows."""
+
+    def view_text(recording, name):
+        page = html.unescape(recording.view(name)._repr_html_())
+        cards = re.findall(r"<section.*?</section>", page, re.DOTALL)
+        return " ".join(html.unescape(re.sub(r"<[^>]*>", " ", "".join(cards))).split())
+
+    return view_text
