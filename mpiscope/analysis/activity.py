@@ -114,10 +114,13 @@ def present(snapshot: Snapshot) -> pl.DataFrame:
         .group_by(RANK)
         .agg(mpi_share=pl.when(busy_ns > 0).then((gained("mpi_ns") / busy_ns).clip(0, 1)))
     )
+    # A rank that works may have moved on since it was last seen.
+    working = pl.col("state").is_in(["computing", "in_mpi"])
+    known_ns = pl.when(working).then("seen_ns").otherwise(snapshot.now_ns)
     return (
         current_ranks(snapshot)
         .join(shares, on=RANK, how="left", maintain_order="left")
-        .with_columns(for_ns=(snapshot.now_ns - pl.col("since_ns")).clip(0))
+        .with_columns(for_ns=(known_ns - pl.col("since_ns")).clip(0))
     )
 
 

@@ -53,10 +53,14 @@ class Window:
 def latest(snapshot: Snapshot, selection: Selection, length_ns: int | None) -> tuple[int, int]:
     """The selection's last `length_ns`, or all of it. It stands still while no rank works."""
     start_ns, end_ns = activity.span(snapshot, selection)
-    working = snapshot.table("ranks")["state"].is_in(["computing", "in_mpi"]).any()
+    working = snapshot.table("ranks").filter(pl.col("state").is_in(["computing", "in_mpi"]))
+    # A commit is later than what it holds, and the time between the two is not known to be empty.
+    seen_ns = working.select(pl.min("seen_ns")).item()
+    if seen_ns is not None and seen_ns > start_ns:
+        end_ns = min(end_ns, seen_ns)
     threads = snapshot.table("threads")
     last_ns = threads.select(pl.max("last_end_ns")).item()
-    at_rest = not working and threads["start_ns"].is_null().all()
+    at_rest = working.is_empty() and threads["start_ns"].is_null().all()
     if at_rest and selection.end_ns is None and last_ns is not None and last_ns > start_ns:
         end_ns = min(end_ns, last_ns + 1)
     return (start_ns if length_ns is None else max(start_ns, end_ns - length_ns)), end_ns

@@ -148,6 +148,7 @@ def test_a_call_that_has_not_returned_is_shown(mpi, wait_until):
     view, result = drawn(run.path, "timeline")
     assert result.window.in_flight["function"].to_list() == ["MPI_Probe"]
     assert "not yet returned" in text(view)
+    assert result.window.end_ns == result.window.in_flight["end_ns"][0]
 
 
 def test_loss_is_counted_shaded_and_marked(lossy):

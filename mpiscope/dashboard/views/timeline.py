@@ -19,7 +19,7 @@ from mpiscope.recording.reader import Snapshot
 # No more than a notebook has pixels for, or some would not be drawn.
 _BINS = 720
 _ALL = 0
-_LENGTHS_NS = {"10 ms": 10**7, "1 s": 10**9, "10 s": 10**10, "All": _ALL}
+_LENGTHS_NS = {"100 ms": 10**8, "1 s": 10**9, "10 s": 10**10, "All": _ALL}
 _LIVE_LENGTH_NS = _LENGTHS_NS["10 s"]
 _SHORTEST_NS = 100
 
@@ -74,7 +74,7 @@ class Timeline(View[Scene]):
                 "Filter to this", "filter_alt", on_click=lambda _: host.filter_span(*self._shown_ns)
             ),
         ]
-        self._card = Card("Calls", plot, buttons, height=screen_height(300, 900, 320))
+        self._card = Card("Calls", plot, buttons, height=screen_height(300, 900, 290))
         self.cards = [self._card]
 
     def settings(self) -> Zoom:
@@ -192,7 +192,7 @@ def _caption(window: Window, zoom: str) -> str:
     if window.calls is None:
         return f"{calls}: a column's {mark} is its share of time. {zoom} for each call.{lanes}"
     if not window.count and window.in_flight.is_empty():
-        why = "its records were dropped" if window.holes.height else "no rank called MPI in it"
+        why = "its records were dropped" if window.holes.height else "no call is recorded in it"
         return f"This span is empty: {why}."
     if window.messages is None:
         return f"{calls}. {zoom} for message arrows."
