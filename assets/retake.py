@@ -34,7 +34,7 @@ def main() -> None:
         sync_playwright() as playwright,
     ):
         browser = playwright.chromium.launch(executable_path=chromium)
-        page = browser.new_page(viewport={"width": 1100, "height": 700}, device_scale_factor=1.5)
+        page = browser.new_page(viewport={"width": 1100, "height": 740}, device_scale_factor=1.5)
         page.goto(scope.url)
         page.set_default_timeout(120_000)
         page.locator(".badge").wait_for()
@@ -42,7 +42,7 @@ def main() -> None:
         scope.client[:].execute("plate.solve(seconds=600)")
         page.wait_for_timeout(12_000)
 
-        shoot(page, "Timeline", "dashboard.png", "10 ms")
+        shoot(page, "Timeline", "dashboard.png", "100 ms")
         shoot(page, "Overview", "overview.png")
         page.get_by_role("button", name="Toggle theme").click()
         shoot(page, "Call sites", "call-sites.png")
