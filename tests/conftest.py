@@ -170,7 +170,9 @@ class Mpi:
         kind = ["-shared", "-fPIC"] if shared else []
         rpath = f"-Wl,-rpath,{self.library.parent}"
         command = [mpicc, "-g", "-O1", *kind, path, "-o", target, rpath, *flags]
-        done = subprocess.run(command, capture_output=True, text=True)
+        # Intel's mpicc does not know where its wheel was installed.
+        env = {"I_MPI_ROOT": str(mpicc.parents[1]), **os.environ}
+        done = subprocess.run(command, capture_output=True, text=True, env=env)
         assert done.returncode == 0, done.stderr
         return target
 

@@ -55,10 +55,22 @@ class Psets:
             level = f"MPI_THREAD_{(self._probe.thread_level or 'single').upper()}"
             mpi.MPI_Info_set(info, b"thread_level", level.encode())
             errors_return = self._library.predefined("MPI_ERRORS_RETURN")
-            self._usable = not mpi.MPI_Session_init(info, errors_return, byref(session))
+            with self._keeping_thread_mode():
+                self._usable = not mpi.MPI_Session_init(info, errors_return, byref(session))
             mpi.MPI_Info_free(byref(info))
             self._own = session if self._usable else None
         return self._own is not None
+
+    @contextlib.contextmanager
+    def _keeping_thread_mode(self) -> Iterator[None]:
+        """Open MPI takes every session below THREAD_MULTIPLE for a promise of a single thread."""
+        if not hasattr(self._mpi, "opal_single_threaded"):
+            yield
+            return
+        flag = ctypes.c_bool.in_dll(self._mpi, "opal_single_threaded")
+        before = flag.value
+        yield
+        flag.value = before
 
     def _list(self, id: int | None, session: Any) -> None:
         """A list only grows, and a name keeps its place in it."""

@@ -61,9 +61,9 @@ def check_a_write_is_read_back():
 
 
 def check_choices_go_by_name():
+    if vendor == "Intel MPI":
+        raise Skip("Intel MPI describes no choices")
     variable = mpit.cvar(CHOICE)
-    if not variable.choices:
-        raise Skip(f"{vendor} describes no choices")
     before = variable.read()
     assert before in ("auto", "ignore")
     assert variable.write("binomial") == "binomial"

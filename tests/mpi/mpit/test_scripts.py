@@ -35,7 +35,9 @@ def command(*words, cwd=None):
 def choice_cvar(mpi):
     if mpi.abi == "openmpi":
         return "coll_tuned_bcast_algorithm", "binomial"
-    return "MPIR_CVAR_BCAST_INTRA_ALGORITHM", "binomial" if mpi.vendor == "MPICH" else "1"
+    if mpi.vendor == "Intel MPI":
+        return "MPIR_CVAR_BCAST_MIN_PROCS", "3"
+    return "MPIR_CVAR_BCAST_INTRA_ALGORITHM", "binomial"
 
 
 @pytest.mark.parametrize("level", ["multiple", "single"])
@@ -55,6 +57,25 @@ def test_a_short_script_gets_its_catalog_cvars_and_psets(mpi, level):
         listed = set(recording.psets().select("rank", "name", "size").iter_rows())
         assert listed >= {(0, "mpi://WORLD", 2), (1, "mpi://WORLD", 2), (1, "mpi://SELF", 1)}
         assert recording.psets().filter(name="mpi://SELF")["members"].to_list() == [[0], [1]]
+
+
+def test_the_agents_session_leaves_open_mpis_thread_mode_alone(mpi, with_sessions):
+    if mpi.abi != "openmpi":
+        pytest.skip("only Open MPI has this flag")
+    source = """
+import ctypes
+from mpi4py import MPI
+MPI.Finalize()
+print(ctypes.c_bool.in_dll(ctypes.CDLL(MPI.__file__), "opal_single_threaded").value)
+"""
+    job = {
+        "program": mpi.script(source),
+        "ranks": 1,
+        "env": {"MPI4PY_RC_THREAD_LEVEL": "serialized"},
+    }
+    watched = mpi.watch(**job)
+    assert watched.recording.psets().height > 0
+    assert watched.stdout == mpi.run(**job).stdout == "False\n"
 
 
 def test_unreceived_messages_raise_the_queue_of_a_blocked_rank(
