@@ -39,9 +39,10 @@ class Still:
         script, places = Markup(), {}
         if drawn:
             code, divs = components([card.shown_figure for card in drawn])
-            # Only plots are in a still, so Bokeh's core is all that it has to carry.
+            # Only plots are in a still, so Bokeh's core is all that it has to carry. Its
+            # `render_js` would also link the scripts of every extension that has been imported.
             library = Resources(mode="inline", components=["bokeh"], log_level="warn")
-            script = Markup(library.render_js() + code)
+            script = Markup("".join(f"<script>{js}</script>" for js in library.js_raw) + code)
             places = dict(zip(drawn, map(Markup, divs), strict=True))
         self.html: str = str(
             _PAGE.format(

@@ -3,6 +3,7 @@
 import asyncio
 import html
 import re
+from html.parser import HTMLParser
 
 import numpy as np
 import polars as pl
@@ -193,6 +194,15 @@ def test_an_answer_is_computed_once_for_all_pages(showcase):
     first, second, other = asyncio.run(ask("a", "a", "b"))
     assert first is second is not other
     assert asked == ["a", "b"]
+
+
+@pytest.mark.parametrize("name", VIEWS)
+def test_a_still_links_to_nothing(showcase, name):
+    linked = []
+    parser = HTMLParser()
+    parser.handle_starttag = lambda _, pairs: linked.extend({"src", "href"} & dict(pairs).keys())
+    parser.feed(showcase.view(name).html)
+    assert linked == []
 
 
 def test_an_unknown_view_lists_the_known_ones(showcase):
