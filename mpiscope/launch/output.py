@@ -71,6 +71,6 @@ def launch_info(
     """What `info()` says about how a run was started."""
     return {
         "command": list(command),
-        "tools": list(tools),
+        "tools": list(map(str, tools)),
         "cvars": {name: str(value) for name, value in (cvars or {}).items()},
     }

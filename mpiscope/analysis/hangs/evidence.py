@@ -333,7 +333,8 @@ def _add_doubts_of_record(snapshot: Snapshot, generation: int, ranks: dict[int, 
 
     limited = of("drops", pl.col("name").is_in(["requests", "channels", "threads"]))
     limited |= of("channels", pl.col("unverified"))
-    tooled = of("stacks", pl.col("position") > 0, pl.col("enabled"))
+    prompt = (pl.col("kind") == "builtin") & pl.col("tool").is_in(["sync_sends", "expose_mpit"])
+    tooled = of("stacks", pl.col("position") > 0, pl.col("enabled"), ~prompt)
     in_session = set(
         snapshot.table("sessions")
         .filter(generation=generation)

@@ -2,6 +2,8 @@
 #pragma once
 
 #define ABI_NAME "mpich"
+/* The status of an MPI_Isendrecv holds whatever an earlier request left in it. */
+#define ABI_ISENDRECV_HAS_STATUS false
 
 typedef int MPI_Comm, MPI_Datatype, MPI_Errhandler, MPI_Group, MPI_Info, MPI_Message, MPI_Op,
     MPI_Request, MPI_Session, MPI_Win;

@@ -2,6 +2,7 @@
 #pragma once
 
 #define ABI_NAME "openmpi"
+#define ABI_ISENDRECV_HAS_STATUS true
 
 typedef struct abi_comm *MPI_Comm;
 typedef struct abi_datatype *MPI_Datatype;

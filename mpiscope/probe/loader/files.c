@@ -76,7 +76,7 @@ void *find_function(const struct object *object, const char *name) {
     return found;
 }
 
-const char *abi_of_file(const char *path) {
+const char *foreign_abi_of_file(const char *path, const char *own) {
     static const char *const signs[][2] = {{"libmpi_abi.so", "mpi_abi"},
                                            {"libmpi.so.40", "openmpi"},
                                            {"ompi_mpi_", "openmpi"},
@@ -86,7 +86,8 @@ const char *abi_of_file(const char *path) {
     struct symbol_table table = table_of(file, SHT_DYNSYM);
     const char *abi = NULL;
     for (size_t i = 0; abi == NULL && table.count > 0 && i < sizeof signs / sizeof *signs; i++)
-        if (memmem(table.strings, table.string_bytes, signs[i][0], strlen(signs[i][0])) != NULL)
+        if (strcmp(signs[i][1], own) != 0 &&
+            memmem(table.strings, table.string_bytes, signs[i][0], strlen(signs[i][0])) != NULL)
             abi = signs[i][1];
     unmap_file(file);
     return abi;

@@ -6,6 +6,6 @@
 /* A function of the object, exported or not: an executable seldom exports its own. */
 void *find_function(const struct object *object, const char *name);
 
-/* The binary interface that a library was built for, going by what it imports. NULL if that does
- * not show, or the file cannot be read. */
-const char *abi_of_file(const char *path);
+/* A binary interface other than `own` that a library imports from. NULL if none shows, or the file
+ * cannot be read. */
+const char *foreign_abi_of_file(const char *path, const char *own);

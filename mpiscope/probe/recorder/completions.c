@@ -121,10 +121,10 @@ static void report(struct call *call, struct request *request, const MPI_Status 
         add_operation(call, &outcome);
 }
 
-/* MPICH leaves the status of an MPI_Isendrecv empty, so its size and its wildcards stay unknown. */
+/* Without a status, the size and the wildcards of an MPI_Isendrecv stay unknown. */
 static const MPI_Status *status_of_exchange(struct request *receive, const MPI_Status *status,
                                             MPI_Status *assumed) {
-    if (abi_status_bytes(status) != 0)
+    if (ABI_ISENDRECV_HAS_STATUS)
         return status;
     if (receive->capacity_bytes != 0)
         count_loss(LOST_REQUESTS);

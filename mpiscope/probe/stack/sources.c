@@ -7,8 +7,8 @@
 
 #include "attach.h"
 #include "loader/files.h"
-#include "loader/redirect.h"
 #include "python/python.h"
+#include "stack/pmpi.h"
 
 static char *decode(const char *text, size_t length) {
     char *decoded = calloc(length + 1, 1), *next = decoded;
@@ -68,8 +68,8 @@ bool load_spec(struct spec *spec) {
     if (!is_library(spec) || spec->library != NULL)
         return true;
     /* Seen before loading it, which would bring a second MPI into the process. */
-    const char *abi = abi_of_file(spec->source);
-    if (abi != NULL && strcmp(abi, ABI_NAME) != 0)
+    const char *abi = foreign_abi_of_file(spec->source, ABI_NAME);
+    if (abi != NULL)
         return fail_for_abi(spec, abi);
     /* Tools that are meant to be preloaded need not be linked to libmpi. */
     dlopen(probe.boot->libmpi.path, RTLD_LAZY | RTLD_NOLOAD | RTLD_GLOBAL);
@@ -91,13 +91,6 @@ static struct registration *registration_of(const struct spec *spec, struct regi
                     : strcmp(from->name, spec->source) == 0)
             return from;
     return NULL;
-}
-
-static bool defines_mpi_functions(const struct object *library) {
-    for (unsigned function = 0; function < FN_COUNT; function++)
-        if (object_symbol(library, functions[function].name) != NULL)
-            return true;
-    return false;
 }
 
 bool spec_is_ready(const struct spec *spec) {
@@ -140,13 +133,11 @@ static struct mpiscope_tool *instantiate_pmpi(struct spec *spec, bool at_launch,
                           "it at launch, in start(tools=...) or with --tool");
     struct mpiscope_tool *tool =
         new_tool(TOOL_PMPI, spec->source, (void *)library.base, spec->options, origin);
-    for (unsigned function = 0; tool != NULL && function < FN_COUNT; function++)
-        if (probe.real[function] != NULL)
-            tool->hooks[function] =
-                (any_function *)object_lookup(&library, functions[function].name);
+    if (tool != NULL)
+        take_pmpi_hooks(tool, &library);
     tool = checked(tool, spec, NULL);
     if (tool != NULL)
-        redirect_tool_imports(&library);
+        chain_pmpi_library(&library);
     return tool;
 }
 

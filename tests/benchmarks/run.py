@@ -1,0 +1,15 @@
+"""Runs the benchmarks that are named, or all. The machine should be otherwise idle."""
+
+import sys
+
+import call_cost
+import waits_error
+
+BENCHMARKS = {"call_cost": call_cost.main, "waits_error": waits_error.main}
+
+if __name__ == "__main__":
+    names = sys.argv[1:] or list(BENCHMARKS)
+    if unknown := set(names) - set(BENCHMARKS):
+        sys.exit(f"There is no benchmark {unknown.pop()}. Choose from {', '.join(BENCHMARKS)}.")
+    for name in names:
+        BENCHMARKS[name]()

@@ -1,0 +1,172 @@
+import polars as pl
+import pytest
+
+import mpiscope
+
+pytestmark = pytest.mark.filterwarnings("error::mpiscope.IncompleteWarning")
+
+
+@pytest.fixture(scope="module")
+def run(mpi):
+    return mpi.record("calls/stream.py")
+
+
+def test_trivial_queries_are_counted_and_kept_out_of_the_stream(run):
+    profile = run.profile(region="queries", ranks=[0])
+    assert profile.select("function", "code", "calls").rows() == [
+        ("MPI_Wtime", "MPI.Wtime()", 1000)
+    ]
+    assert run.calls(region="queries").is_empty()
+
+
+def test_unsuccessful_polls_in_a_row_share_a_record(run):
+    calls = run.calls(region="polls", ranks=[0]).head(3)
+    assert calls.select("function", "repeats").rows() == [
+        ("MPI_Iprobe", 500),
+        ("MPI_Irecv", 1),
+        ("MPI_Test", 300),
+    ]
+    assert run.profile(region="polls", ranks=[0]).filter(function="MPI_Test")["calls"].item() == 300
+
+
+def test_a_call_from_a_callback_is_recorded_inside_the_call_that_ran_it(run):
+    frees = run.calls(region="callback", ranks=[0]).filter(function="MPI_Comm_free")
+    outer, inner = frees.sort("start_ns").rows(named=True)
+    assert outer["start_ns"] < inner["start_ns"] <= inner["end_ns"] < outer["end_ns"]
+    assert outer["code"] == "outer.Free()"
+    assert outer["comm"] != inner["comm"]
+
+
+def test_code_that_takes_the_address_of_dead_code_gets_its_own_line(run):
+    calls = run.calls(region="short-lived code", ranks=[0])
+    assert calls.select("file", "line").rows() == [(f"made {n}", n + 1) for n in range(50)]
+
+
+def test_a_forked_child_is_no_rank(run):
+    assert run.profile(region="fork").is_empty()
+    assert "in the child" not in run.regions()["name"]
+    assert run.ranks()["rank"].to_list() == [0, 1]
+
+
+def test_threads_call_at_once_and_every_message_is_paired(run):
+    messages = run.messages(region="threads")
+    expected = [(rank, tag, size) for rank in (0, 1) for tag in range(3) for size in range(1, 101)]
+    assert sorted(messages.select("source", "tag", "bytes").rows()) == expected
+    waits = run.calls(region="threads").filter(function="MPI_Wait")
+    assert sorted(waits.select("rank", "tag", "received_bytes", "end_ns").rows()) == sorted(
+        messages.select("dest", "tag", "bytes", "received_ns").rows()
+    )
+
+
+def test_regions_nest_and_repeat(run):
+    regions = run.regions().filter(pl.col("name").is_in(["outer", "inner"]), rank=0)
+    assert sorted(regions.select("name", "index", "calls").rows()) == [
+        *(("inner", index, 1) for index in range(3)),
+        ("outer", 0, 4),
+    ]
+    assert run.profile(region="inner")["calls"].sum() == 6
+    assert run.profile(region="outer")["calls"].sum() == 8
+
+
+def test_the_totals_are_the_sums_of_the_stream(run):
+    calls = run.calls().filter(function="MPI_Send")
+    total = run.profile().filter(function="MPI_Send")
+    durations = calls["end_ns"] - calls["start_ns"]
+    assert total["calls"].sum() == calls.height
+    # Each time is rounded to a nanosecond by itself.
+    assert total["total_ns"].sum() == pytest.approx(durations.sum(), abs=calls.height)
+    assert total["max_ns"].max() == pytest.approx(durations.max(), abs=2)
+
+
+FLOOD = """
+from mpi4py import MPI
+import numpy as np
+comm, data = MPI.COMM_SELF, [np.zeros(3), 3, MPI.DOUBLE]
+for _ in range(30_000):
+    requests = [comm.Irecv([np.zeros(3), 3, MPI.DOUBLE], 0), comm.Isend(data, 0)]
+    MPI.Wtime()
+    MPI.Request.Waitall(requests)
+    comm.Iprobe() or comm.Iprobe()
+"""
+
+
+def test_a_tiny_ring_loses_records_but_no_totals(mpi):
+    run = mpi.record(mpi.script(FLOOD), env={"MPISCOPE_RING_RECORDS": "256"})
+    profile = run.profile()
+    for function, calls, sent, received in [
+        ("MPI_Isend", 30_000, 720_000, 0),
+        ("MPI_Waitall", 30_000, 0, 720_000),
+        ("MPI_Iprobe", 60_000, 0, 0),
+    ]:
+        rows = profile.filter(function=function).select("calls", "sent_bytes", "received_bytes")
+        assert rows.rows() == [(calls, sent, received)] * 2
+    assert run.comm_matrix()["messages"].to_list() == [30_000] * 2
+
+    with pytest.warns(mpiscope.IncompleteWarning, match="MPISCOPE_RING_RECORDS"):
+        stream = run.calls()
+    for counts in run.ranks().iter_rows(named=True):
+        own = pl.col("rank") == counts["rank"]
+        kept = stream.filter(own)["repeats"].sum()
+        dropped = run.drops().filter(own, stage="ring", name="calls")["count"].sum()
+        filtered = profile.filter(own, pl.col("total_ns").is_null())["calls"].sum()
+        assert dropped > 0
+        assert profile.filter(own)["calls"].sum() == counts["made"] == kept + filtered + dropped
+        found = [counts[name] for name in ("kept", "filtered", "dropped", "in_flight")]
+        assert found == [kept, filtered, dropped, 0]
+        # The ring overwrites its oldest records, so the last calls are always there.
+        assert stream.filter(own).sort("seq")["function"][-1] == "MPI_Finalize"
+
+
+def test_a_bad_ring_size_is_refused(mpi):
+    with pytest.raises(mpiscope.Error, match="MPISCOPE_RING_RECORDS must be a whole number"):
+        mpi.start("calls/stream.py", env={"MPISCOPE_RING_RECORDS": "many"})
+
+
+EXCHANGE = """
+from mpi4py import MPI
+comm = MPI.COMM_WORLD
+sent, got, other = bytearray(7), bytearray(50), 1 - comm.rank
+comm.Isendrecv(sent, other, 3, got, other, 3).Wait()
+"""
+
+
+def test_a_size_that_mpi_does_not_tell_is_marked_as_missing(mpi):
+    run = mpi.record(mpi.script(EXCHANGE))
+    if mpi.abi == "openmpi":
+        assert run.profile()["received_bytes"].sum() == 14
+    else:
+        with pytest.warns(mpiscope.IncompleteWarning, match="no status"):
+            assert run.profile()["sent_bytes"].sum() == 14
+
+
+TRAFFIC = """
+import random
+from mpi4py import MPI
+comm = MPI.COMM_WORLD
+backwards = comm.Split(0, -comm.rank)
+random.seed(5)
+for _ in range(60):
+    on, (source, dest) = random.choice([comm, backwards]), random.sample(range(3), 2)
+    data, how = bytearray(random.randrange(100_000)), random.choice(["Send", "Issend", "send"])
+    if on.rank == source:
+        (getattr(on, how)(data, dest) or MPI.REQUEST_NULL).Wait()
+    elif on.rank == dest:
+        on.recv() if how == "send" else on.Recv(data)
+    comm.allgather(0)
+"""
+
+
+def test_totals_agree_with_open_mpis_own_monitoring(mpi, tmp_path):
+    if mpi.abi != "openmpi":
+        pytest.skip("only Open MPI has monitoring counters")
+    cvars = {
+        "pml_monitoring_enable": 2,
+        "pml_monitoring_enable_output": 3,
+        "pml_monitoring_filename": str(tmp_path / "counters"),
+    }
+    run = mpi.record(mpi.script(TRAFFIC), ranks=3, cvars=cvars)
+    lines = [line.split() for file in tmp_path.iterdir() for line in file.read_text().splitlines()]
+    counted = [(int(f[1]), int(f[2]), int(f[5]), int(f[3])) for f in lines if f[:1] == ["E"]]
+    assert sum(messages for _, _, messages, _ in counted) == 60
+    matrix = run.comm_matrix().select("source", "dest", "messages", "bytes")
+    assert sorted(matrix.rows()) == sorted(counted)
