@@ -51,7 +51,7 @@ class RankReader:
         self._cpus: list[int] | None = None
         self._cpu_ns: int | None = None
         self._mpi_ns = 0
-        self._progress = self._still_progress = -1
+        self._progress, self._still_at = -1, (-1, -1)
         self._sampled: tuple[int, tuple[Any, ...]] = (0, ())
         self._header["ticks_per_second"] = round(1e9 / clock.ns_per_tick)
 
@@ -161,12 +161,12 @@ class RankReader:
         # A call that has only just begun adds to both without any progress.
         made = sum(int(lane.now["failed_polls"] + lane.now["depth"]) for lane in self._lanes)
         # An unchanged reading keeps its first time, which shows how long it has held.
-        if not (final or stood_still) or progress + made == self._still_progress:
+        if not (final or stood_still) or (progress, made) == self._still_at:
             return None
         pending, channels = self._segment.pending(), self._segment.channels()
         if progress != sum(int(lane.lane.header["progress"][0]) for lane in self._lanes):
             return None
-        self._still_progress = progress + made
+        self._still_at = progress, made
         return pending, channels, progress
 
     def _describe_still(

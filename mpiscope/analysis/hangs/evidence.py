@@ -24,6 +24,7 @@ _TOGETHER_NS = 400_000_000
 # A rank that only polls spends less than this between polls, or sleeps and looks this often.
 _SPIN_GAP_NS = 5_000
 _NAP_NS = 600_000_000
+_WAKING_NS = 100_000
 _NAP_CPU_SHARE = 0.15
 
 _POLLS = re.compile(r"MPI_(Test.*|Im?probe|Request_get_status.*|Win_test|Parrived)")
@@ -249,6 +250,8 @@ def _only_polls(rank: Rank, thread: Row, cpu_share: float) -> bool:
     if between_ns / polls < _SPIN_GAP_NS or thread["polled_ns"] > elapsed_ns / 2:
         return True
     asleep = all(row["asleep"] for row in rank.samples if row["tid"] == thread["tid"])
+    # A rank that has woken and waits for a core is not asleep, but has done no work either.
+    asleep = asleep or between_ns / polls < _WAKING_NS
     return bool(asleep and cpu_share < _NAP_CPU_SHARE and elapsed_ns / polls < _NAP_NS)
 
 
@@ -341,7 +344,9 @@ def _add_doubts_of_record(snapshot: Snapshot, generation: int, ranks: dict[int, 
         .unique(["rank", "session"], keep="last")
         .filter(pl.col("end_ns").is_null(), pl.col("session") > 0)["rank"]
     )
-    damaged = snapshot.damage("threads", "pending", "channels", "stills", "samples", "drops")
+    damaged = snapshot.damage(
+        "threads", "pending", "channels", "stills", "samples", "drops", "communicators"
+    )
     for number, rank in ranks.items():
         if rank.row["late"]:
             rank.doubts.append("watched since after MPI began, so earlier traffic may still match")

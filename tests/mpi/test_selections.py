@@ -1,0 +1,176 @@
+"""Tables limited to ranks, spans and regions, with and without lost records."""
+
+import random
+import warnings
+
+import polars as pl
+import pytest
+from polars.testing import assert_frame_equal
+
+import mpiscope
+
+pytestmark = pytest.mark.filterwarnings("error::mpiscope.IncompleteWarning")
+
+# Each message's size tells which it is, so a wrong pairing shows.
+STEPS = """
+import sys, time
+import mpiscope
+from mpi4py import MPI
+comm, count = MPI.COMM_WORLD, int(sys.argv[1])
+data = memoryview(bytearray(count + 100))
+def exchange(size):
+    if comm.rank == 0:
+        comm.Send(data[:size], 1, tag=size % 2)
+    else:
+        comm.Irecv(data, MPI.ANY_SOURCE, size % 2).Wait()
+with mpiscope.region("solve"):
+    for step in range(3):
+        with mpiscope.region("step"):
+            for size in range(step, count, 3):
+                exchange(size)
+        time.sleep(0.15)
+comm.Barrier()
+time.sleep(1)
+with mpiscope.region("calm"):
+    for size in range(count, count + 20):
+        exchange(size)
+        time.sleep(0.02 * (comm.rank == 0))
+"""
+COUNT, FLOOD = 300, 12_000
+SUMS = ["calls", "total_ns", "max_ns", "sent_bytes", "received_bytes"]
+
+
+@pytest.fixture(scope="module")
+def whole(mpi):
+    return mpi.record(mpi.script(STEPS), args=[COUNT])
+
+
+@pytest.fixture(scope="module")
+def lossy(mpi):
+    return mpi.record(mpi.script(STEPS), args=[FLOOD], env={"MPISCOPE_RING_RECORDS": "256"})
+
+
+def assert_profile_is_that_of_the_calls(run, **limits):
+    key = ["rank", "function", "line"]
+    took = pl.col("end_ns") - pl.col("start_ns")
+    counted = (
+        run.calls(**limits)
+        .group_by(key)
+        .agg(pl.sum("sent_bytes", "received_bytes"), calls=pl.sum("repeats"))
+        .join(
+            run.calls(**limits).group_by(key).agg(total_ns=took.sum(), max_ns=took.max()),
+            on=key,
+            nulls_equal=True,
+        )
+    )
+    profile = run.profile(**limits).filter(pl.col("total_ns").is_not_null())
+    # Totals and records are turned from ticks to nanoseconds apart.
+    as_floats = [
+        *key,
+        pl.col("calls", "sent_bytes", "received_bytes"),
+        pl.col("total_ns", "max_ns") * 1.0,
+    ]
+    assert_frame_equal(
+        profile.select(as_floats).sort(key),
+        counted.select(as_floats).sort(key),
+        rel_tol=1e-3,
+        abs_tol=1000,
+    )
+    sends = run.calls(**limits).filter(function="MPI_Send")
+    matrix = run.comm_matrix(**limits).select("source", "dest", "messages", "bytes").rows()
+    assert matrix == [(0, 1, sends.height, sends["sent_bytes"].sum())] * bool(sends.height)
+    assert run.messages(**limits)["bytes"].to_list() == sends["sent_bytes"].to_list()
+
+
+def test_any_span_is_exact(whole):
+    pick, starts = random.Random(3), whole.calls()["start_ns"].to_list()
+    for _ in range(15):
+        start_ns, end_ns = sorted(pick.choice(starts) + pick.randrange(2) for _ in range(2))
+        assert_profile_is_that_of_the_calls(whole, start_ns=start_ns, end_ns=end_ns)
+    assert_profile_is_that_of_the_calls(whole, ranks=[1], start_ns=starts[9])
+    assert_profile_is_that_of_the_calls(whole, region="step", end_ns=starts[150])
+    assert whole.profile(start_ns=10**15).is_empty()
+
+
+@pytest.mark.parametrize(
+    ("region", "sizes"),
+    [
+        ("solve", range(COUNT)),
+        ("step", range(COUNT)),
+        *((("step", index), range(index, COUNT, 3)) for index in range(3)),
+        (("calm", 0), range(COUNT, COUNT + 20)),
+    ],
+)
+def test_a_region_has_its_own_calls(whole, region, sizes):
+    assert whole.comm_matrix(region=region).row(0)[1:] == (0, 1, len(sizes), sum(sizes))
+    assert_profile_is_that_of_the_calls(whole, region=region)
+
+
+def test_regions_list_each_run(whole):
+    regions = whole.regions().filter(rank=0)
+    steps = [("step", index) for index in range(3)]
+    assert regions.select("name", "index").rows() == [("solve", 0), *steps, ("calm", 0)]
+    for name, calls in regions.group_by("name").agg(pl.sum("calls")).rows():
+        assert calls == whole.profile(region=name, ranks=0)["calls"].sum()
+
+
+def assert_rightly_paired(messages, calls):
+    paired = messages.drop_nulls("received_ns")
+    ends = calls.filter(function="MPI_Wait").select("received_bytes", received_ns="end_ns")
+    got = paired.join(ends, on="received_ns", how="left")
+    assert got["received_bytes"].to_list() == got["bytes"].to_list()
+    return paired.height
+
+
+def test_every_message_is_paired_with_its_own_receive(whole):
+    assert assert_rightly_paired(whole.messages(), whole.calls()) == COUNT + 20
+
+
+def test_after_loss_exact_tables_do_not_warn(lossy):
+    assert lossy.drops().filter(stage="ring")["count"].sum() > 0
+    assert lossy.comm_matrix(region="solve").row(0)[3:] == (FLOOD, sum(range(FLOOD)))
+    assert lossy.profile(region="step").filter(function="MPI_Wait")["calls"].sum() == FLOOD
+
+
+def test_after_loss_one_run_of_a_region_is_exact_or_warns(lossy):
+    for index in range(3):
+        with warnings.catch_warnings(record=True) as warned:
+            warnings.simplefilter("always")
+            matrix = lossy.comm_matrix(region=("step", index))
+        assert warned or matrix["bytes"].sum() == sum(range(index, FLOOD, 3))
+
+
+def test_after_loss_the_stream_warns_and_pairs_nothing_wrongly(lossy):
+    with pytest.warns(mpiscope.IncompleteWarning, match="lost .* call records.*ring") as warned:
+        messages, calls, _ = lossy.messages(), lossy.calls(), lossy.waits()
+    assert [each.filename for each in warned] == [__file__] * 3
+    assert 20 <= assert_rightly_paired(messages, calls) < FLOOD
+    gap = lossy.drops().filter(rank=0, name="calls").sort("count").row(-1, named=True)
+    with pytest.warns(mpiscope.IncompleteWarning, match="edge of the span"):
+        lossy.profile(end_ns=(gap["start_ns"] + gap["end_ns"]) // 2)
+
+
+def test_matching_recovers_after_loss(lossy):
+    assert lossy.messages(region="calm")["received_ns"].count() == 20
+    assert_profile_is_that_of_the_calls(lossy, region="calm")
+    top = lossy.waits(region=("calm", 0), ranks=1).row(0, named=True)
+    assert (top["kind"], top["caused_by"]) == ("late_sender", 0)
+
+
+@pytest.mark.parametrize(
+    ("limits", "message"),
+    [
+        ({"region": "stpe"}, "no region 'stpe'. Did you mean 'step'"),
+        ({"region": "zzz"}, "such as 'calm', 'solve' and 'step'"),
+        ({"region": ("step", 3)}, "no run 3. Its runs are 0 to 2"),
+        ({"region": 3}, "a name, or a name and an index"),
+        ({"ranks": [0, 5]}, "no rank 5. It has ranks 0 and 1"),
+        ({"ranks": "all"}, "a rank or a list of ranks"),
+        ({"start_ns": 5, "end_ns": 4}, "Swap them"),
+        ({"start_ns": "1s"}, "must be nanoseconds"),
+    ],
+)
+def test_a_bad_limit_says_what_would_do(whole, limits, message):
+    for table in (whole.calls, whole.messages, whole.profile, whole.comm_matrix, whole.waits):
+        with pytest.raises(mpiscope.Error, match=message):
+            table(**limits)

@@ -1,0 +1,157 @@
+"""Injected delays come back with their kind and cause; advice and comparisons have evidence."""
+
+import json
+import os
+import subprocess
+import sys
+
+import polars as pl
+import pytest
+from polars.testing import assert_frame_equal
+
+import mpiscope
+from mpiscope.analysis import waits
+from mpiscope.recording.reader import Snapshot
+
+DELAY_S = 0.3
+CASES = [
+    "late_sender",
+    "late_sender in lowercase",
+    "late_sender in a probe",
+    "late_sender in Waitall",
+    "late_sender in Sendrecv",
+    "late_receiver",
+    "late_receiver in Wait",
+    "wait_at_collective",
+    "wait_at_collective in Wait",
+    "late_root",
+    "early_root",
+    "no_progress",
+]
+pytestmark = pytest.mark.filterwarnings("error::mpiscope.IncompleteWarning")
+
+
+@pytest.fixture(scope="module")
+def delayed(mpi):
+    return mpi.record("diagnosis/delays.py", args=[DELAY_S])
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_a_delay_comes_back_with_its_kind_and_cause(delayed, case):
+    table = delayed.waits(region=case)
+    top = table.row(0, named=True)
+    assert (top["rank"], top["kind"], top["caused_by"]) == (0, case.split()[0], 1)
+    assert top["file"].endswith("delays.py")
+    # Shares of one run's own times, which a slow machine does not change.
+    in_mpi_ns = delayed.profile(region=case, ranks=0)["total_ns"].sum()
+    assert in_mpi_ns / 2 < top["wait_ns"] <= table.filter(rank=0)["wait_ns"].sum() <= in_mpi_ns
+
+
+def test_an_eager_send_does_not_wait_for_its_receiver(delayed):
+    assert delayed.waits(region="nothing for an eager send", ranks=0).is_empty()
+
+
+def test_waits_are_the_same_however_the_stream_arrives(delayed, monkeypatch):
+    whole = delayed.waits()
+    records = delayed._snapshot().records()
+    span = {"start_ns": records["start_ns"][records.height // 2]}
+    later = delayed.waits(**span)
+    assert 0 < later["wait_ns"].sum() < whole["wait_ns"].sum()
+    # One rank's records all come first, a few at a time, and old waits are soon summed.
+    pieces = records.sort("rank", maintain_order=True).with_columns(
+        piece=pl.col("seq") // 5 + pl.col("rank") * 1000
+    )
+    batches = pieces.partition_by("piece", include_key=False)
+    monkeypatch.setattr(Snapshot, "records_after", lambda _, version: [] if version else batches)
+    monkeypatch.setattr(waits, "_BATCH_ROWS", 1)
+    assert_frame_equal(mpiscope.open(delayed.path).waits(), whole)
+    monkeypatch.setattr(waits, "_MOST_SPANS", 8)
+    folding = mpiscope.open(delayed.path)
+    assert_frame_equal(folding.waits(), whole)
+    assert_frame_equal(folding.waits(**span), later)
+
+
+CARELESS = """
+import time
+from mpi4py import MPI
+comm = MPI.COMM_WORLD
+for _ in range(2500):
+    comm.sendrecv("[bold]x[/]", comm.rank, source=comm.rank)
+    comm.Sendrecv_replace(bytearray(1), comm.rank, source=comm.rank)
+if comm.rank == 0:
+    forgotten = comm.Irecv(bytearray(1), 1, tag=7)
+    try:
+        comm.irecv(source=1).wait()
+    except MPI.Exception:
+        pass
+else:
+    comm.send(bytes(40_000), 0)
+    time.sleep(2)
+comm.Barrier()
+"""
+
+
+# Open MPI's single copy writes past a buffer that is too small, watched or not.
+NO_OVERRUN = {"OMPI_MCA_smsc": "^cma"}
+
+
+def test_advice_names_its_evidence(mpi):
+    core = min(os.sched_getaffinity(0))
+    script = mpi.script(CARELESS)
+    run = mpi.record(["taskset", "-c", core, sys.executable, script], env=NO_OVERRUN)
+    advice = {finding.kind: finding for finding in run.diagnose()}
+    assert not any(finding.certain for finding in advice.values())
+    assert {kind: (f.culprits, [site.line for site in f.sites]) for kind, f in advice.items()} == {
+        "pickled_hot_path": ((0, 1), [6]),
+        "leaked_request": ((0,), [9]),
+        "truncated_receive": ((0,), [11, 15]),
+        "imbalance": ((1,), [17]),
+        "oversubscribed": ((0, 1), []),
+    }
+    assert "32,768 bytes, but rank 1 sent 40,018 bytes" in advice["truncated_receive"].message
+    assert "irecv holds only 32 KiB" in advice["truncated_receive"].message
+    text = report(run.path)
+    assert all(finding.message in text for finding in advice.values())
+    assert '"[bold]x[/]"' in text
+    assert "Nothing was dropped." in text
+
+
+SOLVER = """
+import time
+from mpi4py import MPI
+comm = MPI.COMM_WORLD{edit}
+comm.Barrier()
+for _ in range(5):
+    time.sleep({work} * comm.rank)
+    comm.Allreduce(MPI.IN_PLACE, bytearray(8), MPI.BOR)
+comm.Barrier()
+"""
+
+
+def report(*arguments):
+    command = [sys.executable, "-m", "mpiscope", "report", *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, check=True).stdout
+
+
+def test_two_runs_are_compared_by_their_code(mpi):
+    cvar = {"mpich": "MPIR_CVAR_BCAST_MIN_PROCS", "openmpi": "coll_tuned_priority"}[mpi.abi]
+    before = mpi.record(mpi.script(SOLVER.format(edit="", work=0)))
+    edit = "\n\ncomm.Bcast(bytearray(1))"
+    after = mpi.record(mpi.script(SOLVER.format(edit=edit, work=0.3), "new.py"), cvars={cvar: 29})
+    assert not {finding.kind for finding in before.diagnose()} - {"oversubscribed"}
+
+    compared = mpiscope.compare(before, after.path)
+    top = compared.lines.filter(pl.col("line") > 3).row(0, named=True)
+    assert (top["before_line"], top["line"], top["before_calls"]) == (8, 10, 10)
+    # Rank 1 computes for 1.5 s more and rank 0 waits for it: half of each on the mean rank.
+    assert min(top["compute_ns"], top["wait_ns"]) > max(0.6e9, top["other_mpi_ns"])
+    assert top["change_ns"] == top["compute_ns"] + top["wait_ns"] + top["other_mpi_ns"]
+    numbered = compared.lines.filter(pl.col("line") > 3).sort("line")
+    assert numbered.select("before_line", "line").rows() == [(None, 6), (5, 7), (8, 10), (9, 11)]
+    assert [change.split(":")[0] for change in compared.changes] == [f"cvar {cvar}"]
+
+    summary = json.loads(report(after.path, "--against", before.path, "--json"))
+    assert top in summary["against"]["lines"]
+    assert summary["waits"][0]["caused_by"] == 1
+    assert (summary["losses"], summary["incomplete"]) == ([], [])
+    assert "new.py, line 6 (new)" in report(after.path, "--against", before.path)

@@ -1,0 +1,218 @@
+"""Correct programs that look stuck for a while. Only those marked so may be suspected."""
+
+import ctypes
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+
+from stage import case, play_named
+
+SLOW_S = 3.0
+LARGE = 1 << 20
+
+
+def data(size=8):
+    return bytearray(size)
+
+
+def slow(comm, rank):
+    if comm.rank == rank:
+        time.sleep(SLOW_S)
+
+
+@case(2, slow=True)
+def late_sender(comm):
+    slow(comm, 0)
+    comm.Send(data(), 1) if comm.rank == 0 else comm.Recv(data(), 0)
+
+
+@case(2, slow=True)
+def late_receiver_of_a_large_message(comm):
+    slow(comm, 1)
+    comm.Send(data(LARGE), 1) if comm.rank == 0 else comm.Recv(data(LARGE), 0)
+
+
+@case(3, slow=True)
+def wildcard_that_a_third_rank_answers(comm):
+    slow(comm, 2)
+    if comm.rank == 0:
+        comm.Recv(data(), MPI.ANY_SOURCE)
+        comm.Send(data(), 1)
+    else:
+        comm.Recv(data(), 0) if comm.rank == 1 else comm.Send(data(), 0)
+
+
+@case(3, slow=True)
+def waitany_with_one_source_finished(comm):
+    slow(comm, 2)
+    if comm.rank == 0:
+        requests = [comm.Irecv(data(), source) for source in (1, 2)]
+        MPI.Request.Waitany(requests)
+        requests[0].Cancel()
+        requests[0].Wait()
+    elif comm.rank == 2:
+        comm.Send(data(), 0)
+
+
+@case(2, slow=True)
+def messages_received_in_another_order(comm):
+    if comm.rank == 0:
+        first = comm.Isend(data(), 1, tag=1)
+        slow(comm, 0)
+        comm.Send(data(), 1, tag=2)
+        first.Wait()
+    else:
+        comm.Recv(data(), 0, tag=2)
+        comm.Recv(data(), 0, tag=1)
+
+
+@case(3, slow=True)
+def root_runs_ahead_and_finishes(comm):
+    slow(comm, 2)
+    comm.Bcast(data(), root=0)
+    comm.Reduce(data(), data(), MPI.BOR, root=1)
+
+
+@case(2, slow=True)
+def nonblocking_collectives_completed_in_another_order(comm):
+    slow(comm, 1)
+    sums = data()
+    requests = [comm.Ibarrier(), comm.Iallreduce(MPI.IN_PLACE, sums, MPI.BOR)]
+    requests[comm.rank].Wait()
+    requests[1 - comm.rank].Wait()
+
+
+@case(2)
+def sender_that_stays_outside_mpi(comm):
+    strided = MPI.BYTE.Create_vector(LARGE // 2, 1, 2).Commit()
+    if comm.rank == 0:
+        request = comm.Isend([data(LARGE), 1, strided], 1)
+        slow(comm, 0)
+        request.Wait()
+    else:
+        comm.Recv([data(LARGE), 1, strided], 0)
+
+
+@case(2)
+def work_between_polls(comm):
+    request = comm.Irecv(data(), 1 - comm.rank)
+    deadline = time.monotonic() + SLOW_S
+    while not request.Test() and time.monotonic() < deadline:
+        sum(range(100_000))
+    comm.Send(data(), 1 - comm.rank)
+    request.Wait()
+
+
+@case(2, suspect=True)
+def polling_with_a_timeout(comm):
+    deadline = time.monotonic() + SLOW_S
+    while not comm.Iprobe(1 - comm.rank) and time.monotonic() < deadline:
+        pass
+
+
+@case(2, suspect=True)
+def thread_that_sends_later(comm):
+    threading.Timer(SLOW_S, comm.Send, (data(), 1 - comm.rank)).start()
+    comm.Recv(data(), 1 - comm.rank)
+
+
+@case(2, suspect=True)
+def native_thread_that_calls_back_later(comm):
+    libc = ctypes.CDLL(None)
+
+    @ctypes.CFUNCTYPE(None, ctypes.c_void_p)
+    def send(_):
+        libc.sleep(int(SLOW_S))
+        comm.Send(data(), 1 - comm.rank)
+
+    thread = ctypes.c_ulong()
+    libc.pthread_create(ctypes.byref(thread), None, send, None)
+    comm.Recv(data(), 1 - comm.rank)
+    libc.pthread_join(thread, None)
+
+
+@case(2)
+def listener_thread_while_the_main_thread_works(comm):
+    listener = threading.Thread(target=comm.Recv, args=(data(), 1 - comm.rank))
+    listener.start()
+    time.sleep(SLOW_S)
+    comm.Send(data(), 1 - comm.rank)
+    listener.join()
+
+
+@case(2)
+def rank_stopped_inside_a_matched_call(comm):
+    if comm.rank == 0:
+        pid = os.getpid()
+        pause = f"sleep 0.3; kill -STOP {pid}; sleep {SLOW_S}; kill -{signal.SIGCONT:d} {pid}"
+        with subprocess.Popen(["sh", "-c", pause]):
+            comm.Sendrecv_replace(data(LARGE), 1, source=1)
+            comm.Barrier()
+    else:
+        time.sleep(0.8)
+        comm.Sendrecv_replace(data(LARGE), 0, source=0)
+        comm.Barrier()
+
+
+@case(2, slow=True)
+def slow_rank_that_holds_the_gil(comm):
+    if comm.rank == 0:
+        ctypes.PyDLL(None).sleep(int(SLOW_S))
+    comm.Barrier()
+
+
+@case(2, slow=True)
+def long_wait_after_more_calls_than_the_ring_holds(comm):
+    for _ in range(1000):
+        comm.Sendrecv(data(), comm.rank, 0, data(), comm.rank, 0)
+    slow(comm, 1)
+    comm.allreduce(1)
+
+
+@case(3, slow=True)
+def eager_send_in_a_waitall_that_waits_for_another(comm):
+    slow(comm, 2)
+    if comm.rank == 0:
+        MPI.Request.Waitall([comm.Isend(data(), 1, tag=1), comm.Irecv(data(), 2)])
+        comm.Send(data(), 1, tag=2)
+    elif comm.rank == 1:
+        comm.Recv(data(), 0, tag=2)
+        comm.Recv(data(), 0, tag=1)
+    else:
+        comm.Send(data(), 0)
+
+
+@case(2, slow=True)
+def fence_with_a_slow_rank(comm):
+    window = MPI.Win.Allocate(8, comm=comm)
+    slow(comm, 1)
+    window.Fence()
+    window.Free()
+
+
+@case(2)
+def matched_probe_received_late(comm):
+    if comm.rank == 0:
+        comm.Send(data(LARGE), 1)
+        comm.Barrier()
+    else:
+        message = comm.Mprobe(0)
+        slow(comm, 1)
+        message.Recv(data(LARGE))
+        comm.Barrier()
+
+
+@case(2)
+def early_exit_with_nothing_owed(comm):
+    if comm.rank == 0:
+        sys.exit()
+    slow(comm, 1)
+
+
+if __name__ == "__main__":
+    from mpi4py import MPI
+
+    play_named(MPI.COMM_WORLD)

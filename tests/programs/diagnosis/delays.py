@@ -1,0 +1,71 @@
+"""One injected delay for each kind of wait, each in a region named after its case.
+
+Rank 1 is always the late one, and prints how late it really was. The argument is in seconds.
+"""
+
+import json
+import sys
+import time
+
+from mpi4py import MPI
+
+import mpiscope
+
+comm = MPI.COMM_WORLD
+late = comm.rank == 1
+DELAY_S = float(sys.argv[1])
+LARGE = 1 << 18
+small, large, doubled = bytearray(8), bytearray(LARGE), bytearray(16)
+strided = [large, 1, MPI.BYTE.Create_vector(LARGE // 64, 32, 64).Commit()]
+delays_ns = {}
+
+
+def dawdle():
+    if late:
+        start_ns = time.perf_counter_ns()
+        time.sleep(DELAY_S)
+        delays_ns[name] = time.perf_counter_ns() - start_ns
+
+
+def no_progress():
+    if late:
+        request = comm.Isend(strided, 0)
+        dawdle()
+        request.Wait()
+    else:
+        comm.Recv(strided, 1)
+
+
+def waitall():
+    requests = [comm.Irecv(bytearray(8), 1 - comm.rank, tag) for tag in range(3)]
+    requests += [comm.Isend(small, 1 - comm.rank, tag) for tag in range(3)]
+    MPI.Request.Waitall(requests)
+
+
+CASES = {
+    "late_sender": lambda: comm.Send(small, 0) if late else comm.Recv(small, MPI.ANY_SOURCE),
+    "late_sender in lowercase": lambda: comm.send(1, 0) if late else comm.recv(source=1),
+    "late_sender in a probe": lambda: (
+        comm.Send(small, 0) if late else (comm.Probe(1), comm.Recv(small, 1))
+    ),
+    "late_sender in Waitall": waitall,
+    "late_sender in Sendrecv": lambda: comm.Sendrecv_replace(large, 1 - comm.rank),
+    "late_receiver": lambda: comm.Recv(large, 0) if late else comm.Send(large, 1),
+    "late_receiver in Wait": lambda: comm.Recv(small, 0) if late else comm.Issend(small, 1).Wait(),
+    "wait_at_collective": lambda: comm.Allgather(small, doubled),
+    "wait_at_collective in Wait": lambda: comm.Ibarrier().Wait(),
+    "late_root": lambda: comm.Bcast(small, root=1),
+    "early_root": lambda: comm.Gather(small, doubled, root=0),
+    "nothing for an eager send": lambda: comm.Recv(small, 0) if late else comm.Send(small, 1),
+    "no_progress": no_progress,
+}
+
+for name, action in CASES.items():
+    comm.Barrier()
+    comm.Barrier()
+    with mpiscope.region(name):
+        if action is not no_progress:
+            dawdle()
+        action()
+if late:
+    print(json.dumps(delays_ns))

@@ -1,0 +1,281 @@
+"""Programs that hang. The line that a finding must name ends in `# here`."""
+
+import ctypes
+import sys
+import threading
+import time
+
+from stage import case, play_named
+
+SMALL, LARGE = 8, 1 << 20
+
+
+def data(size=SMALL):
+    return bytearray(size)
+
+
+def deadlock(ranks, culprits, certain=True, **more):
+    return case(ranks, kind="deadlock", culprits=culprits, certain=certain, **more)
+
+
+def missing(ranks, culprits, certain=True, **more):
+    return case(ranks, kind="missing_rank", culprits=culprits, certain=certain, **more)
+
+
+def mismatch(ranks, culprits, **more):
+    return case(ranks, kind="collective_mismatch", culprits=culprits, certain=True, **more)
+
+
+def unmatched(ranks, culprits, **more):
+    return case(ranks, kind="unmatched_message", culprits=culprits, certain=True, **more)
+
+
+def straggler(ranks, culprits, **more):
+    return case(ranks, kind="straggler", culprits=culprits, certain=False, **more)
+
+
+@deadlock(2, [0, 1], says="sending 1 MiB to rank")
+def both_send_first(comm):
+    comm.Send(data(LARGE), 1 - comm.rank)  # here
+
+
+@deadlock(2, [0, 1])
+def both_receive_first_in_lowercase(comm):
+    comm.recv(source=1 - comm.rank)  # here
+
+
+@deadlock(4, [0, 1, 2], held=[0, 1, 2, 3], says="queued behind")
+def ring_of_synchronous_sends_with_one_behind(comm):
+    if comm.rank < 3:
+        comm.Ssend(data(), (comm.rank + 1) % 3)  # here
+    comm.Barrier()
+
+
+@deadlock(1, [0], says="for itself")
+def receive_from_self(comm):
+    comm.Recv(data(), 0)  # here
+
+
+@deadlock(2, [0, 1], says="any rank")
+def wildcards_all_round(comm):
+    comm.Recv(data(), MPI.ANY_SOURCE)  # here
+
+
+@deadlock(2, [0, 1])
+def waitall_with_one_message_short(comm):
+    other = 1 - comm.rank
+    requests = [comm.Irecv(data(), other), comm.Irecv(data(), other), comm.Isend(data(), other)]
+    MPI.Request.Waitall(requests)  # here
+
+
+@deadlock(3, [0, 1, 2])
+def waitany_for_two_who_wait_back(comm):
+    sources = [1, 2] if comm.rank == 0 else [0]
+    MPI.Request.Waitany([comm.Irecv(data(), source) for source in sources])  # here
+
+
+@deadlock(2, [0, 1], says="to join in")
+def barriers_on_two_communicators_in_opposite_order(comm):
+    both = [comm.Dup(), comm.Dup()]
+    both[comm.rank].Barrier()  # here
+
+
+@deadlock(2, [0, 1])
+def nonblocking_collective_against_a_receive(comm):
+    if comm.rank == 0:
+        sums = data()
+        comm.Iallreduce(MPI.IN_PLACE, sums, MPI.BOR).Wait()  # here
+    else:
+        comm.Recv(data(), 0)
+
+
+@deadlock(2, [0, 1])
+def across_an_intercommunicator(comm):
+    inter = comm.Split(comm.rank).Create_intercomm(0, comm, 1 - comm.rank)
+    inter.Recv(data(), MPI.ANY_SOURCE)  # here
+
+
+@deadlock(2, [0, 1])
+def persistent_receives(comm):
+    request = comm.Recv_init(data(), 1 - comm.rank)
+    request.Start()
+    request.Wait()  # here
+
+
+@deadlock(2, [0, 1])
+def probes(comm):
+    comm.Probe(1 - comm.rank)  # here
+
+
+@deadlock(2, [0, 1])
+def in_threads_that_the_main_thread_joins(comm):
+    def listen(tag):
+        comm.Recv(data(), 1 - comm.rank, tag)  # here
+
+    threads = [threading.Thread(target=listen, args=(tag,)) for tag in (1, 2)]
+    for thread in threads:
+        thread.start()
+    threads[0].join()
+
+
+@deadlock(2, [0, 1])
+def holding_the_gil(comm):
+    handle = ctypes.c_int if MPI._sizeof(MPI.Comm) == 4 else ctypes.c_void_p
+    send = ctypes.PyDLL(None if hasattr(ctypes.PyDLL(None), "MPI_Ssend") else libmpi()).MPI_Ssend
+    send(b"", 0, handle(MPI.BYTE.handle), 1 - comm.rank, 0, handle(comm.handle))  # here
+
+
+def libmpi():
+    with open("/proc/self/maps") as maps:
+        return next(line.split()[-1] for line in maps if "/libmpi.so" in line)
+
+
+@deadlock(2, [0, 1], certain=False, says="only polling")
+def spinning_on_test(comm):
+    request = comm.Irecv(data(), 1 - comm.rank)
+    while not request.Test():  # here
+        pass
+
+
+@deadlock(2, [0, 1], certain=False, says="only polling")
+def napping_between_probes(comm):
+    while not comm.Iprobe(1 - comm.rank):  # here
+        time.sleep(0.01)
+
+
+@deadlock(2, [0, 1], certain=False, says="other threads")
+def with_a_timer_that_might_yet_send(comm):
+    threading.Timer(3600, comm.Send, (data(), 1 - comm.rank)).start()
+    comm.Recv(data(), 1 - comm.rank)  # here
+
+
+@missing(3, [1, 2], says="never got there: each reached MPI_Finalize")
+def collective_under_if_rank_is_zero(comm):
+    if comm.rank == 0:
+        comm.Barrier()  # here
+
+
+@missing(3, [2], held=[0, 1], says="raised ZeroDivisionError (division by zero) at line")
+def one_rank_raises(comm):
+    1 / (comm.rank - 2)
+    comm.Allreduce(MPI.IN_PLACE, data(), MPI.BOR)  # here
+
+
+@missing(3, [0], held=[1, 2])
+def workers_never_told_to_stop(comm):
+    if comm.rank == 0:
+        comm.send("work", 1)
+        comm.send("work", 2)
+    while comm.rank:
+        comm.recv(source=MPI.ANY_SOURCE)  # here
+
+
+@missing(3, [2], held=[0, 1], says="queued behind")
+def pipeline_whose_source_is_gone(comm):
+    if comm.rank < 2:
+        comm.Recv(data(), comm.rank + 1)  # here
+
+
+@missing(2, [1])
+def large_send_to_a_finished_rank(comm):
+    if comm.rank == 0:
+        comm.Isend(data(LARGE), 1).Wait()  # here
+
+
+@missing(2, [0])
+def broadcast_whose_root_exits(comm):
+    if comm.rank == 0:
+        sys.exit()
+    comm.bcast(None, root=0)  # here
+
+
+@missing(2, [1], certain=False, says="inferred")
+def fence_on_one_rank(comm):
+    window = MPI.Win.Allocate(8, comm=comm)
+    if comm.rank == 0:
+        window.Fence()  # here
+
+
+@mismatch(3, [1], says="odd one out")
+def barrier_among_allreduces(comm):
+    if comm.rank == 1:
+        comm.Barrier()  # here
+    else:
+        comm.Allreduce(MPI.IN_PLACE, data(), MPI.BOR)
+
+
+@mismatch(2, [0, 1], says="disagree on the root")
+def each_takes_the_other_for_root(comm):
+    comm.Bcast(data(), root=1 - comm.rank)  # here
+
+
+@mismatch(3, [2])
+def broadcast_that_one_rank_skips(comm):
+    if comm.rank != 2:
+        comm.Bcast(data(LARGE), root=0)
+    comm.Allreduce(MPI.IN_PLACE, data(), MPI.BOR)  # here
+
+
+@mismatch(3, [0], says="parted at number 2")
+def extra_barrier_that_shows_only_later(comm):
+    for step in range(3):
+        if step == 1 and comm.rank == 0:
+            comm.Barrier()
+        comm.Barrier()  # here
+    comm.Allreduce(MPI.IN_PLACE, data(), MPI.BOR)
+
+
+@mismatch(2, [0, 1])
+def blocking_against_nonblocking(comm):
+    if comm.rank == 0:
+        comm.Allreduce(MPI.IN_PLACE, data(), MPI.BOR)  # here
+    else:
+        mine, both = data(), data(2 * SMALL)
+        comm.Iallgather(mine, both).Wait()
+
+
+@unmatched(2, [0, 1], says="with tag 2. Rank")
+def wrong_tag(comm):
+    if comm.rank == 0:
+        comm.send("hello", 1, tag=1)  # here
+    else:
+        comm.recv(source=0, tag=2)
+
+
+@unmatched(2, [0, 1], says="on the other one")
+def wrong_communicator(comm):
+    other = comm.Dup()
+    other.Set_name("the other one")
+    if comm.rank == 0:
+        other.Send(data(LARGE), 1)
+    else:
+        comm.Recv(data(LARGE), 0)  # here
+
+
+@unmatched(2, [0, 1])
+def exchange_with_crossed_tags(comm):
+    other = 1 - comm.rank
+    comm.Sendrecv(data(), other, comm.rank, data(), other, comm.rank)  # here
+
+
+@straggler(3, [1], held=[0, 2], says="in dawdle")
+def one_rank_never_stops_computing(comm):
+    def dawdle():
+        time.sleep(3600)  # here
+
+    if comm.rank == 1:
+        dawdle()
+    comm.Barrier()
+
+
+@straggler(3, [2], held=[0, 1], says="holding the GIL")
+def chain_behind_a_rank_that_holds_the_gil(comm):
+    if comm.rank == 2:
+        ctypes.PyDLL(None).sleep(3600)
+    comm.Recv(data(), comm.rank + 1)  # here
+
+
+if __name__ == "__main__":
+    from mpi4py import MPI
+
+    play_named(MPI.COMM_WORLD)

@@ -1,0 +1,58 @@
+"""The wait-for graph's counting fixpoint, held against the plain definition."""
+
+import random
+
+import pytest
+
+from mpiscope.analysis.hangs import graph
+from mpiscope.analysis.hangs.evidence import Wait
+from mpiscope.analysis.hangs.needs import Grip, Need
+
+
+def wait(rank, any_of=False):
+    return Wait(rank, "MPI_Waitall", None, None, 0, 0, False, any_of, ())
+
+
+def stuck_by_definition(needs, stopped):
+    stuck = {*needs, *stopped}
+
+    def met(need):
+        return (all if need.every else any)(rank not in stuck for rank in need.ranks)
+
+    for _ in needs:
+        for rank, waits in needs.items():
+            if any((any if each.any_of else all)(map(met, wanted)) for each, wanted in waits):
+                stuck.discard(rank)
+    return stuck
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_stuck_ranks_are_those_that_nothing_can_release(seed):
+    pick = random.Random(seed)
+
+    def need():
+        ranks = frozenset(pick.sample(range(8), pick.randint(1, 3)))
+        return Need(None, ranks, Grip.FIRM, every=pick.random() < 0.5)
+
+    def thread(rank):
+        return wait(rank, pick.random() < 0.3), [need() for _ in range(pick.randint(1, 3))]
+
+    for _ in range(200):
+        needs = {rank: [thread(rank) for _ in range(pick.randint(1, 2))] for rank in range(6)}
+        stopped = pick.sample([6, 7], pick.randint(0, 2))
+        found = graph.Graph(needs, stopped)
+        assert found.stuck == stuck_by_definition(needs, stopped)
+        cycles = found.cycles(graph.link(found.unmet()))
+        for cycle in cycles:
+            assert stuck_by_definition({rank: needs[rank] for rank in cycle}, ()) == cycle
+        # With no rank stopped, whatever is stuck has a cycle to blame.
+        assert stopped or bool(cycles) == bool(found.stuck)
+
+
+def test_thousands_queued_behind_two_are_not_in_their_cycle():
+    barrier = Need(None, frozenset([1]), Grip.FIRM, every=True)
+    needs = {rank: [(wait(rank), [barrier])] for rank in range(4096)}
+    needs[1] = [(wait(1), [Need(None, frozenset([0]), Grip.FIRM)])]
+    found = graph.Graph(needs, ())
+    assert len(found.stuck) == 4096
+    assert found.cycles(graph.link(found.unmet())) == [{0, 1}]
