@@ -1,5 +1,8 @@
 """One view as a page that needs no server and no network."""
 
+from collections.abc import Sequence
+from typing import Any
+
 from bokeh.embed import components
 from bokeh.resources import Resources
 from markupsafe import Markup
@@ -10,7 +13,7 @@ from mpiscope.dashboard import units
 from mpiscope.dashboard.components import STATIC, STYLE
 from mpiscope.dashboard.markup import incomplete, tag
 from mpiscope.dashboard.status import status
-from mpiscope.dashboard.view import Card, Host
+from mpiscope.dashboard.view import Card, Host, View
 from mpiscope.dashboard.views import VIEWS
 from mpiscope.recording.reader import Snapshot
 
@@ -34,16 +37,7 @@ class Still:
         view.draw(result)
         self._label = f"{view.title} at {units.instant(snapshot.now_ns)}"
 
-        cards = [card for card in view.cards if card.visible]
-        drawn = [card for card in cards if card.shown_figure is not None]
-        script, places = Markup(), {}
-        if drawn:
-            code, divs = components([card.shown_figure for card in drawn])
-            # Only plots are in a still, so Bokeh's core is all that it has to carry. Its
-            # `render_js` would also link the scripts of every extension that has been imported.
-            library = Resources(mode="inline", components=["bokeh"], log_level="warn")
-            script = Markup("".join(f"<script>{js}</script>" for js in library.js_raw) + code)
-            places = dict(zip(drawn, map(Markup, divs), strict=True))
+        [cards], script = embed_cards([view])
         self.html: str = str(
             _PAGE.format(
                 title=self._label,
@@ -51,7 +45,7 @@ class Still:
                 status=status(snapshot, still=True).markup,
                 reading=view.reading,
                 gaps=incomplete(result.gaps),
-                cards=Markup().join(_card(card, places.get(card)) for card in cards),
+                cards=cards,
                 script=script,
             )
         )
@@ -62,6 +56,22 @@ class Still:
 
     def __repr__(self) -> str:
         return f"<mpiscope still: {self._label}>"
+
+
+def embed_cards(views: Sequence[View[Any]]) -> tuple[list[Markup], Markup]:
+    """The cards of each view, which has been drawn, and the one script that they need."""
+    shown = [[card for card in view.cards if card.visible] for view in views]
+    cards = [card for own in shown for card in own]
+    drawn = [card for card in cards if card.shown_figure is not None]
+    script, places = Markup(), {}
+    if drawn:
+        code, divs = components([card.shown_figure for card in drawn])
+        # Only plots are in a still, so Bokeh's core is all that it has to carry. Its
+        # `render_js` would also link the scripts of every extension that has been imported.
+        library = Resources(mode="inline", components=["bokeh"], log_level="warn")
+        script = Markup("".join(f"<script>{js}</script>" for js in library.js_raw) + code)
+        places = dict(zip(drawn, map(Markup, divs), strict=True))
+    return [Markup().join(_card(card, places.get(card)) for card in own) for own in shown], script
 
 
 def _card(card: Card, figure: Markup | None) -> Markup:
