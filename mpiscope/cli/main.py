@@ -5,7 +5,7 @@ import sys
 import typer
 
 from mpiscope._errors import Error
-from mpiscope.cli import demo, report, run, variables, view
+from mpiscope.cli import demo, doctor, export, report, run, variables, view
 from mpiscope.cli.terminal import say
 
 app = typer.Typer(
@@ -20,7 +20,9 @@ app = typer.Typer(
 app.command(context_settings={"allow_interspersed_args": False})(run.run)
 app.command()(view.view)
 app.command()(report.report)
+app.command()(export.export)
 app.command("vars")(variables.variables)
+app.command()(doctor.doctor)
 app.command()(demo.demo)
 
 

@@ -30,8 +30,7 @@ def _open(initialize: bool) -> _library.Library:
     if initialize:
         # Most pvars and events come into being only now.
         MPI.Init_thread()
-    _library.initialize("single")
-    return library
+    return _library.library()
 
 
 def _setting(library: _library.Library, name: str, value: Any) -> tuple[str, str]:
@@ -85,6 +84,7 @@ def main() -> None:
         answer = _check(library, request) if "names" in request else {"rows": _listing(library)}
     except mpit.Error as error:
         answer = {"error": str(error)}
+    answer["sessions"] = hasattr(library.c, "MPI_Session_init")
     if request["initialize"]:
         library.c.MPI_Finalize()
     print(f"\n{json.dumps(answer)}")
