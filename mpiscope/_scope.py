@@ -14,6 +14,7 @@ from mpiscope._recording import Recording, warn_of
 from mpiscope._steering import Outcome, Ranks, Steering
 from mpiscope.analysis import settings
 from mpiscope.analysis.wording import ranks_text
+from mpiscope.dashboard.address import LOOPBACK, listening_address
 from mpiscope.dashboard.process import DashboardProcess
 from mpiscope.launch import notebook
 from mpiscope.launch.cluster import Cluster
@@ -37,7 +38,12 @@ class Scope(Recording):
     """Watched engines and their growing recording. `start` and `attach` make one."""
 
     def __init__(
-        self, output: Output, engines: Engines, cluster: Cluster | None, tools: Sequence[str] = ()
+        self,
+        output: Output,
+        engines: Engines,
+        cluster: Cluster | None,
+        tools: Sequence[str] = (),
+        audience_address: str = LOOPBACK,
     ) -> None:
         output.collector.wait_until_ready()
         super().__init__(output.path)
@@ -45,6 +51,8 @@ class Scope(Recording):
         self._engines = engines
         self._cluster = cluster
         self._tools = tools
+        self._audience_address = audience_address
+        self._audience: DashboardProcess | None = None
         self._toolbox = Toolbox(self._collector, engines)
         self._cell = notebook.running_cell()
         self._requests = notebook.Requests(engines.client, self._collector.add_sources)
@@ -62,6 +70,15 @@ class Scope(Recording):
     def client(self) -> Any:
         """The `ipyparallel.Client` of the engines. It stays the same across `restart()`."""
         return self._engines.client
+
+    @property
+    def audience_url(self) -> str:
+        """A second address of the dashboard, which shows everything and can change nothing."""
+        self._check_open()
+        if self._audience is None:
+            # A server of its own, which is told of no way to the ranks.
+            self._audience = DashboardProcess(self.path, address=self._audience_address)
+        return self._audience.url
 
     def set_cvar(self, name: str, value: object, *, ranks: Ranks = None) -> str:
         """Check a control variable's new value, write it and read it back, or change nothing.
@@ -181,6 +198,8 @@ class Scope(Recording):
             if self._dashboard is not None:
                 steps.callback(self._dashboard.close)
                 self._dashboard = None
+            if self._audience is not None:
+                steps.callback(self._audience.close)
             steps.callback(self._collector.close)
             steps.callback(self._engines.release if self._cluster is None else self._cluster.close)
             steps.callback(self._output.close)
@@ -256,6 +275,7 @@ def start(
     init: bool = True,
     thread_level: str | None = None,
     cluster: Mapping[str, Any] | None = None,
+    audience_address: str | None = None,
 ) -> Scope:
     """Start `n` watched engines as one MPI job, and point `%%px` at them.
 
@@ -272,10 +292,12 @@ def start(
         init: False leaves MPI uninitialized, for programs that use sessions.
         thread_level: "single", "funneled", "serialized" or "multiple" (mpi4py's default).
         cluster: Keywords for `ipyparallel.Cluster`.
+        audience_address: Where `audience_url` listens instead of loopback, such as "0.0.0.0".
     """
     if n is None:
         raise Error("start needs the number of engines, as in mpiscope.start(4).")
     specs = native(check_tools(tools))
+    audience = listening_address(audience_address)
     own = Cluster(find_launcher(n, mpi, launcher, cvars, specs), init, thread_level, cluster)
     recording = Output(output, budget, n, launch_info(own.command, specs, cvars))
     with contextlib.ExitStack() as on_failure:
@@ -286,7 +308,7 @@ def start(
         for earlier in list(_open_scopes):
             if notebook.is_rerun(earlier._cell, notebook.running_cell()):
                 _replace(earlier)
-        scope = Scope(recording, _launch(own, recording.collector, specs), own, specs)
+        scope = Scope(recording, _launch(own, recording.collector, specs), own, specs, audience)
         on_failure.callback(scope.close)
         scope._toolbox.add_listed(tools)
         on_failure.pop_all()
@@ -299,6 +321,7 @@ def attach(
     output: str | os.PathLike[str] | None = None,
     budget: int | str = DEFAULT_BUDGET,
     tools: Sequence[AnyTool] = (),
+    audience_address: str | None = None,
 ) -> Scope:
     """Watch the engines of an `ipyparallel.Client`, which must be between cells, with no restart.
 
@@ -306,6 +329,7 @@ def attach(
     """
     check_platform()
     check_tools(tools)
+    audience = listening_address(audience_address)
     engines = Engines(client)
     engines.check(launched=False)
     recording = Output(output, budget, len(engines.ids), {"attached": True})
@@ -316,7 +340,7 @@ def attach(
                 _replace(earlier)
         on_failure.callback(engines.release)
         engines.watch(recording.collector.attach_settings())
-        scope = Scope(recording, engines, None)
+        scope = Scope(recording, engines, None, audience_address=audience)
         on_failure.callback(scope.close)
         for tool in tools:
             scope.add_tool(tool)

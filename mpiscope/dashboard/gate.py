@@ -5,6 +5,7 @@ every relative address on the page carries it: scripts, fonts and the websocket.
 """
 
 import hmac
+import sys
 from typing import Any
 
 from tornado import httputil, routing, web
@@ -34,6 +35,11 @@ class Gate(routing.Router):
         if not slash:
             return self._application.get_handler_delegate(
                 request, web.RedirectHandler, {"url": f"{token}/", "permanent": False}
+            )
+        # Panel imports whichever module such a path names, and a viewer must not run code.
+        if rest.startswith("components/") and rest.split("/")[1] not in sys.modules:
+            return self._application.get_handler_delegate(
+                request, web.ErrorHandler, {"status_code": 404}
             )
         request.path = f"/{rest}"
         request.uri = f"{request.path}?{request.query}" if request.query else request.path

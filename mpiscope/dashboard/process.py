@@ -1,10 +1,8 @@
 """The dashboard's process, as its owner sees it. This module imports no Panel."""
 
 import contextlib
-import html
 import secrets
 import select
-import socket
 import subprocess
 import tempfile
 import threading
@@ -13,13 +11,14 @@ from pathlib import Path
 
 from mpiscope import _processes
 from mpiscope._errors import Error
+from mpiscope.dashboard.address import LOOPBACK, host_in_links
+from mpiscope.dashboard.frame import frame
 
 _START_TIMEOUT_S = 90
-_FRAME_HEIGHT_PX = 760
 
 
 class DashboardProcess:
-    """Serves one recording on loopback, until it is closed or its owner dies.
+    """Serves one recording on `address`, until it is closed or its owner dies.
 
     With `control_address`, the pages can also command the ranks. With `restart`, a hang's banner
     has a button that calls it, on a thread of its own, with the generation that hangs.
@@ -30,7 +29,9 @@ class DashboardProcess:
         path: Path | str,
         control_address: str | None = None,
         restart: Callable[[int], None] | None = None,
+        address: str = LOOPBACK,
     ) -> None:
+        self._host = host_in_links(address)
         self._restart = restart
         self._token = secrets.token_urlsafe(24)
         self._port: int | None = None
@@ -40,6 +41,7 @@ class DashboardProcess:
         settings = {
             "path": str(Path(path).absolute()),
             "control_address": control_address,
+            "address": address,
             "token": self._token,
             "restarts": restart is not None,
         }
@@ -57,20 +59,11 @@ class DashboardProcess:
                     threading.Thread(
                         target=self._obey, name="mpiscope restart", daemon=True
                     ).start()
-        return f"http://127.0.0.1:{self._port}/{self._token}/"
+        return f"http://{self._host}:{self._port}/{self._token}/"
 
     def html(self) -> str:
         """The dashboard in a frame, for a notebook."""
-        url = html.escape(self.url)
-        forward = f"ssh -L {self._port}:127.0.0.1:{self._port} {html.escape(socket.gethostname())}"
-        return (
-            f'<iframe src="{url}" title="mpiscope dashboard" referrerpolicy="no-referrer" '
-            f'style="width:100%;height:{_FRAME_HEIGHT_PX}px;box-sizing:border-box;'
-            'border:1px solid #8884;border-radius:8px"></iframe>'
-            f'<a href="{url}" target="_blank" rel="noreferrer">Open in a tab of its own</a>'
-            ' <span style="opacity:0.7">Blank? The run may be closed. If Jupyter is on another '
-            f"machine, forward the port: <code>{forward}</code></span>"
-        )
+        return frame(self.url)
 
     def close(self) -> None:
         _processes.stop(self._process)

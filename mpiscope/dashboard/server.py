@@ -1,4 +1,4 @@
-"""The dashboard's process: one web server on loopback, for one recording."""
+"""The dashboard's process: one web server, for one recording."""
 
 import asyncio
 import signal
@@ -24,7 +24,9 @@ from mpiscope.recording.reader import Reader
 _OWNER_CHECK_S = 1
 
 
-async def serve(feed: Feed, control_address: str | None, token: str, restarts: bool) -> None:
+async def serve(
+    feed: Feed, control_address: str | None, token: str, restarts: bool, address: str
+) -> None:
     """Print the port, then serve until SIGTERM or the owner's end."""
     control = None
     if control_address is not None:
@@ -46,7 +48,7 @@ async def serve(feed: Feed, control_address: str | None, token: str, restarts: b
         use_index=False,
     )
     http = httpserver.HTTPServer(Gate(token, application))
-    [listener] = netutil.bind_sockets(0, "127.0.0.1", socket.AF_INET)
+    [listener] = netutil.bind_sockets(0, address, socket.AF_INET)
     http.add_socket(listener)
     BaseServer(ioloop.IOLoop.current(), application, http).start()
     print(listener.getsockname()[1], flush=True)
@@ -68,7 +70,15 @@ def main() -> None:
         feed = Feed(Reader(Path(settings["path"])))
     except Error as error:
         sys.exit(str(error))
-    asyncio.run(serve(feed, settings["control_address"], settings["token"], settings["restarts"]))
+    asyncio.run(
+        serve(
+            feed,
+            settings["control_address"],
+            settings["token"],
+            settings["restarts"],
+            settings["address"],
+        )
+    )
 
 
 if __name__ == "__main__":
