@@ -9,7 +9,7 @@ from mpiscope.analysis.wording import count_text, listing, ranks_text, sentence
 from mpiscope.recording.reader import Snapshot
 
 # The names in `drops` that are not the names of events.
-OWN_NAMES = ("calls", "notes", "sites", "totals", "threads", "requests", "channels")
+OWN_NAMES = ("calls", "notes", "sites", "totals", "threads", "requests", "channels", "processes")
 
 _CAUSES = {
     "ring": "the ring overflowed; raise MPISCOPE_RING_RECORDS",
@@ -32,7 +32,7 @@ def dropped(snapshot: Snapshot, extent: Extent, names: Collection[str]) -> tuple
     if drops.is_empty():
         return ()
     # A limit, once passed, goes on costing detail.
-    lasting = pl.when(~pl.col("name").is_in(list(_LIMITS))).then("end_ns")
+    lasting = pl.when(~pl.col("name").is_in([*_LIMITS, "processes"])).then("end_ns")
     touching = extent.overlapping(drops.with_columns(end_ns=lasting))
     kinds = touching.group_by("name", maintain_order=True).agg(
         pl.sum("count"), pl.col("rank").drop_nulls().unique(), pl.col("stage").unique().sort()
@@ -42,6 +42,8 @@ def dropped(snapshot: Snapshot, extent: Extent, names: Collection[str]) -> tuple
 
 def _describe(name: str, count: int, ranks: list[int], stages: list[str]) -> str:
     who = sentence(ranks_text(ranks)) if ranks else "The run"
+    if name == "processes":
+        return f"Processes that were spawned, or of a second MPI job, are not recorded: {count}."
     if name == "requests":
         return (
             f"{who} had {count_text(count, 'request')} that could not be followed (too many were "
@@ -84,7 +86,7 @@ def stream_gaps(snapshot: Snapshot, extent: Extent, *limits: str) -> tuple[str, 
         if damage.chunk.end_ns >= start_ns and damage.chunk.start_ns < end_ns
     ]
     return (
-        *dropped(snapshot, extent, ("calls", "threads", *limits)),
+        *dropped(snapshot, extent, ("calls", "threads", "processes", *limits)),
         *unreadable,
         *damaged(snapshot, "functions", "sites", "contexts", "drops", "open_polls"),
         *cut_short(snapshot, extent),

@@ -112,7 +112,7 @@ def _traffic(snapshot: Snapshot, extent: Extent) -> tuple[pl.DataFrame, tuple[st
 def _counter_gaps(snapshot: Snapshot, extent: Extent, table: str) -> tuple[str, ...]:
     regions = ("contexts", "regions") if extent.selection.region is not None else ()
     gaps = [
-        *loss.dropped(snapshot, extent, ["totals", "threads", "requests"]),
+        *loss.dropped(snapshot, extent, ["totals", "threads", "requests", "processes"]),
         *loss.damaged(snapshot, table, *regions),
         *loss.cut_short(snapshot, extent),
     ]

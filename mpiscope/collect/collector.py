@@ -153,7 +153,11 @@ class Collector(Control):
         self._closed = True
         try:
             with contextlib.suppress(NoAnswerError, subprocess.TimeoutExpired):
-                self.ask(wire.Stop())
+                self.ask(wire.Stop(_CLOSE_S), _CLOSE_S)
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    self._relay.wait(_CLOSE_S / 2)
+                if self._relay.returncode != 0:
+                    self._tell(wire.Stop(0.5))
                 self._hub.wait(_CLOSE_S)
         finally:
             _processes.stop(self._relay, 1.0)

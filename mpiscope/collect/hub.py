@@ -19,7 +19,7 @@ _SHORTEST_COMMIT_S = 0.1
 _LONGEST_COMMIT_S = 2.0
 # An idle relay reports every second.
 _OUT_OF_CONTACT_S = 4.0
-_LAST_WORDS_S = 5.0
+_ORPHAN_PATIENCE_S = 5.0
 _QUEUED_MESSAGES = 16
 
 
@@ -52,6 +52,7 @@ class Hub:
         self._now_ns = 0
         self._committed = self._due = 0.0
         self._stop_by: float | None = None
+        self._patience_s = 0.0
         self._ended: set[bytes] = set()
 
     def run(self) -> None:
@@ -61,8 +62,8 @@ class Hub:
             if self._socket.poll(int(timeout_s * 1000 + 0.999)):
                 sender, payload = self._socket.recv_multipart(copy=False)
                 self._receive(sender.bytes, payload.buffer)
-            if self._stop_by is None and not _processes.owner_alive():
-                self._stop()
+            if self._patience_s != _ORPHAN_PATIENCE_S and not _processes.owner_alive():
+                self._stop(_ORPHAN_PATIENCE_S)
             ready = [number for number, request in self._requests.items() if self._is_done(request)]
             if ready or time.monotonic() >= self._due:
                 self._commit()
@@ -72,10 +73,11 @@ class Hub:
             self._intake.set_reachable(node, relay in self._ended)
         self._intake.publish(closing=True)
         self._writer.close(self._time_ns())
-        self._socket.close(linger=0)
+        self._socket.close(linger=1000)
+        zmq.Context.instance().term()
 
     def _has_ended(self) -> bool:
-        if self._stop_by is None:
+        if self._stop_by is None or self._socket.poll(0):
             return False
         return (
             bool(self._nodes) and self._ended == set(self._nodes)
@@ -121,14 +123,15 @@ class Hub:
                 for relay in self._nodes:
                     self._send(relay, message)
             case wire.Stop():
-                self._stop()
+                self._stop(message.patience_s)
         self._send(sender, wire.Answer())
 
     def _send(self, receiver: bytes, message: object) -> None:
         self._socket.send_multipart([receiver, wire.encode(message)])
 
-    def _stop(self) -> None:
-        self._stop_by = time.monotonic() + _LAST_WORDS_S
+    def _stop(self, patience_s: float) -> None:
+        self._patience_s = patience_s
+        self._stop_by = time.monotonic() + patience_s
         for relay in self._nodes:
             self._send(relay, wire.Stop())
 
@@ -142,7 +145,7 @@ class Hub:
                 self._send(relay, wire.Stop())
         now = self._heard[relay] = time.monotonic()
         if self._stop_by is not None:
-            self._stop_by = now + _LAST_WORDS_S
+            self._stop_by = now + self._patience_s
         self._offset_ns = max(self._offset_ns, batch.now_ns - time.monotonic_ns())
         self._intake.set_reachable(self._nodes[relay], True)
         self._intake.take(self._nodes[relay], batch)
@@ -154,6 +157,7 @@ class Hub:
                 self._requests[number].flushed.add(relay)
         if batch.last:
             self._ended.add(relay)
+            self._send(relay, wire.Done())
         if batch.whole:
             self._due = min(self._due, max(now, self._committed + _SHORTEST_COMMIT_S))
 

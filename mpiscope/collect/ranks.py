@@ -60,6 +60,12 @@ class RankReader:
         """False for a process that has loaded MPI but never begun to initialize it."""
         return bool(self._header["rank"] >= 0)
 
+    @property
+    def claim(self) -> tuple[int, int] | None:
+        """The generation and rank that it says it is. None if it is of another job."""
+        rank = int(self._header["rank"])
+        return None if self._header["spawned"] else (self.identity["generation"], rank)
+
     def is_alive(self) -> bool:
         if self._header["phase"] == Phase.DETACHED:
             return False

@@ -54,6 +54,7 @@ class Relay:
         self._poller.register(listener.fileno(), zmq.POLLIN)
         self._connections: dict[int, _Connection] = {}
         self._ranks: list[RankReader] = []
+        self._claims: set[tuple[int, int]] = set()
         # Processes that have loaded MPI, and may yet turn out to be ranks.
         self._candidates: list[RankReader] = []
         self._flushes: list[int] = []
@@ -77,10 +78,14 @@ class Relay:
             self._send(whole)
         for _ in range(2):  # Connections that are still queued, then their segments.
             self._wait(0.0)
-        if self._hub.poll(2000, zmq.POLLOUT):
+        # A hub that is behind may take long to catch up. If it has died, our owner ends us.
+        patience_ms = 60_000 if _processes.owner_alive() else 5000
+        if self._hub.poll(patience_ms, zmq.POLLOUT):
             self._send(whole=True, last=True)
-        self._hub.close(linger=5000)
-        zmq.Context.instance().term()
+        while self._hub.poll(patience_ms):
+            if isinstance(wire.decode_at_relay(self._hub.recv()), wire.Done):
+                break
+        self._hub.close(linger=0)
 
     def _is_busy(self) -> bool:
         return any(rank.state in ("starting", "computing", "in_mpi") for rank in self._ranks)
@@ -134,16 +139,22 @@ class Relay:
                 connection.rank.hung_up = True
                 self._due = min(self._due, time.monotonic() + 0.05)
 
-    def _admit_candidates(self) -> None:
+    def _admit_candidates(self, out: Outbox) -> None:
         for rank in list(self._candidates):
             alive = rank.is_alive()
-            if rank.joined:
-                self._ranks.append(rank)
-            elif alive:
+            if alive and not rank.joined:
                 continue
-            else:
-                rank.close()
             self._candidates.remove(rank)
+            if rank.joined and rank.claim is not None and rank.claim not in self._claims:
+                self._claims.add(rank.claim)
+                self._ranks.append(rank)
+                continue
+            if rank.joined:
+                # Its rank numbers are those of another job, and would be taken for this one's.
+                loss = {"stage": "ring", "name": "processes", "count": 1}
+                when = dict.fromkeys(("start_ns", "end_ns"), out.batch.now_ns)
+                out.append("drops", [{"generation": rank.identity["generation"], **loss, **when}])
+            rank.close()
 
     def _obey(self, message: wire.ToRelay) -> None:
         match message:
@@ -191,8 +202,8 @@ class Relay:
             del connection.unsent[: connection.link.send(connection.unsent)]
 
     def _send(self, whole: bool, last: bool = False) -> None:
-        self._admit_candidates()
         out = Outbox(self._clock.now_ns(), whole)
+        self._admit_candidates(out)
         self._read_ranks(out)
         batch = out.batch
         if whole:

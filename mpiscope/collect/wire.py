@@ -97,7 +97,13 @@ class ExpectEnd(msgspec.Struct, tag=True):
 
 
 class Stop(msgspec.Struct, tag=True):
-    """Read everything once more, and end."""
+    """Read everything once more, and end. The hub waits so long for a relay that is silent."""
+
+    patience_s: float = 0.0
+
+
+class Done(msgspec.Struct, tag=True):
+    """The hub has a relay's last batch. ZeroMQ drops what is unread when its sender hangs up."""
 
 
 class Answer(msgspec.Struct):
@@ -106,7 +112,7 @@ class Answer(msgspec.Struct):
 
 
 ToHub = Batch | Sync | Command | Update | ExpectEnd | Stop
-ToRelay = Sync | Command | ExpectEnd | Stop
+ToRelay = Sync | Command | ExpectEnd | Stop | Done
 
 encode = msgspec.msgpack.Encoder(enc_hook=str).encode
 decode_at_hub = msgspec.msgpack.Decoder(ToHub).decode

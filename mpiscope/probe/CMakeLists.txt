@@ -17,6 +17,13 @@ add_compile_definitions(_GNU_SOURCE)
 add_compile_options(-Wall -Wextra -Wshadow -Wno-missing-field-initializers -fno-plt
                     $<$<BOOL:${MPISCOPE_WERROR}>:-Werror>)
 
+# Records are written and copied field by field, on purpose: see copy_operation.
+add_compile_options(-fno-tree-vectorize -fno-tree-slp-vectorize
+                    $<$<C_COMPILER_ID:GNU>:-fno-store-merging>)
+if(CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64")
+  add_compile_options(-mprfchw)
+endif()
+
 set(generated ${CMAKE_CURRENT_BINARY_DIR}/generated)
 file(GLOB generator CONFIGURE_DEPENDS generator/*.py)
 add_custom_command(

@@ -8,6 +8,8 @@
 #include <sys/stat.h>
 #include <sys/un.h>
 
+/* MADV_POPULATE_WRITE, which older headers lack. */
+enum { POPULATE_WRITE = 23 };
 enum { DEFAULT_RING = 1 << 17, SMALLEST_RING = 16, LARGEST_RING = 1 << 24 };
 
 /* The segment has no name, so nothing is left behind however the job ends. */
@@ -146,6 +148,10 @@ bool add_lane(struct thread *thread) {
     thread->layers = (struct layer_counts *)((char *)lane + SEGMENT_LAYERS_OFFSET);
     thread->slots = (struct slot *)((char *)lane + SEGMENT_SLOTS_OFFSET);
     thread->ring = (struct record *)((char *)lane + SEGMENT_RING_OFFSET);
+    /* Faulting the first ring in at once costs a third of doing so page by page, during calls.
+     * Older kernels refuse, and lose only that. */
+    if (lane_count == 0 && ring_records <= DEFAULT_RING)
+        madvise(thread->ring, ring_records * sizeof(struct record), POPULATE_WRITE);
     lanes[lane_count++] = lane;
     STORE(probe.header->lanes, lane_count);
     return true;

@@ -159,7 +159,8 @@ TABLES: dict[str, Table] = {
         calls=pl.Int64,
     ),
     # `name` says what was lost: "calls" from the stream; "notes" (regions, samples); or, past a
-    # limit, "sites", "totals", "threads", "requests" or "channels"; or an event's name.
+    # limit, "sites", "totals", "threads", "requests" or "channels"; "processes" of another job;
+    # or an event's name.
     "drops": _log(
         **_RANK,
         thread=pl.Int32,

@@ -141,7 +141,10 @@ def _row(
 def _cause(loss: dict[str, Any]) -> list[markup.Content]:
     name = loss["name"]
     source, reason, remedy = _CAUSES.get(loss["stage"], ("an unknown stage", "", ""))
-    if name in _LIMITS:
+    if name == "processes":
+        source, reason = "a node's relay", "They were spawned, or belong to a second MPI job."
+        remedy = "Launch them in the first job."
+    elif name in _LIMITS:
         source, reason = "the probe's tables", f"A rank passed the limit on {name}."
         remedy = (
             f"Use fewer {'lines and regions' if name in ('sites', 'totals') else name} in a rank."

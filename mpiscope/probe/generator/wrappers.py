@@ -5,8 +5,8 @@ from mpiscope.probe.generator.roles import role_of
 from mpiscope.probe.generator.standard import Function, Parameter
 from mpiscope.recording.codes import FAMILIES
 
-_NEXT = """
-static {returns} next_{name}({parameters}) {{
+_STEP = """
+static __attribute__((noinline)) {returns} {step}_{name}({parameters}) {{
     struct step step;
     {returns} returned;
     enter_layer(&step, FN_{name});
@@ -17,6 +17,23 @@ static {returns} next_{name}({parameters}) {{
     else
         returned = {generic};
     leave_layer(&step);
+    return returned;
+}}
+"""
+
+# The short way down is only for the functions that programs call at high rates: for all of them
+# it would double the time that the build takes.
+_HOPPING = ("send", "receive", "completion", "collective", "one_sided")
+
+_HOP = """
+static __attribute__((noinline)) {returns} next_{name}({parameters}) {{
+    struct hop hop = begin_hop(FN_{name});
+    if (hop.thread == NULL)
+        return step_{name}({arguments});
+    {returns} returned = hop.tool != NULL
+        ? ((hook_{name} *)hop.tool->hooks[FN_{name}])({hop_arguments})
+        : REAL({name})({arguments});
+    end_hop(hop);
     return returned;
 }}
 """
@@ -81,6 +98,7 @@ def _fields(function: Function) -> dict[str, str]:
         "tool_parameters": ", ".join(["struct mpiscope_tool *tool", *declarations]),
         "arguments": ", ".join(names),
         "tool_arguments": ", ".join(["step.tool", *names]),
+        "hop_arguments": ", ".join(["hop.tool", *names]),
         "from_words": ", ".join(f"({each.type})words[{i}]" for i, each in enumerate(parameters)),
         "generic": "0"
         if function.returns == "double"
@@ -90,7 +108,9 @@ def _fields(function: Function) -> dict[str, str]:
 
 def _wrapper(function: Function) -> str:
     role, fields = role_of(function), _fields(function)
-    templates = [_NEXT, _TIMED if role.timed else _COUNTED]
+    hops = role.family in _HOPPING and not function.base.endswith("_init")
+    fields["step"] = "step" if hops else "next"
+    templates = [_STEP, _HOP if hops else "", _TIMED if role.timed else _COUNTED]
     if function.returns != "double":
         templates.append(_INVOKE)
     forward = _FORWARD.format(**fields)

@@ -115,8 +115,17 @@ static inline mpiscope_function *mpiscope_next(mpiscope_tool *tool, mpiscope_key
     return mpiscope_services_of_(tool)->next(tool, key);
 }
 
+/* The same with its type, looked up only once. */
 #define MPISCOPE_NEXT(tool, function)                                                              \
-    ((__typeof__(&MPI_##function))mpiscope_next(tool, MS_##function))
+    __extension__({                                                                                \
+        static mpiscope_function *mpiscope_kept_;                                                  \
+        mpiscope_function *mpiscope_found_ = __atomic_load_n(&mpiscope_kept_, __ATOMIC_RELAXED);   \
+        if (__builtin_expect(!mpiscope_found_, 0)) {                                               \
+            mpiscope_found_ = mpiscope_next(tool, MS_##function);                                  \
+            __atomic_store_n(&mpiscope_kept_, mpiscope_found_, __ATOMIC_RELAXED);                  \
+        }                                                                                          \
+        (__typeof__(&MPI_##function))mpiscope_found_;                                              \
+    })
 
 /* One pointer of the instance's own. Hooks run on any thread that calls MPI. */
 static inline void *mpiscope_storage(mpiscope_tool *tool) {

@@ -10,6 +10,8 @@
 enum { RESERVED_SLOTS = 1024 };
 _Static_assert(FN_COUNT + 65 < RESERVED_SLOTS, "one slot for each function and size class");
 
+enum { PREFETCHED_RECORDS = 8 };
+
 static inline uint64_t slot_key(unsigned function, uint32_t site) {
     return function | (uint64_t)LOAD(probe.context) << 16 | (uint64_t)site << 32;
 }
@@ -42,16 +44,16 @@ static __attribute__((noinline)) struct slot *add_slot(struct thread *thread, ui
 
 static inline void add_to_slot(struct slot *slot, uint64_t start, uint64_t duration, uint64_t sent,
                                uint64_t received) {
-    struct slot sum = {.key = slot->key,
-                       .calls = slot->calls + 1,
-                       .ticks = slot->ticks + duration,
-                       .max_ticks = duration > slot->max_ticks ? duration : slot->max_ticks,
-                       .sent_bytes = slot->sent_bytes + sent,
-                       .received_bytes = slot->received_bytes + received,
-                       .last_start = start > slot->last_start ? start : slot->last_start};
-    sum.check = sum.key + sum.calls + sum.ticks + sum.max_ticks + sum.sent_bytes +
-                sum.received_bytes + sum.last_start;
-    *slot = sum;
+    slot->calls++;
+    slot->ticks += duration;
+    slot->sent_bytes += sent;
+    slot->received_bytes += received;
+    if (UNLIKELY(duration > slot->max_ticks))
+        slot->max_ticks = duration;
+    if (LIKELY(start > slot->last_start))
+        slot->last_start = start;
+    slot->check = slot->key + slot->calls + slot->ticks + slot->max_ticks + slot->sent_bytes +
+                  slot->received_bytes + slot->last_start;
 }
 
 static inline struct slot *slot_of(struct thread *thread, unsigned function, const void *caller) {
@@ -97,8 +99,21 @@ struct thread *begin_call(struct call *call, unsigned function, const void *call
 static inline void append(struct thread *thread, const struct record *record, uint32_t seq) {
     uint64_t head = thread->lane->head;
     struct record *place = &thread->ring[head & thread->ring_mask];
-    *place = *record;
+    place->start = record->start;
+    place->end = record->end;
+    place->sent_bytes = record->sent_bytes;
+    place->received_bytes = record->received_bytes;
+    place->detail = record->detail;
+    copy_operation(&place->operation, &record->operation);
     place->seq = seq;
+    place->repeats = record->repeats;
+    place->slot = record->slot;
+    place->error = record->error;
+    /* The relay has had these lines since we wrote them last. */
+    const char *ahead =
+        (const char *)&thread->ring[(head + PREFETCHED_RECORDS) & thread->ring_mask];
+    __builtin_prefetch(ahead, 1);
+    __builtin_prefetch(ahead + 64, 1);
     /* Publish head last, so that a reader never sees half a record, and before the next record is
      * written, so that a reader can tell what was overwritten. */
     STORE(thread->lane->head, head + 1);
@@ -158,7 +173,7 @@ void add_operation_apart(struct call *call, const struct outcome *outcome) {
 void add_operation(struct call *call, const struct outcome *outcome) {
     struct record *record = call->record;
     if (call->operations++ == 0) {
-        record->operation = outcome->operation;
+        copy_operation(&record->operation, &outcome->operation);
         record->sent_bytes += outcome->sent_bytes;
         record->received_bytes += outcome->received_bytes;
         record->detail = outcome->capacity_bytes;

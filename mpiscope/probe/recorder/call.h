@@ -12,6 +12,18 @@ struct claim {
     bool guessed;
 };
 
+/* Field by field: a wide load of fields that were just stored one by one stalls the processor for
+ * longer than the rest of the recording takes. The build keeps the compiler from merging them. */
+static inline void copy_operation(struct operation *to, const struct operation *from) {
+    to->comm = from->comm;
+    to->peer = from->peer;
+    to->tag = from->tag;
+    to->ordinal = from->ordinal;
+    to->request = from->request;
+    to->flags = from->flags;
+    to->op = from->op;
+}
+
 /* What happened to one operation. */
 struct outcome {
     struct operation operation;

@@ -50,6 +50,8 @@ EXPORT void mpiscope_join(void) {
                                         NULL};
     if (!ensure_segment() || __atomic_exchange_n(&joined, true, __ATOMIC_ACQ_REL))
         return;
+    probe.header->spawned = getenv("OMPI_PARENT_PORT") != NULL ||
+                            from_launcher((const char *[]){"PMI_SPAWNED", NULL}, 0) != 0;
     probe.header->size = from_launcher(sizes, 0);
     STORE(probe.header->rank, from_launcher(ranks, 0));
 }

@@ -9,17 +9,18 @@
 #include "recorder/requests.h"
 
 /* A send, receive or probe as the program gave it. MPI_PROC_NULL makes it OP_NONE. */
-static inline struct operation describe(const struct comm *comm, int op, int rank, int tag,
-                                        int flags) {
+static inline void describe(struct operation *into, const struct comm *comm, int op, int rank,
+                            int tag, int flags) {
     if (op != OP_SEND) {
         flags |= rank == MPI_ANY_SOURCE ? FLAG_ANY_SOURCE : 0;
         flags |= tag == MPI_ANY_TAG ? FLAG_ANY_TAG : 0;
     }
-    return (struct operation){.comm = comm != NULL ? comm->number : 0,
-                              .peer = job_rank(comm, rank),
-                              .tag = tag >= 0 ? tag : NO_TAG,
-                              .flags = (uint16_t)flags,
-                              .op = (uint16_t)(rank == MPI_PROC_NULL ? OP_NONE : op)};
+    into->comm = comm != NULL ? comm->number : 0;
+    into->peer = job_rank(comm, rank);
+    into->tag = tag >= 0 ? tag : NO_TAG;
+    into->ordinal = into->request = 0;
+    into->flags = (uint16_t)flags;
+    into->op = (uint16_t)(rank == MPI_PROC_NULL ? OP_NONE : op);
 }
 
 /* Takes the channel's next ordinal. The channel is NULL if there is none. */

@@ -15,7 +15,7 @@ static struct request *new_pattern(struct call *call, const MPI_Request *variabl
 static void init_message(struct call *call, bool sends, uint64_t bytes, int rank, int tag,
                          int flags, const MPI_Request *request, int op) {
     struct operation *operation = &call->record->operation;
-    *operation = describe(call->comm, sends ? OP_SEND : OP_RECEIVE, rank, tag, 0);
+    describe(operation, call->comm, sends ? OP_SEND : OP_RECEIVE, rank, tag, 0);
     operation->op = OP_NONE;
     if (!succeeded(call) || call->comm == NULL)
         return;
@@ -75,7 +75,7 @@ static struct request *start(struct call *call, const struct request *pattern) {
     struct operation operation = {comm->number, pattern->rank, NO_TAG, .flags = (uint16_t)flags,
                                   .op = OP_COLLECTIVE};
     if (pattern->op != OP_COLLECTIVE)
-        operation = describe(comm, pattern->op, pattern->rank, pattern->tag, flags);
+        describe(&operation, comm, pattern->op, pattern->rank, pattern->tag, flags);
     struct request *posting = new_request(comm, operation.op);
     struct channel *channel = NULL;
     uint32_t races = 0;

@@ -2,7 +2,8 @@
 
 struct request *start_receive(struct call *call, struct comm *comm, uint64_t capacity, int source,
                               int tag, int flags) {
-    struct operation operation = describe(comm, OP_RECEIVE, source, tag, flags);
+    struct operation operation;
+    describe(&operation, comm, OP_RECEIVE, source, tag, flags);
     struct request *receive = new_request(comm, operation.op);
     if (receive == NULL) {
         if (operation.op != OP_NONE)
@@ -31,7 +32,7 @@ static void show_receive(struct call *call, uint64_t capacity, MPI_Status **stat
 void begin_receive(struct call *call, uint64_t capacity, int source, int tag, MPI_Comm comm,
                    MPI_Status **status) {
     call->comm = find_comm(comm);
-    call->record->operation = describe(call->comm, OP_RECEIVE, source, tag, 0);
+    describe(&call->record->operation, call->comm, OP_RECEIVE, source, tag, 0);
     lock_tables();
     call->request = call->comm ? start_receive(call, call->comm, capacity, source, tag, 0) : NULL;
     show_receive(call, capacity, status);
@@ -87,7 +88,7 @@ void post_receive(struct call *call, const MPI_Request *request) {
 
 void begin_probe(struct call *call, int source, int tag, MPI_Comm comm, MPI_Status **status) {
     call->comm = find_comm(comm);
-    call->record->operation = describe(call->comm, OP_PROBE, source, tag, 0);
+    describe(&call->record->operation, call->comm, OP_PROBE, source, tag, 0);
     keep_status(call, status);
 }
 

@@ -29,7 +29,7 @@ void begin_send(struct call *call, uint64_t bytes, int dest, int tag, int flags,
     struct record *record = call->record;
     call->comm = find_comm(comm);
     call->channel = NULL;
-    record->operation = describe(call->comm, OP_SEND, dest, tag, flags);
+    describe(&record->operation, call->comm, OP_SEND, dest, tag, flags);
     record->detail = call->bytes = dest != MPI_PROC_NULL ? bytes : 0;
     if (dest == MPI_PROC_NULL || call->comm == NULL)
         return;

@@ -61,6 +61,43 @@ static inline bool has_layers(struct thread *thread, unsigned function) {
     return true;
 }
 
+/* Most moves need none of a step's care: the program's own call goes, untimed, to the hook of a C
+ * tool or to the library. `thread` is NULL for any other move. */
+struct hop {
+    struct thread *thread;
+    struct mpiscope_tool *tool; /* NULL for the library */
+    const struct stack *stack;
+    uint8_t cursor_before;
+};
+
+static inline __attribute__((always_inline)) struct hop begin_hop(unsigned function) {
+    struct thread *thread = current_thread;
+    if (UNLIKELY(thread == NULL || thread->cursor == 0 || thread->guest != GUEST_NO ||
+                 thread->below_ticks != NULL))
+        return (struct hop){0};
+    uint8_t cursor = thread->cursor;
+    struct hop hop = {thread, NULL, thread->stack, cursor > 1 ? cursor : 0};
+    uint64_t layers = hop.stack->wraps[function] & UINT64_MAX << (cursor - 1);
+    if (layers == 0) {
+        thread->cursor = 0;
+        return hop;
+    }
+    int layer = __builtin_ctzll(layers);
+    hop.tool = hop.stack->tools[layer];
+    struct layer_counts *counts = &thread->layers[hop.tool->number];
+    if (hop.tool->kind != TOOL_C || hop.tool->hooks[function] == NULL || counts->countdown <= 1)
+        return (struct hop){0};
+    counts->calls++;
+    counts->countdown--;
+    thread->cursor = (uint8_t)(layer + 2);
+    return hop;
+}
+
+static inline __attribute__((always_inline)) void end_hop(struct hop hop) {
+    hop.thread->cursor = hop.cursor_before;
+    hop.thread->stack = hop.stack;
+}
+
 void enter_layer(struct step *step, unsigned function);
 void finish_timing(struct step *step);
 

@@ -137,3 +137,26 @@ def test_our_definitions_of_the_abi_match_the_librarys_header(mpi):
     *equal, decoded, one_ignore, valid, null = mpi.run(theirs, ranks=1).stdout.split()
     assert dict(zip(values, equal, strict=True)) == dict.fromkeys(values, "1")
     assert (decoded, one_ignore, valid, null) == ("10000000001", "1", "3", "0")
+
+
+SPAWN = """
+import sys
+from mpi4py import MPI
+parent = MPI.Comm.Get_parent()
+if parent:
+    parent.send(parent.rank, 0)
+    parent.Disconnect()
+else:
+    children = MPI.COMM_SELF.Spawn(sys.executable, [__file__], 2)
+    print(children.recv() + children.recv())
+    children.Disconnect()
+"""
+
+
+def test_spawned_processes_run_unrecorded_and_are_counted(mpi):
+    run = mpi.watch(mpi.script(SPAWN), ranks=1)
+    assert (run.status, run.stdout.strip()) == (0, "1"), run.stderr
+    recording = run.recording
+    assert recording.drops().filter(name="processes")["count"].sum() == 2
+    with pytest.warns(mpiscope.IncompleteWarning, match="spawned"):
+        assert recording.profile()["rank"].unique().to_list() == [0]

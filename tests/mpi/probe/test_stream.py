@@ -1,3 +1,5 @@
+import signal
+
 import polars as pl
 import pytest
 
@@ -170,3 +172,16 @@ def test_totals_agree_with_open_mpis_own_monitoring(mpi, tmp_path):
     assert sum(messages for _, _, messages, _ in counted) == 60
     matrix = run.comm_matrix().select("source", "dest", "messages", "bytes")
     assert sorted(matrix.rows()) == sorted(counted)
+
+
+def test_nothing_is_lost_when_the_hub_is_behind_at_the_end(mpi):
+    run = mpi.start(mpi.script(FLOOD), env={"MPISCOPE_RING_RECORDS": "256"})
+    run.collector.wait_until_ready()
+    run.collector._hub.send_signal(signal.SIGSTOP)
+    try:
+        assert run.process.wait(90) == 0
+    finally:
+        run.collector._hub.send_signal(signal.SIGCONT)
+    recording = run.wait().recording
+    assert recording.ranks()["state"].to_list() == ["finished"] * 2
+    assert recording.profile().filter(function="MPI_Isend")["calls"].to_list() == [30_000] * 2
