@@ -143,13 +143,14 @@ class Steering:
         which = {"name": _name("pvar", pvar), "var_class": _class(var_class), "comm": bound}
         args = {**which, "force": bool(force)}
         safe = self._ask("watch", {**args, "check": True}, self._chosen(ranks) or members)
+        risk = f"{pvar} is not known to be safe: it may crash the ranks or reset other counters."
+        notes = () if all(safe.values()) else (risk,)
         replies = self._agents.command("watch", args, list(safe))
         if refusal := _refusal(replies):
             if began := [rank for rank, reply in replies.items() if reply.error is None]:
                 self._agents.command("unwatch", which, began)
-            raise Error(refusal)
-        risk = f"{pvar} is not known to be safe: it may crash the ranks or reset other counters."
-        return Outcome("done", () if all(safe.values()) else (risk,))
+            raise Error(" ".join([refusal, *notes]))
+        return Outcome("done", notes)
 
     def unwatch(
         self,

@@ -4,6 +4,7 @@ import polars as pl
 
 from mpiscope.analysis import activity, tables
 from mpiscope.analysis.answer import Answer
+from mpiscope.analysis.hangs.evidence import newest_generation
 from mpiscope.recording.reader import Snapshot
 
 
@@ -18,9 +19,8 @@ def pset_groups(snapshot: Snapshot) -> Answer:
     psets = activity.latest_generation(answer.table)
     listing = psets["rank"].unique().sort().to_list()
     late = pl.col("first_seen_ns") > pl.min("first_seen_ns").over("rank")
-    first_of_session = pl.col("first_seen_ns") == pl.min("first_seen_ns").over("rank", "session")
     by_rank = (
-        psets.with_columns(appeared=late & ~first_of_session)
+        psets.with_columns(appeared=late)
         .sort("first_seen_ns")
         .unique(["rank", "name", "members"], keep="first")
         .sort("rank")
@@ -65,7 +65,7 @@ def session_groups(snapshot: Snapshot) -> Answer:
 def descendants(snapshot: Snapshot) -> pl.DataFrame:
     """The present communicators that were made from a pset's group, and those made from them."""
     comms = tables.communicators(snapshot).table
-    comms = comms.filter(pl.col("generation") == snapshot.table("ranks")["generation"].max())
+    comms = comms.filter(pl.col("generation") == newest_generation(snapshot))
     found = level = comms.filter(pl.col("session").is_not_null())
     while level.height:
         level = comms.join(level, left_on="parent", right_on="comm", how="semi").join(

@@ -32,7 +32,7 @@ class Duties:
         # and neither may happen while the program runs on.
         library = _library.load(probe.libmpi)
         library.use_registry(probe.core_path)
-        _library.initialize(probe.thread_level or "single")
+        _library.borrow(probe.thread_level or "single")
         self._catalog = Catalog(probe, library)
         self.cvars = Cvars(probe, library)
         self.pvars = Pvars(probe, library)
@@ -126,3 +126,4 @@ class Duties:
         finally:
             # A session that is left open fails the job.
             self.psets.release()
+            _library.give_back()

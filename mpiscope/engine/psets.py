@@ -8,6 +8,7 @@ from ctypes import byref, c_int
 from typing import TYPE_CHECKING, Any
 
 from mpiscope.engine.reports import Row, send
+from mpiscope.mpit import _vendors
 from mpiscope.mpit._library import Library
 
 if TYPE_CHECKING:
@@ -74,17 +75,10 @@ class Psets:
 
     def _list(self, id: int | None, session: Any) -> None:
         """A list only grows, and a name keeps its place in it."""
-        no_info, count = self._library.predefined("MPI_INFO_NULL"), c_int()
-        names, known = [], self._listed.get(id, 0)
+        known = self._listed.get(id, 0)
         with self._probe.guest(through_tools=True):
-            if self._mpi.MPI_Session_get_num_psets(session, no_info, byref(count)):
-                return
-            ticks = self._probe.ticks()
-            for index in range(known, count.value):
-                name, size = ctypes.create_string_buffer(_TEXT_BYTES), c_int(_TEXT_BYTES)
-                if self._mpi.MPI_Session_get_nth_pset(session, no_info, index, byref(size), name):
-                    break
-                names.append(name.value)
+            names = self._names(session, known)
+        ticks = self._probe.ticks()
         self._listed[id] = known + len(names)
         rows = [{"session": id, "first_seen_ticks": ticks, **self._describe(n)} for n in names]
         send(self._probe, "psets", rows)
@@ -95,9 +89,29 @@ class Psets:
                 -1 if id is None else id, index, known_size
             )
 
+    def _names(self, session: Any, first: int) -> list[bytes]:
+        no_info, count = self._library.predefined("MPI_INFO_NULL"), c_int()
+        if self._mpi.MPI_Session_get_num_psets(session, no_info, byref(count)):
+            return []
+        names = []
+        for index in range(first, count.value):
+            name, size = ctypes.create_string_buffer(_TEXT_BYTES), c_int(_TEXT_BYTES)
+            if self._mpi.MPI_Session_get_nth_pset(session, no_info, index, byref(size), name):
+                break
+            names.append(name.value)
+        return names
+
+    def _may_ask_about(self, name: bytes) -> bool:
+        """A tool may list a name that the library does not know."""
+        if not self._open():
+            return False
+        returns_errors = _vendors.returns_pset_errors(self._library.vendor, self._library.version)
+        return returns_errors or name in self._names(self._own, 0)
+
     def _describe(self, name: bytes) -> Row:
         if name not in self._described:
-            info, members = (self._info(name), self._members(name)) if self._open() else ({}, None)
+            may_ask = self._may_ask_about(name)
+            info, members = (self._info(name), self._members(name)) if may_ask else ({}, None)
             size = info.get("mpi_size", "")
             self._described[name] = {
                 "name": name.decode(errors="replace"),

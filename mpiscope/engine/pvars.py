@@ -29,6 +29,10 @@ class Comm:
     handle: int
 
 
+def _is_text(variable: mpit.Pvar) -> bool:
+    return variable.datatype == "MPI_CHAR"
+
+
 class _Watch:
     def __init__(self, handle: mpit.PvarHandle, label: str | None, comm: Comm | None) -> None:
         self.handle, self.comm = handle, comm
@@ -43,6 +47,8 @@ class _Watch:
         self._changed_s = self._sent_s = 0.0
 
     def sample(self, ticks: int, last: bool = False) -> list[Row]:
+        if _is_text(self.handle.variable):
+            return []
         value, choices = self.handle.read(), self.handle.variable.choices
         values = {
             element: number
@@ -85,8 +91,6 @@ def check_watchable(variable: mpit.Pvar, force: bool = False) -> None:
             f"{name} is not known to be safe: a handle for it may crash the ranks or reset "
             "other counters. To try it all the same, use scope.watch with force=True."
         )
-    if variable.datatype == "MPI_CHAR":
-        raise mpit.NotSupportedError(f"{name} holds text, which cannot be plotted.")
 
 
 class Pvars:
@@ -113,7 +117,7 @@ class Pvars:
         self.awaits_world = not self._library.initialized()
         bindings = ("none", "comm") if self._has_world() else ("none",)
         for variable in mpit.pvars():
-            if not variable.safe or variable.binding not in bindings:
+            if not variable.safe or variable.binding not in bindings or _is_text(variable):
                 continue
             label = _WORLD if variable.binding == "comm" else None
             key = variable.name, variable.var_class, label
@@ -158,15 +162,14 @@ class Pvars:
         )
 
     def _begin(self, variable: mpit.Pvar, label: str | None, named: Row | None) -> None:
-        if variable.datatype == "MPI_CHAR":
-            return
         comm = self._find(label, named) if label else None
         if comm:
             self._probe.guard(comm.handle)
         handle = mpit.PvarHandle(self._session, variable, comm)
-        watch = _Watch(handle, label, comm)
+        watch, began = _Watch(handle, label, comm), self._probe.ticks()
         try:
-            handle.start()
+            if not _is_text(variable):
+                handle.start()
             rows = watch.sample(self._probe.ticks())
         except mpit.Error:
             handle.free()
@@ -175,7 +178,14 @@ class Pvars:
         peers = None
         if comm and _vendors.is_per_peer(variable.provider, variable.name):
             peers = peers_of(self._library, comm.handle)
-        self._log(watch, True, None if variable.safe else "Not known to be safe.", peers)
+        note = None if variable.safe else "Not known to be safe."
+        self._log(
+            watch,
+            began,
+            True,
+            "It holds text, so it has no samples." if _is_text(variable) else note,
+            peers,
+        )
         send(self._probe, "pvars", rows)
 
     def unwatch(self, name: str, var_class: str | None = None, comm: Row | None = None) -> int:
@@ -218,11 +228,13 @@ class Pvars:
         except mpit.Error as error:
             note = note or str(error)
         watch.handle.free()
-        self._log(watch, False, note, None)
+        self._log(watch, self._probe.ticks(), False, note, None)
 
-    def _log(self, watch: _Watch, active: bool, note: str | None, peers: list[int] | None) -> None:
+    def _log(
+        self, watch: _Watch, ticks: int, active: bool, note: str | None, peers: list[int] | None
+    ) -> None:
         row = {"kind": "pvar", **watch.identity, "peers": peers, "active": active, "note": note}
-        self._probe.rows("watches", [{"time_ticks": self._probe.ticks(), **row}])
+        self._probe.rows("watches", [{"time_ticks": ticks, **row}])
 
     def release(self) -> None:
         for key in list(self._watches):

@@ -1,8 +1,8 @@
 """The MPI tool information interface (MPI_T) for Python, in any mpi4py program.
 
-MPI_T is initialized on first use, at MPI's own thread level, and never finalized, so that its
-other users in the process keep their handles. In a watched process, the variables and events
-that tools have added are listed beside the library's.
+MPI_T is initialized on first use, at MPI's own thread level, and stays so until Python exits, so
+that its other users in the process keep their handles. In a watched process, the variables and
+events that tools have added are listed beside the library's.
 """
 
 from mpiscope.mpit._categories import Category, categories, category

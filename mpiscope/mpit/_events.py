@@ -66,10 +66,11 @@ def describe(library: Library, index: int) -> Event:
     library.call(
         "event_get_info",
         *(index, *name.args, byref(verbosity), datatypes, offsets, byref(count)),
-        # MPICH would return an enumeration that it never set.
-        byref(enum) if tool or abi is _abi.OPENMPI else None,
-        *(None, *description.args, byref(binding)),
+        *(byref(enum), None, *description.args, byref(binding)),
     )
+    if not tool and abi is _abi.MPICH:
+        # MPICH refuses a null argument here, and returns an enumeration that it never set.
+        enum = c_void_p()
     names = {number: item for item, number in read_enum(library, enum).items()}
     if tool:
         assert library.registry is not None

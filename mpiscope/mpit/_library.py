@@ -1,6 +1,8 @@
 """The MPI library of this process, and calls to its MPI_T functions."""
 
+import atexit
 import ctypes
+import os
 import sys
 import threading
 from collections.abc import Callable
@@ -41,6 +43,7 @@ class Library:
         self.abi = _abi.OPENMPI if is_openmpi else _abi.MPICH
         is_intel = version.value.startswith(b"Intel")
         self.vendor = "Open MPI" if is_openmpi else "Intel MPI" if is_intel else "MPICH"
+        self.version = version.value.decode(errors="replace")
         self.handles = {
             name: ctypes.addressof(ctypes.c_char.in_dll(self.c, at)) if isinstance(at, str) else at
             for name, at in self.abi.handles.items()
@@ -48,6 +51,7 @@ class Library:
         self._datatypes = {self.handles[name]: name for name in _abi.DATATYPES}
         self.registry: ctypes.PyDLL | None = None
         self._functions: dict[str, Any] = {}
+        self._pid = 0
 
     def _is_standard_abi(self) -> bool:
         major = c_int(-1)
@@ -135,6 +139,17 @@ class Library:
         if self.initialized() and not self.finalized():
             self.c.PMPI_Query_thread(byref(level))
         self.call("init_thread", level, byref(c_int()))
+        self._pid = os.getpid()
+
+    def finalize_if_needed(self) -> None:
+        """While MPI_T is initialized, Open MPI's MPI_Finalize closes no component, and so writes
+        no monitoring files. MPICH's last MPI_T_finalize would free cvars that are still in use."""
+        if self.vendor == "Open MPI" and self._pid == os.getpid() and not self.finalized():
+            self.function("finalize")()
+
+    def is_guest(self) -> bool:
+        """Whether this thread works for mpiscope just now, and not for the program."""
+        return bool(self.registry and self.registry.mpiscope_is_guest())
 
 
 class Text:
@@ -154,6 +169,7 @@ DESCRIPTION_BYTES = 8192
 _lock = threading.RLock()
 _loaded: Library | None = None
 _ready: Library | None = None
+_borrowed = False
 
 
 def load(path: str) -> Library:
@@ -165,25 +181,39 @@ def load(path: str) -> Library:
         return _loaded
 
 
-def initialize(thread_level: str) -> Library:
-    """Initializes MPI_T once, at `thread_level` unless MPI_Init has fixed another."""
-    global _ready
-    with _lock:
-        assert _loaded is not None
-        if _ready is None:
-            _loaded.initialize(thread_level)
-            _ready = _loaded
-        return _ready
+def borrow(thread_level: str) -> None:
+    """Initializes MPI_T for the agent, apart from the program's own use of this package."""
+    global _borrowed
+    assert _loaded is not None
+    _loaded.initialize(thread_level)
+    _borrowed = True
+
+
+def give_back() -> None:
+    global _borrowed
+    if _borrowed and _loaded is not None:
+        _borrowed = False
+        _loaded.finalize_if_needed()
 
 
 def library() -> Library:
+    """The library, with MPI_T initialized for whoever asks."""
+    global _ready
     if _ready is not None:
         return _ready
-    if _loaded is None:
+    if _borrowed and _loaded is not None and _loaded.is_guest():
+        return _loaded
+    loaded = _loaded
+    if loaded is None:
         from mpi4py import MPI
 
-        load(MPI.__file__)
-    return initialize(_planned_thread_level())
+        loaded = load(MPI.__file__)
+    with _lock:
+        if _ready is None:
+            loaded.initialize(_planned_thread_level())
+            atexit.register(loaded.finalize_if_needed)
+            _ready = loaded
+    return loaded
 
 
 def _planned_thread_level() -> str:

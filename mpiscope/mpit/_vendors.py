@@ -5,11 +5,11 @@ from collections.abc import Callable, Mapping
 
 VENDORS = ("Open MPI", "MPICH", "Intel MPI")
 
-# Others can crash (psm2's, where psm2 is not in use) or reset counters (pml_monitoring_flush).
+# Others can crash (psm2's, where psm2 is not in use), reset counters (pml_monitoring_flush) or read
+# the wrong memory (osc_rdma's, on a window of another component).
 _SAFE_IN_OPEN_MPI = re.compile(
     r"pml_ob1_(unexpected_msgq|posted_recvq)_length"
     r"|mpool_hugepage_bytes_allocated"
-    r"|osc_rdma_(put|get)_retry_count"
     r"|(pml|osc|coll)_monitoring_\w+_(count|size)"
 )
 _PER_PEER = re.compile(r"pml_ob1_\w+_length|(pml|osc|coll)_monitoring_messages_\w+")
@@ -38,11 +38,22 @@ def stops_for_all(vendor: str, pvar: str) -> bool:
     return vendor == "Open MPI" and "_monitoring_" in pvar
 
 
+def returns_pset_errors(vendor: str, version: str) -> bool:
+    """Whether an unknown pset is only an error. Intel MPI aborts whatever the session's handler,
+    and MPICH is trusted from the version on which that is tested."""
+    major = re.search(r"\d+", version)
+    return vendor == "Open MPI" or (vendor == "MPICH" and major is not None and int(major[0]) >= 5)
+
+
 def described_choices(vendor: str, datatype: str, description: str) -> dict[str, int]:
     """MPICH's enumerations are plain integers, with one line of the description for each."""
     if vendor == "Open MPI" or datatype != "MPI_INT":
         return {}
     names = _CHOICE.findall(description)
+    if "\n" not in description:
+        # MPICH 4.0 runs the lines together, and only a list that begins as usual is sure to be one.
+        names = re.findall(r"\s(\w+)\s+- ", description)
+        names = names if names[:1] == ["auto"] else []
     if len(names) < 2 or any(name[0].isdigit() or name == "true" for name in names):
         return {}
     return {name: number for number, name in enumerate(names)}
@@ -68,7 +79,7 @@ def environment_names(provider: str, cvar: str) -> tuple[str, ...]:
 
 def is_copy(vendor: str, datatype: str) -> bool:
     """Whether MPI_T holds only a copy of the cvar's default, which the library never reads."""
-    return vendor == "MPICH" and datatype == "MPI_CHAR"
+    return vendor in ("MPICH", "Intel MPI") and datatype == "MPI_CHAR"
 
 
 def caveat(vendor: str, cvar: str, datatype: str, read: Callable[[str], str | None]) -> str | None:
@@ -81,7 +92,7 @@ def caveat(vendor: str, cvar: str, datatype: str, read: Callable[[str], str | No
             )
         return "It takes effect on communicators made after the write, such as comm.Dup()."
     if is_copy(vendor, datatype):
-        return "MPICH reads its string variables only at launch, so it takes effect on a restart."
+        return f"{vendor} reads its string variables only at launch, so it needs a restart."
     if vendor != "Open MPI" and (match := re.fullmatch(r"(\w+)_INT(RA|ER)_ALGORITHM", cvar)):
         switch = f"{match[1]}_DEVICE_COLLECTIVE"
         mode = read("MPIR_CVAR_DEVICE_COLLECTIVES")

@@ -25,17 +25,14 @@ def check_every_cvar_and_safe_pvar_is_read():
     values = [variable.read() for variable in mpit.cvars()]
     assert len(values) > 300
     assert {type(value) for value in values} <= {bool, int, float, str, tuple}
-    window = MPI.Win.Allocate(8, comm=world)
-    targets = {"none": None, "comm": world, "win": window}
+    targets = {"none": None, "comm": world}
     with mpit.PvarSession() as session:
         for variable in mpit.pvars():
-            # The library's own counters of one-sided calls belong to one kind of window.
-            if variable.safe and variable.binding != "win":
+            if variable.safe:
                 handle = session.bind(variable, targets[variable.binding])
                 handle.start()
                 value = handle.read()
                 assert handle.count == (len(value) if isinstance(value, tuple) else 1)
-    window.Free()
 
 
 def check_the_thread_level_stays():

@@ -1,4 +1,4 @@
-"""The rules for dropped events, on one rank. The argument is the event: ours or MPICH's."""
+"""The rules for dropped events, on rank 0 of two. The argument is the event: ours or MPICH's."""
 
 import sys
 import warnings
@@ -14,17 +14,16 @@ NAME = sys.argv[1]
 
 
 def cause(count):
-    """Each message is both sent and unexpected. Both events demand MPI_RESTRICTED."""
+    """One message is sent, and its echo is unexpected. Both events demand MPI_RESTRICTED."""
     for _ in range(count):
-        request = world.Isend(b"x", 0)
-        world.Probe(0)
-        world.Recv(bytearray(1), 0)
-        request.Wait()
+        world.Send(b"x", 1)
+        world.Probe(1)
+        world.Recv(bytearray(1), 1)
 
 
 class Listener:
     def __init__(self):
-        if NAME not in {event.name for event in mpit.events()}:
+        if "mpiscope" not in NAME and "--enable-mpit-events" not in MPI.Get_library_version():
             raise Skip("this library raises no events; `make test-all` builds one that does")
         self.log = []
         self.registration = mpit.event(NAME).register()
@@ -109,7 +108,7 @@ def check_an_occurrence_has_its_source_time_and_demand():
     assert occurrence.safety is Safety.MPI_RESTRICTED
     assert occurrence.source in mpit.sources()
     assert occurrence.ticks <= occurrence.source.ticks()
-    assert next(iter(occurrence.fields.values())) == 0
+    assert next(iter(occurrence.fields.values())) == 1
 
 
 def check_python_is_refused_at_async_signal_safe():
@@ -117,4 +116,10 @@ def check_python_is_refused_at_async_signal_safe():
         listener.listen(Safety.ASYNC_SIGNAL_SAFE, None)
 
 
-run(globals())
+if world.rank == 0:
+    run(globals())
+    world.Send(b".", 1)
+else:
+    message = bytearray(1)
+    while world.Recv(message, 0) or message == b"x":
+        world.Send(message, 0)

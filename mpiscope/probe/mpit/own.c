@@ -229,6 +229,10 @@ EXPORT void mpiscope_pset_appeared(int session, int index, int size) {
     RAISE(EVENT_PSET_APPEARED, session, index, size);
 }
 
+EXPORT int mpiscope_is_guest(void) {
+    return current_thread != NULL && current_thread->guest != GUEST_NO;
+}
+
 static void *surveyed;
 
 static void *find_in_surveyed(const char *name) {

@@ -116,6 +116,17 @@ def test_described_choices_are_numbered_as_mpich_numbers_them(mpi):
     assert {name: ours[name][0] for name in last} == last
 
 
+@pytest.mark.parametrize("watched", [False, True])
+def test_open_mpi_still_writes_its_monitoring_files(mpi, tmp_path, watched):
+    if mpi.abi != "openmpi":
+        pytest.skip("the files are Open MPI's")
+    source = "from mpi4py import MPI\nfrom mpiscope import mpit\nmpit.cvars()\n"
+    settings = {"enable": "1", "enable_output": "3", "filename": str(tmp_path / "out")}
+    env = {f"OMPI_MCA_pml_monitoring_{name}": value for name, value in settings.items()}
+    (mpi.record if watched else mpi.run)(mpi.script(source), ranks=1, env=env)
+    assert [path.name for path in tmp_path.iterdir()] == ["out.0.prof"]
+
+
 def test_a_lower_thread_level_survives_first_use(mpi):
     source = """
 import mpi4py

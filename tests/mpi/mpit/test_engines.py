@@ -1,5 +1,6 @@
 """Writes, watches and subscriptions on running engines."""
 
+import contextlib
 import json
 import subprocess
 
@@ -7,6 +8,9 @@ import polars as pl
 import pytest
 
 import mpiscope
+from mpiscope.analysis.readings import CvarFilter, cvar_values, pvar_by_peer, pvar_series
+from mpiscope.launch.cluster import Cluster
+from mpiscope.launch.launcher import find_launcher
 
 QUEUE = "pml_ob1_unexpected_msgq_length"
 WAIT_FOR = "import os, time\nwhile not os.path.exists({!r}): time.sleep(0.02)"
@@ -58,8 +62,6 @@ def test_the_programs_own_write_is_seen(scope):
 
 
 def test_cvars_are_filtered(scope):
-    from mpiscope.analysis.readings import CvarFilter, cvar_values
-
     scope.set_cvar("adder_limit", 2, ranks=0)
 
     def names(**wanted):
@@ -170,6 +172,10 @@ def test_unwatch_and_watch(scope):
     scope.watch("adder_barriers")
     cell(scope, "for _ in range(3): world.Barrier()")
     assert samples()["value"][-1] == 3
+    series = pvar_series(scope._snapshot(), ("adder_barriers", "counter", None), 1).table
+    latest = series.filter(rank=0).filter(watch=pl.max("watch"))
+    assert (latest["rate"] * latest["time_ns"].diff()).sum() / 1e9 == pytest.approx(3)
+    assert series["rate"].min() >= 0
     with pytest.raises(mpiscope.Error, match="Did you mean adder_barriers"):
         scope.watch("adder_barrier")
     with pytest.raises(mpiscope.Error, match="bound to no communicator"):
@@ -177,8 +183,6 @@ def test_unwatch_and_watch(scope):
 
 
 def test_a_bound_pvar_is_watched_until_its_communicator_is_freed(scope, mpi):
-    from mpiscope.analysis.readings import pvar_by_peer
-
     if mpi.abi != "openmpi":
         pytest.skip(f"{mpi.vendor} has no bound pvar")
     cell(scope, "turned = world.Split(0, -world.rank)\nturned.Set_name('turned')")
@@ -201,22 +205,34 @@ def test_an_unsafe_pvar_is_tried_only_on_request(scope, mpi):
     assert "pml_monitoring_flush" not in set(scope.pvars()["name"])
     with pytest.raises(mpiscope.Error, match="force=True"):
         scope.watch("pml_monitoring_flush")
+    with pytest.warns(UserWarning, match="not known to be safe"):
+        scope.watch("pml_monitoring_flush", force=True)
+    assert (
+        scope._snapshot().table("watches").filter(name="pml_monitoring_flush")["active"].to_list()
+        == [True] * 2
+    )
+    scope.unwatch("pml_monitoring_flush")
 
 
 @pytest.mark.parametrize("event", ["mpiscope_message_sent", "unexp_message_enqueued"])
 def test_a_subscription_that_is_too_weak_drops_and_then_reports(scope, view_text, event):
     if event not in set(scope.catalog()["name"]):
         pytest.skip("this library raises no events; `make test-all` builds one that does")
-    one = "r = world.Isend(b'x', 0); world.Probe(0); world.Recv(bytearray(1), 0); r.Wait()"
-    cause = f"for _ in range({{}} * (world.rank == 0)): {one}".format
+    cause = """
+for _ in range({}):
+    if world.rank == 0:
+        world.Send(b"x", 1), world.Probe(1), world.Recv(bytearray(1), 1)
+    else:
+        world.Recv(bytearray(1), 0), world.Send(b"x", 0)
+""".format
     with pytest.raises(mpiscope.Error, match="ASYNC_SIGNAL_SAFE"):
         scope.subscribe(event, safety="async_signal_safe")
     with pytest.warns(UserWarning, match="demands MPI_RESTRICTED"):
-        scope.subscribe(event, safety="none")
+        scope.subscribe(event, safety="none", ranks=0)
     cell(scope, cause(5))
     assert scope.drops().filter(stage="event", name=event)["count"].sum() == 5
     assert "5 not reported to the tool" in view_text(scope, "dropped")
-    scope.subscribe(event)
+    scope.subscribe(event, ranks=0)
     cell(scope, cause(2))
     scope.unsubscribe(event)
     cell(scope, cause(1))
@@ -312,13 +328,33 @@ def test_sessions_only_engines_and_a_pset_that_appears(
         wait_until(lambda: extra().height == 2)
         late, early = extra().to_dicts()
         assert late["first_seen_ns"] > early["first_seen_ns"]
-        assert (late["session"], late["size"], late["members"]) == (0, 2, None)
+        # Elsewhere a question about a pset that the library does not know could end the job.
+        asked = mpi.vendor != "Intel MPI" and mpi.version[0] >= 5
+        size = 2 if asked else None
+        assert (late["session"], late["size"], late["members"]) == (0, size, None)
         text = view_text(scope, "sessions")
         assert "ranks disagree" not in text
         assert "appeared rank 1 at" in text
-        assert "purpose=<b>testing</b>" in text
+        assert ("purpose=<b>testing</b>" in text) == asked
         appeared = scope.events().filter(name="mpiscope_pset_appeared")
         last = scope.psets().filter(rank=0).height - 1
-        assert appeared["fields"][-1] == f'{{"session": 0, "index": {last}, "size": 2}}'
-        if mpi.abi == "mpich":
-            assert scope.set_cvar(shared, 3) == "written"
+        assert appeared["fields"][-1] == f'{{"session": 0, "index": {last}, "size": {size or -1}}}'
+        assert scope.set_cvar(shared, 3) == "written"
+
+
+def test_attaching_twice_leaves_the_programs_handles_alone(mpi, shared, tmp_path):
+    launcher = find_launcher(2)
+    with contextlib.closing(Cluster(launcher, True, None, None)) as cluster:
+        cluster.start_engines({})
+        engines = cluster.client[:]
+        for turn in range(3):
+            with mpiscope.attach(cluster.client, output=tmp_path / str(turn)) as scope:
+                scope.subscribe("mpiscope_collective_entered")
+                cell(scope, "from mpi4py import MPI\nMPI.COMM_WORLD.Barrier()")
+                assert scope.events()["rank"].sort().to_list() == [0, 1]
+                assert scope.set_cvar(shared, 20 + turn) == "written"
+                if turn == 1:
+                    cell(scope, f"from mpiscope import mpit\nheld = mpit.cvar({shared!r}).bind()")
+            if turn >= 1:
+                engines.execute("value = held.read()", block=True)
+                assert engines["value"] == [20 + turn] * 2

@@ -14,13 +14,13 @@ OURS, NATIVE = "mpiscope_message_sent", "unexp_message_enqueued"
 
 @pytest.fixture(scope="module")
 def drops_run(mpi):
-    return mpi.watch("mpit_drops.py", ranks=1, args=[OURS])
+    return mpi.watch("mpit_drops.py", args=[OURS])
 
 
 @pytest.fixture(scope="module", params=["alone", "watched"])
 def native_output(request, mpi):
     start = mpi.run if request.param == "alone" else mpi.watch
-    return start("mpit_drops.py", ranks=1, args=[NATIVE]).stdout
+    return start("mpit_drops.py", args=[NATIVE]).stdout
 
 
 @pytest.fixture(scope="module")

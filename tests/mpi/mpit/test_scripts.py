@@ -8,6 +8,8 @@ import polars as pl
 import pytest
 
 import mpiscope
+from mpiscope._steering import Steering
+from mpiscope.dashboard.views import VIEWS
 
 SHORT = "from mpi4py import MPI\nMPI.COMM_WORLD.Barrier()\nprint(MPI.Query_thread())\n"
 BLOCKED = """
@@ -165,8 +167,6 @@ def test_vars_lists_what_a_run_has(mpi):
 
 
 def test_a_script_refuses_a_write_that_all_must_share(mpi, tmp_path, wait_until):
-    from mpiscope._steering import Steering
-
     run = mpi.start(mpi.script(BLOCKED), args=[tmp_path])
     wait_until(lambda: run.recording.cvars()["rank"].n_unique() == 2)
     steering = Steering(run.collector, run.recording._snapshot)
@@ -176,8 +176,6 @@ def test_a_script_refuses_a_write_that_all_must_share(mpi, tmp_path, wait_until)
 
 
 def test_sessions_alone_work_in_every_view_and_a_wait_is_found(mpi, with_sessions, view_text):
-    from mpiscope.dashboard.views import VIEWS
-
     recording = mpi.record("mpit_sessions.py", args=[3])
     assert recording.sessions()["rank", "session"].rows() == [(0, 0), (1, 0)]
     assert recording.sessions()["end_ns"].null_count() == 0
