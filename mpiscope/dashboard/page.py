@@ -140,7 +140,8 @@ class Page:
         )
         self._open()
         root = pmui.Column(header, main, margin=0, sizing_mode="stretch_width", theme_config=_THEME)
-        root.styles = {"min-width": "0"}
+        # Material UI writes Panel's sum of all the controls' widths over any style of ours.
+        root.stylesheets = [":host, .column { min-width: 0 !important }"]
         root.server_doc(self._document, title="mpiscope", location=False)
         self._document.template = _TEMPLATE
         pn.state.onload(self._loaded)

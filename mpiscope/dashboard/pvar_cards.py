@@ -148,7 +148,7 @@ class PvarCards:
             self._select.value = key
         about = self._about(result, key)
         if result.series.is_empty():
-            self._time.say("It has not been watched, so there is nothing to plot.", above=about)
+            self._time.say("It has no samples, so there is nothing to plot.", above=about)
             return
         self._time.show(about + markup.legend(self._draw_lines(result, result.series, key)))
         if self._peers.visible and result.by_peer is not None:
@@ -167,11 +167,12 @@ class PvarCards:
             label = "Watch" if safe else "Try it, though it may crash the ranks"
             button = tag("button", label, data_action="watch" if safe else "force")
         some = pvar["ranks"] and len(pvar["ranks"]) < result.ranks
+        texts = pvar["description"], pvar["note"], result.remark
         facts = markup.join(
             [
                 tag("code", _label(key)), " ", chip(pvar["provider"]), " ",
                 chip(f"watched on {ranks_text(pvar['ranks'])}") if some else None,
-                tag("div", pvar["description"], " ", pvar["note"], " ", result.remark, cls="muted"),
+                *(muted(text, "div") for text in texts if text),
             ]
         )  # fmt: skip
         line = tag("div", tag("div", facts), tag("span", button, cls="actions"), cls="banner")
