@@ -50,10 +50,6 @@ def described_choices(vendor: str, datatype: str, description: str) -> dict[str,
     if vendor == "Open MPI" or datatype != "MPI_INT":
         return {}
     names = _CHOICE.findall(description)
-    if "\n" not in description:
-        # MPICH 4.0 runs the lines together, and only a list that begins as usual is sure to be one.
-        names = re.findall(r"\s(\w+)\s+- ", description)
-        names = names if names[:1] == ["auto"] else []
     if len(names) < 2 or any(name[0].isdigit() or name == "true" for name in names):
         return {}
     return {name: number for number, name in enumerate(names)}

@@ -21,6 +21,12 @@ def only_open_mpi():
         raise Skip(f"{vendor} has no such variable")
 
 
+def only_with_monitoring():
+    only_open_mpi()
+    if MPI.get_vendor()[1] < (5,):
+        raise Skip("Debian's Open MPI 4 does not load the monitoring pml")
+
+
 def check_every_cvar_and_safe_pvar_is_read():
     values = [variable.read() for variable in mpit.cvars()]
     assert len(values) > 300
@@ -58,8 +64,8 @@ def check_a_write_is_read_back():
 
 
 def check_choices_go_by_name():
-    if vendor == "Intel MPI":
-        raise Skip("Intel MPI describes no choices")
+    if vendor == "Intel MPI" or (vendor == "MPICH" and MPI.get_vendor()[1] < (4, 1)):
+        raise Skip(f"this {vendor} describes no choices in a way that can be read")
     variable = mpit.cvar(CHOICE)
     before = variable.read()
     assert before in ("auto", "ignore")
@@ -150,7 +156,7 @@ def check_objects_of_the_wrong_kind_are_refused():
 
 
 def check_stopping_one_monitor_leaves_the_other():
-    only_open_mpi()
+    only_with_monitoring()
     other = 1 - world.rank
     with mpit.PvarSession() as first, mpit.PvarSession() as second:
         stopped, running = (s.bind("pml_monitoring_messages_count", world) for s in (first, second))
@@ -163,7 +169,7 @@ def check_stopping_one_monitor_leaves_the_other():
 
 
 def check_an_unsafe_pvar_needs_force():
-    only_open_mpi()
+    only_with_monitoring()
     with mpit.PvarSession() as session:
         with raises(mpit.UnsafeError, "force=True"):
             session.bind("pml_monitoring_flush")

@@ -108,8 +108,8 @@ def test_names_and_values_agree_with_mpivars(mpi):
 
 
 def test_described_choices_are_numbered_as_mpich_numbers_them(mpi):
-    if mpi.vendor != "MPICH":
-        pytest.skip("only MPICH keeps choices in descriptions")
+    if mpi.vendor != "MPICH" or mpi.version < (4, 1):
+        pytest.skip("only a recent MPICH gives each choice a line of its description")
     last = {name: list(choices)[-1] for name, (_, choices, _) in dump(mpi).items() if choices}
     assert len(last) > 50
     ours = dump(mpi, last)

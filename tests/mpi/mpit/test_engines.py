@@ -99,8 +99,8 @@ def test_a_read_only_cvar_is_refused(scope, mpi):
 
 
 def test_a_write_says_what_else_it_needs(scope, mpi):
-    if mpi.vendor == "Intel MPI":
-        pytest.skip("Intel MPI describes no choices")
+    if mpi.vendor == "Intel MPI" or mpi.version < (4, 1):
+        pytest.skip(f"this {mpi.vendor} describes no choices in a way that can be read")
     name, needs = "MPIR_CVAR_BCAST_INTRA_ALGORITHM", "MPIR_CVAR_BCAST_DEVICE_COLLECTIVE"
     if mpi.abi == "openmpi":
         name, needs = "coll_tuned_bcast_algorithm", "coll_tuned_use_dynamic_rules"
@@ -200,8 +200,8 @@ def test_a_bound_pvar_is_watched_until_its_communicator_is_freed(scope, mpi):
 
 
 def test_an_unsafe_pvar_is_tried_only_on_request(scope, mpi):
-    if mpi.abi != "openmpi":
-        pytest.skip(f"{mpi.vendor} has no unsafe pvar")
+    if mpi.abi != "openmpi" or mpi.version < (5,):
+        pytest.skip(f"this {mpi.vendor} has no unsafe pvar that can be tried without a crash")
     assert "pml_monitoring_flush" not in set(scope.pvars()["name"])
     with pytest.raises(mpiscope.Error, match="force=True"):
         scope.watch("pml_monitoring_flush")

@@ -37,7 +37,7 @@ def command(*words, cwd=None):
 def choice_cvar(mpi):
     if mpi.abi == "openmpi":
         return "coll_tuned_bcast_algorithm", "binomial"
-    if mpi.vendor == "Intel MPI":
+    if mpi.vendor == "Intel MPI" or mpi.version < (4, 1):
         return "MPIR_CVAR_BCAST_MIN_PROCS", "3"
     return "MPIR_CVAR_BCAST_INTRA_ALGORITHM", "binomial"
 
