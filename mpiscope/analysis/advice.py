@@ -186,16 +186,21 @@ def _compute_times(snapshot: Snapshot) -> pl.DataFrame:
     timed = with_function(snapshot, snapshot.table("totals").drop_nulls("total_ns"))
     # mpi4py makes more calls from the line that initializes, and mpiscope's agent starts there.
     starting = timed.join(timed.filter(IS_INIT), on=[*RANK, "site"], how="semi")
-    ready = starting.group_by(RANK).agg(ready_ns=(pl.col("last_ns") + pl.col("total_ns")).max())
+    ready = starting.group_by(RANK).agg(
+        time_ns=(pl.col("last_ns") + pl.col("total_ns")).max(), mpi_ns=pl.sum("total_ns")
+    )
+    # That moment serves as a sample, since the first real one may come much later.
+    samples = (
+        snapshot.table("activity")
+        .join(ready.select(*RANK, ready_ns="time_ns"), on=RANK, how="left")
+        .filter(pl.col("time_ns") >= pl.col("ready_ns").fill_null(0))
+    )
     idle = pl.col("idle_ns").fill_null(0)
     outside = pl.col("time_ns") - pl.col("mpi_ns") - idle
     return (
-        snapshot.table("activity")
-        .join(ready, on=RANK, how="left")
-        .filter(
-            pl.col("time_ns") >= pl.col("ready_ns").fill_null(0),
-            (idle > 0) | (idle.max().over(RANK) == 0),
-        )
+        pl.concat([samples, ready], how="diagonal")
+        # An engine has started up when it is first idle.
+        .filter((idle > 0) | (idle.max().over(RANK) == 0))
         .group_by(RANK)
         .agg(began_ns=pl.min("time_ns"), compute_ns=outside.max() - outside.min())
     )

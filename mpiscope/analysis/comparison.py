@@ -144,7 +144,9 @@ def _pair(old: pl.DataFrame, new: pl.DataFrame) -> pl.DataFrame:
 
 
 def _changes(before: Snapshot, after: Snapshot) -> tuple[str, ...]:
-    old, new = _setting(before), _setting(after)
+    # A rank that ended before it was first looked at has no cores on record.
+    with_cores = not any(each.table("ranks")["cpus"].has_nulls() for each in (before, after))
+    old, new = _setting(before, with_cores), _setting(after, with_cores)
     changes = [f"{name}: {old[name]} → {new[name]}" for name in old if old[name] != new[name]]
     old, new = _cvars(before), _cvars(after)
     names = old.keys() & new.keys() | _given(before).keys() | _given(after).keys()
@@ -159,7 +161,7 @@ def _changes(before: Snapshot, after: Snapshot) -> tuple[str, ...]:
     return tuple(changes)
 
 
-def _setting(snapshot: Snapshot) -> dict[str, str]:
+def _setting(snapshot: Snapshot, with_cores: bool) -> dict[str, str]:
     ranks = snapshot.table("ranks").filter(generation=newest_generation(snapshot))
     hosts = (
         ranks.group_by("host")
@@ -171,8 +173,8 @@ def _setting(snapshot: Snapshot) -> dict[str, str]:
         .sort("host")
     )
     placed = [
-        f"{count_text(count, 'rank')} on {count_text(cores, 'core')} of {host} "
-        f"(each free to use {each})"
+        f"{count_text(count, 'rank')} on {host}"
+        + (f" ({count_text(cores, 'core')}, each rank free to use {each})" if with_cores else "")
         for host, count, cores, each in hosts.head(4).iter_rows()
     ]
     if hosts.height > 4:

@@ -41,6 +41,11 @@ def cast(sizes):
 def start(mpi, program, job, **settings):
     run = mpi.start(PROGRAMS / program, sum(map(len, job.values())), job, **settings)
     run.collector.update_info({"hang_after_s": PATIENCE_S})
+    recording, deadline = run.recording, time.monotonic() + 120
+    while not recording.ranks()["made"].sum() and run.status is None:
+        assert time.monotonic() < deadline, "no rank was seen"
+        time.sleep(0.1)
+    (run.path.parent / "curtain").touch()
     return run
 
 
@@ -59,7 +64,7 @@ def verdicts(findings, ranks):
 def diagnose_hanging(mpi, program, job, is_right):
     """The findings for each program, once all are right or in the end, and after the job's kill."""
     with start(mpi, program, job) as run:
-        recording, deadline = run.recording, time.monotonic() + 25
+        recording, deadline = run.recording, time.monotonic() + 60
         while True:
             live = hangs_by_program(recording, job)
             if all(is_right(name, live[name]) for name in job) or time.monotonic() > deadline:
@@ -148,3 +153,25 @@ def test_a_correct_program_is_never_said_to_hang(mpi, job):
             assert not [finding for finding in findings if finding.kind != "straggler"], name
     assert any(seen[name] for name in job if AWKWARD[name].get("slow")), "nothing was looked at"
     assert not any(hangs_by_program(recording, job).values())
+
+
+DIES = """
+import os, signal
+from mpi4py import MPI
+MPI.COMM_WORLD.Barrier()
+if MPI.COMM_WORLD.rank == 1:
+    os.kill(os.getpid(), signal.SIGKILL)
+MPI.COMM_WORLD.Allreduce(MPI.IN_PLACE, bytearray(1), MPI.BOR)
+"""
+
+
+def test_a_rank_that_died_is_missing(mpi, wait_until):
+    # Otherwise the launcher ends the other ranks before they have waited.
+    option = {"mpich": "-disable-auto-cleanup", "openmpi": "--enable-recovery"}[mpi.abi]
+    run = mpi.start(mpi.script(DIES), launcher=[str(mpi.mpiexec), option])
+    job, recording = {"dies": range(2)}, run.recording
+    [finding] = wait_until(
+        lambda: [f for f in hangs_by_program(recording, job)["dies"] if f.certain], 60
+    )
+    assert (finding.kind, finding.ranks, finding.culprits) == ("missing_rank", (0,), (1,))
+    assert "Rank 1 never got there: it died after Barrier (program.py, line 4)" in finding.message

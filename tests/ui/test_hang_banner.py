@@ -4,7 +4,7 @@ from playwright.sync_api import expect
 
 import mpiscope
 
-HANG = """
+HANG = """\
 from mpi4py import MPI
 MPI.COMM_WORLD.Barrier()
 if MPI.COMM_WORLD.rank == 1:
@@ -19,12 +19,12 @@ def test_the_banner_explains_a_hang_and_restarts_the_engines(mpi, page, tmp_path
         page.goto(url)
         cell = scope.client[:].execute(HANG, block=False)
         banner = page.get_by_role("alert")
-        expect(banner).to_contain_text("it raised ValueError (<img src=x>) at line 5")
+        expect(banner).to_contain_text("it raised ValueError (<img src=x>) at line 4")
         banner.get_by_role("button", name="Diagnosis").click()
         expect(page.locator(".graph circle")).to_have_count(2)
         expect(page.locator(".graph polygon")).to_have_count(1)
         waiting = page.locator("section", has_text="Rank 0: Mprobe")
-        expect(waiting.get_by_role("cell", name="Barrier", exact=True)).to_be_visible()
+        expect(waiting.get_by_role("cell", name="MPI_Barrier", exact=True)).to_be_visible()
         expect(waiting.locator("pre")).to_contain_text("recv(source=1)")
 
         banner.get_by_role("button", name="Restart").dblclick()

@@ -149,6 +149,10 @@ def gather(snapshot: Snapshot, patience_ns: int) -> Evidence:
         if number in engines and rank.row["state"] == "finished":
             rank.row["state"] = "idle"
         rank.pending = [_operation(row) for row in pending[number]]
+        outlived_ns = last_seen_ns - (rank.row["seen_ns"] or 0)
+        # It was still being killed when the recording closed.
+        if over and rank.row["state"] == "unreachable" and outlived_ns < _TOGETHER_NS:
+            rank.row["state"] = "dead"
         progress = sum(thread["progress"] for thread in threads[number])
         # A call posts as it begins, so what was read before that lacks its operations.
         began_ns = max((_since_ns(thread) or 0 for thread in threads[number]), default=0)
@@ -163,7 +167,6 @@ def gather(snapshot: Snapshot, patience_ns: int) -> Evidence:
             if (wait := _wait(rank, thread, pending[number], shares.get(number, 1.0)))
             and wait.waited_ns >= min(_SETTLED_NS, patience_ns)
         }
-        outlived_ns = last_seen_ns - (rank.row["seen_ns"] or 0)
         # A job that hung and was then killed is told of as it hung.
         stalled = (rank.row["seen_ns"] or 0) - stall_ns >= patience_ns
         rank.died = rank.row["state"] == "dead" and outlived_ns > (

@@ -2,6 +2,7 @@
 
 import os
 import sys
+import time
 
 CASES = {}
 
@@ -23,6 +24,10 @@ def play(world, programs):
     ]
     index, function = parts[world.rank]
     comm = world.Split(index)
+    # The test makes this file once it sees the ranks, so that it misses nothing.
+    while not os.path.exists("curtain"):
+        time.sleep(0.05)
+    world.Barrier()
     # Some MPIs spin while they wait, and must leave the cores to those who watch.
     os.nice(19)
     function(comm)
