@@ -37,7 +37,8 @@ def await_refreshes(page):
 @pytest.fixture(scope="module")
 def live(mpi, tmp_path_factory):
     stop = tmp_path_factory.mktemp("live") / "stop"
-    with mpi.start("until_told.py", 2, [stop], tools=["delay:seconds=0.00001"]) as run:
+    tools = ["delay:seconds=0.00001", "sync_sends"]
+    with mpi.start("until_told.py", 2, [stop], tools=tools) as run:
         dashboard = DashboardProcess(run.path, run.collector.control_address)
         yield run, dashboard.url
         dashboard.close()
@@ -116,12 +117,15 @@ def test_zoom_and_typing_survive_refreshes(page, live):
     assert float(page.get_by_label("To (s)").input_value()) == pytest.approx(held[1], abs=1e-3)
 
 
-def test_a_tool_is_switched_while_the_program_runs(page, live, wait_until):
+def test_a_tool_is_switched_and_moved_while_the_program_runs(page, live, wait_until):
     run, url = live
     page.goto(url + "?view=tool_stack")
-    page.get_by_role("button", name="Switch off").click()
+    page.get_by_role("button", name="Switch off").first.click()
     expect(page.get_by_role("button", name="Switch on")).to_be_visible()
     wait_until(lambda: not run.recording.stacks().filter(tool="delay")["enabled"].any())
+    page.get_by_role("button", name="Move down").first.click()
+    wait_until(lambda: run.recording.stacks().filter(tool="delay")["position"].to_list() == [2, 2])
+    expect(page.get_by_text("moved to 2").first).to_be_visible()
 
 
 def test_the_page_recovers_from_a_failed_refresh(page, tmp_path):

@@ -154,7 +154,8 @@ else:
 
 
 def test_spawned_processes_run_unrecorded_and_are_counted(mpi):
-    run = mpi.watch(mpi.script(SPAWN), ranks=1)
+    few_cores = {"PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe"}
+    run = mpi.watch(mpi.script(SPAWN), ranks=1, env=few_cores)
     assert (run.status, run.stdout.strip()) == (0, "1"), run.stderr
     recording = run.recording
     assert recording.drops().filter(name="processes")["count"].sum() == 2
