@@ -156,22 +156,17 @@ def test_a_correct_program_is_never_said_to_hang(mpi, job):
 
 
 DIES = """
-import os, signal
+import os, signal, time
 from mpi4py import MPI
 MPI.COMM_WORLD.Barrier()
 if MPI.COMM_WORLD.rank == 1:
+    time.sleep(1)
     os.kill(os.getpid(), signal.SIGKILL)
 MPI.COMM_WORLD.Allreduce(MPI.IN_PLACE, bytearray(1), MPI.BOR)
 """
 
 
-def test_a_rank_that_died_is_missing(mpi, wait_until):
-    # Otherwise the launcher ends the other ranks before they have waited.
-    option = {"mpich": "-disable-auto-cleanup", "openmpi": "--enable-recovery"}[mpi.abi]
-    run = mpi.start(mpi.script(DIES), launcher=[str(mpi.mpiexec), option])
-    job, recording = {"dies": range(2)}, run.recording
-    [finding] = wait_until(
-        lambda: [f for f in hangs_by_program(recording, job)["dies"] if f.certain], 60
-    )
+def test_a_rank_that_died_is_missing(mpi):
+    finding = mpi.watch(mpi.script(DIES)).recording.diagnose()[0]
     assert (finding.kind, finding.ranks, finding.culprits) == ("missing_rank", (0,), (1,))
     assert "Rank 1 never got there: it died after Barrier (program.py, line 4)" in finding.message

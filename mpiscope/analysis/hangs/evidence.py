@@ -1,6 +1,7 @@
 """What each rank of the newest generation is doing, as far as a snapshot shows."""
 
 import re
+import signal
 from collections import defaultdict
 from dataclasses import dataclass, field
 from enum import Enum, auto
@@ -26,6 +27,10 @@ _SPIN_GAP_NS = 5_000
 _NAP_NS = 600_000_000
 _WAKING_NS = 100_000
 _NAP_CPU_SHARE = 0.15
+
+# Launchers give a rank's fatal signal as their status, some with 128 added.
+_CRASHES = (signal.SIGABRT, signal.SIGBUS, signal.SIGFPE, signal.SIGKILL, signal.SIGSEGV)
+_CRASH_STATUSES = [number + offset for number in _CRASHES for offset in (0, 128)]
 
 _POLLS = re.compile(r"MPI_(Test.*|Im?probe|Request_get_status.*|Win_test|Parrived)")
 _ANY_OF = ("MPI_Waitany", "MPI_Waitsome")
@@ -142,6 +147,8 @@ def gather(snapshot: Snapshot, patience_ns: int) -> Evidence:
     last_seen_ns = max((rank.row["seen_ns"] or 0 for rank in ranks.values()), default=0)
     beginnings = (_since_ns(thread) for rows in threads.values() for thread in rows)
     stall_ns = min(filter(None, beginnings), default=last_seen_ns)
+    crashed = _crashed_rank(snapshot, ranks, threads) if over else None
+    settled_ns = min(_SETTLED_NS, patience_ns) if crashed is None else 0
     shares = _cpu_shares(snapshot, generation)
     for number, rank in ranks.items():
         rank.samples = samples[number]
@@ -165,13 +172,16 @@ def gather(snapshot: Snapshot, patience_ns: int) -> Evidence:
             thread["tid"]: wait
             for thread in alive
             if (wait := _wait(rank, thread, pending[number], shares.get(number, 1.0)))
-            and wait.waited_ns >= min(_SETTLED_NS, patience_ns)
+            and wait.waited_ns >= settled_ns
         }
         # A job that hung and was then killed is told of as it hung.
         stalled = (rank.row["seen_ns"] or 0) - stall_ns >= patience_ns
         rank.died = rank.row["state"] == "dead" and outlived_ns > (
             _TEARDOWN_NS if stalled else _TOGETHER_NS
         )
+        if number == crashed and not rank.died:
+            rank.died = True
+            rank.doubts.append("the only rank outside MPI at the crash, so is taken for its cause")
         _judge(rank, {thread["tid"] for thread in alive}, waits, still)
     _add_doubts_of_record(snapshot, generation, ranks)
     comms = matching.communicators(snapshot).filter(generation=generation).to_dicts()
@@ -183,6 +193,20 @@ def gather(snapshot: Snapshot, patience_ns: int) -> Evidence:
         {row["comm"]: row for row in comms},
         {(row["rank"], row["comm"], row["peer"], row["tag"]): row for row in channels},
     )
+
+
+def _crashed_rank(
+    snapshot: Snapshot, ranks: dict[int, Rank], threads: dict[int, list[Row]]
+) -> int | None:
+    """The rank that a crash most likely began in, when its launcher ended all at once."""
+    if snapshot.info.get("exit_status") not in _CRASH_STATUSES:
+        return None
+    outside = [
+        number
+        for number, rank in ranks.items()
+        if rank.row["state"] == "dead" and all(_since_ns(row) is None for row in threads[number])
+    ]
+    return outside[0] if len(outside) == 1 else None
 
 
 def _operation(row: Row) -> Operation:

@@ -10,7 +10,6 @@ from mpiscope.analysis.hangs.evidence import Evidence, Operation, Rank, Row, Sta
 from mpiscope.analysis.hangs.needs import Grip, Need
 from mpiscope.analysis.wording import (
     bytes_text,
-    duration_text,
     listing,
     place_text,
     ranks_text,
@@ -268,4 +267,4 @@ def _camp_at(camp: Camp) -> str:
 
 
 def _seconds(ns: int) -> str:
-    return f"{ns // 10**9:,} s" if ns >= 10**9 else duration_text(ns)
+    return f"{ns // 10**9:,} s" if ns >= 10**9 else "briefly"
