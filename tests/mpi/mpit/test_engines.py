@@ -31,6 +31,8 @@ def values(scope, name):
 @pytest.fixture(scope="module")
 def shared(mpi):
     """A number that must be equal on all ranks, and needs nothing else to take effect."""
+    if mpi.abi == "openmpi" and mpi.version < (5,):
+        return "shmem_mmap_priority"
     return (
         "coll_adapt_bcast_max_send_requests"
         if mpi.abi == "openmpi"

@@ -159,6 +159,8 @@ def test_vars_lists_what_a_run_has(mpi):
     listed = pl.DataFrame(json.loads(command("vars", "--json").stdout), infer_schema_length=None)
     catalog = mpi.record(mpi.script(SHORT), ranks=1).catalog()
     assert set(catalog.columns) <= set(listed.columns)
+    # Open MPI 4 starts a lone process with other components than a launched one.
+    catalog = catalog.filter(~pl.col("name").str.contains("^(ess|pmix)_"))
     assert set(catalog["kind", "name"].rows()) <= set(listed["kind", "name"].rows())
     name, _ = choice_cvar(mpi)
     assert command("vars", name.swapcase()[:-1] + "?").stdout.startswith(f"cvar {name} = ")
