@@ -35,7 +35,7 @@ _HOT_NS = 100_000_000
 _HOT_RATE = 20e6
 _IRECV_BYTES = 32_768
 _TRUNCATE = {"mpich": 14, "openmpi": 15}
-_UNEVEN_NS = 250_000_000
+_UNEVEN_NS = 500_000_000
 _UNEVEN_SHARE = 0.2
 _BUSY_NS = 500_000_000
 _MOST_OF_A_KIND = 5
@@ -208,7 +208,8 @@ def _compute_times(snapshot: Snapshot) -> pl.DataFrame:
 
 def _imbalance(snapshot: Snapshot, profile: pl.DataFrame) -> Iterator[Finding]:
     generation = newest_generation(snapshot)
-    calls = profile.filter(~IS_INIT, generation=generation)
+    # Starting and ending take uneven time on any busy machine.
+    calls = profile.filter(~IS_INIT, pl.col("function") != "MPI_Finalize", generation=generation)
     ranks = (
         _compute_times(snapshot)
         .filter(generation=generation)

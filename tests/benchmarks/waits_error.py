@@ -16,7 +16,7 @@ TARGET = 0.05
 
 
 def errors_of_one_run(folder):
-    """For each case, the difference from the delay that the late rank measured, as its share."""
+    """For each case, the difference from the delay that the program measured, as its share."""
     run = [sys.executable, "-m", "mpiscope", "run", "-n", "2", "--no-dashboard", "-o", folder]
     command = [*run, "--", sys.executable, PROGRAM, str(DELAY_S)]
     done = subprocess.run(command, capture_output=True, text=True, check=True)

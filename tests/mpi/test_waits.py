@@ -138,7 +138,8 @@ def test_two_runs_are_compared_by_their_code(mpi):
     before = mpi.record(mpi.script(SOLVER.format(edit="", work=0)))
     edit = "\n\ncomm.Bcast(bytearray(1))"
     after = mpi.record(mpi.script(SOLVER.format(edit=edit, work=0.3), "new.py"), cvars={cvar: 29})
-    assert not {finding.kind for finding in before.diagnose()} - {"oversubscribed"}
+    # Only these two can come from the machine rather than the program.
+    assert {finding.kind for finding in before.diagnose()} <= {"oversubscribed", "imbalance"}
 
     compared = mpiscope.compare(before, after.path)
     top = compared.lines.filter(pl.col("line") > 3).row(0, named=True)

@@ -17,22 +17,23 @@ DELAY_S = float(sys.argv[1])
 LARGE = 1 << 18
 small, large, doubled = bytearray(8), bytearray(LARGE), bytearray(16)
 strided = [large, 1, MPI.BYTE.Create_vector(LARGE // 64, 32, 64).Commit()]
-delays_ns = {}
+ready_ns = {}
 
 
 def dawdle():
     if late:
-        start_ns = time.perf_counter_ns()
         time.sleep(DELAY_S)
-        delays_ns[name] = time.perf_counter_ns() - start_ns
+    ready_ns[name] = time.monotonic_ns()
 
 
 def no_progress():
     if late:
         request = comm.Isend(strided, 0)
+        ready_ns["posted"] = time.monotonic_ns()
         dawdle()
         request.Wait()
     else:
+        dawdle()
         comm.Recv(strided, 1)
 
 
@@ -67,5 +68,9 @@ for name, action in CASES.items():
         if action is not no_progress:
             dawdle()
         action()
+# Ranks of one node share this clock.
+early_ns, late_ns = comm.allgather(ready_ns)
+# Until the send was posted, the wait was for a late sender.
+early_ns["no_progress"] = max(early_ns["no_progress"], late_ns["posted"])
 if late:
-    print(json.dumps(delays_ns))
+    print(json.dumps({name: late_ns[name] - early_ns[name] for name in CASES}))
