@@ -100,7 +100,8 @@ class Scope(Recording):
         """Sample a performance variable into `pvars()`. Safe ones are watched from the start.
 
         `comm` is a number or a name from `communicators()`, by default MPI_COMM_WORLD, for a
-        variable that is bound to one. `force` tries one that is not known to be safe.
+        variable that is bound to it or to its one window. `force` tries one that is not known to
+        be safe.
         """
         _tell(self._steering().watch(pvar, var_class, comm, force, ranks))
 

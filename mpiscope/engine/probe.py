@@ -33,6 +33,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "note": (c_bool, c_char_p, c_size_t, c_bool),
     "sessions": (c_int, c_void_p, c_int),
     "ticks": (c_uint64,),
+    "windows_on": (c_int, c_uint64, c_void_p),
 }
 
 _current: "Probe | None" = None
@@ -130,8 +131,13 @@ class Probe:
         self.core.mpiscope_request_turn()
 
     def guard(self, comm: int) -> None:
-        """Has the freeing of a communicator run `agent.on_free` first."""
+        """Has the freeing of a communicator, or of a window on it, run `agent.on_free` first."""
         self.core.mpiscope_guard_comm(comm)
+
+    def windows_on(self, comm: int) -> tuple[int, int]:
+        """How many windows a communicator has, and the handle of one."""
+        window = c_uint64()
+        return self.core.mpiscope_windows_on(comm, ctypes.byref(window)), window.value
 
     def name_source(self, filename: str, label: str, text: str) -> None:
         """Sites in code that was compiled under `filename` show as `label` from now on."""

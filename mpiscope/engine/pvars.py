@@ -29,18 +29,27 @@ class Comm:
     handle: int
 
 
+@dataclass(frozen=True)
+class Win:
+    """The same for a window."""
+
+    handle: int
+
+
 def _is_text(variable: mpit.Pvar) -> bool:
     return variable.datatype == "MPI_CHAR"
 
 
 class _Watch:
-    def __init__(self, handle: mpit.PvarHandle, label: str | None, comm: Comm | None) -> None:
-        self.handle, self.comm = handle, comm
+    def __init__(
+        self, handle: mpit.PvarHandle, label: str | None, bound: Comm | Win | None
+    ) -> None:
+        self.handle, self.bound = handle, bound
         variable = handle.variable
         self.identity: Row = {
             "name": variable.name,
             "var_class": variable.var_class,
-            "object": label,
+            "object": f"window on {label}" if isinstance(bound, Win) else label,
         }
         self._values: dict[int, float] = {}
         self._read_ticks = self._sent_ticks = 0
@@ -81,7 +90,7 @@ class _Watch:
 
 def check_watchable(variable: mpit.Pvar, force: bool = False) -> None:
     name = variable.name
-    if variable.binding not in ("none", "comm"):
+    if variable.binding not in ("none", "comm", "win"):
         raise mpit.NotSupportedError(
             f"{name} is bound to an MPI.{variable.binding.capitalize()}, which cannot be named "
             "from outside. Read it in the program, with mpiscope.mpit."
@@ -140,9 +149,9 @@ class Pvars:
         check_watchable(variable, force)
         if variable.binding == "none" and comm:
             raise mpit.InvalidValueError(f"{name} is bound to no communicator, so leave comm out.")
-        label = comm["label"] if comm else _WORLD if variable.binding == "comm" else None
+        label = comm["label"] if comm else None if variable.binding == "none" else _WORLD
         if label:
-            self._find(label, comm)
+            self._bind(variable, label, comm)
         if not check and (name, variable.var_class, label) not in self._watches:
             self._begin(variable, label, comm)
         return variable.safe
@@ -161,10 +170,22 @@ class Pvars:
             f"The communicator {label} has been freed, or is not this rank's."
         )
 
+    def _bind(self, variable: mpit.Pvar, label: str, named: Row | None) -> Comm | Win:
+        """The communicator, or its window, which from now on is not freed without a word."""
+        comm = self._find(label, named)
+        self._probe.guard(comm.handle)
+        if variable.binding != "win":
+            return comm
+        count, window = self._probe.windows_on(comm.handle)
+        if count != 1:
+            raise mpit.InvalidValueError(
+                f"{variable.name} is bound to a window, and {label} has {count}. Name a "
+                "communicator that has exactly one with comm."
+            )
+        return Win(window)
+
     def _begin(self, variable: mpit.Pvar, label: str | None, named: Row | None) -> None:
-        comm = self._find(label, named) if label else None
-        if comm:
-            self._probe.guard(comm.handle)
+        comm = self._bind(variable, label, named) if label else None
         handle = mpit.PvarHandle(self._session, variable, comm)
         watch, began = _Watch(handle, label, comm), self._probe.ticks()
         try:
@@ -206,9 +227,10 @@ class Pvars:
 
     def end_comm(self, handle: int) -> None:
         for key, watch in list(self._watches.items()):
-            if watch.comm == Comm(handle):
+            if watch.bound is not None and watch.bound.handle == handle:
                 self._dismissed.add(key)
-                self._end(key, "Its communicator was freed.")
+                what = "window" if isinstance(watch.bound, Win) else "communicator"
+                self._end(key, f"Its {what} was freed.")
 
     def sample(self, added: bool) -> None:
         """Reads those that tools have added, or else the library's."""

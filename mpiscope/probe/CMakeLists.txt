@@ -42,11 +42,15 @@ add_dependencies(_hook generate)
 
 file(GLOB core CONFIGURE_DEPENDS *.c mpit/*.c recorder/*.c stack/*.c)
 math(EXPR python_version "${Python_VERSION_MAJOR} * 256 + ${Python_VERSION_MINOR}")
+include(CheckIPOSupported)
+check_ipo_supported(RESULT can_inline_across_files)
 foreach(abi mpich openmpi)
   string(TOUPPER ${abi} upper)
   add_library(mpiscope_${abi} MODULE ${core} loader/files.c loader/objects.c loader/redirect.c
                                      ${generated}/wrappers.c)
   add_dependencies(mpiscope_${abi} generate)
+  set_property(TARGET mpiscope_${abi} PROPERTY INTERPROCEDURAL_OPTIMIZATION
+                                               ${can_inline_across_files})
   target_compile_definitions(
     mpiscope_${abi} PRIVATE ABI_${upper} PYTHON_HOOK_VERSION=${python_version}
                             PYTHON_HOOK_FILE="$<TARGET_FILE_NAME:_hook>")

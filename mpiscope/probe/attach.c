@@ -166,7 +166,7 @@ static struct thread *prepare_thread(bool timed, const void *caller) {
     return thread;
 }
 
-struct thread *admit_slowly(bool timed, const void *caller) {
+RARE struct thread *admit_slowly(bool timed, const void *caller) {
     int saved_errno = errno;
     struct thread *thread = prepare_thread(timed, caller);
     errno = saved_errno;

@@ -2,7 +2,7 @@
 
 #include <stdlib.h>
 
-static bool grow(struct map *map) {
+static __attribute__((noinline, cold)) bool grow(struct map *map) {
     struct map larger = {.capacity = map->capacity ? 2 * map->capacity : 16, .count = map->count};
     larger.entries = calloc(larger.capacity, sizeof *larger.entries);
     if (larger.entries == NULL)

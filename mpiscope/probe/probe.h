@@ -11,6 +11,7 @@ struct mpiscope_tool;
 #include "function_types.h"
 
 #define EXPORT __attribute__((visibility("default")))
+#define RARE __attribute__((noinline, cold))
 #define LIKELY(condition) __builtin_expect(!!(condition), 1)
 #define UNLIKELY(condition) __builtin_expect(!!(condition), 0)
 #define LOAD(place) __atomic_load_n(&(place), __ATOMIC_ACQUIRE)

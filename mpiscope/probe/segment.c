@@ -165,7 +165,7 @@ EXPORT int mpiscope_relay_socket(void) {
     return inode_of(relay) == relay_inode ? relay : -1;
 }
 
-EXPORT void mpiscope_wake_relay(void) {
+EXPORT RARE void mpiscope_wake_relay(void) {
     int saved_errno = errno;
     send(mpiscope_relay_socket(), "\n", 1, MSG_NOSIGNAL | MSG_DONTWAIT);
     errno = saved_errno;

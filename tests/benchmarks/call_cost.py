@@ -14,11 +14,12 @@ from mpiscope.launch.launcher import find_launcher
 from mpiscope.launch.mpi import find_mpiexec
 
 HERE = Path(__file__).parent
-ROUNDS, BATCHES, BATCH_SIZE = 9, 11, 10_000
+ROUNDS, BATCHES, BATCH_SIZE = 7, 7, 10_000
 
 # What is measured, against what, for how many layers, and the target in nanoseconds.
 ROWS = [
     ("Send to PROC_NULL", "watched send", "unwatched send", 1, 60),
+    ("The same, with no pause", "flat out", "unwatched send", 1, None),
     ("Isend and Wait, the pair", "watched isend_and_wait", "unwatched isend_and_wait", 1, None),
     ("Allreduce, with its queries", "watched allreduce", "unwatched allreduce", 1, None),
     ("A tool that wraps another function", "other function", "no layer", 1, 0),
@@ -56,7 +57,7 @@ def main():
         library = recording.info()["mpi"].split(",")[0]
     # A figure counts only if the calls were really recorded, and on their line.
     assert set(sends["code"]) == {"comm.Send(data, MPI.PROC_NULL)"}
-    assert sends["calls"].sum() == 6 * ROUNDS * BATCHES * BATCH_SIZE
+    assert sends["calls"].sum() == 7 * ROUNDS * BATCHES * BATCH_SIZE
 
     print(f"Nanoseconds added to a call on {library}: median and range of {ROUNDS} rounds")
     for title, case, base, layers, target in ROWS:

@@ -33,10 +33,12 @@ def allreduce():
         comm.Allreduce(MPI.IN_PLACE, message)
 
 
-def measure(case, loop=send):
-    """The thread's own CPU time, so that a busy machine adds less noise."""
+def measure(case, loop=send, pause_s=0.03):
+    """In the thread's own CPU time. A core that shares its hardware with the relay or the hub runs
+    slower while they work, so they get a pause after each burst to do it in."""
     times = []
     for _ in range(batches):
+        time.sleep(pause_s)
         start = time.thread_time_ns()
         loop()
         times.append((time.thread_time_ns() - start) / batch_size)
@@ -68,6 +70,8 @@ for generation in range(rounds):
     probe.attach(settings | {"MPISCOPE_GENERATION": generation})
     for loop in LOOPS:
         measure(f"watched {loop.__name__}", loop)
+    measure("flat out", pause_s=0)
+    time.sleep(0.3)
     measure("no layer")
     measure_with("other function", [f"{library}:elsewhere=1"])
     measure_with("one C layer", [library])

@@ -47,8 +47,11 @@ static word invoke_{name}(const word *words) {{
 
 _FORWARD = "has_layers(thread, FN_{name}) ? next_{name}({arguments}) : REAL({name})({arguments})"
 
+# The whole recorder is inlined into these, but for what is marked RARE.
+_HOTTEST = ("Send", "Recv", "Isend", "Irecv", "Wait", "Allreduce", "Type_get_extent")
+
 _TIMED = """
-static {returns} entry_{name}({parameters}) {{
+static {attribute}{returns} entry_{name}({parameters}) {{
     struct call call;
     struct thread *thread = begin_call(&call, FN_{name}, __builtin_return_address(0));
     if (thread == NULL)
@@ -65,7 +68,7 @@ static {returns} entry_{name}({parameters}) {{
 """
 
 _COUNTED = """
-static {returns} entry_{name}({parameters}) {{
+static {attribute}{returns} entry_{name}({parameters}) {{
     struct thread *thread = count_call(FN_{name}, __builtin_return_address(0));
     if (thread == NULL)
         return next_{name}({arguments});
@@ -109,6 +112,7 @@ def _fields(function: Function) -> dict[str, str]:
 def _wrapper(function: Function) -> str:
     role, fields = role_of(function), _fields(function)
     hops = role.family in _HOPPING and not function.base.endswith("_init")
+    fields["attribute"] = "__attribute__((flatten)) " if function.base in _HOTTEST else ""
     fields["step"] = "step" if hops else "next"
     templates = [_STEP, _HOP if hops else "", _TIMED if role.timed else _COUNTED]
     if function.returns != "double":

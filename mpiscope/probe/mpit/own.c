@@ -199,7 +199,7 @@ void retire_own_items(void) {
     mpiscope_retire(PROVIDER);
 }
 
-void raise_own(enum own_event event, int64_t first, int64_t second, int64_t third) {
+RARE void raise_own(enum own_event event, int64_t first, int64_t second, int64_t third) {
     static int changes_under_way;
     const int64_t numbers[] = {first, second, third};
     mpiscope_value values[3];

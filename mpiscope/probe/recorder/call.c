@@ -28,8 +28,7 @@ static inline struct slot *find_slot(struct thread *thread, uint64_t key) {
     }
 }
 
-static __attribute__((noinline)) struct slot *add_slot(struct thread *thread, uint64_t key,
-                                                       uint16_t *place) {
+static RARE struct slot *add_slot(struct thread *thread, uint64_t key, uint16_t *place) {
     uint32_t used = thread->lane->slots_used;
     uint64_t vague = (key & 0xffff) | SEGMENT_UNKNOWN_CONTEXT << 16;
     if (used >= SEGMENT_MAX_SLOTS - RESERVED_SLOTS && key != vague) {
@@ -132,7 +131,7 @@ static inline void push(struct thread *thread, const struct record *record) {
     append(thread, record, (uint32_t)lane->streamed);
 }
 
-static void push_poll(struct thread *thread, const struct record *poll) {
+static __attribute__((noinline)) void push_poll(struct thread *thread, const struct record *poll) {
     struct record *open = &thread->lane->open_poll;
     if (open->repeats != 0 && open->repeats < INT32_MAX && open->slot == poll->slot &&
         memcmp(&open->operation, &poll->operation, sizeof poll->operation) == 0) {
@@ -151,7 +150,8 @@ static void push_poll(struct thread *thread, const struct record *poll) {
     STORE(open->repeats, 1);
 }
 
-static void push_operation(struct call *call, const struct outcome *outcome) {
+static __attribute__((noinline)) void push_operation(struct call *call,
+                                                     const struct outcome *outcome) {
     if (!call->streamed)
         return;
     push(call->thread, &(struct record){.start = call->record->start,

@@ -11,7 +11,7 @@ void reset_channels(void) {
     channels = free_list = NULL;
 }
 
-struct channel *add_channel(struct comm *comm, int peer, int tag) {
+RARE struct channel *add_channel(struct comm *comm, int peer, int tag) {
     if (channels == NULL)
         channels = calloc(SEGMENT_MAX_CHANNELS, sizeof *channels);
     struct channel *channel = free_list;
@@ -59,7 +59,7 @@ struct channel *find_channel(struct comm *comm, int rank, int tag) {
     return channel;
 }
 
-void free_channels(struct comm *comm) {
+RARE void free_channels(struct comm *comm) {
     for (size_t i = 0; i < comm->channels.capacity; i++)
         free_channel(comm->channels.entries[i].value);
     map_clear(&comm->channels);
@@ -153,7 +153,7 @@ static void settle(struct call *call, struct comm *comm, struct channel *channel
     }
 }
 
-static void settle_held_up(struct call *call, struct comm *comm) {
+static RARE void settle_held_up(struct call *call, struct comm *comm) {
     struct channel *channel = comm->held_up, *next;
     for (comm->held_up = NULL; channel != NULL; channel = next) {
         next = channel->next;

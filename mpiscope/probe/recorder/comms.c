@@ -151,7 +151,7 @@ void add_world_comms(void) {
 }
 
 /* Nobody saw this one made, so its members are all that tells it from others. */
-static struct comm *adopt_comm(MPI_Comm handle) {
+static RARE struct comm *adopt_comm(MPI_Comm handle) {
     static bool adopting;
     struct comm shape = {0};
     char name[256] = "";
@@ -276,7 +276,7 @@ void end_free_comm(struct call *call) {
     unlock_tables();
 }
 
-void count_neighbors(MPI_Comm handle, int *indegree, int *outdegree) {
+RARE void count_neighbors(MPI_Comm handle, int *indegree, int *outdegree) {
     int topology = MPI_UNDEFINED, rank, weighted;
     *indegree = *outdegree = 0;
     REAL(Topo_test)(handle, &topology);

@@ -72,7 +72,7 @@ void retire_request(struct request *request) {
         free_request(request);
 }
 
-void report_late_number(struct call *call, struct request *receive) {
+RARE void report_late_number(struct call *call, struct request *receive) {
     struct outcome outcome = {.operation = receive->shown->operation};
     outcome.operation.op = OP_RECEIVE;
     outcome.operation.flags |= FLAG_NUMBERS;

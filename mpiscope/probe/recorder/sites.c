@@ -47,7 +47,7 @@ uint32_t name_site(const char *file, int line, const char *caller) {
     return site;
 }
 
-static uint32_t name_address(const void *address) {
+static RARE uint32_t name_address(const void *address) {
     struct object object;
     if (!object_at(address, &object))
         return 0;

@@ -1,4 +1,5 @@
 /* Calls on a window or a file are shown with the communicator that it was made on. */
+#include "attach.h"
 #include "recorder/messages.h"
 
 static struct map windows, files;
@@ -65,6 +66,23 @@ void end_window(struct call *call, const MPI_Win *made) {
 void begin_free_window(struct call *call, const MPI_Win *window) {
     if (window != NULL)
         set_comm(call, owner_of(&windows, call->handle = (uint64_t)*window));
+    if (call->comm != NULL && LOAD(call->comm->guarded))
+        tell_agent("free", (int64_t)call->handle, NULL);
+}
+
+/* For the agent: how many windows there are on a communicator, and one of them. */
+EXPORT int mpiscope_windows_on(uint64_t comm_handle, uint64_t *window) {
+    const struct comm *comm = find_comm((MPI_Comm)comm_handle);
+    int count = 0;
+    lock_tables();
+    for (size_t i = 0; comm != NULL && i < windows.capacity; i++) {
+        if (windows.entries[i].value == comm) {
+            *window = windows.entries[i].key;
+            count++;
+        }
+    }
+    unlock_tables();
+    return count;
 }
 
 void end_free_window(struct call *call) {

@@ -4,7 +4,7 @@
 
 /* Reading the clock costs more than passing through a layer, so a quick layer is timed on one call
  * in about this many, which then stands for them all. Slow and rare layers are always timed. */
-enum { MEAN_PERIOD = 64, SLOW_TICKS = 4000, ALWAYS_TIMED_CALLS = 256 };
+enum { MEAN_PERIOD = 256, SLOW_TICKS = 4000, ALWAYS_TIMED_CALLS = 256 };
 
 static uint64_t layers_for_guest(struct thread *thread, unsigned function) {
     const struct stack *stack = thread->stack = LOAD(probe.stack);

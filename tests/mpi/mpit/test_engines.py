@@ -360,3 +360,21 @@ def test_attaching_twice_leaves_the_programs_handles_alone(mpi, shared, tmp_path
             if turn >= 1:
                 engines.execute("value = held.read()", block=True)
                 assert engines["value"] == [20 + turn] * 2
+
+
+def test_a_pvar_that_is_bound_to_a_window_is_watched_until_that_is_freed(mpi, tmp_path):
+    if mpi.abi != "openmpi" or mpi.version < (5,):
+        pytest.skip("only Open MPI 5 has such a pvar for windows on one node")
+    name = "osc_rdma_put_retry_count"
+    with mpiscope.start(2, output=tmp_path / "run", cvars={"osc": "rdma"}) as scope:
+        with pytest.raises(mpiscope.Error, match="bound to a window, and MPI_COMM_WORLD has 0"):
+            scope.watch(name, force=True)
+        cell(scope, "from mpi4py import MPI\nwindow = MPI.Win.Allocate(8, comm=MPI.COMM_WORLD)")
+        with pytest.warns(UserWarning, match="not known to be safe"):
+            scope.watch(name, force=True)
+        cell(scope, "window.Free()")
+        samples = scope.pvars().filter(name=name)
+        assert sorted(set(samples.select("rank", "object", "value").rows())) == [
+            (rank, "window on MPI_COMM_WORLD", 0) for rank in (0, 1)
+        ]
+        assert scope.pvars().filter(name=name).height == samples.height
