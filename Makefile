@@ -30,7 +30,12 @@ help:
 demo: $(OPENMPI)/probe.stamp
 	@$(OPENMPI)/bin/mpiscope demo $(ARGS)
 
-test: test-openmpi test-mpich
+# Side by side, since both mostly wait. MPICH's report follows Open MPI's.
+test: $(OPENMPI)/tools.stamp $(OPENMPI)/probe.stamp $(MPICH)/tools.stamp $(MPICH)/probe.stamp
+	@$(MAKE) --no-print-directory test-mpich >$(MPICH)/test.log 2>&1 & mpich=$$!; \
+	trap 'kill $$mpich' INT; \
+	$(MAKE) --no-print-directory test-openmpi; status=$$?; \
+	wait $$mpich || status=1; cat $(MPICH)/test.log; exit $$status
 
 test-openmpi: $(OPENMPI)/tools.stamp $(OPENMPI)/probe.stamp
 	$(OPENMPI)/bin/python -m pytest $(ARGS)

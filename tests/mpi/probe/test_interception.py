@@ -1,5 +1,6 @@
 import json
 import subprocess
+from pathlib import Path
 
 import polars as pl
 import pytest
@@ -108,7 +109,7 @@ def test_our_definitions_of_the_abi_match_the_librarys_header(mpi):
         }}
         """,
         shared=True,
-        flags=[f"-DABI_{mpi.abi.upper()}", f"-I{mpiscope.__path__[0]}/probe"],
+        flags=[f"-DABI_{mpi.abi.upper()}", f"-I{Path(mpiscope.__file__).parent}/probe"],
     )
     theirs = mpi.compile(
         f"""#include <mpi.h>
