@@ -16,7 +16,6 @@ PROBE_SOURCES := mpiscope/recording/codes.py \
 
 .PHONY: help demo test test-openmpi test-mpich test-all test-impi test-mpich-events test-openmpi-4 \
 	lint bench assets clean
-.NOTPARALLEL:
 
 help:
 	@echo "make demo    watch 4 engines solve the heat equation (ARGS='--duration 30')"
@@ -30,12 +29,10 @@ help:
 demo: $(OPENMPI)/probe.stamp
 	@$(OPENMPI)/bin/mpiscope demo $(ARGS)
 
-# Side by side, since both mostly wait. MPICH's report follows Open MPI's.
+# Side by side, since both mostly wait.
 test: $(OPENMPI)/tools.stamp $(OPENMPI)/probe.stamp $(MPICH)/tools.stamp $(MPICH)/probe.stamp
-	@$(MAKE) --no-print-directory test-mpich >$(MPICH)/test.log 2>&1 & mpich=$$!; \
-	trap 'kill $$mpich' INT; \
-	$(MAKE) --no-print-directory test-openmpi; status=$$?; \
-	wait $$mpich || status=1; cat $(MPICH)/test.log; exit $$status
+	@echo "Testing on Open MPI and MPICH. Each report comes whole, after some minutes."
+	@$(MAKE) --no-print-directory --jobs 2 --keep-going --output-sync test-openmpi test-mpich
 
 test-openmpi: $(OPENMPI)/tools.stamp $(OPENMPI)/probe.stamp
 	$(OPENMPI)/bin/python -m pytest $(ARGS)
