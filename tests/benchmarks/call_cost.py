@@ -14,12 +14,11 @@ from mpiscope.launch.launcher import find_launcher
 from mpiscope.launch.mpi import find_mpiexec
 
 HERE = Path(__file__).parent
-ROUNDS, BATCHES, BATCH_SIZE = 7, 7, 10_000
+ROUNDS, BATCHES, BATCH_SIZE = 20, 40, 2000
 
 # What is measured, against what, for how many layers, and the target in nanoseconds.
 ROWS = [
     ("Send to PROC_NULL", "watched send", "unwatched send", 1, 60),
-    ("The same, with no pause", "flat out", "unwatched send", 1, None),
     ("Isend and Wait, the pair", "watched isend_and_wait", "unwatched isend_and_wait", 1, None),
     ("Allreduce, with its queries", "watched allreduce", "unwatched allreduce", 1, None),
     ("A tool that wraps another function", "other function", "no layer", 1, 0),
@@ -50,6 +49,12 @@ def measure(folder):
     return json.loads(output), mpiscope.open(recording)
 
 
+def quick(times):
+    """The 5th percentile. Anything that shares a core's hardware, such as the relay or another
+    virtual machine, can halve its speed for a while, and only ever adds time."""
+    return statistics.quantiles(times, n=20)[0]
+
+
 def main():
     with tempfile.TemporaryDirectory() as folder:
         samples, recording = measure(Path(folder))
@@ -57,17 +62,16 @@ def main():
         library = recording.info()["mpi"].split(",")[0]
     # A figure counts only if the calls were really recorded, and on their line.
     assert set(sends["code"]) == {"comm.Send(data, MPI.PROC_NULL)"}
-    assert sends["calls"].sum() == 7 * ROUNDS * BATCHES * BATCH_SIZE
+    assert sends["calls"].sum() == 6 * ROUNDS * BATCHES * BATCH_SIZE
 
-    print(f"Nanoseconds added to a call on {library}: median and range of {ROUNDS} rounds")
+    print(f"Nanoseconds added to a call on {library}, over {ROUNDS * BATCHES} bursts of each")
+    print(f"  {'':36} {'quick':>7} {'median':>7} {'base':>5} {'ratio':>6} {'target':>7}")
     for title, case, base, layers, target in ROWS:
-        added = [(a - b) / layers for a, b in zip(samples[case], samples[base], strict=True)]
-        ratio = statistics.median(samples[case]) / statistics.median(samples[base])
-        print(
-            f"  {title:36} {statistics.median(added):7.1f}  ({min(added):.1f} to {max(added):.1f})"
-            f"  {ratio:.2f} times {statistics.median(samples[base]):.0f} ns"
-            + ("" if target is None else f"  target: {target}")
-        )
+        added = (quick(samples[case]) - quick(samples[base])) / layers
+        typical = (statistics.median(samples[case]) - statistics.median(samples[base])) / layers
+        ratio = quick(samples[case]) / quick(samples[base])
+        figures = f"{added:7.1f} {typical:7.1f} {quick(samples[base]):5.0f} {ratio:6.2f}"
+        print(f"  {title:36} {figures} {'' if target is None else target:>7}")
 
 
 if __name__ == "__main__":

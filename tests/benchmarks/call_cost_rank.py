@@ -33,16 +33,11 @@ def allreduce():
         comm.Allreduce(MPI.IN_PLACE, message)
 
 
-def measure(case, loop=send, pause_s=0.03):
-    """In the thread's own CPU time. A core that shares its hardware with the relay or the hub runs
-    slower while they work, so they get a pause after each burst to do it in."""
-    times = []
+def measure(case, loop=send):
     for _ in range(batches):
-        time.sleep(pause_s)
         start = time.thread_time_ns()
         loop()
-        times.append((time.thread_time_ns() - start) / batch_size)
-    samples[case].append(sorted(times)[batches // 2])
+        samples[case].append((time.thread_time_ns() - start) / batch_size)
 
 
 class Passing(mpiscope.Tool):
@@ -70,8 +65,6 @@ for generation in range(rounds):
     probe.attach(settings | {"MPISCOPE_GENERATION": generation})
     for loop in LOOPS:
         measure(f"watched {loop.__name__}", loop)
-    measure("flat out", pause_s=0)
-    time.sleep(0.3)
     measure("no layer")
     measure_with("other function", [f"{library}:elsewhere=1"])
     measure_with("one C layer", [library])
