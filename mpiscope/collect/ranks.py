@@ -18,8 +18,8 @@ from mpiscope.collect.outbox import Outbox, Part, Row
 from mpiscope.collect.segment import Segment
 from mpiscope.probe import layout
 from mpiscope.probe.layout import Lost, Phase
+from mpiscope.recording.codes import THREAD_LEVELS
 
-_THREAD_LEVELS = ("single", "funneled", "serialized", "multiple")
 _IDLE_SAMPLE_NS = 2_000_000_000
 
 
@@ -289,7 +289,7 @@ class RankReader:
                 "first_seen_ns": self._first_ns,
                 "seen_ns": end_ns,
                 "late": bool(self._header["late"]),
-                "thread_level": _THREAD_LEVELS[level] if level in range(4) else None,
+                "thread_level": THREAD_LEVELS[level] if level in range(4) else None,
                 "agent": self.notes.has_agent,
             }
         )

@@ -17,8 +17,8 @@ from typing import Any
 
 from mpiscope._errors import Error
 from mpiscope.probe import files, layout
+from mpiscope.recording.codes import THREAD_LEVELS
 
-_THREAD_LEVELS = ("single", "funneled", "serialized", "multiple")
 _GUEST_DIRECT, _GUEST_THROUGH_TOOLS = 1, 2
 _LONGEST_TEXT = 100_000
 
@@ -82,7 +82,7 @@ class Probe:
 
     @property
     def thread_level(self) -> str | None:
-        return _THREAD_LEVELS[self._level.value] if self._level.value >= 0 else None
+        return THREAD_LEVELS[self._level.value] if self._level.value >= 0 else None
 
     def ticks(self) -> int:
         now: int = self.core.mpiscope_ticks()

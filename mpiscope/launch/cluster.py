@@ -17,8 +17,8 @@ from traitlets import TraitError
 from mpiscope._errors import Error
 from mpiscope.launch.launcher import Launcher
 from mpiscope.launch.warden import Warden
+from mpiscope.recording.codes import THREAD_LEVELS
 
-_THREAD_LEVELS = ("single", "funneled", "serialized", "multiple")
 _SHUTDOWN_S = 5
 _CONTROLLER_S = 30
 _OUTPUT_LINES = 40
@@ -149,8 +149,8 @@ class Cluster:
 def _thread_environment(thread_level: str | None, init: bool) -> dict[str, str]:
     if thread_level is None:
         return {}
-    if thread_level not in _THREAD_LEVELS:
-        raise Error(f"thread_level must be one of {_THREAD_LEVELS}, not {thread_level!r}.")
+    if thread_level not in THREAD_LEVELS:
+        raise Error(f"thread_level must be one of {THREAD_LEVELS}, not {thread_level!r}.")
     if not init:
         raise Error(
             "With init=False your own code chooses the thread level when it initializes MPI. "

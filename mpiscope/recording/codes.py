@@ -2,6 +2,9 @@
 
 from enum import IntEnum, IntFlag
 
+# In the order of MPI_THREAD_SINGLE to MPI_THREAD_MULTIPLE.
+THREAD_LEVELS = ("single", "funneled", "serialized", "multiple")
+
 FAMILIES = (
     "send",
     "receive",
