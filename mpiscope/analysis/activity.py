@@ -53,9 +53,11 @@ def span(snapshot: Snapshot, selection: Selection) -> tuple[int, int]:
     return start_ns, max(min(end_ns, snapshot.now_ns), start_ns + 1)
 
 
-def increments(snapshot: Snapshot, edges_ns: Floats) -> Increments:
+def increments(snapshot: Snapshot, selection: Selection, edges_ns: Floats) -> Increments:
     """Cut the running sums at `edges_ns`, taking them as straight between two samples."""
-    series = snapshot.table("activity").sort("time_ns").partition_by(RANK)
+    series = (
+        snapshot.table("activity").filter(selection.has_rank()).sort("time_ns").partition_by(RANK)
+    )
     sums = np.zeros((4, len(series), len(edges_ns)))
     for row, samples in enumerate(series):
         times = samples["time_ns"].to_numpy()
@@ -76,7 +78,7 @@ def over_time(snapshot: Snapshot, selection: Selection, most_steps: int = 160) -
     while step_ns * most_steps < end_ns - start_ns:
         step_ns *= 2
     edges = np.arange(start_ns // step_ns * step_ns, end_ns + step_ns, step_ns, dtype=np.float64)
-    added = increments(snapshot, edges)
+    added = increments(snapshot, selection, edges)
     rates = np.divide(
         added.calls, added.watched_ns, out=np.zeros_like(added.calls), where=added.watched_ns > 0
     )

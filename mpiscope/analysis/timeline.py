@@ -1,13 +1,16 @@
 """A span of the run, by rank: call by call if there are few, else in bins."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from math import ceil
 
 import numpy as np
 import polars as pl
+from numpy.typing import NDArray
 
 from mpiscope.analysis import activity, loss, losses, matching
 from mpiscope.analysis.activity import Floats
+from mpiscope.analysis.finding import Site
 from mpiscope.analysis.names import with_names
 from mpiscope.analysis.operations import IS_CALL
 from mpiscope.analysis.selection import RANK, THREAD, Extent, Selection
@@ -32,7 +35,8 @@ class Window:
 
     start_ns: int
     end_ns: int
-    ranks: int
+    # Those that have a lane, from the top.
+    ranks: Sequence[int]
     # More than 1 where ranks outnumber the lanes that can be told apart.
     ranks_per_lane: int
     # Calls that have not returned, up to when their rank was last seen.
@@ -45,7 +49,8 @@ class Window:
     calls: pl.DataFrame | None = None
     # source, dest, sent_ns, received_ns. None where there are too many.
     messages: pl.DataFrame | None = None
-    # Shares of time, by (family, lane, bin) and by (lane, bin).
+    # Shares of time, by (family, lane, bin) and by (lane, bin). Where lines were chosen, the calls
+    # of all other lines are one more family, the last.
     by_family: Floats | None = None
     in_mpi: Floats | None = None
 
@@ -67,22 +72,30 @@ def latest(snapshot: Snapshot, selection: Selection, length_ns: int | None) -> t
 
 
 def window(
-    snapshot: Snapshot, selection: Selection, start_ns: int, end_ns: int, bins: int
+    snapshot: Snapshot,
+    selection: Selection,
+    start_ns: int,
+    end_ns: int,
+    bins: int,
+    lines: Sequence[Site] = (),
 ) -> Window:
     """The calls that overlap a span. The selection limits them to its ranks and region."""
-    ranks = max(activity.rank_count(snapshot), 1)
-    per_lane = ceil(ranks / MOST_LANES)
+    ranks = sorted(set(selection.ranks or ())) or range(max(activity.rank_count(snapshot), 1))
+    per_lane = ceil(len(ranks) / MOST_LANES)
+    lane_of = np.zeros(ranks[-1] + 1, np.int64)
+    lane_of[ranks] = np.arange(len(ranks)) // per_lane
     extent = Extent(snapshot, Selection(selection.ranks, start_ns, end_ns, selection.region))
     lost = extent.overlapping(snapshot.table("drops").filter(name="calls"))
     holes = losses.stretches(lost, (end_ns - start_ns) / bins)
-    frame = (start_ns, end_ns, ranks, per_lane, _in_flight(snapshot, start_ns, end_ns), holes)
+    in_flight = _in_flight(snapshot, start_ns, end_ns).filter(selection.has_rank())
+    frame = (start_ns, end_ns, ranks, per_lane, in_flight, holes)
     # The last lane may hold fewer ranks than the others.
-    members = np.bincount(np.arange(ranks) // per_lane)[:, None]
+    members = np.bincount(lane_of[ranks])[:, None]
 
     if snapshot.count_records(start_ns, end_ns) > MOST_RECORDS:
-        added = activity.increments(snapshot, np.linspace(start_ns, end_ns, bins + 1))
+        added = activity.increments(snapshot, selection, np.linspace(start_ns, end_ns, bins + 1))
         spent = np.zeros((len(members), bins))
-        np.add.at(spent, added.ranks // per_lane, added.mpi_ns)
+        np.add.at(spent, lane_of[added.ranks], added.mpi_ns)
         shares = spent / members / ((end_ns - start_ns) / bins)
         gaps = (*loss.damaged(snapshot, "activity"), *loss.cut_short(snapshot, extent))
         return Window(*frame, gaps, in_mpi=shares)
@@ -94,30 +107,44 @@ def window(
     gaps = loss.stream_gaps(snapshot, extent)
     count = int(calls["repeats"].sum())
     if calls.height > MOST_CALLS:
-        shape = (len(FAMILIES), len(members), bins)
-        shares = _coverage(snapshot, calls, start_ns, end_ns, per_lane, shape) / members
+        shape = (len(FAMILIES) + bool(lines), len(members), bins)
+        rows = _families(snapshot, calls, lines) * len(members) + lane_of[calls["rank"].to_numpy()]
+        shares = _coverage(calls, rows, start_ns, end_ns, shape) / members
         return Window(*frame, gaps, count, by_family=shares)
     named = _with_slots(snapshot, with_names(snapshot, calls))
     return Window(*frame, gaps, count, named, _messages(snapshot, extent))
 
 
+def at_lines(lines: Sequence[Site]) -> pl.Expr:
+    """Whether a row's `file` and `line` are one of `lines`."""
+    each = (pl.col("file").eq_missing(file) & pl.col("line").eq_missing(n) for file, n in lines)
+    return pl.any_horizontal(False, *each)
+
+
+def _families(snapshot: Snapshot, calls: pl.DataFrame, lines: Sequence[Site]) -> NDArray[np.int64]:
+    """Each call's index in `FAMILIES`, or one past them if it is on none of the chosen `lines`."""
+    functions, other = snapshot.table("functions"), FAMILIES.index("other")
+    family_of = np.full(2**16, other)
+    family_of[functions["function"].to_numpy()] = functions["family"].replace_strict(
+        FAMILIES, range(len(FAMILIES)), default=other
+    )
+    families = family_of[calls["function"].to_numpy()]
+    if not lines:
+        return families
+    sites = snapshot.table("sites").filter(at_lines(lines))["site"].to_numpy()
+    return np.where(np.isin(calls["site"].to_numpy(), sites), families, len(FAMILIES))
+
+
 def _coverage(
-    snapshot: Snapshot,
     calls: pl.DataFrame,
+    rows: NDArray[np.int64],
     start_ns: int,
     end_ns: int,
-    per_lane: int,
     shape: tuple[int, int, int],
 ) -> Floats:
     """How much of each bin the calls cover, exactly, in time proportional to calls plus bins."""
     families, lanes, bins = shape
-    functions = snapshot.table("functions")
-    family_of = np.full(2**16, FAMILIES.index("other"))
-    family_of[functions["function"].to_numpy()] = functions["family"].replace_strict(
-        FAMILIES, range(families), default=FAMILIES.index("other")
-    )
-    lane = calls["rank"].to_numpy() // per_lane
-    row = (family_of[calls["function"].to_numpy()] * lanes + lane) * (bins + 2)
+    row = rows * (bins + 2)
     began, ended = calls["start_ns"].to_numpy(), calls["end_ns"].to_numpy()
     # A run of polls is in MPI for only a part of its span.
     weight = 1 - calls["outside_ns"].to_numpy() / np.maximum(ended - began, 1)

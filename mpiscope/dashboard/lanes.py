@@ -60,7 +60,7 @@ class Lanes:
         plots.add_hover(plot, holes, {"calls dropped": "@count{0,0}"})
 
     def draw(self, window: Window) -> None:
-        if window.ranks != self._ranks:
+        if len(window.ranks) != self._ranks:
             self._make_room(window)
         self._draw_image(window)
         no_calls = window.in_flight.clear()
@@ -69,7 +69,7 @@ class Lanes:
         rank = pl.col("rank")
         holes = window.holes.select(
             *_edges(window), "count",
-            top=(rank - 0.5).fill_null(-0.5), bottom=(rank + 0.5).fill_null(window.ranks - 0.5),
+            top=(rank - 0.5).fill_null(-0.5), bottom=(rank + 0.5).fill_null(self._ranks - 0.5),
         )  # fmt: skip
         _fill(self._holes, plots.columns(holes))
         arrows: dict[str, Any] = {name: [] for name in self._arrows.column_names}
@@ -86,10 +86,10 @@ class Lanes:
         self._arrow.end.update(fill_color=color, line_color=color)
 
     def _make_room(self, window: Window) -> None:
-        self._ranks = window.ranks
-        plots.set_range(self.figure.y_range, window.ranks - 0.5, -0.5)
+        self._ranks = len(window.ranks)
+        plots.set_range(self.figure.y_range, len(window.ranks) - 0.5, -0.5)
         middles = np.arange(
-            window.ranks if window.ranks <= raster.MOST_BARRED_LANES else 0, dtype=float
+            len(window.ranks) if len(window.ranks) <= raster.MOST_BARRED_LANES else 0, dtype=float
         )
         self._tracks.data = {"y0": middles - raster.FILL / 2, "y1": middles + raster.FILL / 2}
 
@@ -103,7 +103,7 @@ class Lanes:
         else:
             _fill(self._image, {name: [] for name in self._image.column_names})
             return
-        lanes = -(-window.ranks // window.ranks_per_lane)
+        lanes = -(-len(window.ranks) // window.ranks_per_lane)
         self._image.data = {
             "image": [pixels],
             "x": [window.start_ns / 1e9],

@@ -1,10 +1,71 @@
 """A real browser that notes every error and every request that would leave the machine."""
 
-from urllib.parse import urlsplit
+import contextlib
+import importlib.util
+import json
+import os
+import secrets
+import subprocess
+import sys
+from dataclasses import dataclass
+from urllib.parse import quote, urlsplit
 
 import pytest
 
 from mpiscope.dashboard.process import DashboardProcess
+
+_LAB_SETTINGS = {
+    "@jupyterlab/apputils-extension/notification": {"fetchNews": "false"},
+    # Every cell is then in the page, whether or not it is in sight.
+    "@jupyterlab/notebook-extension/tracker": {"windowingMode": "none"},
+}
+_LAB_OPTIONS = [
+    "--no-browser", "--allow-root", "--ip=127.0.0.1", "--port=0", "--LabApp.news_url=None",
+    "--LabApp.extension_manager=readonly",
+    "--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate",
+]  # fmt: skip
+
+
+@dataclass(frozen=True)
+class Lab:
+    port: int
+    base: str
+    token: str
+
+    def url(self, notebook):
+        path = f"{self.base}lab/tree/{quote(notebook)}"
+        return f"http://127.0.0.1:{self.port}{path}?token={self.token}"
+
+
+@pytest.fixture(scope="session")
+def jupyter_lab(tmp_path_factory, wait_until, missing):
+    """`with jupyter_lab(folder, *options) as lab`: a JupyterLab that asks the network nothing."""
+    if not all(map(importlib.util.find_spec, ("jupyterlab", "jupyter_server_proxy"))):
+        missing("JupyterLab or its proxy is not installed; they come with mpiscope[lab]")
+
+    @contextlib.contextmanager
+    def start(folder, *options, command=(sys.executable, "-m", "jupyterlab")):
+        home, token = tmp_path_factory.mktemp("jupyter"), secrets.token_hex()
+        for plugin, values in _LAB_SETTINGS.items():
+            file = home / "lab" / "user-settings" / f"{plugin}.jupyterlab-settings"
+            file.parent.mkdir(parents=True)
+            file.write_text(json.dumps(values))
+        folders = {f"JUPYTER_{kind}_DIR": str(home) for kind in ("CONFIG", "DATA", "RUNTIME")}
+        environment = {**os.environ, **folders, "JUPYTER_TOKEN": token}
+
+        def written():
+            texts = (file.read_text() for file in home.glob("jpserver-*.json"))
+            return next((json.loads(text) for text in texts if text.endswith("}")), None)
+
+        words = [*command, *_LAB_OPTIONS, *options]
+        with subprocess.Popen(words, cwd=folder, env=environment) as server:
+            try:
+                info = wait_until(written, 90, "JupyterLab")
+                yield Lab(info["port"], info["base_url"], token)
+            finally:
+                server.terminate()
+
+    return start
 
 
 @pytest.fixture(scope="session")

@@ -1,13 +1,8 @@
 """The first lesson, in JupyterLab, as a reader would run it."""
 
-import importlib.util
 import json
-import os
 import re
-import secrets
 import shutil
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -15,39 +10,13 @@ from playwright.sync_api import expect
 
 LESSON = Path(__file__).parents[2] / "notebooks" / "01-quickstart.ipynb"
 CELLS = json.loads(LESSON.read_text(encoding="utf-8"))["cells"]
-SETTINGS = {
-    "@jupyterlab/apputils-extension/notification": {"fetchNews": "false"},
-    # Every cell is then in the page, whether or not it is in sight.
-    "@jupyterlab/notebook-extension/tracker": {"windowingMode": "none"},
-}
 
 
 @pytest.fixture
-def lesson_url(mpi, tmp_path, wait_until, missing):
-    if importlib.util.find_spec("jupyterlab") is None:
-        missing("JupyterLab is not installed; it comes with mpiscope[lab]")
+def lesson_url(mpi, tmp_path, jupyter_lab):
     shutil.copy(LESSON, tmp_path)
-    home = tmp_path / "jupyter"
-    for plugin, values in SETTINGS.items():
-        file = home / "lab" / "user-settings" / f"{plugin}.jupyterlab-settings"
-        file.parent.mkdir(parents=True)
-        file.write_text(json.dumps(values))
-    token = secrets.token_hex()
-    folders = {f"JUPYTER_{kind}_DIR": str(home) for kind in ("CONFIG", "DATA", "RUNTIME")}
-    command = [
-        sys.executable, "-m", "jupyterlab", "--no-browser", "--allow-root", "--ip=127.0.0.1",
-        "--port=0", "--LabApp.news_url=None", "--LabApp.extension_manager=readonly",
-        "--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate",
-    ]  # fmt: skip
-    environment = {**os.environ, **folders, "JUPYTER_TOKEN": token}
-    with subprocess.Popen(command, cwd=tmp_path, env=environment) as lab:
-        try:
-            info = home / f"jpserver-{lab.pid}.json"
-            wait_until(lambda: info.exists() and info.read_text().endswith("}"), 90, "JupyterLab")
-            port = json.loads(info.read_text())["port"]
-            yield f"http://127.0.0.1:{port}/lab/tree/{LESSON.name}?token={token}"
-        finally:
-            lab.terminate()
+    with jupyter_lab(tmp_path) as lab:
+        yield lab.url(LESSON.name)
 
 
 def test_the_lesson_is_saved_without_outputs():

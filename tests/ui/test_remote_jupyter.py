@@ -1,12 +1,7 @@
 """The inline dashboard in a JupyterLab under a base URL, whose other ports are out of reach."""
 
-import importlib.util
 import json
-import os
 import re
-import secrets
-import subprocess
-import sys
 
 import pytest
 from playwright.sync_api import expect
@@ -15,10 +10,8 @@ BASE = "/user/someone/"
 
 
 @pytest.fixture
-def lab(showcase, tmp_path, wait_until, missing):
+def lab(showcase, tmp_path, jupyter_lab):
     """The port, and the address of a notebook that opens a recording."""
-    if not all(map(importlib.util.find_spec, ("jupyterlab", "jupyter_server_proxy"))):
-        missing("JupyterLab or its proxy is not installed; they come with mpiscope[lab]")
     code = f"import mpiscope\nrun = mpiscope.open({str(showcase.path)!r})\nrun"
     cell = {"cell_type": "code", "id": "a", "source": code, "metadata": {}}
     notebook = {
@@ -28,24 +21,8 @@ def lab(showcase, tmp_path, wait_until, missing):
         "nbformat_minor": 5,
     }
     (tmp_path / "remote.ipynb").write_text(json.dumps(notebook))
-    home, token = tmp_path / "jupyter", secrets.token_hex()
-    folders = {f"JUPYTER_{kind}_DIR": str(home) for kind in ("CONFIG", "DATA", "RUNTIME")}
-    command = [
-        sys.executable, "-m", "jupyterlab", "--no-browser", "--allow-root", "--ip=127.0.0.1",
-        "--port=0", "--LabApp.news_url=None", "--LabApp.extension_manager=readonly",
-        "--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate",
-        f"--ServerApp.base_url={BASE}",
-    ]  # fmt: skip
-    environment = {**os.environ, **folders, "JUPYTER_TOKEN": token}
-    with subprocess.Popen(command, cwd=tmp_path, env=environment) as server:
-        try:
-            info = home / f"jpserver-{server.pid}.json"
-            wait_until(lambda: info.exists() and info.read_text().endswith("}"), 90, "JupyterLab")
-            port = json.loads(info.read_text())["port"]
-            url = f"http://127.0.0.1:{port}{BASE}lab/tree/remote.ipynb?token={token}"
-            yield port, url
-        finally:
-            server.terminate()
+    with jupyter_lab(tmp_path, f"--ServerApp.base_url={BASE}") as lab:
+        yield lab.port, lab.url("remote.ipynb")
 
 
 def test_the_cell_says_what_is_missing_and_then_uses_the_proxy(lab, browser):

@@ -182,7 +182,7 @@ class Timeline(View[Scene]):
 
 def _caption(window: Window, zoom: str) -> str:
     lanes = f" A lane holds {window.ranks_per_lane} ranks." if window.ranks_per_lane > 1 else ""
-    mark = "height" if window.ranks <= raster.MOST_BARRED_LANES else "shade"
+    mark = "height" if len(window.ranks) <= raster.MOST_BARRED_LANES else "shade"
     if window.count is None:
         return (
             f"Too many calls to read at once: a column's {mark} is the share of time in MPI, "
