@@ -5,7 +5,7 @@ import sys
 import typer
 
 from mpiscope._errors import Error
-from mpiscope.cli import demo, doctor, export, report, run, variables, view
+from mpiscope.cli import demo, doctor, export, lab, report, run, variables, view
 from mpiscope.cli.terminal import say
 
 app = typer.Typer(
@@ -24,6 +24,7 @@ app.command()(export.export)
 app.command("vars")(variables.variables)
 app.command()(doctor.doctor)
 app.command()(demo.demo)
+app.command(context_settings={"ignore_unknown_options": True})(lab.lab)
 
 
 def main() -> None:

@@ -67,6 +67,10 @@ class Filter:
         self._end.value = max(end_ns, 0) / 1e9
         self._select.value = _SPAN
 
+    def set_region(self, name: str) -> None:
+        controls.offer(self._select, {**self._select.options, f"Region: {name}": _REGION + name})
+        self._select.value = _REGION + name
+
     def update(self, regions: Sequence[str], now_ns: int) -> None:
         self._now_ns = now_ns
         options = {f"Region: {name}": _REGION + name for name in regions}

@@ -24,6 +24,7 @@ from mpiscope.dashboard.components import STATIC, Html, Pulse
 from mpiscope.dashboard.feed import Feed
 from mpiscope.dashboard.filter import Choice, Filter
 from mpiscope.dashboard.markup import folded, incomplete, join, notice, tag
+from mpiscope.dashboard.scenes import SceneSwitch, read_stage
 from mpiscope.dashboard.status import Status, status
 from mpiscope.dashboard.view import Host, Result, View, row
 from mpiscope.dashboard.views import VIEWS
@@ -94,6 +95,9 @@ class Page:
         self._banner = Html(self._act, visible=False)
         self._notices = Html(visible=False)
         self._filter = Filter(self._refilter)
+        self._scenes = SceneSwitch(
+            control, self._filter.set_region, lambda view: self._act({"view": view})
+        )
         self._pulse = Pulse(self._ask)
         self._body = pn.Column(margin=0, sizing_mode="stretch_width", styles={"min-width": "0"})
         dark = _argument("theme") == "dark"
@@ -130,6 +134,7 @@ class Page:
             },
         )
         main = pn.Column(
+            self._scenes.layout,
             self._banner,
             row(self._reading, self._filter.layout, **{"min-height": "40px"}),
             self._notices,
@@ -217,6 +222,8 @@ class Page:
             top = await self._feed.run(partial(self._feed.once, status))
             restarts = self._restart is not None
             hang = await self._feed.run(lambda now: self._feed.once(banner, now, restarts))
+            stage = await self._feed.run(read_stage)
+            self._later(partial(self._scenes.draw, stage))
             outcome = await self._feed.run(answer)
         except Exception as error:
             outcome = error
