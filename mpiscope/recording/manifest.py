@@ -17,6 +17,10 @@ LOCK = "writer.lock"
 
 _Count = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
 _Time = Annotated[int, msgspec.Meta(ge=-(2**63), le=2**63 - 1)]
+# A file can be sparse, so its size costs its maker nothing.
+_LARGEST_MANIFEST_BYTES = 2**28
+_LARGEST_CHUNK_BYTES = 2**31
+_MOST_RANKS = 2**22
 
 
 class Chunk(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -24,7 +28,7 @@ class Chunk(msgspec.Struct, frozen=True, omit_defaults=True):
 
     file: Annotated[str, msgspec.Meta(pattern=r"\A[a-z_]+-[0-9]+\.(arrow|parquet)\Z")]
     rows: _Count
-    bytes: _Count
+    bytes: Annotated[int, msgspec.Meta(ge=0, le=_LARGEST_CHUNK_BYTES)]
     crc32: _Count
     first: _Count
     last: _Count
@@ -48,6 +52,16 @@ class Manifest(msgspec.Struct, frozen=True):
     tables: dict[str, list[Chunk]]
 
 
+class _Info(msgspec.Struct):
+    """The keys of `info` that readers compute with. Others are only shown."""
+
+    size: Annotated[int, msgspec.Meta(ge=0, le=_MOST_RANKS)] | None = None
+    hang_after_s: Annotated[float, msgspec.Meta(ge=0, le=1e9)] = 0.0
+    exit_status: int | None = None
+    abi: str | None = None
+    cvars: dict[str, str] | None = None
+
+
 class _Header(msgspec.Struct):
     """What every format's manifest has."""
 
@@ -55,11 +69,14 @@ class _Header(msgspec.Struct):
     format: int
 
 
-def read_file(path: Path) -> bytes:
+def read_file(path: Path, most_bytes: int) -> bytes:
     """Read a regular file. A link or a device could lead out of someone else's recording."""
     with open(os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb") as file:
-        if not stat.S_ISREG(os.fstat(file.fileno()).st_mode):
+        status = os.fstat(file.fileno())
+        if not stat.S_ISREG(status.st_mode):
             raise OSError(0, "Not a regular file")
+        if status.st_size > most_bytes:
+            raise OSError(0, f"Larger than {most_bytes:,} bytes")
         return file.read()
 
 
@@ -78,7 +95,7 @@ def write_file(path: Path, data: bytes) -> None:
 def read_text(directory: Path) -> bytes:
     """The manifest's JSON, or an error that says why `directory` is no recording."""
     try:
-        return read_file(directory / MANIFEST)
+        return read_file(directory / MANIFEST, _LARGEST_MANIFEST_BYTES)
     except (FileNotFoundError, NotADirectoryError):
         reason = f"it has no {MANIFEST}" if directory.exists() else "it does not exist"
         raise Error(
@@ -102,9 +119,20 @@ def parse(directory: Path, text: bytes) -> Manifest:
                 f"{directory} has recording format {header.format}, and this mpiscope reads up "
                 f"to format {FORMAT}. Upgrade mpiscope to open it."
             )
-        return msgspec.json.decode(text, type=Manifest)
+        listing = msgspec.json.decode(text, type=Manifest)
+        msgspec.convert(listing.info, _Info)
+        _check_names(listing)
+        return listing
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise Error(
             f"{directory} is not an mpiscope recording, or its {MANIFEST} is damaged ({error}). "
             "Check the path, or copy the recording again."
         ) from None
+
+
+def _check_names(listing: Manifest) -> None:
+    """A file that is listed twice would count twice, or be taken for another table's."""
+    for table, listed in listing.tables.items():
+        files = {chunk.file for chunk in listed if chunk.file.partition("-")[0] == table}
+        if len(files) < len(listed):
+            raise msgspec.ValidationError(f"{table!r} lists a file twice, or another table's")
