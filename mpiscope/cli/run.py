@@ -114,11 +114,11 @@ def run(
     elif status != 0:
         ending = f"with status {status}" if status > 0 else f"by signal {-status}"
         say(
-            f"The launcher ended {ending} before any rank had loaded MPI, so there is no "
+            f"The launcher ended {ending} before any rank was watched, so there is no "
             f"recording. The command was: {shlex.join(job.command)}"
         )
     else:
-        say(f"No process of this job used MPI, so the recording in {job.path} is empty.")
+        say(f"The recording in {job.path} is empty: no MPI call of this job was seen.")
     exit_like(_HANG_STATUS if aborted.is_set() else status)
 
 

@@ -26,6 +26,17 @@ def line_in_file(path: str, line: int | None) -> str | None:
     return line_of(linecache.getline(path, line), 1)
 
 
+def _as_in_source(function: str) -> str:
+    """addr2line demangles C++, but not Fortran's module procedures and main program."""
+    if function == "MAIN__":
+        return "main program"
+    # As GNU Fortran spells them, and as Intel's does.
+    match = re.fullmatch(r"__(\w+?)_MOD_(\w+)", function) or re.fullmatch(
+        r"([a-z]\w*?)_mp_(\w+)_", function
+    )
+    return function if match is None else f"{match[1]}::{match[2]}"
+
+
 def native_sites(library: str, offsets: list[int]) -> list[Site]:
     """The sites of return addresses. Without debug information, a site has no line."""
     name = os.path.basename(library)
@@ -46,6 +57,7 @@ def native_sites(library: str, offsets: list[int]) -> list[Site]:
     except (OSError, subprocess.TimeoutExpired):
         return sites
     for index, caller, place in zip(range(len(sites)), output[::2], output[1::2], strict=False):
+        caller = _as_in_source(caller)
         match = re.match(r"(?!\?\?)(.*):([1-9]\d*)", place)
         if match is not None:
             file, line = match[1], int(match[2])

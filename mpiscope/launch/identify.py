@@ -1,8 +1,16 @@
-"""Run as a script: print which MPI library mpi4py loads, without initializing it."""
+"""Run as a script: describe the MPI library that is named, else the one that mpi4py loads.
+
+MPI is not initialized. The interpreter may be the watched program's, so nothing of ours is used.
+"""
 
 import ctypes
 import json
+import os
+import re
 import sys
+
+# MPI_MAX_LIBRARY_VERSION_STRING in the ABI where it is largest.
+_VERSION_BYTES = 8192
 
 
 class _SymbolInfo(ctypes.Structure):
@@ -14,25 +22,45 @@ class _SymbolInfo(ctypes.Structure):
     )
 
 
+def _load_by_mpi4py() -> tuple[ctypes.CDLL, str, tuple[int, ...]]:
+    import mpi4py
+
+    mpi4py.rc.initialize = False
+    from mpi4py import MPI
+
+    return ctypes.CDLL(MPI.__file__), *MPI.get_vendor()
+
+
+def _load(path: str) -> tuple[ctypes.CDLL, str, tuple[int, ...]]:
+    library = ctypes.CDLL(path)
+    text = ctypes.create_string_buffer(_VERSION_BYTES)
+    library.MPI_Get_library_version(text, ctypes.byref(ctypes.c_int()))
+    said = text.value.decode(errors="replace").replace("(R)", "")
+    match = re.match(r"\s*(.*?)(?:\s+Library|\s+Version\s*:)?\s+v?(\d+(?:\.\d+)+)", said)
+    if match is None:
+        return library, "an MPI of unknown make", (0,)
+    return library, match[1], tuple(map(int, match[2].split(".")))
+
+
+def _abi_of(library: ctypes.CDLL, path: str) -> str:
+    """The probe tells them apart in the same way, in loader/boot.c."""
+    if "mpi_abi" in os.path.basename(path):
+        return "unknown"
+    if hasattr(library, "ompi_mpi_comm_self"):
+        return "openmpi"
+    return "mpich" if hasattr(library, "MPIR_Dup_fn") else "unknown"
+
+
 def main() -> None:
     try:
-        import mpi4py
-
-        mpi4py.rc.initialize = False
-        from mpi4py import MPI
-    except (ImportError, RuntimeError) as error:
+        library, vendor, version = _load(sys.argv[1]) if sys.argv[1:] else _load_by_mpi4py()
+    except (ImportError, RuntimeError, OSError, AttributeError) as error:
         sys.exit(str(error))
 
-    extension = ctypes.CDLL(MPI.__file__)
     info = _SymbolInfo()
-    ctypes.CDLL(None).dladdr(extension.PMPI_Get_version, ctypes.byref(info))
-    vendor, version = MPI.get_vendor()
-    answer = {
-        "library": info.file.decode(errors="surrogateescape"),
-        "abi": "openmpi" if hasattr(extension, "ompi_mpi_comm_self") else "mpich",
-        "vendor": vendor,
-        "version": version,
-    }
+    ctypes.CDLL(None).dladdr(library.PMPI_Get_version, ctypes.byref(info))
+    path = os.fsdecode(info.file)
+    answer = {"library": path, "abi": _abi_of(library, path), "vendor": vendor, "version": version}
     print(json.dumps(answer))
 
 

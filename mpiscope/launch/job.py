@@ -29,7 +29,7 @@ class Job:
         mpi: str | os.PathLike[str] | None = None,
         launcher: str | Sequence[str] | None = None,
     ) -> None:
-        found = find_launcher(size, mpi, launcher, cvars, tools)
+        found = find_launcher(size, mpi, launcher, cvars, tools, command[0])
         followed = follow_environment(found.mpi, found.environment, watch, subscribe, tools)
         self.command = found.command_for(command)
         self._output = Output(output, budget, size, launch_info(self.command, tools, cvars))

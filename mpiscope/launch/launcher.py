@@ -32,11 +32,12 @@ def find_launcher(
     launcher: str | Sequence[str] | None = None,
     cvars: Mapping[str, object] | None = None,
     tools: Sequence[object] = (),
+    program: str | None = None,
 ) -> Launcher:
     """How to start `size` ranks or, with None, as many as `launcher` itself says."""
     if size is not None and (isinstance(size, bool) or not isinstance(size, int) or size < 1):
         raise Error(f"The number of ranks must be a whole number, at least 1, not {size!r}.")
-    found = find_mpi(mpi)
+    found = find_mpi(mpi, program)
     command = (str(find_mpiexec(found)),) if launcher is None else _own_command(launcher, found)
     defaults = {k: v for k, v in _permissions(found, size).items() if k not in os.environ}
     environment = {**found.environment, **defaults, **cvar_environment(found, cvars or {}, tools)}

@@ -1,4 +1,4 @@
-"""Which MPI mpi4py loads, and which mpiexec belongs to it."""
+"""Which MPI a program loads, and which mpiexec belongs to it."""
 
 import json
 import os
@@ -8,8 +8,8 @@ import shutil
 import subprocess
 import sys
 import sysconfig
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from mpiscope._errors import Error
@@ -23,7 +23,13 @@ _LIBRARY_NAMES = ("libmpi.so.40", "libmpi.so.12", "libmpich.so.12", "libmpi.so")
 _LAUNCHER_NAMES = {
     "openmpi": ("mpiexec.openmpi", "mpiexec"),
     "mpich": ("mpiexec.mpich", "mpiexec", "mpiexec.hydra"),
+    "unknown": ("mpiexec",),
 }
+# In ldd's listing. The name may be a vendor's, as in libmpi_gnu_123.so, but is not a binding's.
+_LINKED_MPI = re.compile(
+    r"^\s*(?:libmpi|libmpich|libmpi_(?!mpifh|usempi|cxx|ilp64|gtl)\w+)\.so\S* => (/.*) \(0x", re.M
+)
+_IDENTIFY = Path(__file__).with_name("identify.py")
 
 
 @dataclass(frozen=True)
@@ -35,6 +41,7 @@ class Mpi:
     vendor: str
     version: tuple[int, ...]
     environment: Mapping[str, str]
+    loaded_by: str = "mpi4py"
 
     def __str__(self) -> str:
         return f"{self.vendor} {'.'.join(map(str, self.version))}"
@@ -54,34 +61,74 @@ def check_platform() -> None:
         )
 
 
-def find_mpi(prefix: str | os.PathLike[str] | None = None) -> Mpi:
-    """The MPI under `prefix`, else the one that mpi4py loads. It is not loaded in this process."""
+def find_mpi(prefix: str | os.PathLike[str] | None = None, program: str | None = None) -> Mpi:
+    """The MPI under `prefix`, else `program`'s, else mpi4py's. It is not loaded in this process."""
     check_platform()
     wanted = None if prefix is None else _library_under(Path(prefix).expanduser().absolute())
+    if program is not None and (own := _mpi_of_program(program, wanted)) is not None:
+        return own
     environment = {} if wanted is None else {"MPI4PY_LIBMPI": str(wanted)}
-    child = subprocess.run(
-        [sys.executable, "-P", "-m", "mpiscope.launch.identify"],
-        env=os.environ | environment,
-        stdin=subprocess.DEVNULL,
-        capture_output=True,
-        text=True,
-        errors="replace",
-    )
-    if child.returncode != 0:
+    mpi = _identify(sys.executable, environment)
+    if isinstance(mpi, str):
         problem = f"mpi4py finds no MPI library. {_INSTALL}"
         if wanted is not None:
             problem = f"mpi4py cannot load {wanted}. Give the prefix of a working MPI."
-        raise Error(f"{problem}\nmpi4py said: {child.stderr.strip()}")
-    # A site's MPI or a preloaded tool may print before we do.
-    facts = json.loads(child.stdout.splitlines()[-1])
-    library = Path(os.path.normpath(facts["library"]))
-    mpi = Mpi(library, facts["abi"], facts["vendor"], tuple(facts["version"]), environment)
-    if wanted is not None and not library.samefile(wanted):
+        raise Error(f"{problem}\nmpi4py said: {mpi}")
+    if wanted is not None and not mpi.library.samefile(wanted):
         raise Error(
-            f"This mpi4py is tied to {library} and cannot load {wanted}. "
+            f"This mpi4py is tied to {mpi.library} and cannot load {wanted}. "
             "Install mpi4py's wheel, which loads any MPI, or build mpi4py against that one."
         )
     return mpi
+
+
+def _identify(python: str, environment: Mapping[str, str], *library: Path) -> Mpi | str:
+    """The library, else the one that this Python's mpi4py loads. Text says why there is none."""
+    child = _ask([python, _IDENTIFY, *library], {**environment, "PYTHONSAFEPATH": "1"})
+    # A site's MPI or a preloaded tool may print before we do.
+    answers = [line for line in child.stdout.splitlines() if line.startswith('{"library"')]
+    if child.returncode != 0 or not answers:
+        return child.stderr.strip()
+    facts = json.loads(answers[-1])
+    path = Path(os.path.normpath(facts["library"]))
+    return Mpi(path, facts["abi"], facts["vendor"], tuple(facts["version"]), environment)
+
+
+def _mpi_of_program(program: str, wanted: Path | None) -> Mpi | None:
+    """That of a compiled program, or of another environment's Python, whatever our mpi4py loads."""
+    path = shutil.which(program)
+    if path is None:
+        return None
+    name = os.path.basename(path)
+    if re.fullmatch(r"python[\d.]*", name):
+        is_ours = Path(path).absolute().parent == Path(sys.executable).parent
+        found = None if is_ours or wanted is not None else _identify(path, {})
+    else:
+        linked = _LINKED_MPI.search(_ask(["ldd", path]).stdout)
+        found = linked and _identify(sys.executable, {}, wanted or Path(linked[1]))
+    if not isinstance(found, Mpi):
+        return None
+    # Our own mpi4py checks the names of variables against the same library.
+    return replace(found, environment={"MPI4PY_LIBMPI": str(found.library)}, loaded_by=program)
+
+
+def _ask(
+    command: Sequence[str | Path],
+    environment: Mapping[str, str] | None = None,
+    timeout_s: float | None = None,
+) -> subprocess.CompletedProcess[str]:
+    try:
+        return subprocess.run(
+            command,
+            env={**os.environ, **(environment or {})},
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            errors="replace",
+            timeout=timeout_s,
+        )
+    except (OSError, subprocess.TimeoutExpired) as error:
+        return subprocess.CompletedProcess(command, 1, "", str(error))
 
 
 def find_mpiexec(mpi: Mpi) -> Path:
@@ -95,8 +142,8 @@ def find_mpiexec(mpi: Mpi) -> Path:
     if strangers:
         raise strangers[0]
     raise Error(
-        f"mpi4py loads {mpi} ({mpi.library}), but there is no mpiexec beside it or on PATH. "
-        "Put that MPI's bin directory on PATH, or name a launcher such as srun."
+        f"{mpi.loaded_by} loads {mpi} ({mpi.library}), but there is no mpiexec beside it or on "
+        "PATH. Put that MPI's bin directory on PATH, or name a launcher such as srun."
     )
 
 
@@ -130,19 +177,9 @@ def _candidates(mpi: Mpi) -> Iterator[Path]:
 
 def _other_owner(launcher: Path, mpi: Mpi) -> str | None:
     """The MPI that `launcher` belongs to, if it is known not to suit `mpi`."""
-    try:
-        said = subprocess.run(
-            [launcher, "--version"],
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            text=True,
-            errors="replace",
-            timeout=10,
-        ).stdout
-    except (OSError, subprocess.TimeoutExpired):
-        return None
+    said = _ask([launcher, "--version"], timeout_s=10).stdout
     if match := re.search(r"\((?:Open MPI|OpenRTE)\) ((\d+)\S*)", said):
-        suits = mpi.abi == "openmpi" and int(match[2]) == mpi.version[0]
+        suits = mpi.abi != "mpich" and int(match[2]) == mpi.version[0]
         return None if suits else f"Open MPI {match[1]}"
     if mpi.abi == "openmpi" and "HYDRA" in said:
         return "MPICH"
@@ -153,6 +190,6 @@ def _other_owner(launcher: Path, mpi: Mpi) -> str | None:
 
 def _mismatch(launcher: Path, owner: str, mpi: Mpi) -> Error:
     return Error(
-        f"{launcher} belongs to {owner}, but mpi4py loads {mpi} ({mpi.library}). "
+        f"{launcher} belongs to {owner}, but {mpi.loaded_by} loads {mpi} ({mpi.library}). "
         f"Use the mpiexec of {mpi}, or choose the other library with mpi=PREFIX (--mpi)."
     )
