@@ -37,10 +37,15 @@ def _as_in_source(function: str) -> str:
     return function if match is None else f"{match[1]}::{match[2]}"
 
 
+def _native_site(file: str, line: int | None, caller: str) -> Site:
+    """Where the source is not to be had, the calling function stands in for it."""
+    return Site(file, line, caller, line_in_file(file, line) or f"in {caller}"[:_LONGEST_LINE])
+
+
 def native_sites(library: str, offsets: list[int]) -> list[Site]:
     """The sites of return addresses. Without debug information, a site has no line."""
     name = os.path.basename(library)
-    sites = [Site(name, None, f"{name}+{offset:#x}", None) for offset in offsets]
+    sites = [_native_site(name, None, f"{name}+{offset:#x}") for offset in offsets]
     program = shutil.which("addr2line")
     if program is None:
         return sites
@@ -57,11 +62,9 @@ def native_sites(library: str, offsets: list[int]) -> list[Site]:
     except (OSError, subprocess.TimeoutExpired):
         return sites
     for index, caller, place in zip(range(len(sites)), output[::2], output[1::2], strict=False):
-        caller = _as_in_source(caller)
         match = re.match(r"(?!\?\?)(.*):([1-9]\d*)", place)
         if match is not None:
-            file, line = match[1], int(match[2])
-            sites[index] = Site(file, line, caller, line_in_file(file, line))
+            sites[index] = _native_site(match[1], int(match[2]), _as_in_source(caller))
         elif caller != "??":
-            sites[index] = Site(name, None, caller, None)
+            sites[index] = _native_site(name, None, _as_in_source(caller))
     return sites
