@@ -2,47 +2,73 @@
 # under .venv, because both install a libmpi and an mpiexec.
 
 PYTHON ?= python3
+# How many parts of `make test` run side by side.
+JOBS ?= 2
+
+BUILDER := .venv/builder
 OPENMPI := .venv/openmpi
 MPICH := .venv/mpich
+UV := $(BUILDER)/bin/uv --quiet
 INSTALL := -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
 REQUIREMENTS := pyproject.toml constraints.txt
 PROBE_SOURCES := mpiscope/recording/codes.py \
 	$(shell find mpiscope/probe -name __pycache__ -prune -o -type f -print)
 
-.PHONY: help demo test test-openmpi test-mpich lint bench assets clean
+# Container images often set this. Each of the tests' many processes would compile all it imports.
+unexport PYTHONDONTWRITEBYTECODE
+
+# The longest first, so that the short ones even out the end.
+TEST_PARTS := test-openmpi test-mpich test-ui test-rest
+
+.PHONY: help demo setup test $(TEST_PARTS) test-installs lint wheel bench assets clean
 
 help:
-	@echo "make demo    watch 4 engines solve the heat equation (ARGS='--duration 30')"
-	@echo "make test    all tests on Open MPI, and the MPI tests again on MPICH (ARGS='-k ring')"
+	@echo "make demo      watch real engines in a browser (ARGS='--duration 30')"
+	@echo "make test      all tests on Open MPI, and the MPI tests again on MPICH (ARGS='-k ring')"
 	@echo "make test-all  those, and the slow ones: more MPIs and Pythons, sanitizers (tests/all.mk)"
-	@echo "make lint    style, types, import rules, and a C build without warnings"
-	@echo "make bench   what watching costs"
-	@echo "make assets  retake the screenshots from a real run"
-	@echo "make clean   remove the environments and the build"
+	@echo "make lint      style, types, import rules, and a C build without warnings"
+	@echo "make wheel     build the package into dist/"
+	@echo "make bench     what watching costs"
+	@echo "make assets    retake the pictures from a real run"
+	@echo "make clean     remove the environments and the build"
 
 demo: $(OPENMPI)/probe.stamp
 	@$(OPENMPI)/bin/mpiscope demo $(ARGS)
 
-# Side by side, since both mostly wait.
-test: $(OPENMPI)/tools.stamp $(OPENMPI)/probe.stamp $(MPICH)/tools.stamp $(MPICH)/probe.stamp
-	@echo "Testing on Open MPI and MPICH. Each report comes whole, after some minutes."
-	@$(MAKE) --no-print-directory --jobs 2 --keep-going --output-sync test-openmpi test-mpich
+setup: $(OPENMPI)/probe.stamp $(OPENMPI)/tools.stamp $(MPICH)/probe.stamp $(MPICH)/tools.stamp
+
+test: setup
+	@echo "Testing on Open MPI and MPICH. Each part's report comes whole, after some minutes."
+	@$(MAKE) --no-print-directory --jobs $(JOBS) --keep-going --output-sync $(TEST_PARTS)
+
+# $(call pytest,ENVIRONMENT,TESTS). Status 5 means that ARGS chose no test of this part.
+pytest = $(1)/bin/python -m pytest $(2) $(ARGS) $(if $(ARGS),|| test $$? = 5)
 
 test-openmpi: $(OPENMPI)/tools.stamp $(OPENMPI)/probe.stamp
-	$(OPENMPI)/bin/python -m pytest $(ARGS)
+	$(call pytest,$(OPENMPI),tests/mpi)
 
 test-mpich: $(MPICH)/tools.stamp $(MPICH)/probe.stamp
-	$(MPICH)/bin/python -m pytest tests/mpi $(ARGS)
+	$(call pytest,$(MPICH),tests/mpi -m 'not any_mpi')
 
-lint: $(OPENMPI)/tools.stamp $(OPENMPI)/probe.stamp
+test-ui: $(OPENMPI)/tools.stamp $(OPENMPI)/probe.stamp
+	$(call pytest,$(OPENMPI),tests/ui)
+
+test-rest: $(OPENMPI)/tools.stamp $(OPENMPI)/probe.stamp wheel
+	$(call pytest,$(OPENMPI),--deselect tests/mpi/ --deselect tests/ui/)
+
+test-all: test-installs
+test-installs: $(OPENMPI)/tools.stamp $(OPENMPI)/probe.stamp wheel
+	$(call pytest,$(OPENMPI),tests/package --ignore tests/package/test_wheel.py)
+
+# CMake remembers the option, so later builds in this checkout are as strict and compile nothing anew.
+lint: STRICT := "cmake.define.MPISCOPE_WERROR": "ON"
+lint: wheel $(OPENMPI)/tools.stamp $(OPENMPI)/probe.stamp
 	$(OPENMPI)/bin/ruff check
 	$(OPENMPI)/bin/ruff format --check
 	$(OPENMPI)/bin/mypy
 	$(OPENMPI)/bin/lint-imports --no-cache
-	git ls-files -z '*.c' '*.h' | xargs -0 -r $(OPENMPI)/bin/clang-format --dry-run -Werror
-	$(OPENMPI)/bin/python -m pip wheel --quiet --disable-pip-version-check --no-deps \
-		--wheel-dir build/lint -Ccmake.define.MPISCOPE_WERROR=ON .
+	find mpiscope notebooks tests -name '*.[ch]' -exec $(OPENMPI)/bin/clang-format --dry-run -Werror {} +
 
 bench: $(OPENMPI)/probe.stamp
 	$(OPENMPI)/bin/python tests/benchmarks/run.py $(ARGS)
@@ -51,23 +77,49 @@ assets: $(OPENMPI)/tools.stamp $(OPENMPI)/probe.stamp
 	$(OPENMPI)/bin/python assets/retake.py
 
 clean:
-	rm -rf .venv build
+	rm -rf .venv build dist
 
-$(OPENMPI)/pyvenv.cfg $(MPICH)/pyvenv.cfg: .venv/%/pyvenv.cfg:
-	$(PYTHON) -m venv .venv/$*
+# $(call build,HOOK,DIRECTORY) calls the build backend as an installer would, but always with one
+# Python and in one place, so that the probe is compiled once for all environments.
+build = rm -rf $(2) && mkdir -p build $(2) && PATH="$(CURDIR)/$(BUILDER)/bin:$$PATH" \
+	flock build $(BUILDER)/bin/python -c 'import scikit_build_core.build as backend; \
+	backend.$(1)("$(2)", {"build-dir": "build/probe", $(STRICT)})' >build/$(1).log 2>&1 \
+	|| { cat build/$(1).log; exit 1; }
 
-# The Python source is used in place. Only a change to the probe needs another install.
-$(OPENMPI)/probe.stamp $(MPICH)/probe.stamp: .venv/%/probe.stamp: \
-		.venv/%/pyvenv.cfg $(REQUIREMENTS) $(PROBE_SOURCES)
-	@echo "Installing mpiscope and $* into .venv/$*"
-	@.venv/$*/bin/python $(INSTALL) --editable '.[$*]'
+wheel: $(BUILDER)/tools.stamp
+	@echo "Building the wheel into dist/"
+	@$(call build,build_wheel,dist)
+
+# The Python source is used in place. Only a change to the probe needs another build.
+build/editable.stamp: $(BUILDER)/tools.stamp $(PROBE_SOURCES)
+	@echo "Building the probe"
+	@$(call build,build_editable,build/editable)
 	@touch $@
 
-$(OPENMPI)/tools.stamp: EXTRAS := lab,lint,test
+$(BUILDER)/tools.stamp: $(REQUIREMENTS)
+	@echo "Installing the build tools into $(BUILDER)"
+	@$(PYTHON) -m venv $(BUILDER)
+	@$(BUILDER)/bin/python $(INSTALL) uv
+	@$(UV) pip install --python $(BUILDER) --constraint constraints.txt \
+		cmake ninja pympistandard scikit-build-core
+	@touch $@
+
+$(OPENMPI)/pyvenv.cfg $(MPICH)/pyvenv.cfg: .venv/%/pyvenv.cfg: | $(BUILDER)/tools.stamp
+	@$(UV) venv --seed --python $(BUILDER)/bin/python .venv/$*
+
+$(OPENMPI)/probe.stamp $(MPICH)/probe.stamp: .venv/%/probe.stamp: \
+		.venv/%/pyvenv.cfg build/editable.stamp
+	@echo "Installing mpiscope and $* into .venv/$*"
+	@$(UV) pip install --python .venv/$* --constraint constraints.txt \
+		--reinstall-package mpiscope "$$(echo build/editable/*.whl)[$*]"
+	@touch $@
+
+$(OPENMPI)/tools.stamp: EXTRAS := lab lint test
 $(MPICH)/tools.stamp: EXTRAS := test
 $(OPENMPI)/tools.stamp $(MPICH)/tools.stamp: .venv/%/tools.stamp: .venv/%/pyvenv.cfg $(REQUIREMENTS)
-	@echo "Installing mpiscope, $* and the tools for $(EXTRAS) into .venv/$*"
-	@.venv/$*/bin/python $(INSTALL) --editable '.[$*,$(EXTRAS)]'
-	@touch $@ .venv/$*/probe.stamp
+	@echo "Installing the tools for $(EXTRAS) into .venv/$*"
+	@$(UV) pip install --python .venv/$* --constraint constraints.txt \
+		--requirements pyproject.toml $(addprefix --extra ,$(EXTRAS))
+	@touch $@
 
 include tests/all.mk
