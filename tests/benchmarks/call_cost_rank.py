@@ -1,43 +1,91 @@
-"""Times calls in one process, with the probe coming and going. call_cost.py starts it."""
+"""Times bursts of calls, as call_cost.py asks."""
 
+import ctypes
 import itertools
-import json
 import sys
 import time
-from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
 
+from measuring import serve
 from mpi4py import MPI
 
 import mpiscope
 from mpiscope.engine import probe, tools
 
-settings, library, rounds, batches, batch_size = json.loads(sys.argv[1])
-comm = MPI.COMM_WORLD
+BURST, THREADS, PENDING, COMMUNICATORS = 2000, 4, 10_000, 1000
+world = MPI.COMM_WORLD
 data = bytearray(8)
-samples = defaultdict(list)
+compiled = ctypes.CDLL(sys.argv[1])
+threads = ThreadPoolExecutor(THREADS)
+many = [world.Dup() for _ in range(COMMUNICATORS)]
 
 
-def send():
-    for _ in itertools.repeat(None, batch_size):
+def timed(loop, *arguments):
+    start = time.thread_time_ns()
+    loop(*arguments)
+    return (time.thread_time_ns() - start) / BURST
+
+
+def send(comms):
+    for comm in comms:
         comm.Send(data, MPI.PROC_NULL)
 
 
-def isend_and_wait():
-    for _ in itertools.repeat(None, batch_size):
+def send_in_function(comms):
+    """viztracer sees Python functions and no method of mpi4py, so each call gets one."""
+
+    def send_one(comm):
+        comm.Send(data, MPI.PROC_NULL)
+
+    for comm in comms:
+        send_one(comm)
+
+
+def isend_and_wait(comms):
+    for comm in comms:
         comm.Isend(data, MPI.PROC_NULL).Wait()
 
 
-def allreduce():
+def allreduce(comms):
     message = [data, 1, MPI.DOUBLE]
-    for _ in itertools.repeat(None, batch_size):
+    for comm in comms:
         comm.Allreduce(MPI.IN_PLACE, message)
 
 
-def measure(case, loop=send):
-    for _ in range(batches):
-        start = time.thread_time_ns()
-        loop()
-        samples[case].append((time.thread_time_ns() - start) / batch_size)
+def send_from_c():
+    compiled.send_burst(BURST)
+
+
+def repeat(loop, comms, bursts):
+    comms = list(itertools.islice(itertools.cycle(comms), BURST))
+    return [timed(loop, comms) for _ in range(bursts)]
+
+
+def while_pending(loop, bursts):
+    requests = [MPI.COMM_SELF.Irecv(data, 0, tag) for tag in range(PENDING)]
+    times = repeat(loop, [world], bursts)
+    for request in requests:
+        request.Cancel()
+    MPI.Request.Waitall(requests)
+    return times
+
+
+def from_threads(bursts):
+    """The loop is compiled, since Python threads would take turns and never call at once."""
+    shares = threads.map(lambda _: [timed(send_from_c) for _ in range(bursts)], range(THREADS))
+    return list(itertools.chain.from_iterable(shares))
+
+
+CASES = {
+    "send": lambda bursts: repeat(send, [world], bursts),
+    "send in function": lambda bursts: repeat(send_in_function, [world], bursts),
+    "isend": lambda bursts: repeat(isend_and_wait, [world], bursts),
+    "allreduce": lambda bursts: repeat(allreduce, [world], bursts),
+    "threads": from_threads,
+    "send, pending": lambda bursts: while_pending(send, bursts),
+    "isend, pending": lambda bursts: while_pending(isend_and_wait, bursts),
+    "send, communicators": lambda bursts: repeat(send, many, bursts),
+}
 
 
 class Passing(mpiscope.Tool):
@@ -45,30 +93,46 @@ class Passing(mpiscope.Tool):
         return call.proceed()
 
 
-def measure_with(case, layers):
+def set_layers(layers):
     stack = tools._stack
-    for layer in layers:
-        if isinstance(layer, str):
-            stack.prepare("layer", layer)
-        else:
-            stack.prepared["layer"] = stack.prepare_python(layer, {}, "benchmark")
-        stack.commit("layer", None)
-    measure(case)
     for layer in stack.layers():
         stack.remove(layer.name)
+    for layer in layers:
+        if layer == "python":
+            stack.prepared["layer"] = stack.prepare_python(Passing(), {}, "benchmark")
+        else:
+            stack.prepare("layer", layer)
+        stack.commit("layer", None)
 
 
-LOOPS = (send, isend_and_wait, allreduce)
-for generation in range(rounds):
-    for loop in LOOPS:
-        measure(f"unwatched {loop.__name__}", loop)
-    probe.attach(settings | {"MPISCOPE_GENERATION": generation})
-    for loop in LOOPS:
-        measure(f"watched {loop.__name__}", loop)
-    measure("no layer")
-    measure_with("other function", [f"{library}:elsewhere=1"])
-    measure_with("one C layer", [library])
-    measure_with("eight C layers", [library] * 8)
-    measure_with("Python layer", [Passing()])
-    probe.detach()
-print(json.dumps(samples))
+def with_viztracer(bursts):
+    """The times, and how many calls it recorded."""
+    import viztracer
+
+    tracer = viztracer.VizTracer(verbose=0, tracer_entries=2 * bursts * BURST)
+    tracer.start()
+    times = CASES["send in function"](bursts)
+    tracer.stop()
+    tracer.parse()
+    events = tracer.data["traceEvents"]
+    return times, sum("send_one" in event["name"] for event in events)
+
+
+def library_of_send():
+    """The file in which the program finds MPI_Send."""
+    address = ctypes.cast(ctypes.CDLL(None).MPI_Send, ctypes.c_void_p)
+    found = (ctypes.c_char_p * 4)()
+    ctypes.CDLL(None).dladdr(address, found)
+    return found[0].decode()
+
+
+serve(
+    {
+        "measure": lambda case, bursts: CASES[case](bursts),
+        "viztracer": with_viztracer,
+        "attach": lambda settings: probe.attach(settings).rank,
+        "detach": probe.detach,
+        "layers": set_layers,
+        "library_of_send": library_of_send,
+    }
+)

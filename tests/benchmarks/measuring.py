@@ -1,0 +1,81 @@
+"""What the benchmarks share: a rank to give orders to, a robust figure, and the table's rows."""
+
+import json
+import os
+import statistics
+import subprocess
+import sys
+from pathlib import Path
+
+from mpiscope.launch.launcher import find_launcher
+from mpiscope.launch.mpi import find_mpiexec
+
+HERE = Path(__file__).parent
+
+
+class Worker:
+    """One rank that reads orders as lines of JSON, and rests in between."""
+
+    def __init__(self, script, arguments, folder, environment=None):
+        launcher = find_launcher(1)
+        settings = [f"{name}={value}" for name, value in (environment or {}).items()]
+        rank = ["env", *settings, sys.executable, str(HERE / script), *map(str, arguments)]
+        folder.mkdir()
+        self.folder = folder
+        with open(folder / "stderr", "wb") as errors:
+            self._process = subprocess.Popen(
+                launcher.command_for(rank),
+                env=os.environ
+                | launcher.environment
+                | {"PRTE_MCA_hwloc_default_binding_policy": "none"},
+                cwd=folder,
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=errors,
+                text=True,
+            )
+
+    def ask(self, *order):
+        print(json.dumps(order), file=self._process.stdin, flush=True)
+        for line in self._process.stdout:
+            if line.startswith("answer "):
+                return json.loads(line.removeprefix("answer "))
+        sys.exit(f"A rank ended early. It said:\n{(self.folder / 'stderr').read_text()[-2000:]}")
+
+    def close(self):
+        try:
+            (self.folder / "stdout").write_text(self._process.communicate("\n", timeout=60)[0])
+        finally:
+            self._process.terminate()
+
+
+def serve(orders):
+    """A worker's side. An empty line ends it."""
+    while line := sys.stdin.readline().strip():
+        order, *arguments = json.loads(line)
+        print("answer", json.dumps(orders[order](*arguments)), flush=True)
+
+
+def compile_library(source, folder, *flags):
+    mpiexec = find_mpiexec(find_launcher(1).mpi)
+    mpicc = mpiexec.with_name(mpiexec.name.replace("mpiexec", "mpicc"))
+    library = folder / Path(source).with_suffix(".so")
+    command = [mpicc, "-O2", "-shared", "-fPIC", *flags, HERE / source, "-o", library]
+    subprocess.run(command, check=True)
+    return library
+
+
+def quick(times):
+    """The 5th percentile. Anything that shares a core's hardware, such as the relay or another
+    virtual machine, can halve its speed for a while, and only ever adds time."""
+    return statistics.quantiles(times, n=20)[0]
+
+
+def print_row(measure, figure, spread="", target="", met=None):
+    verdict = {None: "", True: "met", False: "MISSED"}[met]
+    print(f"  {measure:46} {figure:>12} {spread:>16}  {target:22} {verdict}".rstrip(), flush=True)
+
+
+def print_heading(title):
+    print(f"\n{title}")
+    print_row("", "figure", "spread", "target")
