@@ -130,9 +130,10 @@ class Mpi:
         return run.recording
 
     def run(self, program, ranks=2, args=(), env=None, timeout_s=90, check=True, **settings):
-        """Run a job unwatched, and give its CompletedProcess. `settings`: cvars, mpi, launcher."""
-        launcher = find_launcher(ranks, **settings)
-        command = launcher.command_for(self.command(program, args))
+        """Run a job unwatched, and give its CompletedProcess. `settings`: stdin, cvars, ..."""
+        stdin, command = settings.pop("stdin", subprocess.DEVNULL), self.command(program, args)
+        launcher = find_launcher(ranks, program=command[0], **settings)
+        command = launcher.command_for(command)
         with (
             contextlib.closing(Warden()) as warden,
             tempfile.TemporaryFile("w+", errors="replace") as out,
@@ -142,7 +143,7 @@ class Mpi:
                 command,
                 env={**os.environ, **launcher.environment, **(env or {})},
                 cwd=self._folders.mktemp("job"),
-                stdin=subprocess.DEVNULL,
+                stdin=stdin,
                 stdout=out,
                 stderr=err,
             )
