@@ -21,7 +21,7 @@ unexport PYTHONDONTWRITEBYTECODE
 # The longest first, so that the short ones even out the end.
 TEST_PARTS := test-openmpi test-mpich test-ui test-rest
 
-.PHONY: help demo setup test $(TEST_PARTS) test-installs lint wheel bench assets clean
+.PHONY: help demo setup test $(TEST_PARTS) test-installs lint wheel bench assets clean ALWAYS
 
 help:
 	@echo "make demo      watch real engines in a browser (ARGS='--duration 30')"
@@ -90,8 +90,12 @@ wheel: $(BUILDER)/tools.stamp
 	@echo "Building the wheel into dist/"
 	@$(call build,build_wheel,dist)
 
-# The Python source is used in place. Only a change to the probe needs another build.
-build/editable.stamp: $(BUILDER)/tools.stamp $(PROBE_SOURCES)
+build/modules.txt: ALWAYS
+	@mkdir -p build && find mpiscope -name '*.py' | sort >$@.now
+	@cmp -s $@.now $@ && rm $@.now || mv $@.now $@
+
+# The Python source is used in place, through a map of its modules.
+build/editable.stamp: $(BUILDER)/tools.stamp $(PROBE_SOURCES) build/modules.txt
 	@echo "Building the probe"
 	@$(call build,build_editable,build/editable)
 	@touch $@

@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+from mpiscope.cli import options
 from mpiscope.cli.terminal import interrupt_on_termination, say
 
 
@@ -14,9 +15,7 @@ class Format(enum.StrEnum):
 
 
 def export(
-    directory: Annotated[
-        Path, typer.Argument(metavar="DIR", help="A recording, finished or still growing.")
-    ],
+    directory: options.Recording,
     output: Annotated[
         Path, typer.Option("-o", "--output", metavar="PATH", help="The file to write, a new one.")
     ],

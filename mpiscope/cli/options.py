@@ -5,6 +5,9 @@ from typing import Annotated
 
 import typer
 
+Recording = Annotated[
+    Path, typer.Argument(metavar="DIR", help="A recording, finished or still growing.")
+]
 Output = Annotated[
     Path | None,
     typer.Option(

@@ -8,13 +8,12 @@ from typing import Annotated
 import typer
 
 from mpiscope._errors import Error
+from mpiscope.cli import options
 from mpiscope.cli.terminal import interrupt_on_termination, say
 
 
 def report(
-    directory: Annotated[
-        Path, typer.Argument(metavar="DIR", help="A recording, finished or still growing.")
-    ],
+    directory: options.Recording,
     against: Annotated[
         Path | None,
         typer.Option(metavar="DIR", help="An earlier recording to compare it with, by line."),

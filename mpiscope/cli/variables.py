@@ -7,8 +7,8 @@ from typing import Annotated, Any
 
 import typer
 
-from mpiscope._errors import Error
 from mpiscope.cli import options
+from mpiscope.cli.terminal import say
 
 
 def variables(
@@ -32,10 +32,7 @@ def variables(
         rows = survey(found, {}, initialize=True)["rows"]
     except SurveyError:
         rows = survey(found, {}, initialize=False)["rows"]
-        typer.echo(
-            "mpiscope: MPI_Init fails here, so some of the library's pvars and events are missing.",
-            err=True,
-        )
+        say("MPI_Init fails here, so some of the library's pvars and events are missing.")
     rows.sort(key=lambda row: (row["kind"], row["name"].lower()))
     matches = [row for row in rows if pattern is None or _matches(row, pattern.lower())]
     if as_json:
@@ -44,7 +41,9 @@ def variables(
         typer.echo("\n".join(map(_entry, matches)))
     else:
         names = (row["name"] for row in rows)
-        raise Error(str(unknown_name("variable or event", str(pattern), names)))
+        raise unknown_name(
+            "variable or event", str(pattern), names, "Leave out the pattern to list all."
+        )
 
 
 def _matches(row: dict[str, Any], pattern: str) -> bool:

@@ -2,19 +2,12 @@
 
 import contextlib
 import signal
-from pathlib import Path
-from typing import Annotated
 
-import typer
-
+from mpiscope.cli import options
 from mpiscope.cli.terminal import interrupt_on_termination, say
 
 
-def view(
-    directory: Annotated[
-        Path, typer.Argument(metavar="DIR", help="A recording, finished or still growing.")
-    ],
-) -> None:
+def view(directory: options.Recording) -> None:
     """Serve the dashboard of a recording until Ctrl-C."""
     from mpiscope.dashboard.process import DashboardProcess
     from mpiscope.recording.reader import Reader

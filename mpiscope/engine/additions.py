@@ -65,13 +65,14 @@ class Addition:
     def _provide(self, core: Any, provider: bytes) -> int:
         raise NotImplementedError
 
-    def publish(self, core: Any, provider: str) -> None:
-        if self._provide(core, os.fsencode(provider)):
-            raise Error(
-                f"The tool {provider} cannot add {self.name}: the name is taken, or tools have "
-                "added too many. Give each instance's variables and events names of their own."
-            )
-        _published.append(self)
+
+def publish(addition: Addition, core: Any, provider: str) -> None:
+    if addition._provide(core, os.fsencode(provider)):
+        raise Error(
+            f"The tool {provider} cannot add {addition.name}: the name is taken, or tools have "
+            "added too many. Give each instance's variables and events names of their own."
+        )
+    _published.append(addition)
 
 
 def _fitted(name: str, c_type: Any, value: Any) -> Any:

@@ -94,7 +94,7 @@ class Cvars:
         handle._check_writable()
         variable = handle.variable
         return {
-            "value": spell(handle.parse(value)),
+            "value": spell(handle._parse(value)),
             "ranks": self._probe.size,
             "scope": variable.scope,
             "caveat": _vendors.caveat(variable.provider, name, variable.datatype, self._values.get),

@@ -112,14 +112,9 @@ class Psets:
         if name not in self._described:
             may_ask = self._may_ask_about(name)
             info, members = (self._info(name), self._members(name)) if may_ask else ({}, None)
-            size = info.get("mpi_size", "")
             self._described[name] = {
                 "name": name.decode(errors="replace"),
-                "size": int(size)
-                if size.isdecimal()
-                else None
-                if members is None
-                else len(members),
+                "size": _size(info, members),
                 "members": members,
                 "info": json.dumps(info),
             }
@@ -173,6 +168,12 @@ def _made_group(mpi: ctypes.CDLL, library: Library, make: Any, *args: object) ->
         yield group
     finally:
         mpi.MPI_Group_free(byref(group))
+
+
+def _size(info: dict[str, str], members: list[int] | None) -> int | None:
+    if info.get("mpi_size", "").isdecimal():
+        return int(info["mpi_size"])
+    return None if members is None else len(members)
 
 
 def _translate(mpi: ctypes.CDLL, group: Any, world: Any) -> list[int] | None:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 from mpiscope._errors import Error
-from mpiscope.engine.additions import AddedCvar, AddedEvent, AddedPvar, Addition
+from mpiscope.engine.additions import AddedCvar, AddedEvent, AddedPvar, Addition, publish
 from mpiscope.probe import files
 from mpiscope.recording.codes import FAMILIES
 
@@ -68,7 +68,7 @@ class Tool:
 def _add(tool: Tool, addition: A) -> A:
     """Until the instance has its name on a rank, additions wait in it."""
     if place := vars(tool).get("_mpiscope_place"):
-        addition.publish(*place)
+        publish(addition, *place)
     else:
         vars(tool).setdefault("_mpiscope_additions", []).append(addition)
     return addition
@@ -77,7 +77,7 @@ def _add(tool: Tool, addition: A) -> A:
 def publish_additions(tool: Tool, core: Any, provider: str) -> None:
     vars(tool)["_mpiscope_place"] = core, provider
     for addition in vars(tool).pop("_mpiscope_additions", ()):
-        addition.publish(core, provider)
+        publish(addition, core, provider)
 
 
 def name_of(tool: Tool) -> str:

@@ -3,15 +3,14 @@
 import ctypes
 import functools
 import os
-import pickle
 import runpy
 import sys
-import types
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 from mpiscope._errors import Error
 from mpiscope.engine import agent, specs
+from mpiscope.engine.layers import Layer, check_position, why_fixed
 from mpiscope.engine.probe import Probe, describe_error
 from mpiscope.engine.tool import Tool, hooks_of, name_of, publish_additions
 from mpiscope.probe import files
@@ -20,18 +19,7 @@ _KINDS = ("builtin", "c", "pmpi", "python")
 _PROBLEM_BYTES = 1024
 
 
-class Layer(NamedTuple):
-    name: str
-    number: int
-    kind: str
-    enabled: bool
-
-    @property
-    def is_fixed(self) -> bool:
-        return why_fixed(self.name, self) is not None
-
-
-class _Stack:
+class Stack:
     def __init__(self, probe: Probe) -> None:
         self.probe = probe
         # These calls run tools' code and wait for the stack's lock, so they release the GIL.
@@ -119,6 +107,7 @@ class _Stack:
     def commit(self, key: str, position: int | None) -> str:
         number = self.prepared.pop(key)
         if not self.core.mpiscope_place_tool(number, position or 0):
+            self._retire(number)
             raise Error("The stack is full. Remove a tool first.")
         return next(layer.name for layer in self.layers() if layer.number == number)
 
@@ -138,7 +127,7 @@ class _Stack:
         self.core.mpiscope_remove_tool(self.movable(name).number)
 
 
-_stack: _Stack | None = None
+_stack: Stack | None = None
 _all_hooks: list[object] = []
 
 
@@ -148,30 +137,9 @@ def _checked(number: int, problem: ctypes.Array[ctypes.c_char]) -> int:
     return number
 
 
-def why_fixed(name: str, layer: Layer | None) -> str | None:
-    """Why a layer cannot be moved, switched or removed. It is None if the stack lacks it."""
-    if name == "recorder":
-        return "The recorder is the stack's fixed first layer."
-    if layer is None:
-        return f"There is no tool named {name} in the stack. stacks() lists the layers."
-    if layer.kind == "pmpi":
-        return (
-            f"{name} is a PMPI library, which expects to see every call from MPI_Init to "
-            "MPI_Finalize, so it stays in place. Launch again to change it."
-        )
-    if (name, layer.kind) == ("expose_mpit", "builtin"):
-        return f"{name} has handed out handles that only it knows, so it stays in place."
-    return None
-
-
-def check_position(position: object, last: int) -> None:
-    if type(position) is not int or not 1 <= position <= last:
-        raise Error(f"The position must be from 1 to {last}, not {position!r}: 0 is the recorder.")
-
-
 def start(probe: Probe) -> None:
     global _stack
-    stack = _stack = _Stack(probe)
+    stack = _stack = Stack(probe)
     agent.handle("list_tools", stack.layers)
     agent.handle("prepare_tool", stack.prepare)
     agent.handle("commit_tool", stack.commit)
@@ -181,42 +149,9 @@ def start(probe: Probe) -> None:
     agent.handle("remove_tool", stack.remove)
 
 
-class _Globals(dict[str, Any]):
-    """What a notebook's tool took along, and behind that the engine's own variables."""
-
-    def __missing__(self, name: str) -> Any:
-        return sys.modules["IPython"].get_ipython().user_ns[name]
-
-
-def _let_see_engine(kind: type) -> None:
-    for each in kind.__mro__:
-        for name, method in list(vars(each).items()) if each.__module__ == "__main__" else ():
-            if isinstance(method, types.FunctionType) and method.__module__ == "__main__":
-                names = _Globals(method.__globals__)
-                rebound = types.FunctionType(
-                    method.__code__, names, name, method.__defaults__, method.__closure__
-                )
-                rebound.__kwdefaults__ = method.__kwdefaults__
-                setattr(each, name, rebound)
-
-
-def prepare_pickled(
-    key: str, pickled: bytes, options: Mapping[str, Any], origin: str, ranks: list[int]
-) -> tuple[int, str | None]:
-    """In an engine, between cells. Gives the rank, and why it refuses the tool if it does."""
+def current_stack() -> Stack:
     assert _stack is not None
-    rank = _stack.probe.rank
-    try:
-        if rank in ranks:
-            _stack.layers()
-            tool = pickle.loads(pickled)
-            _let_see_engine(type(tool))
-            _stack.prepared[key] = _stack.prepare_python(tool, options, origin)
-    except Error as error:
-        return rank, str(error)
-    except Exception as error:
-        return rank, f"The tool cannot be rebuilt in the engine: {describe_error(error)['error']}"
-    return rank, None
+    return _stack
 
 
 def on_stack_change(number: int) -> None:
@@ -229,7 +164,7 @@ def on_stack_change(number: int) -> None:
 
 def load_at_launch(spec: str, position: int) -> None:
     """Puts in the one tool that a Python file defines."""
-    assert _stack is not None
+    stack = current_stack()
     path, options = specs.split(spec)
     try:
         defined = runpy.run_path(path, run_name=path).values()
@@ -240,10 +175,10 @@ def load_at_launch(spec: str, position: int) -> None:
         ]
         if len(classes) != 1:
             raise Error(f"it must define one subclass of mpiscope.Tool, not {len(classes)}.")
-        number = _stack.prepare_python(classes[0](), options, "listed at launch")
+        number = stack.prepare_python(classes[0](), options, "listed at launch")
     except Exception as error:
         why = error if isinstance(error, Error) else describe_error(error)["error"]
         print(f"mpiscope: the tool {path} is refused: {why}", file=sys.stderr, flush=True)
         # We are inside the program's first MPI call, which no exception can leave.
         os._exit(2)
-    _stack.core.mpiscope_place_tool(number, position)
+    stack.core.mpiscope_place_tool(number, position)

@@ -45,7 +45,7 @@ def _setting(library: _library.Library, name: str, value: Any) -> tuple[str, str
     has_unit = library.vendor == "Open MPI" and re.fullmatch(r"\d+[kKmMgG]|0x[\da-fA-F]+", text)
     if variable.datatype != "MPI_CHAR" and variable.binding == "none" and not has_unit:
         with variable.bind() as handle:
-            text = spell(handle.parse(value))
+            text = spell(handle._parse(value))
     return _vendors.environment_names(variable.provider, name)[0], text
 
 

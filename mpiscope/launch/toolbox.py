@@ -2,22 +2,22 @@
 
 import os
 import secrets
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import cloudpickle  # type: ignore[import-untyped]
 
 from mpiscope._errors import Error
-from mpiscope.analysis.wording import ranks_text
+from mpiscope._steering.asking import Ranks, ask, chosen_ranks, problems_text
 from mpiscope.collect.control import Control
-from mpiscope.engine import specs, tools
+from mpiscope.engine import specs
+from mpiscope.engine.copied_tools import prepare_pickled
+from mpiscope.engine.layers import Layer, check_position, why_fixed
 from mpiscope.engine.tool import Tool, hooks_of, name_of
-from mpiscope.engine.tools import Layer
 from mpiscope.launch.engines import Engines
 
 AnyTool = str | os.PathLike[str] | Tool
-Ranks = int | Iterable[int] | None
 # Each rank's layers, as names and whether they are on.
 Arrangement = dict[int, list[tuple[str, bool]]]
 
@@ -87,12 +87,12 @@ class Toolbox:
         recipe = _recipe(tool, {**(options or {}), **({} if name is None else {"name": name})})
         chosen = self._ranks(ranks)
         if position is not None:
-            tools.check_position(position, min(map(len, self._layers(chosen).values())) + 1)
+            check_position(position, min(map(len, self._layers(chosen).values())) + 1)
         self._add(recipe, position, chosen, "added while running")
 
     def move(self, name: str, position: int, ranks: Ranks) -> None:
         layers = self._having(name, ranks)
-        tools.check_position(position, min(map(len, layers.values())))
+        check_position(position, min(map(len, layers.values())))
         self._ask("move_tool", list(layers), name=name, position=position)
 
     def enable(self, name: str, enabled: bool, ranks: Ranks) -> None:
@@ -139,18 +139,10 @@ class Toolbox:
             self._ask("enable_tool", ranks, name=name, enabled=on)
 
     def _ranks(self, ranks: Ranks) -> list[int]:
-        size = len(self._engines.ids)
-        if ranks is None:
-            return list(range(size))
-        chosen = list(ranks) if isinstance(ranks, Iterable) else [ranks]
-        if not chosen or not all(rank in range(size) for rank in chosen):
-            raise Error(f"ranks must be some of the numbers 0 to {size - 1}, not {ranks!r}.")
-        return sorted(set(map(int, chosen)))
+        return chosen_ranks(ranks, len(self._engines.ids))
 
     def _ask(self, command: str, ranks: list[int], **args: Any) -> dict[int, Any]:
-        replies = self._control.command(command, args, ranks)
-        _raise_any({rank: reply.error for rank, reply in replies.items()})
-        return {rank: reply.value for rank, reply in replies.items()}
+        return ask(self._control, command, args, ranks)
 
     def _layers(self, ranks: list[int]) -> dict[int, list[Layer]]:
         answers = self._ask("list_tools", ranks)
@@ -165,7 +157,7 @@ class Toolbox:
         }
         if ranks is None and any(found.values()):
             found = {rank: layer for rank, layer in found.items() if layer is not None}
-        _raise_any({rank: tools.why_fixed(name, layer) for rank, layer in found.items()})
+        _raise_any({rank: why_fixed(name, layer) for rank, layer in found.items()})
         return {rank: stacks[rank] for rank in found}
 
     def _add(self, recipe: _Recipe, position: int | None, ranks: list[int], origin: str) -> None:
@@ -174,7 +166,7 @@ class Toolbox:
             if isinstance(recipe.source, bytes):
                 # Code goes by ipyparallel's channel, between cells. No pickle crosses our own.
                 work = key, recipe.source, recipe.options, origin, ranks
-                _raise_any(dict(self._engines.apply(tools.prepare_pickled, *work).values()))
+                _raise_any(dict(self._engines.apply(prepare_pickled, *work).values()))
             else:
                 self._ask(
                     "prepare_tool", ranks, key=key, spec=specs.join(recipe.source, recipe.options)
@@ -187,10 +179,5 @@ class Toolbox:
 
 
 def _raise_any(problems: Mapping[int, str | None]) -> None:
-    ranks_by_problem: dict[str, list[int]] = {}
-    for rank, problem in sorted(problems.items()):
-        if problem is not None:
-            ranks_by_problem.setdefault(problem, []).append(rank)
-    if ranks_by_problem:
-        lines = [f"On {ranks_text(ranks)}: {text}" for text, ranks in ranks_by_problem.items()]
-        raise Error("\n".join(lines))
+    if text := problems_text(problems):
+        raise Error(text)

@@ -1,5 +1,6 @@
 """The cvars, watches and subscriptions that a run starts with, checked before it does."""
 
+import contextlib
 import json
 import os
 import re
@@ -85,11 +86,9 @@ def follow_environment(
     names = [*(("pvar", name) for name in watch), *(("event", name) for name in subscribe)]
     if not names:
         return {}
-    try:
+    # Where MPI does not start alone, the ranks check the names themselves.
+    with contextlib.suppress(SurveyError):
         survey(mpi, environment, initialize=True, names=names, lenient=_may_add_names(tools))
-    except SurveyError:
-        # The ranks will check the names themselves.
-        names.clear()
     watches = [dict(zip(("name", "var_class"), pvar.split(":", 1), strict=False)) for pvar in watch]
     return {
         "MPISCOPE_WATCH": json.dumps(watches),

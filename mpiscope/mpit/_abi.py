@@ -19,7 +19,6 @@ CLASSES = (
     *("state", "level", "size", "percentage", "highwatermark", "lowwatermark"),
     *("counter", "aggregate", "timer", "generic"),
 )
-THREAD_LEVELS = ("single", "funneled", "serialized", "multiple")
 
 _FIRST_ERRORS = (
     *("MEMORY", "NOT_INITIALIZED", "CANNOT_INIT", "INVALID_INDEX", "INVALID_ITEM"),

@@ -3,12 +3,11 @@
 from collections.abc import Mapping
 from ctypes import byref, c_int, c_void_p
 from dataclasses import dataclass, field
-from typing import Self
 
 from mpiscope.mpit import _abi, _vendors
 from mpiscope.mpit._errors import InvalidHandleError, ReadOnlyError, UnknownNameError
 from mpiscope.mpit._library import DESCRIPTION_BYTES, NAME_BYTES, Library, Text, library
-from mpiscope.mpit._objects import Bound, MpiObject
+from mpiscope.mpit._objects import Bound, Freeable, MpiObject
 from mpiscope.mpit._values import Codec, Value, read_enum
 
 # Open MPI copies a string whatever length it has reported. Linux passes none longer than this in
@@ -47,7 +46,7 @@ class Cvar:
             return handle.write(value)
 
 
-class CvarHandle:
+class CvarHandle(Freeable):
     """A control variable and, where it needs one, an MPI object. `count` is its length."""
 
     def __init__(self, variable: Cvar, target: MpiObject | None) -> None:
@@ -78,7 +77,7 @@ class CvarHandle:
         self._call("read", self._live(), buffer)
         return self._codec.decode(buffer, self.count)
 
-    def parse(self, value: object) -> Value:
+    def _parse(self, value: object) -> Value:
         """`value` as `read` would return it, if its type, range and length suit the variable."""
         return self._codec.decode(self._codec.encode(value, self.count), self.count)
 
@@ -99,12 +98,6 @@ class CvarHandle:
         handle, self._handle = self._handle, None
         if handle is not None:
             self._call("handle_free", byref(handle))
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.free()
 
 
 def describe(library: Library, index: int) -> Cvar:

@@ -17,6 +17,7 @@ from mpiscope.mpit._errors import (
     from_code,
     unknown_name,
 )
+from mpiscope.recording.codes import THREAD_LEVELS
 
 T = TypeVar("T")
 
@@ -134,7 +135,7 @@ class Library:
         return bool(flag.value)
 
     def initialize(self, thread_level: str) -> None:
-        level = c_int(_abi.THREAD_LEVELS.index(thread_level))
+        level = c_int(THREAD_LEVELS.index(thread_level))
         # Open MPI makes this MPI's thread level too, so it must be the level that MPI has.
         if self.initialized() and not self.finalized():
             self.c.PMPI_Query_thread(byref(level))
@@ -222,4 +223,4 @@ def _planned_thread_level() -> str:
     if not getattr(settings, "threads", True):
         return "single"
     level = getattr(settings, "thread_level", None)
-    return str(level) if level in _abi.THREAD_LEVELS else "multiple"
+    return str(level) if level in THREAD_LEVELS else "multiple"

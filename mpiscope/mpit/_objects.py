@@ -1,7 +1,8 @@
-"""The MPI object that a handle is bound to."""
+"""What handles share: the MPI object that one is bound to, and being freed."""
 
+from abc import ABC, abstractmethod
 from ctypes import byref
-from typing import Any, Protocol
+from typing import Any, Protocol, Self
 
 from mpiscope.mpit._errors import InvalidHandleError, InvalidValueError
 from mpiscope.mpit._library import Library
@@ -12,6 +13,18 @@ class MpiObject(Protocol):
 
     @property
     def handle(self) -> int: ...
+
+
+class Freeable(ABC):
+    @abstractmethod
+    def free(self) -> None:
+        """Gives it back to MPI, as the end of a `with` block does. A second time does nothing."""
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.free()
 
 
 class Bound:

@@ -4,7 +4,6 @@ import warnings
 from collections.abc import Mapping
 from ctypes import byref, c_int, c_void_p
 from dataclasses import dataclass, field
-from typing import Self
 
 from mpiscope.mpit import _abi, _vendors
 from mpiscope.mpit._errors import (
@@ -18,7 +17,7 @@ from mpiscope.mpit._errors import (
     unknown_name,
 )
 from mpiscope.mpit._library import DESCRIPTION_BYTES, NAME_BYTES, Library, Text, library
-from mpiscope.mpit._objects import Bound, MpiObject
+from mpiscope.mpit._objects import Bound, Freeable, MpiObject
 from mpiscope.mpit._values import Codec, Value, read_enum
 
 
@@ -41,7 +40,7 @@ class Pvar:
     description: str = field(repr=False)
 
 
-class PvarSession:
+class PvarSession(Freeable):
     """Handles that start, stop and reset apart from those of every other session."""
 
     def __init__(self) -> None:
@@ -97,14 +96,8 @@ class PvarSession:
         session, self._session = self._session, None
         self._library.call("pvar_session_free", byref(session))
 
-    def __enter__(self) -> Self:
-        return self
 
-    def __exit__(self, *_: object) -> None:
-        self.free()
-
-
-class PvarHandle:
+class PvarHandle(Freeable):
     """A performance variable in a session. It reads as a tuple unless `count` is 1."""
 
     def __init__(self, session: PvarSession, variable: Pvar, target: MpiObject | None) -> None:
@@ -193,12 +186,6 @@ class PvarHandle:
         # Open MPI has freed the variable with its component, and would walk that memory.
         if self.variable.provider != "Open MPI" or not self._library.finalized():
             self._library.call("pvar_handle_free", self._session._live(), byref(handle))
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.free()
 
 
 def describe(library: Library, index: int) -> Pvar:

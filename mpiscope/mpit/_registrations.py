@@ -7,12 +7,12 @@ import warnings
 from collections.abc import Callable, Mapping
 from ctypes import CFUNCTYPE, byref, c_int, c_longlong, c_void_p
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any
 
 from mpiscope.mpit._errors import DropWarning, InvalidHandleError
 from mpiscope.mpit._events import Event, Source, describe_source
 from mpiscope.mpit._library import library
-from mpiscope.mpit._objects import Bound, MpiObject
+from mpiscope.mpit._objects import Bound, Freeable, MpiObject
 from mpiscope.mpit._safety import Safety, python_level
 from mpiscope.mpit._values import Codec, Value
 
@@ -38,7 +38,7 @@ _registrations: dict[int, "Registration"] = {}
 _keys = itertools.count(1)
 
 
-class Registration:
+class Registration(Freeable):
     """An interest in one type of event, with at most one callback for each safety level."""
 
     def __init__(self, event: Event, target: MpiObject | None) -> None:
@@ -112,12 +112,6 @@ class Registration:
         handle, self._handle = self._handle, None
         if handle is not None:
             self._call("handle_free", handle, c_void_p(self._key), _on_free)
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.free()
 
     def _source(self, index: int) -> Source:
         if index not in self._sources:

@@ -8,6 +8,7 @@ import subprocess
 import pytest
 
 from mpiscope.mpit import _abi, _vendors
+from mpiscope.recording.codes import THREAD_LEVELS
 
 DUMP = """
 import json
@@ -44,7 +45,7 @@ def test_constants_are_those_of_mpi_h(mpi):
         ("MPI_T_SCOPE_", _abi.SCOPES, abi.first_scope),
         ("MPI_T_BIND_", bindings, abi.first_binding),
         ("MPI_T_PVAR_CLASS_", _abi.CLASSES, abi.first_class),
-        ("MPI_THREAD_", _abi.THREAD_LEVELS, 0),
+        ("MPI_THREAD_", THREAD_LEVELS, 0),
     ]
     claims = [
         f"{prefix}{name.upper()} == {value}"
