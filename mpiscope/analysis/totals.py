@@ -49,6 +49,7 @@ def profile(snapshot: Snapshot, selection: Selection = EVERYTHING) -> Answer:
             pl.when(pl.col("timed").any()).then(pl.sum("total_ns")),
             pl.when(known).then(pl.max("max_ns")),
             pl.sum("sent_bytes", "received_bytes"),
+            pl.min("caller"),
         )
         .sort(
             ["total_ns", *RANK, "function", "file", "line"],
