@@ -1,31 +1,99 @@
 # The parts of `make test-all`: what is too slow for `make test`, or needs more than it installs.
+# docs/mpi-libraries.md says what each needs. What takes long to get is kept in .cache.
 
-IMPI := .venv/impi
-# Kept by `make clean`, because it takes minutes to build.
+LIBRARIES := openmpi-4 mpich-4 impi
+PYTHONS := 3.12 3.13 3.14
 MPICH_EVENTS ?= .cache/mpich-events
-OPENMPI_4 ?= $(wildcard /usr/lib/*-linux-gnu/libmpi.so.40)
+PACKAGES := .cache/conda
+MPI4PY := .cache/mpi4py-$(shell sed -n 's/^mpi4py==//p' constraints.txt)
 
-.PHONY: test-all test-impi test-mpich-events test-openmpi-4
+ALL_PARTS := $(LIBRARIES:%=test-%) $(PYTHONS:%=test-python-%) test-mpich-events \
+	test-mpi4py-openmpi test-mpi4py-mpich test-packages test-asan test-tsan
 
-test-all: test test-impi test-mpich-events test-openmpi-4
+.PHONY: test-all $(ALL_PARTS)
 
-test-impi: $(IMPI)/probe.stamp
-	$(IMPI)/bin/python -m pytest tests/mpi/mpit $(ARGS)
+test-all: test $(ALL_PARTS)
+
+# Other MPI libraries
+
+$(LIBRARIES:%=test-%): test-%: .venv/%/probe.stamp
+	$(call pytest,.venv/$*,tests/mpi -m 'not any_mpi')
+
+.venv/impi/probe.stamp: REQUIRED := impi-rt impi-devel
+.venv/openmpi-4/probe.stamp: LINK := libmpi.so.40 libmpi.so.40 libopenmpi-dev openmpi-bin
+.venv/mpich-4/probe.stamp: LINK := libmpich.so.12 libmpi.so.12 libmpich-dev mpich
+
+# LINK is Debian's library, the name by which mpi4py looks in its environment, and the packages.
+$(LIBRARIES:%=.venv/%/probe.stamp): .venv/%/probe.stamp: build/editable.stamp $(REQUIREMENTS)
+	@echo "Installing mpiscope for $* into .venv/$*"
+	@$(UV) venv --allow-existing --python $(BUILDER)/bin/python .venv/$*
+	@$(UV) pip install --python .venv/$* --constraint constraints.txt \
+		--reinstall-package mpiscope "$$(echo build/editable/*.whl)[test]" $(REQUIRED)
+	@set -- $(LINK); test $$# = 0 || { ln -sf /usr/lib/*-linux-gnu/$$1 .venv/$*/lib/$$2 && \
+		test -e .venv/$*/lib/$$2; } || { echo "Run: apt-get install $$3 $$4"; exit 1; }
+	@touch $@
 
 # No stock library raises an MPI_T event. This MPICH does, and talks over loopback only.
 test-mpich-events: $(MPICH)/tools.stamp $(MPICH)/probe.stamp
 	tests/libraries/build-mpich.sh $(MPICH_EVENTS)
-	MPI4PY_LIBMPI=$(abspath $(MPICH_EVENTS))/lib/libmpi.so.12 FI_PROVIDER=sockets \
-		FI_SOCKETS_IFACE=lo $(MPICH)/bin/python -m pytest tests/mpi/mpit $(ARGS)
+	export MPI4PY_LIBMPI=$(abspath $(MPICH_EVENTS))/lib/libmpi.so.12 FI_PROVIDER=sockets \
+		FI_SOCKETS_IFACE=lo; $(call pytest,$(MPICH),tests/mpi/mpit)
 
-test-openmpi-4: $(MPICH)/tools.stamp $(MPICH)/probe.stamp
-	@test -n "$(OPENMPI_4)" || { echo "Run: apt-get install libopenmpi-dev openmpi-bin"; exit 1; }
-	MPI4PY_LIBMPI=$(OPENMPI_4) $(MPICH)/bin/python -m pytest tests/mpi/mpit $(ARGS)
+# Other people's programs
 
-$(IMPI)/pyvenv.cfg:
-	$(PYTHON) -m venv $(IMPI)
+test-mpi4py-openmpi test-mpi4py-mpich: test-mpi4py-%: \
+		.venv/%/tools.stamp .venv/%/probe.stamp | $(MPI4PY)/test
+	export MPI4PY_SOURCE=$(abspath $(MPI4PY)); \
+		$(call pytest,.venv/$*,-s tests/libraries/test_mpi4py_suite.py)
 
-$(IMPI)/probe.stamp: $(IMPI)/pyvenv.cfg $(REQUIREMENTS) $(PROBE_SOURCES)
-	@echo "Installing mpiscope and Intel MPI into $(IMPI)"
-	@$(IMPI)/bin/python $(INSTALL) --editable '.[test]' impi-rt impi-devel
+$(MPI4PY)/test: | $(BUILDER)/tools.stamp
+	$(BUILDER)/bin/python -m pip download --quiet --disable-pip-version-check --no-deps \
+		--no-binary mpi4py --constraint constraints.txt --dest .cache mpi4py
+	tar --extract --directory .cache --file $(MPI4PY).tar.gz
+
+test-packages: $(OPENMPI)/tools.stamp $(OPENMPI)/probe.stamp | $(PACKAGES)/bin/python
+	export PACKAGES_PYTHON=$(abspath $(PACKAGES))/bin/python; \
+		$(call pytest,$(OPENMPI),tests/libraries/test_packages.py)
+
+$(PACKAGES)/bin/python: | $(BUILDER)/tools.stamp
+	micromamba create --yes --quiet --prefix $(abspath $(PACKAGES)) --channel conda-forge \
+		python=$$($(BUILDER)/bin/python -c 'import sys; print("%d.%d" % sys.version_info[:2])') \
+		mpich mpi4py petsc4py 'h5py=*=mpi_mpich*'
+
+# Other builds of the probe: for Open MPI alone, and without the optimization that takes so long.
+
+REBUILT := asan tsan $(PYTHONS:%=python-%)
+
+.venv/asan/probe.stamp: SANITIZE := address,undefined
+.venv/tsan/probe.stamp: SANITIZE := thread
+.venv/asan/probe.stamp .venv/tsan/probe.stamp: INTERPRETER := $(BUILDER)/bin/python
+$(PYTHONS:%=.venv/python-%/probe.stamp): INTERPRETER = $(patsubst python-%,%,$*)
+
+$(REBUILT:%=.venv/%/probe.stamp): .venv/%/probe.stamp: $(BUILDER)/tools.stamp $(PROBE_SOURCES)
+	@echo "Building the probe for $* into .venv/$*"
+	@$(UV) venv --allow-existing --no-python-downloads --python $(INTERPRETER) .venv/$*
+	@$(UV) pip install --python .venv/$* --constraint constraints.txt \
+		--build-constraint constraints.txt --reinstall-package mpiscope \
+		-Ccmake.build-type=None -Ccmake.define.MPISCOPE_ABIS=openmpi -Cinstall.strip=false \
+		-Ccmake.define.MPISCOPE_SANITIZE=$(SANITIZE) --editable '.[openmpi,test]'
 	@touch $@
+
+# What depends on the interpreter's internals: lines, Python tools, and forks.
+$(PYTHONS:%=test-python-%): test-%: .venv/%/probe.stamp
+	$(call pytest,.venv/$*,tests/mpi/probe/test_stream.py tests/mpi/launch/test_unchanged.py \
+		tests/mpi/stack/test_tools_while_running.py)
+
+# Any process may load the probe, so all get the runtime, and report into files: some tests expect
+# their job to fail. Python and MPI leak by design, and keep their own signal handlers.
+REPORTS := $(CURDIR)/build/sanitizer-reports
+SANITIZER_OPTIONS := log_path=$(REPORTS)/report:detect_leaks=0:handle_segv=0:print_stacktrace=1
+
+test-asan: .venv/asan/probe.stamp
+	@rm -rf $(REPORTS) && mkdir -p $(REPORTS)
+	export ASAN_OPTIONS=$(SANITIZER_OPTIONS):verify_asan_link_order=0 \
+		UBSAN_OPTIONS=$(SANITIZER_OPTIONS) LD_PRELOAD=$$($(CC) -print-file-name=libasan.so); \
+		$(call pytest,.venv/asan,tests/mpi/probe tests/mpi/stack tests/mpi/mpit); \
+		status=$$?; ! grep -rh '' $(REPORTS) && exit $$status
+
+test-tsan: .venv/tsan/probe.stamp
+	$(call pytest,.venv/tsan,tests/libraries/test_races.py)

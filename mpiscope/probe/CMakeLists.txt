@@ -2,6 +2,8 @@ cmake_minimum_required(VERSION 3.18)
 project(mpiscope LANGUAGES C)
 
 option(MPISCOPE_WERROR "Treat warnings as errors" OFF)
+set(MPISCOPE_SANITIZE "" CACHE STRING "For tests: what to give -fsanitize, such as thread")
+set(MPISCOPE_ABIS mpich openmpi CACHE STRING "The MPI binary interfaces to build a core for")
 
 if(NOT CMAKE_SYSTEM_NAME STREQUAL "Linux")
   message(FATAL_ERROR "mpiscope runs on Linux. Use a Linux container or WSL2.")
@@ -24,6 +26,15 @@ if(CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64")
   add_compile_options(-mprfchw)
 endif()
 
+set(can_inline_across_files OFF)
+if(MPISCOPE_SANITIZE)
+  add_compile_options(-fsanitize=${MPISCOPE_SANITIZE} -fno-sanitize-recover=all -O1 -g1)
+  add_link_options(-fsanitize=${MPISCOPE_SANITIZE})
+elseif(CMAKE_BUILD_TYPE STREQUAL "Release")
+  include(CheckIPOSupported)
+  check_ipo_supported(RESULT can_inline_across_files)
+endif()
+
 set(generated ${CMAKE_CURRENT_BINARY_DIR}/generated)
 file(GLOB generator CONFIGURE_DEPENDS generator/*.py)
 add_custom_command(
@@ -36,18 +47,21 @@ include_directories(${CMAKE_CURRENT_SOURCE_DIR} ${generated})
 
 add_library(mpiscope_boot MODULE loader/boot.c loader/objects.c)
 target_link_libraries(mpiscope_boot PRIVATE ${CMAKE_DL_LIBS})
+# It is also preloaded into launchers, which cannot take ThreadSanitizer's runtime.
+if(MPISCOPE_SANITIZE STREQUAL "thread")
+  target_compile_options(mpiscope_boot PRIVATE -fno-sanitize=thread)
+  target_link_options(mpiscope_boot PRIVATE -fno-sanitize=thread)
+endif()
 
 Python_add_library(_hook MODULE WITH_SOABI python/call.c python/frames.c python/module.c)
 add_dependencies(_hook generate)
 
 file(GLOB core CONFIGURE_DEPENDS *.c mpit/*.c recorder/*.c stack/*.c)
 math(EXPR python_version "${Python_VERSION_MAJOR} * 256 + ${Python_VERSION_MINOR}")
-include(CheckIPOSupported)
-check_ipo_supported(RESULT can_inline_across_files)
-foreach(abi mpich openmpi)
+foreach(abi ${MPISCOPE_ABIS})
   string(TOUPPER ${abi} upper)
-  add_library(mpiscope_${abi} MODULE ${core} loader/files.c loader/objects.c loader/redirect.c
-                                     ${generated}/wrappers.c)
+  add_library(mpiscope_${abi} MODULE ${core} loader/bindings.c loader/files.c loader/objects.c
+                                     loader/redirect.c ${generated}/wrappers.c)
   add_dependencies(mpiscope_${abi} generate)
   set_property(TARGET mpiscope_${abi} PROPERTY INTERPROCEDURAL_OPTIMIZATION
                                                ${can_inline_across_files})
@@ -55,10 +69,12 @@ foreach(abi mpich openmpi)
     mpiscope_${abi} PRIVATE ABI_${upper} PYTHON_HOOK_VERSION=${python_version}
                             PYTHON_HOOK_FILE="$<TARGET_FILE_NAME:_hook>")
   target_link_libraries(mpiscope_${abi} PRIVATE ${CMAKE_DL_LIBS} Threads::Threads)
-  target_link_options(mpiscope_${abi} PRIVATE -Wl,--no-undefined)
+  # With an unwinder of its own, so that the program is not given a libgcc_s that it did not ask for.
+  target_link_options(mpiscope_${abi} PRIVATE -Wl,--no-undefined -static-libgcc)
+  install(TARGETS mpiscope_${abi} DESTINATION mpiscope/probe)
 endforeach()
 
-install(TARGETS mpiscope_boot mpiscope_mpich mpiscope_openmpi _hook DESTINATION mpiscope/probe)
+install(TARGETS mpiscope_boot _hook DESTINATION mpiscope/probe)
 install(FILES ${generated}/functions.json DESTINATION mpiscope/probe)
 install(DIRECTORY include DESTINATION mpiscope/probe)
 install(FILES ${generated}/mpiscope_keys.h DESTINATION mpiscope/probe/include)

@@ -8,6 +8,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+#include "loader/launcher.h"
 #include "ticks.h"
 
 #define EXPORT __attribute__((visibility("default")))
@@ -50,11 +51,6 @@ static const char *start_core(void) {
     return problem;
 }
 
-static long number_from(const char *variable) {
-    const char *text = getenv(variable);
-    return text != NULL ? strtol(text, NULL, 10) : 0;
-}
-
 static void look_for_mpi(void) {
     int saved_errno = errno;
     const char *relay = getenv("MPISCOPE_RELAY");
@@ -64,10 +60,11 @@ static void look_for_mpi(void) {
     } else if (relay != NULL && each_object(keep_if_mpi, &boot.libmpi)) {
         found_mpi = true;
         boot.relay = strdup(relay);
-        boot.generation = (int)number_from("MPISCOPE_GENERATION");
-        boot.ring_records = number_from("MPISCOPE_RING_RECORDS");
+        boot.generation = number_from("MPISCOPE_GENERATION", 0);
+        boot.ring_records = number_from("MPISCOPE_RING_RECORDS", 0);
         const char *problem = start_core();
-        if (problem != NULL)
+        /* Every rank would say the same of an unknown library. */
+        if (problem != NULL && (abi_of(&boot.libmpi) != NULL || launched_rank() == 0))
             fprintf(stderr, "mpiscope: %s runs unwatched: %s.\n", boot.libmpi.path, problem);
     }
     errno = saved_errno;

@@ -4,6 +4,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+#include "loader/bindings.h"
 #include "map.h"
 
 /* A definition of an MPI function whose entry in a dynamic symbol table now leads to the wrapper.
@@ -67,13 +68,12 @@ void find_library_functions(any_function *first[FN_COUNT]) {
 /* The Fortran bindings call the profiling interface, and so does a PMPI tool that is part of the
  * executable. Their handle conversions are not the program's calls. */
 static bool enters_by_profiling_name(const struct object *object, unsigned function) {
-    const char *name = functions[function].name, *file = object_file_name(object);
+    const char *name = functions[function].name;
     if (object->path[0] == '\0')
         return object_symbol(object, name) != NULL;
     if (strstr(name, "_f2c") != NULL || strstr(name, "_c2f") != NULL)
         return false;
-    return strncmp(file, "libmpi", 6) == 0 &&
-           (strstr(file, "fort") || strstr(file, "_mpifh") || strstr(file, "_usempi"));
+    return is_fortran_binding(object);
 }
 
 static void redirect_import(const struct object *object, const char *name, void **place,
@@ -129,7 +129,7 @@ static bool visit_imports(const struct object *object, void *visitor) {
 
 static bool redirect_if_bindings(const struct object *object, void *context) {
     (void)context;
-    if (object->base != probe.boot->libmpi.base && !strncmp(object_file_name(object), "libmpi", 6))
+    if (object->base != probe.boot->libmpi.base && is_binding(object))
         each_import(object, redirect_import, NULL);
     return false;
 }

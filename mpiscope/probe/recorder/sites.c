@@ -3,6 +3,7 @@
 #include <pthread.h>
 #include <stdlib.h>
 
+#include "loader/bindings.h"
 #include "map.h"
 #include "segment.h"
 
@@ -63,18 +64,58 @@ static RARE uint32_t name_address(const void *address) {
     return site;
 }
 
-uint32_t native_site(struct thread *thread, const void *address) {
-    struct cached {
-        const void *address;
-        uint32_t site;
-    } *cache = thread->site_cache;
+/* A return address: into the program, or into a binding, whose caller is the site. */
+struct cached {
+    const void *address;
+    uint32_t site;
+    /* For a binding: the words on the stack from the last return address to its own. */
+    int32_t distance;
+};
+
+enum { NOT_A_BINDING = 0, MUST_UNWIND = -1 };
+
+static inline struct cached *place_of(struct cached *cache, const void *address) {
+    return &cache[spread((uintptr_t)address) % CACHED_ADDRESSES];
+}
+
+static RARE uint32_t learn_site(struct cached *cache, const void *address,
+                                const void *const *stack) {
+    struct object object;
+    if (object_at(address, &object) && is_binding(&object)) {
+        struct binding_frame frames[MAX_BINDING_FRAMES];
+        int count;
+        const void *program = unwind_bindings(address, frames, &count);
+        for (int i = 0; i < count; i++) {
+            const void *const *next = frames[i].return_place;
+            int32_t distance = stack != NULL && next != NULL ? next - stack : MUST_UNWIND;
+            *place_of(cache, frames[i].address) = (struct cached){frames[i].address, 0, distance};
+            stack = next;
+        }
+        address = program != NULL ? program : address;
+    }
+    struct cached *entry = place_of(cache, address);
+    if (entry->address != address)
+        *entry = (struct cached){address, name_address(address), NOT_A_BINDING};
+    return entry->site;
+}
+
+/* Unwinding takes microseconds, so it is done once. A call in a binding always leads to the same
+ * wrapper, and so lies at the same distance from this function's frame. */
+__attribute__((noinline)) uint32_t native_site(struct thread *thread, const void *address) {
+    struct cached *cache = thread->site_cache;
     if (cache == NULL &&
         (cache = thread->site_cache = calloc(CACHED_ADDRESSES, sizeof *cache)) == NULL)
         return 0;
-    struct cached *entry = &cache[spread((uintptr_t)address) % CACHED_ADDRESSES];
-    if (entry->address != address)
-        *entry = (struct cached){address, name_address(address)};
-    return entry->site;
+    const void *const *frame = __builtin_frame_address(0), *const *stack = frame;
+    for (const void *next = address;;) {
+        const struct cached *entry = place_of(cache, next);
+        if (entry->address != next || entry->distance == MUST_UNWIND)
+            return learn_site(cache, address, frame);
+        if (entry->distance == NOT_A_BINDING)
+            return entry->site;
+        stack += entry->distance;
+        next = *stack;
+    }
 }
 
 /* Sites in `file` that are named from now on show as `label`. */

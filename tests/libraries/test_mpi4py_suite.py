@@ -1,0 +1,65 @@
+"""mpi4py's own tests, from the source distribution that MPI4PY_SOURCE names."""
+
+import json
+import os
+import shutil
+from pathlib import Path
+
+import polars as pl
+import pytest
+
+RANKS = 2
+# The suite spawns beyond the cores that its own ranks take.
+FEW_CORES = {"PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe"}
+
+pytestmark = pytest.mark.timeout(3600)
+
+
+def read_outcomes(folder):
+    """The last word of each rank on each test, and the tracebacks."""
+    outcomes, tracebacks = {}, {}
+    for rank in range(RANKS):
+        for line in (folder / f"{rank}.jsonl").read_text().splitlines():
+            test, outcomes[test, rank], tracebacks[test, rank] = json.loads(line)
+    return outcomes, tracebacks
+
+
+@pytest.fixture(scope="module")
+def runs(mpi, missing, tmp_path_factory):
+    if "MPI4PY_SOURCE" not in os.environ:
+        missing("needs mpi4py's source; run `make test-mpi4py`")
+    source, watched = Path(os.environ["MPI4PY_SOURCE"]), tmp_path_factory.mktemp("watched")
+    options = {"program": "mpi4py_suite.py", "ranks": RANKS, "env": FEW_CORES, "timeout_s": 1500}
+    # This takes minutes and does not depend on mpiscope, so it is kept.
+    plain = source / "unwatched" / f"{mpi.vendor} {'.'.join(map(str, mpi.version))}"
+    if not plain.exists():
+        draft = tmp_path_factory.mktemp("plain")
+        mpi.run(args=[source / "test", draft], **options)
+        shutil.move(draft, plain)
+    recording = mpi.record(args=[source / "test", watched], **options)
+    return read_outcomes(plain)[0], *read_outcomes(watched), recording
+
+
+def test_each_test_ends_as_it_does_unwatched(runs):
+    plain, watched, tracebacks, _ = runs
+    differences = [
+        f"{key}: {plain.get(key)}, but watched {watched.get(key)}\n{tracebacks.get(key) or ''}"
+        for key in sorted(plain.keys() | watched.keys())
+        if plain.get(key) != watched.get(key)
+    ]
+    assert not differences, "\n".join(differences)
+    kinds = [outcome.partition(":")[0] for (_, rank), outcome in plain.items() if rank == 0]
+    print({kind: kinds.count(kind) for kind in set(kinds)})
+    assert kinds.count("passed") > 1000
+
+
+@pytest.mark.filterwarnings("ignore::mpiscope.IncompleteWarning")
+def test_the_watched_run_was_recorded(runs):
+    recording = runs[-1]
+    ranks = recording.ranks().filter(pl.col("rank") < RANKS)
+    assert ranks["state"].to_list() == ["finished"] * RANKS
+    assert ranks["made"].min() > 1_000_000
+    for rank in range(RANKS):
+        profile = recording.profile(ranks=[rank]).drop_nulls("file")
+        assert profile["function"].n_unique() > 300
+        assert profile.filter(pl.col("file").str.contains("/test_"))["file"].n_unique() > 50

@@ -1,0 +1,89 @@
+"""Programs in C, C++ and Fortran, built as their users would, with no knowledge of mpiscope."""
+
+import os
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+
+SOURCES = Path(__file__).parents[2] / "programs" / "compiled"
+EXCHANGE = [("MPI_Irecv", 1), ("MPI_Barrier", 3), ("MPI_Barrier", 1)]
+EXCHANGE += [("MPI_Send", 1), ("MPI_Wait", 1), ("MPI_Allreduce", 1)]
+
+
+@pytest.fixture
+def build(tmp_path, missing):
+    def build(compiler, source, *flags):
+        path = shutil.which(compiler) or missing(f"needs {compiler}")
+        prefix = Path(path).parents[1]
+        command = [path, *flags, SOURCES / source, "-o", "ring", f"-Wl,-rpath,{prefix}/lib"]
+        # Intel's compilers do not know where their wheel was installed.
+        env = {"I_MPI_ROOT": str(prefix), **os.environ}
+        done = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path, env=env)
+        assert done.returncode == 0, done.stderr
+        return tmp_path / "ring"
+
+    return build
+
+
+def sibling(mpi, name):
+    return mpi.mpiexec.with_name(mpi.mpiexec.name.replace("mpiexec", name))
+
+
+def check_exchanges(run, source, callers):
+    """Each of `callers` makes one exchange, whose every call is on its own line."""
+    assert (run.status, run.stdout) == (0, "1\n"), run.stderr
+    profile = run.recording.profile(ranks=[1])
+    assert set(profile["file"]) == {str(SOURCES / source)}
+    for caller in callers:
+        rows = profile.filter(caller=caller).select("function", "calls", "code").rows()
+        assert sorted(row[:2] for row in rows) == sorted(EXCHANGE)
+        misplaced = [(function, code) for function, _, code in rows if f"{function}(" not in code]
+        # GNU Fortran 12 itself gives this call of Open MPI's module its procedure's first line.
+        assert misplaced in ([], [("MPI_Wait", "subroutine pass_on(rank, got)")])
+    messages = run.recording.messages().drop_nulls("received_ns")
+    expected = sorted([(0, 1, 7, 4), (1, 0, 7, 4)] * len(callers))
+    assert sorted(messages.select("source", "dest", "tag", "bytes").rows()) == expected
+
+
+def test_c(mpi, build):
+    run = mpi.watch(build(sibling(mpi, "mpicc"), "ring.c", "-g", "-O2"))
+    check_exchanges(run, "ring.c", ["pass_on"])
+
+
+@pytest.mark.any_mpi
+def test_cpp(mpi, build):
+    run = mpi.watch(build(sibling(mpi, "mpicxx"), "ring.cpp", "-g", "-O1"))
+    check_exchanges(run, "ring.cpp", ["ring::Link<int>::pass_on(int)"])
+
+
+# The wheels have no Fortran. Debian's libraries are not the ones that mpi4py loads, so this also
+# shows that a program is launched by its own MPI.
+@pytest.mark.any_mpi
+@pytest.mark.parametrize("compiler", ["mpifort.openmpi", "mpifort.mpich"])
+def test_fortran(mpi, build, compiler):
+    run = mpi.watch(build(compiler, "ring.f90", "-g", "-w"))
+    check_exchanges(run, "ring.f90", [f"by_{way}::pass_on" for way in ("header", "module", "f08")])
+    assert set(run.recording.profile().filter(function="MPI_Init")["caller"]) == {"main program"}
+
+
+@pytest.mark.any_mpi
+def test_without_debug_information_or_python(mpi, build):
+    recording = mpi.record(build(sibling(mpi, "mpicc"), "ring.c", "-O1"))
+    sends = recording.profile(ranks=[0]).filter(function="MPI_Send")
+    assert sends.select("file", "line", "code").rows() == [("ring", None, "in pass_on")]
+    assert "in pass_on" in recording.view("call_sites")._repr_html_()
+    for view in ("variables", "sessions"):
+        assert "only in ranks that use Python" in recording.view(view)._repr_html_(), view
+
+
+def test_an_mpi_of_an_unknown_abi_runs_unwatched_with_one_warning(mpi, build):
+    compiler = sibling(mpi, "mpicc_abi")
+    if not compiler.exists():
+        pytest.skip(f"{mpi.vendor} comes with no library of the standard ABI")
+    run = mpi.watch(build(compiler, "ring.c"))
+    assert (run.status, run.stdout) == (0, "1\n"), run.stderr
+    (warning,) = run.stderr.splitlines()
+    assert "libmpi_abi.so.1 runs unwatched: its binary interface is neither" in warning
+    assert run.recording.ranks().is_empty()
