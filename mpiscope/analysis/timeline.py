@@ -128,7 +128,7 @@ def _families(snapshot: Snapshot, calls: pl.DataFrame, lines: Sequence[Site]) ->
     family_of[functions["function"].to_numpy()] = functions["family"].replace_strict(
         FAMILIES, range(len(FAMILIES)), default=other
     )
-    families = family_of[calls["function"].to_numpy()]
+    families: NDArray[np.int64] = family_of[calls["function"].to_numpy()]
     if not lines:
         return families
     sites = snapshot.table("sites").filter(at_lines(lines))["site"].to_numpy()

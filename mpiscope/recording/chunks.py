@@ -1,13 +1,17 @@
 """Rows to files and back.
 
 A commit's few rows go into Arrow streams, which cost next to nothing to write. Many rows, and
-merged chunks, go into Parquet, where `records` holds differences so that it compresses.
+merged chunks, go into Parquet, where `records` holds differences so that it compresses, and
+leaves out the columns that have one value, which would take as long to write as any other.
 """
 
+import functools
 import io
 import zlib
+from collections.abc import Iterable
 from pathlib import Path
 
+import msgspec
 import polars as pl
 
 from mpiscope.recording import unpacking
@@ -18,14 +22,29 @@ from mpiscope.recording.schema import TABLES
 COMMIT = "commit"
 
 _RISING = ("seq", "ordinal", "request")
+_TIMES = ("start_ns", "end_ns")
+# The key in Parquet's metadata under which the columns left out have their values, as JSON.
+_CONSTANTS = "constants"
+# The most that the check of headers can charge for an integer.
+_CHARGED_BYTES = 32
 # A chunk that unpacks to more than this many times its size is not read.
 _MOST_EXPANSION = 1024
+# The last three come of a constant that is no number of its column's type.
+_PARSE_ERRORS = (
+    pl.exceptions.PolarsError,
+    pl.exceptions.PanicException,
+    OSError,
+    msgspec.DecodeError,
+    TypeError,
+    OverflowError,
+)
 
 
 class DamagedError(Exception):
     """A chunk is not what the manifest says."""
 
 
+@functools.cache
 def stored_schema(table: str) -> pl.Schema:
     return pl.Schema([*TABLES[table].columns.items(), (COMMIT, pl.Int64())])
 
@@ -35,17 +54,46 @@ def encode(table: str, frame: pl.DataFrame, suffix: str) -> bytes:
     if suffix == "arrow":
         frame.write_ipc_stream(buffer, compression="uncompressed")
         return buffer.getvalue()
-    coded = _to_differences(frame) if table == "records" else frame
-    coded.write_parquet(buffer, compression="zstd", compression_level=1, statistics=False)
-    return _padded(buffer.getvalue(), coded)
+    constants: dict[str, object] = {}
+    if table == "records":
+        frame = _to_differences(frame)
+        constants = {c.name: c[0] for c in frame if c.name not in _TIMES and _is_constant(c)}
+        frame = pl.DataFrame([column for column in frame if column.name not in constants])
+    frame.write_parquet(
+        buffer,
+        compression="zstd",
+        compression_level=1,
+        statistics=False,
+        row_group_size=1 << 20,
+        data_page_size=1 << 24,
+        metadata={_CONSTANTS: msgspec.json.encode(constants).decode()} if constants else None,
+    )
+    return _padded(buffer.getvalue(), frame, len(constants))
 
 
-def _padded(parquet: bytes, frame: pl.DataFrame) -> bytes:
+def _is_constant(column: pl.Series) -> bool:
+    if nulls := column.null_count():
+        return nulls == len(column)
+    return bool(column[0] == column[-1] and column.min() == column.max())
+
+
+def _padded(parquet: bytes, frame: pl.DataFrame, constants: int = 0) -> bytes:
     """Rows that are nearly all alike would pass for a decompression bomb. Parquet allows a gap."""
-    needed = max(unpacking.unpacked_bytes(parquet, frame.height, parquet=True), _text_bytes(frame))
+    ceiling = frame.height * (frame.width + constants) * _CHARGED_BYTES
+    if ceiling < _MOST_EXPANSION * len(parquet) and all(t.is_integer() for t in frame.dtypes):
+        return parquet
+    needed = max(
+        unpacking.unpacked_bytes(parquet, frame.height, parquet=True),
+        _text_bytes(frame),
+        _restored_bytes(frame.height, frame.width + constants),
+    )
     gap = bytes(max(needed // _MOST_EXPANSION + 1 - len(parquet), 0))
     footer = unpacking.parquet_footer_start(parquet)
     return parquet[:footer] + gap + parquet[footer:] if gap else parquet
+
+
+def _restored_bytes(rows: int, columns: int) -> int:
+    return rows * columns * 8
 
 
 def _text_bytes(frame: pl.DataFrame) -> int:
@@ -67,13 +115,14 @@ def decode(table: str, chunk: Chunk, data: bytes) -> pl.DataFrame:
         frame = _parse(table, data, parquet)
     except unpacking.HeaderError as error:
         raise DamagedError(str(error)) from None
-    except (pl.exceptions.PolarsError, pl.exceptions.PanicException, OSError) as error:
+    except _PARSE_ERRORS as error:
         raise DamagedError(f"it does not parse: {error}") from None
     if frame.height != chunk.rows:
         raise DamagedError(f"it has not {chunk.rows} rows")
-    if parquet:
-        _check_expansion(_text_bytes(frame), data)
-    return _from_differences(frame) if parquet and table == "records" else frame
+    if not parquet:
+        return frame
+    _check_expansion(_text_bytes(frame), data)
+    return _from_differences(frame) if table == "records" else frame
 
 
 def _check_expansion(unpacked_bytes: int, data: bytes) -> None:
@@ -83,17 +132,36 @@ def _check_expansion(unpacked_bytes: int, data: bytes) -> None:
 
 def _parse(table: str, data: bytes, parquet: bool) -> pl.DataFrame:
     # From memory: Polars would take a path for a glob or a URL.
-    if parquet:
-        # Before any value is read, because the size of one depends on its type.
-        _check_schema(table, pl.Schema(pl.read_parquet_schema(io.BytesIO(data))))
-        return pl.read_parquet(io.BytesIO(data))
-    frame = pl.read_ipc_stream(io.BytesIO(data))
-    _check_schema(table, frame.schema)
-    return frame
+    schema = stored_schema(table)
+    if not parquet:
+        frame = pl.read_ipc_stream(io.BytesIO(data))
+        _check_schema(table, frame.schema.items(), schema.items())
+        return frame
+    constants = _constants(data) if table == "records" else {}
+    # Before any value is read, because the size of one depends on its type.
+    stored = [(name, dtype) for name, dtype in schema.items() if name not in constants]
+    _check_schema(table, pl.read_parquet_schema(io.BytesIO(data)).items(), stored)
+    frame = pl.read_parquet(io.BytesIO(data))
+    if not constants:
+        return frame
+    _check_expansion(_restored_bytes(frame.height, len(schema)), data)
+    return pl.DataFrame(
+        [
+            pl.Series(name, [constants[name]], dtype).new_from_index(0, frame.height)
+            if name in constants
+            else frame[name]
+            for name, dtype in schema.items()
+        ]
+    )
 
 
-def _check_schema(table: str, schema: pl.Schema) -> None:
-    if schema != stored_schema(table):
+def _constants(data: bytes) -> dict[str, int | None]:
+    text = pl.read_parquet_metadata(io.BytesIO(data)).get(_CONSTANTS, "{}")
+    return msgspec.json.decode(text, type=dict[str, int | None])
+
+
+def _check_schema(table: str, found: Iterable[object], expected: Iterable[object]) -> None:
+    if list(found) != list(expected):
         raise DamagedError(f"it has not the columns of the table {table}")
 
 
@@ -111,8 +179,9 @@ def _to_differences(records: pl.DataFrame) -> pl.DataFrame:
     start, end = pl.col("start_ns"), pl.col("end_ns")
     # The rows of one call share its times, and nulls cost a bit each.
     fresh = start.ne_missing(start.shift()) | end.ne_missing(end.shift())
+    rising = [name for name in _RISING if records[name].null_count() < records.height]
     return records.with_columns(
-        *(pl.col(name) - pl.col(name).forward_fill().shift().fill_null(0) for name in _RISING),
+        *(pl.col(name) - pl.col(name).forward_fill().shift().fill_null(0) for name in rising),
         start_ns=pl.when(fresh).then(start - end.shift(fill_value=0)),
         end_ns=pl.when(fresh).then(end - start),
     )

@@ -6,19 +6,25 @@ import socket
 import threading
 import time
 from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import polars as pl
 
-from mpiscope.recording import chunks, manifest
+from mpiscope.recording import chunks, manifest, summaries
 from mpiscope.recording.directory import MANIFEST
 from mpiscope.recording.manifest import Chunk, Manifest
-from mpiscope.recording.schema import TABLES
+from mpiscope.recording.schema import SUMMARIZED, SUMMARY, TABLES
 
-_CACHED_RECORDS = 2_000_000
+T = TypeVar("T")
+# From a time to a time, both included.
+Span = tuple[int, int]
+
+_CACHED_BYTES = 192 << 20
+# Opening a chunk takes about as long as reading this many of its rows.
+_ROWS_A_FILE = 4000
 # Where a lock cannot tell, a writer that has not committed for this long is taken for dead.
 _SILENCE_S = 15.0
 _ATTEMPTS = 5
@@ -45,8 +51,11 @@ class Reader:
         self._lock = threading.RLock()
         self._text = b""
         self._snapshot: Snapshot | None = None
-        self._frames: dict[str, pl.DataFrame] = {}
-        self._records: OrderedDict[str, pl.DataFrame] = OrderedDict()
+        # By file, with their size, the least recently used first.
+        self._frames: OrderedDict[str, tuple[pl.DataFrame, int]] = OrderedDict()
+        self._cached_bytes = 0
+        # What `Snapshot.derive` last made of each function, and from which chunks.
+        self.derived: dict[Hashable, tuple[list[list[Chunk]], Any]] = {}
         self._damage: dict[str, Damage] = {}
         self.snapshot()
 
@@ -108,27 +117,26 @@ class Reader:
 
     def _forget_unlisted(self, listing: Manifest) -> None:
         listed = {chunk.file for table in listing.tables.values() for chunk in table}
-        for cache in (self._frames, self._records):
-            for name in cache.keys() - listed:
-                del cache[name]
+        for name in self._frames.keys() - listed:
+            self._cached_bytes -= self._frames.pop(name)[1]
 
     def load(self, table: str, chunk: Chunk) -> pl.DataFrame | None:
         """A chunk's rows, or None if it is damaged. Raises FileNotFoundError if it has gone."""
         with self._lock:
-            cache = self._records if table == "records" else self._frames
             if chunk.file in self._damage:
                 return None
-            if chunk.file not in cache:
-                try:
-                    cache[chunk.file] = chunks.load(self.path, table, chunk)
-                except chunks.DamagedError as error:
-                    self.note_damage(table, chunk, str(error))
-                    return None
-            frame = cache[chunk.file]
-            if table == "records":
-                self._records.move_to_end(chunk.file)
-                while sum(map(len, self._records.values())) > _CACHED_RECORDS:
-                    self._records.popitem(last=False)
+            if chunk.file in self._frames:
+                self._frames.move_to_end(chunk.file)
+                return self._frames[chunk.file][0]
+            try:
+                frame = chunks.load(self.path, table, chunk)
+            except chunks.DamagedError as error:
+                self.note_damage(table, chunk, str(error))
+                return None
+            self._frames[chunk.file] = frame, (size := int(frame.estimated_size()))
+            self._cached_bytes += size
+            while self._cached_bytes > _CACHED_BYTES and len(self._frames) > 1:
+                self._cached_bytes -= self._frames.popitem(last=False)[1][1]
             return frame
 
     def note_damage(self, table: str, chunk: Chunk, reason: str) -> None:
@@ -151,7 +159,6 @@ class Snapshot:
         self.version = listing.version + (not live and not listing.closed)
         self.now_ns = listing.now_ns
         self.info: dict[str, Any] = listing.info
-        self._tables: dict[str, pl.DataFrame] = {}
         self._overtaken: dict[str, Damage] = {}
         self._present = {
             name: [reader.load(name, chunk) for chunk in self._chunks(name)]
@@ -163,20 +170,54 @@ class Snapshot:
         return self.manifest.tables.get(table, [])
 
     def table(self, name: str) -> pl.DataFrame:
+        """All of a table, as finely as it is kept. One that is summarized may be very large."""
         if name == "records":
             return _join(name, list(self._read(name, self._chunks(name))))
-        if name not in self._tables:
-            if name in self._present:
-                frames = [frame for frame in self._present[name] if frame is not None]
-            else:
-                frames = list(self._read(name, self._chunks(name)))
-            self._tables[name] = _join(name, frames)
-        return self._tables[name]
+        return self._derive(name, lambda: self._whole(name), name)
 
-    def table_version(self, name: str) -> int:
-        """A number that changes when the table's rows do."""
+    def _whole(self, name: str) -> pl.DataFrame:
+        if name in self._present:
+            return _join(name, [frame for frame in self._present[name] if frame is not None])
         listed = self._chunks(name)
-        return listed[-1].last if listed else 0
+        if name in SUMMARIZED:
+            listed = summaries.choose(self._scales(name), lambda chunk: True)
+        return _join(name, list(self._read(name, listed)))
+
+    def derive(self, function: Callable[["Snapshot"], T], *tables: str) -> T:
+        """`function(self)`, which later snapshots share for as long as these tables stand still."""
+        return self._derive(function, lambda: function(self), *tables)
+
+    def _derive(self, key: Hashable, make: Callable[[], T], *tables: str) -> T:
+        sources = [self._chunks(name + suffix) for name in tables for suffix in ("", SUMMARY)]
+        known = self.reader.derived.get(key)
+        value: T = known[1] if known is not None and known[0] == sources else make()
+        if not self._overtaken:
+            self.reader.derived[key] = sources, value
+        return value
+
+    def summary(
+        self, name: str, spans: Sequence[Span] = (), most_rows: int | None = None
+    ) -> pl.DataFrame:
+        """All of a summarized table: coarsely, but in `spans` as finely as `most_rows` allows."""
+
+        def read() -> pl.DataFrame:
+            return _join(name, list(self._read(name, self._choose(name, spans, most_rows))))
+
+        return read() if spans else self._derive((name, SUMMARY), read, name)
+
+    def summary_within(self, name: str, span: Span, most_rows: int) -> pl.DataFrame:
+        """As `summary`, without the chunks that lie outside the span."""
+        chosen = [c for c in self._choose(name, [span], most_rows) if _touches(c, [span])]
+        return _join(name, list(self._read(name, chosen)))
+
+    def _choose(self, name: str, spans: Sequence[Span], most_rows: int | None) -> list[Chunk]:
+        def fits(listed: list[Chunk]) -> bool:
+            return most_rows is None or sum(c.rows + _ROWS_A_FILE for c in listed) <= most_rows
+
+        return summaries.choose(self._scales(name), lambda chunk: _touches(chunk, spans), fits)
+
+    def _scales(self, name: str) -> list[list[Chunk]]:
+        return summaries.scales(self._chunks(name), self._chunks(name + SUMMARY))
 
     def records(self, start_ns: int | None = None, end_ns: int | None = None) -> pl.DataFrame:
         """The stream's rows that overlap a span, polls still going on included."""
@@ -193,7 +234,7 @@ class Snapshot:
             overlap &= pl.col("start_ns") < end_ns
         whole = start_ns is None and end_ns is None
         for frame in self._read("records", self._overlapping(start_ns, end_ns)):
-            yield (frame if whole else frame.filter(overlap)).drop(chunks.COMMIT)
+            yield _plain(frame if whole else frame.filter(overlap))
         yield self.table("open_polls").filter(overlap)
 
     def records_after(self, version: int) -> Iterator[pl.DataFrame]:
@@ -244,29 +285,38 @@ class Snapshot:
     def _follow(self, table: str, chunk: Chunk) -> pl.DataFrame | None:
         """Find a chunk's rows in the one that the writer has since merged it into."""
         for _ in range(_ATTEMPTS):
-            heirs = self.reader.snapshot()._chunks(table)
-            heir = next((c for c in heirs if c.first <= chunk.first and chunk.last <= c.last), None)
-            if heir is None:
-                reason = "it went to keep the budget while it was being read"
-                self._overtaken[chunk.file] = Damage(table, chunk, reason)
-                return None
-            if heir == chunk:
+            newest = self.reader.snapshot()
+            if chunk in newest._chunks(table) or chunk in newest._chunks(table + SUMMARY):
                 break
+            heirs = newest._chunks(table)
+            heir = next((c for c in heirs if c.first <= chunk.first and chunk.last <= c.last), None)
             try:
-                frame = self.reader.load(table, heir)
+                frame = None if heir is None else self.reader.load(table, heir)
             except FileNotFoundError:
                 continue
             ours = pl.col(chunks.COMMIT).is_between(chunk.first, chunk.last)
             rows = None if frame is None else frame.filter(ours)
-            if rows is not None and rows.height != chunk.rows:
-                reason = "it was coarsened to keep the budget while it was being read"
+            if heir is None or (rows is not None and rows.height != chunk.rows):
+                reason = "it went to keep the budget while it was being read"
                 self._overtaken[chunk.file] = Damage(table, chunk, reason)
+                return None
             return rows
         self.reader.note_damage(table, chunk, "it is missing")
         return None
 
 
+def _touches(chunk: Chunk, spans: Sequence[Span]) -> bool:
+    return any(chunk.start_ns <= end_ns and start_ns <= chunk.end_ns for start_ns, end_ns in spans)
+
+
 def _join(table: str, frames: list[pl.DataFrame]) -> pl.DataFrame:
     if not frames:
         return TABLES[table].columns.to_frame()
-    return pl.concat(frames).drop(chunks.COMMIT)
+    return _plain(pl.concat(frames, rechunk=len(frames) > 1))
+
+
+def _plain(stored: pl.DataFrame) -> pl.DataFrame:
+    """Without the commit. Unlike `drop`, this plans no query."""
+    frame = stored.clone()
+    frame.drop_in_place(chunks.COMMIT)
+    return frame

@@ -5,13 +5,13 @@ Times are nanoseconds since the run's start. `rank` and `peer` are ranks in the 
 that defines it.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import polars as pl
 
 from mpiscope.recording.codes import FAMILIES, Flag, Op
 
-__all__ = ["FAMILIES", "TABLES", "Flag", "Op", "Table"]
+__all__ = ["FAMILIES", "SUMMARIZED", "SUMMARY", "TABLES", "Flag", "Op", "Table"]
 
 
 @dataclass(frozen=True)
@@ -20,6 +20,8 @@ class Table:
 
     columns: pl.Schema
     latest: bool = False
+    # The columns whose least and greatest value are a chunk's `start_ns` and `end_ns`.
+    span: tuple[str, str] | None = None
 
 
 Columns = dict[str, pl.DataType | type[pl.DataType]]
@@ -148,6 +150,19 @@ TABLES: dict[str, Table] = {
         idle_ns=pl.Int64,
         cpu_ns=pl.Int64,
     ),
+    # The calls of `records` in brief, which outlives them. A row stands for calls of the `ranks`
+    # ranks from `rank` on that began close together: they lay within its span, and took `mpi_ns`.
+    "coverage": _log(
+        rank=pl.Int32,
+        ranks=pl.Int32,
+        function=pl.UInt16,
+        site=pl.Int32,
+        context=pl.Int32,
+        start_ns=pl.Int64,
+        end_ns=pl.Int64,
+        calls=pl.Int64,
+        mpi_ns=pl.Int64,
+    ),
     # Regions that have ended. `index` counts the earlier runs of that name on that rank.
     "regions": _log(
         **_RANK,
@@ -170,6 +185,8 @@ TABLES: dict[str, Table] = {
         start_ns=pl.Int64,
         end_ns=pl.Int64,
     ),
+    # From `time_ns` until its next row, times on a host are this close to the hub's clock.
+    "clocks": _log(host=pl.String, time_ns=pl.Int64, uncertainty_ns=pl.Int64),
     # The present.
     "ranks": _latest(
         **_RANK,
@@ -375,3 +392,15 @@ TABLES: dict[str, Table] = {
         first_seen_ns=pl.Int64,
     ),
 }
+
+_SPANS = {
+    **dict.fromkeys(("records", "coverage", "drops"), ("start_ns", "end_ns")),
+    **dict.fromkeys(("totals", "traffic"), ("after_ns", "last_ns")),
+    "activity": ("time_ns", "time_ns"),
+}
+TABLES |= {name: replace(TABLES[name], span=span) for name, span in _SPANS.items()}
+
+# Each of these has a second table, with its columns, that holds it at coarser scales of time.
+SUMMARIZED = ("totals", "traffic", "activity", "coverage", "drops")
+SUMMARY = "_summary"
+TABLES |= {name + SUMMARY: TABLES[name] for name in SUMMARIZED}

@@ -2,12 +2,10 @@
 
 import contextlib
 import fcntl
-import itertools
 import logging
 import os
 import socket
 import time
-import zlib
 from collections import defaultdict, deque
 from pathlib import Path
 from typing import Any
@@ -15,15 +13,15 @@ from typing import Any
 import msgspec
 import polars as pl
 
-from mpiscope.recording import budget, chunks
+from mpiscope.recording import budget, chunks, coverage, summaries
 from mpiscope.recording.directory import MANIFEST
 from mpiscope.recording.manifest import FORMAT, LOCK, MAGIC, Chunk, Manifest, write_file
-from mpiscope.recording.schema import TABLES
+from mpiscope.recording.schema import SUMMARIZED, SUMMARY, TABLES
+from mpiscope.recording.shelves import Files, Shelf, SummarizedShelf
 
-# This many chunks of one tier are merged into one of the next, until a chunk has _FULL_ROWS.
-_FAN_IN = 16
-_FULL_ROWS = 128_000
-_PARQUET_ROWS = 32_000
+_HELD_FRAMES = 16
+# Nearly every answer reads all of `drops`, so past this many rows only coarser ones are kept.
+_MOST_DROPS = 200_000
 # A reader that has just read the manifest must still find the files that it names.
 _GRACE_S = 1.0
 # Space held back, so that a full disk still has room for the account of what it cost.
@@ -39,14 +37,17 @@ class Writer:
     def __init__(self, path: Path, info: dict[str, Any], budget_bytes: int) -> None:
         self._path = path
         self._info = dict(info)
-        self._budget_bytes = budget_bytes
         self._version = 0
-        self._file_numbers = itertools.count()
-        self._tables: dict[str, list[Chunk]] = defaultdict(list)
+        self._files = Files(path, budget_bytes)
+        self._summarized = {name: SummarizedShelf(name, self._files) for name in SUMMARIZED}
+        self._shelves = {
+            name: self._summarized.get(name) or Shelf(name, self._files)
+            for name in TABLES
+            if not name.endswith(SUMMARY)
+        }
         self._unwritten: dict[str, list[pl.DataFrame]] = defaultdict(list)
         self._latest: dict[str, pl.DataFrame] = {}
-        # Files that the next manifest leaves out, then those that wait for their readers.
-        self._replaced: list[Chunk] = []
+        # Files that are no longer listed, and wait for their readers.
         self._expiring: deque[tuple[float, list[Chunk]]] = deque()
         self._warned = False
         self._lock: int | None = os.open(path / LOCK, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
@@ -84,12 +85,12 @@ class Writer:
         self._lock = None
 
     def _commit(self, now_ns: int, closing: bool) -> None:
-        self._version += 1
+        self._cover_records()
         try:
             self._write_rows()
-            for table in list(self._tables):
-                self._merge(table, closing)
             self._keep_budget()
+            for shelf in self._shelves.values():
+                shelf.tidy(closing)
             self._write_manifest(now_ns, closing)
         except OSError as error:
             self._recover(error, now_ns, closing)
@@ -110,15 +111,15 @@ class Writer:
         for table in budget.DETAIL:
             if frames := self._unwritten.pop(table, None):
                 self.append("drops", budget.count_loss(table, pl.concat(frames)))
-        self._budget_bytes = min(self._budget_bytes, self._size() * 3 // 4)
-        while self._size() > self._budget_bytes and self._drop_oldest():
+        self._files.budget_bytes = min(self._files.budget_bytes, self._size() * 3 // 4)
+        while self._is_over_budget() and self._drop_oldest():
             pass
         try:
             self._write_rows()
             self._write_manifest(now_ns, closing)
         except OSError:
             # Deleting the dropped detail ahead of the manifest is the only way left to make room.
-            for chunk in self._replaced:
+            for chunk in self._files.replaced:
                 if chunk.file.startswith(budget.DETAIL):
                     self._remove(chunk.file)
             self._shrink_unwritten()
@@ -129,122 +130,65 @@ class Writer:
 
     def _shrink_unwritten(self) -> None:
         """Keep memory bounded for as long as the disk takes nothing."""
-        for table in budget.SUMMARIES:
-            if len(self._unwritten.get(table, ())) >= _FAN_IN:
+        for table in SUMMARIZED:
+            if len(self._unwritten.get(table, ())) >= _HELD_FRAMES:
                 rows = self._stamp(pl.concat(self._unwritten[table]))
-                self._unwritten[table] = [budget.coarsen(table, rows).drop(chunks.COMMIT)]
+                self._unwritten[table] = [summaries.coarsen(table, rows).drop(chunks.COMMIT)]
 
     def _stamp(self, frame: pl.DataFrame) -> pl.DataFrame:
         commit = pl.Series(chunks.COMMIT, [self._version], pl.Int64)
         return frame.hstack([commit.new_from_index(0, frame.height)])
 
+    def _cover_records(self) -> None:
+        if frames := self._unwritten.get("records"):
+            records = pl.concat(frames, rechunk=True)
+            self._unwritten["records"] = [records]
+            self.append("coverage", coverage.of_records(records, self._job_size()))
+
+    def _job_size(self) -> int:
+        ranks = self._latest.get("ranks")
+        return int(self._info.get("size") or (1 if ranks is None else ranks["rank"].n_unique()))
+
     def _write_rows(self) -> None:
+        # A version adds at most one chunk to a table.
+        self._version += 1
         for table, frames in list(self._unwritten.items()):
-            frame = self._stamp(pl.concat(frames, rechunk=True))
-            chunk = self._store(table, frame, self._version, self._version, tier=0)
-            if TABLES[table].latest:
-                self._replaced += self._tables.pop(table, [])
-            self._tables[table].append(chunk)
+            self._shelves[table].add(self._stamp(pl.concat(frames, rechunk=True)), self._version)
             del self._unwritten[table]
 
-    def _store(self, table: str, frame: pl.DataFrame, first: int, last: int, tier: int) -> Chunk:
-        # Uncompressed chunks must not use up a small budget.
-        large = frame.height >= _PARQUET_ROWS or frame.estimated_size() > self._budget_bytes / 256
-        suffix = "parquet" if tier or large else "arrow"
-        data = chunks.encode(table, frame, suffix)
-        name = f"{table}-{next(self._file_numbers):08}.{suffix}"
-        write_file(self._path / name, data)
-        chunk = Chunk(name, frame.height, len(data), zlib.crc32(data), first, last, tier)
-        if table != "records":
-            return chunk
-        return msgspec.structs.replace(
-            chunk,
-            start_ns=frame["start_ns"].min(),
-            end_ns=frame["end_ns"].max(),
-            errors=(frame["error"] != 0).sum(),
-        )
+    def _is_over_budget(self) -> bool:
+        return self._size() > self._files.budget_bytes
 
-    def _merge(self, table: str, closing: bool) -> None:
-        """Merge the newest chunks while enough of them share a tier; on closing, all that can."""
-        listed = self._tables[table]
-        while listed:
-            tier = listed[-1].tier
-            run: list[Chunk] = []
-            for chunk in reversed(listed):
-                if self._is_full(chunk) or (chunk.tier > tier and not closing):
-                    break
-                run.insert(0, chunk)
-            if closing:
-                if len(run) > 1 or (run and run[0].file.endswith(".arrow")):
-                    self._rewrite(table, run, tier + 1)
-                break
-            if len(run) < _FAN_IN and sum(chunk.rows for chunk in run) < _FULL_ROWS:
-                break
-            if not self._rewrite(table, run, tier + 1):
-                break
-        # A burst can leave Arrow chunks stranded before a full one.
-        for index in range(max(len(listed) - 2, 0), len(listed)):
-            if self._is_full(listed[index]):
-                before = reversed(listed[:index])
-                run = list(itertools.takewhile(lambda c: c.file.endswith(".arrow"), before))
-                if run:
-                    self._rewrite(table, run[::-1], 1)
-                    break
-
-    def _is_full(self, chunk: Chunk) -> bool:
-        # Detail is dropped a chunk at a time, so a chunk stays a small part of the budget.
-        return chunk.rows >= _FULL_ROWS or chunk.bytes > self._budget_bytes // 64
-
-    def _rewrite(self, table: str, run: list[Chunk], tier: int, coarser: bool = False) -> bool:
-        """Put one chunk in place of neighbouring ones. False if one of them is damaged."""
-        try:
-            frame = pl.concat([chunks.load(self._path, table, chunk) for chunk in run])
-        except (chunks.DamagedError, FileNotFoundError):
-            return False  # It stays listed, so that readers warn of it.
-        if coarser:
-            frame = budget.coarsen(table, frame)
-        listed = self._tables[table]
-        index = listed.index(run[0])
-        merged = self._store(table, frame, run[0].first, run[-1].last, tier)
-        listed[index : index + len(run)] = [merged]
-        self._replaced += run
-        return True
-
-    def _size(self, tables: tuple[str, ...] = tuple(TABLES)) -> int:
-        return sum(chunk.bytes for name in tables for chunk in self._tables.get(name, ()))
+    def _size(self) -> int:
+        return sum(shelf.size() for shelf in self._shelves.values())
 
     def _keep_budget(self) -> None:
-        if self._size() <= self._budget_bytes:
+        drops = self._summarized["drops"]
+        while drops.rows() > _MOST_DROPS and drops.thin():
+            pass
+        if not self._is_over_budget():
             return
-        if self._size(budget.SUMMARIES) > self._budget_bytes // 2:
-            self._coarsen_oldest()
-        while self._size() > self._budget_bytes and self._drop_oldest():
-            self._write_rows()
-
-    def _coarsen_oldest(self) -> None:
-        """Coarsen the older half of the largest summary, a few chunks a commit."""
-        table = max(budget.SUMMARIES, key=lambda name: self._size((name,)))
-        listed = self._tables[table]
-        older = listed[: (len(listed) + 1) // 2]
-        runs = [older[index : index + _FAN_IN] for index in range(0, len(older), _FAN_IN)]
-        if runs:
-            run = max(runs, key=lambda run: sum(chunk.rows for chunk in run))
-            self._rewrite(table, run, max(chunk.tier for chunk in run) or 1, coarser=True)
+        sums = self._summarized.values()
+        while sum(shelf.size() for shelf in sums) > self._files.budget_bytes // 2:
+            if not any(shelf.thin() for shelf in sorted(sums, key=Shelf.size, reverse=True)):
+                break
+        while self._is_over_budget() and self._drop_oldest():
+            pass
+        self._write_rows()
 
     def _drop_oldest(self) -> bool:
         """Give up the oldest chunk of the largest table of detail. False if there is none."""
-        table = max(budget.DETAIL, key=lambda name: self._size((name,)))
+        table = max(budget.DETAIL, key=lambda name: self._shelves[name].size())
         # Small tables would free nothing worth what they say.
-        if table != "records" and self._size((table,)) < self._budget_bytes // 8:
+        if self._shelves[table].size() < self._files.budget_bytes // 8:
             table = "records"
-        for chunk in self._tables.get(table, ()):
+        for chunk in self._shelves[table].listed:
             try:
                 frame = chunks.load(self._path, table, chunk)
             except (chunks.DamagedError, FileNotFoundError):
                 continue  # Its rows cannot be counted, so it stays listed for readers to warn of.
             self.append("drops", budget.count_loss(table, frame))
-            self._tables[table].remove(chunk)
-            self._replaced.append(chunk)
+            self._shelves[table].remove(chunk)
             return True
         return False
 
@@ -257,11 +201,16 @@ class Writer:
             closed,
             socket.gethostname(),
             self._info,
-            dict(self._tables),
+            {
+                table: listed
+                for shelf in self._shelves.values()
+                for table, listed in shelf.listing().items()
+                if listed
+            },
         )
         write_file(self._path / MANIFEST, msgspec.json.encode(manifest, enc_hook=str))
-        self._expiring.append((time.monotonic(), self._replaced))
-        self._replaced = []
+        self._expiring.append((time.monotonic(), self._files.replaced))
+        self._files.replaced = []
 
     def _expire(self, age_s: float) -> None:
         while self._expiring and time.monotonic() - self._expiring[0][0] >= age_s:

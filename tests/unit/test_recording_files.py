@@ -83,7 +83,8 @@ def test_every_snapshot_holds_exactly_what_was_committed_before_it(tmp_path):
     span = pl.concat(given).filter(pl.col("end_ns") >= 20_000, pl.col("start_ns") < 22_000)
     assert_frame_equal(last.records(20_000, 22_000), span)
     assert last.count_records(20_000, 22_000) >= span.height
-    assert len(list(tmp_path.iterdir())) <= 4
+    # The two large chunks of records, those between them, and one of each other table.
+    assert len(list(tmp_path.iterdir())) <= 8
     assert {path.stat().st_mode & 0o777 for path in tmp_path.iterdir()} == {0o600}
 
 
@@ -99,7 +100,7 @@ def test_a_snapshot_is_reused_until_a_commit(tmp_path):
     second = reader.snapshot()
     assert (first.live, second.live, second.info) == (True, False, {"mpi": "some"})
     assert second.version > first.version
-    assert second.table_version("stills") == first.table_version("stills")
+    assert second.table("stills") is first.table("stills")
 
 
 def test_a_recording_whose_writer_died_is_not_live_and_says_so(tmp_path):
