@@ -17,7 +17,7 @@ from mpiscope.analysis.wording import ranks_text
 from mpiscope.dashboard.address import LOOPBACK, listening_address
 from mpiscope.dashboard.process import DashboardProcess
 from mpiscope.launch import notebook
-from mpiscope.launch.cluster import Cluster
+from mpiscope.launch.cluster import Cluster, Say
 from mpiscope.launch.engines import Engines
 from mpiscope.launch.launcher import find_launcher
 from mpiscope.launch.mpi import check_platform
@@ -172,7 +172,9 @@ class Scope(Recording):
             self._generation += 1
             try:
                 kept = {row["variable"]: row["value"] for row in written if row["everywhere"]}
-                self._engines = _launch(self._cluster, self._collector, self._tools, kept)
+                self._engines = _launch(
+                    self._cluster, self._collector, self._tools, self._output.say, kept
+                )
             except BaseException:
                 self._cluster.stop_engines()
                 raise
@@ -189,6 +191,9 @@ class Scope(Recording):
 
     def close(self) -> None:
         """Stop started engines, or leave attached ones as they were. The tables stay readable."""
+        if self._cluster is not None:
+            # A restart from the dashboard holds the lock for as long as its job is queued.
+            self._cluster.give_up()
         with self._lifecycle, contextlib.ExitStack() as steps:
             if self._closed:
                 return
@@ -292,14 +297,16 @@ def start(
         launcher: A command to use instead of that MPI's mpiexec. It is given `-n` and `n`.
         init: False leaves MPI uninitialized, for programs that use sessions.
         thread_level: "single", "funneled", "serialized" or "multiple" (mpi4py's default).
-        cluster: Keywords for `ipyparallel.Cluster`.
+        cluster: Keywords for `ipyparallel.Cluster`. With a batch launcher, such as
+            `{"engines": "slurm"}`, this waits in the queue until it is interrupted.
         audience_address: Where `audience_url` listens instead of loopback, such as "0.0.0.0".
     """
     if n is None:
         raise Error("start needs the number of engines, as in mpiscope.start(4).")
     specs = native(check_tools(tools))
     audience = listening_address(audience_address)
-    own = Cluster(find_launcher(n, mpi, launcher, cvars, specs), init, thread_level, cluster)
+    found = find_launcher(n, mpi, launcher, cvars, specs)
+    own = Cluster(found, init, thread_level, cluster, own_launcher=launcher is not None)
     recording = Output(output, budget, n, launch_info(own.command, specs, cvars))
     with contextlib.ExitStack() as on_failure:
         on_failure.callback(recording.discard)
@@ -309,7 +316,8 @@ def start(
         for earlier in list(_open_scopes):
             if notebook.is_rerun(earlier._cell, notebook.running_cell()):
                 _replace(earlier)
-        scope = Scope(recording, _launch(own, recording.collector, specs), own, specs, audience)
+        engines = _launch(own, recording.collector, specs, _say)
+        scope = Scope(recording, engines, own, specs, audience)
         on_failure.callback(scope.close)
         scope._toolbox.add_listed(tools)
         on_failure.pop_all()
@@ -350,9 +358,13 @@ def attach(
 
 
 def _launch(
-    cluster: Cluster, collector: Any, tools: Sequence[str], cvars: Mapping[str, str] | None = None
+    cluster: Cluster,
+    collector: Any,
+    tools: Sequence[str],
+    say: Say,
+    cvars: Mapping[str, str] | None = None,
 ) -> Engines:
-    cluster.start_engines({**(cvars or {}), **collector.rank_environment(tools)})
+    cluster.start_engines({**(cvars or {}), **collector.rank_environment(tools)}, say)
     engines = Engines(cluster.client)
     engines.check(launched=True)
     engines.watch(initialize=cluster.init)

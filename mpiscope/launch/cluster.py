@@ -1,39 +1,38 @@
 """An ipyparallel cluster of our own, whose engines are the ranks of one job."""
 
 import contextlib
-import difflib
 import logging
+import math
 import os
 import subprocess
+import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-import ipyparallel as ipp
 import psutil
+import traitlets.log
 from ipyparallel.cluster import launcher as launchers
-from traitlets import TraitError
 
 from mpiscope._errors import Error
+from mpiscope.launch import batch
+from mpiscope.launch.cluster_settings import configure, thread_environment
 from mpiscope.launch.launcher import Launcher
 from mpiscope.launch.warden import Warden
-from mpiscope.recording.codes import THREAD_LEVELS
 
 _SHUTDOWN_S = 5
+_SUBMISSION_S = 10
 _CONTROLLER_S = 30
 _OUTPUT_LINES = 40
 
-
-class _EngineSet(launchers.MPIEngineSetLauncher):  # type: ignore[misc]
-    """Leaves out ipyparallel's --mpi flag, which would always initialize MPI."""
-
-    @property
-    def program(self) -> Any:
-        return self.engine_cmd
+Say = Callable[[str], None]
 
 
 class Cluster:
-    """Making one only checks the settings. The controller and `client` outlive their engines."""
+    """Making one only checks the settings. The controller and `client` outlive their engines.
+
+    `own_launcher` says that the user named the launcher, so that a batch script must use it too.
+    """
 
     def __init__(
         self,
@@ -41,42 +40,51 @@ class Cluster:
         init: bool,
         thread_level: str | None,
         options: Mapping[str, Any] | None,
+        own_launcher: bool = False,
     ) -> None:
         assert launcher.size is not None
         self.size = launcher.size
         self.init = init
         self.client: Any = None
         self._launcher = launcher
-        self._environment = {**launcher.environment, **_thread_environment(thread_level, init)}
-        self._cluster = _configure(self.size, options)
+        self._own_launcher = own_launcher
+        self._environment = {**launcher.environment, **thread_environment(thread_level, init)}
+        self._cluster = configure(self.size, options)
+        # A launcher that is never started, to read what the user's profile says.
+        self._configured = self._cluster.engine_launcher_class(parent=self._cluster)
+        if batch.is_batch(self._configured):
+            batch.check(self._configured, own_launcher)
         self._warden: Warden | None = None
+        self._given_up = threading.Event()
 
     @property
     def command(self) -> list[str]:
-        return self._launcher.command_for(self._configured_launcher().engine_cmd)
+        if batch.is_batch(self._configured):
+            return [*self._configured.submit_command, *self._configured.engine_cmd]
+        return self._launcher.command_for(self._configured.engine_cmd)
 
-    def start_engines(self, environment: Mapping[str, str]) -> None:
+    @property
+    def leaves_node(self) -> bool:
+        """Whether ipyparallel's own launcher may put the engines on other nodes."""
+        return batch.is_batch(self._configured) or isinstance(
+            self._configured, launchers.SSHLauncher
+        )
+
+    def start_engines(self, environment: Mapping[str, str], say: Say) -> None:
         """Launch engines with these further variables, and wait until all have registered."""
         if self._warden is None:
             self._warden = Warden()
-            self._start_controller(self._warden)
-        configured = self._configured_launcher()
-        options: dict[str, Any] = {
-            "environment": {**configured.environment, **self._environment, **environment},
-            "engine_args": [*configured.engine_args, *(["--mpi"] if self.init else [])],
-        }
-        if isinstance(configured, launchers.MPILauncher):
-            options["mpi_cmd"] = list(self._launcher.command)
-        with _launching("engines"):
-            self._cluster.start_engines_sync(self.size, **options)
-        engine_set = self._cluster.engine_set
-        _guard(self._warden, engine_set)
+            self._start_controller(self._warden, say)
+        cluster = self._cluster
+        with _launching("engines", self._warden, lambda: cluster.engine_set):
+            cluster.start_engines_sync(self.size, **self._engine_options(environment))
+        engine_set = cluster.engine_set
         if self.client is None:
-            self.client = self._cluster.connect_client_sync()
-        timeout_s = self._cluster.engine_timeout
-        _wait(lambda: len(self.client.ids) >= self.size or _ended(engine_set), timeout_s)
-        if _ended(engine_set):
-            raise _failure("The launcher ended before the engines were up", engine_set)
+            self.client = _connect(cluster)
+        timeout_s = cluster.engine_timeout
+        self._await(
+            "the engines", engine_set, lambda: len(self.client.ids) >= self.size, timeout_s, say
+        )
         if len(self.client.ids) < self.size:
             raise _failure(
                 f"Only {len(self.client.ids)} of {self.size} engines came up in {timeout_s} s "
@@ -84,6 +92,10 @@ class Cluster:
                 engine_set,
             )
         _set_quiet(engine_set, False)
+
+    def give_up(self) -> None:
+        """End any wait for engines, now or later. Any thread may call this."""
+        self._given_up.set()
 
     def stop_engines(self) -> None:
         """End the engines, blocked or not. What the client awaits from them fails at once."""
@@ -97,107 +109,176 @@ class Cluster:
         _set_quiet(engine_set, True)
         client = self.client
         if client is not None and not client._closed:
+            self._warden.note_segments()
             if len(client.ids) == self.size and not client.outstanding:
                 # Idle ranks can finalize MPI and flush their files. Others would wait for ever.
                 self._warden.note_descendants()
-                self._warden.note_segments()
                 client.shutdown(block=False)
-                _wait(lambda: _ended(engine_set), _SHUTDOWN_S)
+                _wait(_Progress(engine_set, lambda _: None).has_ended, _SHUTDOWN_S)
             for engine in list(client.ids):
                 # Else the controller finds out only by missing heartbeats for half a minute.
                 client._send(client._query_stream, "unregistration_request", {"id": engine})
             _wait(lambda: not client.ids or _ended(self._cluster.controller), _CONTROLLER_S)
         self._warden.end(keep=getattr(self._cluster.controller, "pid", None))
+        if batch.is_batch(engine_set):
+            self._warden.cancel_job(batch.cancel_command(engine_set))
+            self._cluster.engines.clear()
         self._cluster.stop_engines_sync()
 
     def close(self) -> None:
         if self._warden is None:
             return
+        controller = self._cluster.controller
         with contextlib.ExitStack() as steps:
             steps.callback(self._cluster.stop_cluster_sync)
+            if batch.is_batch(controller):
+                # The warden cancels its job, and to cancel it again may be an error.
+                steps.callback(setattr, self._cluster, "controller", None)
             steps.callback(self._warden.close)
             if self.client is not None:
                 steps.callback(self.client.close, linger=0)
-            if self._cluster.controller is not None:
-                _set_quiet(self._cluster.controller, True)
+            if controller is not None:
+                _set_quiet(controller, True)
             self.stop_engines()
         self._warden = None
 
-    def _start_controller(self, warden: Warden) -> None:
-        with _launching("controller"):
-            self._cluster.start_controller_sync()
-        controller = self._cluster.controller
-        _guard(warden, controller)
+    def _engine_options(self, environment: Mapping[str, str]) -> dict[str, Any]:
+        configured = self._configured
+        options: dict[str, Any] = {
+            "environment": {**configured.environment, **self._environment, **environment},
+            "engine_args": [*configured.engine_args, *(["--mpi"] if self.init else [])],
+        }
+        command = list(self._launcher.command)
+        if isinstance(configured, launchers.MPILauncher):
+            options["mpi_cmd"] = command
+        elif batch.is_batch(configured):
+            options |= batch.script_options(configured, command if self._own_launcher else None)
+        return options
+
+    def _start_controller(self, warden: Warden, say: Say) -> None:
         cluster = self._cluster
-        roster = os.path.join(cluster.profile_dir, "log", f"engines{cluster.cluster_id}.json")
-        for path in [*controller.connection_files.values(), cluster.cluster_file, roster]:
-            if path:
-                warden.guard_file(path)
+        configured = cluster.controller_launcher_class(parent=cluster)
+        # Without CURVE anyone who reaches its ports, if only on loopback, reads the cells' output.
+        options: dict[str, Any] = {
+            "environment": {**configured.environment, "IPP_ENABLE_CURVE": "1"}
+        }
+        if batch.is_batch(configured):
+            options |= batch.script_options(configured)
+        if self.leaves_node and not _has_address(cluster, configured):
+            cluster.controller_ip = "*"
+        with _launching("controller", warden, lambda: cluster.controller):
+            cluster.start_controller_sync(**options)
+        controller = cluster.controller
         files = controller.connection_files.values()
-        _wait(
-            lambda: all(map(os.path.exists, files)) or _ended(controller),
-            controller.connection_info_timeout,
-        )
-        if _ended(controller) or not all(map(os.path.exists, files)):
-            raise _failure("ipyparallel's controller did not come up", controller)
+        roster = os.path.join(cluster.profile_dir, "log", f"engines{cluster.cluster_id}.json")
+        for path in filter(None, [*files, cluster.cluster_file, roster]):
+            warden.guard_file(path)
 
-    def _configured_launcher(self) -> Any:
-        """A launcher that is never started, to read what the user's profile says."""
-        return self._cluster.engine_launcher_class(parent=self._cluster)
+        def is_up() -> bool:
+            # ipyparallel sleeps for half a second if it finds one empty.
+            return all(os.path.exists(path) and os.path.getsize(path) for path in files)
+
+        name = "ipyparallel's controller"
+        self._await(name, controller, is_up, controller.connection_info_timeout, say)
+        if not is_up():
+            raise _failure(f"{name} did not come up", controller)
+
+    def _await(
+        self, what: str, launcher: Any, is_up: Callable[[], bool], timeout_s: float, say: Say
+    ) -> None:
+        """Time in a queue does not count. Raises if the launcher ends, but not if time runs out."""
+        if batch.is_batch(launcher):
+            say(f"Submitted job {launcher.job_id} for {what}. An interrupt cancels it.")
+        progress = _Progress(launcher, say)
+        deadline = math.inf
+        while not is_up() and time.monotonic() < deadline:
+            if progress.has_ended():
+                raise _failure(f"{progress.ending} before {what} came up", launcher)
+            deadline = math.inf if progress.queued else min(deadline, time.monotonic() + timeout_s)
+            if self._given_up.wait(0.01):
+                raise Error(f"The scope was closed before {what} came up.")
 
 
-def _thread_environment(thread_level: str | None, init: bool) -> dict[str, str]:
-    if thread_level is None:
-        return {}
-    if thread_level not in THREAD_LEVELS:
-        raise Error(f"thread_level must be one of {THREAD_LEVELS}, not {thread_level!r}.")
-    if not init:
-        raise Error(
-            "With init=False your own code chooses the thread level when it initializes MPI. "
-            "Leave out thread_level."
-        )
-    return {"MPI4PY_RC_THREAD_LEVEL": thread_level}
+def _connect(cluster: Any) -> Any:
+    def is_news(record: logging.LogRecord) -> bool:
+        # CURVE takes the place of signatures, which the client's session does not know.
+        return not record.getMessage().startswith("Message signing is disabled")
 
-
-def _configure(size: int, options: Mapping[str, Any] | None) -> Any:
-    if not isinstance(options, Mapping | None):
-        raise Error(f"cluster must be a dict of ipyparallel.Cluster's keywords, not {options!r}.")
-    options = dict(options or {})
-    known = ipp.Cluster.class_trait_names()
-    for name in options:
-        if name not in known:
-            near = difflib.get_close_matches(str(name), known, n=1)
-            hint = f"Did you mean {near[0]!r}?" if near else "See its documentation."
-            raise Error(f"ipyparallel.Cluster has no keyword {name!r}. {hint}")
-    if options.setdefault("n", size) != size:
-        raise Error(f"cluster asks for {options['n']} engines and start for {size}. Leave out n.")
-    if "engines" not in options:
-        options.setdefault("engine_launcher_class", _EngineSet)
+    log = traitlets.log.get_logger()
+    log = log.logger if isinstance(log, logging.LoggerAdapter) else log
+    log.addFilter(is_news)
     try:
-        # We close it ourselves at exit, in the right order.
-        cluster = ipp.Cluster(**{"log_level": logging.WARNING, **options, "shutdown_atexit": False})
-    except (TraitError, TypeError, ImportError, ValueError) as error:
-        raise Error(f"ipyparallel.Cluster refuses these cluster settings: {error}") from None
-    if cluster.engine_launcher_class is launchers.MPIEngineSetLauncher:
-        cluster.engine_launcher_class = _EngineSet
-    return cluster
+        return cluster.connect_client_sync()
+    finally:
+        log.removeFilter(is_news)
+
+
+def _has_address(cluster: Any, configured: Any) -> bool:
+    """Whether the user has said where the controller listens."""
+    arguments = [*cluster.controller_args, *configured.controller_args]
+    return bool(cluster.controller_ip) or any(each.startswith("--ip") for each in arguments)
+
+
+class _Progress:
+    """Whether a launcher's process or batch job is yet to run, or has ended."""
+
+    def __init__(self, launcher: Any, say: Say) -> None:
+        self._launcher = launcher
+        self._job = batch.QueuedJob(launcher, say) if batch.is_batch(launcher) else None
+
+    def has_ended(self) -> bool:
+        if self._job is None:
+            return _ended(self._launcher)
+        self._job.refresh()
+        return self._job.ended
+
+    @property
+    def queued(self) -> bool:
+        return self._job is not None and not self._job.running
+
+    @property
+    def ending(self) -> str:
+        return "The launcher ended" if self._job is None else f"The job was {self._job.state}"
 
 
 @contextlib.contextmanager
-def _launching(what: str) -> Iterator[None]:
+def _launching(what: str, warden: Warden, launcher: Callable[[], Any]) -> Iterator[None]:
+    """Put what the block launches in the warden's charge, even if the block is interrupted."""
     try:
         yield
-    except (OSError, subprocess.CalledProcessError) as error:
+    except (OSError, subprocess.CalledProcessError, launchers.LauncherError) as error:
         raise Error(f"Cannot start the {what}: {error}") from error
+    except KeyboardInterrupt:
+        # In a notebook the launch goes on in a thread of ipyparallel's.
+        if launcher() is not None and launcher().parent._async_thread is not None:
+            _wait(lambda: launcher().state != "before", _SUBMISSION_S)
+        raise
+    finally:
+        if launcher() is not None:
+            _guard(warden, launcher())
 
 
 def _guard(warden: Warden, launcher: Any) -> None:
     _set_quiet(launcher, True)
-    # A set of local engines is a launcher of launchers, and a batch job has no process here.
+    if batch.is_batch(launcher):
+        if launcher.job_id:
+            warden.guard_job(batch.cancel_command(launcher))
+        warden.guard_file(launcher.batch_file)
+        if launcher.output_file == launcher.trait_defaults("output_file"):
+            _guard_log(warden, launcher.output_file)
+    # A set of local engines is a launcher of launchers.
     for part in [launcher, *getattr(launcher, "launchers", {}).values()]:
         if getattr(part, "process", None) is not None:
             warden.guard(part.pid)
-            warden.guard_file(part.output_file)
+            _guard_log(warden, part.output_file)
+
+
+def _guard_log(warden: Warden, path: str) -> None:
+    """It gets what compiled code prints, and lies in a directory that others may read."""
+    warden.guard_file(path)
+    with contextlib.suppress(OSError):
+        os.close(os.open(path, os.O_WRONLY | os.O_CREAT, 0o600))
+        os.chmod(path, 0o600)
 
 
 def _set_quiet(launcher: Any, quiet: bool) -> None:

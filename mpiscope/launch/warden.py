@@ -1,20 +1,25 @@
 """Ends the processes that we launched: when asked, or from outside once their owner is killed."""
 
 import contextlib
+import json
 import os
 import re
 import signal
+import subprocess
 import sys
 import tempfile
 import time
+from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 import psutil
 
 from mpiscope import _processes
 
 _GRACE_S = 3
+_CANCEL_S = 30
 # The libraries' own segments, which stay behind when ranks and launcher are killed.
 _MPI_SEGMENT = re.compile(
     r"(\d+) +(/dev/shm/(?:sm_segment|vader_segment|osc_|mpich_|ucx_shm_|Intel_MPI_)\S*)$",
@@ -31,6 +36,7 @@ class Warden:
         self._processes: list[psutil.Process] = []
         self._orphans: list[psutil.Process] = []
         self._files: list[Path] = []
+        self._jobs: list[list[str]] = []
         self._segments: dict[Path, int] = {}
         self._warden = _processes.spawn(__name__, {}, stdout=self._list)
 
@@ -38,13 +44,25 @@ class Warden:
         """Take charge of a process and its descendants."""
         with contextlib.suppress(psutil.NoSuchProcess):
             process = psutil.Process(pid)
-            self._list.write(f"process {pid} {_start_ticks(pid)}\0".encode())
+            self._tell("process", [pid, _start_ticks(pid)])
             self._processes.append(process)
 
     def guard_file(self, path: str | Path) -> None:
         """Take charge of a file, to remove once the processes have ended."""
-        self._list.write(b"file " + os.fsencode(path) + b"\0")
-        self._files.append(Path(path))
+        self._tell("file", os.path.abspath(path))
+        self._files.append(Path(path).absolute())
+
+    def guard_job(self, cancel: list[str]) -> None:
+        """Take charge of a batch job, which the command `cancel` ends."""
+        self._tell("job", cancel)
+        self._jobs.append(cancel)
+
+    def cancel_job(self, cancel: list[str]) -> None:
+        """End a job in its charge now."""
+        if cancel in self._jobs:
+            _cancel(cancel)
+            self._jobs.remove(cancel)
+            self._tell("cancelled", cancel)
 
     def note_descendants(self) -> None:
         """Keep hold of the present descendants, for when their parents end before them."""
@@ -52,7 +70,10 @@ class Warden:
 
     def note_segments(self) -> None:
         """Remember MPI's shared memory, which stays behind when a launcher kills its ranks."""
-        self._segments |= _mpi_segments(_with_descendants(self._processes))
+        found = _mpi_segments(_with_descendants(self._processes))
+        for path, inode in found.items() - self._segments.items():
+            self._tell("segment", [str(path), inode])
+        self._segments |= found
 
     def end(self, keep: int | None = None) -> None:
         """End the processes in its charge, but for the one with the id `keep` and its family."""
@@ -61,10 +82,21 @@ class Warden:
 
     def close(self) -> None:
         """End everything in its charge, then the warden."""
+        for cancel in list(self._jobs):
+            self.cancel_job(cancel)
         _clear(self._processes, self._files)
         _remove_segments(self._segments)
         _processes.stop(self._warden)
         self._list.close()
+
+    def _tell(self, kind: str, subject: object) -> None:
+        self._list.write(json.dumps([kind, subject]).encode() + b"\n")
+
+
+def _cancel(command: list[str]) -> None:
+    # It fails for a job that has ended, which is as good.
+    with contextlib.suppress(OSError, subprocess.TimeoutExpired):
+        subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, timeout=_CANCEL_S)
 
 
 def _start_ticks(pid: int) -> str:
@@ -141,19 +173,22 @@ def main() -> None:
     _processes.read_settings()
     while _processes.owner_alive():
         time.sleep(0.25)
-    charges = sys.stdout.fileno()
-    processes, files = [], []
-    for entry in os.pread(charges, os.fstat(charges).st_size, 0).split(b"\0"):
-        kind, _, subject = os.fsdecode(entry).partition(" ")
-        if kind == "file":
-            files.append(Path(subject))
-        elif kind == "process":
-            pid, ticks = subject.split()
-            with contextlib.suppress(psutil.NoSuchProcess):
-                process = psutil.Process(int(pid))
-                if _start_ticks(process.pid) == ticks:
-                    processes.append(process)
-    _clear(processes, files)
+    listed = sys.stdout.fileno()
+    charges: dict[str, list[Any]] = defaultdict(list)
+    for line in os.pread(listed, os.fstat(listed).st_size, 0).splitlines():
+        kind, subject = json.loads(line)
+        charges[kind].append(subject)
+    for cancel in charges["job"]:
+        if cancel not in charges["cancelled"]:
+            _cancel(cancel)
+    processes = []
+    for pid, ticks in charges["process"]:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process = psutil.Process(pid)
+            if _start_ticks(pid) == ticks:
+                processes.append(process)
+    _clear(processes, list(map(Path, charges["file"])))
+    _remove_segments({Path(name): inode for name, inode in charges["segment"]})
 
 
 if __name__ == "__main__":

@@ -3,9 +3,14 @@
 import sys
 
 import call_cost
+import start_up
 import waits_error
 
-BENCHMARKS = {"call_cost": call_cost.main, "waits_error": waits_error.main}
+BENCHMARKS = {
+    "call_cost": call_cost.main,
+    "start_up": start_up.main,
+    "waits_error": waits_error.main,
+}
 
 if __name__ == "__main__":
     names = sys.argv[1:] or list(BENCHMARKS)

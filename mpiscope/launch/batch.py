@@ -1,0 +1,130 @@
+"""Jobs that ipyparallel gives to a batch system, which it submits and then knows nothing about."""
+
+import os
+import shlex
+import shutil
+import subprocess
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from ipyparallel.cluster import launcher as launchers
+
+from mpiscope._errors import Error
+
+_COMMAND_S = 30
+# A site's scheduler serves everybody, so it is asked ever more rarely.
+_SHORTEST_PAUSE_S, _LONGEST_PAUSE_S = 0.5, 30.0
+_ENDINGS = (
+    "BOOT_FAIL",
+    "CANCELLED",
+    "COMPLETED",
+    "DEADLINE",
+    "FAILED",
+    "NODE_FAIL",
+    "OUT_OF_MEMORY",
+    "PREEMPTED",
+    "TIMEOUT",
+    "GONE",
+)
+
+
+def is_batch(launcher: Any) -> bool:
+    return isinstance(launcher, launchers.BatchSystemLauncher)
+
+
+def check(configured: Any, own_launcher: bool) -> None:
+    """Refuse now what would fail only after the wait in the queue."""
+    name = type(configured).__name__
+    if shutil.which(configured.submit_command[0]) is None:
+        raise Error(
+            f"{name} submits with {configured.submit_command[0]!r}, which is not on PATH. "
+            "Run this on a node that can submit jobs."
+        )
+    own_script = configured.batch_template or configured.batch_template_file
+    if own_script and own_launcher:
+        raise Error(
+            f"{name}'s batch template says how the engines are launched. Leave out launcher."
+        )
+    if not own_script and not isinstance(configured, launchers.SlurmLauncher):
+        raise Error(
+            f"{name}'s own script does not start the engines as one MPI job. Give it a "
+            "batch_template that ends in `mpiexec -n {n} {program_and_args}`, as "
+            f"cluster={{'engines': ..., 'config': {{{name!r}: {{'batch_template': ...}}}}}}."
+        )
+
+
+def script_options(configured: Any, command: Sequence[str] | None = None) -> dict[str, str]:
+    """Keywords for a launcher. `command` takes the place of `srun` in Slurm's usual script."""
+    cluster, options = configured.parent, {}
+    if configured.batch_file_name == configured.trait_defaults("batch_file_name"):
+        # Else it would stay in the working directory, over any other cluster's.
+        folder = os.path.join(cluster.profile_dir, "security")
+        os.makedirs(folder, mode=0o700, exist_ok=True)
+        name = f"{cluster.cluster_id}-{configured.batch_file_name}"
+        options["batch_file_name"] = os.path.join(folder, name)
+    if command is not None:
+        literal = shlex.join(command).replace("{", "{{").replace("}", "}}")
+        options["default_template"] = configured.default_template.replace(
+            "\nsrun ", f"\n{literal} -n {{n}} "
+        )
+    return options
+
+
+def cancel_command(launcher: Any) -> list[str]:
+    return [*launcher.delete_command, launcher.job_id]
+
+
+class QueuedJob:
+    """A submitted job's state, told to `say` when it changes. Only Slurm is asked for it."""
+
+    def __init__(self, launcher: Any, say: Callable[[str], None]) -> None:
+        self._id: str = launcher.job_id
+        self._say = say
+        self._askable = isinstance(launcher, launchers.SlurmLauncher)
+        self._submitted = self._due = time.monotonic()
+        self._told = ""
+        self.state = "PENDING"
+
+    @property
+    def running(self) -> bool:
+        return self.state == "RUNNING"
+
+    @property
+    def ended(self) -> bool:
+        return self.state in _ENDINGS
+
+    def refresh(self) -> None:
+        """Ask the scheduler, if it is time to."""
+        now = time.monotonic()
+        if not self._askable or now < self._due:
+            return
+        self._due = now + min(
+            max((now - self._submitted) / 10, _SHORTEST_PAUSE_S), _LONGEST_PAUSE_S
+        )
+        if (answer := self._ask()) is None:
+            return
+        self.state, reason, start = answer
+        news = f"Job {self._id} is {self.state}"
+        if self.state == "PENDING":
+            news += "" if reason == "None" else f" ({reason})"
+            news += "" if start == "N/A" else f", and expected to start at {start}"
+        if news != self._told and not self.ended:
+            self._told = news
+            self._say(f"{news}.")
+
+    def _ask(self) -> list[str] | None:
+        """State, reason and expected start. None if the scheduler is too busy to say."""
+        command = ["squeue", "--noheader", "--states=all", "--format=%T|%r|%S", "--jobs", self._id]
+        # The user's own defaults could filter the job out.
+        env = {name: value for name, value in os.environ.items() if not name.startswith("SQUEUE_")}
+        try:
+            done = subprocess.run(
+                command, env=env, capture_output=True, text=True, timeout=_COMMAND_S
+            )
+        except (OSError, subprocess.TimeoutExpired):
+            return None
+        if "Invalid job id" in done.stderr:
+            return ["GONE", "", ""]
+        fields = done.stdout.partition("\n")[0].split("|")
+        return fields if len(fields) == 3 else None
