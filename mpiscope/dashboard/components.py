@@ -1,12 +1,16 @@
 """The two things that the dashboard needs in the browser and Panel lacks."""
 
+import contextlib
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import param
 from markupsafe import Markup
 from panel.custom import JSComponent
+
+from mpiscope.dashboard.focus import Pick
 
 STATIC = Path(__file__).parent / "static"
 STYLE = (STATIC / "style.css").read_text(encoding="utf-8")
@@ -15,7 +19,8 @@ STYLE = (STATIC / "style.css").read_text(encoding="utf-8")
 class Html(JSComponent):
     """Markup that is updated in place, so that scrolling, focus and selected text survive.
 
-    A click on an element with `data-action` calls `on_action` with its `data-` attributes.
+    A click on an element with `data-action` calls `on_action` with its `data-` attributes. One
+    on what a `Focus` offers calls `on_pick`.
     """
 
     markup = param.String("")
@@ -29,13 +34,17 @@ class Html(JSComponent):
         params = {"margin": 0, "sizing_mode": "stretch_width", **params}
         super().__init__(**params)  # type: ignore[no-untyped-call]
         self._on_action = on_action
+        self.on_pick: Callable[[Pick], None] = lambda pick: None
 
     def put(self, content: Markup | str) -> None:
         """Plain strings are shown as text; only `Markup` is taken as HTML."""
         self.markup = str(Markup.escape(content))
 
     def _handle_msg(self, data: Any) -> None:
-        if self._on_action is not None:
+        if "pick" in data:
+            with contextlib.suppress(msgspec.DecodeError):
+                self.on_pick(msgspec.json.decode(data["pick"], type=Pick))
+        elif self._on_action is not None:
             self._on_action(data)
 
 

@@ -1,16 +1,17 @@
 """Control variables to browse and to write, and the log of what was written."""
 
-import re
 from dataclasses import dataclass
 from typing import Any
 
 import polars as pl
 from markupsafe import Markup
 
-from mpiscope.analysis import readings, settings
+from mpiscope._errors import Error
+from mpiscope.analysis import activity, readings, settings
 from mpiscope.analysis.readings import CvarFilter
 from mpiscope.analysis.wording import ranks_text
 from mpiscope.dashboard import controls, markup, units
+from mpiscope.dashboard.focus import Focus, parse_ranks
 from mpiscope.dashboard.markup import chip, muted, tag
 from mpiscope.dashboard.status import why_no_readings
 from mpiscope.dashboard.view import Card, Host
@@ -18,7 +19,9 @@ from mpiscope.recording.reader import Snapshot
 
 _MOST_CVARS = 60
 _MOST_WRITES = 30
+_MOST_VALUES = 8
 _SCOPES = {"constant": "constant", "readonly": "at launch only", "local": "any ranks"}
+_ONLY = {"All": "", "Changed": "changed", "Differ": "differing"}
 _STATES = {"written": "good", "pending": "warn", "failed": "bad"}
 
 
@@ -31,6 +34,7 @@ class Listed:
     exports: str
     why_none: str
     live: bool
+    ranks: int
     gaps: tuple[str, ...]
 
 
@@ -38,7 +42,8 @@ def compute(snapshot: Snapshot, wanted: CvarFilter) -> Listed:
     cvars = readings.cvar_values(snapshot, wanted)
     return Listed(
         wanted, cvars.table, readings.cvar_categories(snapshot), settings.writes(snapshot),
-        settings.export_lines(snapshot), why_no_readings(snapshot), snapshot.live, cvars.gaps,
+        settings.export_lines(snapshot), why_no_readings(snapshot), snapshot.live,
+        activity.rank_count(snapshot), cvars.gaps,
     )  # fmt: skip
 
 
@@ -47,11 +52,11 @@ class CvarCards:
         self._host = host
         self._search = controls.search("Search names and descriptions")
         self._category = controls.select("Category", {"All": ""}, width=200)
-        self._only = controls.choice({"All": "", "Changed": "changed", "Differ": "differing"}, "")
+        self._only = controls.OneOf("Which cvars", _ONLY, host.refresh)
         self._search.param.watch(lambda _: host.refresh(), "value_input")
-        for widget in (self._category, self._only):
-            widget.param.watch(lambda _: host.refresh(), "value")
+        self._category.param.watch(lambda _: host.refresh(), "value")
         self._shown: dict[str, dict[str, Any]] = {}
+        self._rank_count = 0
         self._editing: dict[str, Any] | None = None
         self._choice = controls.select("New value", {}, width=260)
         self._text = controls.search("New value")
@@ -62,7 +67,7 @@ class CvarCards:
         self._editor.visible = False
         self._cvars = Card(
             "Control variables",
-            controls=[self._search, self._category, self._only],
+            controls=[self._search, self._category, self._only.layout],
             on_action=self._edit,
         )
         self._changes = Card("Changes")
@@ -73,7 +78,10 @@ class CvarCards:
         search = self._search.value_input or ""
         return CvarFilter(search, self._category.value or None, self._only.value or None)
 
-    def draw(self, result: Listed) -> None:
+    def draw(self, result: Listed, focus: Focus) -> None:
+        self._rank_count = result.ranks
+        self._search.visible = self._category.visible = bool(result.categories)
+        self._only.layout.visible = bool(result.categories)
         categories = {f"{name} ({count})": name for name, count in result.categories}
         controls.offer(self._category, {"All": "", **categories})
         self._draw_changes(result)
@@ -86,7 +94,7 @@ class CvarCards:
             "Name": "prose third", "Value": "prose fifth", "Description": "prose muted",
             "Set on": "index",
         }  # fmt: skip
-        rows = (_cvar(cvar, writable) for cvar in self._shown.values())
+        rows = (_cvar(cvar, writable, focus) for cvar in self._shown.values())
         rest = markup.left_out(result.cvars.height, _MOST_CVARS, "cvars; search for others")
         self._cvars.show(markup.table(columns, rows, rest))
 
@@ -130,10 +138,11 @@ class CvarCards:
             return
         name, typed = self._editing["name"], self._ranks.value_input or ""
         value = self._choice.value if self._choice.visible else self._text.value_input
-        if not re.fullmatch(r"[\s,0-9]*", typed):
-            self._tell(markup.notice(f"Ranks are numbers such as 0 2, not “{typed}”.", kind="bad"))
+        try:
+            ranks = list(parse_ranks(typed, self._rank_count)) or None
+        except Error as error:
+            self._tell(markup.notice(str(error), kind="bad"))
             return
-        ranks = [int(rank) for rank in re.findall(r"\d+", typed)] or None
         self._host.steer(lambda to: to.set_cvar(name, value, ranks), self._tell)
 
     def _close(self) -> None:
@@ -157,12 +166,20 @@ def _code(value: str | None) -> Markup:
     return tag("code", value) if value else muted("empty")
 
 
-def _cvar(cvar: dict[str, Any], writable: bool) -> list[markup.Content]:
+def _cvar(cvar: dict[str, Any], writable: bool, focus: Focus) -> list[markup.Content]:
     values = cvar["values"] or []
     parts = [_code(values[0]["value"]) if values else muted("not read")]
     if len(values) > 1:
+        chosen = set(focus.ranks)
+        shown = sorted(values, key=lambda value: chosen.isdisjoint(value["ranks"]))[:_MOST_VALUES]
         each = (
-            tag("div", _code(v["value"]), " ", muted(ranks_text(v["ranks"]))) for v in values[:8]
+            tag(
+                "div",
+                _code(v["value"]),
+                " ",
+                focus.group(v["ranks"], muted(ranks_text(v["ranks"]))),
+            )
+            for v in shown
         )
         parts = [chip(f"{len(values)} values", "warn"), *each]
     if cvar["changed"]:
@@ -175,7 +192,7 @@ def _cvar(cvar: dict[str, Any], writable: bool) -> list[markup.Content]:
         scope += tag("span", button, cls="actions")
     origin = " · ".join(dict.fromkeys(filter(None, (cvar["provider"], cvar["category"]))))
     return [
-        tag("code", cvar["name"]) + muted(origin, "div"),
+        tag("code", cvar["name"], data_key=cvar["name"]) + muted(origin, "div"),
         markup.join(parts),
         tag("div", cvar["description"], cls="clamp"),
         scope,

@@ -35,7 +35,7 @@ class Choice:
 
 class Filter:
     def __init__(self, on_change: Callable[[], None]) -> None:
-        self._select = controls.select("Show", _FIXED, width=200)
+        self._select = controls.select("Show", _FIXED, width=190)
         self._start = controls.seconds("From (s)")
         self._end = controls.seconds("To (s)")
         self._on_change = on_change

@@ -1,10 +1,10 @@
 """Small pieces of HTML. Every plain string that goes in is escaped, so users' text stays text."""
 
+import html
 from collections.abc import Iterable, Mapping, Sequence
 
 from markupsafe import Markup
 
-from mpiscope.analysis.wording import place_text
 from mpiscope.dashboard import palette
 
 Content = Markup | str | int | None
@@ -12,16 +12,25 @@ Content = Markup | str | int | None
 
 def tag(name: str, *children: Content, cls: str | None = None, **attributes: Content) -> Markup:
     """An element. `data_x` stands for `data-x`, and whatever is None is left out."""
-    pairs = Markup().join(
-        Markup(' {}="{}"').format(key.replace("_", "-"), str(value))
-        for key, value in {"class": cls, **attributes}.items()
+    pairs = "".join(
+        f' {key.replace("_", "-")}="{html.escape(str(value))}"'
+        for key, value in (("class", cls), *attributes.items())
         if value is not None
     )
-    return Markup("<{0}{1}>{2}</{0}>").format(name, pairs, join(children))
+    return Markup(f"<{name}{pairs}>{_joined(children)}</{name}>")
 
 
 def join(parts: Iterable[Content]) -> Markup:
-    return Markup().join(Markup.escape(part) for part in parts if part is not None)
+    return Markup(_joined(parts))
+
+
+def _joined(parts: Iterable[Content]) -> str:
+    # `Markup.format` and `Markup.join` take several times as long, and a table has many cells.
+    return "".join(
+        part if isinstance(part, Markup) else html.escape(str(part))
+        for part in parts
+        if part is not None
+    )
 
 
 def table(columns: Mapping[str, str], rows: Iterable[Sequence[Content]], rest: str = "") -> Markup:
@@ -85,9 +94,8 @@ def folded(summary: Content, text: str) -> Markup:
     return tag("details", tag("summary", summary), tag("pre", text))
 
 
-def site(file: str | None, line: int | None, code: str | None) -> Markup:
+def site(where: Content, code: str | None) -> Markup:
     """A call site with its code, cut to the width at hand."""
-    where = tag("span", place_text(file, line), cls="muted", title=file)
     return tag("div", where, " ", tag("code", code, title=code), cls="site")
 
 

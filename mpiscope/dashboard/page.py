@@ -3,6 +3,7 @@
 import asyncio
 import traceback
 from collections.abc import Callable, Coroutine, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -17,14 +18,16 @@ from panel_material_ui.template.base import ThemeToggle
 
 from mpiscope._steering import Outcome, Steering
 from mpiscope.analysis.selection import Selection
-from mpiscope.analysis.wording import ranks_text
-from mpiscope.dashboard import palette
+from mpiscope.dashboard import orders, palette, theme
 from mpiscope.dashboard.banner import banner
+from mpiscope.dashboard.chooser import Chooser
 from mpiscope.dashboard.components import STATIC, Html, Pulse
 from mpiscope.dashboard.feed import Feed
 from mpiscope.dashboard.filter import Choice, Filter
+from mpiscope.dashboard.focus import Focus
 from mpiscope.dashboard.markup import folded, incomplete, join, notice, tag
 from mpiscope.dashboard.scenes import SceneSwitch, read_stage
+from mpiscope.dashboard.stage import Stage
 from mpiscope.dashboard.status import Status, status
 from mpiscope.dashboard.view import Host, Result, View, row
 from mpiscope.dashboard.views import VIEWS
@@ -36,33 +39,15 @@ if TYPE_CHECKING:
 _TEMPLATE: jinja2.Template = get_env().from_string(
     (STATIC / "page.html").read_text(encoding="utf-8")
 )
-_BACKGROUNDS = {"light": "#f4f5f8", "dark": "#101318"}
-_THEME = {
-    "light": {
-        "palette": {
-            "primary": {"main": "#5646c0"},
-            "background": {"default": _BACKGROUNDS["light"], "paper": "#ffffff"},
-        }
-    },
-    "dark": {
-        "palette": {
-            "primary": {"main": "#b0a6f5"},
-            "background": {"default": _BACKGROUNDS["dark"], "paper": "#1a1e26"},
-        }
-    },
-}
-_TAB_STYLE = {
-    "minHeight": "38px",
-    "& .MuiTab-root": {
-        "textTransform": "none",
-        "fontSize": "15px",
-        "minWidth": 0,
-        "minHeight": "38px",
-        "padding": "6px 13px",
-        "letterSpacing": 0,
-        "@media (max-width: 1100px)": {"fontSize": "14px", "padding": "6px 9px"},
-    },
-}
+
+
+@dataclass(frozen=True)
+class _Top:
+    """What stands above every view."""
+
+    status: Status
+    hang: Markup
+    stage: tuple[Stage, str] | None
 
 
 class Page:
@@ -76,25 +61,28 @@ class Page:
         self._feed = feed
         self._control = control
         self._restart = restart
+        self._filter = Filter(self._refilter)
+        self._chooser = Chooser(self._refresh)
         self._host = Host(
             self._refresh,
-            lambda start_ns, end_ns: self._filter.set_span(start_ns, end_ns),
+            self._filter.set_span,
+            self._chooser.pick,
             served=True,
             command=None if control is None else self._command,
             steer=None if control is None else self._steer,
         )
         self._views: dict[str, tuple[View[Any], pn.Row]] = {}
-        self._drawn: Result | None = None
+        self._drawn: tuple[Result, Focus] | None = None
         self._refusal: Markup | None = None
         self._ready = self._busy = self._again = self._asked = False
         self._live = True
         self._tasks: set[asyncio.Task[None]] = set()
 
         self._status = Html(self._act, align="center", styles={"min-width": "0"})
+        self._status.on_pick = self._chooser.pick
         self._reading = Html(align="center", styles={"flex": "1 1 300px"})
         self._banner = Html(self._act, visible=False)
         self._notices = Html(visible=False)
-        self._filter = Filter(self._refilter)
         self._scenes = SceneSwitch(
             control, self._filter.set_region, lambda view: self._act({"view": view})
         )
@@ -111,7 +99,7 @@ class Page:
             variant="scrollable",
             sizing_mode="stretch_width",
             margin=0,
-            sx=_TAB_STYLE,
+            sx=theme.TAB_STYLE,
             visible=False,
         )
         self._tabs.param.watch(lambda _: self._open(), "active")
@@ -136,7 +124,9 @@ class Page:
         main = pn.Column(
             self._scenes.layout,
             self._banner,
-            row(self._reading, self._filter.layout, **{"min-height": "40px"}),
+            row(
+                self._reading, self._filter.layout, self._chooser.field, **{"min-height": "2.6rem"}
+            ),
             self._notices,
             self._body,
             margin=0,
@@ -144,14 +134,16 @@ class Page:
             styles={"min-width": "0", "padding": "12px 16px", "gap": "10px"},
         )
         self._open()
-        root = pmui.Column(header, main, margin=0, sizing_mode="stretch_width", theme_config=_THEME)
+        root = pmui.Column(
+            header, main, margin=0, sizing_mode="stretch_width", theme_config=theme.THEME
+        )
         # Material UI writes Panel's sum of all the controls' widths over any style of ours.
         root.stylesheets = [":host, .column { min-width: 0 !important }"]
         root.server_doc(self._document, title="mpiscope", location=False)
         self._document.template = _TEMPLATE
         pn.state.onload(self._loaded)
-        theme = "dark" if self._dark.value else "light"
-        self._document.template_variables["background"] = _BACKGROUNDS[theme]
+        background = theme.BACKGROUNDS["dark" if self._dark.value else "light"]
+        self._document.template_variables["background"] = background
 
     @property
     def _view(self) -> View[Any]:
@@ -163,7 +155,7 @@ class Page:
         if name not in self._views:
             view = VIEWS[name](self._host)
             view.theme_changed(self._dark.value)
-            cards = row(*(card.layout() for card in view.cards), gap="12px")
+            cards = row(*(card.layout(self._chooser.pick) for card in view.cards), gap="12px")
             self._views[name] = (view, cards)
             self._body.append(cards)
         for other, (_, cards) in self._views.items():
@@ -208,45 +200,37 @@ class Page:
 
     async def _compute(self) -> None:
         self._again = False
-        view = self._view
-        top: Status | None = None
-        hang = Markup()
-        outcome: Result | Exception
+        view, once = self._view, self._feed.once
+        view.focus = focus = self._chooser.focus
+        choice = self._filter.choice if view.filtered else Choice(Selection())
+        settings = view.settings()
+
+        def answer(now: Snapshot) -> tuple[_Top, Result | Exception]:
+            hang = once(banner, now, self._restart is not None)
+            top = _Top(once(status, now), hang, read_stage(now))
+            selection = replace(choice.selection(now), ranks=focus.ranks or None)
+            try:
+                return top, once(view.compute, now, selection, settings)
+            except Exception as error:
+                return top, error
+
         try:
-            choice = self._filter.choice if view.filtered else Choice(Selection())
-            settings = view.settings()
-
-            def answer(snapshot: Snapshot) -> Any:
-                return self._feed.once(view.compute, snapshot, choice.selection(snapshot), settings)
-
-            top = await self._feed.run(partial(self._feed.once, status))
-            restarts = self._restart is not None
-            hang = await self._feed.run(lambda now: self._feed.once(banner, now, restarts))
-            stage = await self._feed.run(read_stage)
-            self._later(partial(self._scenes.draw, stage))
-            outcome = await self._feed.run(answer)
+            self._later(partial(self._show, view, *await self._feed.run(answer)))
         except Exception as error:
-            outcome = error
-        self._later(partial(self._show, view, top, hang, outcome))
+            self._later(partial(self._show, view, None, error))
 
-    def _show(
-        self, view: View[Any], top: Status | None, hang: Markup, outcome: Result | Exception
-    ) -> None:
-        self._banner.put(hang)
-        self._banner.visible = bool(hang)
-        notices: list[Markup | None] = [self._refusal]
+    def _show(self, view: View[Any], top: _Top | None, outcome: Result | Exception) -> None:
+        problems = [self._chooser.problem, self._filter.problem if view.filtered else None]
+        notices = [self._refusal, *(notice(problem) for problem in problems if problem)]
         try:
             if top is not None:
-                self._live = top.live
-                self._status.put(top.markup)
-                self._filter.update(top.regions, top.now_ns)
+                self._show_top(top)
+                notices.append(top.status.silence)
             if isinstance(outcome, Exception):
                 raise outcome
-            if outcome is not self._drawn:
+            if self._drawn is None or outcome is not self._drawn[0] or view.focus != self._drawn[1]:
                 view.draw(outcome)
-                self._drawn = outcome
-            if view.filtered and self._filter.problem:
-                notices.append(notice(self._filter.problem))
+                self._drawn = (outcome, view.focus)
             notices.append(incomplete(outcome.gaps))
         except Exception as error:
             summary = f"This view could not be refreshed, so it may be out of date: {error}"
@@ -260,38 +244,26 @@ class Page:
         if self._again:
             self._refresh()
 
-    def _command(self, name: str, args: Mapping[str, Any], ranks: Sequence[int] | None) -> None:
-        self._start(self._send(name, dict(args), ranks))
+    def _show_top(self, top: _Top) -> None:
+        self._live, self._chooser.rank_count = top.status.live, top.status.ranks
+        self._status.put(top.status.line(self._chooser.focus.chips()))
+        self._filter.update(top.status.regions, top.status.now_ns)
+        self._banner.put(top.hang)
+        self._banner.visible = bool(top.hang)
+        self._scenes.draw(top.stage)
 
-    async def _send(self, name: str, args: dict[str, Any], ranks: Sequence[int] | None) -> None:
-        assert self._control is not None
-        failed: dict[str, list[int]] = {}
-        try:
-            replies = await asyncio.to_thread(self._control.command, name, args, ranks)
-        except Exception as error:
-            self._refusal = notice(f"The change was not sent: {error}", kind="bad")
-        else:
-            for rank, reply in replies.items():
-                if reply.error is not None:
-                    failed.setdefault(reply.error, []).append(rank)
-            self._refusal = join(
-                notice(f"Not done on {ranks_text(where)}: {why}", kind="bad")
-                for why, where in failed.items()
-            )
-        self._refresh()
+    def _command(self, name: str, args: Mapping[str, Any], ranks: Sequence[int] | None) -> None:
+        async def send() -> None:
+            assert self._control is not None
+            self._refusal = await orders.command(self._control, name, args, ranks)
+            self._refresh()
+
+        self._start(send())
 
     def _steer(self, change: Callable[[Steering], Outcome], tell: Callable[[Markup], None]) -> None:
         async def make() -> None:
             assert self._control is not None
-            try:
-                snapshot = await self._feed.run(lambda now: now)
-                outcome = await asyncio.to_thread(change, Steering(self._control, lambda: snapshot))
-                told = join(notice(note) for note in outcome.notes)
-                if outcome.state == "written":
-                    told = notice("Written, and read back.", kind="good") + told
-            except Exception as error:
-                told = notice(str(error), kind="bad")
-            self._later(partial(tell, told))
+            self._later(partial(tell, await orders.steer(self._control, self._feed, change)))
             self._refresh()
 
         self._start(make())

@@ -30,7 +30,13 @@ IDLE = "#94a3b833"
 LOSS = "#e5484d"
 # For marks that are drawn on both themes' backgrounds.
 INK = "#7d8590"
+# Behind the marks of a lane or a cell.
+TRACK = "#8888881a"
+# Around what the reader has chosen, and for calls that they have not.
+CHOSEN = "#a78bfa"
+ELSEWHERE = "#94a3b84d"
 # By whether the theme is dark.
+PAPER_COLORS = {False: "#ffffff", True: "#1a1e26"}
 TEXT_COLORS = {False: "#1c1f26", True: "#e8eaf0"}
 
 

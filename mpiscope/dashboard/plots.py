@@ -1,5 +1,6 @@
 """Figures with the dashboard's look, and axes that carry their units."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -8,6 +9,10 @@ from bokeh.models import AdaptiveTicker, ColumnDataSource, CustomJSTickFormatter
 from bokeh.plotting import figure
 
 TIME_LABEL = "time since the start (s)"
+# Grows with the page's text on a wide screen.
+FONT_SIZE = "0.82rem"
+
+_FEWEST_LANES = 3
 
 # As many decimals as tell the ticks apart, however far the axis is zoomed.
 _SECONDS = """
@@ -34,11 +39,12 @@ def plot(x_label: str, y_label: str) -> Any:
         border_fill_alpha=0,
         outline_line_color=None,
         # Fixed, so that the plot does not jump when a tick's label grows.
-        min_border_left=68,
+        min_border_left=76,
         min_border_right=16,
         min_border_top=10,
     )
     made.axis.axis_label_text_font_style = "normal"
+    made.axis.axis_label_text_font_size = made.axis.major_label_text_font_size = FONT_SIZE
     made.axis.minor_tick_line_color = None
     made.xgrid.visible = False
     made.yaxis.formatter = CustomJSTickFormatter(code=_COMPACT)
@@ -55,6 +61,16 @@ def count_ranks(axis: Any) -> None:
     """Put an axis's ticks on whole numbers, written in full."""
     axis.ticker = AdaptiveTicker(min_interval=1, num_minor_ticks=0, desired_num_ticks=8)
     axis.formatter = CustomJSTickFormatter(code="return tick.toFixed(0)")
+
+
+def lay_lanes(target: Any, ranks: Sequence[int]) -> None:
+    """Give each of `ranks` a lane, from the top. A few lanes do not swell to fill the plot."""
+    spare = max(_FEWEST_LANES - len(ranks), 0) / 2
+    set_range(target.y_range, len(ranks) - 0.5 + spare, -0.5 - spare)
+    names = dict.fromkeys((-2, -1, len(ranks), len(ranks) + 1), "")
+    names |= {row: str(rank) for row, rank in enumerate(ranks) if row != rank}
+    target.yaxis.major_label_overrides = names
+    target.yaxis.ticker.desired_num_ticks = 20 if len(ranks) <= 16 else 8
 
 
 def set_range(axis_range: Any, start: float, end: float) -> None:
@@ -77,6 +93,24 @@ def add_hover(target: Any, renderer: Any, tooltips: dict[str, str], **options: A
 
 def source(*names: str) -> Any:
     return ColumnDataSource({name: [] for name in names})
+
+
+def fill(target: ColumnDataSource, data: dict[str, Any]) -> None:
+    """Replace a source's data, but send nothing where it stays the same."""
+    if not all(_same(target.data[name], values) for name, values in data.items()):
+        target.data = data
+
+
+def _same(old: Any, new: Any) -> bool:
+    if isinstance(new, np.ndarray):
+        return np.array_equal(old, new, equal_nan=True)
+    if isinstance(new, list):
+        return len(old) == len(new) and all(map(_same, old, new))
+    return bool(old == new)
+
+
+def clear(target: ColumnDataSource) -> None:
+    fill(target, {name: [] for name in target.column_names})
 
 
 def columns(frame: pl.DataFrame) -> dict[str, Any]:

@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 import polars as pl
-from bokeh.models import LinearColorMapper
 from bokeh.palettes import Viridis256
 from markupsafe import Markup
 
@@ -15,6 +14,8 @@ from mpiscope.analysis.readings import PVAR, SUMS, Pvar
 from mpiscope.analysis.selection import RANK, Selection
 from mpiscope.analysis.wording import ranks_text
 from mpiscope.dashboard import controls, markup, plots, units
+from mpiscope.dashboard.focus import Focus
+from mpiscope.dashboard.heatmap import Heatmap
 from mpiscope.dashboard.markup import chip, muted, tag
 from mpiscope.dashboard.status import library, why_no_readings
 from mpiscope.dashboard.view import Card, Host, screen_height
@@ -22,11 +23,9 @@ from mpiscope.mpit import _vendors
 from mpiscope.recording.reader import Snapshot
 
 _HEIGHT = screen_height(220, 340, 600)
-_MOST_KEYS = 16
+_MOST_LINES = 12
 _MOST_CELLS = 128
-_MOST_LABELLED = 8
 _STEPS = 400
-_SCALE = Viridis256[30:]
 _COLORS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00")
 # MPI_T gives a pvar a class but no unit; its description may.
 _AXES = {
@@ -69,11 +68,20 @@ def compute(snapshot: Snapshot, selection: Selection, chosen: Pvar | None) -> Pl
             0
         ]
     answer = readings.pvar_series(snapshot, chosen, (span_ns[1] - span_ns[0]) // _STEPS)
+    series, rest = _few_lines(answer.table.filter(selection.has_rank()), chosen)
     by_peer = readings.pvar_by_peer(snapshot, chosen, span_ns[1])
     return Plotted(
-        pvars, rows[chosen], answer.table, by_peer, span_ns, ranks, _remark(snapshot, pvars),
-        snapshot.live, answer.gaps,
+        pvars, rows[chosen], series, by_peer, span_ns, ranks,
+        f"{_remark(snapshot, pvars)} {rest}".strip(), snapshot.live, answer.gaps,
     )  # fmt: skip
+
+
+def _few_lines(series: pl.DataFrame, pvar: Pvar) -> tuple[pl.DataFrame, str]:
+    """The ranks with the highest peaks, and what was left out."""
+    peaks = series.group_by("rank").agg(peak=pl.max("rate" if pvar[1] in SUMS else "value"))
+    highest = peaks.sort(-pl.col("peak"), "rank", nulls_last=True).head(_MOST_LINES)
+    rest = markup.left_out(peaks.height, _MOST_LINES, "ranks, those with the highest peaks")
+    return series.join(highest, on="rank", how="semi"), rest
 
 
 def _remark(snapshot: Snapshot, pvars: pl.DataFrame) -> str:
@@ -93,18 +101,17 @@ class PvarCards:
         self._select = controls.select("Variable", {}, width=460)
         self._select.param.watch(lambda _: self._choose(), "value")
         self._told = Markup()
+        self._focus = Focus()
         self._last: Plotted | None = None
         self._lines = plots.source("xs", "ys", "color", "rank", "last")
         plot = plots.time_plot("value")
         lines = plot.multi_line("xs", "ys", color="color", line_width=2, source=self._lines)
         plots.add_hover(plot, lines, {"rank": "@rank", "last value": "@last"})
-        self._cells = plots.source("image", "side")
-        self._labels = plots.source("x", "y", "text", "color")
-        self._mapper = LinearColorMapper(palette=_SCALE, low=0, high=1, nan_color="#8888881a")
+        self._cells = Heatmap(host, "rank", "peer", {"value": "value"})
         self._time = Card(
             "Performance variables", plot, [self._select], 480, _HEIGHT, on_action=self._act
         )
-        self._peers = Card("By peer", self._peer_plot(), width_px=260, height=_HEIGHT)
+        self._peers = Card("By peer", self._cells.figure, width_px=260, height=_HEIGHT)
         self._time.flex = "3 1 480px"
         self.cards = [self._time, self._peers]
 
@@ -117,24 +124,8 @@ class PvarCards:
         self._told = Markup()
         self._host.refresh()
 
-    def _peer_plot(self) -> Any:
-        plot = plots.plot("peer (rank)", "rank")
-        plots.count_ranks(plot.xaxis)
-        plots.count_ranks(plot.yaxis)
-        plot.ygrid.visible = False
-        plot.min_border_left = 48
-        cells = plot.image(
-            "image", -0.5, -0.5, "side", "side", source=self._cells, color_mapper=self._mapper
-        )
-        plot.text(
-            "x", "y", "text", source=self._labels, text_color="color", text_font_size="12px",
-            text_align="center", text_baseline="middle",
-        )  # fmt: skip
-        plots.add_hover(plot, cells, {"rank": "$y{0}", "peer": "$x{0}", "value": "@image{0,0}"})
-        return plot
-
-    def draw(self, result: Plotted) -> None:
-        self._last = result
+    def draw(self, result: Plotted, focus: Focus) -> None:
+        self._last, self._focus = result, focus
         self._select.visible = result.chosen is not None
         self._peers.visible = result.by_peer is not None and not result.by_peer.is_empty()
         if result.chosen is None or result.series is None:
@@ -148,7 +139,8 @@ class PvarCards:
             self._select.value = key
         about = self._about(result, key)
         if result.series.is_empty():
-            self._time.say("It has no samples, so there is nothing to plot.", above=about)
+            where = f" on {focus.whose}" if focus.ranks else ""
+            self._time.say(f"It has no samples{where}, so there is nothing to plot.", above=about)
             return
         self._time.show(about + markup.legend(self._draw_lines(result, result.series, key)))
         if self._peers.visible and result.by_peer is not None:
@@ -191,14 +183,16 @@ class PvarCards:
     def _tell(self, outcome: Markup) -> None:
         self._told = outcome
         if self._last is not None:
-            self.draw(self._last)
+            self.draw(self._last, self._focus)
 
     def _draw_lines(self, result: Plotted, series: pl.DataFrame, key: Pvar) -> dict[str, str]:
         """Returns the legend."""
         is_sum = key[1] in SUMS
         lines = series.sort(*RANK, "time_ns").partition_by(*RANK, "watch")
         ranks = [line["rank"][0] for line in lines]
-        colors = [_color(rank, result.ranks) for rank in ranks]
+        # A rank of a small run keeps its colour when others are left out.
+        order = range(result.ranks) if result.ranks <= _MOST_LINES else sorted(set(ranks))
+        colors = [_color(order.index(rank), len(order)) for rank in ranks]
         times = [np.repeat(line["time_ns"].to_numpy() / 1e9, 2) for line in lines]
         # A rate belongs to the time before its sample, and a level holds after it.
         if is_sum:
@@ -208,7 +202,7 @@ class PvarCards:
             xs = [time[1:] for time in times]
             ys = [np.repeat(line["value"].to_numpy(), 2)[:-1] for line in lines]
         lasts = [f"{_figure(line['value'][-1])}{' in all' * is_sum}" for line in lines]
-        self._lines.data = {"xs": xs, "ys": ys, "color": colors, "rank": ranks, "last": lasts}
+        plots.fill(self._lines, {"xs": xs, "ys": ys, "color": colors, "rank": ranks, "last": lasts})
         plot, shown = self._time.figure, np.concatenate([*ys, [0.0]])
         shown = shown[np.isfinite(shown)]
         low, high = float(shown.min()), float(shown.max()) or 1.0
@@ -218,8 +212,7 @@ class PvarCards:
         latest = {
             rank: (last, color) for rank, last, color in zip(ranks, lasts, colors, strict=True)
         }
-        keys = {f"rank {rank}: {last}": color for rank, (last, color) in latest.items()}
-        return keys if len(keys) <= _MOST_KEYS else {}
+        return {f"rank {rank}: {last}": color for rank, (last, color) in latest.items()}
 
     def _draw_peers(self, result: Plotted, by_peer: pl.DataFrame) -> None:
         per_cell = math.ceil(result.ranks / _MOST_CELLS)
@@ -227,28 +220,13 @@ class PvarCards:
         values = np.zeros((side, side))
         place = tuple(by_peer[name].to_numpy() // per_cell for name in ("rank", "peer"))
         np.add.at(values, place, by_peer["value"].to_numpy())
-        self._mapper.high = most = max(float(values.max()), 1)
-        self._cells.data = {"image": [np.where(values, values, np.nan)], "side": [side * per_cell]}
-        ranks, peers = np.nonzero(values * (result.ranks <= _MOST_LABELLED))
-        self._labels.data = {
-            "x": peers.tolist(),
-            "y": ranks.tolist(),
-            "text": [_figure(value) for value in values[ranks, peers]],
-            "color": ["#111" if value > 0.55 * most else "#fff" for value in values[ranks, peers]],
-        }
-        plots.set_range(self._peers.figure.x_range, -0.5, result.ranks - 0.5)
-        plots.set_range(self._peers.figure.y_range, result.ranks - 0.5, -0.5)
-        stops = ",".join(_SCALE[::25])
-        ramp = tag("i", cls="ramp", style=f"background:linear-gradient(90deg,{stops})")
-        note = f"The last reading by {units.instant(result.span_ns[1])}."
-        note += f" A cell holds {per_cell} ranks a side." if per_cell > 1 else ""
-        self._peers.show(
-            tag("div", tag("span", "0", ramp, _figure(most)), muted(note), cls="legend")
-        )
+        cells = np.where(values, values, np.nan)
+        legend = self._cells.draw(cells, result.ranks, self._focus.ranks, _figure, value=values)
+        self._peers.show(legend + muted(f"Last read by {units.instant(result.span_ns[1])}.", "div"))
 
 
-def _color(rank: int, ranks: int) -> str:
-    return _COLORS[rank] if ranks <= len(_COLORS) else Viridis256[50 + 180 * rank // ranks]
+def _color(place: int, lines: int) -> str:
+    return _COLORS[place] if lines <= len(_COLORS) else Viridis256[50 + 180 * place // lines]
 
 
 def _figure(value: float) -> str:

@@ -1,6 +1,7 @@
 """Turns shares of time into the timeline's image. A pixel is an index into `COLORS`."""
 
 import numpy as np
+import polars as pl
 from numpy.typing import NDArray
 
 from mpiscope.analysis.activity import Floats
@@ -11,8 +12,9 @@ from mpiscope.recording.schema import FAMILIES
 FILL = 0.75
 # More lanes are too thin to hold bars.
 MOST_BARRED_LANES = 16
-# The kind that follows the families.
-ANY_CALL = len(FAMILIES)
+# The kinds that follow the families: a call off the chosen lines, and one of any family.
+ELSEWHERE = len(FAMILIES)
+ANY_CALL = ELSEWHERE + 1
 
 _ROWS = 32
 _SHADES = 20
@@ -20,11 +22,16 @@ _BLANK = 0
 COLORS = [
     "#00000000",
     *(
-        f"{color}{round(255 * shade / _SHADES):02x}"
-        for color in (*map(palette.family_color, FAMILIES), palette.MPI)
+        f"{color[:7]}{round(int(color[7:] or 'ff', 16) * shade / _SHADES):02x}"
+        for color in (*map(palette.family_color, FAMILIES), palette.ELSEWHERE, palette.MPI)
         for shade in range(1, _SHADES + 1)
     ),
 ]
+
+
+def shade(kind: pl.Expr, opacity: pl.Expr) -> pl.Expr:
+    """An index into `COLORS`."""
+    return kind * _SHADES + (opacity * _SHADES).round()
 
 
 def paint(shares: Floats, first_kind: int = 0) -> NDArray[np.uint8]:
@@ -32,8 +39,8 @@ def paint(shares: Floats, first_kind: int = 0) -> NDArray[np.uint8]:
     if shares.shape[1] <= MOST_BARRED_LANES:
         return _bars(shares, first_kind)
     total = shares.sum(axis=0)
-    shade = np.rint(total * _SHADES).clip(1, _SHADES)
-    strongest = (first_kind + shares.argmax(axis=0)) * _SHADES + shade
+    strength = np.rint(total * _SHADES).clip(1, _SHADES)
+    strongest = (first_kind + shares.argmax(axis=0)) * _SHADES + strength
     return np.where(total > 0, strongest, _BLANK).astype(np.uint8)
 
 

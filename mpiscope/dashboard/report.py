@@ -8,7 +8,8 @@ from mpiscope.analysis import comparison
 from mpiscope.analysis.selection import EVERYTHING
 from mpiscope.analysis.wording import duration_text
 from mpiscope.dashboard.components import STATIC, STYLE
-from mpiscope.dashboard.markup import incomplete, join, left_out, notice, site, table, tag
+from mpiscope.dashboard.focus import Focus
+from mpiscope.dashboard.markup import incomplete, join, left_out, notice, table, tag
 from mpiscope.dashboard.status import status
 from mpiscope.dashboard.still import embed_cards
 from mpiscope.dashboard.view import Host
@@ -42,11 +43,12 @@ def report_page(
         reading = f"The mean rank's time by line, against {earlier.reader.path.name}."
         parts.insert(1, ("comparison", "Comparison", reading, _comparison(earlier, snapshot)))
     unfinished = notice("The run was still going when this was written.") if snapshot.live else ""
+    top = status(snapshot)
     page = _PAGE.format(
         title=snapshot.reader.path.name,
         style=Markup(STYLE),
-        status=status(snapshot, still=True).markup,
-        unfinished=unfinished,
+        status=top.line(Markup(), still=True),
+        unfinished=join([unfinished, top.silence]),
         links=join(tag("a", title, href=f"#{name}") for name, title, _, _ in parts),
         parts=join(
             tag("article", tag("h1", title), tag("p", reading, cls="reading"), body, id=name)
@@ -65,7 +67,7 @@ def _comparison(earlier: Snapshot, snapshot: Snapshot) -> Markup:
         changes = (row[column] for column in _DIFFERENCES.values())
         rows.append(
             [
-                site(row[f"{side}file"], row[f"{side}line"], row["code"]),
+                Focus().site(row[f"{side}file"], row[f"{side}line"], row["code"]),
                 duration_text(row["before_ns"]) if row["before_calls"] else "new",
                 duration_text(row["after_ns"]) if row["after_calls"] else "gone",
                 *(("+" if ns > 0 else "") + duration_text(ns) for ns in changes),

@@ -5,35 +5,72 @@ from dataclasses import dataclass
 from markupsafe import Markup
 
 from mpiscope.analysis import activity, losses
-from mpiscope.analysis.wording import count_text
+from mpiscope.analysis.wording import count_text, listing, ranks_text
 from mpiscope.dashboard import units
-from mpiscope.dashboard.markup import chip, muted, tag
+from mpiscope.dashboard.markup import chip, muted, notice, tag
 from mpiscope.recording.reader import Snapshot
 
 _MOST_REGIONS = 100
+_MOST_HOSTS = 4
 
 
 @dataclass(frozen=True)
 class Status:
     live: bool
     now_ns: int
+    ranks: int
     regions: tuple[str, ...]
-    markup: Markup
+    facts: str
+    lost: losses.Count
+    # Says which nodes are out of contact, if any.
+    silence: Markup
+
+    def line(self, chosen: Markup, still: bool = False) -> Markup:
+        return tag(
+            "div",
+            tag("span", "mpi", tag("b", "scope"), cls="brand"),
+            chip("● Live", "accent") if self.live and not still else chip("Recording"),
+            muted(self.facts),
+            tag("span", chosen, cls="choices"),
+            _badge(self.lost, still),
+            cls="status",
+        )
 
 
-def status(snapshot: Snapshot, still: bool = False) -> Status:
+def status(snapshot: Snapshot) -> Status:
     ranks = activity.rank_count(snapshot)
     facts = [count_text(ranks, "rank"), units.duration(snapshot.now_ns), library(snapshot)]
-    line = tag(
-        "div",
-        tag("span", "mpi", tag("b", "scope"), cls="brand"),
-        chip("● Live", "accent") if snapshot.live and not still else chip("Recording"),
-        muted("  ·  ".join(fact for fact in facts if fact)),
-        _badge(losses.count(snapshot)),
-        cls="status",
+    return Status(
+        snapshot.live,
+        snapshot.now_ns,
+        ranks,
+        tuple(activity.region_names(snapshot)[-_MOST_REGIONS:]),
+        "  ·  ".join(filter(None, facts)),
+        losses.count(snapshot),
+        _silence(snapshot),
     )
-    regions = activity.region_names(snapshot)[-_MOST_REGIONS:]
-    return Status(snapshot.live, snapshot.now_ns, tuple(regions), line)
+
+
+def _silence(snapshot: Snapshot) -> Markup:
+    ranks = snapshot.table("ranks")
+    if not (ranks["state"] == "unreachable").any():
+        return Markup()
+    silent = activity.latest_generation(ranks).filter(state="unreachable")
+    if silent.is_empty():
+        return Markup()
+    hosts = silent["host"].fill_null("a node").unique().sort().to_list()
+    nodes = listing(hosts) if len(hosts) <= _MOST_HOSTS else count_text(len(hosts), "node")
+    return notice(
+        tag("b", "No contact. "),
+        f"Nothing has come from {nodes} since {units.instant(max(silent['seen_ns']))}, so what "
+        f"is shown of {ranks_text(silent['rank'])} ends there.",
+    )
+
+
+def is_compiled(snapshot: Snapshot) -> bool:
+    """Whether ranks have reported, and none of them runs mpiscope's Python agent."""
+    ranks = snapshot.table("ranks")
+    return not ranks["agent"].any() and bool((ranks["state"] != "starting").any())
 
 
 def library(snapshot: Snapshot) -> str:
@@ -47,14 +84,14 @@ def why_no_readings(snapshot: Snapshot) -> str:
     ranks = snapshot.table("ranks")
     if ranks.is_empty():
         return "No rank has reported yet." if snapshot.live else "No rank reported."
-    if not ranks["agent"].any():
-        return "This is read by mpiscope's agent, which runs only in ranks that use Python."
+    if is_compiled(snapshot):
+        return "This is read by mpiscope's agent, which runs in Python, and these ranks have none."
     if snapshot.live:
         return "This is read once the program has initialized MPI, and none has been read yet."
     return "The run ended before this could be read from the library."
 
 
-def _badge(lost: losses.Count) -> Markup:
+def _badge(lost: losses.Count, still: bool) -> Markup:
     if lost.calls:
         text = f"▲ {count_text(lost.calls, 'call')} dropped"
         text += f", {lost.others:,} other" if lost.others else ""
@@ -62,11 +99,8 @@ def _badge(lost: losses.Count) -> Markup:
         text = f"▲ {count_text(lost.others, 'record')} dropped"
     else:
         text = "✓ Nothing dropped"
-    return tag(
-        "button",
-        text,
-        cls="chip badge " + ("bad" if lost.calls or lost.others else "good"),
-        title="Open the Dropped view",
-        data_action="open",
-        data_view="dropped",
-    )
+    look = "chip badge " + ("bad" if lost.calls or lost.others else "good")
+    if still:
+        return tag("span", text, cls=look)
+    why = "Open the Dropped view"
+    return tag("button", text, cls=look, title=why, data_action="open", data_view="dropped")

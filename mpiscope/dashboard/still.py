@@ -8,18 +8,20 @@ from bokeh.resources import Resources
 from markupsafe import Markup
 
 from mpiscope._errors import Error
-from mpiscope.analysis.selection import Selection
+from mpiscope.analysis.selection import EVERYTHING, Selection
 from mpiscope.dashboard import units
 from mpiscope.dashboard.components import STATIC, STYLE
-from mpiscope.dashboard.markup import incomplete, tag
+from mpiscope.dashboard.focus import Focus
+from mpiscope.dashboard.markup import chip, incomplete, join, tag
 from mpiscope.dashboard.status import status
 from mpiscope.dashboard.view import Card, Host, View
 from mpiscope.dashboard.views import VIEWS
 from mpiscope.recording.reader import Snapshot
 
 _PAGE = Markup((STATIC / "still.html").read_text(encoding="utf-8"))
-# The frame takes its content's height, whenever that changes.
+# The frame hides its stand-in, and takes its content's height whenever that changes.
 _FIT = (
+    "this.nextSibling.hidden = true;"
     "new ResizeObserver(() => this.style.height = this.contentDocument.body.offsetHeight + 'px')"
     ".observe(this.contentDocument.body)"
 )
@@ -28,23 +30,26 @@ _FIT = (
 class Still:
     """A view as it was at one moment. A notebook shows it, and saves it with the cell."""
 
-    def __init__(self, snapshot: Snapshot, name: str, selection: Selection | None = None) -> None:
+    def __init__(self, snapshot: Snapshot, name: str, selection: Selection = EVERYTHING) -> None:
         kind = VIEWS.get(str(name).lower().replace(" ", "_"))
         if kind is None:
             raise Error(f"There is no view named {name!r}. Choose one of: {', '.join(VIEWS)}.")
         view = kind(Host())
-        result = view.compute(snapshot, selection or Selection(), view.settings())
+        view.focus = Focus(tuple(sorted(set(selection.ranks or ()))))
+        result = view.compute(snapshot, selection, view.settings())
         view.draw(result)
+        limits = view.focus.chips() + (_limits(selection) if view.filtered else Markup())
+        top = status(snapshot)
         self._label = f"{view.title} at {units.instant(snapshot.now_ns)}"
 
         [cards], script = embed_cards([view])
-        self.html: str = str(
+        self._html: str = str(
             _PAGE.format(
                 title=self._label,
                 style=Markup(STYLE),
-                status=status(snapshot, still=True).markup,
+                status=top.line(limits, still=True),
                 reading=view.reading,
-                gaps=incomplete(result.gaps),
+                gaps=top.silence + incomplete(result.gaps),
                 cards=cards,
                 script=script,
             )
@@ -52,10 +57,24 @@ class Still:
 
     def _repr_html_(self) -> str:
         style = "width:100%;height:700px;border:0"
-        return str(tag("iframe", srcdoc=self.html, title=self._label, style=style, onload=_FIT))
+        frame = tag("iframe", srcdoc=self._html, title=self._label, style=style, onload=_FIT)
+        # All that is left where a notebook is not trusted, since frames are then removed.
+        advice = f"mpiscope: {self._label}. To see it, trust this notebook: jupyter trust FILE"
+        return str(tag("div", frame, tag("p", advice)))
 
     def __repr__(self) -> str:
         return f"<mpiscope still: {self._label}>"
+
+
+def _limits(selection: Selection) -> Markup:
+    region, start_ns, end_ns = selection.region, selection.start_ns, selection.end_ns
+    words = [
+        None if region is None else f"region {selection.region_name}",
+        f"run {region[1]}" if isinstance(region, tuple) else None,
+        None if start_ns is None else f"from {units.instant(start_ns)}",
+        None if end_ns is None else f"until {units.instant(end_ns)}",
+    ]
+    return join(chip(text, "accent") for text in words if text is not None)
 
 
 def embed_cards(views: Sequence[View[Any]]) -> tuple[list[Markup], Markup]:

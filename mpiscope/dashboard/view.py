@@ -12,6 +12,7 @@ from markupsafe import Markup
 from mpiscope._steering import Outcome, Steering
 from mpiscope.analysis.selection import Selection
 from mpiscope.dashboard.components import Html
+from mpiscope.dashboard.focus import Focus, Pick
 from mpiscope.dashboard.markup import tag
 from mpiscope.recording.reader import Snapshot
 
@@ -34,6 +35,7 @@ class Host:
 
     refresh: Callable[[], None] = lambda: None
     filter_span: Callable[[int, int], None] = lambda start_ns, end_ns: None
+    pick: Callable[[Pick], None] = lambda pick: None
     # False in a still, which has no server to answer a control.
     served: bool = False
     # Sends (name, arguments, ranks) to the agents. None where the page may change nothing.
@@ -58,7 +60,8 @@ class Card:
         height: str = "240px",
         on_action: Callable[[dict[str, str]], None] | None = None,
     ) -> None:
-        self.title = title
+        self._heading = Html(sizing_mode=None, styles={"flex": "1 1 auto"}, align="center")
+        self.retitle(title)
         self.figure = figure
         self.body = Html(on_action)
         self.flex = "1 1 100%" if width_px is None else f"1 1 {width_px}px"
@@ -87,6 +90,10 @@ class Card:
         if self._box is not None:
             self._box.visible = visible
 
+    def retitle(self, title: str) -> None:
+        self.title = title
+        self._heading.put(tag("h2", title))
+
     def show(self, content: Markup | str = "") -> None:
         self.body.put(content)
         if self._pane is not None:
@@ -98,12 +105,11 @@ class Card:
         if self._pane is not None:
             self._pane.visible = False
 
-    def layout(self) -> pn.Column:
+    def layout(self, on_pick: Callable[[Pick], None]) -> pn.Column:
+        self.body.on_pick = on_pick
         parts: list[Any] = [self.body] if self._pane is None else [self.body, self._pane]
         if self.title:
-            heading = Html(sizing_mode=None, styles={"flex": "1 1 auto"}, align="center")
-            heading.put(tag("h2", self.title))
-            parts.insert(0, row(heading, *self._controls))
+            parts.insert(0, row(self._heading, *self._controls))
         styles = {**_CARD_STYLE, "flex": self.flex}
         self._box = pn.Column(*parts, margin=0, styles=styles, visible=self._visible)
         return self._box
@@ -124,6 +130,8 @@ class View(ABC, Generic[R]):
 
     def __init__(self, host: Host) -> None:
         self.host = host
+        # What the reader has chosen. Its ranks are also those of the selection that is computed.
+        self.focus = Focus()
 
     def settings(self) -> Hashable:
         """What the view's own controls add to the question."""
@@ -144,9 +152,6 @@ class View(ABC, Generic[R]):
     def filter_changed(self) -> None:
         """Let go of whatever belonged to the last filter."""
 
-    def refresh_on(self, widget: Any, parameter: str = "value") -> None:
-        widget.param.watch(lambda _: self.host.refresh(), parameter)
-
 
 def row(*items: Any, **styles: str) -> pn.Row:
     """Items side by side, which wrap where they do not fit."""
@@ -160,8 +165,12 @@ def row(*items: Any, **styles: str) -> pn.Row:
 
 
 def screen_height(least_px: int, most_px: int, others_px: int) -> str:
-    """A CSS height: what the window has left when `others_px` is taken, within bounds."""
-    return f"clamp({least_px}px, var(--screen, 100vh) - {others_px}px, {most_px}px)"
+    """A CSS height: what the window has left when `others_px` is taken, within bounds.
+
+    The sizes are those at the smallest text, and grow with it.
+    """
+    least, most, others = (f"{px / 16}rem" for px in (least_px, most_px, others_px))
+    return f"clamp({least}, var(--screen, 100vh) - {others}, {most})"
 
 
 _CARD_STYLE = {

@@ -10,6 +10,7 @@ from mpiscope.analysis.hangs.causes import Hang
 from mpiscope.analysis.hangs.evidence import State
 from mpiscope.analysis.wording import place_text, ranks_text
 from mpiscope.dashboard import markup, palette
+from mpiscope.dashboard.focus import Focus, Pick, picking, spell_ranks
 from mpiscope.dashboard.markup import tag
 
 _MOST_NODES = 8
@@ -17,7 +18,7 @@ _WIDTH, _RADIUS = 760, 24
 _Point = tuple[float, float]
 
 
-def draw(hang: Hang) -> Markup:
+def draw(hang: Hang, focus: Focus) -> Markup:
     """An arrow leads to a rank that is waited for. Many ranks that are alike share a node."""
     groups = _groups(hang)
     shown = groups[:_MOST_NODES]
@@ -31,7 +32,7 @@ def draw(hang: Hang) -> Markup:
             if on_them and others is not ranks:
                 either = all(len(need.ranks) > 1 and not need.every for need in on_them)
                 parts.append(_arrow(start, end, either))
-    parts += [_node(hang, ranks, place) for ranks, place in zip(shown, places, strict=True)]
+    parts += [_node(hang, ranks, place, focus) for ranks, place in zip(shown, places, strict=True)]
     picture = tag(
         "svg",
         *parts,
@@ -79,10 +80,11 @@ def _place(index: int, count: int, height: int) -> _Point:
     return _WIDTH / 2 + 150 * math.cos(angle), height / 2 + (height / 2 - 28) * math.sin(angle)
 
 
-def _node(hang: Hang, ranks: list[int], place: _Point) -> Markup:
+def _node(hang: Hang, ranks: list[int], place: _Point, focus: Focus) -> Markup:
     x, y = place
     color = palette.LOSS if ranks[0] in hang.finding.culprits else palette.INK
     what, where = doing(hang, ranks[0])
+    chosen = not set(focus.ranks).isdisjoint(ranks)
     side = -1 if x < _WIDTH / 2 else 1
     beside = {
         "x": f"{x + side * (_RADIUS + 10):.0f}",
@@ -96,8 +98,8 @@ def _node(hang: Hang, ranks: list[int], place: _Point) -> Markup:
             cx=f"{x:.0f}",
             cy=f"{y:.0f}",
             r=_RADIUS,
-            fill=color,
-            fill_opacity="0.15",
+            fill=palette.MPI if chosen else color,
+            fill_opacity="0.5" if chosen else "0.15",
             stroke=color,
             stroke_width=4 if color == palette.LOSS else 1,
         ),
@@ -111,6 +113,8 @@ def _node(hang: Hang, ranks: list[int], place: _Point) -> Markup:
         ),
         tag("text", what, y=f"{y + (-3 if where else 5):.0f}", font_weight="bold", **beside),
         tag("text", where, y=f"{y + 15:.0f}", opacity="0.75", **beside),
+        cls=None,
+        **(picking(Pick(spell_ranks(ranks))) if focus.offers else {}),
     )
 
 

@@ -157,10 +157,10 @@ def test_loss_is_counted_shaded_and_marked(lossy):
     assert lost > 0
     assert f"{lost:,} dropped" in text(drawn(lossy.path, "dropped")[0])
     assert drawn(lossy.path, "timeline")[1].window.holes["count"].sum() == lost
-    page = lossy.view("timeline").html
+    page = lossy.view("timeline")._html
     assert f"{lost:,} calls dropped" in page
     assert "<b>Incomplete. </b>" in page
-    assert "<b>Incomplete. </b>" not in lossy.view("call_sites").html
+    assert "<b>Incomplete. </b>" not in lossy.view("call_sites")._html
 
 
 def test_ranks_with_equal_stacks_are_drawn_once(mpi, tmp_path, wait_until):
@@ -201,7 +201,7 @@ def test_a_still_links_to_nothing(showcase, name):
     linked = []
     parser = HTMLParser()
     parser.handle_starttag = lambda _, pairs: linked.extend({"src", "href"} & dict(pairs).keys())
-    parser.feed(showcase.view(name).html)
+    parser.feed(showcase.view(name)._html)
     assert linked == []
 
 

@@ -1,20 +1,34 @@
+// What makes two nodes the same thing at two moments. A row is known by the first part that is.
+function identity(node) {
+  if (node.nodeType !== Node.ELEMENT_NODE) return node.nodeName
+  const part = node.nodeName === "TR" ? node.querySelector("[data-key], [data-pick]") : null
+  return `${node.nodeName} ${node.classList[0]} ${(part ?? node).dataset.key ?? part?.dataset.pick}`
+}
+
 // Makes the children of `shown` equal to those of `wanted`, touching only what differs.
 function morph(shown, wanted) {
-  const nodes = [...wanted.childNodes]
-  nodes.forEach((node, index) => {
-    const old = shown.childNodes[index]
-    if (old === undefined) {
-      shown.append(node)
-    } else if (old.nodeName !== node.nodeName) {
-      old.replaceWith(node)
-    } else if (node.nodeType !== Node.ELEMENT_NODE) {
+  const spare = new Map()
+  for (const old of shown.childNodes) {
+    const key = identity(old)
+    if (!spare.has(key)) spare.set(key, [])
+    spare.get(key).push(old)
+  }
+  const nodes = [...wanted.childNodes].map((node) => {
+    const old = spare.get(identity(node))?.shift()
+    if (old === undefined) return node
+    if (node.nodeType !== Node.ELEMENT_NODE) {
       if (old.nodeValue !== node.nodeValue) old.nodeValue = node.nodeValue
     } else if (!old.isEqualNode(node)) {
       copyAttributes(old, node)
       morph(old, node)
     }
+    return old
   })
-  while (shown.childNodes.length > nodes.length) shown.lastChild.remove()
+  for (const old of [...spare.values()].flat()) old.remove()
+  nodes.forEach((node, index) => {
+    const there = shown.childNodes[index] ?? null
+    if (there !== node) shown.insertBefore(node, there)
+  })
 }
 
 function copyAttributes(shown, wanted) {
@@ -30,11 +44,33 @@ function copyAttributes(shown, wanted) {
 export function render({model}) {
   const root = document.createElement("div")
   const template = document.createElement("template")
-  const update = () => {
+  let pressed = false
+
+  function update() {
+    // What is under a pressed pointer stays there, so a click hits what the reader saw.
+    if (pressed) return
+    const focused = root.getRootNode().activeElement
     template.innerHTML = model.markup
     morph(root, template.content)
+    // An element loses the keyboard when its row moves.
+    if (root.contains(focused) && root.getRootNode().activeElement !== focused) {
+      focused.focus({preventScroll: true})
+    }
   }
+
+  function release() {
+    if (!pressed) return
+    pressed = false
+    setTimeout(update)
+  }
+
   root.className = "content"
+  root.addEventListener("pointerdown", (event) => {
+    pressed = event.button === 0 && event.target.closest("[data-action]") !== null
+  })
+  for (const end of ["pointerup", "pointercancel", "pointerleave"]) {
+    root.addEventListener(end, release)
+  }
   root.addEventListener("click", (event) => {
     const target = event.target.closest("[data-action]")
     if (target !== null) model.send_msg({...target.dataset})

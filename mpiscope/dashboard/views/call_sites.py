@@ -8,8 +8,9 @@ from markupsafe import Markup
 from mpiscope.analysis import hotspots
 from mpiscope.analysis.answer import Answer
 from mpiscope.analysis.selection import Selection
-from mpiscope.analysis.wording import bytes_text, count_text, place_text
+from mpiscope.analysis.wording import bytes_text, count_text
 from mpiscope.dashboard import controls, markup, palette, units
+from mpiscope.dashboard.focus import Focus
 from mpiscope.dashboard.markup import muted, tag
 from mpiscope.dashboard.view import Card, Host, View
 from mpiscope.recording.reader import Snapshot
@@ -18,7 +19,7 @@ _MOST_SITES = 60
 _ORDERS = {"By time": "total_ns", "By calls": "calls", "By bytes": "bytes"}
 _COLUMNS = {
     "Call and line": "rest",
-    "Time, all ranks": "meter",
+    "Time, summed": "meter",
     "Calls": "number",
     "Bytes": "number",
     "Least to most, by rank": "spread",
@@ -29,19 +30,18 @@ class CallSites(View[Answer]):
     name = "call_sites"
     title = "Call sites"
     reading = (
-        "The lines that cost the most come first, and a wide spread means that "
+        "The costliest lines come first, and a wide spread means that "
         "some ranks wait there much longer than others."
     )
 
     def __init__(self, host: Host) -> None:
         super().__init__(host)
-        self._order = controls.choice(_ORDERS, "total_ns")
-        self.refresh_on(self._order)
-        self._card = Card("Calls that have returned, by line", controls=[self._order])
+        self._order = controls.OneOf("Order", _ORDERS, host.refresh)
+        self._card = Card("By line", controls=[self._order.layout])
         self.cards = [self._card]
 
     def settings(self) -> str:
-        return str(self._order.value)
+        return self._order.value
 
     @staticmethod
     def compute(snapshot: Snapshot, selection: Selection, settings: str) -> Answer:
@@ -50,19 +50,22 @@ class CallSites(View[Answer]):
         return Answer(sites.table.sort(order, nulls_last=True), sites.gaps)
 
     def draw(self, result: Answer) -> None:
-        sites = result.table
+        sites, focus = result.table, self.focus
+        self._card.retitle(f"Calls that have returned, on {focus.whose}")
         if sites.is_empty():
             self._card.say("No MPI call has returned in this part of the run.")
             return
-        rows = map(_cells, sites.head(_MOST_SITES).iter_rows(named=True))
-        rest = markup.left_out(sites.height, _MOST_SITES, "call sites; profile() has them all")
-        self._card.show(markup.table(_COLUMNS, rows, rest))
+        shown = focus.first_rows(sites, _MOST_SITES)
+        rows = (_cells(site, focus) for site in shown.to_dicts())
+        rest = markup.left_out(sites.height, shown.height, "call sites; profile() has them all")
+        missed = focus.missed(shown, "No call from there has returned.")
+        self._card.show(markup.table(_COLUMNS, rows, rest) + missed)
 
 
-def _cells(site: dict[str, Any]) -> list[markup.Content]:
+def _cells(site: dict[str, Any], focus: Focus) -> list[markup.Content]:
     color = palette.family_color(site["family"])
     timed = site["total_ns"] is not None
-    where = tag("span", place_text(site["file"], site["line"]), cls="muted", title=site["file"])
+    where = focus.place(site["file"], site["line"])
     sizes = f"sent {site['sent_bytes']:,} B, received {site['received_bytes']:,} B"
     return [
         tag("div", markup.function(site["function"], site["family"]), " ", where, cls="site")
@@ -72,17 +75,18 @@ def _cells(site: dict[str, Any]) -> list[markup.Content]:
         else muted("counted, not timed"),
         f"{site['calls']:,}",
         tag("span", bytes_text(site["bytes"]), title=sizes) if site["bytes"] else None,
-        _spread(site, color) if timed else None,
+        _spread(site, color, focus) if timed else None,
     ]
 
 
-def _spread(site: dict[str, Any], color: str) -> Markup:
+def _spread(site: dict[str, Any], color: str, focus: Focus) -> Markup:
     """The range of time among ranks, on a track from zero to the most."""
     least, most = site["least_ns"], site["most_ns"]
+    slowest = focus.mention(site["most_rank"])
     if site["ranks"] == 1:
-        return muted(f"rank {site['most_rank']} only")
+        return muted(slowest + " only")
     left = least / most if most else 0
     line = tag("i", style=f"right:0;width:{1 - left:.1%};background:{color}")
-    words = f"{units.duration(least)} to {units.duration(most)} (rank {site['most_rank']})"
+    words = f"{units.duration(least)} to {units.duration(most)} (" + slowest + ")"
     mean = f"mean {units.duration(site['mean_ns'])} over {count_text(site['ranks'], 'rank')}"
     return tag("div", tag("div", line, cls="track"), muted(words), title=mean)

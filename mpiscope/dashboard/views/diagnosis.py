@@ -14,6 +14,7 @@ from mpiscope.analysis.hangs.telling import current_samples
 from mpiscope.analysis.selection import Selection
 from mpiscope.dashboard import markup, units, wait_graph
 from mpiscope.dashboard.banner import tone
+from mpiscope.dashboard.focus import Focus
 from mpiscope.dashboard.markup import chip, join, muted, tag
 from mpiscope.dashboard.view import Card, Host, View
 from mpiscope.recording.reader import Snapshot
@@ -38,8 +39,8 @@ class Diagnosis(View[Report]):
     name = "diagnosis"
     title = "Diagnosis"
     reading = (
-        "A certain finding cannot clear by itself. A suspicion says what would clear it, "
-        "and a straggler is only slow."
+        "A finding is certain unless it is called suspected, or a straggler, which is only slow: "
+        "choose one to follow it through the other views."
     )
     filtered = False
 
@@ -57,7 +58,8 @@ class Diagnosis(View[Report]):
         for hang in found.hangs:
             for rank in (*hang.finding.culprits, *hang.finding.ranks):
                 every.setdefault(rank, hang)
-        ranks = dict(list(every.items())[:_MOST_RANKS])
+        chosen = set(selection.ranks or ())
+        ranks = dict(sorted(every.items(), key=lambda each: each[0] not in chosen)[:_MOST_RANKS])
         generation = found.hangs[0].generation if found.hangs else 0
         patience = units.duration(patience_ns(snapshot))
         calm = (
@@ -69,25 +71,25 @@ class Diagnosis(View[Report]):
         return Report(found, ranks, calls, calm, found.gaps)
 
     def draw(self, result: Report) -> None:
-        hangs = result.found.hangs
+        hangs, focus = result.found.hangs, self.focus
+        self._ranks.visible = bool(hangs)
         if hangs:
             rest = markup.left_out(len(hangs), _MOST_HANGS, "findings; diagnose() has them all")
             drawn = (
-                _told(each.finding, tone(each.finding), wait_graph.draw(each))
+                _told(each.finding, tone(each.finding), focus, wait_graph.draw(each, focus))
                 for each in hangs[:_MOST_HANGS]
             )
             self._hangs.show(join(drawn) + muted(rest))
             involved = {
                 rank for each in hangs for rank in (*each.finding.ranks, *each.finding.culprits)
             }
-            boxes = (_rank(hang, rank, result.calls) for rank, hang in result.ranks.items())
+            boxes = (_rank(hang, rank, result.calls, focus) for rank, hang in result.ranks.items())
             rest = markup.left_out(len(involved), len(result.ranks), "ranks")
             self._ranks.show(tag("div", *boxes, cls="ranks") + muted(rest))
         else:
             self._hangs.say(result.calm)
-            self._ranks.say("They are shown for the ranks in a hang.")
         if result.found.advice:
-            self._advice.show(join(_told(finding, "") for finding in result.found.advice))
+            self._advice.show(join(_told(finding, "", focus) for finding in result.found.advice))
         else:
             self._advice.say(
                 "There is no sign of pickled hot paths, leaked requests, truncated receives, "
@@ -95,34 +97,39 @@ class Diagnosis(View[Report]):
             )
 
 
-def _told(finding: Finding, kind: str, picture: Markup | None = None) -> Markup:
-    words = tag("p", chip(title(finding), kind), " ", finding.message.partition("\n")[0])
+def _told(finding: Finding, kind: str, focus: Focus, picture: Markup | None = None) -> Markup:
+    heading = focus.found(finding, chip(title(finding), kind))
+    words = tag("p", heading, " ", finding.message.partition("\n")[0])
     return tag("div", words, picture, cls="finding")
 
 
-def _rank(hang: Hang, number: int, calls: pl.DataFrame) -> Markup:
+def _rank(hang: Hang, number: int, calls: pl.DataFrame, focus: Focus) -> Markup:
     rank = hang.evidence.ranks[number]
     what, where = wait_graph.doing(hang, number)
     waited = f" for {units.duration(rank.waits[0].waited_ns)}" if rank.waits else ""
     cause = chip("cause", "bad") if number in hang.finding.culprits else None
-    rows = [_call(call) for call in calls.filter(rank=number).iter_rows(named=True)]
+    rows = [_call(call, focus) for call in calls.filter(rank=number).iter_rows(named=True)]
     stacks = (
         [rank.row["traceback"]]
         if rank.row["traceback"]
         else [f"{row['name']}:\n{row['stack']}" for row in current_samples(rank)]
     )
-    no_stack = "No stack: the rank has ended, holds the GIL or runs no Python."
+    no_stack = "No stack: the rank has ended, or holds the GIL."
+    if not rank.row["agent"]:
+        no_stack = "No stack: that is read by mpiscope's agent, which runs in Python."
+    name = focus.rank(number, f"Rank {number}")
     return tag(
         "section",
-        tag("h3", f"Rank {number}: {what}{waited} ", muted(where), " ", cause),
+        tag("h3", name, f": {what}{waited} ", muted(where), " ", cause),
         markup.table(_CALL_COLUMNS, rows)
         if rows
         else muted("None of its calls is on record.", "p"),
         join(tag("pre", stack) for stack in stacks) or muted(no_stack, "p"),
+        data_key=number,
     )
 
 
-def _call(call: dict[str, Any]) -> list[markup.Content]:
+def _call(call: dict[str, Any], focus: Focus) -> list[markup.Content]:
     facts = {"rank": call["peer"], "root": call["root"], "tag": call["tag"]}
     partner = ", ".join(f"{name} {value}" for name, value in facts.items() if value is not None)
     repeats = f" \u00d7{call['repeats']:,}" if call["repeats"] > 1 else ""
@@ -130,5 +137,5 @@ def _call(call: dict[str, Any]) -> list[markup.Content]:
         units.instant(call["start_ns"]),
         markup.function(call["function"], call["family"]) + repeats,
         partner,
-        markup.site(call["file"], call["line"], call["code"]),
+        focus.site(call["file"], call["line"], call["code"]),
     ]

@@ -7,11 +7,12 @@ import polars as pl
 
 from mpiscope.analysis import activity, losses, tables
 from mpiscope.analysis.selection import EVERYTHING, Selection
-from mpiscope.dashboard import markup, palette, plots, units
+from mpiscope.dashboard import markup, plots, units
+from mpiscope.dashboard.boxes import Holes
+from mpiscope.dashboard.focus import of_all_ranks
 from mpiscope.dashboard.view import Card, Host, View, screen_height
 from mpiscope.recording.reader import Snapshot
 
-_STRETCHES = 400
 _ACCOUNT = {
     "made": "calls made",
     "kept": "kept",
@@ -45,7 +46,7 @@ class Losses:
     account: dict[str, int]
     causes: pl.DataFrame
     events: pl.DataFrame
-    stretches: pl.DataFrame
+    drops: pl.DataFrame
     span_ns: tuple[int, int]
     ranks: int
     whole_run: bool
@@ -62,15 +63,10 @@ class Dropped(View[Losses]):
 
     def __init__(self, host: Host) -> None:
         super().__init__(host)
-        self._stretches = plots.source("left", "right", "top", "bottom", "name", "count")
         plot = plots.time_plot("rank")
         plots.count_ranks(plot.yaxis)
-        boxes = plot.quad(
-            left="left", right="right", top="top", bottom="bottom", source=self._stretches,
-            color=palette.LOSS, fill_alpha=0.25, hatch_pattern="/", hatch_color=palette.LOSS,
-        )  # fmt: skip
-        plots.add_hover(plot, boxes, {"lost": "@count{0,0} @name", "from": "@left{0.000} s"})
-        self._account = Card("Every call of the whole run, accounted for")
+        self._holes = Holes(plot)
+        self._account = Card("Every call")
         self._causes = Card("Where")
         self._times = Card("When", plot, height=screen_height(200, 420, 540))
         self.cards = [self._account, self._causes, self._times]
@@ -78,25 +74,25 @@ class Dropped(View[Losses]):
     @staticmethod
     def compute(snapshot: Snapshot, selection: Selection, settings: None) -> Losses:
         drops = losses.touching(snapshot, selection)
-        start_ns, end_ns = activity.span(snapshot, selection)
         return Losses(
-            tables.ranks(snapshot).table.select(pl.sum(*_ACCOUNT)).row(0, named=True),
+            tables.ranks(snapshot, selection).table.select(pl.sum(*_ACCOUNT)).row(0, named=True),
             losses.by_cause(drops.table.filter(pl.col("stage") != "event")),
             losses.event_causes(snapshot, selection),
-            losses.stretches(drops.table, (end_ns - start_ns) / _STRETCHES),
-            (start_ns, end_ns),
+            drops.table,
+            activity.span(snapshot, selection),
             activity.rank_count(snapshot),
-            selection == EVERYTHING,
+            of_all_ranks(selection) == EVERYTHING,
             drops.gaps,
         )
 
     def draw(self, result: Losses) -> None:
         account = {label: f"{result.account[name]:,}" for name, label in _ACCOUNT.items()}
+        self._account.retitle(f"Every call of the whole run, on {self.focus.whose}")
         self._account.show(markup.tiles(account))
         if result.causes.is_empty() and result.events.is_empty():
-            self._causes.say(
-                "Nothing has been dropped." if result.whole_run else "No loss touches the filter."
-            )
+            where = f" on {self.focus.whose}" if self.focus.ranks else ""
+            within = "" if result.whole_run else " within the filter"
+            self._causes.say(f"Nothing has been dropped{where}{within}.")
             self._times.say("A loss would show here, and as a hatched gap in the Timeline.")
             return
         columns = {
@@ -110,15 +106,10 @@ class Dropped(View[Losses]):
             *map(_event_cause, result.events.to_dicts()),
         ]
         self._causes.show(markup.table(columns, rows, note))
-        rank = pl.col("rank")
-        boxes = result.stretches.select(
-            "name", "count", left=pl.col("start_ns") / 1e9, right=pl.col("end_ns") / 1e9,
-            top=(rank - 0.35).fill_null(-0.5), bottom=(rank + 0.35).fill_null(result.ranks - 0.5),
-        )  # fmt: skip
-        self._stretches.data = plots.columns(boxes)
+        self._holes.draw(result.drops, result.span_ns, result.ranks)
         plot = self._times.figure
         plots.set_range(plot.x_range, result.span_ns[0] / 1e9, result.span_ns[1] / 1e9)
-        plots.set_range(plot.y_range, result.ranks - 0.5, -0.5)
+        plots.lay_lanes(plot, range(result.ranks))
         self._times.show()
 
 

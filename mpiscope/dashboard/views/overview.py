@@ -8,31 +8,21 @@ from markupsafe import Markup
 
 from mpiscope.analysis import activity, tables
 from mpiscope.analysis.selection import Selection
-from mpiscope.analysis.wording import bytes_text, count_text, place_text
-from mpiscope.dashboard import markup, palette, plots, units
+from mpiscope.analysis.wording import bytes_text
+from mpiscope.dashboard import markup, palette, plots, rank_table, units
 from mpiscope.dashboard.markup import chip, muted, tag
+from mpiscope.dashboard.status import is_compiled
 from mpiscope.dashboard.view import Card, Host, View, screen_height
 from mpiscope.recording.reader import Snapshot
 
 _HEIGHT = screen_height(190, 360, 720)
-_MOST_RANKS = 16
 _MOST_REGIONS = 50
-# Label, kind of chip, and colour among many ranks. The most urgent state comes first.
-_STATES = {
-    "dead": ("dead", "bad", palette.LOSS),
-    "failed": ("failed", "bad", palette.LOSS),
-    "unreachable": ("no contact", "warn", "#e69f00"),
-    "in_mpi": ("in MPI", "accent", palette.MPI),
-    "computing": ("computing", "", palette.COMPUTE),
-    "starting": ("starting", "", palette.IDLE),
-    "idle": ("idle", "", palette.IDLE),
-    "finished": ("finished", "", palette.IDLE),
-}
 
 
 @dataclass(frozen=True)
 class Summary:
     live: bool
+    compiled: bool
     span_ns: tuple[int, int]
     ranks: pl.DataFrame
     sums: dict[str, int]
@@ -45,8 +35,8 @@ class Overview(View[Summary]):
     name = "overview"
     title = "Overview"
     reading = (
-        "A rank's time is either its own work or time in MPI, "
-        "and much time in MPI usually means waiting for another rank."
+        "A rank is either computing or in MPI, "
+        "and much time in MPI usually means that it waits for another."
     )
 
     def __init__(self, host: Host) -> None:
@@ -60,7 +50,7 @@ class Overview(View[Summary]):
         self.cards = [self._tiles, self._ranks, self._shares, self._rate, self._regions]
 
     def _share_plot(self) -> Any:
-        plot = plots.time_plot("share of ranks' time (%)")
+        plot = plots.time_plot("share of time (%)")
         plots.set_range(plot.y_range, 0, 100)
         bands = ((0, "mpi", palette.MPI), ("mpi", "busy", palette.COMPUTE))
         for bottom, top, color in (*bands, ("busy", 100, palette.IDLE)):
@@ -93,6 +83,7 @@ class Overview(View[Summary]):
         sums = profile.table.select(pl.sum("calls", "total_ns", "sent_bytes", "received_bytes"))
         return Summary(
             snapshot.live,
+            is_compiled(snapshot),
             activity.span(snapshot, selection),
             activity.present(snapshot),
             sums.row(0, named=True),
@@ -108,18 +99,23 @@ class Overview(View[Summary]):
             "sent": bytes_text(result.sums["sent_bytes"]),
             "received": bytes_text(result.sums["received_bytes"]),
         }
-        self._tiles.show(markup.tiles(tiles, "Sums over all ranks, of calls that have returned"))
+        note = f"Calls that have returned, summed over {self.focus.whose}"
+        self._tiles.show(markup.tiles(tiles, note))
         if result.ranks.is_empty():
             self._ranks.say("No rank has reported yet." if result.live else "No rank reported.")
         else:
-            self._ranks.show(_ranks(result.ranks))
-        if result.regions.is_empty():
+            self._ranks.show(rank_table.draw(result.ranks, self.focus, result.live))
+        if result.regions.is_empty() and result.compiled:
+            self._regions.say("Regions are marked from Python, and these ranks run none.")
+        elif result.regions.is_empty():
             self._regions.say(
                 "No region here. Each run of a %%px cell is one, "
                 'and so is a block under "with mpiscope.region(name)".'
             )
         else:
             self._regions.show(_regions(result.regions, result.live))
+        self._shares.retitle(f"Where the time goes, on {self.focus.whose}")
+        self._rate.retitle(f"Call rate of {self.focus.whose}")
         self._draw_steps(result)
 
     def _draw_steps(self, result: Summary) -> None:
@@ -134,7 +130,7 @@ class Overview(View[Summary]):
             end=pl.col("end_ns") / 1e9,
             busy=(1 - pl.col("idle")) * 100,
         )
-        self._steps.data = plots.columns(steps)
+        plots.fill(self._steps, plots.columns(steps))
         start_ns, end_ns = result.span_ns
         for card in (self._shares, self._rate):
             plots.set_range(card.figure.x_range, start_ns / 1e9, end_ns / 1e9)
@@ -143,65 +139,8 @@ class Overview(View[Summary]):
         keys = {"in MPI": palette.MPI, "compute": palette.COMPUTE, "idle": palette.IDLE}
         self._shares.show(markup.legend(keys))
         step_ns = result.steps.select((pl.col("end_ns") - pl.col("start_ns")).max()).item()
-        note = f"All ranks, in steps of {units.duration(step_ns)}; trivial queries left out"
+        note = f"In steps of {units.duration(step_ns)}, without trivial queries"
         self._rate.show(tag("div", muted(note), cls="legend"))
-
-
-def _ranks(ranks: pl.DataFrame) -> Markup:
-    shown, picture = ranks, Markup()
-    if ranks.height > _MOST_RANKS:
-        urgency = pl.col("state").replace_strict(list(_STATES), range(len(_STATES)), default=99)
-        shown = ranks.sort(urgency, "since_ns").head(_MOST_RANKS)
-        picture = _squares(ranks)
-    columns = {
-        "Rank": "index", "State": "word", "For": "number", "Call": "call", "Line": "rest",
-        "In MPI, of all busy time": "meter",
-    }  # fmt: skip
-    rest = markup.left_out(ranks.height, shown.height, "ranks, failed and longest in MPI first")
-    errors = ranks.filter(pl.col("error").is_not_null()).head(3).iter_rows(named=True)
-    table = markup.table(columns, map(_rank, shown.iter_rows(named=True)), rest)
-    return markup.join([picture, table, *map(_error, errors)])
-
-
-def _rank(rank: dict[str, Any]) -> list[markup.Content]:
-    label, kind, _ = _STATES.get(rank["state"], (rank["state"], "", ""))
-    call = line = None
-    if rank["function"] is not None:
-        line = markup.site(rank["file"], rank["line"], rank["code"]) if rank["file"] else None
-        call = markup.function(rank["function"], rank["family"])
-        if not rank["in_flight"]:
-            call = muted(f"after {rank['function']}")
-    share = rank["mpi_share"]
-    return [
-        rank["rank"],
-        chip(label, kind),
-        None if rank["state"] in ("finished", "dead") else units.duration(rank["for_ns"]),
-        call,
-        line,
-        None if share is None else markup.bar(share, palette.MPI, units.percent(share)),
-    ]
-
-
-def _error(rank: dict[str, Any]) -> Markup:
-    where = place_text(rank["error_file"], rank["error_line"])
-    summary = f"Rank {rank['rank']} raised {rank['error']} ({where})"
-    return markup.notice(markup.folded(summary, rank["traceback"] or ""), kind="bad")
-
-
-def _squares(ranks: pl.DataFrame) -> Markup:
-    counts = dict(ranks["state"].value_counts().iter_rows())
-    keys = {
-        f"{count_text(counts[state], 'rank')} {label}": color
-        for state, (label, _, color) in _STATES.items()
-        if state in counts
-    }
-    squares = (
-        tag("i", style=f"background:{_STATES[state][2]}", title=f"rank {rank}")
-        for rank, state in ranks.filter(pl.col("state").is_in(list(_STATES)))[
-            "rank", "state"
-        ].rows()
-    )
-    return markup.legend(keys) + tag("div", *squares, cls="squares")
 
 
 def _regions(regions: pl.DataFrame, live: bool) -> Markup:

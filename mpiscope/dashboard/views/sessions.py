@@ -1,6 +1,7 @@
 """The program's MPI sessions, process sets against ranks, and what was made from each set."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,7 +18,8 @@ from mpiscope.dashboard.view import Card, Host, View
 from mpiscope.recording.reader import Snapshot
 
 _MOST_ROWS = 64
-_MOST_SQUARES = 64
+_MOST_SQUARES = 32
+_MOST_OWN_SETS = 8
 _MOST_TIMES = 8
 _MOST_COMMS = 200
 
@@ -53,6 +55,11 @@ class Sessions(View[Sets]):
 
     @staticmethod
     def compute(snapshot: Snapshot, selection: Selection, settings: None) -> Sets:
+        def among(column: str) -> pl.Expr:
+            if selection.ranks is None:
+                return pl.lit(True)
+            return pl.col(column).list.eval(pl.element().is_in(selection.ranks)).list.any()
+
         psets = process_sets.pset_groups(snapshot)
         sessions = process_sets.session_groups(snapshot)
         why = why_no_readings(snapshot)
@@ -62,11 +69,20 @@ class Sessions(View[Sets]):
                 "and a rank below MPI_THREAD_MULTIPLE reads them only between its calls."
             )
         return Sets(
-            activity.rank_count(snapshot), snapshot.now_ns, psets.table, sessions.table,
-            process_sets.descendants(snapshot), why, (*psets.gaps, *sessions.gaps),
-        )  # fmt: skip
+            activity.rank_count(snapshot),
+            snapshot.now_ns,
+            _fold_own_sets(psets.table.filter(among("ranks"))),
+            sessions.table.filter(among("ranks")),
+            process_sets.descendants(snapshot).filter(among("members")),
+            why,
+            (*psets.gaps, *sessions.gaps),
+        )
 
     def draw(self, result: Sets) -> None:
+        chosen = self.focus.ranks
+        whose = f" of {self.focus.whose}" if chosen else ""
+        self._psets.retitle(f"Process sets{whose}")
+        self._sessions.retitle(f"Sessions{whose}" if chosen else "The program's sessions")
         if result.psets.is_empty():
             self._psets.say(result.why_no_psets)
         else:
@@ -74,7 +90,9 @@ class Sessions(View[Sets]):
                 "Name": "index", "Listed by ranks": "prose", "Members": "prose", "Size": "number",
                 "First seen": "prose", "Info": "prose",
             }  # fmt: skip
-            rows = (_pset(row, result.ranks) for row in result.psets.head(_MOST_ROWS).to_dicts())
+            rows = (
+                _pset(row, result.ranks, chosen) for row in result.psets.head(_MOST_ROWS).to_dicts()
+            )
             rest = markup.left_out(result.psets.height, _MOST_ROWS, "sets; psets() has them all")
             self._psets.show(markup.table(columns, rows, rest))
         if result.sessions.is_empty():
@@ -96,14 +114,33 @@ class Sessions(View[Sets]):
             self._tree.show(_tree(result.comms.head(_MOST_COMMS).to_dicts()) + muted(rest, "p"))
 
 
-def _pset(pset: Row, ranks: int) -> list[markup.Content]:
-    listed = _squares(pset["ranks"], ranks, palette.COMPUTE)
+def _fold_own_sets(psets: pl.DataFrame) -> pl.DataFrame:
+    """Where many ranks list a set of themselves alone, one row stands for them: it is `own`."""
+    alone = (pl.col("members") == pl.col("ranks")).fill_null(False) & (pl.col("size") == 1)
+    own = alone & (alone.sum().over("name") > _MOST_OWN_SETS)
+    every = ("ranks", "seen_ns")
+    return (
+        psets.with_columns(own=own)
+        .group_by(
+            "name",
+            "own",
+            row=pl.when(~pl.col("own")).then(pl.int_range(pl.len())),
+            maintain_order=True,
+        )
+        .agg(pl.exclude("name", "own", *every).first(), pl.col(every).explode(empty_as_null=False))
+    )
+
+
+def _pset(pset: Row, ranks: int, chosen: Sequence[int]) -> list[markup.Content]:
+    listed = _squares(pset["ranks"], ranks, palette.COMPUTE, chosen)
     if pset["unlisted_by"]:
         missing = muted(f" not listed by {ranks_text(pset['unlisted_by'])}")
         listed += tag("div", chip("ranks disagree", "warn"), missing)
     members = muted("not safe to ask")
-    if pset["members"] is not None:
-        members = _squares(pset["members"], ranks, palette.MPI)
+    if pset["own"]:
+        members = tag("span", "each rank by itself")
+    elif pset["members"] is not None:
+        members = _squares(pset["members"], ranks, palette.MPI, chosen)
     if pset["overlaps"]:
         members += tag("div", chip("ranks disagree", "warn"), muted(" on who is in it"))
     name = tag("code", pset["name"])
@@ -116,17 +153,17 @@ def _first_seen(pset: Row) -> Markup:
     times = sorted(zip(pset["seen_ns"], pset["ranks"], strict=True))
     lines = [f"rank {rank} at {units.instant(seen_ns)}" for seen_ns, rank in times]
     if len(lines) > _MOST_TIMES:
-        return chip("appeared", "accent") + markup.folded(lines[0], "\n".join(lines[1:]))
+        lines = [f"first on {lines[0]}", f"last on {lines[-1]}"]
     return chip("appeared", "accent") + markup.join(tag("div", line, cls="key") for line in lines)
 
 
-def _squares(inside: list[int], ranks: int, color: str) -> Markup:
-    chosen = set(inside)
+def _squares(inside: list[int], ranks: int, color: str, chosen: Sequence[int]) -> Markup:
     squares = (
-        tag("i", style=f"background:{color if rank in chosen else palette.IDLE}", title=rank)
+        tag("i", cls="cell on" if rank in chosen else "cell", title=rank,
+            style=f"background:{color if rank in inside else palette.IDLE}")
         for rank in range(ranks if ranks <= _MOST_SQUARES else 0)
-    )
-    return tag("div", *squares, tag("span", units.rank_list(chosen)), cls="squares")
+    )  # fmt: skip
+    return tag("div", *squares, tag("span", units.rank_list(inside)), cls="squares")
 
 
 def _info(text: str | None) -> Markup:
@@ -149,7 +186,7 @@ def _session(session: Row, now_ns: int) -> list[markup.Content]:
     return [
         session["session"],
         units.rank_list(session["ranks"]),
-        session["thread_level"],
+        session["thread_level"] or muted("not given"),
         tag("div", track, tag("span", style="min-width:0"), cls="bar")
         + tag("div", began, " ", ended),
         _info(session["info"]),

@@ -1,17 +1,21 @@
 """Each rank's calls along time."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import polars as pl
-from bokeh.events import PanStart, RangesUpdate
+from bokeh.events import PanStart, RangesUpdate, Tap
 
-from mpiscope.analysis import timeline
+from mpiscope.analysis import activity, timeline
+from mpiscope.analysis.finding import Site
 from mpiscope.analysis.selection import EVERYTHING, Selection
 from mpiscope.analysis.settings import writes
 from mpiscope.analysis.timeline import Window
 from mpiscope.analysis.wording import count_text, ranks_text
 from mpiscope.dashboard import controls, markup, palette, plots, raster
+from mpiscope.dashboard.controls import segment, segments
+from mpiscope.dashboard.focus import of_all_ranks
 from mpiscope.dashboard.lanes import Lanes
 from mpiscope.dashboard.view import Card, Host, View, screen_height
 from mpiscope.recording.reader import Snapshot
@@ -21,10 +25,19 @@ _BINS = 720
 _ALL = 0
 _LENGTHS_NS = {"100 ms": 10**8, "1 s": 10**9, "10 s": 10**10, "All": _ALL}
 _LIVE_LENGTH_NS = _LENGTHS_NS["10 s"]
-_SHORTEST_NS = 100
+_SHORTEST_NS, _LONGEST_NS = 100, 10**17
+_NEIGHBOURS = 2
+# By a button's sign: its name, how far it shifts the span, and how it scales it.
+_MOVES = {
+    "\u2039": ("Earlier", -0.5, 1),
+    "\u2212": ("Zoom out", 0, 4),
+    "+": ("Zoom in", 0, 0.25),
+    "\u203a": ("Later", 0.5, 1),
+}
 
 # A fixed span, the length to follow, or None until the reader has chosen either.
 Zoom = tuple[int, int] | int | None
+Settings = tuple[Zoom, tuple[Site, ...]]
 
 
 @dataclass(frozen=True)
@@ -40,8 +53,8 @@ class Timeline(View[Scene]):
     name = "timeline"
     title = "Timeline"
     reading = (
-        "Each lane is a rank, coloured while it is in MPI and blank while it is not: "
-        "scroll to zoom, drag to move, and point at a call for its line."
+        "Each lane is a rank, coloured while it is in MPI: "
+        "scroll to zoom, drag to move, and click to choose a call's line or a lane."
     )
 
     def __init__(self, host: Host) -> None:
@@ -58,74 +71,63 @@ class Timeline(View[Scene]):
         if host.served:
             plot.on_event(PanStart, lambda: self._hold(*self._shown_ns))
             plot.on_event(RangesUpdate, self._moved)
+            plot.on_event(Tap, self._tapped)
 
-        self._lengths = {
-            label: controls.button(label, on_click=lambda _, ns=ns: self._follow(ns))
-            for label, ns in _LENGTHS_NS.items()
-        }
-        self._pause = controls.button("Pause", "pause", on_click=lambda _: self._toggle(), width=96)
+        self._live = False
         self._followed_ns = _LIVE_LENGTH_NS
-        buttons = [
-            *self._lengths.values(),
-            self._pause,
-            controls.button("In", "zoom_in", on_click=lambda _: self._scale(1 / 4)),
-            controls.button("Out", "zoom_out", on_click=lambda _: self._scale(4)),
-            controls.button(
-                "Filter to this", "filter_alt", on_click=lambda _: host.filter_span(*self._shown_ns)
-            ),
-        ]
-        self._card = Card("Calls", plot, buttons, height=screen_height(300, 900, 290))
+        self._tools = controls.toolbar(self._press)
+        self._card = Card("Calls", plot, [self._tools], height=screen_height(300, 900, 290))
         self.cards = [self._card]
 
-    def settings(self) -> Zoom:
-        return self._zoom
+    def settings(self) -> Settings:
+        return self._zoom, self.focus.lines
 
     def theme_changed(self, dark: bool) -> None:
-        self._lanes.ink(palette.TEXT_COLORS[dark])
+        self._lanes.recolor(dark)
 
     def filter_changed(self) -> None:
         self._set_zoom(_ALL)
 
     @staticmethod
-    def compute(snapshot: Snapshot, selection: Selection, settings: Zoom) -> Scene:
-        if settings is None:
-            settings = _LIVE_LENGTH_NS if snapshot.live and selection == EVERYTHING else _ALL
-        if isinstance(settings, tuple):
-            span = settings
-        else:
-            span = timeline.latest(snapshot, selection, settings or None)
-        window = timeline.window(snapshot, selection, *span, _BINS)
+    def compute(snapshot: Snapshot, selection: Selection, settings: Settings) -> Scene:
+        zoom, lines = settings
+        if zoom is None:
+            whole_run = of_all_ranks(selection) == EVERYTHING
+            zoom = _LIVE_LENGTH_NS if snapshot.live and whole_run else _ALL
+        span = (
+            zoom if isinstance(zoom, tuple) else timeline.latest(snapshot, selection, zoom or None)
+        )
+        lanes = _lanes(selection.ranks, activity.rank_count(snapshot))
+        window = timeline.window(snapshot, replace(selection, ranks=lanes), *span, _BINS, lines)
         written = writes(snapshot).filter(pl.col("time_ns").is_between(*span), state="written")
-        return Scene(window, snapshot.live, settings, written, window.gaps)
+        return Scene(window, snapshot.live, zoom, written, window.gaps)
 
     def draw(self, result: Scene) -> None:
-        if self._zoom is None:
-            self._set_zoom(result.zoom)
-        self._pause.visible = result.live
+        self._live = result.live
+        self._set_zoom(result.zoom if self._zoom is None else self._zoom)
         rows = result.writes.to_dicts()
-        self._writes.data = {
+        marks = {
             "x": [row["time_ns"] / 1e9 for row in rows],
             "write": [f"{row['name']} = {row['value']}" for row in rows],
             "ranks": [ranks_text(row["ranks"]) for row in rows],
         }
+        plots.fill(self._writes, marks)
         self._draw_window(result.window)
 
     def _draw_window(self, result: Window) -> None:
-        self._lanes.draw(result)
+        self._lanes.draw(result, self.focus)
         # Once the reader has taken hold of the axis, only they move it.
         if not isinstance(self._zoom, tuple):
             self._show_span(result.start_ns, result.end_ns)
-        if result.calls is not None:
-            families = {*result.calls["family"], *result.in_flight["family"]}
-        else:
-            families = self._lanes.families | set(result.in_flight["family"])
         keys = {
             palette.FAMILY_LABELS[family]: color
             for family, color in palette.FAMILY_COLORS.items()
-            if family in families
+            if family in self._lanes.families
         }
         if result.in_mpi is not None:
             keys["in MPI, any call"] = palette.MPI
+        elif self.focus.lines:
+            keys["other lines"] = palette.ELSEWHERE
         if result.in_flight.height:
             keys["not yet returned"] = palette.hatched(palette.INK, 45)
         if result.holes.height:
@@ -142,17 +144,27 @@ class Timeline(View[Scene]):
     def _moved(self, event: Any) -> None:
         self._hold(round(event.x0 * 1e9), round(event.x1 * 1e9))
 
-    def _scale(self, factor: float) -> None:
-        start_ns, end_ns = self._shown_ns
-        middle, half = (start_ns + end_ns) // 2, round((end_ns - start_ns) * factor / 2)
-        self._hold(middle - half, middle + half)
-        self._show_span(*self._shown_ns)
+    def _tapped(self, event: Any) -> None:
+        if (pick := self._lanes.pick_at(event.x * 1e9, round(event.y))) is not None:
+            self.host.pick(pick)
 
-    def _toggle(self) -> None:
-        if isinstance(self._zoom, tuple):
+    def _press(self, data: dict[str, str]) -> None:
+        label = data.get("action")
+        start_ns, end_ns = self._shown_ns
+        if label in _LENGTHS_NS:
+            self._follow(_LENGTHS_NS[label])
+        elif label in _MOVES:
+            _, shift, factor = _MOVES[label]
+            middle = (start_ns + end_ns) / 2 + (end_ns - start_ns) * shift
+            half = min((end_ns - start_ns) * factor, _LONGEST_NS) / 2
+            self._hold(round(middle - half), round(middle + half))
+            self._show_span(*self._shown_ns)
+        elif label == "Follow":
             self._follow(self._followed_ns)
+        elif label == "Pause":
+            self._hold(start_ns, end_ns)
         else:
-            self._hold(*self._shown_ns)
+            self.host.filter_span(start_ns, end_ns)
 
     def _hold(self, start_ns: int, end_ns: int) -> None:
         span = (start_ns, max(end_ns, start_ns + _SHORTEST_NS))
@@ -172,12 +184,24 @@ class Timeline(View[Scene]):
         self._zoom = zoom
         if isinstance(zoom, int):
             self._followed_ns = zoom
-        held = isinstance(zoom, tuple)
-        self._pause.param.update(
-            label="Follow" if held else "Pause", icon="play_arrow" if held else "pause"
+        lengths = (segment(label, ns == zoom) for label, ns in _LENGTHS_NS.items())
+        moves = (segment(sign, title=name, aria_label=name) for sign, (name, *_) in _MOVES.items())
+        pause = segment("Follow" if isinstance(zoom, tuple) else "Pause", data_key="pause")
+        groups = (
+            segments("Length", *lengths),
+            segments("Move", *moves, *([pause] if self._live else [])),
+            segments("Filter", segment("Filter to this")),
         )
-        for label, button in self._lengths.items():
-            button.variant = "contained" if _LENGTHS_NS[label] == zoom else "outlined"
+        self._tools.put(markup.tag("div", *groups, cls="toolbar"))
+
+
+def _lanes(chosen: Sequence[int] | None, ranks: int) -> tuple[int, ...] | None:
+    """All ranks, if they are few. Otherwise the chosen ones, with neighbours if there is room."""
+    if not chosen or ranks <= raster.MOST_BARRED_LANES:
+        return None
+    reach = _NEIGHBOURS if len(chosen) * (2 * _NEIGHBOURS + 1) <= raster.MOST_BARRED_LANES else 0
+    near = {other for rank in chosen for other in range(rank - reach, rank + reach + 1)}
+    return tuple(sorted(rank for rank in near if 0 <= rank < ranks or rank in chosen))
 
 
 def _caption(window: Window, zoom: str) -> str:
@@ -195,6 +219,6 @@ def _caption(window: Window, zoom: str) -> str:
         why = "its records were dropped" if window.holes.height else "no call is recorded in it"
         return f"This span is empty: {why}."
     if window.messages is None:
-        return f"{calls}. {zoom} for message arrows."
-    arrows = " An arrow is a message sent and received in or near this span."
+        return f"{calls}. {zoom} for message arrows.{lanes}"
+    arrows = " An arrow is a message between these lanes, sent and received in or near this span."
     return f"{calls}.{arrows if window.messages.height else ''}"

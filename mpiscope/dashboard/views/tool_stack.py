@@ -11,8 +11,9 @@ from mpiscope.analysis import layers
 from mpiscope.analysis.selection import Selection
 from mpiscope.analysis.wording import count_text, ranks_text, sentence
 from mpiscope.dashboard import controls, markup, units
+from mpiscope.dashboard.focus import Focus
 from mpiscope.dashboard.markup import chip, muted, tag
-from mpiscope.dashboard.status import library
+from mpiscope.dashboard.status import is_compiled, library
 from mpiscope.dashboard.view import Card, Host, View
 from mpiscope.recording.reader import Snapshot
 
@@ -36,6 +37,7 @@ Layer = dict[str, Any]
 @dataclass(frozen=True)
 class Stacks:
     live: bool
+    compiled: bool
     library: str
     stacks: list[list[Layer]]
     history: pl.DataFrame
@@ -56,7 +58,7 @@ class ToolStack(View[Stacks]):
     def __init__(self, host: Host) -> None:
         super().__init__(host)
         self._function = controls.select("Path of", {"Any function": _ANY}, width=240)
-        self.refresh_on(self._function)
+        self._function.param.watch(lambda _: host.refresh(), "value")
         self._stacks: list[list[Layer]] = []
         self._layers = Card("Layers", controls=[self._function], on_action=self._change)
         self._history = Card("Changes")
@@ -70,6 +72,7 @@ class ToolStack(View[Stacks]):
         answer = layers.grouped(snapshot, selection)
         return Stacks(
             snapshot.live,
+            is_compiled(snapshot),
             library(snapshot) or "The MPI library",
             [stack.to_dicts() for stack in answer.table.partition_by("group")],
             layers.history(snapshot),
@@ -83,8 +86,13 @@ class ToolStack(View[Stacks]):
         self._stacks = result.stacks
         if result.stacks:
             editable = result.live and self.host.command is not None
-            drawn = (_stack(stack, result, editable) for stack in result.stacks[:_MOST_STACKS])
+            drawn = (
+                _stack(stack, result, editable and not result.compiled, self.focus)
+                for stack in result.stacks[:_MOST_STACKS]
+            )
             rest = markup.left_out(len(result.stacks), _MOST_STACKS, "different stacks")
+            if editable and result.compiled:
+                rest += " Changing the stack needs mpiscope's agent, which runs in Python."
             self._layers.show(tag("div", *drawn, cls="stacks") + muted(rest, "div"))
         else:
             self._layers.say("No rank has reported its stack.")
@@ -118,12 +126,12 @@ def _key(layer: Layer) -> str:
     return json.dumps([layer["ranks"][0], len(layer["ranks"]), layer["position"], layer["tool"]])
 
 
-def _stack(stack: list[Layer], result: Stacks, editable: bool) -> Markup:
+def _stack(stack: list[Layer], result: Stacks, editable: bool, focus: Focus) -> Markup:
     usual = {_shape(layer) for layer in result.stacks[0]}
     differs = stack is not result.stacks[0]
     heading = tag(
         "h3",
-        sentence(ranks_text(stack[0]["ranks"])),
+        focus.group(stack[0]["ranks"], sentence(ranks_text(stack[0]["ranks"]))),
         " ",
         chip("differs from the first stack", "warn") if differs else None,
     )
@@ -175,7 +183,7 @@ def _layer(layer: Layer, function: str, differs: bool, buttons: Markup | None) -
     if layer["traceback"]:
         failure = markup.notice(markup.folded("It raised", layer["traceback"]), kind="bad")
     state = "layer" if wraps and layer["enabled"] else "layer skipped"
-    return tag("div", header, tag("dl", *listed), failure, cls=state)
+    return tag("div", header, tag("dl", *listed), failure, cls=state, data_key=layer["tool"])
 
 
 def _when(time_ns: int | None) -> str:

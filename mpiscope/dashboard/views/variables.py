@@ -30,8 +30,8 @@ class Variables(View[Readings]):
     name = "variables"
     title = "Variables"
     reading = (
-        "Performance variables (pvars) are the counters and gauges of the library and of tools, "
-        "and control variables (cvars) are their settings."
+        "Performance variables (pvars) are the counters of the library and of tools, "
+        "and control variables (cvars) their settings."
     )
 
     def __init__(self, host: Host) -> None:
@@ -55,8 +55,8 @@ class Variables(View[Readings]):
 
     def draw(self, result: Readings) -> None:
         self._last = result
-        self._pvars.draw(result.pvars)
-        self._cvars.draw(result.cvars)
+        self._pvars.draw(result.pvars, self.focus)
+        self._cvars.draw(result.cvars, self.focus)
         self._draw_events(result)
 
     def _draw_events(self, result: Readings) -> None:

@@ -8,12 +8,13 @@ import polars as pl
 from mpiscope.analysis import advice, waits
 from mpiscope.analysis.selection import Selection
 from mpiscope.dashboard import markup, palette, units
+from mpiscope.dashboard.focus import Focus, of_all_ranks
 from mpiscope.dashboard.markup import tag
 from mpiscope.dashboard.view import Card, Host, View
 from mpiscope.recording.reader import Snapshot
 
 _MOST_LINES = 30
-_MOST_RANKS = 12
+_MOST_RANKS = 8
 _MEANINGS = {
     "late_sender": "The receive began before its message was sent.",
     "late_receiver": "The send was blocked until its receive was posted.",
@@ -26,9 +27,9 @@ _LINE_COLUMNS = {
     "Line": "rest stacked",
     "Call": "index",
     "Kind": "index",
-    "Lost, all ranks": "meter",
-    "Waiting": "index",
-    "Chief cause": "index",
+    "Lost, summed": "meter",
+    "Waiting": "ranges short",
+    "Chief cause": "word",
 }
 
 
@@ -44,7 +45,7 @@ class Lost:
 class Waits(View[Lost]):
     name = "waits"
     title = "Waits"
-    reading = "Time that ranks spent in MPI only because another was late: where, and for whom."
+    reading = "A wait is time that a rank spent in MPI only because another rank was late."
 
     def __init__(self, host: Host) -> None:
         super().__init__(host)
@@ -55,28 +56,36 @@ class Waits(View[Lost]):
 
     @staticmethod
     def compute(snapshot: Snapshot, selection: Selection, settings: None) -> Lost:
-        answer = waits.waits(snapshot, selection)
+        answer = waits.waits(snapshot, of_all_ranks(selection))
+        table = answer.table.filter(selection.has_rank() | selection.has_rank("caused_by"))
 
         def by(column: str) -> pl.DataFrame:
-            sums = answer.table.group_by(column).agg(pl.sum("wait_ns"))
+            sums = table.group_by(column).agg(pl.sum("wait_ns"))
             return sums.sort("wait_ns", column, descending=[True, False])
 
         caveats = tuple(finding.message for finding in advice.oversubscription(snapshot))
-        return Lost(waits.by_line(answer.table), by("caused_by"), by("kind"), caveats, answer.gaps)
+        return Lost(waits.by_line(table), by("caused_by"), by("kind"), caveats, answer.gaps)
 
     def draw(self, result: Lost) -> None:
+        focus = self.focus
+        self._lines.retitle(
+            f"By line: waits of and for {focus.whose}" if focus.ranks else "By line"
+        )
+        self._causes.visible = self._kinds.visible = not result.lines.is_empty()
         if result.lines.is_empty():
-            for card in self.cards:
-                card.say("No call that has returned in this part of the run waited for a rank.")
+            self._lines.say("No call that has returned in this part of the run waited for a rank.")
             return
         total_ns = result.lines.select(pl.sum("wait_ns")).item()
 
         def bar(wait_ns: int) -> markup.Content:
             return markup.bar(wait_ns / total_ns, palette.MPI, units.duration(wait_ns))
 
-        causes = [[f"rank {rank}", bar(ns)] for rank, ns in result.causes.head(_MOST_RANKS).rows()]
+        causes = [
+            [focus.rank(rank, f"rank {rank}"), bar(ns)]
+            for rank, ns in result.causes.head(_MOST_RANKS).rows()
+        ]
         rest = markup.left_out(result.causes.height, _MOST_RANKS, "ranks")
-        caveats = markup.join(map(markup.notice, result.caveats))
+        caveats = markup.join(markup.muted(caveat, "p") for caveat in result.caveats)
         self._causes.show(markup.table({"Cause": "index", "Lost by others": ""}, causes, rest))
         kinds = [
             [_kind(kind), bar(ns), markup.muted(_MEANINGS[kind])]
@@ -85,23 +94,24 @@ class Waits(View[Lost]):
         self._kinds.show(
             markup.table({"Kind": "index", "Lost": "meter", "Meaning": "prose"}, kinds)
         )
-        lines = [
-            _cells(line, bar(line["wait_ns"])) for line in result.lines.head(_MOST_LINES).to_dicts()
-        ]
-        rest = markup.left_out(result.lines.height, _MOST_LINES, "lines; waits() has them all")
-        self._lines.show(caveats + markup.table(_LINE_COLUMNS, lines, rest))
+        shown = focus.first_rows(result.lines, _MOST_LINES)
+        lines = [_cells(line, bar(line["wait_ns"]), focus) for line in shown.to_dicts()]
+        rest = markup.left_out(result.lines.height, shown.height, "lines; waits() has them all")
+        missed = focus.missed(shown, "No call that returned from there had waited.")
+        self._lines.show(markup.table(_LINE_COLUMNS, lines, rest) + missed + caveats)
 
 
 def _kind(kind: str) -> markup.Content:
     return tag("span", kind.replace("_", " "), title=_MEANINGS[kind])
 
 
-def _cells(line: dict[str, Any], bar: markup.Content) -> list[markup.Content]:
+def _cells(line: dict[str, Any], bar: markup.Content, focus: Focus) -> list[markup.Content]:
+    waiting = units.rank_list(line["ranks"])
     return [
-        markup.site(line["file"], line["line"], line["code"]),
+        focus.site(line["file"], line["line"], line["code"]),
         markup.function(line["function"], line["family"]),
         _kind(line["kind"]),
         bar,
-        units.rank_list(line["ranks"]),
-        f"rank {line['caused_by']} ({units.percent(line['share'])})",
+        tag("span", waiting, title=waiting),
+        focus.mention(line["caused_by"]) + f" ({units.percent(line['share'])})",
     ]

@@ -1,0 +1,91 @@
+"""A value for each pair of ranks, as one image."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from bokeh.events import Tap
+from bokeh.models import LinearColorMapper
+from bokeh.palettes import Viridis256
+from markupsafe import Markup
+
+from mpiscope.analysis.activity import Floats
+from mpiscope.dashboard import palette, plots
+from mpiscope.dashboard.focus import Pick, runs, spell_ranks
+from mpiscope.dashboard.markup import muted, tag
+from mpiscope.dashboard.view import Host
+
+_SCALE = Viridis256[30:231]
+_MOST_LABELLED = 6
+
+
+class Heatmap:
+    """`tips` maps labels to the fields that `draw` is given. A click chooses the row's ranks."""
+
+    def __init__(self, host: Host, rows: str, columns: str, tips: dict[str, str]) -> None:
+        self._host = host
+        self._tips = tips
+        self._ranks = self._per_cell = 1
+        self._cells = plots.source("image", "side", *tips.values())
+        self._labels = plots.source("x", "y", "text", "color")
+        self._chosen = plots.source("low", "high")
+        self._mapper = LinearColorMapper(palette=_SCALE, low=0, high=1, nan_color=palette.TRACK)
+        self.figure = plot = plots.plot(columns, rows)
+        plot.ygrid.visible = False
+        for axis in (plot.xaxis, plot.yaxis):
+            plots.count_ranks(axis)
+        cells = plot.image(
+            "image", -0.5, -0.5, "side", "side", source=self._cells, color_mapper=self._mapper
+        )
+        plot.text(
+            "x", "y", "text", source=self._labels, text_color="color",
+            text_font_size=plots.FONT_SIZE, text_align="center", text_baseline="middle",
+        )  # fmt: skip
+        for strip in (plot.hstrip, plot.vstrip):
+            strip(
+                "low", "high", source=self._chosen, line_color=palette.CHOSEN, line_width=2,
+                fill_color=palette.CHOSEN, fill_alpha=0.1,
+            )  # fmt: skip
+        fields = {label: f"@{field}{{0,0}}" for label, field in tips.items()}
+        plots.add_hover(plot, cells, {rows: "$y{0}", columns: "$x{0}", **fields})
+        if host.served:
+            plot.on_event(Tap, self._tapped)
+
+    def draw(
+        self,
+        values: Floats,
+        ranks: int,
+        chosen: Sequence[int],
+        spell: Callable[[float], str],
+        **fields: Floats,
+    ) -> Markup:
+        """`values` is NaN where a cell is unused. Returns the legend."""
+        self._ranks, self._per_cell = ranks, -(-ranks // len(values))
+        used = ~np.isnan(values)
+        self._mapper.high = most = float(values[used].max(initial=1))
+        images = {"image": values.astype(np.float32), **fields}
+        side = len(values) * self._per_cell
+        plots.fill(self._cells, {name: [grid] for name, grid in images.items()} | {"side": [side]})
+        rows, columns = np.nonzero(used & (ranks <= _MOST_LABELLED))
+        shown = values[rows, columns]
+        labels = {
+            "x": columns.tolist(),
+            "y": rows.tolist(),
+            "text": [spell(value) for value in shown],
+            "color": ["#111" if value > 0.55 * most else "#fff" for value in shown],
+        }
+        plots.fill(self._labels, labels)
+        bands = np.array(runs(rank // self._per_cell for rank in chosen), float).reshape(-1, 2)
+        edges = (bands + np.array([0, 1])) * self._per_cell - 0.5
+        plots.fill(self._chosen, {"low": edges[:, 0].tolist(), "high": edges[:, 1].tolist()})
+        plots.set_range(self.figure.x_range, -0.5, ranks - 0.5)
+        plots.set_range(self.figure.y_range, ranks - 0.5, -0.5)
+        stops = ",".join(_SCALE[::25])
+        ramp = tag("i", cls="ramp", style=f"background:linear-gradient(90deg,{stops})")
+        note = muted(f"A cell holds {self._per_cell} ranks a side.") if self._per_cell > 1 else None
+        return tag("div", tag("span", "0", ramp, spell(most)), note, cls="legend")
+
+    def _tapped(self, event: Any) -> None:
+        if 0 <= (rank := round(event.y)) < self._ranks:
+            first = rank - rank % self._per_cell
+            self._host.pick(Pick(spell_ranks(range(self._ranks)[first : first + self._per_cell])))

@@ -1,0 +1,126 @@
+"""What the ranks are doing: a row for each or, where they are many, for each call and line."""
+
+from typing import Any
+
+import polars as pl
+from markupsafe import Markup
+
+from mpiscope.analysis.wording import count_text, place_text, ranks_text
+from mpiscope.dashboard import markup, palette, units
+from mpiscope.dashboard.focus import Focus, Pick, picking, spell_ranks
+from mpiscope.dashboard.markup import chip, muted, tag
+
+_MOST_ROWS = 16
+_MOST_CELLS = 128
+_MOST_ERRORS = 3
+# Label, kind of chip, and colour among many ranks. The most urgent state comes first.
+_STATES = {
+    "dead": ("dead", "bad", palette.LOSS),
+    "failed": ("failed", "bad", palette.LOSS),
+    "unreachable": ("no contact", "warn", "#e69f00"),
+    "computing": ("computing", "", palette.COMPUTE),
+    "in_mpi": ("in MPI", "accent", palette.MPI),
+    "starting": ("starting", "", palette.IDLE),
+    "idle": ("idle", "", palette.IDLE),
+    "finished": ("finished", "", palette.IDLE),
+}
+_URGENCY = pl.col("state").replace_strict(list(_STATES), range(len(_STATES)), default=len(_STATES))
+_DOING = ["state", "function", "family", "file", "line", "code", "in_flight"]
+_COLUMNS = {
+    "Rank": "index", "State": "word", "For": "number", "Call": "call", "Line": "rest",
+    "In MPI, of all busy time": "meter",
+}  # fmt: skip
+_GROUP_COLUMNS = {
+    "Ranks": "ranges", "State": "word", "For up to": "number", "Call": "call", "Line": "rest",
+    "In MPI, mean of busy time": "meter",
+}  # fmt: skip
+
+
+def draw(ranks: pl.DataFrame, focus: Focus, live: bool) -> Markup:
+    failed = ranks.filter(pl.col("error").is_not_null())
+    errors = [_error(rank) for rank in failed.head(_MOST_ERRORS).to_dicts()]
+    if rest := markup.left_out(failed.height, _MOST_ERRORS, "exceptions; ranks() has them all"):
+        errors.append(muted(rest, "p"))
+    if ranks.height <= _MOST_ROWS:
+        rows = ([focus.rank(row["rank"]), *_cells(row, focus)] for row in ranks.to_dicts())
+        return markup.join([markup.table(_COLUMNS, rows), *errors])
+    groups = tag("div", _groups(ranks, focus), cls="steady" if live else None)
+    return markup.join([_strip(ranks, focus), groups, *errors])
+
+
+def _groups(ranks: pl.DataFrame, focus: Focus) -> Markup:
+    """Ranks that do the same share a row, and the chosen ones come first."""
+    groups = (
+        ranks.with_columns(pl.col("in_flight") > 0)
+        .group_by(*_DOING, chosen=pl.col("rank").is_in(focus.ranks))
+        .agg(pl.max("for_ns"), pl.mean("mpi_share"), ranks="rank")
+        .sort(~pl.col("chosen"), _URGENCY, "file", "line", "function", "in_flight")
+    )
+
+    def members(group: list[int]) -> Markup:
+        label = count_text(len(group), "rank") if len(group) > 3 else units.rank_list(group)
+        return focus.group(group, tag("span", label, title=ranks_text(group)))
+
+    rows = (
+        [members(row["ranks"]), *_cells(row, focus)] for row in groups.head(_MOST_ROWS).to_dicts()
+    )
+    rest = markup.left_out(groups.height, _MOST_ROWS, "groups; ranks() has every rank")
+    return markup.table(_GROUP_COLUMNS, rows, rest)
+
+
+def _cells(rank: dict[str, Any], focus: Focus) -> list[markup.Content]:
+    label, kind, _ = _STATES.get(rank["state"], (rank["state"], "", ""))
+    call = line = None
+    if rank["function"] is not None:
+        line = focus.site(rank["file"], rank["line"], rank["code"]) if rank["file"] else None
+        call = markup.function(rank["function"], rank["family"])
+        if not rank["in_flight"]:
+            call = muted(f"after {rank['function']}")
+    share = rank["mpi_share"]
+    return [
+        chip(label, kind),
+        None if rank["state"] in ("finished", "dead") else units.duration(rank["for_ns"]),
+        call,
+        line,
+        None if share is None else markup.bar(share, palette.MPI, units.percent(share)),
+    ]
+
+
+def _strip(ranks: pl.DataFrame, focus: Focus) -> Markup:
+    """The ranks in order. Neighbours that share a cell show the most urgent of their states."""
+    counts = dict(ranks["state"].value_counts().iter_rows())
+    keys = {
+        f"{count_text(counts[state], 'rank')} {label}": color
+        for state, (label, _, color) in _STATES.items()
+        if state in counts
+    }
+    per_cell = -(-ranks.height // _MOST_CELLS)
+    cells = (
+        ranks.group_by(cell=pl.int_range(pl.len()) // per_cell)
+        .agg(
+            pl.col("state").sort_by(_URGENCY).first(),
+            low=pl.min("rank"),
+            high=pl.max("rank"),
+            chosen=pl.col("rank").is_in(focus.ranks).any(),
+        )
+        .sort("cell")
+    )
+
+    def cell(state: str, low: int, high: int, chosen: bool) -> Markup:
+        color = _STATES[state][2] if state in _STATES else palette.IDLE
+        own = spell_ranks(range(low, high + 1))
+        return tag(
+            "i", cls="cell on" if chosen else "cell", style=f"background:{color}", title=own,
+            **(picking(Pick(own)) if focus.offers else {}),
+        )  # fmt: skip
+
+    strip = tag("div", *(cell(*row) for row in cells.drop("cell").rows()), cls="strip")
+    note = f"A cell shows the first of these states among its {per_cell} ranks." * (per_cell > 1)
+    ends = map(muted, (f"rank {ranks['rank'][0]}", note, f"rank {ranks['rank'][-1]}"))
+    return markup.legend(keys) + strip + tag("div", *ends, cls="ends")
+
+
+def _error(rank: dict[str, Any]) -> Markup:
+    where = place_text(rank["error_file"], rank["error_line"])
+    summary = f"Rank {rank['rank']} raised {rank['error']} ({where})"
+    return markup.notice(markup.folded(summary, rank["traceback"] or ""), kind="bad")
