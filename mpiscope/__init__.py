@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from mpiscope._errors import Error, IncompleteWarning
     from mpiscope._recording import Recording, compare, open
-    from mpiscope._scope import Scope, attach, start
+    from mpiscope._scope import Scope
+    from mpiscope._starting import attach, start
     from mpiscope.analysis.finding import Finding
     from mpiscope.engine.regions import region
     from mpiscope.engine.tool import Tool
@@ -35,12 +36,12 @@ _HOMES = {
     "Recording": "_recording",
     "Scope": "_scope",
     "Tool": "engine.tool",
-    "attach": "_scope",
+    "attach": "_starting",
     "compare": "_recording",
     "get_include": "probe.files",
     "open": "_recording",
     "region": "engine.regions",
-    "start": "_scope",
+    "start": "_starting",
 }
 
 

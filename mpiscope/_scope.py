@@ -1,9 +1,7 @@
-"""Watching ipyparallel engines: new ones, or ones that already run."""
+"""Watched ipyparallel engines: steering them, restarting them and letting them go."""
 
 import atexit
 import contextlib
-import os
-import sys
 import threading
 import warnings
 from collections.abc import Mapping, Sequence
@@ -14,15 +12,14 @@ from mpiscope._recording import Recording, warn_of
 from mpiscope._steering import Outcome, Ranks, Steering
 from mpiscope.analysis import settings
 from mpiscope.analysis.wording import ranks_text
-from mpiscope.dashboard.address import LOOPBACK, listening_address
+from mpiscope.dashboard.address import LOOPBACK
 from mpiscope.dashboard.process import DashboardProcess
 from mpiscope.launch import notebook
-from mpiscope.launch.cluster import Cluster, Say
-from mpiscope.launch.engines import Engines
-from mpiscope.launch.launcher import find_launcher
-from mpiscope.launch.mpi import check_platform
-from mpiscope.launch.output import DEFAULT_BUDGET, Output, launch_info
-from mpiscope.launch.toolbox import AnyTool, Arrangement, Toolbox, check_tools, native
+from mpiscope.launch.cluster import Cluster
+from mpiscope.launch.engines import Engines, launch_watched
+from mpiscope.launch.output import Output
+from mpiscope.launch.recipes import AnyTool
+from mpiscope.launch.toolbox import Arrangement, Toolbox
 from mpiscope.launch.watcher import Watcher
 from mpiscope.recording.reader import Snapshot
 
@@ -31,7 +28,7 @@ _WAY_OUT = (
     "interrupt this cell and call restart()."
 )
 
-_open_scopes: list["Scope"] = []
+open_scopes: list["Scope"] = []
 
 
 class Scope(Recording):
@@ -63,7 +60,7 @@ class Scope(Recording):
         self._output = notebook.CellOutput()
         self._watcher = Watcher(self.path, self._output.say, None if cluster is None else _WAY_OUT)
         notebook.activate(engines.client, keep_settings=cluster is None)
-        _open_scopes.append(self)
+        open_scopes.append(self)
         atexit.register(self.close)
 
     @property
@@ -172,7 +169,7 @@ class Scope(Recording):
             self._generation += 1
             try:
                 kept = {row["variable"]: row["value"] for row in written if row["everywhere"]}
-                self._engines = _launch(
+                self._engines = launch_watched(
                     self._cluster, self._collector, self._tools, self._output.say, kept
                 )
             except BaseException:
@@ -198,7 +195,7 @@ class Scope(Recording):
             if self._closed:
                 return
             self._closed = True
-            _open_scopes.remove(self)
+            open_scopes.remove(self)
             atexit.unregister(self.close)
             # Each step runs even if one before it fails or is interrupted. The last comes first.
             if self._dashboard is not None:
@@ -269,118 +266,7 @@ class Scope(Recording):
         return super()._serve()
 
 
-def start(
-    n: int,
-    *,
-    output: str | os.PathLike[str] | None = None,
-    budget: int | str = DEFAULT_BUDGET,
-    tools: Sequence[AnyTool] = (),
-    cvars: Mapping[str, object] | None = None,
-    mpi: str | os.PathLike[str] | None = None,
-    launcher: str | Sequence[str] | None = None,
-    init: bool = True,
-    thread_level: str | None = None,
-    cluster: Mapping[str, Any] | None = None,
-    audience_address: str | None = None,
-) -> Scope:
-    """Start `n` watched engines as one MPI job, and point `%%px` at them.
-
-    Running the same notebook cell again first closes the scope that it started before.
-
-    Args:
-        output: The recording's directory, new or empty. By default a new one in this directory.
-        budget: The most disk space for the recording: bytes, or text such as "500MB".
-        tools: The stack below the recorder, from the top: built-ins such as "delay:seconds=0.1",
-            the paths of C and PMPI libraries, and instances of `Tool`.
-        cvars: Values that control variables have from the launch on.
-        mpi: The prefix of the MPI to use, library and launcher together.
-        launcher: A command to use instead of that MPI's mpiexec. It is given `-n` and `n`.
-        init: False leaves MPI uninitialized, for programs that use sessions.
-        thread_level: "single", "funneled", "serialized" or "multiple" (mpi4py's default).
-        cluster: Keywords for `ipyparallel.Cluster`. With a batch launcher, such as
-            `{"engines": "slurm"}`, this waits in the queue until it is interrupted.
-        audience_address: Where `audience_url` listens instead of loopback, such as "0.0.0.0".
-    """
-    if n is None:
-        raise Error("start needs the number of engines, as in mpiscope.start(4).")
-    specs = native(check_tools(tools))
-    audience = listening_address(audience_address)
-    found = find_launcher(n, mpi, launcher, cvars, specs)
-    own = Cluster(found, init, thread_level, cluster, own_launcher=launcher is not None)
-    recording = Output(output, budget, n, launch_info(own.command, specs, cvars))
-    with contextlib.ExitStack() as on_failure:
-        on_failure.callback(recording.discard)
-        on_failure.callback(own.close)
-        # A bad tool must not cost the user the engines of the cell's last run.
-        recording.collector.rank_environment(specs)
-        for earlier in list(_open_scopes):
-            if notebook.is_rerun(earlier._cell, notebook.running_cell()):
-                _replace(earlier)
-        engines = _launch(own, recording.collector, specs, _say)
-        scope = Scope(recording, engines, own, specs, audience)
-        on_failure.callback(scope.close)
-        scope._toolbox.add_listed(tools)
-        on_failure.pop_all()
-    return scope
-
-
-def attach(
-    client: Any,
-    *,
-    output: str | os.PathLike[str] | None = None,
-    budget: int | str = DEFAULT_BUDGET,
-    tools: Sequence[AnyTool] = (),
-    audience_address: str | None = None,
-) -> Scope:
-    """Watch the engines of an `ipyparallel.Client`, which must be between cells, with no restart.
-
-    It takes over from an earlier `attach` to the same engines. Keywords are as for `start`.
-    """
-    check_platform()
-    check_tools(tools)
-    audience = listening_address(audience_address)
-    engines = Engines(client)
-    engines.check(launched=False)
-    recording = Output(output, budget, len(engines.ids), {"attached": True})
-    with contextlib.ExitStack() as on_failure:
-        on_failure.callback(recording.discard)
-        for earlier in list(_open_scopes):
-            if earlier.client is client:
-                _replace(earlier)
-        on_failure.callback(engines.release)
-        engines.watch(recording.collector.attach_settings())
-        scope = Scope(recording, engines, None, audience_address=audience)
-        on_failure.callback(scope.close)
-        for tool in tools:
-            scope.add_tool(tool)
-        on_failure.pop_all()
-    return scope
-
-
-def _launch(
-    cluster: Cluster,
-    collector: Any,
-    tools: Sequence[str],
-    say: Say,
-    cvars: Mapping[str, str] | None = None,
-) -> Engines:
-    cluster.start_engines({**(cvars or {}), **collector.rank_environment(tools)}, say)
-    engines = Engines(cluster.client)
-    engines.check(launched=True)
-    engines.watch(initialize=cluster.init)
-    return engines
-
-
 def _tell(outcome: Outcome) -> str:
     for note in outcome.notes:
         warnings.warn(note, stacklevel=3)
     return outcome.state
-
-
-def _replace(earlier: Scope) -> None:
-    earlier.close()
-    _say(f"Closed the earlier scope. Its recording stays in {earlier.path}.")
-
-
-def _say(message: str) -> None:
-    print(f"mpiscope: {message}", file=sys.stderr)

@@ -70,11 +70,34 @@ class Cluster:
             self._configured, launchers.SSHLauncher
         )
 
+    def launch_controller(self) -> None:
+        """Does not wait for it: `start_engines` does."""
+        warden = self._warden = Warden()
+        cluster = self._cluster
+        configured = cluster.controller_launcher_class(parent=cluster)
+        # Without CURVE anyone who reaches its ports, if only on loopback, reads the cells' output.
+        options: dict[str, Any] = {
+            "environment": {**configured.environment, "IPP_ENABLE_CURVE": "1"}
+        }
+        if batch.is_batch(configured):
+            options |= batch.script_options(configured)
+        if self.leaves_node and not _has_address(cluster, configured):
+            cluster.controller_ip = "*"
+        with _launching("controller", warden, lambda: cluster.controller):
+            cluster.start_controller_sync(**options)
+        controller = cluster.controller
+        files = controller.connection_files.values()
+        roster = os.path.join(cluster.profile_dir, "log", f"engines{cluster.cluster_id}.json")
+        for path in filter(None, [*files, cluster.cluster_file, roster]):
+            warden.guard_file(path)
+
     def start_engines(self, environment: Mapping[str, str], say: Say) -> None:
         """Launch engines with these further variables, and wait until all have registered."""
         if self._warden is None:
-            self._warden = Warden()
-            self._start_controller(self._warden, say)
+            self.launch_controller()
+        assert self._warden is not None
+        if self.client is None:
+            self._await_controller(say)
         cluster = self._cluster
         with _launching("engines", self._warden, lambda: cluster.engine_set):
             cluster.start_engines_sync(self.size, **self._engine_options(environment))
@@ -155,24 +178,9 @@ class Cluster:
             options |= batch.script_options(configured, command if self._own_launcher else None)
         return options
 
-    def _start_controller(self, warden: Warden, say: Say) -> None:
-        cluster = self._cluster
-        configured = cluster.controller_launcher_class(parent=cluster)
-        # Without CURVE anyone who reaches its ports, if only on loopback, reads the cells' output.
-        options: dict[str, Any] = {
-            "environment": {**configured.environment, "IPP_ENABLE_CURVE": "1"}
-        }
-        if batch.is_batch(configured):
-            options |= batch.script_options(configured)
-        if self.leaves_node and not _has_address(cluster, configured):
-            cluster.controller_ip = "*"
-        with _launching("controller", warden, lambda: cluster.controller):
-            cluster.start_controller_sync(**options)
-        controller = cluster.controller
+    def _await_controller(self, say: Say) -> None:
+        controller = self._cluster.controller
         files = controller.connection_files.values()
-        roster = os.path.join(cluster.profile_dir, "log", f"engines{cluster.cluster_id}.json")
-        for path in filter(None, [*files, cluster.cluster_file, roster]):
-            warden.guard_file(path)
 
         def is_up() -> bool:
             # ipyparallel sleeps for half a second if it finds one empty.

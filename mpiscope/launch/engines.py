@@ -3,13 +3,15 @@
 import contextlib
 import secrets
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import ipyparallel as ipp
 
 from mpiscope._errors import Error
+from mpiscope.collect.collector import Collector
 from mpiscope.engine import cells
+from mpiscope.launch.cluster import Cluster, Say
 
 _ANSWER_TIMEOUT_S = 10
 _INSTALL_TIMEOUT_S = 60
@@ -89,6 +91,21 @@ class Engines:
         with contextlib.suppress(ValueError):
             self.client.history.remove(result.msg_ids[0])
         return result
+
+
+def launch_watched(
+    cluster: Cluster,
+    collector: Collector,
+    tools: Sequence[str],
+    say: Say,
+    cvars: Mapping[str, str] | None = None,
+) -> Engines:
+    """Start a cluster's engines with the probe in them, and follow their cells."""
+    cluster.start_engines({**(cvars or {}), **collector.rank_environment(tools)}, say)
+    engines = Engines(cluster.client)
+    engines.check(launched=True)
+    engines.watch(initialize=cluster.init)
+    return engines
 
 
 def _answer(engine: int, result: Any) -> Any:

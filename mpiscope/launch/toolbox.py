@@ -1,12 +1,8 @@
 """Changes to the tool stacks of a scope's engines. Each happens on all of its ranks or on none."""
 
-import os
 import secrets
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
-
-import cloudpickle  # type: ignore[import-untyped]
 
 from mpiscope._errors import Error
 from mpiscope._steering.asking import Ranks, ask, chosen_ranks, problems_text
@@ -14,63 +10,25 @@ from mpiscope.collect.control import Control
 from mpiscope.engine import specs
 from mpiscope.engine.copied_tools import prepare_pickled
 from mpiscope.engine.layers import Layer, check_position, why_fixed
-from mpiscope.engine.tool import Tool, hooks_of, name_of
+from mpiscope.engine.tool import Tool
 from mpiscope.launch.engines import Engines
+from mpiscope.launch.recipes import AnyTool, Recipe, recipe_of
 
-AnyTool = str | os.PathLike[str] | Tool
 # Each rank's layers, as names and whether they are on.
 Arrangement = dict[int, list[tuple[str, bool]]]
-
-
-@dataclass(frozen=True)
-class _Recipe:
-    """How to make a tool again: a spec's source, or a Python tool as it was when it was added."""
-
-    source: str | bytes
-    options: Mapping[str, Any]
-
-
-def check_tools(given: Sequence[AnyTool]) -> tuple[AnyTool, ...]:
-    """Refuses what is known to be wrong before anything starts."""
-    if isinstance(given, str) or not isinstance(given, Sequence):
-        raise Error(f"tools must be a list, as in tools=[{given!r}].")
-    for tool in given:
-        _recipe(tool, {})
-    return tuple(given)
-
-
-def native(given: Sequence[AnyTool]) -> list[str]:
-    """The tools that the probe loads by itself, as specs."""
-    return [specs.resolve(tool) for tool in given if not isinstance(tool, Tool)]
-
-
-def _recipe(tool: AnyTool, options: Mapping[str, Any]) -> _Recipe:
-    if isinstance(tool, type) and issubclass(tool, Tool):
-        raise Error(f"Give an instance of the tool, as in {tool.__name__}(), not its class.")
-    if not isinstance(tool, Tool):
-        source, own = specs.split(specs.resolve(tool))
-        return _Recipe(source, {**own, **options})
-    hooks_of(tool)
-    try:
-        return _Recipe(cloudpickle.dumps(tool), options)
-    except Exception as error:
-        raise Error(
-            f"The tool {name_of(tool)} cannot be copied to the engines: {error}. Make that object "
-            "in its initialize method."
-        ) from None
 
 
 class Toolbox:
     def __init__(self, control: Control, engines: Engines) -> None:
         self._control = control
         self._engines = engines
-        self._recipes: dict[tuple[int, str], _Recipe] = {}
+        self._recipes: dict[tuple[int, str], Recipe] = {}
 
     def add_listed(self, listed: Sequence[AnyTool]) -> None:
         """Puts the Python tools of a launch's list among the others, which are there already."""
         for position, tool in enumerate(listed, 1):
             if isinstance(tool, Tool):
-                self._add(_recipe(tool, {}), position, self._ranks(None), "listed at launch")
+                self._add(recipe_of(tool, {}), position, self._ranks(None), "listed at launch")
 
     def add(
         self,
@@ -84,7 +42,7 @@ class Toolbox:
             raise Error(f"A tool's name must be text of 1 to 179 bytes, not {name!r}.")
         if not isinstance(options or {}, Mapping):
             raise Error(f'options must be a dict, as in options={{"seconds": 1}}, not {options!r}.')
-        recipe = _recipe(tool, {**(options or {}), **({} if name is None else {"name": name})})
+        recipe = recipe_of(tool, {**(options or {}), **({} if name is None else {"name": name})})
         chosen = self._ranks(ranks)
         if position is not None:
             check_position(position, min(map(len, self._layers(chosen).values())) + 1)
@@ -124,7 +82,7 @@ class Toolbox:
         kept = [(name, on) for name, on in wanted if name in launched or recipes[name]]
         for name, _ in kept:
             if (recipe := recipes[name]) is not None:
-                named = _Recipe(recipe.source, {**recipe.options, "name": name})
+                named = Recipe(recipe.source, {**recipe.options, "name": name})
                 self._add(named, None, ranks, "added again at a restart")
         movable = [
             (position, name, on)
@@ -160,7 +118,7 @@ class Toolbox:
         _raise_any({rank: why_fixed(name, layer) for rank, layer in found.items()})
         return {rank: stacks[rank] for rank in found}
 
-    def _add(self, recipe: _Recipe, position: int | None, ranks: list[int], origin: str) -> None:
+    def _add(self, recipe: Recipe, position: int | None, ranks: list[int], origin: str) -> None:
         key = secrets.token_hex(8)
         try:
             if isinstance(recipe.source, bytes):

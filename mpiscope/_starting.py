@@ -1,0 +1,123 @@
+"""Beginning to watch ipyparallel engines: new ones, or ones that already run."""
+
+import contextlib
+import os
+import sys
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from mpiscope._errors import Error
+from mpiscope.dashboard.address import listening_address
+from mpiscope.launch import notebook
+from mpiscope.launch.cluster import Cluster
+from mpiscope.launch.engines import Engines, launch_watched
+from mpiscope.launch.launcher import find_launcher
+from mpiscope.launch.mpi import check_platform
+from mpiscope.launch.output import DEFAULT_BUDGET, Output, launch_info
+from mpiscope.launch.recipes import AnyTool, check_tools, native
+
+if TYPE_CHECKING:
+    from mpiscope._scope import Scope
+
+
+def start(
+    n: int,
+    *,
+    output: str | os.PathLike[str] | None = None,
+    budget: int | str = DEFAULT_BUDGET,
+    tools: Sequence[AnyTool] = (),
+    cvars: Mapping[str, object] | None = None,
+    mpi: str | os.PathLike[str] | None = None,
+    launcher: str | Sequence[str] | None = None,
+    init: bool = True,
+    thread_level: str | None = None,
+    cluster: Mapping[str, Any] | None = None,
+    audience_address: str | None = None,
+) -> "Scope":
+    """Start `n` watched engines as one MPI job, and point `%%px` at them.
+
+    Running the same notebook cell again first closes the scope that it started before.
+
+    Args:
+        output: The recording's directory, new or empty. By default a new one in this directory.
+        budget: The most disk space for the recording: bytes, or text such as "500MB".
+        tools: The stack below the recorder, from the top: built-ins such as "delay:seconds=0.1",
+            the paths of C and PMPI libraries, and instances of `Tool`.
+        cvars: Values that control variables have from the launch on.
+        mpi: The prefix of the MPI to use, library and launcher together.
+        launcher: A command to use instead of that MPI's mpiexec. It is given `-n` and `n`.
+        init: False leaves MPI uninitialized, for programs that use sessions.
+        thread_level: "single", "funneled", "serialized" or "multiple" (mpi4py's default).
+        cluster: Keywords for `ipyparallel.Cluster`. With a batch launcher, such as
+            `{"engines": "slurm"}`, this waits in the queue until it is interrupted.
+        audience_address: Where `audience_url` listens instead of loopback, such as "0.0.0.0".
+    """
+    if n is None:
+        raise Error("start needs the number of engines, as in mpiscope.start(4).")
+    specs = native(check_tools(tools))
+    audience = listening_address(audience_address)
+    found = find_launcher(n, mpi, launcher, cvars, specs)
+    own = Cluster(found, init, thread_level, cluster, own_launcher=launcher is not None)
+    recording = Output(output, budget, n, launch_info(own.command, specs, cvars))
+    with contextlib.ExitStack() as on_failure:
+        on_failure.callback(recording.discard)
+        on_failure.callback(own.close)
+        # A bad tool must not cost the user the engines of the cell's last run.
+        recording.collector.rank_environment(specs)
+        own.launch_controller()
+        # Polars and the rest take as long to load as the controller takes to come up.
+        from mpiscope._scope import Scope, open_scopes
+
+        for earlier in list(open_scopes):
+            if notebook.is_rerun(earlier._cell, notebook.running_cell()):
+                _replace(earlier)
+        engines = launch_watched(own, recording.collector, specs, _say)
+        scope = Scope(recording, engines, own, specs, audience)
+        on_failure.callback(scope.close)
+        scope._toolbox.add_listed(tools)
+        on_failure.pop_all()
+    return scope
+
+
+def attach(
+    client: Any,
+    *,
+    output: str | os.PathLike[str] | None = None,
+    budget: int | str = DEFAULT_BUDGET,
+    tools: Sequence[AnyTool] = (),
+    audience_address: str | None = None,
+) -> "Scope":
+    """Watch the engines of an `ipyparallel.Client`, which must be between cells, with no restart.
+
+    It takes over from an earlier `attach` to the same engines. Keywords are as for `start`.
+    """
+    from mpiscope._scope import Scope, open_scopes
+
+    check_platform()
+    check_tools(tools)
+    audience = listening_address(audience_address)
+    engines = Engines(client)
+    engines.check(launched=False)
+    recording = Output(output, budget, len(engines.ids), {"attached": True})
+    with contextlib.ExitStack() as on_failure:
+        on_failure.callback(recording.discard)
+        for earlier in list(open_scopes):
+            if earlier.client is client:
+                _replace(earlier)
+        on_failure.callback(engines.release)
+        engines.watch(recording.collector.attach_settings())
+        scope = Scope(recording, engines, None, audience_address=audience)
+        on_failure.callback(scope.close)
+        for tool in tools:
+            scope.add_tool(tool)
+        on_failure.pop_all()
+    return scope
+
+
+def _replace(earlier: "Scope") -> None:
+    earlier.close()
+    _say(f"Closed the earlier scope. Its recording stays in {earlier.path}.")
+
+
+def _say(message: str) -> None:
+    print(f"mpiscope: {message}", file=sys.stderr)
