@@ -72,6 +72,7 @@ static bool give_lane(struct thread *thread) {
         spare_threads = spare->next_spare;
         *thread = *spare;
         thread->diverted = 0;
+        thread->python_state = NULL;
         free(spare);
     } else {
         if (thread->slot_index == NULL)
@@ -111,6 +112,8 @@ static const char *make_segment(void) {
     pthread_mutex_lock(&attaching);
     if (probe.attached && probe.header == NULL) {
         probe.python = python;
+        if (python != NULL)
+            probe.frames = *python->frames;
         problem = open_segment();
         if (problem != NULL) {
             STORE(probe.attached, false);

@@ -4,6 +4,7 @@
 #include "abi/abi.h"
 #include "functions.h"
 #include "loader/boot.h"
+#include "python/python.h"
 #include "segment_layout.h"
 #include "ticks.h"
 
@@ -36,6 +37,7 @@ struct probe {
     bool turn_wanted;
     const struct stack *stack;
     const struct python *python; /* NULL in a program without our version of Python */
+    struct python_frames frames; /* a copy of the hook's, to spare each call a load */
     struct header *header;       /* NULL until the first call */
     struct boot *boot;
     any_function *real[FN_COUNT];
@@ -46,6 +48,15 @@ enum guest {
     GUEST_DIRECT,        /* the agent's calls, and a tool's while it initializes */
     GUEST_THROUGH_TOOLS, /* the agent's calls, where a C or Python tool may want to answer */
     GUEST_LOADING,       /* calls from the constructor of a tool that is being loaded */
+};
+
+enum { SHORTCUTS = 256 };
+
+/* From a place in a Python program straight to its totals: see slots.h. */
+struct shortcut {
+    const void *instruction;
+    uint64_t circumstance;
+    struct slot *slot;
 };
 
 struct thread {
@@ -68,11 +79,15 @@ struct thread {
     struct layer_counts *layers;
     uint16_t *slot_index;
     void *site_cache;
+    const void *python_state; /* NULL if the thread can take no shortcut */
+    bool knows_python_state;
 
     /* While the layer at the cursor is being timed: the ticks spent below it. */
     uint64_t *below_ticks;
     uint32_t random;
     struct thread *next_spare;
+
+    struct shortcut shortcuts[SHORTCUTS];
 };
 
 extern struct probe probe;

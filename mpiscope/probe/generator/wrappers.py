@@ -47,13 +47,17 @@ static word invoke_{name}(const word *words) {{
 
 _FORWARD = "has_layers(thread, FN_{name}) ? next_{name}({arguments}) : REAL({name})({arguments})"
 
-# The whole recorder is inlined into these, but for what is marked RARE.
-_HOTTEST = ("Send", "Recv", "Isend", "Irecv", "Wait", "Allreduce", "Type_get_extent")
+# In these the recorder reads the clock early, and is inlined but for what is marked RARE.
+_HOTTEST = ("Send", "Recv", "Isend", "Irecv", "Wait", "Waitall", "Allreduce")
+# mpi4py makes these for its own ends, in calls of the program.
+_BUSY_QUERIES = ("Type_get_extent", "Comm_test_inter", "Comm_rank", "Comm_size")
+# These take microseconds at the least, so they are compiled for size, which is quicker too.
+_SLOW_FAMILIES = ("communicator", "io")
 
 _TIMED = """
 static {attribute}{returns} entry_{name}({parameters}) {{
     struct call call;
-    struct thread *thread = begin_call(&call, FN_{name}, __builtin_return_address(0));
+    struct thread *thread = begin_call(&call, FN_{name}, __builtin_return_address(0), {early});
     if (thread == NULL)
         return next_{name}({arguments});
     {before};
@@ -112,7 +116,10 @@ def _fields(function: Function) -> dict[str, str]:
 def _wrapper(function: Function) -> str:
     role, fields = role_of(function), _fields(function)
     hops = role.family in _HOPPING and not function.base.endswith("_init")
-    fields["attribute"] = "__attribute__((flatten)) " if function.base in _HOTTEST else ""
+    inlined = function.base in _HOTTEST or function.base in _BUSY_QUERIES
+    attribute = "flatten" if inlined else "cold" if role.family in _SLOW_FAMILIES else None
+    fields["attribute"] = f"__attribute__(({attribute})) " if attribute else ""
+    fields["early"] = "true" if function.base in _HOTTEST else "false"
     fields["step"] = "step" if hops else "next"
     templates = [_STEP, _HOP if hops else "", _TIMED if role.timed else _COUNTED]
     if function.returns != "double":

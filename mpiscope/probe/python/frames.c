@@ -16,10 +16,14 @@
 #define CODE_OF(frame) _PyFrame_GetCode(frame)
 #define INSTRUCTION_OF(frame) ((frame)->instr_ptr)
 #define FRAME_OF(state) ((state)->current_frame)
+#define OFFSETS 0, offsetof(PyThreadState, current_frame), offsetof(_PyInterpreterFrame, instr_ptr)
 #else
 #define CODE_OF(frame) ((frame)->f_code)
 #define INSTRUCTION_OF(frame) ((frame)->prev_instr)
 #define FRAME_OF(state) ((state)->cframe->current_frame)
+#define OFFSETS                                                                                    \
+    offsetof(PyThreadState, cframe), offsetof(_PyCFrame, current_frame),                           \
+        offsetof(_PyInterpreterFrame, prev_instr)
 #endif
 
 #if PY_VERSION_HEX >= 0x030e0000
@@ -43,6 +47,8 @@ struct cached {
 static uint32_t epoch = 1;
 static bool code_marks[CODE_MARKS];
 static destructor free_code;
+
+const struct python_frames python_frames = {OFFSETS, &epoch};
 
 static bool *mark_of(const void *code) {
     return &code_marks[spread((uintptr_t)code) % CODE_MARKS];
@@ -144,14 +150,13 @@ static inline struct cached *look_up(struct cached *cache, _PyInterpreterFrame *
     return entry;
 }
 
-uint32_t python_site(void **cache) {
+struct python_site python_site(void **cache) {
     /* While the interpreter shuts down it frees the state of threads that are still running. */
     PyThreadState *state = Py_IsFinalizing() ? NULL : PyGILState_GetThisThreadState();
     _PyInterpreterFrame *innermost = state != NULL ? skip_shims(FRAME_OF(state)) : NULL;
-    if (innermost == NULL)
-        return 0;
-    if (*cache == NULL && (*cache = calloc(CACHED_SITES, sizeof(struct cached))) == NULL)
-        return 0;
+    if (innermost == NULL ||
+        (*cache == NULL && (*cache = calloc(CACHED_SITES, sizeof(struct cached))) == NULL))
+        return (struct python_site){0};
 
     uint32_t now = __atomic_load_n(&epoch, __ATOMIC_ACQUIRE);
     _PyInterpreterFrame *frame = innermost;
@@ -162,5 +167,5 @@ uint32_t python_site(void **cache) {
     }
     if (__builtin_expect(!entry->is_named, 0))
         name(entry, frame != NULL ? frame : innermost);
-    return entry->site;
+    return (struct python_site){entry->site, frame == FRAME_OF(state) ? state : NULL};
 }

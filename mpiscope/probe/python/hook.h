@@ -14,7 +14,8 @@ extern const struct core *core;
 /* frames.c */
 void start_watching_code(void);
 void stop_watching_code(void);
-uint32_t python_site(void **cache);
+struct python_site python_site(void **cache);
+extern const struct python_frames python_frames;
 
 /* module.c */
 

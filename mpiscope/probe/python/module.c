@@ -88,7 +88,8 @@ static bool tell_agent(const char *event, int64_t number, const char *text) {
 
 __attribute__((visibility("default"))) const struct python *
 mpiscope_python(const struct core *given) {
-    static const struct python python = {python_site, tell_agent, run_hook, stop_watching_code};
+    static const struct python python = {python_site, &python_frames, tell_agent, run_hook,
+                                         stop_watching_code};
     core = given;
     start_watching_code();
     return &python;

@@ -15,10 +15,23 @@ struct core {
     void (*describe_status)(const void *status, int64_t source_tag_and_bytes[3]);
 };
 
+/* The offsets that lead from a thread's state to its instruction. An instruction's address stands
+ * for one line until the epoch changes. */
+struct python_frames {
+    size_t to_holder, to_frame, to_instruction;
+    const uint32_t *epoch;
+};
+
+struct python_site {
+    uint32_t number;
+    /* The thread's state, if the site is the instruction that it leads to. */
+    const void *state;
+};
+
 struct python {
-    /* The calling thread's site, without the GIL. `cache` is the thread's own, and starts as NULL.
-     */
-    uint32_t (*site)(void **cache);
+    /* The calling thread's site, without the GIL. `cache` is the thread's own, at first NULL. */
+    struct python_site (*site)(void **cache);
+    const struct python_frames *frames;
     /* These two take the GIL. */
     bool (*tell_agent)(const char *event, int64_t number, const char *text);
     word (*run_hook)(void *hooks, unsigned function, word *arguments);

@@ -1,65 +1,10 @@
 #include "recorder/call.h"
 
 #include "attach.h"
-#include "map.h"
-#include "python/python.h"
-#include "recorder/sites.h"
+#include "recorder/slots.h"
 #include "segment.h"
 
-/* Kept free for the totals of calls whose own slot no longer fits: one for each function. */
-enum { RESERVED_SLOTS = 1024 };
-_Static_assert(FN_COUNT + 65 < RESERVED_SLOTS, "one slot for each function and size class");
-
 enum { PREFETCHED_RECORDS = 8 };
-
-static inline uint64_t slot_key(unsigned function, uint32_t site) {
-    return function | (uint64_t)LOAD(probe.context) << 16 | (uint64_t)site << 32;
-}
-
-static struct slot *add_slot(struct thread *thread, uint64_t key, uint16_t *place);
-
-static inline struct slot *find_slot(struct thread *thread, uint64_t key) {
-    for (uint64_t i = spread(key);; i++) {
-        uint16_t *place = &thread->slot_index[i % (2 * SEGMENT_MAX_SLOTS)];
-        if (UNLIKELY(*place == 0))
-            return add_slot(thread, key, place);
-        if (LIKELY(thread->slots[*place - 1].key == key))
-            return &thread->slots[*place - 1];
-    }
-}
-
-static RARE struct slot *add_slot(struct thread *thread, uint64_t key, uint16_t *place) {
-    uint32_t used = thread->lane->slots_used;
-    uint64_t vague = (key & 0xffff) | SEGMENT_UNKNOWN_CONTEXT << 16;
-    if (used >= SEGMENT_MAX_SLOTS - RESERVED_SLOTS && key != vague) {
-        count_loss(LOST_TOTALS);
-        return find_slot(thread, vague);
-    }
-    thread->slots[used] = (struct slot){.key = key, .check = key};
-    STORE(thread->lane->slots_used, used + 1);
-    *place = (uint16_t)(used + 1);
-    return &thread->slots[used];
-}
-
-static inline void add_to_slot(struct slot *slot, uint64_t start, uint64_t duration, uint64_t sent,
-                               uint64_t received) {
-    slot->calls++;
-    slot->ticks += duration;
-    slot->sent_bytes += sent;
-    slot->received_bytes += received;
-    if (UNLIKELY(duration > slot->max_ticks))
-        slot->max_ticks = duration;
-    if (LIKELY(start > slot->last_start))
-        slot->last_start = start;
-    slot->check = slot->key + slot->calls + slot->ticks + slot->max_ticks + slot->sent_bytes +
-                  slot->received_bytes + slot->last_start;
-}
-
-static inline struct slot *slot_of(struct thread *thread, unsigned function, const void *caller) {
-    uint32_t site = LIKELY(probe.python != NULL) ? probe.python->site(&thread->site_cache)
-                                                 : native_site(thread, caller);
-    return find_slot(thread, slot_key(functions[function].plain, site));
-}
 
 struct thread *count_call(unsigned function, const void *caller) {
     struct thread *thread = admit(false, caller);
@@ -73,7 +18,7 @@ struct thread *count_call(unsigned function, const void *caller) {
     return thread;
 }
 
-struct thread *begin_call(struct call *call, unsigned function, const void *caller) {
+struct thread *begin_call(struct call *call, unsigned function, const void *caller, bool early) {
     struct thread *thread = admit(true, caller);
     if (thread == NULL)
         return NULL;
@@ -82,7 +27,10 @@ struct thread *begin_call(struct call *call, unsigned function, const void *call
         call->outer = *record;
     call->thread = thread;
     call->record = record;
+    uint64_t start = early ? ticks() : 0;
     call->slot = slot_of(thread, function, caller);
+    /* Naming a new line is no part of the call. */
+    call->start = LIKELY(call->slot->calls != 0) ? start : 0;
     call->key = call->slot->key;
     call->operations = 0;
     call->comm = NULL;
@@ -117,8 +65,9 @@ static inline void append(struct thread *thread, const struct record *record, ui
      * written, so that a reader can tell what was overwritten. */
     STORE(thread->lane->head, head + 1);
     __atomic_thread_fence(__ATOMIC_RELEASE);
-    /* Once a quarter of the ring is unread, and not again until the relay has read it. */
-    if (UNLIKELY(head - LOAD(thread->lane->tail) == thread->ring_mask / 4))
+    /* Each time that another quarter of the ring is unread. */
+    uint64_t quarter = thread->ring_mask / 4;
+    if (UNLIKELY(((head - LOAD(thread->lane->tail)) & quarter) == quarter))
         mpiscope_wake_relay();
 }
 
@@ -177,10 +126,14 @@ void add_operation(struct call *call, const struct outcome *outcome) {
         record->sent_bytes += outcome->sent_bytes;
         record->received_bytes += outcome->received_bytes;
         record->detail = outcome->capacity_bytes;
-        call->first = *outcome;
+        call->first.sent_bytes = outcome->sent_bytes;
+        call->first.received_bytes = outcome->received_bytes;
+        call->first.error = outcome->error;
         return;
     }
     if (call->operations == 2) {
+        copy_operation(&call->first.operation, &record->operation);
+        call->first.capacity_bytes = record->detail;
         push_operation(call, &call->first);
         record->operation =
             (struct operation){.comm = record->operation.comm, .peer = NO_PEER, .tag = NO_TAG};

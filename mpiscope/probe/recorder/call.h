@@ -37,6 +37,7 @@ struct call {
     struct record *record; /* in the segment, so that the call shows while it is in flight */
     struct slot *slot;
     uint64_t key;
+    uint64_t start;      /* 0 until the clock has been read */
     unsigned operations; /* how many add_operation has had */
     bool streamed;
     struct comm *comm;
@@ -60,13 +61,16 @@ struct call {
     struct record outer;
 };
 
-/* Both return NULL if the call is not the program's own. count_call is for trivial queries. */
-struct thread *begin_call(struct call *call, unsigned function, const void *caller);
+/* Both return NULL if the call is not the program's own. count_call is for trivial queries.
+ *
+ * A read of the clock waits for all that comes before it. If it comes `early`, the processor can
+ * look up the call's line and communicator while MPI works, and the call's time includes that. */
+struct thread *begin_call(struct call *call, unsigned function, const void *caller, bool early);
 struct thread *count_call(unsigned function, const void *caller);
 
 static inline void start_clock(struct call *call) {
     struct lane *lane = call->thread->lane;
-    call->record->start = ticks();
+    call->record->start = call->start != 0 ? call->start : ticks();
     STORE(lane->made, lane->made + 1);
     STORE(lane->depth, ++call->thread->depth);
 }

@@ -19,7 +19,10 @@ void begin_collective(struct call *call, MPI_Comm handle, const int *root) {
         operation->ordinal = ++comm->collectives->counts->sent;
         comm->collectives->counts->key = call->key;
     }
-    RAISE(EVENT_COLLECTIVE_ENTERED, operation->ordinal, comm->size, operation->peer);
+    if (UNLIKELY(LOAD(own_listeners[EVENT_COLLECTIVE_ENTERED]) != 0)) {
+        raise_own(EVENT_COLLECTIVE_ENTERED, operation->ordinal, comm->size, operation->peer);
+        call->start = 0;
+    }
 }
 
 static MPI_Count count_at(const struct side *side, int index) {

@@ -9,16 +9,14 @@ struct request *track_request(struct call *call, const MPI_Request *variable, bo
     lock_tables();
     struct request *request = new_request(call->comm, record->operation.op);
     if (request != NULL) {
-        struct operation operation = record->operation;
-        operation.flags &= (uint16_t)~FLAG_POSTS;
         request->sent_bytes = record->sent_bytes;
         request->capacity_bytes = record->detail;
         request->reads_status = reads_status;
-        activate_request(call, request, operation);
+        activate_request(call, request, &record->operation);
         request->shown->posted = record->start;
         if (variable != NULL)
             file_request(request, variable);
-        if (operation.op != OP_NONE)
+        if (record->operation.op != OP_NONE)
             record->operation.request = (uint32_t)request->order;
     }
     unlock_tables();
@@ -40,8 +38,9 @@ struct outcome complete_request(struct call *call, struct request *request,
     else if (request->op == OP_RECEIVE)
         withdraw_receive(call, request);
 
-    struct outcome outcome = {request->shown->operation, .received_bytes = received,
-                              .capacity_bytes = request->capacity_bytes, .error = error};
+    struct outcome outcome = outcome_of(request);
+    outcome.received_bytes = received;
+    outcome.error = error;
     bool never_posted = request->op == OP_RECEIVE && !request->matched && !request->shown->posted;
     if (request->op == OP_NONE || never_posted) {
         outcome.operation.op = OP_NONE;
@@ -103,7 +102,7 @@ void begin_completion(struct call *call, int count, const MPI_Request *requests,
         if (request == NULL)
             continue;
         set_waiter(request, call->thread->lane_number + 1);
-        needs_status |= request->reads_status || request->cancelling;
+        needs_status |= request->reads_status | request->cancelling;
     }
     unlock_tables();
     if (needs_status && statuses != NULL)

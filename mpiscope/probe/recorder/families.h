@@ -3,16 +3,9 @@
 
 #include "recorder/call.h"
 #include "recorder/comms.h"
+#include "recorder/datatypes.h"
 #include "recorder/groups.h"
 #include "recorder/lifecycle.h"
-
-/* 0 for what is no datatype: the program's own call is the one to raise that error. */
-static inline uint64_t bytes_of(MPI_Count count, MPI_Datatype type) {
-    MPI_Count size = 0;
-    if (count > 0 && probe.may_query && abi_is_datatype(type))
-        REAL(Type_size_x)(type, &size);
-    return size > 0 ? (uint64_t)size * (uint64_t)count : 0;
-}
 
 /* The recorder needs the status even if the program does not. */
 static inline void keep_status(struct call *call, MPI_Status **status) {

@@ -1,20 +1,33 @@
 /* The lock on the tables of communicators, channels and requests. It is held for a few table
- * operations at a time, and never across a call into MPI or Python. */
+ * operations at a time, and never across a call into MPI or Python.
+ *
+ * Most programs call MPI from one thread. The first to take the lock therefore owns the tables, and
+ * only says when it is inside. The next thread to come takes that right away for good. */
 #pragma once
 
 #include <sched.h>
 
 #include "probe.h"
 
-extern bool tables_locked;
+extern bool tables_locked, owner_is_inside;
+/* The address of the owner's `current_thread`, or NULL. */
+extern const void *tables_owner;
+
+void lock_shared_tables(void);
 
 static inline void lock_tables(void) {
-    while (UNLIKELY(__atomic_exchange_n(&tables_locked, true, __ATOMIC_ACQUIRE)))
-        for (int spins = 0; LOAD(tables_locked); spins++)
-            if (spins > 200)
-                sched_yield();
+    if (LIKELY(LOAD(tables_owner) == &current_thread)) {
+        STORE(owner_is_inside, true);
+        /* The fence that the processor needs here is the other thread's to pay for. */
+        __atomic_signal_fence(__ATOMIC_SEQ_CST);
+        if (LIKELY(LOAD(tables_owner) == &current_thread))
+            return;
+        STORE(owner_is_inside, false);
+    }
+    lock_shared_tables();
 }
 
 static inline void unlock_tables(void) {
     STORE(tables_locked, false);
+    STORE(owner_is_inside, false);
 }

@@ -23,10 +23,17 @@ static inline void describe(struct operation *into, const struct comm *comm, int
     into->op = (uint16_t)(rank == MPI_PROC_NULL ? OP_NONE : op);
 }
 
+/* What is known of a request, before anything has come of it. */
+static inline struct outcome outcome_of(const struct request *request) {
+    struct outcome outcome = {.capacity_bytes = request->capacity_bytes};
+    copy_operation(&outcome.operation, &request->shown->operation);
+    return outcome;
+}
+
 /* Takes the channel's next ordinal. The channel is NULL if there is none. */
 struct channel *number_send(struct call *call, struct comm *comm, int rank,
                             struct operation *operation, uint32_t *races);
-/* Needs no lock. Returns FLAG_UNCERTAIN if another thread sent on the channel meanwhile, else 0. */
+/* Returns FLAG_UNCERTAIN if another thread sent on the channel meanwhile, else 0. */
 int leave_channel(struct channel *channel, uint32_t races);
 void unnumber(struct channel *channel);
 

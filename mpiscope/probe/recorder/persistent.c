@@ -89,7 +89,7 @@ static struct request *start(struct call *call, const struct request *pattern) {
     posting->channel = channel;
     posting->races = races;
     posting->sent_bytes = pattern->sent_bytes;
-    activate_request(call, posting, operation);
+    activate_request(call, posting, &operation);
     return posting;
 }
 

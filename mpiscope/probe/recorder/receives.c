@@ -14,7 +14,7 @@ struct request *start_receive(struct call *call, struct comm *comm, uint64_t cap
     receive->tag = tag;
     receive->capacity_bytes = capacity;
     receive->reads_status = operation.op != OP_NONE;
-    activate_request(call, receive, operation);
+    activate_request(call, receive, &operation);
     if (operation.op != OP_NONE)
         queue_receive(receive);
     return receive;
@@ -25,7 +25,7 @@ static void show_receive(struct call *call, uint64_t capacity, MPI_Status **stat
     call->record->detail = capacity;
     if (call->request == NULL)
         return;
-    call->record->operation = call->request->shown->operation;
+    copy_operation(&call->record->operation, &call->request->shown->operation);
     call->request->shown->waiter = status != NULL ? call->thread->lane_number + 1 : 0;
 }
 
@@ -77,7 +77,7 @@ void post_receive(struct call *call, const MPI_Request *request) {
     lock_tables();
     finish_posting(receive);
     file_request(receive, request);
-    struct outcome outcome = {receive->shown->operation, .capacity_bytes = receive->capacity_bytes};
+    struct outcome outcome = outcome_of(receive);
     if (!receive->matched) {
         receive->shown->posted = call->record->start;
         outcome.operation.flags |= outcome.operation.op != OP_NONE ? FLAG_POSTS : 0;
@@ -117,7 +117,7 @@ void end_matched_probe(struct call *call, const int *flag, const MPI_Message *me
         receive->shown->posted = call->record->start;
         receive->shown->waiter = 0;
         file_message(receive, *message);
-        *operation = receive->shown->operation;
+        copy_operation(operation, &receive->shown->operation);
         operation->flags |= FLAG_POSTS;
         unlock_tables();
         return;

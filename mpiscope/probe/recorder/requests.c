@@ -46,15 +46,18 @@ struct request *new_request(struct comm *comm, int op) {
     return request;
 }
 
-void activate_request(struct call *call, struct request *request, struct operation operation) {
+void activate_request(struct call *call, struct request *request,
+                      const struct operation *operation) {
+    struct pending *shown = request->shown;
     request->active = true;
     request->order = ++probe.header->requests;
-    operation.request = (uint32_t)request->order;
-    /* A receive is posted before its call's clock starts; the relay then takes that call's start.
-     */
-    *request->shown = (struct pending){.operation = operation,
-                                       .key = call->key,
-                                       .bytes = request->sent_bytes + request->capacity_bytes};
+    copy_operation(&shown->operation, operation);
+    shown->operation.flags &= (uint16_t)~FLAG_POSTS;
+    shown->operation.request = (uint32_t)request->order;
+    shown->key = call->key;
+    shown->bytes = request->sent_bytes + request->capacity_bytes;
+    /* A receive is posted before its call's clock starts, and the relay takes that call's start. */
+    shown->posted = shown->polled = shown->waiter = 0;
 }
 
 static void free_request(struct request *request) {

@@ -40,7 +40,8 @@ void reset_requests(void);
 /* NULL if the table is full. */
 struct request *new_request(struct comm *comm, int op);
 /* Gives the request its number, and shows it as pending. */
-void activate_request(struct call *call, struct request *request, struct operation operation);
+void activate_request(struct call *call, struct request *request,
+                      const struct operation *operation);
 /* Ends its life, at once or when it has been numbered. */
 void retire_request(struct request *request);
 void report_late_number(struct call *call, struct request *receive);

@@ -8,16 +8,15 @@ struct channel *number_send(struct call *call, struct comm *comm, int rank,
     operation->ordinal = ++channel->counts->sent;
     channel->counts->key = call->key;
     *races = channel->races;
-    if (__atomic_fetch_add(&channel->senders, 1, __ATOMIC_ACQ_REL) > 0 &&
-        channel->last_sender != call->thread)
-        STORE(channel->races, channel->races + 1);
+    if (channel->senders++ > 0 && channel->last_sender != call->thread)
+        channel->races++;
     channel->last_sender = call->thread;
     return channel;
 }
 
 int leave_channel(struct channel *channel, uint32_t races) {
-    __atomic_fetch_sub(&channel->senders, 1, __ATOMIC_ACQ_REL);
-    return LOAD(channel->races) != races ? FLAG_UNCERTAIN : 0;
+    channel->senders--;
+    return channel->races != races ? FLAG_UNCERTAIN : 0;
 }
 
 void unnumber(struct channel *channel) {
@@ -43,8 +42,11 @@ static void account_for_send(struct call *call, bool sent, int flags) {
     struct operation *operation = &call->record->operation;
     if (operation->op == OP_NONE)
         return;
-    if (call->channel != NULL)
+    if (call->channel != NULL) {
+        lock_tables();
         flags |= leave_channel(call->channel, call->races);
+        unlock_tables();
+    }
     if (LIKELY(sent)) {
         operation->flags |= (uint16_t)flags;
         call->record->sent_bytes += call->bytes;
@@ -100,7 +102,7 @@ void post_exchange(struct call *call, const MPI_Request *request) {
     receive->part = send;
     receive->shown->posted = call->record->start;
     file_request(receive, request);
-    struct outcome outcome = {receive->shown->operation, .capacity_bytes = receive->capacity_bytes};
+    struct outcome outcome = outcome_of(receive);
     unlock_tables();
     outcome.operation.flags |= FLAG_POSTS;
     if (outcome.operation.op != OP_NONE)
