@@ -1,6 +1,7 @@
 """How ranks spend their time, from the samples of their running sums."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import polars as pl
@@ -15,6 +16,10 @@ Floats = NDArray[np.float64]
 
 # Samples come about five times a second, so a shorter step would show nothing that was measured.
 SHORTEST_STEP_NS = 250_000_000
+# An idle rank is sampled every two seconds.
+_LONGEST_PAUSE_NS = 3_000_000_000
+_MOST_SAMPLES = 400_000
+_SUMS = ("time_ns", "mpi_ns", "idle_ns", "calls")
 
 
 @dataclass(frozen=True)
@@ -38,7 +43,7 @@ def latest_generation(frame: pl.DataFrame) -> pl.DataFrame:
 
 
 def rank_count(snapshot: Snapshot) -> int:
-    highest = snapshot.table("ranks").select(pl.max("rank")).item()
+    highest: Any = snapshot.table("ranks")["rank"].max()
     return int(max(snapshot.info.get("size") or 0, 0 if highest is None else highest + 1))
 
 
@@ -53,55 +58,84 @@ def span(snapshot: Snapshot, selection: Selection) -> tuple[int, int]:
     return start_ns, max(min(end_ns, snapshot.now_ns), start_ns + 1)
 
 
+def _samples(snapshot: Snapshot, selection: Selection, start_ns: int, end_ns: int) -> pl.DataFrame:
+    """Each rank's samples together and in order, numbered by `series`. Of many, only some."""
+    near = (start_ns - _LONGEST_PAUSE_NS, end_ns + _LONGEST_PAUSE_NS)
+    samples = snapshot.summary("activity", [near], _MOST_SAMPLES)
+    if selection.ranks is not None:
+        samples = samples.filter(selection.has_rank())
+    return (
+        samples.lazy()
+        .select(
+            "rank", *_SUMS, series=(pl.col("generation").cast(pl.Int64) * 2**32 + pl.col("rank"))
+        )
+        .fill_null(0)
+        .sort("series", maintain_order=True)
+        .collect(engine="in-memory")
+    )
+
+
 def increments(snapshot: Snapshot, selection: Selection, edges_ns: Floats) -> Increments:
     """Cut the running sums at `edges_ns`, taking them as straight between two samples."""
-    series = (
-        snapshot.table("activity").filter(selection.has_rank()).sort("time_ns").partition_by(RANK)
-    )
-    sums = np.zeros((4, len(series), len(edges_ns)))
-    for row, samples in enumerate(series):
-        times = samples["time_ns"].to_numpy()
-        for index, name in enumerate(("time_ns", "mpi_ns", "idle_ns", "calls")):
-            sums[index, row] = np.interp(edges_ns, times, samples[name].fill_null(0).to_numpy())
-    watched, mpi, idle, calls = np.diff(sums)
+    return _cut(_samples(snapshot, selection, int(edges_ns[0]), int(edges_ns[-1])), edges_ns)
+
+
+def _cut(samples: pl.DataFrame, edges_ns: Floats) -> Increments:
+    if samples.is_empty():
+        return Increments(np.zeros(0, np.int32), *np.zeros((4, 0, len(edges_ns) - 1)))
+    times = samples["time_ns"].to_numpy()
+    firsts = np.flatnonzero(np.diff(samples["series"].to_numpy(), prepend=-1))
+    lasts = np.append(firsts[1:], len(times)) - 1
+    # With the series laid end to end, one interpolation serves them all.
+    shifts = np.arange(len(firsts)) * (float(np.ptp(times)) + 1)
+    laid = times + shifts.repeat(lasts - firsts + 1)
+    asked = edges_ns.clip(times[firsts, None], times[lasts, None])
+    watched = np.diff(asked)
+    asked += shifts[:, None]
+    mpi, idle, calls = (np.diff(np.interp(asked, laid, samples[n].to_numpy())) for n in _SUMS[1:])
     # Several threads can be in MPI at once, but a rank has only so much time.
     mpi = mpi.clip(0, watched)
-    ranks = np.array([samples["rank"][0] for samples in series], np.int32)
+    ranks = samples["rank"].to_numpy()[firsts]
     return Increments(ranks, watched, mpi, idle.clip(0, watched - mpi), calls)
+
+
+def _usual_pause_ns(samples: pl.DataFrame, start_ns: int, end_ns: int) -> float:
+    """The mean time between two samples of a rank that is making calls."""
+    series, times, calls = (samples[name].to_numpy() for name in ("series", "time_ns", "calls"))
+    busy = (np.diff(series) == 0) & (np.diff(calls) > 0)
+    pauses = np.diff(times)[busy & (times[1:] > start_ns) & (times[:-1] < end_ns)]
+    return float(pauses.mean()) if len(pauses) else 0.0
 
 
 def over_time(snapshot: Snapshot, selection: Selection, most_steps: int = 160) -> Answer:
     """Step by step, the shares of time in `mpi`, `compute` and `idle`, and `calls_per_s`."""
     start_ns, end_ns = span(snapshot, selection)
+    samples = _samples(snapshot, selection, start_ns, end_ns)
+    least_ns = max((end_ns - start_ns) / most_steps, _usual_pause_ns(samples, start_ns, end_ns) / 2)
     # Steps double and stay aligned, so that the past does not shimmer as the run grows.
     step_ns = SHORTEST_STEP_NS
-    while step_ns * most_steps < end_ns - start_ns:
+    while step_ns < least_ns:
         step_ns *= 2
     edges = np.arange(start_ns // step_ns * step_ns, end_ns + step_ns, step_ns, dtype=np.float64)
-    added = increments(snapshot, selection, edges)
+    added = _cut(samples, edges)
     rates = np.divide(
         added.calls, added.watched_ns, out=np.zeros_like(added.calls), where=added.watched_ns > 0
     )
-    first, last = snapshot.table("activity").select(
-        pl.min("time_ns").alias("first"), pl.max("time_ns")
-    ).fill_null(0).row(0)  # fmt: skip
-    watched = pl.col("watched")
-    table = (
-        pl.DataFrame(
-            {
-                "start_ns": edges[:-1].clip(first, last),
-                "end_ns": edges[1:].clip(first, last),
-                "watched": added.watched_ns.sum(axis=0),
-                "mpi": added.mpi_ns.sum(axis=0),
-                "idle": added.idle_ns.sum(axis=0),
-                "calls_per_s": rates.sum(axis=0) * 1e9,
-            }
-        )
-        .filter(watched > 0)
-        .with_columns(pl.col("mpi", "idle") / watched)
-        .with_columns(compute=(1 - pl.col("mpi") - pl.col("idle")).clip(0))
-    )
-    return Answer(table.drop("watched"), loss.damaged(snapshot, "activity"))
+    watched = added.watched_ns.sum(axis=0)
+    seen = watched > 0
+    mpi, idle = (each.sum(axis=0)[seen] / watched[seen] for each in (added.mpi_ns, added.idle_ns))
+    if samples.height:
+        times = samples["time_ns"].to_numpy()
+        edges = edges.clip(times.min(), times.max())
+    table = {
+        "start_ns": edges[:-1][seen],
+        "end_ns": edges[1:][seen],
+        "mpi": mpi,
+        "idle": idle,
+        "calls_per_s": rates.sum(axis=0)[seen] * 1e9,
+        "compute": (1 - mpi - idle).clip(0),
+    }
+    return Answer(pl.DataFrame(table), loss.damaged(snapshot, "activity"))
 
 
 def present(snapshot: Snapshot) -> pl.DataFrame:
@@ -112,7 +146,7 @@ def present(snapshot: Snapshot) -> pl.DataFrame:
 
     busy_ns = gained("time_ns") - gained("idle_ns")
     shares = (
-        snapshot.table("activity")
+        snapshot.summary("activity")
         .group_by(RANK)
         .agg(mpi_share=pl.when(busy_ns > 0).then((gained("mpi_ns") / busy_ns).clip(0, 1)))
     )
@@ -128,6 +162,10 @@ def present(snapshot: Snapshot) -> pl.DataFrame:
 
 def region_names(snapshot: Snapshot) -> list[str]:
     """In the order in which they first began."""
+    return snapshot.derive(_region_names, "regions", "open_regions")
+
+
+def _region_names(snapshot: Snapshot) -> list[str]:
     firsts = region_runs(snapshot).group_by("name").agg(pl.min("start_ns"))
     return firsts.sort("start_ns", "name")["name"].to_list()
 

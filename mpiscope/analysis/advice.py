@@ -39,6 +39,9 @@ _UNEVEN_NS = 500_000_000
 _UNEVEN_SHARE = 0.2
 _BUSY_NS = 500_000_000
 _MOST_OF_A_KIND = 5
+_START_UP_NS = 60_000_000_000
+_MOST_SAMPLES = 100_000
+_MOST_RECORDS = 1_000_000
 
 
 def advise(snapshot: Snapshot) -> list[Finding]:
@@ -98,7 +101,7 @@ def _pickled_hot_paths(snapshot: Snapshot, profile: pl.DataFrame) -> Iterator[Fi
             f"itself aside. {sentence(name)}() on a NumPy array does no pickling."
         )
         rows = with_names(
-            snapshot, snapshot.table("totals").group_by("function", "site").agg(pl.min("last_ns"))
+            snapshot, snapshot.summary("totals").group_by("function", "site").agg(pl.min("last_ns"))
         )
         first_ns = rows.filter(file=row["file"], line=row["line"]).select(pl.min("last_ns")).item()
         yield _advice("pickled_hot_path", row["rank"], [site_of(row)], first_ns or 0, message)
@@ -132,18 +135,22 @@ def _leaked_requests(snapshot: Snapshot) -> Iterator[Finding]:
 
 
 def _truncated_receives(snapshot: Snapshot) -> Iterator[Finding]:
-    failed = snapshot.failed_records().filter(is_op(Op.RECEIVE), flagged(Flag.COMPLETES))
+    failed = snapshot.failed_records(_MOST_RECORDS).filter(
+        is_op(Op.RECEIVE), flagged(Flag.COMPLETES)
+    )
     failed = (
         failed.sort("start_ns")
         .unique(["site", "capacity_bytes"], keep="first", maintain_order=True)
-        .head(50)
+        .head(_MOST_OF_A_KIND)
     )
     if failed.is_empty():
         return
-    # Their posts and sends came before, and may have come at any time.
+    # Their posts and sends came before. One that came long before goes unnamed.
     channels = failed.select("generation", "comm", "tag", rank="peer", peer="rank")
+    ends = failed["end_ns"].to_list()
+    spans = [(snapshot.reach_back(end, _MOST_RECORDS // len(ends)) or 0, end) for end in ends]
     rows = []
-    for batch in snapshot.record_batches(None, failed.select(pl.max("end_ns")).item() + 1):
+    for batch in snapshot.records_in(spans):
         batch = matching.point_to_point(batch)
         rows.append(batch.join(failed, on=[*RANK, "request"], how="semi"))
         sending = batch.filter(is_op(Op.SEND), flagged(Flag.POSTS))
@@ -183,7 +190,7 @@ def _truncated_receives(snapshot: Snapshot) -> Iterator[Finding]:
 
 def _compute_times(snapshot: Snapshot) -> pl.DataFrame:
     """Each rank's `compute_ns`: its time outside MPI and not idle, once it had started up."""
-    timed = with_function(snapshot, snapshot.table("totals").drop_nulls("total_ns"))
+    timed = with_function(snapshot, snapshot.summary("totals").drop_nulls("total_ns"))
     # mpi4py makes more calls from the line that initializes, and mpiscope's agent starts there.
     starting = timed.join(timed.filter(IS_INIT), on=[*RANK, "site"], how="semi")
     ready = starting.group_by(RANK).agg(
@@ -191,7 +198,7 @@ def _compute_times(snapshot: Snapshot) -> pl.DataFrame:
     )
     # That moment serves as a sample, since the first real one may come much later.
     samples = (
-        snapshot.table("activity")
+        snapshot.summary("activity", [(0, _START_UP_NS)], _MOST_SAMPLES)
         .join(ready.select(*RANK, ready_ns="time_ns"), on=RANK, how="left")
         .filter(pl.col("time_ns") >= pl.col("ready_ns").fill_null(0))
     )

@@ -26,9 +26,13 @@ _LIMITS = {
 }
 
 
-def dropped(snapshot: Snapshot, extent: Extent, names: Collection[str]) -> tuple[str, ...]:
+def dropped(
+    snapshot: Snapshot, extent: Extent, names: Collection[str], drops: pl.DataFrame | None = None
+) -> tuple[str, ...]:
     """A sentence for each kind of loss among `names` that touches the selection."""
-    drops = snapshot.table("drops").filter(pl.col("name").is_in(list(names)), pl.col("count") > 0)
+    drops = snapshot.table("drops") if drops is None else drops
+    if drops.height:
+        drops = drops.filter(pl.col("name").is_in(list(names)), pl.col("count") > 0)
     if drops.is_empty():
         return ()
     # A limit, once passed, goes on costing detail.
@@ -69,12 +73,16 @@ def cut_short(snapshot: Snapshot, extent: Extent) -> tuple[str, ...]:
         gaps.append(
             f"The recording was never closed: it stops {snapshot.now_ns / 1e9:.1f} s into the run."
         )
-    silent = snapshot.table("ranks").filter(
-        extent.selection.has_rank(), pl.col("seen_ns") < end_ns, state="unreachable"
-    )
+    silent = snapshot.derive(_unreachable, "ranks")
+    if silent.height:
+        silent = silent.filter(extent.selection.has_rank(), pl.col("seen_ns") < end_ns)
     if silent.height:
         gaps.append(f"Contact with {ranks_text(silent['rank'])} was lost, with the latest calls.")
     return tuple(gaps)
+
+
+def _unreachable(snapshot: Snapshot) -> pl.DataFrame:
+    return snapshot.table("ranks").filter(state="unreachable")
 
 
 def stream_gaps(snapshot: Snapshot, extent: Extent, *limits: str) -> tuple[str, ...]:

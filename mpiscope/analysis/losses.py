@@ -18,6 +18,8 @@ class Count:
 
 def count(snapshot: Snapshot) -> Count:
     drops = snapshot.table("drops")
+    if drops.is_empty():
+        return Count(0, 0)
     calls = int(drops.filter(name="calls")["count"].sum())
     return Count(calls, int(drops["count"].sum()) - calls)
 
@@ -75,6 +77,8 @@ def event_causes(snapshot: Snapshot, selection: Selection) -> pl.DataFrame:
 def stretches(drops: pl.DataFrame, apart_ns: float) -> pl.DataFrame:
     """Each rank's losses of each name, joined where no more than `apart_ns` lies between them."""
     key = ["rank", "name"]
+    if drops.is_empty():
+        return pl.DataFrame([drops[name] for name in (*key, "start_ns", "end_ns", "count")])
     apart = pl.col("start_ns") > pl.col("end_ns").cum_max().shift() + apart_ns
     return (
         drops.sort("start_ns")

@@ -1,5 +1,6 @@
 """Putting names in place of the numbers that a recording stores."""
 
+import numpy as np
 import polars as pl
 
 from mpiscope.recording.reader import Snapshot
@@ -10,17 +11,40 @@ IS_INIT = pl.col("function").is_in(["MPI_Init", "MPI_Init_thread", "MPI_Session_
 
 def with_function(snapshot: Snapshot, frame: pl.DataFrame) -> pl.DataFrame:
     """Turn `function` into its name, and add `family`."""
-    functions = snapshot.table("functions").unique("function", keep="last")
-    names = functions.select("function", "family", function_name="name")
-    named = frame.join(names, on="function", how="left", maintain_order="left")
-    return named.with_columns(function="function_name").drop("function_name")
+    found = _look_up(snapshot.derive(_functions, "functions"), frame["function"])
+    named = frame.hstack([found["family"]])
+    return named.replace_column(frame.get_column_index("function"), found["name"].alias("function"))
 
 
 def with_site(snapshot: Snapshot, frame: pl.DataFrame) -> pl.DataFrame:
     """Add the `file`, `line`, `caller` and `code` of each `site`."""
-    sites = snapshot.table("sites").unique("site", keep="last")
-    return frame.join(sites, on="site", how="left", maintain_order="left")
+    found = _look_up(snapshot.derive(_sites, "sites"), frame["site"])
+    return frame.hstack([found[name] for name in ("file", "line", "caller", "code")])
 
 
 def with_names(snapshot: Snapshot, frame: pl.DataFrame) -> pl.DataFrame:
     return with_site(snapshot, with_function(snapshot, frame))
+
+
+def _functions(snapshot: Snapshot) -> pl.DataFrame:
+    return _index(snapshot.table("functions"), "function")
+
+
+def _sites(snapshot: Snapshot) -> pl.DataFrame:
+    return _index(snapshot.table("sites"), "site")
+
+
+def _index(definitions: pl.DataFrame, number: str) -> pl.DataFrame:
+    """In the order of their numbers, and then a row of nulls for a number that has none."""
+    ordered = definitions.drop_nulls(number).unique(number, keep="last").sort(number)
+    return pl.concat([ordered, ordered.clear(1)], rechunk=True)
+
+
+def _look_up(index: pl.DataFrame, numbers: pl.Series) -> dict[str, pl.Series]:
+    """A row of `index` for each number. Every refresh does this often, and a join costs more."""
+    known = index[numbers.name].head(-1).to_numpy()
+    wanted = numbers.cast(pl.Int64).to_numpy()
+    rows = np.searchsorted(known, wanted)
+    rows[np.append(known, -1)[rows] != wanted] = len(known)
+    positions = pl.Series(rows.astype(np.uint32))
+    return {column.name: column.gather(positions) for column in index}

@@ -22,6 +22,7 @@ _LOCAL = (
 _LEAST_WAIT_NS = 500_000_000
 _LEAST_RATIO = 2
 _END_APART_SHARE = 0.25
+_MOST_RECORDS = 1_000_000
 
 
 def nonlocal_calls(snapshot: Snapshot) -> list[Finding]:
@@ -53,7 +54,7 @@ def _session_calls(snapshot: Snapshot) -> pl.DataFrame | None:
     """The calls that could have waited and those that could have ended a wait, if any was long."""
     functions = snapshot.table("functions")
     local = functions.filter(pl.col("name").is_in(_LOCAL))
-    long = snapshot.table("totals").filter(pl.col("total_ns") > _LEAST_WAIT_NS)
+    long = snapshot.summary("totals").filter(pl.col("total_ns") > _LEAST_WAIT_NS)
     long = long.join(local, on="function", how="semi")
     if long.is_empty():
         return None
@@ -62,6 +63,7 @@ def _session_calls(snapshot: Snapshot) -> pl.DataFrame | None:
     first, last = long.select(
         pl.min("after_ns"), (pl.col("last_ns") + pl.col("total_ns")).max()
     ).row(0)
+    first = max(first, snapshot.reach_back(last, _MOST_RECORDS) or first)
     batches = [
         batch.join(wanted, on="function", how="semi")
         for batch in snapshot.record_batches(first, last + 1)

@@ -8,7 +8,7 @@ import polars as pl
 
 from mpiscope._errors import Error
 from mpiscope.analysis.wording import listing, ranks_text
-from mpiscope.recording.reader import Snapshot
+from mpiscope.recording.reader import Snapshot, Span
 
 RANK = ["generation", "rank"]
 THREAD = [*RANK, "thread"]
@@ -87,16 +87,32 @@ class Extent:
             return 0, 0
         return max(start_ns, self.start_ns), min(end_ns, self.end_ns)
 
+    @property
+    def edges(self) -> list[Span]:
+        """Spans that hold every time at which the selection begins or ends, on any rank."""
+        if self.runs is None or not isinstance(self.selection.region, tuple) or not len(self.runs):
+            return [(self.start_ns, self.start_ns), (self.end_ns, self.end_ns)]
+        windows = self._windows(self.runs)
+        return [
+            windows.select(least=pl.min(edge), most=pl.max(edge)).row(0)
+            for edge in ("from_ns", "to_ns")
+        ]
+
+    def in_region(self, frame: pl.DataFrame) -> pl.DataFrame:
+        """The rows whose `context` has the region open, in any of its runs."""
+        if self._contexts is None:
+            return frame
+        return frame.filter(pl.col("context").is_in(self._contexts))
+
     def candidates(self, frame: pl.DataFrame) -> pl.DataFrame:
         """Rows of the chosen ranks and region, each with its rank's span: `from_ns`, `to_ns`."""
         if self.selection.ranks is not None:
             frame = frame.filter(self.selection.has_rank())
-        if self._contexts is not None:
-            frame = frame.filter(pl.col("context").is_in(self._contexts))
+        frame = self.in_region(frame)
         if self.runs is None or not isinstance(self.selection.region, tuple):
-            return frame.with_columns(
-                from_ns=pl.lit(self.start_ns, pl.Int64), to_ns=pl.lit(self.end_ns, pl.Int64)
-            )
+            span = {"from_ns": self.start_ns, "to_ns": self.end_ns}
+            columns = (pl.Series(name, [time_ns], pl.Int64) for name, time_ns in span.items())
+            return frame.hstack([column.new_from_index(0, frame.height) for column in columns])
         return frame.join(self._windows(self.runs), on=RANK, maintain_order="left")
 
     def calls(self, frame: pl.DataFrame, began: str = "start_ns") -> pl.DataFrame:
@@ -108,6 +124,8 @@ class Extent:
 
     def overlapping(self, frame: pl.DataFrame) -> pl.DataFrame:
         """The rows, with `rank`, `start_ns` and `end_ns`, that may touch the selection."""
+        if frame.is_empty() or self.selection == EVERYTHING:
+            return frame
         start = pl.col("start_ns").fill_null(EARLIEST)
         end = pl.col("end_ns").fill_null(LATEST)
         frame = frame.filter(
@@ -141,6 +159,10 @@ class Extent:
 
 def region_runs(snapshot: Snapshot) -> pl.DataFrame:
     """Every run of every region. One that is still open has nulls for its end and its sums."""
+    return snapshot.derive(_region_runs, "regions", "open_regions")
+
+
+def _region_runs(snapshot: Snapshot) -> pl.DataFrame:
     ended = snapshot.table("regions")
     still_open = snapshot.table("open_regions").join(ended, on=[*RANK, "name", "index"], how="anti")
     return pl.concat([ended, still_open], how="diagonal")
@@ -153,7 +175,7 @@ def _clamp(time_ns: int | None, default: int) -> int:
 def _check_ranks(snapshot: Snapshot, selection: Selection) -> None:
     if selection.ranks is None:
         return
-    known = {*snapshot.table("ranks")["rank"], *range(snapshot.info.get("size") or 0)}
+    known = {*snapshot.table("ranks")["rank"].to_list(), *range(snapshot.info.get("size") or 0)}
     if unknown := set(selection.ranks) - known:
         has = f"It has {ranks_text(known)}." if known else "No rank has reported yet."
         raise Error(f"The recording has no {ranks_text(unknown, 'or')}. {has}")

@@ -11,7 +11,7 @@ from mpiscope.analysis.matching import messages
 from mpiscope.analysis.names import with_names
 from mpiscope.analysis.selection import EVERYTHING, RANK, Extent, Selection, region_runs
 from mpiscope.analysis.stream import calls
-from mpiscope.analysis.totals import comm_matrix, message_sizes, profile
+from mpiscope.analysis.totals import comm_matrix, profile
 from mpiscope.recording.reader import Snapshot
 
 __all__ = [
@@ -22,7 +22,6 @@ __all__ = [
     "cvars",
     "drops",
     "events",
-    "message_sizes",
     "messages",
     "profile",
     "psets",

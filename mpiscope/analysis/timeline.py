@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from math import ceil
+from typing import Any
 
 import numpy as np
 import polars as pl
@@ -14,18 +14,25 @@ from mpiscope.analysis.finding import Site
 from mpiscope.analysis.names import with_names
 from mpiscope.analysis.operations import IS_CALL
 from mpiscope.analysis.selection import RANK, THREAD, Extent, Selection
+from mpiscope.recording import coverage
 from mpiscope.recording.reader import Snapshot
 from mpiscope.recording.schema import FAMILIES
 
 MOST_CALLS = 2_000
 MOST_ARROWS = 300
-# Past this many records, a span is drawn from the running sums without reading the stream.
-MOST_RECORDS = 1_500_000
+# Up to the first many records a span is drawn from the stream, and past the second from summaries.
+# Between them, it depends on whether those are fine enough.
+FEW_RECORDS = 150_000
+MOST_RECORDS = 1_200_000
+# Zooming in must end in calls, so up to this many are read where summaries have nothing to add.
+_LAST_RESORT_RECORDS = 8_000_000
+_LEAST_STEPS = 4
+_MOST_SUMMARY_ROWS = 400_000
 MOST_LANES = 128
 
 _CALL = [
     *THREAD, "function", "site", "start_ns", "end_ns", "repeats", "outside_ns", "peer", "tag",
-    "sent_bytes", "received_bytes",
+    "sent_bytes", "received_bytes", "context",
 ]  # fmt: skip
 
 
@@ -44,6 +51,8 @@ class Window:
     # rank, start_ns, end_ns, count: where records are missing.
     holes: pl.DataFrame
     gaps: tuple[str, ...]
+    # Set where `by_family` comes from summaries: about how far they may have moved a call.
+    grain_ns: int | None = None
     # Calls that overlap the span; None if the stream was not read.
     count: int | None = None
     calls: pl.DataFrame | None = None
@@ -81,38 +90,79 @@ def window(
 ) -> Window:
     """The calls that overlap a span. The selection limits them to its ranks and region."""
     ranks = sorted(set(selection.ranks or ())) or range(max(activity.rank_count(snapshot), 1))
-    per_lane = ceil(len(ranks) / MOST_LANES)
+    per_lane = coverage.group_size(len(ranks), MOST_LANES)
     lane_of = np.zeros(ranks[-1] + 1, np.int64)
     lane_of[ranks] = np.arange(len(ranks)) // per_lane
     extent = Extent(snapshot, Selection(selection.ranks, start_ns, end_ns, selection.region))
-    lost = extent.overlapping(snapshot.table("drops").filter(name="calls"))
-    holes = losses.stretches(lost, (end_ns - start_ns) / bins)
-    in_flight = _in_flight(snapshot, start_ns, end_ns).filter(selection.has_rank())
-    frame = (start_ns, end_ns, ranks, per_lane, in_flight, holes)
     # The last lane may hold fewer ranks than the others.
     members = np.bincount(lane_of[ranks])[:, None]
+    in_flight = _in_flight(snapshot, start_ns, end_ns).filter(selection.has_rank())
+    lost = extent.overlapping(snapshot.table("drops").filter(name="calls"))
 
-    if snapshot.count_records(start_ns, end_ns) > MOST_RECORDS:
-        added = activity.increments(snapshot, selection, np.linspace(start_ns, end_ns, bins + 1))
-        spent = np.zeros((len(members), bins))
-        np.add.at(spent, lane_of[added.ranks], added.mpi_ns)
-        shares = spent / members / ((end_ns - start_ns) / bins)
-        gaps = (*loss.damaged(snapshot, "activity"), *loss.cut_short(snapshot, extent))
-        return Window(*frame, gaps, in_mpi=shares)
+    def describe(lost: pl.DataFrame, gaps: tuple[str, ...], **calls: Any) -> Window:
+        holes = losses.stretches(lost, (end_ns - start_ns) / bins)
+        return Window(start_ns, end_ns, ranks, per_lane, in_flight, holes, gaps, **calls)
 
-    calls = pl.concat(
-        extent.candidates(batch).filter(IS_CALL).select(_CALL)
-        for batch in snapshot.record_batches(start_ns, end_ns)
-    )
+    def shares(calls: pl.DataFrame) -> Floats:
+        shape = (len(FAMILIES) + bool(lines), len(members), bins)
+        lanes = lane_of.take(calls["rank"].to_numpy(), mode="clip")
+        rows = _families(snapshot, calls, lines) * len(members) + lanes
+        return _coverage(calls, rows, start_ns, end_ns, shape) / members
+
+    records = snapshot.count_records(start_ns, end_ns)
+    given_up = "disk" in lost["stage"]
+    if records > FEW_RECORDS or given_up:
+        rows, steps = _summary(snapshot, extent)
+        # Summaries of a large job tell only groups of ranks apart.
+        apart = (rows["ranks"] <= (1 if selection.ranks else per_lane)).all()
+        crowded = records > (MOST_RECORDS if steps >= _LEAST_STEPS else _LAST_RESORT_RECORDS)
+        enough = steps >= (_LEAST_STEPS if given_up else bins / 3)
+        if apart and (crowded or (enough and (given_up or rows["calls"].sum() > MOST_CALLS))):
+            # Summaries were made before the budget took any record.
+            lost = lost.filter(pl.col("stage") != "disk")
+            gaps = (
+                *loss.dropped(snapshot, extent, ["calls"], lost),
+                *loss.dropped(snapshot, extent, ["threads", "processes"]),
+                *loss.damaged(snapshot, "coverage", "functions", "drops"),
+                *loss.cut_short(snapshot, extent),
+            )
+            grain_ns = round((end_ns - start_ns) / max(steps, 1))
+            return describe(lost, gaps, grain_ns=grain_ns, by_family=shares(rows))
+        if crowded:
+            edges_ns = np.linspace(start_ns, end_ns, bins + 1)
+            added = activity.increments(snapshot, selection, edges_ns)
+            spent = np.zeros((len(members), bins))
+            np.add.at(spent, lane_of[added.ranks], added.mpi_ns)
+            gaps = (*loss.damaged(snapshot, "activity"), *loss.cut_short(snapshot, extent))
+            return describe(lost, gaps, in_mpi=spent / members / np.diff(edges_ns))
+
+    batches = snapshot.records_in([(start_ns, end_ns - 1)], _CALL)
+    calls = pl.concat(extent.candidates(batch).filter(IS_CALL) for batch in batches)
     gaps = loss.stream_gaps(snapshot, extent)
     count = int(calls["repeats"].sum())
     if calls.height > MOST_CALLS:
-        shape = (len(FAMILIES) + bool(lines), len(members), bins)
-        rows = _families(snapshot, calls, lines) * len(members) + lane_of[calls["rank"].to_numpy()]
-        shares = _coverage(calls, rows, start_ns, end_ns, shape) / members
-        return Window(*frame, gaps, count, by_family=shares)
-    named = _with_slots(snapshot, with_names(snapshot, calls))
-    return Window(*frame, gaps, count, named, _messages(snapshot, extent))
+        return describe(lost, gaps, count=count, by_family=shares(calls))
+    named = _with_slots(snapshot, with_names(snapshot, calls.drop("context", "from_ns", "to_ns")))
+    return describe(lost, gaps, count=count, calls=named, messages=_messages(snapshot, extent))
+
+
+def _summary(snapshot: Snapshot, extent: Extent) -> tuple[pl.DataFrame, float]:
+    """The selected rows of `coverage`, each like a run of polls, and how many steps of time they
+    tell apart in the span."""
+    span = (extent.start_ns, extent.end_ns - 1)
+    rows = snapshot.summary_within("coverage", span, _MOST_SUMMARY_ROWS)
+    if (polls := snapshot.table("open_polls")).height:
+        rows = pl.concat([rows, coverage.of_records(polls, 1)])
+    start, end = pl.col("start_ns"), pl.col("end_ns")
+    rows = extent.in_region(rows).filter(start <= span[1], end >= span[0])
+    # Most calls are in rows of this length. A row of one call has its true times.
+    lengths = (rows["end_ns"] - rows["start_ns"]).to_numpy()
+    joined = (rows["calls"] - 1).to_numpy()
+    grain_ns = float(lengths.astype(np.float64) @ joined) / max(int(joined.sum()), 1)
+    steps = (span[1] - span[0]) / grain_ns if grain_ns else float(rows.height)
+    if extent.selection.ranks is not None:
+        rows = rows.filter(extent.selection.has_rank() | (pl.col("ranks") > 1))
+    return rows.with_columns(outside_ns=end - start - pl.col("mpi_ns")), steps
 
 
 def at_lines(lines: Sequence[Site]) -> pl.Expr:
@@ -187,7 +237,15 @@ def _messages(snapshot: Snapshot, extent: Extent) -> pl.DataFrame | None:
     near = (2 * start_ns - end_ns, 2 * end_ns - start_ns)
     if snapshot.count_records(*near) > MOST_RECORDS:
         near = (start_ns, end_ns)
-    records = pl.concat(map(matching.point_to_point, snapshot.record_batches(*near)))
+    records = snapshot.records(*near)
+    if extent.selection.ranks is not None:
+        chosen = extent.selection.has_rank()
+        records = records.filter(
+            chosen | pl.col("rank").is_in(pl.col("peer").filter(chosen).implode())
+        )
+    if records.height > FEW_RECORDS:
+        return None
+    records = matching.point_to_point(records)
     paired = matching.pair(snapshot, matching.sends(records), matching.receives(records))
     crossing = extent.candidates(paired).filter(
         pl.col("start_ns") < end_ns, pl.col("received_ns") >= start_ns

@@ -58,7 +58,7 @@ def gaps(snapshot: Snapshot) -> tuple[str, ...]:
         *loss.damaged(snapshot, "ranks", "threads", "communicators"),
     ]
     # Trivial queries count as filtered too, but they take no time and so have no place here.
-    untimed = snapshot.table("totals").filter(pl.col("total_ns").is_null())["calls"].sum()
+    untimed = snapshot.summary("totals").filter(pl.col("total_ns").is_null())["calls"].sum()
     if (filtered := int(snapshot.table("ranks")["filtered"].sum()) - int(untimed)) > 0:
         found.append(
             f"The recorder's settings kept {count_text(filtered, 'call')} out of the trace."

@@ -2,14 +2,14 @@
 
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import polars as pl
 
-from mpiscope.analysis import loss, matching, wait_matching, wait_states
+from mpiscope.analysis import activity, loss, matching, timeline, wait_matching, wait_states
 from mpiscope.analysis.answer import Answer
 from mpiscope.analysis.names import with_names
-from mpiscope.analysis.selection import EVERYTHING, RANK, Extent, Selection
+from mpiscope.analysis.selection import EARLIEST, EVERYTHING, RANK, Extent, Selection
 from mpiscope.analysis.wording import count_text
 from mpiscope.recording.reader import Reader, Snapshot
 
@@ -17,9 +17,17 @@ from mpiscope.recording.reader import Reader, Snapshot
 _MOST_SPANS = 2_000_000
 _BATCH_ROWS = 200_000
 
+# A view matches a stream of up to this many records whole, and of a longer one a window, which
+# grows for as long as the view keeps up.
+_VIEWED_WHOLE = 1_000_000
+_VIEWED_WINDOW = 150_000
+_VIEWED_SPANS = 100_000
+
 _LINE = [*RANK, "kind", "function", "site", "context", "caused_by"]
 
-_ledgers: "weakref.WeakKeyDictionary[Reader, _Ledger]" = weakref.WeakKeyDictionary()
+_Ledgers = weakref.WeakKeyDictionary[Reader, "_Ledger"]
+_ledgers: _Ledgers = weakref.WeakKeyDictionary()
+_viewed: _Ledgers = weakref.WeakKeyDictionary()
 _lock = threading.Lock()
 
 
@@ -36,8 +44,41 @@ def waits(snapshot: Snapshot, selection: Selection = EVERYTHING) -> Answer:
         if selection.by_time and extent.bounds[0] <= ledger.folded_ns:
             ledger = _Ledger(extent.calls)
             ledger.catch_up(snapshot)
-        lines = ledger.lines(snapshot, extent)
-        unmatched = ledger.unmatched(extent)
+        return _answer(snapshot, extent, ledger)
+
+
+def viewed(snapshot: Snapshot, selection: Selection) -> Answer:
+    """As `waits`, with bounded work: of a long stream only the last part, and it says so."""
+    extent = Extent(snapshot, selection)
+    if snapshot.count_records() <= _VIEWED_WHOLE:
+        return waits(snapshot, selection)
+    start_ns, end_ns = activity.span(snapshot, selection)
+    with _lock:
+        _ledgers.pop(snapshot.reader, None)
+        follows = not selection.by_time and (selection.region is None or end_ns == snapshot.now_ns)
+        ledger = _viewed.pop(snapshot.reader, None) if follows else None
+        if ledger is not None and ledger.can_follow(snapshot):
+            ledger.catch_up(snapshot)
+        else:
+            # The ranks that were seen last have nobody to be matched with yet.
+            until_ns = min(end_ns, timeline.latest(snapshot, selection, None)[1])
+            since_ns = snapshot.reach_back(until_ns, _VIEWED_WINDOW) or 0
+            ledger = _Ledger(most_spans=_VIEWED_SPANS)
+            since_ns = since_ns if follows else max(since_ns, start_ns)
+            ledger.read_window(snapshot, since_ns, None if follows else until_ns)
+        if follows:
+            _viewed[snapshot.reader] = ledger
+        answer = _answer(snapshot, extent, ledger)
+    window = (
+        f"The run is too long to match for a view, so these are the waits from "
+        f"{ledger.since_ns / 1e9:,.3f} s to {end_ns / 1e9:,.3f} s, less any that cross either end. "
+        "Filter to another span, or call waits() for all of them."
+    )
+    return Answer(answer.table, (window, *answer.gaps))
+
+
+def _answer(snapshot: Snapshot, extent: Extent, ledger: "_Ledger") -> Answer:
+    lines = ledger.lines(snapshot, extent)
     line = ["function", "family", "file", "line", "code"]
     table = (
         with_names(snapshot, lines.group_by(_LINE).agg(pl.sum("wait_ns", "calls")))
@@ -46,16 +87,24 @@ def waits(snapshot: Snapshot, selection: Selection = EVERYTHING) -> Answer:
         .sort(["wait_ns", *RANK, "caused_by"], descending=[True, False, False, False])
     )
     # A wait needs its partner's records too, and a partner may be any rank.
-    anyone = Extent(snapshot, Selection(None, *extent.bounds))
+    start_ns, end_ns = extent.bounds
+    anyone = Extent(snapshot, Selection(None, min(max(start_ns, ledger.since_ns), end_ns), end_ns))
     gaps = loss.stream_gaps(snapshot, anyone, "sites", "channels", "requests")
-    return Answer(table, (*gaps, *unmatched))
+    return Answer(table, (*gaps, *ledger.unmatched(extent)))
 
 
 class _Ledger:
     """The waits in the records that it has read, each of them once. `keep` narrows them."""
 
-    def __init__(self, keep: Callable[[pl.DataFrame], pl.DataFrame] = lambda spans: spans) -> None:
+    def __init__(
+        self,
+        keep: Callable[[pl.DataFrame], pl.DataFrame] = lambda spans: spans,
+        most_spans: int | None = None,
+    ) -> None:
         self.version = 0
+        # It has read no record that ended before this.
+        self.since_ns = EARLIEST
+        self._most_spans = most_spans or _MOST_SPANS
         # Waits that began up to this time are kept only as sums.
         self.folded_ns = -(2**63)
         self._folded: list[pl.DataFrame] = []
@@ -65,9 +114,21 @@ class _Ledger:
         self._spans = self._provisional = wait_states.SPAN.to_frame()
         self._doubtful: list[pl.DataFrame] = []
 
+    def can_follow(self, snapshot: Snapshot) -> bool:
+        is_behind = self.version <= snapshot.manifest.version
+        return is_behind and snapshot.count_after(self.version) <= 2 * _VIEWED_WINDOW
+
     def catch_up(self, snapshot: Snapshot) -> None:
+        self._read(snapshot, snapshot.records_after(self.version))
+
+    def read_window(self, snapshot: Snapshot, start_ns: int, end_ns: int | None) -> None:
+        self.since_ns = start_ns
+        # The last batch has the polls that are still going on, which will come again.
+        self._read(snapshot, list(snapshot.record_batches(start_ns, end_ns))[:-1])
+
+    def _read(self, snapshot: Snapshot, stream: Iterable[pl.DataFrame]) -> None:
         batches: list[pl.DataFrame] = []
-        for batch in snapshot.records_after(self.version):
+        for batch in stream:
             batches.append(batch)
             if sum(map(len, batches)) >= _BATCH_ROWS:
                 self._feed(snapshot, pl.concat(batches))
@@ -100,7 +161,7 @@ class _Ledger:
         self._spans = pl.concat([self._spans, *(self._keep(step.spans) for step in steps)])
         self._provisional = pl.concat(step.provisional for step in steps)
         self._doubtful += [_brief(step.doubtful) for step in steps if step.doubtful.height]
-        if self._spans.height > _MOST_SPANS:
+        if self._spans.height > self._most_spans:
             self._fold(snapshot)
 
     def _settle(self, snapshot: Snapshot, spans: pl.DataFrame) -> pl.DataFrame:

@@ -181,8 +181,12 @@ class Page:
             self._restart(int(data["generation"]))
 
     def _ask(self) -> None:
-        self._asked = True
-        self._refresh()
+        async def refresh_on_news() -> None:
+            await self._feed.news()
+            self._asked = True
+            self._refresh()
+
+        self._start(refresh_on_news())
 
     def _loaded(self) -> None:
         self._ready = self._tabs.visible = True

@@ -1,6 +1,7 @@
 """The dashboard's process: one web server, for one recording."""
 
 import asyncio
+import gc
 import signal
 import socket
 import sys
@@ -70,6 +71,8 @@ def main() -> None:
         feed = Feed(Reader(Path(settings["path"])))
     except Error as error:
         sys.exit(str(error))
+    # What the imports made stays, and looking through it would stall a refresh now and then.
+    gc.freeze()
     asyncio.run(
         serve(
             feed,

@@ -1,6 +1,8 @@
 """Reading a recording, finished or still growing."""
 
+import bisect
 import fcntl
+import itertools
 import os
 import socket
 import threading
@@ -11,6 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
+import numpy as np
 import polars as pl
 
 from mpiscope.recording import chunks, manifest, summaries
@@ -48,6 +51,7 @@ class Reader:
 
     def __init__(self, path: Path) -> None:
         self.path = Path(path)
+        self._manifest = str(self.path / MANIFEST)
         self._lock = threading.RLock()
         self._text = b""
         self._snapshot: Snapshot | None = None
@@ -79,6 +83,14 @@ class Reader:
             self._forget_unlisted(listing)
             return self._snapshot
 
+    def mark(self) -> Hashable:
+        """Differs after a commit, and costs one system call."""
+        try:
+            status = os.lstat(self._manifest)
+        except OSError:
+            return None
+        return status.st_ino, status.st_mtime_ns
+
     def _locked(self) -> bool | None:
         """Whether a writer holds the lock; None on a file system that has no locks."""
         try:
@@ -99,7 +111,7 @@ class Reader:
         if writing is not None and (writing or listing.host == socket.gethostname()):
             return writing
         try:
-            return time.time() - (self.path / MANIFEST).lstat().st_mtime < _SILENCE_S
+            return time.time() - os.lstat(self._manifest).st_mtime < _SILENCE_S
         except OSError:
             return False
 
@@ -227,15 +239,21 @@ class Snapshot:
         self, start_ns: int | None = None, end_ns: int | None = None
     ) -> Iterator[pl.DataFrame]:
         """As `records`, a chunk at a time, for work that must not hold them all."""
-        overlap = pl.lit(True)
-        if start_ns is not None:
-            overlap &= pl.col("end_ns") >= start_ns
-        if end_ns is not None:
-            overlap &= pl.col("start_ns") < end_ns
-        whole = start_ns is None and end_ns is None
-        for frame in self._read("records", self._overlapping(start_ns, end_ns)):
-            yield _plain(frame if whole else frame.filter(overlap))
-        yield self.table("open_polls").filter(overlap)
+        return self.records_in([_span(start_ns, end_ns)])
+
+    def records_in(
+        self, spans: Sequence[Span], columns: Sequence[str] = tuple(TABLES["records"].columns)
+    ) -> Iterator[pl.DataFrame]:
+        """The rows that overlap any of a few spans, a chunk at a time."""
+        overlap = pl.any_horizontal(
+            False, *((pl.col("end_ns") >= a) & (pl.col("start_ns") <= b) for a, b in spans)
+        )
+        for chunk in self._chunks("records"):
+            for stored in self._read("records", [chunk]) if _touches(chunk, spans) else ():
+                frame = pl.DataFrame([stored[name] for name in columns])
+                inside = any(a <= chunk.start_ns and chunk.end_ns <= b for a, b in spans)
+                yield frame if inside else frame.filter(overlap)
+        yield self.table("open_polls").lazy().filter(overlap).select(columns).collect()
 
     def records_after(self, version: int) -> Iterator[pl.DataFrame]:
         """The complete records that commits after `version` added, a chunk at a time."""
@@ -250,28 +268,51 @@ class Snapshot:
             if (limit := limit - frame.height) <= 0:
                 return
 
-    def failed_records(self) -> pl.DataFrame:
-        """The records that have an MPI error."""
-        frames = self._read("records", [chunk for chunk in self._chunks("records") if chunk.errors])
+    def failed_records(self, limit: int) -> pl.DataFrame:
+        """The first records that have an MPI error, from chunks of about `limit` rows in all."""
+        listed = [chunk for chunk in self._chunks("records") if chunk.errors]
+        before = itertools.accumulate((chunk.rows for chunk in listed), initial=0)
+        frames = self._read(
+            "records", [c for c, n in zip(listed, before, strict=False) if n < limit]
+        )
         return _join("records", [frame.filter(pl.col("error") != 0) for frame in frames])
 
     def count_records(self, start_ns: int | None = None, end_ns: int | None = None) -> int:
         """At least as many rows as `records` would give, without reading any."""
-        stored = sum(chunk.rows for chunk in self._overlapping(start_ns, end_ns))
+        return self.count_in([_span(start_ns, end_ns)])
+
+    def count_in(self, spans: Sequence[Span]) -> int:
+        """How many rows `records_in` would have to read."""
+        stored = sum(chunk.rows for chunk in self._chunks("records") if _touches(chunk, spans))
         return stored + self.table("open_polls").height
+
+    def count_after(self, version: int) -> int:
+        """About how many rows `records_after` would give."""
+        return sum(
+            chunk.rows
+            * (chunk.last - max(version, chunk.first - 1))
+            // (chunk.last - chunk.first + 1)
+            for chunk in self._chunks("records")
+            if chunk.first <= chunk.last > version
+        )
+
+    def reach_back(self, end_ns: int, rows: int) -> int | None:
+        """The time from which about `rows` records lead up to `end_ns`. None if fewer do."""
+        listed = [(c.start_ns, c.end_ns, c.rows) for c in self._chunks("records")]
+        starts, ends, counts = np.array(listed, np.float64).reshape(-1, 3).T
+
+        def rows_before(time_ns: int) -> float:
+            return float(((time_ns - starts) / np.maximum(ends - starts, 1)).clip(0, 1) @ counts)
+
+        if (earlier := rows_before(end_ns) - rows) <= 0:
+            return None
+        times = range(max(int(starts.min()), -(2**61)), min(end_ns, int(ends.max()), 2**61))
+        return times.start + bisect.bisect(times, earlier, key=rows_before)
 
     def damage(self, *tables: str) -> list[Damage]:
         """The chunks of these tables, or of all, that have been found unreadable so far."""
         found = [*self.reader.damage(), *self._overtaken.values()]
         return [damage for damage in found if not tables or damage.table in tables]
-
-    def _overlapping(self, start_ns: int | None, end_ns: int | None) -> list[Chunk]:
-        return [
-            chunk
-            for chunk in self._chunks("records")
-            if (start_ns is None or chunk.end_ns >= start_ns)
-            and (end_ns is None or chunk.start_ns < end_ns)
-        ]
 
     def _read(self, table: str, wanted: list[Chunk]) -> Iterator[pl.DataFrame]:
         for chunk in wanted:
@@ -303,6 +344,10 @@ class Snapshot:
             return rows
         self.reader.note_damage(table, chunk, "it is missing")
         return None
+
+
+def _span(start_ns: int | None, end_ns: int | None) -> Span:
+    return -(2**63) if start_ns is None else start_ns, (2**63 if end_ns is None else end_ns) - 1
 
 
 def _touches(chunk: Chunk, spans: Sequence[Span]) -> bool:

@@ -123,12 +123,15 @@ def test_bins_hold_exactly_the_time_of_the_calls(showcase, snapshot, monkeypatch
     assert window.by_family.sum(axis=2) * (end_ns - start_ns) / 37 == pytest.approx(expected, abs=9)
 
 
-def test_a_crowded_span_is_drawn_from_totals_and_says_so(showcase, monkeypatch):
-    monkeypatch.setattr(timeline, "MOST_RECORDS", 10)
-    monkeypatch.setattr("mpiscope.recording.reader.Snapshot.record_batches", None)
+def test_a_crowded_span_is_drawn_from_summaries_and_says_so(showcase, monkeypatch):
+    for limit in ("FEW_RECORDS", "MOST_RECORDS", "_LAST_RESORT_RECORDS"):
+        monkeypatch.setattr(timeline, limit, 10)
+    monkeypatch.setattr("mpiscope.recording.reader.Snapshot.records_in", None)
     view, result = drawn(showcase.path, "timeline")
-    assert "from sampled totals" in text(view)
-    assert 0 < result.window.in_mpi.max() <= 1 + 1e-9
+    assert "From summaries" in text(view)
+    window = result.window
+    spent_ns = window.by_family.sum(axis=(0, 1)).mean() * (window.end_ns - window.start_ns)
+    assert spent_ns == pytest.approx(showcase.profile()["total_ns"].sum(), rel=1e-3)
 
 
 def test_a_column_is_as_high_as_its_share():

@@ -27,6 +27,8 @@ _SPIN_GAP_NS = 5_000
 _NAP_NS = 600_000_000
 _WAKING_NS = 100_000
 _NAP_CPU_SHARE = 0.15
+_RECENT_NS = 2_500_000_000
+_MOST_SAMPLES = 1_000_000
 
 # Launchers give a rank's fatal signal as their status, some with 128 added.
 _CRASHES = (signal.SIGABRT, signal.SIGBUS, signal.SIGFPE, signal.SIGKILL, signal.SIGSEGV)
@@ -118,8 +120,16 @@ def newest_generation(snapshot: Snapshot) -> int:
 
 def may_hang(snapshot: Snapshot, patience_ns: int) -> bool:
     """A quick look for a call or a run of polls that has lasted, or that a death cut short."""
-    ranks = snapshot.table("ranks").filter(generation=newest_generation(snapshot))
-    threads = snapshot.table("threads").join(ranks, on=["generation", "rank"])
+    threads = snapshot.table("threads")
+    since = [threads[name].min() for name in ("start_ns", "polling_since_ns")]
+    ranks = snapshot.table("ranks")
+    least = 0 if "dead" in ranks["state"] else patience_ns
+    seen_ns: Any = ranks["seen_ns"].max()
+    # Every refresh asks, and this answers nearly all of them without a query.
+    if seen_ns is None or all(each is None or seen_ns - each < least for each in since):
+        return False
+    ranks = ranks.filter(generation=newest_generation(snapshot))
+    threads = threads.join(ranks, on=["generation", "rank"])
     waited = pl.col("seen_ns") - pl.min_horizontal("start_ns", "polling_since_ns")
     least = 0 if "dead" in ranks["state"] else patience_ns
     return not threads.filter(waited >= least).is_empty()
@@ -142,7 +152,7 @@ def gather(snapshot: Snapshot, patience_ns: int) -> Evidence:
     stills, samples = by_rank(snapshot.table("stills")), by_rank(snapshot.table("samples"))
     states = {rank.row["state"] for rank in ranks.values()}
     over = not snapshot.live or ("dead" in states and states <= {"dead", "finished", "failed"})
-    activity = snapshot.table("activity").filter(pl.col("idle_ns") > 0, generation=generation)
+    activity = snapshot.summary("activity").filter(pl.col("idle_ns") > 0, generation=generation)
     engines = set(activity["rank"].unique())
     last_seen_ns = max((rank.row["seen_ns"] or 0 for rank in ranks.values()), default=0)
     beginnings = (_since_ns(thread) for rows in threads.values() for thread in rows)
@@ -283,13 +293,17 @@ def _only_polls(rank: Rank, thread: Row, cpu_share: float) -> bool:
 
 
 def _cpu_shares(snapshot: Snapshot, generation: int) -> dict[int, float]:
-    """The part of a core that each rank used in the last seconds of its life so far."""
-    seen = snapshot.table("ranks").select("generation", "rank", "seen_ns")
+    """The part of a core that each polling rank used in the last seconds of its life so far."""
+    polling = snapshot.table("threads").filter(pl.col("polls") > 0, generation=generation)
+    seen = snapshot.table("ranks").join(polling, on=["generation", "rank"], how="semi")
+    seen = seen.select("generation", "rank", "seen_ns").drop_nulls()
+    if seen.is_empty():
+        return {}
+    span = seen.select(first=pl.min("seen_ns") - _RECENT_NS, last=pl.max("seen_ns")).row(0)
     recent = (
-        snapshot.table("activity")
-        .filter(generation=generation)
+        snapshot.summary_within("activity", span, _MOST_SAMPLES)
         .join(seen, on=["generation", "rank"])
-        .filter(pl.col("time_ns").is_between(pl.col("seen_ns") - 2_500_000_000, "seen_ns"))
+        .filter(pl.col("time_ns").is_between(pl.col("seen_ns") - _RECENT_NS, "seen_ns"))
         .group_by("rank")
         .agg(pl.col("cpu_ns", "time_ns").max() - pl.col("cpu_ns", "time_ns").min())
         .filter(pl.col("time_ns") > 0, pl.col("cpu_ns").is_not_null())

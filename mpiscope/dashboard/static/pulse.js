@@ -1,6 +1,7 @@
-const IN_SIGHT_MS = 150
+// The server holds a request until it has news, so the next one can follow at once.
+const IN_SIGHT_MS = 10
 const AT_REST_MS = 2000
-const PATIENCE_MS = 8000
+const PATIENCE_MS = 12000
 
 export function render({model}) {
   const notice = document.createElement("div")

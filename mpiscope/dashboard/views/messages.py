@@ -7,7 +7,7 @@ import numpy as np
 import polars as pl
 from bokeh.models import CustomJSTickFormatter
 
-from mpiscope.analysis import hotspots, tables
+from mpiscope.analysis import hotspots
 from mpiscope.analysis.hotspots import Matrix
 from mpiscope.analysis.selection import EVERYTHING, Selection
 from mpiscope.analysis.wording import bytes_text, count_text
@@ -77,10 +77,9 @@ class Messages(View[Traffic]):
 
     @staticmethod
     def compute(snapshot: Snapshot, selection: Selection, settings: str) -> Traffic:
-        matrix = hotspots.matrix(snapshot, of_all_ranks(selection))
-        sizes = tables.message_sizes(snapshot, selection)
+        matrix = hotspots.matrix(snapshot, selection)
         whole_run = of_all_ranks(selection) == EVERYTHING
-        return Traffic(matrix, sizes.table, settings, whole_run, (*matrix.gaps, *sizes.gaps))
+        return Traffic(matrix, matrix.sizes, settings, whole_run, matrix.gaps)
 
     def draw(self, result: Traffic) -> None:
         where = "has been recorded" if result.whole_run else "was sent within the filter"

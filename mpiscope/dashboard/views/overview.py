@@ -6,7 +6,7 @@ from typing import Any
 import polars as pl
 from markupsafe import Markup
 
-from mpiscope.analysis import activity, tables
+from mpiscope.analysis import activity, hotspots
 from mpiscope.analysis.selection import Selection
 from mpiscope.analysis.wording import bytes_text
 from mpiscope.dashboard import markup, palette, plots, rank_table, units
@@ -77,19 +77,18 @@ class Overview(View[Summary]):
 
     @staticmethod
     def compute(snapshot: Snapshot, selection: Selection, settings: None) -> Summary:
-        profile = tables.profile(snapshot, selection)
+        sums, gaps = hotspots.overall(snapshot, selection)
         steps = activity.over_time(snapshot, selection)
         regions = activity.region_durations(snapshot, selection)
-        sums = profile.table.select(pl.sum("calls", "total_ns", "sent_bytes", "received_bytes"))
         return Summary(
             snapshot.live,
             is_compiled(snapshot),
             activity.span(snapshot, selection),
             activity.present(snapshot),
-            sums.row(0, named=True),
+            sums,
             steps.table,
             regions.table,
-            (*profile.gaps, *steps.gaps, *regions.gaps),
+            (*gaps, *steps.gaps, *regions.gaps),
         )
 
     def draw(self, result: Summary) -> None:

@@ -13,7 +13,7 @@ from mpiscope.analysis.selection import EVERYTHING, Selection
 from mpiscope.analysis.settings import writes
 from mpiscope.analysis.timeline import Window
 from mpiscope.analysis.wording import count_text, ranks_text
-from mpiscope.dashboard import controls, markup, palette, plots, raster
+from mpiscope.dashboard import controls, markup, palette, plots, raster, units
 from mpiscope.dashboard.controls import segment, segments
 from mpiscope.dashboard.focus import of_all_ranks
 from mpiscope.dashboard.lanes import Lanes
@@ -207,6 +207,11 @@ def _lanes(chosen: Sequence[int] | None, ranks: int) -> tuple[int, ...] | None:
 def _caption(window: Window, zoom: str) -> str:
     lanes = f" A lane holds {window.ranks_per_lane} ranks." if window.ranks_per_lane > 1 else ""
     mark = "height" if len(window.ranks) <= raster.MOST_BARRED_LANES else "shade"
+    if window.grain_ns is not None:
+        return (
+            f"From summaries, good to about {units.duration(window.grain_ns)}: a column's {mark} "
+            f"is its share of time. {zoom} for calls, where the recording still has them.{lanes}"
+        )
     if window.count is None:
         return (
             f"Too many calls to read at once: a column's {mark} is the share of time in MPI, "

@@ -56,7 +56,7 @@ class Waits(View[Lost]):
 
     @staticmethod
     def compute(snapshot: Snapshot, selection: Selection, settings: None) -> Lost:
-        answer = waits.waits(snapshot, of_all_ranks(selection))
+        answer = waits.viewed(snapshot, of_all_ranks(selection))
         table = answer.table.filter(selection.has_rank() | selection.has_rank("caused_by"))
 
         def by(column: str) -> pl.DataFrame:
