@@ -20,7 +20,8 @@ def banner(snapshot: Snapshot, can_restart: bool) -> Markup:
         return Markup()
     finding = hangs[0].finding
     more = muted(f" And {count_text(len(hangs) - 1, 'more finding')}.") if hangs[1:] else None
-    words = tag("div", tag("b", f"{title(finding)}. "), finding.message.partition("\n")[0], more)
+    message = finding.message.partition("\n")[0]
+    words = tag("div", tag("b", f"{title(finding)}. "), message, more, cls="brief")
     buttons = [tag("button", "Diagnosis", data_action="open", data_view="diagnosis")]
     if can_restart and snapshot.live:
         why = "An interrupt cannot free a rank that is blocked in MPI. Variables will be lost."

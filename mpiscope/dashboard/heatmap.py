@@ -17,6 +17,7 @@ from mpiscope.dashboard.view import Host
 
 _SCALE = Viridis256[30:231]
 _MOST_LABELLED = 6
+_OUTLINE = {"line_color": palette.CHOSEN, "line_width": 3, "fill_color": None}
 
 
 class Heatmap:
@@ -42,10 +43,7 @@ class Heatmap:
             text_font_size=plots.FONT_SIZE, text_align="center", text_baseline="middle",
         )  # fmt: skip
         for strip in (plot.hstrip, plot.vstrip):
-            strip(
-                "low", "high", source=self._chosen, line_color=palette.CHOSEN, line_width=2,
-                fill_color=palette.CHOSEN, fill_alpha=0.1,
-            )  # fmt: skip
+            strip("low", "high", source=self._chosen, **_OUTLINE)
         fields = {label: f"@{field}{{0,0}}" for label, field in tips.items()}
         plots.add_hover(plot, cells, {rows: "$y{0}", columns: "$x{0}", **fields})
         if host.served:

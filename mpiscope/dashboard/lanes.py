@@ -10,7 +10,7 @@ from bokeh.models.annotations.arrows import Arrow, VeeHead
 from bokeh.models.tools import PanTool, WheelZoomTool
 
 from mpiscope.analysis.finding import Site
-from mpiscope.analysis.timeline import Window
+from mpiscope.analysis.timeline import Window, at_lines
 from mpiscope.dashboard import palette, plots, raster
 from mpiscope.dashboard.boxes import Boxes, Holes
 from mpiscope.dashboard.focus import Focus, Pick, runs, spell_ranks
@@ -18,6 +18,8 @@ from mpiscope.recording.schema import FAMILIES
 
 # The width of the plot that a click may miss a call by.
 _NEAR = 1 / 400
+# More would hide the calls.
+_MOST_BOLD_ARROWS = 100
 
 
 class Lanes:
@@ -62,7 +64,9 @@ class Lanes:
         self._calls.draw(calls.join(rows, on="rank", maintain_order="left"), span_ns, focus)
         in_flight = window.in_flight.join(rows, on="rank")
         self._in_flight.draw(_by_lane(in_flight, per_lane), span_ns, focus)
-        self.families |= {*calls["family"].unique(), *in_flight["family"].unique()}
+        for boxes in (calls, in_flight):
+            coloured = boxes.filter(at_lines(focus.lines)) if focus.lines else boxes
+            self.families.update(coloured["family"].unique())
         holes = window.holes.join(rows, on="rank", how="left").with_columns(rank="row")
         self._holes.draw(holes.with_columns(name=pl.lit("calls")), span_ns, rows.height)
         self._draw_arrows(window, rows, focus)
@@ -112,6 +116,8 @@ class Lanes:
             )
         )
         plots.fill(self._arrows, plots.columns(ends))
+        alpha = 0.3 if focus.lines or ends.height > _MOST_BOLD_ARROWS else 0.85
+        self._arrow.line_alpha = self._arrow.end.fill_alpha = self._arrow.end.line_alpha = alpha
 
     def _draw_image(self, window: Window) -> None:
         self.families = set()

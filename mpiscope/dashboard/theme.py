@@ -24,6 +24,8 @@ THEME: dict[str, Any] = {
 }
 TAB_STYLE = {
     "minHeight": "38px",
+    # They come and go with the width, which shifts the tabs. The keys still scroll.
+    "& .MuiTabs-scrollButtons": {"display": "none"},
     "& .MuiTab-root": {
         "textTransform": "none",
         "fontSize": "0.94rem",

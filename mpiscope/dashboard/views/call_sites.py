@@ -59,7 +59,7 @@ class CallSites(View[Answer]):
         rows = (_cells(site, focus) for site in shown.to_dicts())
         rest = markup.left_out(sites.height, shown.height, "call sites; profile() has them all")
         missed = focus.missed(shown, "No call from there has returned.")
-        self._card.show(markup.table(_COLUMNS, rows, rest) + missed)
+        self._card.show(missed + markup.table(_COLUMNS, rows, rest))
 
 
 def _cells(site: dict[str, Any], focus: Focus) -> list[markup.Content]:
@@ -75,7 +75,7 @@ def _cells(site: dict[str, Any], focus: Focus) -> list[markup.Content]:
         else muted("counted, not timed"),
         f"{site['calls']:,}",
         tag("span", bytes_text(site["bytes"]), title=sizes) if site["bytes"] else None,
-        _spread(site, color, focus) if timed else None,
+        _spread(site, color, focus) if timed and len(focus.ranks) != 1 else None,
     ]
 
 
