@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import subprocess
 import sys
 from collections.abc import Mapping
@@ -55,6 +56,8 @@ def owner_alive() -> bool:
 def stop(process: subprocess.Popen[bytes], grace_s: float = 5) -> None:
     """Ask a process to end with SIGTERM, kill it after `grace_s`, and reap it."""
     process.terminate()
+    # A stopped process would sit out the grace.
+    process.send_signal(signal.SIGCONT)
     try:
         process.wait(grace_s)
     except subprocess.TimeoutExpired:

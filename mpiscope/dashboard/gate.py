@@ -5,10 +5,13 @@ every relative address on the page carries it: scripts, fonts and the websocket.
 """
 
 import hmac
+import socket
 import sys
 from typing import Any
 
-from tornado import httputil, routing, web
+from tornado import httpserver, httputil, netutil, routing, web
+
+from mpiscope.dashboard.address import LOOPBACK, host_in_links
 
 _HEADERS = {
     # The browser itself then refuses anything from another server.
@@ -16,9 +19,33 @@ _HEADERS = {
     "Referrer-Policy": "no-referrer",
     "X-Content-Type-Options": "nosniff",
 }
+# No route takes a body, and one is held in memory before its request is refused.
+_LARGEST_BODY_BYTES = 4096
+_IDLE_S = 60
 
 
-class Gate(routing.Router):
+def listen(
+    token: str, application: web.Application, address: str
+) -> tuple[httpserver.HTTPServer, int, str]:
+    """The server, its port and, at any address but the usual one, its certificate's fingerprint."""
+    tls, fingerprint = None, ""
+    if address != LOOPBACK:
+        from mpiscope.dashboard.certificate import self_signed
+
+        tls, fingerprint = self_signed(host_in_links(address))
+    server = httpserver.HTTPServer(
+        _Gate(token, application),
+        ssl_options=tls,
+        max_body_size=_LARGEST_BODY_BYTES,
+        idle_connection_timeout=_IDLE_S,
+        body_timeout=_IDLE_S,
+    )
+    [listener] = netutil.bind_sockets(0, address, socket.AF_INET)
+    server.add_socket(listener)
+    return server, listener.getsockname()[1], fingerprint
+
+
+class _Gate(routing.Router):
     """Hands `/TOKEN/rest` to `application` as `/rest`, and refuses everything else."""
 
     def __init__(self, token: str, application: web.Application) -> None:

@@ -33,41 +33,56 @@ class DashboardProcess:
     ) -> None:
         self._host = host_in_links(address)
         self._restart = restart
-        self._token = secrets.token_urlsafe(24)
-        self._port: int | None = None
-        self._starting = threading.Lock()
-        # The owner's standard error may be the watched program's.
-        self._log = tempfile.TemporaryFile()  # noqa: SIM115 (it lives until close)
-        settings = {
+        self._settings = {
             "path": str(Path(path).absolute()),
             "control_address": control_address,
             "address": address,
-            "token": self._token,
             "restarts": restart is not None,
         }
-        self._process = _processes.spawn(
-            "mpiscope.dashboard.server", settings, stdout=subprocess.PIPE, stderr=self._log
-        )
+        self._starting = threading.Lock()
+        # The owner's standard error may be the watched program's.
+        self._log = tempfile.TemporaryFile()  # noqa: SIM115 (it lives until close)
+        # Of the server's certificate, once `url` has been given, if it has one.
+        self.fingerprint = ""
+        self._url = ""
+        self._process: subprocess.Popen[bytes]
+        self._spawn()
 
     @property
     def url(self) -> str:
-        """The address, with its token. Waits until the server listens."""
+        """The address, with its token. Waits until the server listens, and replaces a dead one."""
         with self._starting:
-            if self._port is None:
-                self._port = self._read_port()
+            if self._url and self._process.poll() is not None and not self._log.closed:
+                _processes.stop(self._process)
+                self._spawn()
+            if not self._url:
+                port, _, self.fingerprint = self._read_greeting().partition(" ")
+                scheme = "https" if self.fingerprint else "http"
+                self._url = f"{scheme}://{self._host}:{int(port)}/{self._token}/"
                 if self._restart is not None:
                     threading.Thread(
                         target=self._obey, name="mpiscope restart", daemon=True
                     ).start()
-        return f"http://{self._host}:{self._port}/{self._token}/"
+            return self._url
 
     def html(self) -> str:
         """The dashboard in a frame, for a notebook."""
         return frame(self.url)
 
     def close(self) -> None:
-        _processes.stop(self._process)
         self._log.close()
+        _processes.stop(self._process)
+
+    def _spawn(self) -> None:
+        # Never an earlier token, which browsers have offered to whoever took the old port.
+        self._token = secrets.token_urlsafe(24)
+        self._url = ""
+        self._process = _processes.spawn(
+            "mpiscope.dashboard.server",
+            self._settings | {"token": self._token},
+            stdout=subprocess.PIPE,
+            stderr=self._log,
+        )
 
     def _obey(self) -> None:
         assert self._process.stdout is not None
@@ -78,7 +93,7 @@ class DashboardProcess:
                 if line.startswith(b"restart "):
                     self._restart(int(line.split()[1]))
 
-    def _read_port(self) -> int:
+    def _read_greeting(self) -> str:
         output = self._process.stdout
         if output is None or self._log.closed:
             raise Error("This dashboard is closed. mpiscope.open(path) shows its recording again.")
@@ -92,4 +107,4 @@ class DashboardProcess:
             self._log.seek(0)
             log = self._log.read().decode(errors="replace").strip()
             raise Error(f"The dashboard could not start. It said:\n{log[-2000:]}")
-        return int(line)
+        return line.decode().strip()

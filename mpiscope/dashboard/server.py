@@ -3,7 +3,6 @@
 import asyncio
 import gc
 import signal
-import socket
 import sys
 from pathlib import Path
 from typing import Any
@@ -13,22 +12,24 @@ from bokeh.server.tornado import BokehTornado
 from bokeh.settings import settings as bokeh_settings
 from panel.io.application import build_applications
 from panel.io.server import get_static_routes
-from tornado import httpserver, ioloop, netutil
+from tornado import ioloop
 
 from mpiscope import _processes
 from mpiscope._errors import Error
 from mpiscope.dashboard.feed import Feed
-from mpiscope.dashboard.gate import Gate
+from mpiscope.dashboard.gate import listen
 from mpiscope.dashboard.page import Page
 from mpiscope.recording.reader import Reader
 
 _OWNER_CHECK_S = 1
+# A browser sends only clicks, ranges and typed text.
+_LARGEST_MESSAGE_BYTES = 2**20
 
 
 async def serve(
     feed: Feed, control_address: str | None, token: str, restarts: bool, address: str
 ) -> None:
-    """Print the port, then serve until SIGTERM or the owner's end."""
+    """Print the port and any fingerprint, then serve until SIGTERM or the owner's end."""
     control = None
     if control_address is not None:
         from mpiscope.collect.control import Control
@@ -47,12 +48,11 @@ async def serve(
         # The token guards the websocket, and a tunnel or a proxy changes the origin.
         extra_websocket_origins=["*"],
         use_index=False,
+        websocket_max_message_size_bytes=_LARGEST_MESSAGE_BYTES,
     )
-    http = httpserver.HTTPServer(Gate(token, application))
-    [listener] = netutil.bind_sockets(0, address, socket.AF_INET)
-    http.add_socket(listener)
+    http, port, fingerprint = listen(token, application, address)
     BaseServer(ioloop.IOLoop.current(), application, http).start()
-    print(listener.getsockname()[1], flush=True)
+    print(port, fingerprint, flush=True)
 
     while _processes.owner_alive():
         await asyncio.sleep(_OWNER_CHECK_S)

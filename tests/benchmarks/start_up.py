@@ -8,6 +8,8 @@ import tempfile
 import time
 from pathlib import Path
 
+from measuring import print_heading, print_row
+
 from mpiscope.launch.launcher import find_launcher
 
 ENGINES = 4
@@ -53,9 +55,10 @@ def command_s(command, **options):
     return time.perf_counter() - began
 
 
-def show(measure, figures, unit, target=""):
-    spread = f"{min(figures):.2f} to {max(figures):.2f}"
-    print(f"  {measure:28} {statistics.median(figures):5.2f} {unit:5} ({spread})  {target}")
+def show(measure, figures, unit, most=None):
+    median, spread = statistics.median(figures), f"{min(figures):.2f} to {max(figures):.2f}"
+    target = () if most is None else (f"at most {most} {unit}", median <= most)
+    print_row(measure, f"{median:.2f} {unit}", spread, *target)
 
 
 def main():
@@ -75,13 +78,13 @@ def main():
             name: [command_s(command, **options) for _ in range(COMMAND_RUNS + 1)][1:]
             for name, command in commands.items()
         }
-    print(f"Starting, in a new Python on {launcher.mpi}: median and range")
+    print_heading(f"Starting, in a new Python on {launcher.mpi}: median and range")
     show(f"bare cluster of {ENGINES}", [bare for bare, _ in pairs[1:]], "s")
     show(f"mpiscope.start({ENGINES})", [watched for _, watched in pairs[1:]], "s")
     ratios = [watched / bare for bare, watched in pairs[1:]]
-    show(f"ratio in {PAIRS} pairs", ratios, "times", f"target: at most {RATIO_TARGET}")
+    show(f"ratio in {PAIRS} pairs", ratios, "times", RATIO_TARGET)
     for name, figures in times.items():
-        show(name, figures, "s", f"target: under {COMMAND_TARGET_S}")
+        show(name, figures, "s", COMMAND_TARGET_S)
 
 
 if __name__ == "__main__":

@@ -1,5 +1,7 @@
 """The second link, which can change nothing."""
 
+import hashlib
+import ssl
 import urllib.error
 import urllib.request
 from urllib.parse import urlsplit
@@ -18,9 +20,10 @@ FORGE = """(stacks, data) => {
 }"""
 
 
-def status(url):
+def status(url, certificate=None):
+    tls = urllib.request.HTTPSHandler(context=ssl.create_default_context(cadata=certificate))
     try:
-        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(url) as reply:
+        with urllib.request.build_opener(urllib.request.ProxyHandler({}), tls).open(url) as reply:
             return reply.status
     except urllib.error.HTTPError as error:
         return error.code
@@ -30,7 +33,7 @@ def test_the_audience_sees_the_run_and_cannot_change_it(mpi, browser, tmp_path, 
     settings = {"tools": ["delay:seconds=0.00001"], "audience_address": "127.0.0.2"}
     with (
         mpiscope.start(2, output=tmp_path / "run", **settings) as scope,
-        browser.new_context() as context,
+        browser.new_context(ignore_https_errors=True) as context,
     ):
         theirs, ours = urlsplit(scope.audience_url), urlsplit(scope.url)
         assert (theirs.hostname, ours.hostname) == ("127.0.0.2", "127.0.0.1")
@@ -38,8 +41,14 @@ def test_the_audience_sees_the_run_and_cannot_change_it(mpi, browser, tmp_path, 
         listening = [c.laddr for c in server.net_connections() if c.status == psutil.CONN_LISTEN]
         assert listening == [("127.0.0.2", theirs.port)]
         assert status(ours._replace(path=theirs.path).geturl()) == 403
-        assert status(theirs._replace(path="/").geturl()) == 403
-        assert status(f"{scope.audience_url}components/this/Class/css/x.css") == 404
+        certificate = ssl.get_server_certificate((theirs.hostname, theirs.port))
+        fingerprint = hashlib.sha256(ssl.PEM_cert_to_DER_cert(certificate)).hexdigest()
+        assert fingerprint == scope._audience.fingerprint
+        with pytest.raises(OSError, match=r"reset|closed"):
+            status(theirs._replace(scheme="http").geturl())
+        for path in ("/", ours.path):
+            assert status(theirs._replace(path=path).geturl(), certificate) == 403
+        assert status(f"{scope.audience_url}components/this/Class/css/x.css", certificate) == 404
 
         owner, audience = context.new_page(), context.new_page()
         owner.goto(f"{scope.url}?view=tool_stack")
@@ -47,7 +56,7 @@ def test_the_audience_sees_the_run_and_cannot_change_it(mpi, browser, tmp_path, 
         switch = owner.locator("[data-action=off]")
         expect(switch).to_be_visible()
         expect(audience.locator(".stacks")).to_contain_text("delay")
-        expect(audience.locator(".stacks button")).to_have_count(0)
+        expect(audience.locator(".stacks [data-layer]")).to_have_count(0)
 
         def enabled():
             return scope.stacks().filter(tool="delay")["enabled"].to_list()

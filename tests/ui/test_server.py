@@ -36,10 +36,10 @@ def dashboard(empty):
     started.close()
 
 
-def get(dashboard, path, headers=None):
+def get(dashboard, path, headers=None, method="GET"):
     connection = http.client.HTTPConnection(urlsplit(dashboard.url).netloc, timeout=60)
     try:
-        connection.request("GET", path, headers=headers or {})
+        connection.request(method, path, headers=headers or {})
         response = connection.getresponse()
         return response.status, response.headers, response.read().decode(errors="replace")
     finally:
@@ -58,6 +58,25 @@ def test_no_route_answers_without_the_whole_token(dashboard, route):
         assert status == 403
         assert "token" in body
         assert secret not in body
+
+
+def test_no_method_answers_without_the_token_and_a_large_body_is_not_awaited(dashboard):
+    for method in ("HEAD", "POST", "PUT", "DELETE", "OPTIONS"):
+        assert get(dashboard, "/autoload.js", method=method)[0] == 403
+    assert get(dashboard, "/", {"Content-Length": str(10**7)}, "POST")[0] == 400
+
+
+def test_the_token_leads_to_no_file_of_the_users(dashboard, empty):
+    manifest = empty / "manifest.json"
+    up = "../" * 20
+    for route in (
+        f"static/{up}{manifest}",
+        f"static/{manifest}",
+        f"static/extensions/panel/{up}{manifest}",
+        f"components/mpiscope.dashboard.components/Html/_esm/{manifest}",
+        f"components/mpiscope.dashboard.components/Html/stylesheets/{up}{manifest}",
+    ):
+        assert get(dashboard, f"/{token(dashboard)}/{route}")[0] in (400, 403, 404), route
 
 
 def test_page_and_scripts_answer_with_the_token(dashboard):
