@@ -61,8 +61,8 @@ class Teller:
         needs = [need for number in ordered for need in unmet[number]]
         if all(need.operation and need.operation.op == Op.SEND for need in needs):
             text += (
-                " A send may block until its receive is posted, and a large one does: "
-                "use Sendrecv, or post Irecv first."
+                " A send may block until its receive is posted, and a large or synchronous one "
+                "does: use Sendrecv, or post Irecv first."
             )
         return Account(text, self._sites(ordered))
 
