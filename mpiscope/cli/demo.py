@@ -1,27 +1,38 @@
 """`mpiscope demo`."""
 
 import contextlib
-import importlib.resources
 import math
+import os
 import tempfile
 import time
+import warnings
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from mpiscope._errors import Error
+from mpiscope._errors import Error, IncompleteWarning
 from mpiscope.cli import options
 from mpiscope.cli.terminal import interrupt_on_termination, say
 
-_ENGINES = 4
-_CELL_S = 5.0
-
 
 def demo(
+    scene: Annotated[
+        str,
+        typer.Option(
+            metavar="NAME",
+            help='The first scene: healthy, imbalanced, deadlocked, dropping or "stacked tools".',
+        ),
+    ] = "healthy",
     duration: Annotated[
         float | None,
         typer.Option(metavar="S", help="Stop after so many seconds. By default, at Ctrl-C."),
+    ] = None,
+    audience_address: Annotated[
+        str | None,
+        typer.Option(
+            metavar="ADDRESS", help="Also serve a link that can change nothing, on this address."
+        ),
     ] = None,
     output: Annotated[
         Path | None,
@@ -31,31 +42,36 @@ def demo(
     ] = None,
     mpi: options.Mpi = None,
 ) -> None:
-    """Watch 4 engines solve the heat equation."""
+    """Watch 4 engines, in scenes that the dashboard switches."""
+    from mpiscope.cli.scenes import ENGINES, RING_RECORDS, SCENES
+
     if duration is not None and not duration > 0:
         raise Error(f"--duration must be a number of seconds above zero, not {duration}.")
-    import ipyparallel as ipp
-
+    if scene not in SCENES:
+        raise Error(f"There is no scene {scene!r}. The scenes are: {', '.join(SCENES)}.")
     import mpiscope
+    from mpiscope.cli.director import Director
 
     interrupt_on_termination()
-    say(f"Starting {_ENGINES} engines.")
-    solver = importlib.resources.files("mpiscope.cli").joinpath("heat.py").read_text("utf-8")
+    os.environ["MPISCOPE_RING_RECORDS"] = str(RING_RECORDS)
+    # One scene loses records on purpose, and the dashboard says so.
+    warnings.simplefilter("ignore", IncompleteWarning)
+    say(f"Starting {ENGINES} engines.")
     with (
         contextlib.suppress(KeyboardInterrupt),
         tempfile.TemporaryDirectory(prefix="mpiscope-demo-") as scratch,
-        mpiscope.start(_ENGINES, output=output or scratch, mpi=mpi) as scope,
+        mpiscope.start(
+            ENGINES,
+            output=output or Path(scratch, "recording"),
+            mpi=mpi,
+            audience_address=audience_address,
+        ) as scope,
     ):
-        engines = scope.client[:]
-        try:
-            engines.execute(solver).get()
-            print(scope.url, flush=True)
-            say("Open that address in a browser. Ctrl-C stops the demo.")
-            deadline = time.monotonic() + (duration or math.inf)
-            while (left_s := deadline - time.monotonic()) > 0:
-                engines.execute(f"plate.solve(seconds={min(left_s, _CELL_S):.3f})").get()
-        except (ipp.RemoteError, ipp.error.EngineError) as error:
-            raise Error(f"The demo's solver failed: {error}") from None
-        steps = engines.pull("plate.steps", targets=scope.client.ids[0], block=True)
-        calls = scope.profile()["calls"].sum()
-        say(f"The solver took {steps:,} steps, and made {calls:,} MPI calls.")
+        url = scope.url
+        director = Director(scope, Path(scratch, "stop"), scene)
+        print(url, flush=True)
+        say("Open that address in a browser. Ctrl-C stops the demo.")
+        if audience_address is not None:
+            say(f"The audience's link is {scope.audience_url}")
+        director.play(time.monotonic() + (duration or math.inf))
+        say(f"The engines made {scope.profile()['calls'].sum():,} MPI calls.")

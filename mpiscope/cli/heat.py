@@ -1,5 +1,6 @@
 """The demo's first cell: heat spreading through a plate, cut into one strip of rows a rank."""
 
+import os
 import time
 
 import numpy as np
@@ -12,13 +13,12 @@ STEPS_PER_CHECK = 50
 
 
 class Plate:
-    def __init__(self, comm: MPI.Intracomm) -> None:
+    def __init__(self, comm: MPI.Intracomm, rows: int = ROWS) -> None:
         self.comm = comm.Create_cart([comm.size])
         self.comm.Set_name("strips")
         self.above, self.below = self.comm.Shift(0, 1)
-        self.steps = 0
         # The first and last rows are halos: copies of the neighbours' edges.
-        self.heat = np.zeros((ROWS + 2, COLUMNS))
+        self.heat = np.zeros((rows + 2, COLUMNS))
         self.heat[:, 0] = 100.0
 
     def exchange_halos(self) -> None:
@@ -34,7 +34,6 @@ class Plate:
     def relax(self) -> None:
         heat = self.heat
         heat[1:-1, 1:-1] = (heat[:-2, 1:-1] + heat[2:, 1:-1] + heat[1:-1, :-2] + heat[1:-1, 2:]) / 4
-        self.steps += 1
 
     def solve(self, seconds: float) -> float:
         """Take Jacobi steps for about so long, and return how much the last few changed."""
@@ -53,6 +52,13 @@ class Plate:
                 stop[0] = time.monotonic() > deadline
                 self.comm.Bcast(stop, root=0)
         return float(change[0])
+
+
+def told_to_stop(flag: str) -> bool:
+    """Whether the file exists. One rank looks, so that all get the same answer."""
+    stop = np.array([MPI.COMM_WORLD.rank == 0 and os.path.exists(flag)])
+    MPI.COMM_WORLD.Bcast(stop, root=0)
+    return bool(stop[0])
 
 
 if __name__ == "__main__":

@@ -20,14 +20,14 @@ if TYPE_CHECKING:
     from mpiscope.collect.control import Control
 
 _STYLE = """
-.scenes { display: flex; flex-wrap: wrap; align-items: center; gap: 6px 14px; font-size: 17px }
+.scenes { display: flex; flex-wrap: wrap; align-items: center; gap: 6px 14px; font-size: 16px }
 .scenes .actions { display: flex; flex-wrap: wrap; gap: 6px }
 .scenes .actions button { padding: 5px 14px; font-size: 17px }
 .scenes .actions button[aria-pressed="true"], .scenes .actions button[aria-pressed="true"]:hover {
   color: var(--mui-palette-background-paper);
   background: var(--mui-palette-primary-main);
 }
-.scenes p { flex-basis: 100%; margin: 0; min-height: 3em; line-height: 1.5 }
+.scenes p { flex: 1 1 480px; display: flex; align-items: center; min-height: 3em; margin: 0 }
 """
 
 

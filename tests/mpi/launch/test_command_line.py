@@ -108,6 +108,7 @@ def test_a_failed_launch_shows_the_launchers_words_and_leaves_no_recording(cli, 
         (["view", "."], "not an mpiscope recording"),
         (["view", "nowhere"], "nowhere"),
         (["demo", "--duration", "0"], "above zero"),
+        (["demo", "--scene", "sunny"], "The scenes are: healthy, "),
     ],
     ids=str,
 )
@@ -151,9 +152,10 @@ def test_the_demo_solves_and_view_replays_it(cli, tmp_path, footprint):
     done = cli("demo", "--duration", 1, "-o", "demo")
     assert done.returncode == 0, done.stderr
     assert re.fullmatch(r"http://127\.0\.0\.1:\d+/\S+\n", done.stdout)
-    steps = int(re.search(r"took ([\d,]+) steps", done.stderr)[1].replace(",", ""))
+    run = mpiscope.open(tmp_path / "demo")
+    [steps] = run.profile(ranks=0).filter(function="MPI_Waitall")["calls"]
     neighbours = [(0, 1), (1, 0), (1, 2), (2, 1), (2, 3), (3, 2)]
-    matrix = mpiscope.open(tmp_path / "demo").comm_matrix()
+    matrix = run.comm_matrix()
     assert matrix.select("source", "dest", "messages", "bytes").rows() == [
         (*pair, steps, steps * 1024 * 8) for pair in neighbours
     ]
