@@ -46,23 +46,22 @@ def lab(
             "JupyterLab is not installed. Install mpiscope with its extra, as mpiscope[lab], or "
             "use --copy-only and open the lessons in a Jupyter of your own."
         )
-    copy_lessons(folder)
+    _copy_lessons(folder)
     if not copy_only:
         os.chdir(folder)
         os.execv(sys.executable, _jupyterlab_command(options))
 
 
-def lesson_files() -> list[Path]:
-    """The notebooks, and the C files that they compile."""
+def _lessons() -> list[Path]:
     for home in _HOMES:
         if notebooks := sorted(home.glob("*.ipynb")):
-            return notebooks + sorted(home.glob("*.c"))
+            return notebooks
     raise Error(f"This installation has no lessons in {_HOMES[0]}. Install mpiscope again.")
 
 
-def copy_lessons(folder: Path) -> None:
+def _copy_lessons(folder: Path) -> None:
     """Add the files that the folder lacks. One that is there is never written to."""
-    lessons, edited = lesson_files(), []
+    lessons, edited = _lessons(), []
     try:
         folder.mkdir(parents=True, exist_ok=True)
         for lesson in lessons:

@@ -1,0 +1,45 @@
+"""Runs a lesson from top to bottom in a real kernel, as Run All does."""
+
+import re
+from pathlib import Path
+
+import nbclient
+import nbformat
+import pytest
+
+import mpiscope
+
+LESSONS = Path(__file__).parents[2] / "notebooks"
+
+
+class Lesson:
+    """What a run left: its cells' outputs by their ids, and its recordings, the oldest first."""
+
+    def __init__(self, notebook, folder):
+        self.outputs = {cell.id: cell.outputs for cell in notebook.cells if "outputs" in cell}
+        self.recordings = [mpiscope.open(path) for path in sorted(folder.glob("mpiscope-*"))]
+
+    def text(self, cell):
+        """What it printed or returned, without blank lines, progress bars or engines' numbers."""
+        text = "".join(
+            each.get("text") or f"\n{each['data'].get('text/plain', '')}\n"
+            for each in self.outputs[cell]
+            if each.get("name") != "stderr"
+        )
+        lines = re.split(r"[\r\n]|\[stdout:\d+\] ", text)
+        return "".join(f"{line}\n" for line in lines if line.strip() and "%px:" not in line)
+
+    def cells_that_warn(self):
+        return {cell for cell, outputs in self.outputs.items() if "Warning: " in str(outputs)}
+
+
+@pytest.fixture
+def run_all(mpi, tmp_path):
+    def run(number):
+        [path] = LESSONS.glob(f"{number:02}-*.ipynb")
+        notebook = nbformat.read(path, as_version=4)
+        where = {"metadata": {"path": str(tmp_path)}}
+        nbclient.NotebookClient(notebook, timeout=180, resources=where).execute()
+        return Lesson(notebook, tmp_path)
+
+    return run
