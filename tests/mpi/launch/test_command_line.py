@@ -112,6 +112,7 @@ def test_a_failed_launch_shows_the_launchers_words_and_leaves_no_recording(cli, 
     ],
     ids=str,
 )
+@pytest.mark.any_mpi
 def test_bad_input_gets_one_line(cli, words, message):
     done = cli(*words)
     assert (done.returncode, done.stdout) == (2, "")

@@ -23,6 +23,8 @@ with mpiscope.region("outer"), mpiscope.region("<inner> é"):
 FLOOD_AND_DIE = """
 import os, threading
 from mpi4py import MPI
+
+pytestmark = pytest.mark.any_mpi
 for _ in range(50_000):
     MPI.COMM_SELF.Barrier()
 MPI.COMM_WORLD.Barrier()

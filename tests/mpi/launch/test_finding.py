@@ -99,6 +99,7 @@ def test_no_mpi(cli, tmp_path):
     ],
     ids=str,
 )
+@pytest.mark.any_mpi
 def test_bad_settings_start_nothing(mpi, settings, message, tmp_path, monkeypatch, footprint):
     monkeypatch.chdir(tmp_path)
     before = footprint(os.getpid()).processes

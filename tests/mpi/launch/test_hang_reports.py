@@ -2,6 +2,8 @@
 
 import sys
 
+import pytest
+
 import mpiscope
 
 SLOW_THEN_STUCK = """
@@ -28,6 +30,7 @@ def test_abort_ends_a_job_on_a_certain_hang_only(cli, mpi, tmp_path):
     assert finding.message in cli("report", "run").stdout
 
 
+@pytest.mark.any_mpi
 def test_bad_options_and_directories_are_refused(cli):
     for words, message in [
         (("run", "-n", 1, "--hang-after", 0, "true"), "--hang-after takes seconds above zero"),
