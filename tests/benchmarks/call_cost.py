@@ -6,10 +6,10 @@ PMPI_LIBRARIES may list more peers, as paths with colons between them.
 import contextlib
 import importlib.util
 import os
-import statistics
 import subprocess
 import tempfile
 from collections import defaultdict
+from itertools import chain
 from pathlib import Path
 
 from measuring import Worker, compile_library, print_heading, print_row, quick
@@ -134,7 +134,8 @@ class Contest:
         """Nanoseconds a call, and their range over the quarters of the run."""
         ours, theirs = self.samples[label], self.samples[base]
         parts = [(quick(a) - quick(b)) / calls for a, b in zip(ours, theirs, strict=True)]
-        return statistics.median(parts), f"{min(parts):.1f} to {max(parts):.1f}"
+        whole = quick(list(chain(*ours))) - quick(list(chain(*theirs)))
+        return whole / calls, f"{min(parts):.1f} to {max(parts):.1f}"
 
 
 def report(contest):
@@ -149,7 +150,7 @@ def report(contest):
     def watched(measure, case, **more):
         return row(measure, case, f"unwatched {case}", **more)
 
-    bare = statistics.median(map(quick, contest.samples["bare"]))
+    bare = quick(list(chain(*contest.samples["bare"])))
     print_heading(f"Nanoseconds added to a call. An unwatched Send to PROC_NULL takes {bare:.0f}")
     peers = {name: row(f"Send, under {name}", name, "bare") for name in contest.peers}
     limits = [peers["EZTrace"] / 6] if "EZTrace" in peers else []

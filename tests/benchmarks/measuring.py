@@ -5,12 +5,20 @@ import os
 import statistics
 import subprocess
 import sys
+import time
 from pathlib import Path
+
+import psutil
 
 from mpiscope.launch.launcher import find_launcher
 from mpiscope.launch.mpi import find_mpiexec
 
 HERE = Path(__file__).parent
+_WATCHERS = {
+    "mpiscope.collect.relay": "relay",
+    "mpiscope.collect.hub": "hub",
+    "mpiscope.dashboard.server": "dashboard",
+}
 
 
 class Worker:
@@ -69,6 +77,32 @@ def quick(times):
     """The 5th percentile. Anything that shares a core's hardware, such as the relay or another
     virtual machine, can halve its speed for a while, and only ever adds time."""
     return statistics.quantiles(times, n=20)[0]
+
+
+def cpu_shares(seconds, wait=time.sleep):
+    """Percent of a core, in each quarter of the time, for each of the processes that watch."""
+    since = psutil.Process().create_time()
+    ours = {
+        each.pid: name
+        for each in psutil.process_iter(["cmdline", "create_time"])
+        for module, name in _WATCHERS.items()
+        if each.info["create_time"] >= since
+        and module in (command := each.info["cmdline"] or [])
+        and command[0] == sys.executable
+    }
+    assert {"relay", "hub"} <= set(ours.values())
+
+    def used():
+        # A process's CPU clock, numbered as by clock_getcpuclockid: /proc counts whole ticks.
+        return {pid: time.clock_gettime(~pid << 3 | 2) for pid in ours}
+
+    shares = {name: [0.0] * 4 for name in ours.values()}
+    for quarter in range(4):
+        start, before = time.monotonic(), used()
+        wait(seconds / 4)
+        for pid, after in used().items():
+            shares[ours[pid]][quarter] += 100 * (after - before[pid]) / (time.monotonic() - start)
+    return shares
 
 
 def print_row(measure, figure, spread="", target="", met=None):

@@ -3,11 +3,15 @@
 import sys
 
 import call_cost
+import solver
 import start_up
+import stream
 import waits_error
 
 BENCHMARKS = {
     "call_cost": call_cost.main,
+    "solver": solver.main,
+    "stream": stream.main,
     "start_up": start_up.main,
     "waits_error": waits_error.main,
 }
