@@ -20,7 +20,7 @@ from mpiscope.collect.collector import Collector
 from mpiscope.launch.job import Job
 from mpiscope.launch.launcher import find_launcher
 
-ROUNDS, CHECKS, RANKS, SECONDS = 60, 30, 4, 20
+ROUNDS, CHECKS, RANKS, SECONDS = 24, 100, 4, 20
 MIB = 2**20
 
 
@@ -38,11 +38,11 @@ def slowdown(folder):
             unwatched = worker.ask("measure", CHECKS)
             worker.ask("attach", collector.attach_settings() | {"MPISCOPE_GENERATION": number})
             # The agent reads the library's catalog once, which is no cost of running.
-            worker.ask("measure", CHECKS)
+            worker.ask("measure", 2 * CHECKS)
             rounds.append((unwatched, worker.ask("measure", CHECKS)))
             worker.ask("detach")
     steps = mpiscope.open(folder / "timed").profile().filter(function="MPI_Allreduce")
-    assert steps["calls"].sum() == 2 * ROUNDS * CHECKS
+    assert steps["calls"].sum() == 3 * ROUNDS * CHECKS
 
     def percent(some):
         before, after = ([time for each in some for time in each[side][0]] for side in (0, 1))

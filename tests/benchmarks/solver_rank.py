@@ -23,10 +23,11 @@ class Slab:
         self.comm = comm = MPI.COMM_WORLD
         self.up, self.down = (comm.rank - 1) % comm.size, (comm.rank + 1) % comm.size
         self.heat = np.random.default_rng(comm.rank).random((rows + 2, columns))
+        self.around = np.empty((rows, columns - 2))
         self.total = np.zeros(1)
 
     def step(self):
-        comm, heat = self.comm, self.heat
+        comm, heat, around = self.comm, self.heat, self.around
         requests = [
             comm.Irecv(heat[0], self.up, tag=0),
             comm.Irecv(heat[-1], self.down, tag=1),
@@ -34,8 +35,11 @@ class Slab:
             comm.Isend(heat[1], self.up, tag=1),
         ]
         MPI.Request.Waitall(requests)
-        around = heat[:-2, 1:-1] + heat[2:, 1:-1] + heat[1:-1, :-2] + heat[1:-1, 2:]
-        heat[1:-1, 1:-1] = 0.25 * around
+        # In place: the cost of large temporaries hangs on the heap's history, by a factor of 3.
+        np.add(heat[:-2, 1:-1], heat[2:, 1:-1], out=around)
+        around += heat[1:-1, :-2]
+        around += heat[1:-1, 2:]
+        np.multiply(around, 0.25, out=heat[1:-1, 1:-1])
 
     def run_to_check(self):
         for _ in range(STEPS_A_CHECK):
