@@ -71,7 +71,8 @@ lint: wheel $(OPENMPI)/tools.stamp $(OPENMPI)/probe.stamp
 	$(OPENMPI)/bin/lint-imports --no-cache
 	find mpiscope notebooks tests -name '*.[ch]' -exec $(OPENMPI)/bin/clang-format --dry-run -Werror {} +
 
-bench: $(OPENMPI)/probe.stamp
+bench: $(OPENMPI)/tools.stamp $(OPENMPI)/probe.stamp
+	@$(UV) pip install --python $(OPENMPI) --constraint constraints.txt viztracer
 	$(OPENMPI)/bin/python tests/benchmarks/run.py $(ARGS)
 
 assets: $(OPENMPI)/tools.stamp $(OPENMPI)/probe.stamp

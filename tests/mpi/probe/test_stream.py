@@ -44,6 +44,14 @@ def test_code_that_takes_the_address_of_dead_code_gets_its_own_line(run):
     assert calls.select("file", "line").rows() == [(f"made {n}", n + 1) for n in range(50)]
 
 
+def test_one_instruction_may_call_many_functions_with_types_that_reuse_a_handle(run):
+    profile = run.profile(region="one instruction", ranks=[0])
+    calls = dict(profile.select("function", "calls").rows())
+    assert [calls[f"MPI_{name}"] for name in ("Send", "Ssend", "Bcast")] == [40, 40, 40]
+    sent = run.calls(region="one instruction", ranks=[0]).filter(function="MPI_Bcast")["sent_bytes"]
+    assert sent.to_list() == [each for size in range(1, 21) for each in (size, 2)]
+
+
 def test_a_forked_child_is_no_rank(run):
     assert run.profile(region="fork").is_empty()
     assert "in the child" not in run.regions()["name"]

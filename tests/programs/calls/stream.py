@@ -36,6 +36,16 @@ with region("short-lived code"):
     for number in range(50):
         exec(compile("\n" * number + "MPI.COMM_SELF.Barrier()", f"made {number}", "exec"))
 
+with region("one instruction"):
+    for size in range(1, 21):
+        datatype = MPI.BYTE.Create_contiguous(size).Commit()
+        for method in (MPI.COMM_SELF.Send, MPI.COMM_SELF.Ssend, MPI.COMM_SELF.Bcast):
+            for each in (datatype, MPI.SHORT):
+                method(
+                    [bytearray(100), 1, each], 0 if method.__name__ == "Bcast" else MPI.PROC_NULL
+                )
+        datatype.Free()
+
 with region("fork"):
     if (child := os.fork()) == 0:
         with region("in the child"):
