@@ -29,6 +29,7 @@ def start(
     cvars: Mapping[str, object] | None = None,
     mpi: str | os.PathLike[str] | None = None,
     launcher: str | Sequence[str] | None = None,
+    hub_address: str | None = None,
     init: bool = True,
     thread_level: str | None = None,
     cluster: Mapping[str, Any] | None = None,
@@ -46,6 +47,8 @@ def start(
         cvars: Values that control variables have from the launch on.
         mpi: The prefix of the MPI to use, library and launcher together.
         launcher: A command to use instead of that MPI's mpiexec. It is given `-n` and `n`.
+        hub_address: The address or interface, with or without a port, at which other nodes reach
+            this one. By default all of them, and none where the engines stay on this node.
         init: False leaves MPI uninitialized, for programs that use sessions.
         thread_level: "single", "funneled", "serialized" or "multiple" (mpi4py's default).
         cluster: Keywords for `ipyparallel.Cluster`. With a batch launcher, such as
@@ -58,7 +61,9 @@ def start(
     audience = listening_address(audience_address)
     found = find_launcher(n, mpi, launcher, cvars, specs)
     own = Cluster(found, init, thread_level, cluster, own_launcher=launcher is not None)
-    recording = Output(output, budget, n, launch_info(own.command, specs, cvars))
+    info = launch_info(own.command, specs, cvars)
+    recording = Output(output, budget, n, info, hub_address, own.leaves_node)
+    own.reached_at = recording.collector.listens_on
     with contextlib.ExitStack() as on_failure:
         on_failure.callback(recording.discard)
         on_failure.callback(own.close)
@@ -85,6 +90,7 @@ def attach(
     output: str | os.PathLike[str] | None = None,
     budget: int | str = DEFAULT_BUDGET,
     tools: Sequence[AnyTool] = (),
+    hub_address: str | None = None,
     audience_address: str | None = None,
 ) -> "Scope":
     """Watch the engines of an `ipyparallel.Client`, which must be between cells, with no restart.
@@ -98,7 +104,8 @@ def attach(
     audience = listening_address(audience_address)
     engines = Engines(client)
     engines.check(launched=False)
-    recording = Output(output, budget, len(engines.ids), {"attached": True})
+    size, info = len(engines.ids), {"attached": True}
+    recording = Output(output, budget, size, info, hub_address, engines.are_elsewhere())
     with contextlib.ExitStack() as on_failure:
         on_failure.callback(recording.discard)
         for earlier in list(open_scopes):
@@ -106,6 +113,7 @@ def attach(
                 _replace(earlier)
         on_failure.callback(engines.release)
         engines.watch(recording.collector.attach_settings())
+        engines.warn_if_out_of_reach(recording.collector)
         scope = Scope(recording, engines, None, audience_address=audience)
         on_failure.callback(scope.close)
         for tool in tools:

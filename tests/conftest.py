@@ -19,6 +19,9 @@ from mpiscope.launch.warden import Warden
 
 PROGRAMS = Path(__file__).parent / "programs"
 
+# Behind a launcher that it does not know, the hub would listen on every interface.
+os.environ["MPISCOPE_HUB_ADDRESS"] = "127.0.0.1"
+
 
 def _missing(reason):
     """CI installs everything, so there a skip would hide a fault."""

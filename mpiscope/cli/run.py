@@ -53,6 +53,12 @@ def run(
         list[str] | None, typer.Option(metavar="EVENT", help="Record an event. Repeatable.")
     ] = None,
     mpi: options.Mpi = None,
+    hub_address: Annotated[
+        str | None,
+        typer.Option(
+            metavar="HOST[:PORT]", help="The address or interface at which other nodes reach this."
+        ),
+    ] = None,
     budget: Annotated[
         str | None,
         typer.Option(metavar="SIZE", help="The most disk space to use. 2GiB by default."),
@@ -88,6 +94,7 @@ def run(
         subscribe=subscribe or (),
         mpi=mpi,
         launcher=launcher,
+        hub_address=hub_address,
     )
     aborted = threading.Event()
 

@@ -14,14 +14,18 @@ from typing import Any
 
 from mpiscope import _processes
 from mpiscope._errors import Error
-from mpiscope.collect import wire
+from mpiscope.collect import network, wire
 from mpiscope.collect.control import Control, NoAnswerError
+from mpiscope.collect.ticket import RESIDENT, VARIABLE, Ticket
 from mpiscope.engine import specs
 from mpiscope.probe import files
 
 _RING_RECORDS = range(16, 2**24 + 1)
 _START_S = 60.0
 _CLOSE_S = 60.0
+_FIRST_CONTACT_S = 10.0
+# How long the end of a run waits for a relay that is stopped or cut off.
+_SILENCE_S = 20.0
 # A Unix socket's path has room for 107 bytes.
 _LONGEST_TEMPORARY_DIRECTORY = 70
 
@@ -46,43 +50,56 @@ def _private_directory() -> Path:
 
 
 class Collector(Control):
-    """Hub and relay end by themselves, and close the recording, if this process dies."""
+    """Hub and relay end by themselves, and close the recording, if this process dies.
+
+    The hub listens on a network only if the job `spans_nodes`, or if `hub_address` is given.
+    """
 
     def __init__(
-        self, path: Path, info: dict[str, Any], size: int | None, budget_bytes: int
+        self,
+        path: Path,
+        info: dict[str, Any],
+        size: int | None,
+        budget_bytes: int,
+        hub_address: str | None = None,
+        spans_nodes: bool = False,
     ) -> None:
         self._ring = _ring_setting()
         self._boot_library = files.boot_library()
         self._size = size
         self._generation = 0
         self._ready = self._closed = False
-        self._relay_name = f"mpiscope-{secrets.token_hex(12)}"
+        listener = network.listen(hub_address, spans_nodes)
+        # An address, "*" for all, or None.
+        self.listens_on = None if listener is None else listener.host
         self._directory = _private_directory()
         super().__init__(f"ipc://{self._directory}/hub", lambda: self._hub.poll() is None)
-        origin_ns = time.monotonic_ns()
         started = time.strftime("%Y-%m-%dT%H:%M:%S%z")
+        remote, for_hub = (None, None) if listener is None else network.make_keys(listener)
+        name = f"mpiscope-{secrets.token_hex(12)}"
+        self.ticket = Ticket(name, socket.gethostname(), f"{self._directory}/relay", remote)
         hub = {
             "path": str(path),
             "info": {"started": started, "size": size, "budget_bytes": budget_bytes, **info},
             "size": size,
             "budget_bytes": budget_bytes,
-            "address": self._address,
-            "origin_ns": origin_ns,
+            "control_address": self._address,
+            "relay_address": f"ipc://{self.ticket.path}",
+            "network": for_hub,
+            "origin_ns": time.monotonic_ns(),
             "run_directory": str(self._directory),
         }
+        with contextlib.ExitStack() as handed:
+            ports = () if listener is None else (handed.enter_context(listener.server).fileno(),)
+            self._hub = _processes.spawn("mpiscope.collect.hub", hub, pass_fds=ports)
         # Listening here lets ranks hand over their segments before the relay is up.
-        with socket.socket(socket.AF_UNIX) as listener:
-            listener.bind("\0" + self._relay_name)
-            listener.listen(socket.SOMAXCONN)
-            relay = {
-                "listener": listener.fileno(),
-                "hub_address": self._address,
-                "origin_ns": origin_ns,
-            }
+        with socket.socket(socket.AF_UNIX) as door:
+            door.bind(f"\0{name}{RESIDENT}")
+            door.listen(socket.SOMAXCONN)
+            relay = {"listener": door.fileno(), "ticket": self.ticket.to_text()}
             self._relay = _processes.spawn(
-                "mpiscope.collect.relay", relay, pass_fds=(listener.fileno(),)
+                "mpiscope.collect.node", relay, pass_fds=(door.fileno(),)
             )
-        self._hub = _processes.spawn("mpiscope.collect.hub", hub)
 
     def wait_until_ready(self) -> None:
         """Returns once the recording can be opened."""
@@ -90,11 +107,11 @@ class Collector(Control):
             super().ask(wire.Update(), _START_S)
             self._ready = True
 
-    def ask(self, message: wire.ToHub, timeout_s: float = 0.0) -> wire.Answer:
+    def ask(self, message: wire.FromOwner, timeout_s: float = 0.0) -> wire.Answer:
         self.wait_until_ready()
         return super().ask(message, timeout_s)
 
-    def _tell(self, message: wire.ToHub) -> None:
+    def _tell(self, message: wire.FromOwner) -> None:
         """The program's run does not depend on the hub, so neither does its owner's."""
         with contextlib.suppress(NoAnswerError):
             self.ask(message)
@@ -107,7 +124,7 @@ class Collector(Control):
     def attach_settings(self) -> dict[str, str]:
         """For `engine.probe.attach`, in a process that already runs."""
         generation = str(self._generation)
-        return {"MPISCOPE_RELAY": self._relay_name, "MPISCOPE_GENERATION": generation, **self._ring}
+        return {VARIABLE: self.ticket.to_text(), "MPISCOPE_GENERATION": generation, **self._ring}
 
     def rank_environment(self, tools: Sequence[str] = ()) -> dict[str, str]:
         """What to add to a launcher's environment. `tools` replaces the user's MPISCOPE_TOOLS."""
@@ -129,6 +146,13 @@ class Collector(Control):
             return super().sync(timeout_s)
         except NoAnswerError:
             return list(range(self._size or 1))
+
+    def unseen_ranks(self) -> list[int]:
+        """Those that no relay has reported, after waiting for new ones to call."""
+        try:
+            return self.ask(wire.Sync(_FIRST_CONTACT_S), _FIRST_CONTACT_S).unseen
+        except NoAnswerError:
+            return []
 
     def add_sources(self, sources: Mapping[str, tuple[str, str]]) -> None:
         """A label and a text for each file name. Only the lines that call MPI are recorded."""
@@ -153,12 +177,8 @@ class Collector(Control):
         self._closed = True
         try:
             with contextlib.suppress(NoAnswerError, subprocess.TimeoutExpired):
-                self.ask(wire.Stop(_CLOSE_S), _CLOSE_S)
-                with contextlib.suppress(subprocess.TimeoutExpired):
-                    self._relay.wait(_CLOSE_S / 2)
-                if self._relay.returncode != 0:
-                    self._tell(wire.Stop(0.5))
-                self._hub.wait(_CLOSE_S)
+                self.ask(wire.Stop(_SILENCE_S, self._relay.poll() is None), _CLOSE_S)
+                self._hub.wait(_CLOSE_S + _SILENCE_S)
         finally:
             _processes.stop(self._relay, 1.0)
             _processes.stop(self._hub, 1.0)

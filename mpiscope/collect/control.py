@@ -24,7 +24,7 @@ class Control:
         self._address = address
         self._hub_may_answer = hub_may_answer
 
-    def ask(self, message: wire.ToHub, timeout_s: float = 0.0) -> wire.Answer:
+    def ask(self, message: wire.FromOwner, timeout_s: float = 0.0) -> wire.Answer:
         # A socket for each question, so that neither threads nor late answers get mixed up.
         socket: zmq.Socket[bytes]
         with zmq.Context.instance().socket(zmq.DEALER) as socket:
@@ -44,7 +44,7 @@ class Control:
 
     def sync(self, timeout_s: float = 5.0) -> list[int]:
         """Has all that happened so far committed. Gives the ranks of which that is not known."""
-        return sorted(self.ask(wire.Sync(timeout_s), timeout_s).silent)
+        return sorted(set(self.ask(wire.Sync(timeout_s), timeout_s).silent))
 
     def command(
         self,

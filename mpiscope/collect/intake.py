@@ -17,6 +17,14 @@ _NULLS = {
     **dict.fromkeys(("total_ns", "max_ns", "posted_ns", "polled_ns"), wire.NO_TIME),
 }
 _RUNNING = ("starting", "computing", "in_mpi", "idle", "failed")
+_ARRAY_TYPES = {np.dtype(code).str for code in "?bhiqBHIQ"}
+# Tables that the hub fills itself.
+_OWN = ("functions", "sites", "contexts", "communicators")
+_KEY = ["generation", "rank"]
+
+
+class RefusedError(Exception):
+    """A relay has sent what no relay of ours would."""
 
 
 def _from_rows(table: str, rows: list[dict[str, Any]]) -> pl.DataFrame:
@@ -25,33 +33,57 @@ def _from_rows(table: str, rows: list[dict[str, Any]]) -> pl.DataFrame:
 
 def _expand(runs: list[tuple[int, int, int]]) -> list[int | None]:
     ranks = [first + index * step for first, count, step in runs for index in range(count)]
-    return [rank if rank >= 0 else None for rank in ranks]
+    return [rank if 0 <= rank < wire.MOST_RANKS else None for rank in ranks]
 
 
 class Node:
-    """What the hub keeps of one relay."""
+    """What the recording needs to know of one relay."""
 
     def __init__(self) -> None:
         self.numbers = {"site": Translation(), "context": Translation(-1), "comm": Translation()}
-        self.site_count = self.context_count = 0
+        self.site_count = self.context_count = self.comm_count = 0
         self.latest: dict[str, pl.DataFrame] = {}
         self.reachable = True
+        # Dead relays whose ranks this one takes over.
+        self.predecessors: set[Node] = set()
 
     def frame(self, table: str, part: wire.Rows) -> pl.DataFrame:
         schema = TABLES[table].columns
-        frames = []
-        if part.rows or not part.columns:
-            for name in self.numbers.keys() & schema.keys():
-                for row in part.rows:
-                    if row.get(name):
-                        row[name] = self.numbers[name].one(row[name])
-            frames.append(_from_rows(table, part.rows))
         if part.columns:
-            series = [self._series(name, part.columns[name], schema[name]) for name in schema]
-            frames.append(pl.DataFrame(series))
-        return pl.concat(frames) if len(frames) > 1 else frames[0]
+            return pl.DataFrame(
+                [self._array(name, part.columns[name], schema[name]) for name in schema]
+            )
+        if table == "records":
+            raise RefusedError("records must come as arrays")
+        given = [
+            self._list(name, part.values[name], schema[name])
+            for name in part.values
+            if name in schema
+        ]
+        if part.amends:
+            before = self.latest[table]
+            if any(len(series) != before.height for series in given):
+                raise RefusedError("its columns differ in length")
+            columns = {series.name: series for series in (*before.get_columns(), *given)}
+            return pl.DataFrame(list(columns.values()))
+        columns = {series.name: series for series in given}
+        height = len(given[0]) if given else 0
+        return pl.DataFrame(
+            [
+                columns[name] if name in columns else pl.Series(name, [None] * height, dtype)
+                for name, dtype in schema.items()
+            ]
+        )
 
-    def _series(self, name: str, column: wire.Column, dtype: pl.DataType) -> pl.Series:
+    def _list(self, name: str, values: list[Any], dtype: pl.DataType) -> pl.Series:
+        if name in self.numbers:
+            values = [number and self.numbers[name].one(number) for number in values]
+        series = pl.Series(name, values, dtype, strict=False)
+        return series if series.dtype == dtype else series.cast(dtype)
+
+    def _array(self, name: str, column: wire.Column, dtype: pl.DataType) -> pl.Series:
+        if column.dtype not in _ARRAY_TYPES:
+            raise RefusedError(f"the column {name} is not of whole numbers")
         values = np.frombuffer(column.data, column.dtype)
         if name in self.numbers:
             shared = self.numbers[name].many(values)
@@ -77,23 +109,36 @@ class Intake:
         writer.append("functions", _from_rows("functions", plain))
 
     def take(self, node: Node, batch: wire.Batch) -> None:
+        """All of the batch or, if this raises, none of its rows."""
         self._define(node, batch)
-        for table, part in batch.appended.items():
-            if table == "catalog":
-                part.rows = [row for row in part.rows if self._is_new_in_catalog(row)]
-            self._writer.append(table, node.frame(table, part))
-        for table, part in batch.latest.items():
-            node.latest[table] = node.frame(table, part)
-            self._changed.add(table)
-        if self.size is None:
-            self.size = batch.info.get("size")
-        self._writer.update_info(batch.info)
+        for parts, latest in ((batch.appended, False), (batch.latest, True)):
+            for table in parts:
+                if table in _OWN or table not in TABLES or TABLES[table].latest != latest:
+                    raise RefusedError(f"there is no such table as {table[:40]!r}")
+        appended = {table: node.frame(table, part) for table, part in batch.appended.items()}
+        present = {table: node.frame(table, part) for table, part in batch.latest.items()}
+        for table, frame in appended.items():
+            self._writer.append(table, self._new_in_catalog(frame) if table == "catalog" else frame)
+        node.latest |= present
+        self._changed |= present.keys()
+        if "ranks" in present and not batch.latest["ranks"].amends:
+            for predecessor in node.predecessors:
+                self._disown(predecessor, present["ranks"].select(_KEY))
+        if batch.library is not None:
+            self.size = batch.library.size if self.size is None else self.size
+            self._writer.update_info(wire.fields(batch.library))
 
-    def _is_new_in_catalog(self, row: dict[str, Any]) -> bool:
-        key = tuple(row.get(name) for name in ("kind", "name", "var_class", "provider"))
-        new = key not in self._catalog
-        self._catalog.add(key)
-        return new
+    def _disown(self, node: Node, ranks: pl.DataFrame) -> None:
+        for table, frame in node.latest.items():
+            node.latest[table] = frame.join(ranks, on=_KEY, how="anti")
+            self._changed.add(table)
+
+    def _new_in_catalog(self, rows: pl.DataFrame) -> pl.DataFrame:
+        new = []
+        for key in rows.select("kind", "name", "var_class", "provider").iter_rows():
+            new.append(key not in self._catalog)
+            self._catalog.add(key)
+        return rows.filter(pl.Series(new, dtype=pl.Boolean))
 
     def _define(self, node: Node, batch: wire.Batch) -> None:
         new = wire.Batch()
@@ -114,6 +159,10 @@ class Intake:
             if new.contexts:
                 contexts += [{"context": number, "name": name} for name in new.contexts.pop()]
         for comm in batch.comms:
+            node.comm_count = max(node.comm_count, min(comm.number, node.comm_count + 1))
+            members = sum(count for _, count, _ in [*comm.members, *(comm.remote or ())])
+            if comm.number > node.comm_count or members > wire.MOST_RANKS:
+                raise RefusedError("a communicator is out of turn, or too large")
             facts = wire.fields(comm) | {"parent": node.numbers["comm"].one(comm.parent)}
             del facts["number"]
             node.numbers["comm"].define(comm.number, self._numbering.comm(new, **facts).number)

@@ -39,8 +39,16 @@ class LaneReader:
         self.kept = self.dropped = 0
         self._tail = 0
         self._last_end = 0
-        self._totals: Array = np.zeros(0, dtype_of("slot"))
+        self.totals: Array = np.zeros(0, dtype_of("slot"))
         self._totals_read_at = (0, 0)
+
+    def place(self) -> tuple[int, ...]:
+        """With `totals`, all that another relay needs to `resume` from here."""
+        return self._tail, self.kept, self.dropped, self._last_end
+
+    def resume(self, place: tuple[int, ...], totals: Array) -> None:
+        self._tail, self.kept, self.dropped, self._last_end = place
+        self.totals = totals
 
     def look(self) -> None:
         """Sets `now` to a copy of the lane's header, from between two updates if one can be had."""
@@ -57,13 +65,13 @@ class LaneReader:
         self.look()
         progress = int(self.now["made"]), int(self.now["depth"])
         if progress == self._totals_read_at and not final:
-            return self._totals[:0], self._totals[:0]
+            return self.totals[:0], self.totals[:0]
         live = self.lane.slots[: self.lane.header["slots_used"][0]]
         if len(live) == 0:
-            return self._totals, self._totals
+            return self.totals, self.totals
         slots = copy_of(live)
         before = np.zeros_like(slots)
-        before[: len(self._totals)] = self._totals[: len(slots)]
+        before[: len(self.totals)] = self.totals[: len(slots)]
         torn = np.flatnonzero(~_is_whole(slots))
         for _ in range(_ATTEMPTS):
             if len(torn) == 0:
@@ -74,7 +82,7 @@ class LaneReader:
         if not final:
             slots[torn] = before[torn]
         self._totals_read_at = progress if len(torn) == 0 else (0, 0)
-        self._totals = slots
+        self.totals = slots
         changed = slots["calls"] != before["calls"]
         return before[changed], slots[changed]
 

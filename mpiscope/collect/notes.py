@@ -6,14 +6,18 @@ from typing import Any
 
 from mpiscope.collect import sources
 from mpiscope.collect.clock import Clock
+from mpiscope.collect.ledger import Present
 from mpiscope.collect.numbering import Numbering, Translation
 from mpiscope.collect.outbox import Outbox, Row
-from mpiscope.collect.wire import Reply, Site
+from mpiscope.collect.wire import Library, Reply, Site
 from mpiscope.probe import files
 
 _ERROR_COLUMNS = ("error", "error_file", "error_line", "traceback")
 # Each note of these tables replaces the rank's rows.
 _LATEST_TABLES = ("samples",)
+# Notes of which only the last one matters afterwards, and those of which none does.
+_REPLACING = ("state", "regions", "stack", *_LATEST_TABLES)
+_PASSING = ("rows", "session", "reply")
 
 Note = dict[str, Any]
 
@@ -31,6 +35,9 @@ class Notes:
         self._texts: dict[str, str] = {}
         self._labels: dict[str, str] = {}
 
+        self.count = 0
+        self._last_lines: dict[str, str] = {}
+
         self.has_agent = False
         # What Python has said: "busy", "idle", "failed" or "exiting".
         self.state: str | None = None
@@ -46,15 +53,34 @@ class Notes:
         idle = self.is_engine and self.state != "busy"
         return self._idle_ns + (max(now_ns - self.state_ns, 0) if idle else 0)
 
-    def read(self, lines: list[str], out: Outbox) -> None:
+    def read(self, lines: list[str], out: Outbox) -> list[str]:
+        """Gives those that define something, which a later relay would have to read again."""
+        definitions = []
+        self.count += len(lines)
         for line in lines:
             note = json.loads(line)
-            getattr(self, f"_on_{note.pop('kind')}")(note, out)
+            kind = note.pop("kind")
+            subject = note["table"] if kind == "rows" else kind
+            if subject in _REPLACING:
+                self._last_lines[subject] = line
+            elif kind not in _PASSING:
+                definitions.append(line)
+            getattr(self, f"_on_{kind}")(note, out)
         while self._addresses:
             library, offsets = self._addresses.popitem()
             found = sources.native_sites(library, list(offsets.values()))
             for number, site in zip(offsets, found, strict=True):
                 self.sites.define(number, self._numbering.site(out.batch, site))
+        return definitions
+
+    def present(self, tail: int) -> Present:
+        lines = list(self._last_lines.values())
+        return Present(tail, self.count, 0, lines, self._idle_ns, self.is_engine)
+
+    def resume(self, definitions: list[str], present: Present, out: Outbox) -> None:
+        self.read(definitions + present.lines, out.for_definitions())
+        self.count, self._idle_ns = present.notes, present.idle_ns
+        self.is_engine = present.is_engine
 
     def _row(self, fields: Note) -> Row:
         row = dict(self._identity)
@@ -69,8 +95,7 @@ class Notes:
         self.has_agent = True
 
     def _on_library(self, note: Note, out: Outbox) -> None:
-        out.batch.info |= {"mpi": " ".join(note["version"].split()), "abi": note["abi"]}
-        out.batch.info["size"] = note["size"]
+        out.batch.library = Library(" ".join(note["version"].split()), note["abi"], note["size"])
 
     def _on_source(self, note: Note, out: Outbox) -> None:
         self._texts[note["file"]] = note["text"]
@@ -145,7 +170,7 @@ class Notes:
 
     def _on_reply(self, note: Note, out: Outbox) -> None:
         reply = Reply(note["value"], note["error"])
-        out.batch.replies.append((note["id"], self._identity["rank"], reply))
+        out.replies.append((note["id"], self._identity["rank"], reply))
 
     def _on_tool(self, note: Note, out: Outbox) -> None:
         options = {each["name"]: each["value"] for each in note["options"]}

@@ -26,7 +26,7 @@ class Translation:
         return self._table.take(local, mode="clip")
 
     def one(self, local: int) -> int:
-        return int(self._table[min(local, len(self._table) - 1)])
+        return int(self._table[local if 0 <= local < len(self._table) else -1])
 
 
 class Numbering:

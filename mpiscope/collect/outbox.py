@@ -6,37 +6,66 @@ from typing import Any
 import numpy as np
 
 from mpiscope.collect.segment import Array
-from mpiscope.collect.wire import Batch, Column, Rows
+from mpiscope.collect.wire import Batch, Column, Reply, Rows
 
 Columns = dict[str, Array]
 Row = dict[str, Any]
 # A rank's part of a table.
 Part = Columns | list[Row]
 
+_NONE = memoryview(b"")
+
 
 def pack(parts: list[Part]) -> Rows:
     rows = [row for part in parts if isinstance(part, list) for row in part]
+    names = dict.fromkeys(name for row in rows for name in row)
     tables = [part for part in parts if isinstance(part, dict)]
     columns = {}
     for name in tables[0] if tables else ():
         pieces = [table[name] for table in tables]
         joined = np.concatenate(pieces) if len(pieces) > 1 else np.ascontiguousarray(pieces[0])
         columns[name] = Column(joined.dtype.str, joined.data.cast("B") if len(joined) else _NONE)
-    return Rows(columns, rows)
+    return Rows(columns, {name: [row.get(name) for row in rows] for name in names})
 
 
-_NONE = memoryview(b"")
+class Amender:
+    """Leaves out of a table of the present those columns that the hub has already."""
+
+    def __init__(self) -> None:
+        self._sent: dict[str, dict[str, list[Any]]] = {}
+
+    def shorten(self, table: str, rows: Rows) -> Rows:
+        before = self._sent.get(table)
+        now = self._sent[table] = {} if rows.columns else rows.values
+        if not before or before.keys() != now.keys() or len(before["rank"]) != len(now["rank"]):
+            return rows
+        return Rows(
+            values={name: now[name] for name in now if now[name] != before[name]}, amends=True
+        )
 
 
 class Outbox:
-    def __init__(self, now_ns: int, whole: bool) -> None:
+    def __init__(self, now_ns: int, whole: bool, stage: str = "ring") -> None:
         self.batch = Batch(now_ns, whole)
         # The latest tables in which some rank's part has changed.
         self.changed: set[str] = set()
+        # Request, rank and reply. They wait for a whole reading, which shows what they have done.
+        self.replies: list[tuple[int, int, Reply]] = []
+        # The stage at which calls are lost that a ring has overwritten since the last reading.
+        self.stage = stage
+        self.array_bytes = 0
         self._appended: dict[str, list[Part]] = defaultdict(list)
 
     def append(self, table: str, part: Part) -> None:
         self._appended[table].append(part)
+        if isinstance(part, dict):
+            self.array_bytes += sum(column.nbytes for column in part.values())
+
+    def for_definitions(self) -> "Outbox":
+        """One that shares this batch, and from which no rows are sent."""
+        muted = Outbox(self.batch.now_ns, self.batch.whole)
+        muted.batch, muted.changed = self.batch, self.changed
+        return muted
 
     def close(self) -> Batch:
         self.batch.appended = {table: pack(parts) for table, parts in self._appended.items()}

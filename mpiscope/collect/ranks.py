@@ -4,18 +4,22 @@ import contextlib
 import os
 import socket
 import time
+from itertools import chain, repeat
 from typing import Any
 
+import msgspec
 import numpy as np
-import psutil
 
 from mpiscope.collect.clock import Clock
 from mpiscope.collect.columns import Converter
+from mpiscope.collect.doorway import Visitor
 from mpiscope.collect.lanes import Gap, LaneReader
+from mpiscope.collect.ledger import DamagedLedgerError, Mark
 from mpiscope.collect.notes import Notes
 from mpiscope.collect.numbering import Numbering
 from mpiscope.collect.outbox import Outbox, Part, Row
-from mpiscope.collect.segment import Segment
+from mpiscope.collect.segment import dtype_of
+from mpiscope.collect.wire import Grant
 from mpiscope.probe import layout
 from mpiscope.probe.layout import Lost, Phase
 from mpiscope.recording.codes import THREAD_LEVELS
@@ -31,65 +35,60 @@ def _process_cpu_ns(pid: int) -> int:
 class RankReader:
     """`latest` has the rank's part of each table of the present, also once it has `ended`."""
 
-    def __init__(self, segment: Segment, pid: int, clock: Clock, numbering: Numbering) -> None:
-        self._segment = segment
-        self._header = segment.header
-        self._pid = pid
+    def __init__(self, visitor: Visitor, grant: Grant, clock: Clock, numbering: Numbering) -> None:
+        self.visitor = visitor
+        self._segment, self._ledger = visitor.segment, visitor.ledger
+        self._header = self._segment.header
+        self._pid = visitor.pid
+        self._grant: Grant | None = grant
+        self._readings = 0
+        self.job_size, self.start_ticks = (
+            int(self._header["size"]),
+            int(self._header["start_ticks"]),
+        )
         self._clock = clock
-        self.identity: Row = {"generation": int(self._header["generation"]), "rank": -1}
+        self.identity: Row = {"generation": visitor.generation, "rank": grant.rank}
         self.notes = Notes(self.identity, clock, numbering)
         self.latest: dict[str, list[Part]] = {}
         self.state = "starting"
         self.ended = False
-        # Set by the relay: the rank's connection has closed, or it is about to be stopped.
-        self.hung_up = self.end_expected = False
+        # Set by the relay: the rank is about to be stopped.
+        self.end_expected = False
         self._lanes: list[LaneReader] = []
-        self._first_ns = self._looked_ns = self._seen_ns = clock.time_ns(
-            int(self._header["start_ticks"])
-        )
+        self._first_ns = self._looked_ns = self._seen_ns = clock.time_ns(self.start_ticks)
         self._lost = [0] * len(Lost)
         self._cpus: list[int] | None = None
         self._cpu_ns: int | None = None
         self._mpi_ns = 0
         self._progress, self._still_at = -1, (-1, -1)
         self._sampled: tuple[int, tuple[Any, ...]] = (0, ())
-        self._header["ticks_per_second"] = round(1e9 / clock.ns_per_tick)
 
-    @property
-    def joined(self) -> bool:
-        """False for a process that has loaded MPI but never begun to initialize it."""
-        return bool(self._header["rank"] >= 0)
-
-    @property
-    def claim(self) -> tuple[int, int] | None:
-        """The generation and rank that it says it is. None if it is of another job."""
-        rank = int(self._header["rank"])
-        return None if self._header["spawned"] else (self.identity["generation"], rank)
-
-    def is_alive(self) -> bool:
-        if self._header["phase"] == Phase.DETACHED:
+    def _is_alive(self) -> bool:
+        if not self.visitor.is_alive():
             return False
         try:
             self._cpu_ns = _process_cpu_ns(self._pid)
             self._cpus = sorted(os.sched_getaffinity(self._pid))
-            # A program may close our connection and run on.
-            return not self.hung_up or psutil.Process(self._pid).status() != psutil.STATUS_ZOMBIE
-        except (OSError, psutil.Error):
+        except OSError:
             return False
+        return True
 
     def read(self, out: Outbox) -> None:
         """The order matters: totals, then the records that they count, then the notes that define
         what either refers to."""
         whole = out.batch.whole
-        final = whole and not self.is_alive()
+        final = whole and not self._is_alive()
         self.identity["rank"] = int(self._header["rank"])
         for number in range(len(self._lanes), min(int(self._header["lanes"]), layout.MAX_LANES)):
             self._lanes.append(LaneReader(self._segment.lane(number), number))
+        if self._grant is not None:
+            self._resume(self._grant.mark, out)
+            self._grant = None
         now_ns = self._clock.now_ns()
         totals = [lane.take_totals(final) for lane in self._lanes] if whole else []
         streams = [lane.take_records() for lane in self._lanes]
         still = self._read_still(final) if whole else None
-        self.notes.read(self._segment.take_notes(), out)
+        self._read_notes(out)
 
         requests = int(self._header["requests"])
         convert = Converter(self.identity, self.notes, self._clock, requests)
@@ -103,6 +102,7 @@ class RankReader:
             if whole and len(poll := lane.open_poll()):
                 polls.append(convert.records(poll, *place))
         if not whole:
+            self._leave_mark(out)
             return
         looked_ns = self._looked_ns, self._clock.now_ns()
         for lane, (before, after) in zip(self._lanes, totals, strict=True):
@@ -120,22 +120,61 @@ class RankReader:
         self._describe(out, final, requests)
         if still is not None:
             self._describe_still(out, convert, *still)
+        if any(len(after) for _, after in totals):
+            self._readings += 1
+            self._ledger.keep_totals(
+                self._readings, [lane.totals.tobytes() for lane in self._lanes]
+            )
+        self._leave_mark(out)
         if final:
             self.close()
 
+    def _read_notes(self, out: Outbox) -> None:
+        lines, place = self._segment.notes()
+        if lines:
+            definitions = self.notes.read(lines, out)
+            self._ledger.keep_notes(definitions, self.notes.present(place))
+            self._segment.release_notes(place)
+
+    def _leave_mark(self, out: Outbox) -> None:
+        places = [lane.place() for lane in self._lanes]
+        mark = Mark(places, self.notes.count, self._readings, self._lost, self._looked_ns)
+        out.batch.marks[self.visitor.name] = msgspec.msgpack.encode(mark)
+
+    def _resume(self, packed: bytes | None, out: Outbox) -> None:
+        """Carry on from the last batch that the hub has of earlier relays, if there were any."""
+        definitions, present = self._ledger.notes()
+        if present.tail < self._header["notes_tail"]:
+            raise DamagedLedgerError
+        self._segment.release_notes(present.tail)
+        self.notes.resume(definitions, present, out)
+        mark = Mark([], 0, 0, self._lost, self._first_ns)
+        if packed is not None:
+            mark = msgspec.msgpack.decode(packed, type=Mark)
+            self._sampled = mark.looked_ns, (None,)
+        self._readings, self._lost, self._looked_ns = mark.readings, mark.lost, mark.looked_ns
+        totals = self._ledger.totals(mark.readings) if mark.readings else []
+        for lane, place, slots in zip(self._lanes, mark.places, chain(totals, repeat(b""))):  # noqa: B905
+            lane.resume(place, np.frombuffer(slots, dtype_of("slot")))
+        if count := present.notes - mark.notes:
+            what = {"stage": "transport", "name": "notes", "count": count}
+            span = {"start_ns": mark.looked_ns, "end_ns": out.batch.now_ns}
+            out.append("drops", [self.identity | what | span])
+
     def abandon(self, out: Outbox) -> None:
         """Stop reading a rank that may well run on."""
-        for part in self.latest.get("ranks", ()):
-            assert isinstance(part, list)
-            self._replace_rows(out, "ranks", [row | {"state": "unreachable"} for row in part])
+        known = self.identity | {"host": socket.gethostname(), "pid": self._pid}
+        (rows,) = self.latest.get("ranks", [[known]])
+        assert isinstance(rows, list)
+        self._replace_rows(out, "ranks", [row | {"state": "unreachable"} for row in rows])
         self.state = "unreachable"
         self.close()
 
     def close(self) -> None:
         self.ended = True
-        self._segment.close()
+        self.visitor.close()
         self._lanes = []
-        del self._segment, self._header
+        del self._segment, self._ledger, self._header
 
     def _replace(self, out: Outbox, table: str, parts: list[Part]) -> None:
         self.latest[table] = parts
@@ -148,7 +187,7 @@ class RankReader:
     def _report_gap(self, out: Outbox, lane: LaneReader, gap: Gap) -> None:
         start_ns = self._clock.time_ns(gap.after_ticks) if gap.after_ticks else self._first_ns
         span = {"start_ns": start_ns, "end_ns": self._clock.time_ns(gap.until_ticks)}
-        what = {"thread": lane.number, "stage": "ring", "name": "calls", "count": gap.calls}
+        what = {"thread": lane.number, "stage": out.stage, "name": "calls", "count": gap.calls}
         out.append("drops", [self.identity | what | span])
 
     def _report_losses(self, out: Outbox, looked_ns: tuple[int, int]) -> None:

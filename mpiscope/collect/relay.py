@@ -5,248 +5,200 @@ rings overwrite meanwhile is counted like any other loss.
 """
 
 import contextlib
-import json
 import os
 import socket
-import struct
-import sys
 import time
-from dataclasses import dataclass, field
+from collections.abc import Iterator
 
 import zmq
 
 from mpiscope import _processes
 from mpiscope.collect import wire
-from mpiscope.collect.clock import Clock
-from mpiscope.collect.numbering import Numbering
-from mpiscope.collect.outbox import Outbox, Part, pack
-from mpiscope.collect.ranks import RankReader
-from mpiscope.collect.segment import BadSegmentError, Segment
+from mpiscope.collect.clock import Clock, now_ticks
+from mpiscope.collect.doorway import Doorway, Visitor
+from mpiscope.collect.outbox import Outbox
+from mpiscope.collect.rounds import Ranks
+from mpiscope.collect.ticket import Ticket
+from mpiscope.collect.uplink import Uplink
 
 _BUSY_ROUND_S = 0.2
 _IDLE_ROUND_S = 1.0
+# Rounds of a larger job are longer, since one hub takes them all.
+_RANKS_A_SECOND = 1024
 # After a command, a rank that wakes the relay most likely has its reply.
 _QUICK_REPLY_S = 1.0
-_QUEUED_BATCHES = 16
-
-
-@dataclass
-class _Connection:
-    link: socket.socket
-    pid: int
-    # None until the segment has come.
-    rank: RankReader | None = None
-    unsent: bytearray = field(default_factory=bytearray)
+# A process closes its connection a moment before it is seen to have ended.
+_DYING_S = 0.03
+# Less than a rank waits at its exit.
+_OUT_OF_CONTACT_S = 4.0
+# How long the calls of ranks that have ended are kept for a hub that is silent.
+_PATIENCE_S = 60.0
 
 
 class Relay:
-    def __init__(self, listener: socket.socket, hub_address: str, origin_ns: int) -> None:
-        self._listener = listener
-        self._listener.setblocking(False)
-        self._hub: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.DEALER)
-        self._hub.setsockopt(zmq.SNDHWM, _QUEUED_BATCHES)
-        self._hub.setsockopt(zmq.RECONNECT_IVL, 20)
-        self._hub.connect(hub_address)
-        self._clock = Clock(origin_ns)
-        self._numbering = Numbering()
+    """A `resident` one is the owner's, and stays for the whole run. Others go with their ranks."""
+
+    def __init__(self, listener: socket.socket, ticket: Ticket, resident: bool) -> None:
+        self._ticket, self._resident = ticket, resident
         self._poller = zmq.Poller()
-        self._poller.register(self._hub, zmq.POLLIN)
-        self._poller.register(listener.fileno(), zmq.POLLIN)
-        self._connections: dict[int, _Connection] = {}
-        self._ranks: list[RankReader] = []
-        self._claims: set[tuple[int, int]] = set()
-        # Processes that have loaded MPI, and may yet turn out to be ranks.
-        self._candidates: list[RankReader] = []
-        self._flushes: list[int] = []
-        self._refusals: list[tuple[int, int, wire.Reply]] = []
-        self._awaiting_replies_until = 0.0
-        self._due = 0.0
+        self._doorway = Doorway(listener, self._poller)
+        self._uplink = Uplink(ticket, self._poller, resident)
+        self._ranks = Ranks()
+        self._round: Iterator[Outbox] | None = None
+        self._round_s = _BUSY_ROUND_S
+        self._due = self._replies_until = 0.0
+        self._looked = 0.0
         self._woken = self._stopping = False
+        # Calls that are lost now are the link's or a dead relay's doing, not a small ring's.
+        self._held_up = not resident
+        # The numbers of the latest whole batch, and of one that was to be the last.
+        self._whole = 0
+        self._last: int | None = None
+        # These wait for the next whole round, and then for the hub to have it.
+        self._orders: list[wire.Sync | wire.Command] = []
+        self._parting: list[Visitor] = []
+        self._has_stderr = not resident
 
     def run(self) -> None:
-        while not self._stopping and _processes.owner_alive():
-            self._wait(max(self._due - time.monotonic(), 0.0))
-            now = time.monotonic()
-            whole = now >= self._due
-            if not whole and not self._woken:
-                continue
-            if not self._hub.poll(100, zmq.POLLOUT):
-                continue
-            # An idle rank wakes us because its state has changed, and a busy one for its ring.
-            whole |= now < self._awaiting_replies_until or not self._is_busy()
-            self._woken = False
-            self._send(whole)
-        for _ in range(2):  # Connections that are still queued, then their segments.
-            self._wait(0.0)
-        # A hub that is behind may take long to catch up. If it has died, our owner ends us.
-        patience_ms = 60_000 if _processes.owner_alive() else 5000
-        if self._hub.poll(patience_ms, zmq.POLLOUT):
-            self._send(whole=True, last=True)
-        while self._hub.poll(patience_ms):
-            if isinstance(wire.decode_at_relay(self._hub.recv()), wire.Done):
-                break
-        self._hub.close(linger=0)
+        while not self._is_over():
+            self._wait()
+            for order in self._uplink.tend():
+                self._obey(order)
+            self._admit()
+            self._mind_contact()
+            self._looked = time.monotonic()
+            if (clock := self._uplink.clock) is not None:
+                self._send(clock)
+        if self._stopping or self._uplink.hub_is_dead():
+            for visitor in self._doorway.visitors.values():
+                visitor.dismiss()
 
-    def _is_busy(self) -> bool:
-        return any(rank.state in ("starting", "computing", "in_mpi") for rank in self._ranks)
+    def _is_over(self) -> bool:
+        uplink = self._uplink
+        if self._resident and not self._stopping and not _processes.owner_alive():
+            self._obey(wire.Stop())
+        if self._last is not None and uplink.taken >= self._last:
+            self._doorway.accept()
+            return self._stopping or not (self._doorway.visitors or self._doorway.arrivals)
+        if uplink.silent_s() < _OUT_OF_CONTACT_S:
+            return False
+        if uplink.hub_is_dead() and (self._stopping or not self._resident):
+            return True
+        hopeless = uplink.silent_s() > _PATIENCE_S or not uplink.has_way
+        return hopeless and (self._stopping or (not self._resident and self._ranks.are_gone()))
 
-    def _wait(self, timeout_s: float) -> None:
-        for ready, _ in self._poller.poll(int(timeout_s * 1000 + 0.999)):
-            if ready is self._hub:
-                self._obey(wire.decode_at_relay(self._hub.recv()))
-            elif ready == self._listener.fileno():
-                self._accept()
-            else:
-                self._receive(self._connections[ready])
+    def _wait(self) -> None:
+        now = time.monotonic()
+        # A round that was due at the last look waits for the hub, whose answer will wake us.
+        until = min(self._uplink.due, self._due if self._due > self._looked else now + 0.5)
+        for ready, _ in self._poller.poll(int(max(until - now, 0.0) * 1000 + 0.999)):
+            if isinstance(ready, int) and (visitor := self._doorway.serve(ready)) is not None:
+                self._woken = True
+                if visitor.hung_up:
+                    self._read_within(_DYING_S)
 
-    def _accept(self) -> None:
-        while True:
-            try:
-                link, _ = self._listener.accept()
-            except OSError:
-                return
-            credentials = link.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
-            pid, uid, _ = struct.unpack("iII", credentials)
-            if uid != os.geteuid():
-                link.close()
-                continue
-            link.setblocking(False)
-            self._connections[link.fileno()] = _Connection(link, pid)
-            self._poller.register(link.fileno(), zmq.POLLIN)
+    def _read_within(self, seconds: float) -> None:
+        self._due = min(self._due, time.monotonic() + seconds)
 
-    def _receive(self, connection: _Connection) -> None:
-        try:
-            data, descriptors, _, _ = socket.recv_fds(connection.link, 4096, 1)
-        except BlockingIOError:
-            return
-        except OSError:
-            data, descriptors = b"", []
-        self._woken = True
-        for descriptor in descriptors:
-            try:
-                segment = Segment(descriptor)
-            except (BadSegmentError, OSError) as error:
-                _say(f"process {connection.pid} is not recorded: {error}.")
-                continue
-            connection.rank = RankReader(segment, connection.pid, self._clock, self._numbering)
-            self._candidates.append(connection.rank)
-            self._due = min(self._due, time.monotonic() + _BUSY_ROUND_S)
-        if not data:
-            self._poller.unregister(connection.link.fileno())
-            del self._connections[connection.link.fileno()]
-            connection.link.close()
-            if connection.rank is not None:
-                connection.rank.hung_up = True
-                self._due = min(self._due, time.monotonic() + 0.05)
-
-    def _admit_candidates(self, out: Outbox) -> None:
-        for rank in list(self._candidates):
-            alive = rank.is_alive()
-            if alive and not rank.joined:
-                continue
-            self._candidates.remove(rank)
-            if rank.joined and rank.claim is not None and rank.claim not in self._claims:
-                self._claims.add(rank.claim)
-                self._ranks.append(rank)
-                continue
-            if rank.joined:
-                # Its rank numbers are those of another job, and would be taken for this one's.
-                loss = {"stage": "ring", "name": "processes", "count": 1}
-                when = dict.fromkeys(("start_ns", "end_ns"), out.batch.now_ns)
-                out.append("drops", [{"generation": rank.identity["generation"], **loss, **when}])
-            rank.close()
-
-    def _obey(self, message: wire.ToRelay) -> None:
-        match message:
-            case wire.Stop():
-                self._stopping = True
+    def _obey(self, order: wire.Order) -> None:
+        match order:
             case wire.ExpectEnd():
-                for rank in self._ranks:
-                    rank.end_expected = rank.ended or rank.is_alive()
-            case wire.Sync():
-                self._flushes.append(message.request)
+                self._ranks.expect_end()
+            case wire.Stop() if not self._stopping:
+                self._stopping, self._due, self._last = True, 0.0, None
+                self._doorway.accept()
+            case wire.Sync() | wire.Command():
+                self._orders.append(order)
                 self._due = 0.0
-            case wire.Command():
-                self._command(message)
 
-    def _command(self, command: wire.Command) -> None:
-        self._send(whole=True)
-        told = self._tell_agents(command)
-        for reader in self._ranks:
-            generation, rank = reader.identity["generation"], reader.identity["rank"]
-            if generation == command.generation and rank not in told:
-                why = "has ended" if reader.ended or reader.hung_up else "runs no Python agent"
-                self._refusals.append((command.request, rank, wire.Reply(error=f"the rank {why}")))
+    def _admit(self) -> None:
+        doorway, ranks, uplink = self._doorway, self._ranks, self._uplink
+        if doorway.arrivals:
+            self._last = self._last if self._stopping else None
+            self._read_within(_BUSY_ROUND_S)
+        ranks.candidates += doorway.arrivals
+        ranks.complaints += doorway.complaints
+        doorway.arrivals, doorway.complaints = [], []
+        if uplink.clock is not None and self._round is None:
+            while uplink.grants:
+                if reader := ranks.admit(uplink.grants.pop(0), uplink.clock):
+                    self._read_within(_BUSY_ROUND_S)
+                    crowded_s = min(reader.job_size / _RANKS_A_SECOND, _IDLE_ROUND_S)
+                    self._round_s = max(self._round_s, crowded_s)
+                    if uplink.alignment is not None:
+                        uplink.alignment.cover(reader.start_ticks)
+        uplink.claim(ranks.claims())
+
+    def _mind_contact(self) -> None:
+        """Lets parting ranks go, and says once if the hub cannot be reached at all."""
+        uplink = self._uplink
+        lost = uplink.silent_s() > _OUT_OF_CONTACT_S or not uplink.has_way
+        if self._has_stderr and (lost or uplink.clock is not None):
+            # The launcher waits for whoever holds the standard error of a rank.
+            self._has_stderr = False
+            with contextlib.suppress(OSError):
+                if uplink.clock is None:
+                    os.write(2, f"mpiscope: {self._ticket.no_contact()}\n".encode())
+            os.dup2(1, 2)
+        if uplink.taken >= self._whole and self._round is None:
+            for visitor in self._parting:
+                visitor.release()
+            self._parting = []
+        for visitor in self._doorway.visitors.values():
+            if visitor.parting and lost:
+                visitor.release()
+            elif visitor.parting and visitor not in self._parting:
                 self._due = 0.0
-        until = time.monotonic() + min(command.timeout_s, _QUICK_REPLY_S)
-        self._awaiting_replies_until = max(self._awaiting_replies_until, until)
 
-    def _tell_agents(self, command: wire.Command) -> set[int]:
-        line = json.dumps({"id": command.request, "name": command.name, "args": command.args})
-        told = set()
-        for connection in self._connections.values():
-            reader = connection.rank
-            if reader is None or reader.ended or not reader.notes.has_agent:
-                continue
-            generation, rank = reader.identity["generation"], reader.identity["rank"]
-            if generation == command.generation and (
-                command.ranks is None or rank in command.ranks
-            ):
-                connection.unsent += line.encode() + b"\n"
-                self._flush_commands(connection)
-                told.add(rank)
-        return told
+    def _send(self, clock: Clock) -> None:
+        uplink = self._uplink
+        self._round = self._round or self._next_round(clock)
+        while self._round is not None and uplink.has_room():
+            if (out := next(self._round, None)) is None:
+                self._round = None
+            else:
+                uplink.send(out.close())
 
-    def _flush_commands(self, connection: _Connection) -> None:
-        with contextlib.suppress(OSError):
-            del connection.unsent[: connection.link.send(connection.unsent)]
+    def _next_round(self, clock: Clock) -> Iterator[Outbox] | None:
+        now, uplink = time.monotonic(), self._uplink
+        # An idle rank wakes us because its state has changed, and a busy one for its ring.
+        stirred = self._woken and (now < self._replies_until or not self._ranks.is_busy())
+        if stirred or self._ranks.has_replies():
+            self._due = 0.0
+        may_be_whole = uplink.taken >= self._whole and not uplink.claims
+        whole = now >= self._due and may_be_whole and not (self._stopping and self._last)
+        if not uplink.has_room() or not (whole or self._woken):
+            self._held_up |= uplink.silent_s() > _IDLE_ROUND_S and uplink.taken < uplink.sent
+            return None
+        batches = self._ranks.read(clock, whole, "transport" if self._held_up else "ring")
+        self._woken = self._held_up = False
+        return self._whole_round(batches, clock) if whole else batches
 
-    def _send(self, whole: bool, last: bool = False) -> None:
-        out = Outbox(self._clock.now_ns(), whole)
-        self._admit_candidates(out)
-        self._read_ranks(out)
-        batch = out.batch
-        if whole:
-            batch.flushed, self._flushes = self._flushes, []
-            self._due = time.monotonic() + (_BUSY_ROUND_S if self._is_busy() else _IDLE_ROUND_S)
-        else:
-            self._due = 0.0 if batch.replies else self._due
-        for connection in self._connections.values():
-            if connection.unsent:
-                self._flush_commands(connection)
-        batch.replies += self._refusals
-        self._refusals = []
-        batch.latest = {table: pack(self._parts_of(table)) for table in out.changed}
-        batch.now_ns, batch.last = self._clock.now_ns(), last
-        self._hub.send(wire.encode(out.close()), copy=False)
+    def _whole_round(self, batches: Iterator[Outbox], clock: Clock) -> Iterator[Outbox]:
+        """Whatever was asked for before it began is answered by its last batch."""
+        orders, self._orders, stopping = self._orders, [], self._stopping
+        self._parting = [each for each in self._doorway.visitors.values() if each.parting]
+        self._due = time.monotonic() + _IDLE_ROUND_S
+        for out in batches:
+            if out.batch.whole:
+                self._whole = self._uplink.sent + 1
+                self._state_uncertainty(out)
+                out.batch.now_ns = clock.now_ns()
+                out.batch.flushed = [each.request for each in orders if isinstance(each, wire.Sync)]
+                out.batch.last = stopping or (not self._resident and self._ranks.are_done())
+                self._last = self._whole if out.batch.last else None
+                self._pass_on([each for each in orders if isinstance(each, wire.Command)], clock)
+                self._read_within(self._round_s if self._ranks.is_busy() else _IDLE_ROUND_S)
+            yield out
 
-    def _read_ranks(self, out: Outbox) -> None:
-        for rank in self._ranks:
-            if rank.ended:
-                continue
-            try:
-                rank.read(out)
-            except Exception as error:
-                # A program that writes to stray addresses can spoil its segment.
-                _say(f"rank {rank.identity['rank']} is no longer recorded: {error!r}.")
-                rank.abandon(out)
+    def _state_uncertainty(self, out: Outbox) -> None:
+        alignment = self._uplink.alignment
+        if alignment is not None and (statement := alignment.statement(now_ticks())):
+            row = dict(zip(("time_ns", "uncertainty_ns"), statement, strict=True))
+            out.append("clocks", [{"host": socket.gethostname(), **row}])
 
-    def _parts_of(self, table: str) -> list[Part]:
-        parts: list[Part] = []
-        for rank in self._ranks:
-            parts += [*rank.latest.get(table, ()), rank.notes.latest.get(table, [])]
-        return parts
-
-
-def _say(message: str) -> None:
-    print(f"mpiscope: {message}", file=sys.stderr)
-
-
-def main() -> None:
-    settings = _processes.read_settings()
-    listener = socket.socket(fileno=settings["listener"])
-    Relay(listener, settings["hub_address"], settings["origin_ns"]).run()
-
-
-if __name__ == "__main__":
-    main()
+    def _pass_on(self, commands: list[wire.Command], clock: Clock) -> None:
+        for command in commands:
+            if clock.now_ns() < command.until_ns:
+                self._ranks.command(command)
+                self._replies_until = time.monotonic() + _QUICK_REPLY_S

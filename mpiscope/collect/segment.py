@@ -84,16 +84,19 @@ class Segment:
             _array(memory, layout.RING_OFFSET, "record", int(header["ring_records"][0])),
         )
 
-    def take_notes(self) -> list[str]:
+    def notes(self) -> tuple[list[str], int]:
+        """The notes that have not been released, and the place after them."""
         head, tail = int(self.header["notes_head"]), int(self.header["notes_tail"])
         if not 0 <= head - tail <= layout.NOTES_BYTES:
             raise BadSegmentError("its notes are longer than their space")
         if head == tail:
-            return []
+            return [], head
         text = copy_ring(self._notes, tail, head).tobytes()
-        self.header["notes_tail"] = head
         # Names come from the program as bytes.
-        return text.decode(errors="replace").split("\n")[:-1]
+        return text.decode(errors="replace").split("\n")[:-1], head
+
+    def release_notes(self, place: int) -> None:
+        self.header["notes_tail"] = place
 
     def pending(self) -> Array:
         rows = copy_of(self._pending[: self.header["pending_used"]])

@@ -1,11 +1,28 @@
 """The messages between relays, the hub and those who control a run. All are MessagePack."""
 
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
+from msgspec import Meta
+
+# Raise this when relays and hubs of two versions would misunderstand each other.
+VERSION = 1
+# ZeroMQ hangs up on a longer frame, so a batch travels in as many as it needs.
+LONGEST_FRAME = 1 << 24
+# A relay has no more batches than this under way, so the hub's queue for it never fills.
+WINDOW = 16
+MOST_RANKS = 1 << 24
 
 # In an array of times, there is no null.
 NO_TIME = -(2**63)
+
+Small = Annotated[int, Meta(ge=0, lt=2**31)]
+Rank = Annotated[int, Meta(ge=0, lt=MOST_RANKS)]
+Step = Annotated[int, Meta(ge=-MOST_RANKS, le=MOST_RANKS)]
+Size = Annotated[int, Meta(ge=0, le=MOST_RANKS)]
+Long = Annotated[int, Meta(ge=-(2**62), le=2**62)]
+Name = Annotated[str, Meta(max_length=400)]
+Seconds = Annotated[float, Meta(ge=0, le=1e6)]
 
 
 class Column(msgspec.Struct, array_like=True):
@@ -13,20 +30,22 @@ class Column(msgspec.Struct, array_like=True):
     data: memoryview
 
 
-class Rows(msgspec.Struct):
-    """Part of a table: many numbers by column, or a few of anything by row.
+class Rows(msgspec.Struct, omit_defaults=True):
+    """Part of a table, by column: many rows as arrays in `columns`, or a few as lists in `values`.
 
-    In columns, -1 stands for a null peer, tag, waiter or function, and 0 for a null comm, ordinal
-    or request. A site, context or comm has the number that its relay gave it.
+    In arrays, -1 stands for a null peer, tag, waiter or function, and 0 for a null comm, ordinal
+    or request. A column that `values` lacks is null or, with `amends`, as the relay last sent it.
+    A site, context or comm has the number that its relay gave it.
     """
 
     columns: dict[str, Column] = {}
-    rows: list[dict[str, Any]] = []
+    values: dict[str, list[Any]] = {}
+    amends: bool = False
 
 
 class Site(msgspec.Struct, frozen=True):
     file: str | None
-    line: int | None
+    line: Small | None
     caller: str | None
     code: str | None
 
@@ -34,16 +53,16 @@ class Site(msgspec.Struct, frozen=True):
 class Comm(msgspec.Struct):
     """The first or a later word on a communicator. Members are runs of first, count and step."""
 
-    number: int
-    generation: int
+    number: Small
+    generation: Small
     key: int
     name: str | None = None
-    parent: int = 0
+    parent: Small = 0
     pset: str | None = None
-    session: int | None = None
+    session: Long | None = None
     made_by: str | None = None
-    members: list[tuple[int, int, int]] = []
-    remote: list[tuple[int, int, int]] | None = None
+    members: list[tuple[Step, Size, Step]] = []
+    remote: list[tuple[Step, Size, Step]] | None = None
     verified: bool = True
 
 
@@ -52,10 +71,16 @@ class Reply(msgspec.Struct, frozen=True):
     error: str | None = None
 
 
-class Batch(msgspec.Struct, tag=True):
+class Library(msgspec.Struct):
+    mpi: str
+    abi: str
+    size: Size
+
+
+class Batch(msgspec.Struct, omit_defaults=True):
     """What a relay has read since its last batch. New sites and contexts take the next numbers."""
 
-    now_ns: int = 0
+    now_ns: Long = 0
     # False if only the rings were read, because they were filling.
     whole: bool = True
     sites: list[Site] = []
@@ -63,15 +88,81 @@ class Batch(msgspec.Struct, tag=True):
     comms: list[Comm] = []
     appended: dict[str, Rows] = {}
     latest: dict[str, Rows] = {}
-    info: dict[str, Any] = {}
+    library: Library | None = None
+    # For each segment, how far it has now been read. The hub only keeps it for the next relay.
+    marks: dict[Name, bytes] = {}
     # Request, rank and reply.
     replies: list[tuple[int, int, Reply]] = []
     flushed: list[int] = []
+    # For the user.
+    complaints: list[str] = []
+    # The relay has nothing more to send, unless another rank comes.
     last: bool = False
 
 
+class Envelope(msgspec.Struct, tag=True):
+    """The frames after this one are a batch. A relay counts its batches from 1."""
+
+    relay: Name
+    number: int
+
+
+class Claim(msgspec.Struct, frozen=True):
+    """A process says that it is this rank."""
+
+    segment: Name
+    generation: Small
+    rank: Rank
+    spawned: bool = False
+
+
+class Grant(msgspec.Struct):
+    """`rank` is None if the process is of another job. `mark` is where a dead relay left off."""
+
+    segment: str
+    rank: int | None
+    mark: bytes | None = None
+
+
+class Ping(msgspec.Struct, tag=True):
+    """Measures the clocks, finds lost batches and admits ranks. Any number of them may be lost."""
+
+    relay: Name
+    ticks: int
+    # The number of the last batch that was sent.
+    sent: int
+    claims: list[Claim] = []
+    # It is the relay that the run's owner keeps on its own node.
+    resident: bool = False
+
+
+class Line(msgspec.Struct, frozen=True):
+    """The run's time at a tick, and how it goes on from there."""
+
+    ticks: int
+    time_ns: int
+    ns_per_tick: float
+
+
+class Pong(msgspec.Struct, tag=True):
+    """`ticks` and `sent` are the ping's, and `line` is the hub's own clock."""
+
+    ticks: int
+    sent: int
+    taken: int
+    now_ns: int
+    line: Line
+    grants: list[Grant] = []
+
+
+class Taken(msgspec.Struct, tag=True):
+    """The hub has all batches up to this one."""
+
+    number: int
+
+
 class Sync(msgspec.Struct, tag=True):
-    timeout_s: float
+    timeout_s: Seconds
     request: int = 0
 
 
@@ -79,9 +170,11 @@ class Command(msgspec.Struct, tag=True):
     name: str
     args: dict[str, Any]
     ranks: list[int] | None
-    timeout_s: float
+    timeout_s: Seconds
     request: int = 0
     generation: int = 0
+    # A command that a broken link has held up for longer is not carried out.
+    until_ns: int = 0
 
 
 class Update(msgspec.Struct, tag=True):
@@ -89,7 +182,7 @@ class Update(msgspec.Struct, tag=True):
 
     info: dict[str, Any] = {}
     sources: dict[str, tuple[str, str]] = {}
-    generation: int | None = None
+    generation: Small | None = None
 
 
 class ExpectEnd(msgspec.Struct, tag=True):
@@ -99,23 +192,29 @@ class ExpectEnd(msgspec.Struct, tag=True):
 class Stop(msgspec.Struct, tag=True):
     """Read everything once more, and end. The hub waits so long for a relay that is silent."""
 
-    patience_s: float = 0.0
-
-
-class Done(msgspec.Struct, tag=True):
-    """The hub has a relay's last batch. ZeroMQ drops what is unread when its sender hangs up."""
+    patience_s: Seconds = 0.0
+    # Whether the owner's relay still runs, so that the hub must wait for it even if it is new.
+    resident: bool = False
 
 
 class Answer(msgspec.Struct):
     silent: list[int] = []
+    # Ranks that no relay has reported.
+    unseen: list[int] = []
     replies: dict[int, Reply] = {}
 
 
-ToHub = Batch | Sync | Command | Update | ExpectEnd | Stop
-ToRelay = Sync | Command | ExpectEnd | Stop | Done
+FromOwner = Sync | Command | Update | ExpectEnd | Stop
+FromRelay = Ping | Envelope
+Order = Sync | Command | ExpectEnd | Stop
+ToRelay = Order | Pong | Taken
 
 encode = msgspec.msgpack.Encoder(enc_hook=str).encode
-decode_at_hub = msgspec.msgpack.Decoder(ToHub).decode
+decode_from_owner = msgspec.msgpack.Decoder(FromOwner).decode
+decode_from_relay = msgspec.msgpack.Decoder(FromRelay).decode
+decode_batch = msgspec.msgpack.Decoder(Batch).decode
 decode_at_relay = msgspec.msgpack.Decoder(ToRelay).decode
 decode_answer = msgspec.msgpack.Decoder(Answer).decode
 fields = msgspec.structs.asdict
+# What decoding raises for bytes that are no message.
+MALFORMED = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)

@@ -76,14 +76,15 @@ class _Agent:
         commands, unread = self.probe.commands(), b""
         # select() fails on the high descriptors of a program with many files.
         poller = select.poll()
-        poller.register(commands, select.POLLIN)
+        if commands is not None:
+            poller.register(commands, select.POLLIN)
         poller.register(self._stopped, select.POLLIN)
         due = 0.0
         while True:
             ready = dict(poller.poll(max(0.0, due - time.monotonic()) * 1000))
             if self._stopped.fileno() in ready:
                 return
-            if ready:
+            if ready and commands is not None:
                 try:
                     received = commands.recv(1 << 16)
                 except BlockingIOError:
@@ -92,6 +93,9 @@ class _Agent:
                     received = b""
                 if not received:
                     poller.unregister(next(iter(ready)))
+                    commands, unread = self.probe.commands(), b""
+                    if commands is not None:
+                        poller.register(commands, select.POLLIN)
                 *lines, unread = (unread + received).split(b"\n")
                 for line in lines:
                     self._dispatch(**json.loads(line))

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import itertools
 import linecache
+import os
 import sys
 from collections.abc import Iterator
 from typing import Any
@@ -20,11 +21,15 @@ _hooks: "_Hooks | None" = None
 def describe() -> dict[str, Any]:
     """This engine's place in its job, and who watches it. Changes nothing."""
     attached = _hooks is not None and _hooks.attached
-    return {"world": _world(), "launched": probe.current() is not None and not attached}
+    return {
+        "world": _world(),
+        "launched": probe.current() is not None and not attached,
+        "host": os.uname().nodename,
+    }
 
 
-def install(owner: str, settings: dict[str, str] | None, initialize: bool = True) -> None:
-    """Watch this engine for `owner`. With `settings`, the probe has yet to be brought in."""
+def install(owner: str, settings: dict[str, str] | None, initialize: bool = True) -> int:
+    """Watch this engine for `owner`, and give its rank. `settings` brings the probe in."""
     global _hooks
     if _hooks is not None:
         # The last owner may have been killed, and then nobody else will clear up.
@@ -41,6 +46,7 @@ def install(owner: str, settings: dict[str, str] | None, initialize: bool = True
     # Should adding them fail half way, the owner's `remove` still finds them.
     _hooks = _Hooks(current, owner, attached=settings is not None)
     _hooks.add()
+    return current.rank
 
 
 def remove(owner: str) -> None:

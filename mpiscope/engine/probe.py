@@ -105,10 +105,14 @@ class Probe:
         """Adds to a table of the recording. A key X_ticks becomes the column X_ns."""
         return self.note({"kind": "rows", "table": table, "rows": rows}, lossy)
 
-    def commands(self) -> socket.socket:
-        """The relay's commands, a line of JSON each. It never blocks."""
-        if self._commands is None:
-            self._commands = socket.socket(fileno=os.dup(self.core.mpiscope_relay_socket()))
+    def commands(self) -> socket.socket | None:
+        """The relay's commands, a line of JSON each. It never blocks.
+
+        Ask again when it ends: that replaces a relay which has died. None if there is no other.
+        """
+        self._release()
+        number = self.core.mpiscope_relay_socket()
+        self._commands = None if number < 0 else socket.socket(fileno=os.dup(number))
         return self._commands
 
     def reply(self, id: Any, value: Any = None, error: str | None = None) -> None:
@@ -246,8 +250,10 @@ def attach(settings: Mapping[str, str]) -> Probe:
     load_mpi()
     boot = ctypes.CDLL(str(files.boot_library()), os.RTLD_GLOBAL)
     boot.mpiscope_attach.restype = c_char_p
+    # The ticket ends with the Python that is to run the relay, and the owner's may not be here.
+    name, secrets, _ = settings["MPISCOPE_RELAY"].split(":", 2)
     problem = boot.mpiscope_attach(
-        settings["MPISCOPE_RELAY"].encode(),
+        os.fsencode(f"{name}:{secrets}:{sys.executable}"),
         int(settings["MPISCOPE_GENERATION"]),
         c_long(int(settings.get("MPISCOPE_RING_RECORDS", 0))),
     )

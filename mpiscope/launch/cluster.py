@@ -17,13 +17,15 @@ from ipyparallel.cluster import launcher as launchers
 from mpiscope._errors import Error
 from mpiscope.launch import batch
 from mpiscope.launch.cluster_settings import configure, thread_environment
-from mpiscope.launch.launcher import Launcher
+from mpiscope.launch.launcher import Launcher, names_hosts
 from mpiscope.launch.warden import Warden
 
 _SHUTDOWN_S = 5
 _SUBMISSION_S = 10
 _CONTROLLER_S = 30
 _OUTPUT_LINES = 40
+# What ipyparallel adds to the environment of its engines.
+_ENGINE_VARIABLES = ("IPP_CONNECTION_INFO", "IPP_CLUSTER_ID", "IPP_PROFILE_DIR")
 
 Say = Callable[[str], None]
 
@@ -56,6 +58,8 @@ class Cluster:
             batch.check(self._configured, own_launcher)
         self._warden: Warden | None = None
         self._given_up = threading.Event()
+        # Set before the launch if engines may be on other nodes: an address of this one, or "*".
+        self.reached_at: str | None = None
 
     @property
     def command(self) -> list[str]:
@@ -65,7 +69,9 @@ class Cluster:
 
     @property
     def leaves_node(self) -> bool:
-        """Whether ipyparallel's own launcher may put the engines on other nodes."""
+        """Whether the engines may be put on other nodes."""
+        if isinstance(self._configured, launchers.MPILauncher):
+            return self._launcher.spans_nodes or any(map(names_hosts, self._configured.mpi_args))
         return batch.is_batch(self._configured) or isinstance(
             self._configured, launchers.SSHLauncher
         )
@@ -81,8 +87,10 @@ class Cluster:
         }
         if batch.is_batch(configured):
             options |= batch.script_options(configured)
-        if self.leaves_node and not _has_address(cluster, configured):
-            cluster.controller_ip = "*"
+        if self.reached_at is not None and not _has_address(cluster, configured):
+            # One in a batch job has none of this node's addresses.
+            elsewhere = not isinstance(configured, launchers.LocalControllerLauncher)
+            cluster.controller_ip = "*" if elsewhere or ":" in self.reached_at else self.reached_at
         with _launching("controller", warden, lambda: cluster.controller):
             cluster.start_controller_sync(**options)
         controller = cluster.controller
@@ -167,11 +175,14 @@ class Cluster:
 
     def _engine_options(self, environment: Mapping[str, str]) -> dict[str, Any]:
         configured = self._configured
+        added, launcher = {**self._environment, **environment}, self._launcher
+        if self.reached_at is not None:
+            launcher = launcher.forwarding([*configured.environment, *added, *_ENGINE_VARIABLES])
         options: dict[str, Any] = {
-            "environment": {**configured.environment, **self._environment, **environment},
+            "environment": {**configured.environment, **launcher.environment, **added},
             "engine_args": [*configured.engine_args, *(["--mpi"] if self.init else [])],
         }
-        command = list(self._launcher.command)
+        command = list(launcher.command)
         if isinstance(configured, launchers.MPILauncher):
             options["mpi_cmd"] = command
         elif batch.is_batch(configured):

@@ -1,6 +1,7 @@
 """mpiscope's own requests to a client's engines, which never show as the user's work."""
 
 import contextlib
+import os
 import secrets
 import warnings
 from collections.abc import Callable, Mapping, Sequence
@@ -9,6 +10,7 @@ from typing import Any
 import ipyparallel as ipp
 
 from mpiscope._errors import Error
+from mpiscope.analysis.wording import listing
 from mpiscope.collect.collector import Collector
 from mpiscope.engine import cells
 from mpiscope.launch.cluster import Cluster, Say
@@ -34,6 +36,9 @@ class Engines:
         self.client = client
         self.ids: list[int] = list(client.ids)
         self._owner = secrets.token_hex(8)
+        # By engine id, once `check` and `watch` have asked.
+        self.hosts: dict[int, str] = {}
+        self.ranks: dict[int, int] = {}
 
     def apply(
         self, function: Callable[..., Any], *args: Any, timeout_s: float | None = None
@@ -54,7 +59,9 @@ class Engines:
         """Refuse engines that are not the ranks of one job, or that another scope started."""
         # New engines are not busy, but may be slow to answer on a loaded machine.
         timeout_s = _INSTALL_TIMEOUT_S if launched else None
-        facts = list(self.apply(cells.describe, timeout_s=timeout_s).values())
+        described = self.apply(cells.describe, timeout_s=timeout_s)
+        self.hosts = {engine: fact["host"] for engine, fact in described.items()}
+        facts = list(described.values())
         if not launched and any(fact["launched"] for fact in facts):
             raise Error("These engines are watched already. Use the scope that started them.")
         worlds = sorted(tuple(fact["world"]) for fact in facts if fact["world"] is not None)
@@ -69,7 +76,20 @@ class Engines:
 
     def watch(self, settings: dict[str, str] | None = None, initialize: bool = True) -> None:
         """Follow cells from now on. `settings` brings the probe into engines that lack it."""
-        self.apply(cells.install, self._owner, settings, initialize, timeout_s=_INSTALL_TIMEOUT_S)
+        self.ranks = self.apply(
+            cells.install, self._owner, settings, initialize, timeout_s=_INSTALL_TIMEOUT_S
+        )
+
+    def are_elsewhere(self) -> bool:
+        return any(host != os.uname().nodename for host in self.hosts.values())
+
+    def warn_if_out_of_reach(self, collector: Collector) -> None:
+        """Name the nodes whose relays have not reached the hub."""
+        unseen = set(collector.unseen_ranks()) if self.are_elsewhere() else set()
+        hosts = sorted({self.hosts[each] for each, rank in self.ranks.items() if rank in unseen})
+        if hosts:
+            nodes = f"{'Nodes' if hosts[1:] else 'Node'} {listing(hosts)}"
+            warnings.warn(collector.ticket.no_contact(nodes), stacklevel=4)
 
     def release(self) -> None:
         """Leave the engines as they were before `watch`."""
@@ -105,6 +125,7 @@ def launch_watched(
     engines = Engines(cluster.client)
     engines.check(launched=True)
     engines.watch(initialize=cluster.init)
+    engines.warn_if_out_of_reach(collector)
     return engines
 
 

@@ -28,21 +28,23 @@ class Job:
         subscribe: Sequence[str] = (),
         mpi: str | os.PathLike[str] | None = None,
         launcher: str | Sequence[str] | None = None,
+        hub_address: str | None = None,
     ) -> None:
         found = find_launcher(size, mpi, launcher, cvars, tools, command[0])
         followed = follow_environment(found.mpi, found.environment, watch, subscribe, tools)
         self.command = found.command_for(command)
-        self._output = Output(output, budget, size, launch_info(self.command, tools, cvars))
+        info = launch_info(self.command, tools, cvars)
+        self._output = Output(output, budget, size, info, hub_address, found.spans_nodes)
         self.path = self._output.path
         self.collector = self._output.collector
         self._process: subprocess.Popen[bytes] | None = None
         self._closed = False
         try:
-            self._environment = {
-                **found.environment,
-                **followed,
-                **self.collector.rank_environment(tools),
-            }
+            added = {**followed, **self.collector.rank_environment(tools)}
+            if self.collector.listens_on is not None:
+                found = found.forwarding({**found.environment, **added})
+            self._launched = found.command_for(command)
+            self._environment = {**found.environment, **added}
             self._warden = Warden()
         except BaseException:
             self._output.discard()
@@ -52,7 +54,7 @@ class Job:
         """Start the launcher, by default on this process's standard streams."""
         try:
             self._process = subprocess.Popen(
-                self.command, env=os.environ | self._environment, **popen_options
+                self._launched, env=os.environ | self._environment, **popen_options
             )
         except OSError as error:
             raise Error(f"Cannot run the launcher {self.command[0]}: {error.strerror}.") from None

@@ -1,15 +1,32 @@
 """The command and the environment that start ranks on a given MPI."""
 
 import os
+import re
 import shlex
 import shutil
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from mpiscope._errors import Error
 from mpiscope.launch.mpi import Mpi, check_launcher, find_mpi, find_mpiexec
 from mpiscope.launch.variables import cvar_environment
+
+# Where an mpiexec finds hosts unasked: in a batch system's allocation, or in a default host file.
+_HOST_LISTS = (
+    "SLURM_JOB_ID",
+    "PBS_NODEFILE",
+    "LSB_JOBID",
+    "PE_HOSTFILE",
+    "COBALT_NODEFILE",
+    "LOADL_HOSTFILE",
+    "HYDRA_HOST_FILE",
+    "I_MPI_HYDRA_HOST_FILE",
+    "OMPI_MCA_orte_default_hostfile",
+    "PRTE_MCA_prte_default_hostfile",
+)
+_HOST_OPTION = re.compile(r"^--?(H|f|rf|app|dvm)(=|$)|host|machine|rankfile|configfile")
+_ENVIRONMENT_LIST = "OMPI_MCA_mca_base_env_list"
 
 
 @dataclass(frozen=True)
@@ -24,6 +41,36 @@ class Launcher:
     def command_for(self, program: Sequence[str]) -> list[str]:
         count = [] if self.size is None else ["-n", str(self.size)]
         return [*self.command, *count, *program]
+
+    @property
+    def spans_nodes(self) -> bool:
+        """False only where the ranks are known to stay on this node."""
+        if not self._is_mpiexec() or any(os.environ.get(name) for name in _HOST_LISTS):
+            return True
+        return any(map(names_hosts, self.command[1:]))
+
+    def forwarding(self, names: Iterable[str]) -> "Launcher":
+        """One that passes these variables on to other nodes, as only Open MPI must be told to.
+
+        It is given their names alone, since anybody can read a command line.
+        """
+        if self.mpi.abi != "openmpi":
+            return self
+        listed = {**os.environ, **self.environment}.get(_ENVIRONMENT_LIST)
+        # Open MPI 4 refuses both ways at once.
+        if listed or not self._is_mpiexec():
+            listed = ";".join(filter(None, [listed, *names]))
+            return replace(self, environment={**self.environment, _ENVIRONMENT_LIST: listed})
+        flags = [word for name in names for word in ("-x", name)]
+        return replace(self, command=(self.command[0], *flags, *self.command[1:]))
+
+    def _is_mpiexec(self) -> bool:
+        return Path(self.command[0]).name.startswith(("mpiexec", "mpirun", "orterun", "prterun"))
+
+
+def names_hosts(word: str) -> bool:
+    """Whether this word of an mpiexec's command line may tell it of other nodes."""
+    return _HOST_OPTION.search(word) is not None
 
 
 def find_launcher(

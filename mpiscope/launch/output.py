@@ -22,6 +22,8 @@ class Output:
         budget: int | str,
         size: int | None,
         info: Mapping[str, Any],
+        hub_address: str | None = None,
+        spans_nodes: bool = False,
     ) -> None:
         from mpiscope.collect.collector import Collector
 
@@ -30,7 +32,9 @@ class Output:
         self._existed = wanted is not None and wanted.exists()
         self.path = directory.create(wanted).absolute()
         try:
-            self.collector = Collector(self.path, dict(info), size, budget_bytes)
+            self.collector = Collector(
+                self.path, dict(info), size, budget_bytes, hub_address, spans_nodes
+            )
         except BaseException:
             self._remove()
             raise

@@ -2,15 +2,13 @@
 #pragma once
 
 #include "probe.h"
+#include "relay.h"
 
 /* Makes the segment and hands it to the relay. Returns NULL, or why it cannot. */
 const char *open_segment(void);
 void close_segment(void);
 /* In a forked child, which must neither write to its parent's segment nor keep it alive. */
 void abandon_segment(void);
-
-/* Asks the relay to read now rather than at its next round. Never blocks. */
-void mpiscope_wake_relay(void);
 
 /* Gives the thread a new lane, with its ring and tables. False if there is none to be had. */
 bool add_lane(struct thread *thread);

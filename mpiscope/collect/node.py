@@ -1,0 +1,39 @@
+"""The relay's process. The run's owner starts one on its own node, and a rank on any other."""
+
+import os
+import resource
+import socket
+import sys
+
+from mpiscope import _processes
+
+# As in probe/daemon.c.
+_HANDED = 3
+
+
+def main() -> None:
+    # NumPy would start a thread for each core, beside ranks that need them.
+    os.environ["OPENBLAS_NUM_THREADS"] = "1"
+    from mpiscope.collect import ticket, wire
+    from mpiscope.collect.relay import Relay
+
+    # Each rank costs some descriptors.
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    resident = sys.argv[1:] != ["--in-job"]
+    if resident:
+        settings = _processes.read_settings()
+        text, listener = settings["ticket"], settings["listener"]
+    else:
+        text, listener = os.environ.pop(ticket.VARIABLE), _HANDED
+    given = ticket.Ticket.from_text(text)
+    if given.version != wire.VERSION:
+        sys.exit(
+            f"mpiscope: node {socket.gethostname()} is not recorded, because it has another "
+            f"version of mpiscope than {given.hub_host}. Install the same on every node."
+        )
+    Relay(socket.socket(fileno=listener), given, resident).run()
+
+
+if __name__ == "__main__":
+    main()
