@@ -65,14 +65,19 @@ def damaged(snapshot: Snapshot, *tables: str) -> tuple[str, ...]:
     return tuple(str(damage) for damage in snapshot.damage(*tables))
 
 
+def never_closed(snapshot: Snapshot) -> tuple[str, ...]:
+    """A sentence if the writer died, which leaves the present as it last saw it."""
+    if snapshot.live or snapshot.manifest.closed:
+        return ()
+    return (
+        f"The recording was never closed: it stops {snapshot.now_ns / 1e9:.1f} s into the run.",
+    )
+
+
 def cut_short(snapshot: Snapshot, extent: Extent) -> tuple[str, ...]:
     """Why the selection's last moments may be missing, where no count of them exists."""
-    gaps = []
     end_ns = extent.bounds[1]
-    if not snapshot.live and not snapshot.manifest.closed and end_ns > snapshot.now_ns:
-        gaps.append(
-            f"The recording was never closed: it stops {snapshot.now_ns / 1e9:.1f} s into the run."
-        )
+    gaps = list(never_closed(snapshot)) if end_ns > snapshot.now_ns else []
     silent = snapshot.derive(_unreachable, "ranks")
     if silent.height:
         silent = silent.filter(extent.selection.has_rank(), pl.col("seen_ns") < end_ns)

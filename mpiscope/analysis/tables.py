@@ -50,7 +50,8 @@ def ranks(snapshot: Snapshot, selection: Selection = EVERYTHING) -> Answer:
     )
     first = [*RANK, "host", "pid", "cpus", "cpu_ns", "state", "function", "file", "line"]
     table = table.select(*first, pl.exclude(*first, "site", "caller", "given_up"))
-    return Answer(table.sort(RANK), loss.damaged(snapshot, "ranks", "functions", "sites", "drops"))
+    damaged = loss.damaged(snapshot, "ranks", "functions", "sites", "drops")
+    return Answer(table.sort(RANK), (*damaged, *loss.never_closed(snapshot)))
 
 
 def regions(snapshot: Snapshot, selection: Selection = EVERYTHING) -> Answer:

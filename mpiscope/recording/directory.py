@@ -1,12 +1,15 @@
 """Making the directory that a new recording goes into."""
 
 import itertools
+import tempfile
 import time
 from pathlib import Path
 
 from mpiscope._errors import Error
 
 MANIFEST = "manifest.json"
+# Less would not hold even the account of what was lost.
+_LEAST_ROOM_BYTES = 1 << 16
 
 
 def create(path: Path | None) -> Path:
@@ -16,11 +19,12 @@ def create(path: Path | None) -> Path:
     except OSError as error:
         raise Error(
             f"Cannot record to {path or Path.cwd()}: {error.strerror}. "
-            "Give an output directory that you can write to."
+            "Give an output directory that you can write to, on a disk with room."
         ) from None
 
 
 def _create_fresh() -> Path:
+    _check_room(Path.cwd())
     stem = time.strftime("mpiscope-%Y%m%d-%H%M%S")
     attempts = itertools.count(2)
     path = Path.cwd() / stem
@@ -40,6 +44,13 @@ def _create_named(path: Path) -> Path:
             raise Error(f"{path} {found}. Choose another output directory, or remove this one.")
     elif path.exists():
         raise Error(f"{path} is a file. Give a new or empty directory as the output.")
+    _check_room(next(each for each in (path, *path.parents) if each.exists()))
     path.mkdir(mode=0o700, parents=True, exist_ok=True)
     path.chmod(0o700)
     return path
+
+
+def _check_room(folder: Path) -> None:
+    """By writing, because free space says nothing of a quota."""
+    with tempfile.TemporaryFile(dir=folder) as trial:
+        trial.write(bytes(_LEAST_ROOM_BYTES))

@@ -73,6 +73,7 @@ def test_calls_arrows_and_regions_are_the_recordings(exchange, cli, tmp_path):
     assert done.returncode == 0, done.stderr
     assert "5 message arrows" in done.stderr
     assert "Incomplete" not in done.stderr
+    assert (tmp_path / "run.pftrace").stat().st_mode & 0o777 == 0o600
     items = read(tmp_path / "run.pftrace")
 
     calls = [item for item in items if item["track"] == "thread" and not item["instant"]]

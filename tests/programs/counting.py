@@ -1,0 +1,16 @@
+"""Sends nowhere, noting the count and the time in `count`, until the file `stop` exists."""
+
+import os
+import time
+
+from mpi4py import MPI
+
+comm = MPI.COMM_WORLD
+sends = 0
+with open("count", "w", buffering=1) as log:
+    while not os.path.exists("stop"):
+        for _ in range(200):
+            comm.Send(b"", MPI.PROC_NULL)
+        sends += 200
+        print(sends, time.monotonic(), file=log)
+        time.sleep(0.01)
