@@ -13,8 +13,13 @@ _COMPACT: dict[str, Any] = {"size": "small", "margin": 0, "align": "center"}
 _PLAIN = {"textTransform": "none", "whiteSpace": "nowrap"}
 
 
+def _sized(width_px: int) -> dict[str, Any]:
+    """A width that grows with the page's text."""
+    return {**_COMPACT, "width": None, "styles": {"width": f"{width_px / 16}rem"}}
+
+
 def select(label: str, options: Mapping[str, Any], width: int = 220) -> Any:
-    return pmui.Select(label=label, options=dict(options), width=width, **_COMPACT)
+    return pmui.Select(label=label, options=dict(options), **_sized(width))
 
 
 def offer(widget: Any, options: Mapping[str, Any]) -> None:
@@ -26,11 +31,11 @@ def offer(widget: Any, options: Mapping[str, Any]) -> None:
 
 
 def search(label: str, width: int = 260, **params: Any) -> Any:
-    return pmui.TextInput(label=label, width=width, **_COMPACT, **params)
+    return pmui.TextInput(label=label, **_sized(width), **params)
 
 
 def seconds(label: str) -> Any:
-    return pmui.FloatInput(label=label, value=0.0, start=0, step=0.1, width=130, **_COMPACT)
+    return pmui.FloatInput(label=label, value=0.0, start=0, step=0.1, **_sized(130))
 
 
 def button(label: str, **params: Any) -> Any:

@@ -40,7 +40,7 @@ class Heatmap:
         )
         plot.text(
             "x", "y", "text", source=self._labels, text_color="color",
-            text_font_size=plots.FONT_SIZE, text_align="center", text_baseline="middle",
+            text_font_size="1em", text_align="center", text_baseline="middle",
         )  # fmt: skip
         for strip in (plot.hstrip, plot.vstrip):
             strip("low", "high", source=self._chosen, **_OUTLINE)

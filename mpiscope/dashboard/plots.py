@@ -9,8 +9,6 @@ from bokeh.models import AdaptiveTicker, ColumnDataSource, CustomJSTickFormatter
 from bokeh.plotting import figure
 
 TIME_LABEL = "time since the start (s)"
-# Grows with the page's text on a wide screen.
-FONT_SIZE = "0.82rem"
 
 _FEWEST_LANES = 3
 
@@ -38,15 +36,18 @@ def plot(x_label: str, y_label: str) -> Any:
         background_fill_alpha=0,
         border_fill_alpha=0,
         outline_line_color=None,
+        # Grows with the page's text on a wide screen.
+        styles={"font-size": "0.85rem"},
         # Fixed, so that the plot does not jump when a tick's label grows.
-        min_border_left=76,
-        min_border_right=16,
+        min_border_left=80,
+        min_border_right=24,
         min_border_top=10,
     )
     made.axis.axis_label_text_font_style = "normal"
-    made.axis.axis_label_text_font_size = made.axis.major_label_text_font_size = FONT_SIZE
+    made.axis.axis_label_text_font_size = made.axis.major_label_text_font_size = "1em"
     made.axis.minor_tick_line_color = None
     made.xgrid.visible = False
+    made.yaxis.ticker.desired_num_ticks = 4
     made.yaxis.formatter = CustomJSTickFormatter(code=_COMPACT)
     return made
 

@@ -32,7 +32,7 @@ _COLUMNS = {
 }  # fmt: skip
 _GROUP_COLUMNS = {
     "Ranks": "ranges", "State": "word", "For up to": "number", "Call": "call", "Line": "rest",
-    "In MPI, mean of busy time": "meter",
+    "In MPI, mean": "meter",
 }  # fmt: skip
 
 
@@ -58,8 +58,7 @@ def _groups(ranks: pl.DataFrame, focus: Focus) -> Markup:
     )
 
     def members(group: list[int]) -> Markup:
-        label = count_text(len(group), "rank") if len(group) > 3 else units.rank_list(group)
-        return focus.group(group, tag("span", label, title=ranks_text(group)))
+        return focus.group(group, tag("span", units.few_ranks(group), title=ranks_text(group)))
 
     rows = (
         [members(row["ranks"]), *_cells(row, focus)] for row in groups.head(_MOST_ROWS).to_dicts()
@@ -87,7 +86,7 @@ def _cells(rank: dict[str, Any], focus: Focus) -> list[markup.Content]:
 
 
 def _strip(ranks: pl.DataFrame, focus: Focus) -> Markup:
-    """The ranks in order. Neighbours that share a cell show the most urgent of their states."""
+    """The ranks in order. One that others wait for shows as a dip, even where it shares a cell."""
     counts = dict(ranks["state"].value_counts().iter_rows())
     keys = {
         f"{count_text(counts[state], 'rank')} {label}": color
@@ -99,6 +98,7 @@ def _strip(ranks: pl.DataFrame, focus: Focus) -> Markup:
         ranks.group_by(cell=pl.int_range(pl.len()) // per_cell)
         .agg(
             pl.col("state").sort_by(_URGENCY).first(),
+            share=pl.min("mpi_share").fill_null(0),
             low=pl.min("rank"),
             high=pl.max("rank"),
             chosen=pl.col("rank").is_in(focus.ranks).any(),
@@ -106,16 +106,21 @@ def _strip(ranks: pl.DataFrame, focus: Focus) -> Markup:
         .sort("cell")
     )
 
-    def cell(state: str, low: int, high: int, chosen: bool) -> Markup:
+    def cell(state: str, share: float, low: int, high: int, chosen: bool) -> Markup:
         color = _STATES[state][2] if state in _STATES else palette.IDLE
         own = spell_ranks(range(low, high + 1))
         return tag(
-            "i", cls="cell on" if chosen else "cell", style=f"background:{color}", title=own,
+            "span", tag("i", style=f"height:{share:.0%}"), cls="cell on" if chosen else "cell",
+            style=f"border-color:{color}", title=f"{own}: {units.percent(share)} in MPI",
             **(picking(Pick(own)) if focus.offers else {}),
         )  # fmt: skip
 
     strip = tag("div", *(cell(*row) for row in cells.drop("cell").rows()), cls="strip")
-    note = f"A cell shows the first of these states among its {per_cell} ranks." * (per_cell > 1)
+    note = "State, and below it the share of busy time in MPI."
+    if per_cell > 1:
+        note = (
+            f"Of each {per_cell} ranks: the most urgent state, and the least share of time in MPI."
+        )
     ends = map(muted, (f"rank {ranks['rank'][0]}", note, f"rank {ranks['rank'][-1]}"))
     return markup.legend(keys) + strip + tag("div", *ends, cls="ends")
 

@@ -1,8 +1,8 @@
 """Figures for tables and tiles, beyond those of `analysis.wording`."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
-from mpiscope.analysis.wording import duration_text, ranks_text
+from mpiscope.analysis.wording import count_text, duration_text, ranks_text
 
 
 def duration(ns: float | None) -> str:
@@ -28,3 +28,9 @@ def percent(share: float) -> str:
 def rank_list(ranks: Iterable[int]) -> str:
     """Ranks under a heading that already says so."""
     return ranks_text(ranks).partition(" ")[2]
+
+
+def few_ranks(ranks: Sequence[int]) -> str:
+    """The same for a narrow column: their number, where the list is long."""
+    listed = rank_list(ranks)
+    return listed if len(listed) <= len("1024 to 4095") else count_text(len(ranks), "rank")

@@ -20,16 +20,18 @@ _Point = tuple[float, float]
 
 def draw(hang: Hang, focus: Focus) -> Markup:
     """An arrow leads to a rank that is waited for. Many ranks that are alike share a node."""
-    groups = _groups(hang)
-    shown = groups[:_MOST_NODES]
+    shown = _groups(hang)
     height = 90 if len(shown) <= 2 else 130 + 22 * len(shown)
     places = [_place(index, len(shown), height) for index in range(len(shown))]
+    sets = [frozenset(ranks) for ranks in shown]
     parts = []
     for ranks, start in zip(shown, places, strict=True):
-        needs = hang.needs.get(ranks[0], [])
-        for others, end in zip(shown, places, strict=True):
+        needs = [need for rank in ranks for need in hang.needs.get(rank, ())]
+        # Ranks in one collective share a need, which may name thousands.
+        needs = list({id(need.ranks): need for need in needs}.values())
+        for others, end in zip(sets, places, strict=True):
             on_them = [need for need in needs if not need.ranks.isdisjoint(others)]
-            if on_them and others is not ranks:
+            if on_them and end != start:
                 either = all(len(need.ranks) > 1 and not need.every for need in on_them)
                 parts.append(_arrow(start, end, either))
     parts += [_node(hang, ranks, place, focus) for ranks, place in zip(shown, places, strict=True)]
@@ -42,8 +44,7 @@ def draw(hang: Hang, focus: Focus) -> Markup:
         aria_label="Who waits for whom",
     )
     key = "Arrows lead to the rank waited for, dashed if any one would do. Bold rings are causes."
-    rest = markup.left_out(len(groups), len(shown), "groups of ranks")
-    return picture + markup.muted(f"{key} {rest}", "p")
+    return picture + markup.muted(key, "p")
 
 
 def doing(hang: Hang, number: int) -> tuple[str, str]:
@@ -71,7 +72,12 @@ def _groups(hang: Hang) -> list[list[int]]:
     for rank in sorted(ranks, key=lambda rank: rank not in culprits):
         needed = frozenset(need.ranks for need in hang.needs.get(rank, ()))
         alike[rank in culprits, doing(hang, rank), needed].append(rank)
-    return list(alike.values())
+    groups = list(alike.values())
+    if len(groups) <= _MOST_NODES:
+        return groups
+    # One node stands for all the rest, so that a long cycle still closes.
+    named = _MOST_NODES - 1
+    return [*groups[:named], [rank for group in groups[named:] for rank in group]]
 
 
 def _place(index: int, count: int, height: int) -> _Point:
@@ -82,8 +88,10 @@ def _place(index: int, count: int, height: int) -> _Point:
 
 def _node(hang: Hang, ranks: list[int], place: _Point, focus: Focus) -> Markup:
     x, y = place
-    color = palette.LOSS if ranks[0] in hang.finding.culprits else palette.INK
+    color = palette.INK if set(hang.finding.culprits).isdisjoint(ranks) else palette.LOSS
     what, where = doing(hang, ranks[0])
+    if any(doing(hang, rank) != (what, where) for rank in ranks):
+        what, where = "the other ranks", ""
     chosen = not set(focus.ranks).isdisjoint(ranks)
     side = -1 if x < _WIDTH / 2 else 1
     beside = {
@@ -110,6 +118,7 @@ def _node(hang: Hang, ranks: list[int], place: _Point, focus: Focus) -> Markup:
             y=f"{y + 5:.0f}",
             text_anchor="middle",
             font_weight="bold",
+            font_size="11" if len(ranks) > 999 else None,
         ),
         tag("text", what, y=f"{y + (-3 if where else 5):.0f}", font_weight="bold", **beside),
         tag("text", where, y=f"{y + 15:.0f}", opacity="0.75", **beside),

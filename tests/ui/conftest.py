@@ -1,18 +1,26 @@
-"""A real browser that notes every error and every request that would leave the machine."""
+"""Drawn views, a browser that notes every error and foreign request, and JupyterLab."""
 
 import contextlib
+import html
 import importlib.util
 import json
 import os
+import re
 import secrets
 import subprocess
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from types import SimpleNamespace
 from urllib.parse import quote, urlsplit
 
 import pytest
 
+from mpiscope.analysis.selection import EVERYTHING
+from mpiscope.dashboard.focus import Focus
 from mpiscope.dashboard.process import DashboardProcess
+from mpiscope.dashboard.view import Host
+from mpiscope.dashboard.views import VIEWS
+from mpiscope.recording.reader import Reader
 
 _LAB_SETTINGS = {
     "@jupyterlab/apputils-extension/notification": {"fetchNews": "false"},
@@ -66,6 +74,25 @@ def jupyter_lab(tmp_path_factory, wait_until, missing):
                 server.terminate()
 
     return start
+
+
+@pytest.fixture(scope="session")
+def draw():
+    """`draw(path, name, selection, focus)` gives the `view`, its `result` and its `text`."""
+
+    def drawn(path, name, selection=EVERYTHING, focus=None):
+        view = VIEWS[name](Host())
+        view.focus = focus or Focus()
+        selection = replace(selection, ranks=view.focus.ranks or None)
+        result = view.compute(Reader(path).snapshot(), selection, view.settings())
+        view.draw(result)
+        parts = (
+            html.escape(card.title) + " " + card.body.markup for card in view.cards if card.visible
+        )
+        words = html.unescape(re.sub(r"<[^>]*>", " ", " ".join(parts))).split()
+        return SimpleNamespace(view=view, result=result, text=" ".join(words))
+
+    return drawn
 
 
 @pytest.fixture(scope="session")

@@ -1,7 +1,6 @@
 """The views, on real recordings and without a browser."""
 
 import asyncio
-import html
 import re
 from html.parser import HTMLParser
 
@@ -14,7 +13,6 @@ from mpiscope.analysis import activity, timeline
 from mpiscope.analysis.selection import EVERYTHING, Selection
 from mpiscope.dashboard import palette, raster
 from mpiscope.dashboard.feed import Feed
-from mpiscope.dashboard.view import Host
 from mpiscope.dashboard.views import VIEWS
 from mpiscope.recording.reader import Reader
 from mpiscope.recording.schema import FAMILIES
@@ -25,18 +23,6 @@ from mpi4py import MPI
 for _ in range(200_000):
     MPI.COMM_WORLD.Send(b"", MPI.PROC_NULL)
 """
-
-
-def drawn(path, name, selection=EVERYTHING):
-    view = VIEWS[name](Host())
-    result = view.compute(Reader(path).snapshot(), selection, view.settings())
-    view.draw(result)
-    return view, result
-
-
-def text(view):
-    markup = " ".join(card.body.markup for card in view.cards)
-    return " ".join(html.unescape(re.sub(r"<[^>]*>", " ", markup)).split())
 
 
 @pytest.fixture(scope="module")
@@ -50,10 +36,10 @@ def lossy(mpi):
 
 
 @pytest.mark.parametrize("name", VIEWS)
-def test_every_card_of_an_empty_recording_says_something(tmp_path, name):
+def test_every_card_of_an_empty_recording_says_something(tmp_path, name, draw):
     Writer(tmp_path, {}, 2**20).close(0)
-    view, _ = drawn(tmp_path, name)
-    assert all(re.search(r">[^<]+<", card.body.markup) for card in view.cards if card.visible)
+    shown = draw(tmp_path, name)
+    assert all(re.search(r">[^<]+<", card.body.markup) for card in shown.view.cards if card.visible)
 
 
 @pytest.mark.parametrize("name", VIEWS)
@@ -62,15 +48,15 @@ def test_every_card_of_an_empty_recording_says_something(tmp_path, name):
     [EVERYTHING, Selection(region="ring"), Selection(start_ns=10**15, end_ns=2 * 10**15)],
     ids=["whole", "region", "after the end"],
 )
-def test_every_view_is_complete_and_keeps_text_as_text(showcase, name, selection):
-    view, result = drawn(showcase.path, name, selection)
-    assert result.gaps == ()
-    for card in view.cards:
+def test_every_view_is_complete_and_keeps_text_as_text(showcase, name, selection, draw):
+    shown = draw(showcase.path, name, selection)
+    assert shown.result.gaps == ()
+    for card in shown.view.cards:
         assert not re.search("<img|<script", card.body.markup)
 
 
-def test_overview_has_the_totals_and_the_regions(showcase):
-    shown = text(drawn(showcase.path, "overview")[0])
+def test_overview_has_the_totals_and_the_regions(showcase, draw):
+    shown = draw(showcase.path, "overview").text
     assert f"{showcase.profile()['calls'].sum():,} MPI calls" in shown
     assert "40 KiB sent" in shown
     assert '<img src=x onerror="window.ran=1">' in shown
@@ -82,24 +68,24 @@ def test_shares_of_time_add_up(snapshot):
     assert np.allclose(steps["mpi"] + steps["compute"] + steps["idle"], 1)
 
 
-def test_messages_has_the_ring(showcase):
-    view, result = drawn(showcase.path, "messages")
-    assert result.matrix.messages.tolist() == [[0, 20], [20, 0]]
-    assert result.matrix.bytes.tolist() == [[0, 20 * 1024], [20 * 1024, 0]]
-    assert "40 messages, 40 KiB in all" in text(view)
+def test_messages_has_the_ring(showcase, draw):
+    shown = draw(showcase.path, "messages")
+    assert shown.result.matrix.messages.tolist() == [[0, 20], [20, 0]]
+    assert shown.result.matrix.bytes.tolist() == [[0, 20 * 1024], [20 * 1024, 0]]
+    assert "40 messages, 40 KiB in all" in shown.text
 
 
-def test_call_sites_follow_the_filter(showcase):
-    assert "comm.Barrier()" in text(drawn(showcase.path, "call_sites")[0])
-    view, result = drawn(showcase.path, "call_sites", Selection(region="ring"))
-    assert "comm.Barrier()" not in text(view)
-    site = result.table.row(0, named=True)
+def test_call_sites_follow_the_filter(showcase, draw):
+    assert "comm.Barrier()" in draw(showcase.path, "call_sites").text
+    shown = draw(showcase.path, "call_sites", Selection(region="ring"))
+    assert "comm.Barrier()" not in shown.text
+    site = shown.result.table.row(0, named=True)
     assert (site["function"], site["calls"], site["ranks"]) == ("MPI_Sendrecv", 40, 2)
     assert site["least_ns"] + site["most_ns"] == site["total_ns"]
 
 
-def test_timeline_has_each_call_and_message(showcase):
-    window = drawn(showcase.path, "timeline", Selection(region="ring"))[1].window
+def test_timeline_has_each_call_and_message(showcase, draw):
+    window = draw(showcase.path, "timeline", Selection(region="ring")).result.window
     assert window.calls["function"].to_list() == ["MPI_Sendrecv"] * 40
     assert sorted(window.messages["source", "dest"].rows()) == [(0, 1)] * 20 + [(1, 0)] * 20
 
@@ -123,13 +109,13 @@ def test_bins_hold_exactly_the_time_of_the_calls(showcase, snapshot, monkeypatch
     assert window.by_family.sum(axis=2) * (end_ns - start_ns) / 37 == pytest.approx(expected, abs=9)
 
 
-def test_a_crowded_span_is_drawn_from_summaries_and_says_so(showcase, monkeypatch):
+def test_a_crowded_span_is_drawn_from_summaries_and_says_so(showcase, monkeypatch, draw):
     for limit in ("FEW_RECORDS", "MOST_RECORDS", "_LAST_RESORT_RECORDS"):
         monkeypatch.setattr(timeline, limit, 10)
     monkeypatch.setattr("mpiscope.recording.reader.Snapshot.records_in", None)
-    view, result = drawn(showcase.path, "timeline")
-    assert "From summaries" in text(view)
-    window = result.window
+    shown = draw(showcase.path, "timeline")
+    assert "From summaries" in shown.text
+    window = shown.result.window
     spent_ns = window.by_family.sum(axis=(0, 1)).mean() * (window.end_ns - window.start_ns)
     assert spent_ns == pytest.approx(showcase.profile()["total_ns"].sum(), rel=1e-3)
 
@@ -145,41 +131,41 @@ def test_a_column_is_as_high_as_its_share():
     assert thin[0].tolist() == [f"{send}bf", "#00000000", f"{send}0d", f"{send}ff"]
 
 
-def test_a_call_that_has_not_returned_is_shown(mpi, wait_until):
+def test_a_call_that_has_not_returned_is_shown(mpi, wait_until, draw):
     run = mpi.start(mpi.script("from mpi4py import MPI\nMPI.COMM_WORLD.Probe(0)\n"), ranks=1)
     wait_until(lambda: run.recording.ranks().filter(state="in_mpi", function="MPI_Probe").height)
-    assert re.search("in MPI .* MPI_Probe program.py, line 2", text(drawn(run.path, "overview")[0]))
-    view, result = drawn(run.path, "timeline")
-    assert result.window.in_flight["function"].to_list() == ["MPI_Probe"]
-    assert "not yet returned" in text(view)
-    assert result.window.end_ns == result.window.in_flight["end_ns"][0]
+    assert re.search("in MPI .* MPI_Probe program.py, line 2", draw(run.path, "overview").text)
+    shown = draw(run.path, "timeline")
+    assert shown.result.window.in_flight["function"].to_list() == ["MPI_Probe"]
+    assert "not yet returned" in shown.text
+    assert shown.result.window.end_ns == shown.result.window.in_flight["end_ns"][0]
 
 
-def test_loss_is_counted_shaded_and_marked(lossy):
+def test_loss_is_counted_shaded_and_marked(lossy, draw):
     lost = lossy.drops().filter(name="calls")["count"].sum()
     assert lost > 0
-    assert f"{lost:,} dropped" in text(drawn(lossy.path, "dropped")[0])
-    assert drawn(lossy.path, "timeline")[1].window.holes["count"].sum() == lost
+    assert f"{lost:,} dropped" in draw(lossy.path, "dropped").text
+    assert draw(lossy.path, "timeline").result.window.holes["count"].sum() == lost
     page = lossy.view("timeline")._html
     assert f"{lost:,} calls dropped" in page
     assert "<b>Incomplete. </b>" in page
     assert "<b>Incomplete. </b>" not in lossy.view("call_sites")._html
 
 
-def test_ranks_with_equal_stacks_are_drawn_once(mpi, tmp_path, wait_until):
+def test_ranks_with_equal_stacks_are_drawn_once(mpi, tmp_path, wait_until, draw):
     run = mpi.start("until_told.py", 3, [tmp_path / "stop"], tools=["delay:seconds=0.00001"])
     wait_until(lambda: run.recording.stacks().filter(tool="delay").height == 3, 90)
     wait_until(lambda: run.recording.ranks()["agent"].fill_null(False).all(), 90)
     off = {"name": "delay", "enabled": False}
     assert run.collector.command("enable_tool", off, [1])[1].error is None
     wait_until(lambda: not run.recording.stacks()["enabled"].all())
-    view, result = drawn(run.path, "tool_stack")
-    assert [[layer["enabled"] for layer in stack] for stack in result.stacks] == [
+    shown = draw(run.path, "tool_stack")
+    assert [[layer["enabled"] for layer in stack] for stack in shown.result.stacks] == [
         [True, True],
         [True, False],
     ]
-    assert re.search("Ranks 0 and 2 .* Rank 1 differs", text(view))
-    assert "<button" not in view.cards[0].body.markup
+    assert re.search("Ranks 0 and 2 .* Rank 1 differs", shown.text)
+    assert "<button" not in shown.view.cards[0].body.markup
 
 
 def test_an_answer_is_computed_once_for_all_pages(showcase):
@@ -211,3 +197,9 @@ def test_a_still_links_to_nothing(showcase, name):
 def test_an_unknown_view_lists_the_known_ones(showcase):
     with pytest.raises(mpiscope.Error, match=r"no view named 'matrix'.*overview, timeline"):
         showcase.view("matrix")
+
+
+@pytest.mark.parametrize("view", VIEWS.values())
+def test_one_sentence_says_how_to_read_a_view(view):
+    assert view.reading.endswith(".")
+    assert view.reading.count(".") == 1

@@ -210,7 +210,7 @@ def _caption(window: Window, zoom: str) -> str:
     if window.grain_ns is not None:
         return (
             f"From summaries, good to about {units.duration(window.grain_ns)}: a column's {mark} "
-            f"is its share of time. {zoom} for calls, where the recording still has them.{lanes}"
+            f"is its share of time. {zoom} for any calls that were kept.{lanes}"
         )
     if window.count is None:
         return (

@@ -7,6 +7,7 @@ import polars as pl
 
 from mpiscope.analysis import advice, waits
 from mpiscope.analysis.selection import Selection
+from mpiscope.analysis.wording import ranks_text
 from mpiscope.dashboard import markup, palette, units
 from mpiscope.dashboard.focus import Focus, of_all_ranks
 from mpiscope.dashboard.markup import tag
@@ -28,7 +29,7 @@ _LINE_COLUMNS = {
     "Call": "index",
     "Kind": "index",
     "Lost, summed": "meter",
-    "Waiting": "ranges short",
+    "Waiting": "ranges",
     "Chief cause": "word",
 }
 
@@ -98,7 +99,7 @@ class Waits(View[Lost]):
         lines = [_cells(line, bar(line["wait_ns"]), focus) for line in shown.to_dicts()]
         rest = markup.left_out(result.lines.height, shown.height, "lines; waits() has them all")
         missed = focus.missed(shown, "No call that returned from there had waited.")
-        self._lines.show(markup.table(_LINE_COLUMNS, lines, rest) + missed + caveats)
+        self._lines.show(missed + markup.table(_LINE_COLUMNS, lines, rest) + caveats)
 
 
 def _kind(kind: str) -> markup.Content:
@@ -106,12 +107,11 @@ def _kind(kind: str) -> markup.Content:
 
 
 def _cells(line: dict[str, Any], bar: markup.Content, focus: Focus) -> list[markup.Content]:
-    waiting = units.rank_list(line["ranks"])
     return [
         focus.site(line["file"], line["line"], line["code"]),
         markup.function(line["function"], line["family"]),
         _kind(line["kind"]),
         bar,
-        tag("span", waiting, title=waiting),
+        tag("span", units.few_ranks(line["ranks"]), title=ranks_text(line["ranks"])),
         focus.mention(line["caused_by"]) + f" ({units.percent(line['share'])})",
     ]

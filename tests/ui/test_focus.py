@@ -1,0 +1,102 @@
+"""A chosen rank, line or finding in each view, without a browser."""
+
+import re
+
+import pytest
+
+import mpiscope
+from mpiscope.analysis import timeline
+from mpiscope.analysis.finding import Site
+from mpiscope.dashboard.focus import Focus, Pick, parse_ranks, spell_ranks
+from mpiscope.dashboard.views import VIEWS
+from mpiscope.recording.schema import FAMILIES
+
+RANK_1 = Focus((1,), offers=True)
+
+
+@pytest.fixture(scope="module")
+def barrier(showcase):
+    return Site(*showcase.profile().filter(function="MPI_Barrier")["file", "line"].row(0))
+
+
+def marked(view):
+    markup = " ".join(card.body.markup for card in view.cards)
+    chosen = re.findall(r'<button class="pick on"[^>]*>(.*?)</button>', markup)
+    return [re.sub("<[^>]*>", "", label) for label in chosen]
+
+
+@pytest.mark.parametrize(
+    ("typed", "ranks", "spelled"),
+    [("", (), ""), (" 3, 1 1", (1, 3), "1 3"), ("6 - 4 0,7", (0, 4, 5, 6, 7), "0 4-7")],
+)
+def test_typed_ranks(typed, ranks, spelled):
+    assert parse_ranks(typed, 8) == ranks
+    assert spell_ranks(ranks) == spelled
+
+
+@pytest.mark.parametrize(
+    ("typed", "error"),
+    [("-1", "such as 0 2"), ("one", "not “one”"), ("0-999999999", "no rank 999999999.*0 to 7")],
+)
+def test_ranks_that_cannot_be_chosen(typed, error):
+    with pytest.raises(mpiscope.Error, match=error):
+        parse_ranks(typed, 8)
+
+
+def test_a_second_pick_lets_go_and_leaves_the_rest():
+    lines = (Site("a.py", 3),)
+    found = Focus().after(Pick("0-1", lines, "Deadlock"), 4)
+    assert found == Focus((0, 1), lines, "Deadlock")
+    assert found.after(Pick("0-1", lines, "Deadlock"), 4) == Focus()
+    assert found.after(Pick("2"), 4) == Focus((2,), lines)
+    assert found.after(Pick("0-1"), 4) == Focus((), lines)
+    assert found.after(Pick(lines=lines), 4) == Focus((0, 1))
+
+
+def test_a_rank_limits_the_sums_and_is_marked(showcase, draw):
+    overview = draw(showcase.path, "overview", focus=RANK_1)
+    assert f"{showcase.profile(ranks=[1])['calls'].sum():,} MPI calls" in overview.text
+    assert "20 KiB sent" in overview.text
+    assert "summed over rank 1" in overview.text
+    assert marked(overview.view) == ["1"]
+
+    messages = draw(showcase.path, "messages", focus=RANK_1)
+    assert "Sizes sent by rank 1 20 messages" in messages.text
+    assert messages.result.matrix.messages.tolist() == [[0, 20], [20, 0]]
+    sites = draw(showcase.path, "call_sites", focus=RANK_1).result.table
+    assert sites.filter(function="MPI_Sendrecv")["calls"].to_list() == [20]
+    # Rank 1 came late to the barrier, and did not wait there itself.
+    assert "comm.Barrier()" in draw(showcase.path, "waits", focus=RANK_1).text
+
+
+@pytest.mark.parametrize("name", [name for name in VIEWS if name not in ("timeline", "diagnosis")])
+def test_a_view_names_the_chosen_rank(showcase, draw, name):
+    shown = draw(showcase.path, name, focus=RANK_1).text.lower()
+    assert "rank 1" in shown
+    assert shown != draw(showcase.path, name).text.lower()
+
+
+@pytest.mark.parametrize("name", ["call_sites", "waits"])
+def test_a_line_is_marked_or_said_to_be_missing(showcase, draw, barrier, name):
+    shown = draw(showcase.path, name, focus=Focus(lines=(barrier, Site("b.py", 1)), offers=True))
+    assert marked(shown.view) == [f"showcase.py, line {barrier.line}"]
+    assert "Not here: b.py, line 1." in shown.text
+
+
+@pytest.mark.parametrize("most_calls", [timeline.MOST_CALLS, 0], ids=["boxes", "columns"])
+def test_the_timeline_colours_the_chosen_line_only(
+    showcase, draw, barrier, monkeypatch, most_calls
+):
+    monkeypatch.setattr(timeline, "MOST_CALLS", most_calls)
+    shown = draw(showcase.path, "timeline", focus=Focus(lines=(barrier,)))
+    assert shown.text.endswith(". collective other lines")
+    if (shares := shown.result.window.by_family) is not None:
+        assert shares[FAMILIES.index("collective")].any()
+        assert not shares[FAMILIES.index("send")].any()
+
+
+def test_a_still_says_what_it_is_limited_to_and_offers_no_button(showcase):
+    page = showcase.view("call_sites", ranks=[1], region="ring", end_ns=10**12)._html
+    chips = re.findall('<span class="chip accent">(.*?)</span>', page)
+    assert chips == ["rank 1", "region ring", "until 1,000.000 s"]
+    assert "<button" not in page

@@ -1,0 +1,54 @@
+"""The views where ranks outnumber rows and pixels. The ranks are simulated."""
+
+import runpy
+from pathlib import Path
+
+import numpy as np
+import pytest
+from bokeh.models import ColumnDataSource
+
+from mpiscope.dashboard.focus import Focus
+from mpiscope.dashboard.views import VIEWS
+
+SIZES = (256, 2048)
+
+
+@pytest.fixture(scope="module")
+def hung(tmp_path_factory):
+    simulated = runpy.run_path(Path(__file__).parents[1] / "benchmarks" / "simulated.py")
+    paths = {size: tmp_path_factory.mktemp("simulated") / "run" for size in SIZES}
+    for size, path in paths.items():
+        simulated["record"](path, simulated["Job"](size, 1, 2 * 10**9), rounds=2, hung_rounds=2)
+    return paths
+
+
+def sent(view):
+    """The elements of markup and the values of plots that a browser gets."""
+    figures = (card.shown_figure for card in view.cards if card.shown_figure is not None)
+    sources = (source for figure in figures for source in figure.select(type=ColumnDataSource))
+    values = (value for source in sources for column in source.data.values() for value in column)
+    return sum(card.body.markup.count("</") for card in view.cards) + sum(map(np.size, values))
+
+
+@pytest.mark.parametrize("name", VIEWS)
+def test_eight_times_the_ranks_send_no_more(hung, draw, name):
+    few, many = (sent(draw(hung[size], name).view) for size in SIZES)
+    assert 0 < many < 1.1 * few
+
+
+def test_ranks_that_do_the_same_share_a_row(hung, draw):
+    assert "0 to 255 in MPI 4 s MPI_Recv" in draw(hung[256], "overview").text
+    shown = draw(hung[256], "overview", focus=Focus((77,))).text
+    assert shown.index(" 77 in MPI") < shown.index(" 255 ranks in MPI")
+
+
+def test_a_chosen_rank_gets_a_lane_among_its_neighbours(hung, draw):
+    window = draw(hung[2048], "timeline", focus=Focus((1, 77))).result.window
+    assert list(window.ranks) == [0, 1, 2, 3, 75, 76, 77, 78, 79]
+    assert sorted(window.in_flight["rank"]) == list(window.ranks)
+
+
+def test_a_long_cycle_is_drawn_closed(hung, draw):
+    graph = draw(hung[256], "diagnosis").view.cards[0].body.markup
+    assert (graph.count("<circle"), graph.count("<polygon")) == (8, 8)
+    assert ">249\u00d7<" in graph

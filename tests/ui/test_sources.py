@@ -1,0 +1,93 @@
+"""Programs as people keep them: odd paths, line ends and encodings, and no Python at all."""
+
+import html
+import json
+import subprocess
+import sys
+
+import pytest
+
+MAIN = """\
+# coding: latin-1
+from mpi4py import MPI
+import marked, japanese
+MPI.COMM_WORLD.Barrier()  # déjà vu
+raise ValueError("très <b>mal</b>")  # à la fin
+"""
+MODULE = "{}from mpi4py import MPI\n\f\nMPI.COMM_WORLD.Barrier()  # {}\n"
+PROGRAM = """\
+#include <mpi.h>
+/* Écrit à Besançon */
+int main(int argc, char **argv) {
+    MPI_Init(&argc, &argv);
+    MPI_Barrier(MPI_COMM_WORLD); /* fin */
+    return MPI_Finalize();
+}
+"""
+LINES = {
+    ("l'été 2.py", 4): "MPI.COMM_WORLD.Barrier()  # déjà vu",
+    ("marked.py", 3): "MPI.COMM_WORLD.Barrier()  # Grüße",
+    ("japanese.py", 4): "MPI.COMM_WORLD.Barrier()  # 同期",
+}
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    path = tmp_path_factory.mktemp("sources") / "mes données & <b>"
+    path.mkdir()
+    return path
+
+
+@pytest.fixture(scope="module")
+def run(mpi, folder):
+    main = folder / "l'été 2.py"
+    main.write_text(MAIN, "latin-1", newline="\r\n")
+    (folder / "marked.py").write_text(MODULE.format("", "Grüße"), "utf-8-sig", newline="\r\n")
+    (folder / "japanese.py").write_text(MODULE.format("# coding: shift_jis\n", "同期"), "shift_jis")
+    return mpi.watch(main, ranks=1, output=folder / "résultat 1").recording
+
+
+@pytest.fixture(scope="module")
+def compiled(mpi, folder):
+    source = folder / "l'été.c"
+    source.write_text(PROGRAM, "latin-1", newline="\r\n")
+    return mpi.record(mpi.compile(source), ranks=1)
+
+
+def test_tables_have_each_line_as_it_was_written(run, folder):
+    found = run.profile().filter(function="MPI_Barrier")["file", "line", "code"].rows()
+    assert set(found) == {(str(folder / name), line, code) for (name, line), code in LINES.items()}
+
+
+def test_views_show_them(run, draw):
+    shown = draw(run.path, "call_sites").text
+    for (name, line), code in LINES.items():
+        assert f"{name}, line {line} {' '.join(code.split())}" in shown
+    shown = draw(run.path, "overview").text
+    assert "raised ValueError: très <b>mal</b> (l'été 2.py, line 5)" in shown
+    assert "# à la fin" in shown
+
+
+def test_reports_show_them(run, folder):
+    def report(*words):
+        command = [sys.executable, "-m", "mpiscope", "report", run.path, *words]
+        return subprocess.run(command, check=True, capture_output=True, encoding="utf-8").stdout
+
+    assert set(LINES.values()) <= {
+        site["code"] for site in json.loads(report("--json"))["call_sites"]
+    }
+    assert "déjà vu" in report()
+    report("--html", folder / "rapport é.html")
+    page = (folder / "rapport é.html").read_text("utf-8")
+    assert all(html.escape(text) in page for text in (*LINES.values(), str(folder), "résultat 1"))
+    assert "données & <b>" not in page
+
+
+def test_a_compiled_program_has_its_lines(compiled, draw):
+    shown = draw(compiled.path, "call_sites").text
+    assert "l'été.c, line 5 MPI_Barrier(MPI_COMM_WORLD); /* fin */" in shown
+
+
+@pytest.mark.parametrize(("name", "cards"), [("overview", 1), ("variables", 3), ("sessions", 1)])
+def test_cards_that_need_python_say_so(compiled, draw, name, cards):
+    assert draw(compiled.path, name).text.count("Python, and these ranks") == cards
