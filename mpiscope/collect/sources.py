@@ -1,5 +1,6 @@
 """The code at a call site, found on the rank's own node."""
 
+import itertools
 import linecache
 import os
 import re
@@ -37,9 +38,20 @@ def _as_in_source(function: str) -> str:
     return function if match is None else f"{match[1]}::{match[2]}"
 
 
+def _compiled_line(path: str, line: int | None) -> str | None:
+    """Such a source declares no encoding, and a stray byte in a comment must not hide its lines."""
+    if line is None or not os.path.isabs(path) or not os.path.isfile(path):
+        return None
+    try:
+        with open(path, encoding="utf-8-sig", errors="replace") as file:
+            return line_of(next(itertools.islice(file, line - 1, None), ""), 1)
+    except OSError:
+        return None
+
+
 def _native_site(file: str, line: int | None, caller: str) -> Site:
     """Where the source is not to be had, the calling function stands in for it."""
-    return Site(file, line, caller, line_in_file(file, line) or f"in {caller}"[:_LONGEST_LINE])
+    return Site(file, line, caller, _compiled_line(file, line) or f"in {caller}"[:_LONGEST_LINE])
 
 
 def native_sites(library: str, offsets: list[int]) -> list[Site]:

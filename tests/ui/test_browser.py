@@ -14,6 +14,7 @@ TIME_AXIS = """() => {
     const plot = [...Bokeh.documents[0].all_models].find((m) => m.x_range?.min_interval)
     return [plot.x_range.start, plot.x_range.end]
 }"""
+PLACES = "parts => parts.map((part) => part.getBoundingClientRect()).map(({x, y}) => [x, y])"
 
 
 def open_view(page, title):
@@ -25,6 +26,11 @@ def open_view(page, title):
 def choose(page, option):
     page.get_by_role("combobox").first.click()
     page.locator("li", has_text=option).click()
+
+
+def click_plot(page, across, down):
+    box = page.locator(".bk-Figure:visible").first.bounding_box()
+    page.mouse.click(box["x"] + box["width"] * across, box["y"] + box["height"] * down)
 
 
 def await_refreshes(page):
@@ -74,7 +80,7 @@ def test_text_that_looks_like_html_stays_text(page, showcase_url):
     open_view(page, "Timeline")
     expect(page.get_by_text("2 calls.")).to_be_visible()
     box = page.locator(".bk-Figure:visible").bounding_box()
-    page.mouse.move(box["x"] + box["width"] / 2, box["y"] + box["height"] / 4, steps=5)
+    page.mouse.move(box["x"] + box["width"] / 2, box["y"] + box["height"] * 0.3, steps=5)
     expect(page.locator(".bk-tooltip-content", has_text="<script>window.ran=1")).to_be_visible()
     assert page.locator("img").count() == 0
     assert page.evaluate("window.ran") is None
@@ -92,7 +98,77 @@ def test_a_still_needs_no_server(page, showcase):
     assert [frame.evaluate("window.ran") for frame in page.frames] == [None] * 3
 
 
-def test_zoom_and_typing_survive_refreshes(page, live):
+def test_a_choice_is_carried_from_view_to_view(page, showcase_url):
+    page.goto(showcase_url)
+    page.get_by_role("button", name="rank 1", exact=True).click()
+    expect(page.get_by_label("Ranks", exact=True)).to_have_value("1")
+    open_view(page, "Messages")
+    expect(page.get_by_text("20 messages, 20 KiB in all")).to_be_visible()
+    click_plot(page, 0.7, 0.25)
+    expect(page.get_by_text("Sizes sent by rank 0")).to_be_visible()
+
+    # Rank 0 spends this region in the barrier, and rank 1 outside MPI.
+    choose(page, "<img src=x")
+    open_view(page, "Timeline")
+    expect(page.get_by_text("2 calls.")).to_be_visible()
+    click_plot(page, 0.5, 0.6)
+    expect(page.get_by_role("button", name="Clear rank 1")).to_be_visible()
+    click_plot(page, 0.5, 0.3)
+    line = page.get_by_role("button", name="Clear showcase.py, line")
+    expect(line).to_be_visible()
+    open_view(page, "Waits")
+    expect(page.locator("tr:visible:has(.site .pick.on)")).to_contain_text("comm.Barrier()")
+
+    line.click()
+    page.get_by_role("button", name="Clear rank 1").click()
+    expect(page.locator(".pick.on:visible, .chosen")).to_have_count(0)
+    expect(page.get_by_label("Ranks", exact=True)).to_have_value("")
+
+
+def test_the_keyboard_reaches_the_controls_and_shows_where_it_is(page, showcase_url):
+    def tab_to(control):
+        for _ in range(30):
+            page.keyboard.press("Tab")
+            if control.evaluate("control => control.matches(':focus')"):
+                break
+        expect(control).to_be_focused()
+        return control
+
+    def press(control, key="Enter"):
+        expect(control).to_have_css("outline-style", "solid")
+        page.keyboard.press(key)
+
+    def button(name):
+        return page.get_by_role("button", name=name, exact=True)
+
+    page.goto(showcase_url)
+    expect(button("rank 1")).to_be_visible()
+    press(tab_to(page.get_by_role("tab", name="Overview")), "ArrowRight")
+    press(page.get_by_role("tab", name="Timeline"))
+    expect(button("All")).to_have_attribute("aria-pressed", "true")
+
+    tab_to(page.get_by_role("combobox"))
+    for key in ("Enter", "ArrowDown", "Enter"):
+        page.keyboard.press(key)
+    expect(page.get_by_role("combobox")).to_have_text("Last 10 s")
+    tab_to(page.get_by_label("Ranks", exact=True))
+    page.keyboard.type("7\n")
+    expect(page.get_by_text("The run has no rank 7. It has ranks 0 and 1.")).to_be_visible()
+    page.keyboard.press("Backspace")
+    page.keyboard.type("0\n")
+    expect(button("Clear rank 0")).to_be_visible()
+
+    for name, shift, scale in (("Zoom in", 3 / 8, 1 / 4), ("Later", 1 / 2, 1)):
+        start, end = before = page.evaluate(TIME_AXIS)
+        press(tab_to(button(name)))
+        page.wait_for_function(f"before => ({TIME_AXIS})()[0] != before[0]", arg=before)
+        start += (end - start) * shift
+        wanted = [start, start + (end - before[0]) * scale]
+        assert page.evaluate(TIME_AXIS) == pytest.approx(wanted)
+        expect(button(name)).to_be_focused()
+
+
+def test_what_the_reader_has_done_survives_refreshes(page, live):
     page.goto(live[1] + "?view=timeline")
     expect(page.get_by_text(re.compile(r"\d\d calls"))).to_be_visible()
     page.locator(".bk-Figure:visible").hover()
@@ -102,12 +178,29 @@ def test_zoom_and_typing_survive_refreshes(page, live):
     held = page.evaluate(TIME_AXIS)
 
     open_view(page, "Variables")
+    cvars = page.locator(".scroll:visible", has_text="Set on")
+    cvars.evaluate("table => table.scrollTop = 300")
+    await_refreshes(page)
+    assert cvars.evaluate("table => table.scrollTop") == 300
     search = page.get_by_label("Search names and descriptions")
     search.press_sequentially("qqzz half ty", delay=60)
     expect(page.get_by_text("has “qqzz half ty”")).to_be_visible()
     await_refreshes(page)
     expect(search).to_have_value("qqzz half ty")
     expect(search).to_be_focused()
+
+    open_view(page, "Overview")
+    rank = page.get_by_role("button", name="rank 1", exact=True)
+    rank.click()
+    expect(page.get_by_text("Call rate of rank 1")).to_be_visible()
+    typed = page.get_by_label("Ranks", exact=True)
+    typed.press_sequentially(" 0-")
+    half = typed.input_value()
+    places = page.locator("h2:visible, th:visible").evaluate_all(PLACES)
+    await_refreshes(page)
+    assert page.locator("h2:visible, th:visible").evaluate_all(PLACES) == places
+    expect(rank).to_have_attribute("aria-pressed", "true")
+    expect(typed).to_have_value(half)
 
     open_view(page, "Timeline")
     await_refreshes(page)
@@ -126,6 +219,32 @@ def test_a_tool_is_switched_and_moved_while_the_program_runs(page, live, wait_un
     page.get_by_role("button", name="Move down").first.click()
     wait_until(lambda: run.recording.stacks().filter(tool="delay")["position"].to_list() == [2, 2])
     expect(page.get_by_text("moved to 2").first).to_be_visible()
+
+
+def test_a_cvar_is_written_and_an_event_subscribed_from_the_page(page, live):
+    run, url = live
+    page.goto(url + "?view=variables")
+    page.get_by_label("Search names").fill("mpiscope_min_call")
+    page.locator("[data-name=mpiscope_min_call_ns]").click()
+    value = page.get_by_role("textbox", name="New value")
+    write = page.get_by_role("button", name="Write")
+    value.fill("<b>long</b>")
+    write.click()
+    expect(page.get_by_text("takes an integer, not '<b>long</b>'")).to_be_visible()
+
+    value.fill("250")
+    page.get_by_label("Ranks, such as").fill("1")
+    write.click()
+    expect(page.get_by_text("Written, and read back.")).to_be_visible()
+    expect(page.get_by_text("2 values")).to_be_visible()
+    assert run.recording.cvars().filter(name="mpiscope_min_call_ns")["value"].to_list() == [
+        "0",
+        "250",
+    ]
+
+    page.locator("[data-name=mpiscope_collective_entered]").click()
+    expect(page.get_by_text('Last: {"ordinal"')).to_be_visible()
+    assert page.evaluate("document.documentElement.scrollWidth") == 900
 
 
 def test_the_page_recovers_from_a_failed_refresh(page, tmp_path):

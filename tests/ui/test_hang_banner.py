@@ -27,6 +27,12 @@ def test_the_banner_explains_a_hang_and_restarts_the_engines(mpi, page, tmp_path
         expect(waiting.get_by_role("cell", name="MPI_Barrier", exact=True)).to_be_visible()
         expect(waiting.locator("pre")).to_contain_text("recv(source=1)")
 
+        page.locator(".finding .pick").first.click()
+        expect(page.get_by_role("button", name="Clear Missing rank")).to_be_visible()
+        page.get_by_role("tab", name="Overview").click()
+        expect(page.get_by_role("button", name="rank 1", pressed=True)).to_be_visible()
+        expect(page.get_by_role("button", name="line 5", pressed=True)).to_be_visible()
+
         banner.get_by_role("button", name="Restart").dblclick()
         wait_until(cell.ready, 60, "the blocked cell's release")
         expect(banner).to_be_hidden()

@@ -25,7 +25,7 @@ def hung(tmp_path_factory):
 def sent(view):
     """The elements of markup and the values of plots that a browser gets."""
     figures = (card.shown_figure for card in view.cards if card.shown_figure is not None)
-    sources = (source for figure in figures for source in figure.select(type=ColumnDataSource))
+    sources = (source for figure in figures for source in figure.select({"type": ColumnDataSource}))
     values = (value for source in sources for column in source.data.values() for value in column)
     return sum(card.body.markup.count("</") for card in view.cards) + sum(map(np.size, values))
 

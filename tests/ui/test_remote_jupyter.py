@@ -1,4 +1,4 @@
-"""The inline dashboard in a JupyterLab under a base URL, whose other ports are out of reach."""
+"""A notebook in a JupyterLab under a base URL, whose other ports are out of reach."""
 
 import json
 import re
@@ -7,26 +7,30 @@ import pytest
 from playwright.sync_api import expect
 
 BASE = "/user/someone/"
+STILL = "run.view('messages')"
+
+
+def write_notebook(path, cells):
+    kernel = {"kernelspec": {"name": "python3", "display_name": "Python 3"}}
+    notebook = {"cells": cells, "metadata": kernel, "nbformat": 4, "nbformat_minor": 5}
+    path.write_text(json.dumps(notebook))
 
 
 @pytest.fixture
 def lab(showcase, tmp_path, jupyter_lab):
-    """The port, and the address of a notebook that opens a recording."""
-    code = f"import mpiscope\nrun = mpiscope.open({str(showcase.path)!r})\nrun"
-    cell = {"cell_type": "code", "id": "a", "source": code, "metadata": {}}
-    notebook = {
-        "cells": [cell | {"outputs": [], "execution_count": None}],
-        "metadata": {"kernelspec": {"name": "python3", "display_name": "Python 3"}},
-        "nbformat": 4,
-        "nbformat_minor": 5,
-    }
-    (tmp_path / "remote.ipynb").write_text(json.dumps(notebook))
+    """It has a notebook that opens a recording, and takes a still."""
+    codes = [f"import mpiscope\nrun = mpiscope.open({str(showcase.path)!r})\nrun", STILL]
+    blank = {"cell_type": "code", "metadata": {}, "outputs": [], "execution_count": None}
+    cells = [blank | {"id": f"c{number}", "source": code} for number, code in enumerate(codes)]
+    write_notebook(tmp_path / "remote.ipynb", cells)
     with jupyter_lab(tmp_path, f"--ServerApp.base_url={BASE}") as lab:
-        yield lab.port, lab.url("remote.ipynb")
+        yield lab
 
 
-def test_the_cell_says_what_is_missing_and_then_uses_the_proxy(lab, browser):
-    port, url = lab
+def test_the_dashboard_comes_through_the_proxy_and_a_still_outlives_the_kernel(
+    lab, browser, tmp_path, wait_until
+):
+    port, url = lab.port, lab.url("remote.ipynb")
     with browser.new_context(viewport={"width": 1300, "height": 1000}) as context:
         context.set_default_timeout(60_000)
         # As through an SSH tunnel, the browser reaches Jupyter's port alone.
@@ -56,3 +60,33 @@ def test_the_cell_says_what_is_missing_and_then_uses_the_proxy(lab, browser):
         expect(advice).to_be_hidden()
         through = f"ws://127.0.0.1:{port}{BASE}proxy/"
         assert any(socket.startswith(through) for socket in sockets)
+
+        page.locator(".jp-Cell").nth(1).locator(".cm-content").click()
+        page.keyboard.press("Control+Enter")
+        expect_still(page)
+        page.keyboard.press("Control+s")
+        saved = tmp_path / "remote.ipynb"
+        wait_until(lambda: "srcdoc" in (text := saved.read_text()) and text.endswith("}\n"))
+        page.close()
+
+        # The kernel ends, and the dashboard with it. No other can start.
+        sessions, token = f"http://127.0.0.1:{port}{BASE}api/sessions", {"token": lab.token}
+        [session] = context.request.get(sessions, params=token).json()
+        assert context.request.delete(f"{sessions}/{session['id']}", params=token).ok
+        context.route(re.compile("/api/(sessions|kernels)"), lambda route: route.fulfill(json=[]))
+        page = context.new_page()
+        page.goto(url)
+        expect_still(page)
+
+        # In other hands it is not trusted, and says so.
+        write_notebook(tmp_path / "given.ipynb", json.loads(saved.read_text())["cells"][1:])
+        page.goto(lab.url("given.ipynb"))
+        expect(page.locator("p:visible", has_text="trust this notebook")).to_be_visible()
+
+
+def expect_still(page):
+    cell = page.locator(".jp-Cell").nth(1)
+    still = cell.frame_locator("iframe")
+    expect(still.get_by_text("40 messages, 40 KiB in all")).to_be_visible()
+    expect(still.locator(".bk-Figure:visible")).to_have_count(2)
+    expect(cell.get_by_text("trust this notebook")).to_be_hidden()

@@ -2,10 +2,12 @@
 
 import html
 import json
-import subprocess
-import sys
 
 import pytest
+
+from mpiscope.cli.report import report
+from mpiscope.dashboard.report import report_page
+from mpiscope.recording.reader import Reader
 
 MAIN = """\
 # coding: latin-1
@@ -68,17 +70,13 @@ def test_views_show_them(run, draw):
     assert "# à la fin" in shown
 
 
-def test_reports_show_them(run, folder):
-    def report(*words):
-        command = [sys.executable, "-m", "mpiscope", "report", run.path, *words]
-        return subprocess.run(command, check=True, capture_output=True, encoding="utf-8").stdout
-
-    assert set(LINES.values()) <= {
-        site["code"] for site in json.loads(report("--json"))["call_sites"]
-    }
-    assert "déjà vu" in report()
-    report("--html", folder / "rapport é.html")
-    page = (folder / "rapport é.html").read_text("utf-8")
+def test_reports_show_them(run, folder, capsys):
+    report(run.path, as_json=True)
+    sites = json.loads(capsys.readouterr().out)["call_sites"]
+    assert set(LINES.values()) <= {site["code"] for site in sites}
+    report(run.path)
+    assert "l'été 2.py" in capsys.readouterr().out
+    page = report_page(Reader(run.path).snapshot(), None, iter)
     assert all(html.escape(text) in page for text in (*LINES.values(), str(folder), "résultat 1"))
     assert "données & <b>" not in page
 
