@@ -22,6 +22,8 @@ def test_no_race_in_the_ring_or_the_stack(mpi, missing):
         "racing.c", flags=["-fsanitize=thread", "-I", mpiscope.get_include(), *defines]
     )
     env = {"TSAN_OPTIONS": OPTIONS, "MPISCOPE_RING_RECORDS": str(1 << 18)}
+    # PMIx would map its store at an address that the sanitizer has taken.
+    env["PMIX_MCA_gds"] = "hash"
     run = mpi.watch(program, ranks=1, env=env, timeout_s=200)
     assert "ThreadSanitizer" not in run.stderr, run.stderr
     assert run.status == 0, run.stderr

@@ -184,7 +184,9 @@ struct comm *find_comm(MPI_Comm handle) {
     unlock_tables();
     if (LIKELY(comm != NULL))
         return comm;
-    return probe.may_query && abi_is_comm(handle) ? adopt_comm(handle) : NULL;
+    /* With sessions alone, Open MPI keeps attributes on MPI_COMM_SELF, but it has no group. */
+    bool may_ask = probe.may_query && abi_is_comm(handle) && handle != MPI_COMM_SELF;
+    return may_ask ? adopt_comm(handle) : NULL;
 }
 
 struct comm *comm_of_group(MPI_Group group) {

@@ -14,6 +14,16 @@ if MPI.COMM_WORLD.rank == 0:
     exec(sys.argv[1])
 MPI.COMM_WORLD.Barrier()
 """
+SESSION = """
+import mpi4py
+mpi4py.rc.initialize = False
+from mpi4py import MPI
+session = MPI.Session.Init()
+comm = MPI.Intracomm.Create_from_group(session.Create_group("mpi://WORLD"))
+print(comm.allreduce(7), flush=True)
+comm.Free()
+session.Finalize()
+"""
 FUTURES = """
 from mpi4py.futures import MPIPoolExecutor
 if __name__ == "__main__":
@@ -55,3 +65,11 @@ def test_futures_on_the_ranks_of_the_job(mpi):
     plain, run = mpi.run(command), mpi.watch(command)
     assert (run.status, run.stdout) == (0, plain.stdout) == (0, "[0, 1, 4, 9]\n"), run.stderr
     assert run.recording.comm_matrix().select("source", "dest").rows() == [(0, 1), (1, 0)]
+
+
+def test_objects_are_reduced_with_sessions_alone(mpi):
+    """mpi4py then sets an attribute on MPI_COMM_SELF, which MPI_Init has never set up."""
+    if mpi.abi != "openmpi" or mpi.version[0] < 5:
+        pytest.skip("only Open MPI 5 lets that pass")
+    run = mpi.watch(mpi.script(SESSION), ranks=1)
+    assert (run.status, run.stdout) == (0, "7\n"), run.stderr
