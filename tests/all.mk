@@ -14,10 +14,16 @@ ALL_PARTS := $(LIBRARIES:%=test-%) $(PYTHONS:%=test-python-%) test-mpich-events 
 
 test-all: test $(ALL_PARTS)
 
+# A part whose MPI does not load must fail, rather than skip all its tests.
+$(ALL_PARTS): export CI := true
+
 # Other MPI libraries
 
 $(LIBRARIES:%=test-%): test-%: .venv/%/probe.stamp
 	$(call pytest,.venv/$*,tests/mpi -m 'not any_mpi')
+
+# mpi4py's wheel asks the loader for MPICH by a name that Debian does not give it.
+test-mpich-4: export LD_LIBRARY_PATH := $(CURDIR)/.venv/mpich-4/lib
 
 .venv/impi/probe.stamp: REQUIRED := impi-rt impi-devel
 .venv/openmpi-4/probe.stamp: LINK := libmpi.so.40 libmpi.so.40 libopenmpi-dev openmpi-bin
