@@ -192,6 +192,12 @@ def mpi(tmp_path_factory):
         run.close()
 
 
+@pytest.fixture(scope="session")
+def with_sessions(mpi):
+    if mpi.abi == "openmpi" and mpi.version[0] < 5:
+        pytest.skip("Open MPI 4 has no sessions, nor anything else of MPI 4")
+
+
 @pytest.fixture(autouse=True)
 def _end_jobs(request):
     """End the jobs that a test started itself. Those of wider fixtures were started before this."""

@@ -46,12 +46,6 @@ def build_tool(mpi):
 
 
 @pytest.fixture(scope="session")
-def with_sessions(mpi):
-    if mpi.abi == "openmpi" and mpi.version[0] < 5:
-        pytest.skip("Open MPI 4 has no sessions")
-
-
-@pytest.fixture(scope="session")
 def view_text():
     """`view_text(recording, name)`: the words that a view shows."""
 

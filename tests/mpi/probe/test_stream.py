@@ -140,6 +140,7 @@ comm.Isendrecv(sent, other, 3, got, other, 3).Wait()
 """
 
 
+@pytest.mark.usefixtures("with_sessions")
 def test_a_size_that_mpi_does_not_tell_is_marked_as_missing(mpi):
     run = mpi.record(mpi.script(EXCHANGE))
     if mpi.abi == "openmpi":

@@ -108,6 +108,7 @@ def test_a_tool_that_the_user_preloaded_keeps_working_and_is_shown(mpi, tracer, 
     assert run.calls().filter(function="MPI_Barrier").height == 1
 
 
+@pytest.mark.usefixtures("with_sessions")
 def test_tools_are_up_before_a_constructors_session(mpi, build, tracer, trace):
     early = build("early_session.c")
     program = build(EMPTY_MAIN, "-Wl,--no-as-needed", early, shared=False)
@@ -120,6 +121,7 @@ def test_tools_are_up_before_a_constructors_session(mpi, build, tracer, trace):
     assert run.recording.calls()["function"].to_list() == ["MPI_Session_init"]
 
 
+@pytest.mark.usefixtures("with_sessions")
 def test_a_tool_may_start_a_session_while_it_is_being_loaded(mpi, tracer, trace):
     tools = [tracer("a"), tracer("eager", "early_session.c"), tracer("b")]
     run = mpi.watch(mpi.script(BARRIER), ranks=1, tools=tools, timeout_s=40)
@@ -132,6 +134,7 @@ def test_a_tool_may_start_a_session_while_it_is_being_loaded(mpi, tracer, trace)
     assert "MPI_Session_init" not in run.recording.profile()["function"]
 
 
+@pytest.mark.usefixtures("with_sessions")
 def test_a_tool_that_registers_after_its_own_first_call_still_gets_its_place(mpi, tracer, trace):
     late = tracer("late", "early_session.c", REGISTER_BY="join", THEN="join")
     mpi.watch(mpi.script(BARRIER), ranks=1, tools=[late, tracer("b")], timeout_s=40)
@@ -141,6 +144,7 @@ def test_a_tool_that_registers_after_its_own_first_call_still_gets_its_place(mpi
     ]
 
 
+@pytest.mark.usefixtures("with_sessions")
 def test_linked_tools_register_through_mpi_tool_init(mpi, build, tracer, trace):
     early = build("early_session.c")
     program = build(
@@ -290,6 +294,8 @@ MENDING_TOOL = (
 def test_two_real_pmpi_tools_share_a_stack_with_a_python_tool(mpi, missing, trace):
     if mpi.abi != "openmpi":
         pytest.skip("these tools are built for Open MPI")
+    if mpi.version[0] < 5:
+        pytest.skip("on Debian's Open MPI 4.1 the monitoring tool aborts, even unwatched")
     tools = [
         next(iter(glob.glob(f"/usr/lib/*/{pattern}")), None)
         for pattern in ("libompitrace.so", "openmpi/lib/ompi_monitoring_prof.so")

@@ -84,12 +84,18 @@ CASES |= {
     "Reduce inter": (inter, ints(5), ints(5), MPI.SUM, inter_root),
 }
 
+vendor, version = MPI.get_vendor()
 for case, (comm, *arguments) in CASES.items():
     name = case.split()[0]
     with region(f"{case}/blocking"):
         getattr(comm, name)(*arguments)
+    # MPICH 4.0 wants a send buffer from this root, and Open MPI 4 has no persistent collectives.
+    if case == "Reduce inter" and vendor == "MPICH" and version < (4, 1):
+        continue
     with region(f"{case}/nonblocking"):
         getattr(comm, f"I{name.lower()}")(*arguments).Wait()
+    if vendor == "Open MPI" and version < (5,):
+        continue
     with region(f"{case}/persistent"):
         request = getattr(comm, f"{name}_init")(*arguments)
         request.Start()

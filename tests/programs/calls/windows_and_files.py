@@ -35,7 +35,10 @@ window.Unlock_all()
 window.Free()
 
 file = MPI.File.Open(comm, "data", MPI.MODE_CREATE | MPI.MODE_RDWR)
-pairs = MPI.INT.Create_vector(2, 1, 2).Commit()
+# The MPI-IO of MPICH 4.0 aborts on a type that was made with large counts, as mpi4py's are.
+vendor, version = MPI.get_vendor()
+has_types = vendor != "MPICH" or version >= (4, 1)
+pairs = MPI.INT.Create_vector(2, 1, 2).Commit() if has_types else MPI.TWOINT
 offset = 40 * comm.rank
 with region("Write_at_all"):
     file.Write_at_all(offset, ints(10))

@@ -30,10 +30,12 @@ MPISCOPE_HOOK_Send(tracer_Send) {
     return MPISCOPE_NEXT(tool, Send)(buf, count, datatype, dest, tag, comm);
 }
 
+#ifdef MPI_SESSION_NULL
 static MPISCOPE_HOOK_Session_init(on_session_init) {
     trace(mpiscope_name(tool), "Session_init");
     return MPISCOPE_NEXT(tool, Session_init)(info, errhandler, session);
 }
+#endif
 
 static MPISCOPE_HOOK_T_cvar_get_num(on_cvar_count) {
     trace(mpiscope_name(tool), "T_cvar_get_num");
@@ -65,7 +67,9 @@ static int init(mpiscope_tool *tool) {
 #endif
     MPISCOPE_INTERCEPT(tool, Barrier, tracer_Barrier);
     MPISCOPE_INTERCEPT(tool, Send, tracer_Send);
+#ifdef MPI_SESSION_NULL
     MPISCOPE_INTERCEPT(tool, Session_init, on_session_init);
+#endif
     MPISCOPE_INTERCEPT(tool, T_cvar_get_num, on_cvar_count);
     return MPISCOPE_INTERCEPT(tool, Finalize, on_finalize);
 }
