@@ -129,6 +129,8 @@ class Toolbox:
                 self._ask(
                     "prepare_tool", ranks, key=key, spec=specs.join(recipe.source, recipe.options)
                 )
+            # A counter counts from the start of its watch, so that must precede the first call.
+            self._control.command("refresh", {}, ranks, timeout_s=2)
         except BaseException:
             self._control.command("discard_tool", {"key": key}, ranks, timeout_s=2)
             raise
