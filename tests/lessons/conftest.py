@@ -30,7 +30,11 @@ class Lesson:
         return "".join(f"{line}\n" for line in lines if line.strip() and "%px:" not in line)
 
     def cells_that_warn(self):
-        return {cell for cell, outputs in self.outputs.items() if "Warning: " in str(outputs)}
+        return {
+            cell
+            for cell, outputs in self.outputs.items()
+            if any("Warning: " in each.get("text", "") for each in outputs)
+        }
 
 
 @pytest.fixture
