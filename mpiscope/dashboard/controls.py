@@ -18,18 +18,6 @@ def _sized(width_px: int) -> dict[str, Any]:
     return {**_COMPACT, "width": None, "styles": {"width": f"{width_px / 16}rem"}}
 
 
-def select(label: str, options: Mapping[str, Any], width: int = 220) -> Any:
-    return pmui.Select(label=label, options=dict(options), **_sized(width))
-
-
-def offer(widget: Any, options: Mapping[str, Any]) -> None:
-    """Give a select new options, and keep its choice if that is still among them."""
-    # Material UI would draw ":material/name:" in a label as an icon.
-    shown = {key.replace(":material", ":\u2060material"): value for key, value in options.items()}
-    if shown != widget.options:
-        widget.options = shown
-
-
 def search(label: str, width: int = 260, **params: Any) -> Any:
     return pmui.TextInput(label=label, **_sized(width), **params)
 
@@ -76,3 +64,60 @@ class OneOf:
     def _draw(self) -> None:
         each = (segment(label, value == self.value) for label, value in self._options.items())
         self.layout.put(segments(self._name, *each))
+
+
+class Menu:
+    """The browser's own drop-down list, as the keyboard cannot reach the items of Material UI's."""
+
+    def __init__(
+        self,
+        label: str,
+        options: Mapping[str, Any],
+        on_change: Callable[[], None] = lambda: None,
+        width: int = 220,
+    ) -> None:
+        self.options = dict(options)
+        self.value = next(iter(options.values()), None)
+        self.layout = toolbar(self._chosen)
+        self._label, self._width, self._on_change = label, width, on_change
+        # Counts the choices that were not the reader's. The browser follows only those.
+        self._serial = 0
+        self._draw()
+
+    def offer(self, options: Mapping[str, Any]) -> None:
+        """Change the options, and keep the choice if it is still among them."""
+        if list(options.items()) == list(self.options.items()):
+            return
+        before, self.options = self._shown, dict(options)
+        if self.value not in options.values():
+            self.choose(next(iter(options.values()), None))
+        self._serial += self._shown != before
+        self._draw()
+
+    def choose(self, value: Any) -> None:
+        changed, self.value = value != self.value, value
+        self._serial += 1
+        self._draw()
+        if changed:
+            self._on_change()
+
+    @property
+    def _shown(self) -> str:
+        return next((text for text, value in self.options.items() if value == self.value), "")
+
+    def _chosen(self, data: dict[str, str]) -> None:
+        self.value = self.options.get(data.get("value", ""), self.value)
+        self._draw()
+        self._on_change()
+
+    def _draw(self) -> None:
+        items = (tag("option", text, value=text, data_key=text) for text in self.options)
+        menu = tag(
+            "select",
+            *items,
+            aria_label=self._label,
+            data_value=self._shown,
+            data_serial=self._serial,
+        )
+        label = tag("span", self._label, aria_hidden="true")
+        self.layout.put(tag("div", label, menu, cls="menu", style=f"width:{self._width / 16}rem"))

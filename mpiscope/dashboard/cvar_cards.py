@@ -51,23 +51,24 @@ class CvarCards:
     def __init__(self, host: Host) -> None:
         self._host = host
         self._search = controls.search("Search names and descriptions")
-        self._category = controls.select("Category", {"All": ""}, width=200)
+        self._category = controls.Menu("Category", {"All": ""}, host.refresh, width=170)
         self._only = controls.OneOf("Which cvars", _ONLY, host.refresh)
         self._search.param.watch(lambda _: host.refresh(), "value_input")
-        self._category.param.watch(lambda _: host.refresh(), "value")
         self._shown: dict[str, dict[str, Any]] = {}
         self._rank_count = 0
         self._editing: dict[str, Any] | None = None
-        self._choice = controls.select("New value", {}, width=260)
+        self._choice = controls.Menu("New value", {}, width=260)
         self._text = controls.search("New value")
         self._ranks = controls.search("Ranks, such as 0 2; all if empty")
         write = controls.button("Write", on_click=lambda _: self._write())
         close = controls.button("Close", on_click=lambda _: self._close())
-        self._editor = Card("Write", controls=[self._choice, self._text, self._ranks, write, close])
+        self._editor = Card(
+            "Write", controls=[self._choice.layout, self._text, self._ranks, write, close]
+        )
         self._editor.visible = False
         self._cvars = Card(
             "Control variables",
-            controls=[self._search, self._category, self._only.layout],
+            controls=[self._search, self._category.layout, self._only.layout],
             on_action=self._edit,
         )
         self._changes = Card("Changes")
@@ -80,10 +81,10 @@ class CvarCards:
 
     def draw(self, result: Listed, focus: Focus) -> None:
         self._rank_count = result.ranks
-        self._search.visible = self._category.visible = bool(result.categories)
+        self._search.visible = self._category.layout.visible = bool(result.categories)
         self._only.layout.visible = bool(result.categories)
         categories = {f"{name} ({count})": name for name, count in result.categories}
-        controls.offer(self._category, {"All": "", **categories})
+        self._category.offer({"All": "", **categories})
         self._draw_changes(result)
         self._shown = {row["name"]: row for row in result.cvars.head(_MOST_CVARS).to_dicts()}
         if not self._shown:
@@ -117,12 +118,12 @@ class CvarCards:
         present = cvar["values"][0]["value"] if cvar["values"] else ""
         choices = cvar["choices"] or []
         # A mask of several choices, or a number between them, needs free text.
-        self._choice.visible = present in choices and cvar["datatype"] != "MPI_UNSIGNED"
-        self._text.visible = not self._choice.visible
+        self._choice.layout.visible = present in choices and cvar["datatype"] != "MPI_UNSIGNED"
+        self._text.visible = not self._choice.layout.visible
         self._ranks.visible = cvar["scope"] == "local"
-        if self._choice.visible:
-            controls.offer(self._choice, {choice: choice for choice in choices})
-            self._choice.value = present
+        if self._choice.layout.visible:
+            self._choice.offer({choice: choice for choice in choices})
+            self._choice.choose(present)
         self._text.param.update(value=present, value_input=present)
         self._ranks.param.update(value="", value_input="")
         self._editor.visible = True
@@ -137,7 +138,7 @@ class CvarCards:
         if self._editing is None or self._host.steer is None:
             return
         name, typed = self._editing["name"], self._ranks.value_input or ""
-        value = self._choice.value if self._choice.visible else self._text.value_input
+        value = self._choice.value if self._choice.layout.visible else self._text.value_input
         try:
             ranks = list(parse_ranks(typed, self._rank_count)) or None
         except Error as error:

@@ -35,21 +35,27 @@ class Choice:
 
 class Filter:
     def __init__(self, on_change: Callable[[], None]) -> None:
-        self._select = controls.select("Show", _FIXED, width=190)
+        self._select = controls.Menu("Show", _FIXED, self._chosen, width=170)
         self._start = controls.seconds("From (s)")
         self._end = controls.seconds("To (s)")
         self._on_change = on_change
         self._now_ns = 0
         self._start.visible = self._end.visible = False
-        self._select.param.watch(lambda _: self._chosen(), "value")
         for field in (self._start, self._end):
             field.param.watch(lambda _: on_change(), "value")
-        self.layout = row(self._start, self._end, self._select, flex="0 0 auto", width="auto")
+        self.layout = row(
+            self._start,
+            self._end,
+            self._select.layout,
+            flex="0 0 auto",
+            width="auto",
+            **{"--behind": "var(--mui-palette-background-default)"},
+        )
         self.layout.param.update(sizing_mode=None, align="center")
 
     @property
     def choice(self) -> Choice:
-        value = self._select.value
+        value = str(self._select.value)
         if value.startswith(_REGION):
             return Choice(Selection(region=value.removeprefix(_REGION)))
         if value == _SPAN and not self.problem:
@@ -65,19 +71,19 @@ class Filter:
     def set_span(self, start_ns: int, end_ns: int) -> None:
         self._start.value = max(start_ns, 0) / 1e9
         self._end.value = max(end_ns, 0) / 1e9
-        self._select.value = _SPAN
+        self._select.choose(_SPAN)
 
     def set_region(self, name: str) -> None:
-        controls.offer(self._select, {**self._select.options, f"Region: {name}": _REGION + name})
-        self._select.value = _REGION + name
+        self._select.offer({**self._select.options, f"Region: {name}": _REGION + name})
+        self._select.choose(_REGION + name)
 
     def update(self, regions: Sequence[str], now_ns: int) -> None:
         self._now_ns = now_ns
         options = {f"Region: {name}": _REGION + name for name in regions}
-        chosen = self._select.value
+        chosen = str(self._select.value)
         if chosen.startswith(_REGION):
             options[f"Region: {chosen.removeprefix(_REGION)}"] = chosen
-        controls.offer(self._select, _FIXED | options)
+        self._select.offer(_FIXED | options)
 
     @property
     def _span_ns(self) -> tuple[int, int]:

@@ -98,8 +98,7 @@ def _remark(snapshot: Snapshot, pvars: pl.DataFrame) -> str:
 class PvarCards:
     def __init__(self, host: Host) -> None:
         self._host = host
-        self._select = controls.select("Variable", {}, width=460)
-        self._select.param.watch(lambda _: self._choose(), "value")
+        self._select = controls.Menu("Variable", {}, self._choose, width=320)
         self._told = Markup()
         self._focus = Focus()
         self._last: Plotted | None = None
@@ -109,7 +108,7 @@ class PvarCards:
         plots.add_hover(plot, lines, {"rank": "@rank", "last value": "@last"})
         self._cells = Heatmap(host, "rank", "peer", {"value": "value"})
         self._time = Card(
-            "Performance variables", plot, [self._select], 480, _HEIGHT, on_action=self._act
+            "Performance variables", plot, [self._select.layout], 480, _HEIGHT, on_action=self._act
         )
         self._peers = Card("By peer", self._cells.figure, width_px=260, height=_HEIGHT)
         self._time.flex = "3 1 480px"
@@ -126,7 +125,7 @@ class PvarCards:
 
     def draw(self, result: Plotted, focus: Focus) -> None:
         self._last, self._focus = result, focus
-        self._select.visible = result.chosen is not None
+        self._select.layout.visible = result.chosen is not None
         self._peers.visible = result.by_peer is not None and not result.by_peer.is_empty()
         if result.chosen is None or result.series is None:
             self._time.say(result.remark)
@@ -134,9 +133,9 @@ class PvarCards:
         key = tuple(result.chosen[name] for name in PVAR)
         offered = result.pvars[PVAR].rows()
         unchosen = self.chosen not in offered
-        controls.offer(self._select, {_label(each): each for each in offered})
+        self._select.offer({_label(each): each for each in offered})
         if unchosen:
-            self._select.value = key
+            self._select.choose(key)
         about = self._about(result, key)
         if result.series.is_empty():
             where = f" on {focus.whose}" if focus.ranks else ""

@@ -14,6 +14,7 @@ TIME_AXIS = """() => {
     const plot = [...Bokeh.documents[0].all_models].find((m) => m.x_range?.min_interval)
     return [plot.x_range.start, plot.x_range.end]
 }"""
+HOSTILE = '<img src=x onerror="window.ran=1"> $$x$$ :material/home:'
 PLACES = "parts => parts.map((part) => part.getBoundingClientRect()).map(({x, y}) => [x, y])"
 
 
@@ -24,8 +25,7 @@ def open_view(page, title):
 
 
 def choose(page, option):
-    page.get_by_role("combobox").first.click()
-    page.locator("li", has_text=option).click()
+    page.get_by_role("combobox", name="Show").select_option(option)
 
 
 def click_plot(page, across, down):
@@ -66,40 +66,20 @@ def test_every_view_draws_and_fits(page, showcase_url, width, theme):
     expect(page.locator("body")).to_have_css("background-color", background)
 
 
-def test_text_that_looks_like_html_stays_text(page, showcase_url):
-    page.goto(showcase_url)
-    name = '<img src=x onerror="window.ran=1"> $$x$$'
-    expect(page.get_by_role("cell", name=f"{name} :material/home:")).to_be_visible()
-    choose(page, name)
-    open_view(page, "Call sites")
-    line = page.locator("code:visible", has_text="<script>window.ran=1</script>")
-    expect(line).to_be_visible()
-    expect(page.locator("code:visible", has_text="Sendrecv")).to_have_count(0)
-
-    # Rank 0 spends this region in the barrier, so the middle of its lane is that call.
-    open_view(page, "Timeline")
-    expect(page.get_by_text("2 calls.")).to_be_visible()
-    box = page.locator(".bk-Figure:visible").bounding_box()
-    page.mouse.move(box["x"] + box["width"] / 2, box["y"] + box["height"] * 0.3, steps=5)
-    expect(page.locator(".bk-tooltip-content", has_text="<script>window.ran=1")).to_be_visible()
-    assert page.locator("img").count() == 0
-    assert page.evaluate("window.ran") is None
-
-
-def test_a_still_needs_no_server(page, showcase):
+def test_a_still_needs_no_network(page, showcase):
     page.context.set_offline(True)
-    page.set_content(
-        showcase.view("messages")._repr_html_() + showcase.view("call sites")._repr_html_()
-    )
-    plots, table = (page.frame_locator("iframe").nth(index) for index in range(2))
-    expect(plots.get_by_text("40 messages, 40 KiB in all")).to_be_visible()
-    expect(plots.locator(".bk-Figure:visible")).to_have_count(2)
-    expect(table.locator("code", has_text="<script>window.ran=1</script>")).to_be_visible()
-    assert [frame.evaluate("window.ran") for frame in page.frames] == [None] * 3
+    page.set_content(showcase.view("timeline", region=HOSTILE)._repr_html_())
+    still = page.frame_locator("iframe")
+    expect(still.get_by_text(f"region {HOSTILE}")).to_be_visible()
+    box = still.locator(".bk-Figure").bounding_box()
+    page.mouse.move(box["x"] + box["width"] / 2, box["y"] + box["height"] * 0.3, steps=5)
+    expect(still.locator(".bk-tooltip-content", has_text="<script>window.ran=1")).to_be_visible()
+    assert [frame.evaluate("window.ran") for frame in page.frames] == [None] * 2
 
 
-def test_a_choice_is_carried_from_view_to_view(page, showcase_url):
+def test_a_choice_is_carried_from_view_to_view_and_text_stays_text(page, showcase_url):
     page.goto(showcase_url)
+    expect(page.get_by_role("cell", name=HOSTILE)).to_be_visible()
     page.get_by_role("button", name="rank 1", exact=True).click()
     expect(page.get_by_label("Ranks", exact=True)).to_have_value("1")
     open_view(page, "Messages")
@@ -108,14 +88,20 @@ def test_a_choice_is_carried_from_view_to_view(page, showcase_url):
     expect(page.get_by_text("Sizes sent by rank 0")).to_be_visible()
 
     # Rank 0 spends this region in the barrier, and rank 1 outside MPI.
-    choose(page, "<img src=x")
+    choose(page, f"Region: {HOSTILE}")
     open_view(page, "Timeline")
     expect(page.get_by_text("2 calls.")).to_be_visible()
     click_plot(page, 0.5, 0.6)
     expect(page.get_by_role("button", name="Clear rank 1")).to_be_visible()
+    # A second click that follows at once would be a double one.
+    page.wait_for_timeout(400)
     click_plot(page, 0.5, 0.3)
     line = page.get_by_role("button", name="Clear showcase.py, line")
     expect(line).to_be_visible()
+    expect(page.locator(".bk-tooltip-content", has_text="<script>window.ran=1")).to_be_visible()
+    open_view(page, "Call sites")
+    expect(page.locator("code:visible", has_text="<script>window.ran=1</script>")).to_be_visible()
+    expect(page.locator("code:visible", has_text="Sendrecv")).to_have_count(0)
     open_view(page, "Waits")
     expect(page.locator("tr:visible:has(.site .pick.on)")).to_contain_text("comm.Barrier()")
 
@@ -123,6 +109,8 @@ def test_a_choice_is_carried_from_view_to_view(page, showcase_url):
     page.get_by_role("button", name="Clear rank 1").click()
     expect(page.locator(".pick.on:visible, .chosen")).to_have_count(0)
     expect(page.get_by_label("Ranks", exact=True)).to_have_value("")
+    assert page.locator("img").count() == 0
+    assert page.evaluate("window.ran") is None
 
 
 def test_the_keyboard_reaches_the_controls_and_shows_where_it_is(page, showcase_url):
@@ -147,10 +135,8 @@ def test_the_keyboard_reaches_the_controls_and_shows_where_it_is(page, showcase_
     press(page.get_by_role("tab", name="Timeline"))
     expect(button("All")).to_have_attribute("aria-pressed", "true")
 
-    tab_to(page.get_by_role("combobox"))
-    for key in ("Enter", "ArrowDown", "Enter"):
-        page.keyboard.press(key)
-    expect(page.get_by_role("combobox")).to_have_text("Last 10 s")
+    press(tab_to(page.get_by_role("combobox", name="Show")), "End")
+    expect(page.get_by_text("2 calls.")).to_be_visible()
     tab_to(page.get_by_label("Ranks", exact=True))
     page.keyboard.type("7\n")
     expect(page.get_by_text("The run has no rank 7. It has ranks 0 and 1.")).to_be_visible()

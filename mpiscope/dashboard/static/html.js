@@ -45,13 +45,20 @@ export function render({model}) {
   const root = document.createElement("div")
   const template = document.createElement("template")
   let pressed = false
+  let serial
 
   function update() {
     // What is under a pressed pointer stays there, so a click hits what the reader saw.
     if (pressed) return
     const focused = root.getRootNode().activeElement
+    const chosen = root.querySelector("select")?.value
     template.innerHTML = model.markup
     morph(root, template.content)
+    const menu = root.querySelector("select")
+    if (menu !== null) {
+      menu.value = serial === menu.dataset.serial ? chosen : menu.dataset.value
+      serial = menu.dataset.serial
+    }
     // An element loses the keyboard when its row moves.
     if (root.contains(focused) && root.getRootNode().activeElement !== focused) {
       focused.focus({preventScroll: true})
@@ -75,6 +82,7 @@ export function render({model}) {
     const target = event.target.closest("[data-action]")
     if (target !== null) model.send_msg({...target.dataset})
   })
+  root.addEventListener("change", (event) => model.send_msg({value: event.target.value}))
   model.on("markup", update)
   update()
   return root

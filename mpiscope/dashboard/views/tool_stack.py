@@ -57,10 +57,9 @@ class ToolStack(View[Stacks]):
 
     def __init__(self, host: Host) -> None:
         super().__init__(host)
-        self._function = controls.select("Path of", {"Any function": _ANY}, width=240)
-        self._function.param.watch(lambda _: host.refresh(), "value")
+        self._function = controls.Menu("Path of", {"Any function": _ANY}, host.refresh)
         self._stacks: list[list[Layer]] = []
-        self._layers = Card("Layers", controls=[self._function], on_action=self._change)
+        self._layers = Card("Layers", controls=[self._function.layout], on_action=self._change)
         self._history = Card("Changes")
         self.cards = [self._layers, self._history]
 
@@ -82,7 +81,7 @@ class ToolStack(View[Stacks]):
         )
 
     def draw(self, result: Stacks) -> None:
-        controls.offer(self._function, {"Any function": _ANY} | {f: f for f in result.functions})
+        self._function.offer({"Any function": _ANY} | {f: f for f in result.functions})
         self._stacks = result.stacks
         if result.stacks:
             editable = result.live and self.host.command is not None
