@@ -47,7 +47,10 @@ def dropped(
 def _describe(name: str, count: int, ranks: list[int], stages: list[str]) -> str:
     who = sentence(ranks_text(ranks)) if ranks else "The run"
     if name == "processes":
-        return f"Processes that were spawned, or of a second MPI job, are not recorded: {count}."
+        return (
+            "Processes that were spawned, of a second MPI job or short of memory are not "
+            f"recorded: {count}."
+        )
     if name == "requests":
         return (
             f"{who} had {count_text(count, 'request')} that could not be followed (too many were "

@@ -15,6 +15,8 @@ from mpiscope.probe.layout import Phase
 
 # What a process sends when its program has ended, as in probe/relay.c.
 _PARTING = b"x"
+# What it sends if it could make no segment.
+_UNWATCHED = b"u"
 
 
 class Visitor:
@@ -85,6 +87,7 @@ class Doorway:
         # For the relay to take away: those whose segments have come, and what went wrong.
         self.arrivals: list[Visitor] = []
         self.complaints: list[str] = []
+        self.unwatched = 0
 
     def serve(self, descriptor: int) -> Visitor | None:
         """Deals with a descriptor that is ready. Gives the visitor that has stirred, if any."""
@@ -119,6 +122,12 @@ class Doorway:
         except OSError:
             data, descriptors = b"", []
         visitor.parting |= _PARTING in data
+        if data == _UNWATCHED:
+            self.unwatched += 1
+            self.complaints.append(
+                "some processes run unwatched, because they got no shared memory to record in. "
+                "See ulimit -f and -v, and the job's limit on memory."
+            )
         if len(descriptors) == 2 and not visitor.name:
             self._welcome(visitor, *descriptors)
         else:

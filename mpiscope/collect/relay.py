@@ -120,6 +120,9 @@ class Relay:
         ranks.complaints += doorway.complaints
         doorway.arrivals, doorway.complaints = [], []
         if uplink.clock is not None and self._round is None:
+            if doorway.unwatched:
+                ranks.count_unwatched(doorway.unwatched, uplink.clock)
+                doorway.unwatched = 0
             while uplink.grants:
                 if reader := ranks.admit(uplink.grants.pop(0), uplink.clock):
                     self._read_within(_BUSY_ROUND_S)

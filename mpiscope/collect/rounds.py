@@ -70,6 +70,11 @@ class Ranks:
         self.readers.append(RankReader(visitor, grant, clock, self._numbering))
         return self.readers[-1]
 
+    def count_unwatched(self, processes: int, clock: Clock) -> None:
+        """With no segment, nothing tells their generation or rank."""
+        loss = {"stage": "ring", "name": "processes", "count": processes}
+        self._drops.append(loss | dict.fromkeys(("start_ns", "end_ns"), clock.now_ns()))
+
     def expect_end(self) -> None:
         for reader in self.readers:
             reader.end_expected = reader.ended or reader.visitor.is_alive()

@@ -126,7 +126,8 @@ static const char *make_segment(void) {
 
 bool ensure_segment(void) {
     const char *problem = LOAD(probe.attached) && !LOAD(probe.header) ? make_segment() : NULL;
-    if (problem != NULL)
+    /* An empty one is the hub's to tell, once for the whole run. */
+    if (problem != NULL && *problem != '\0')
         fprintf(stderr, "mpiscope: process %d runs unwatched: %s.\n", (int)getpid(), problem);
     return LOAD(probe.attached);
 }

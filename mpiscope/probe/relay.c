@@ -134,6 +134,14 @@ const char *join_relay(const struct descriptor *memory) {
     return hand_over(link);
 }
 
+bool excuse_from_relay(void) {
+    int link = new_socket();
+    bool told = (connect_to(link, "-resident") || connect_to(link, "")) &&
+                send(link, "u", 1, MSG_NOSIGNAL) == 1;
+    close(link);
+    return told;
+}
+
 static char ledger_state(void) {
     char state = UNREAD;
     return is_ours(&ledger) && pread(ledger.number, &state, 1, 0) >= 0 ? state : DISMISSED;

@@ -39,7 +39,7 @@ const char *open_segment(void) {
     struct header *header = extend(0, SEGMENT_LANES_OFFSET);
     if (header == NULL) {
         abandon_segment();
-        return "there is no shared memory for it; see ulimit -f and -v";
+        return excuse_from_relay() ? "" : "there is no shared memory for it; see ulimit -f and -v";
     }
     fchmod(memory.number, 0600);
     *header = (struct header){.magic = SEGMENT_MAGIC,
