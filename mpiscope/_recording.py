@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, TypedDict, Unpack
 import polars as pl
 
 from mpiscope._errors import Error, IncompleteWarning
-from mpiscope.analysis import comparison, diagnosis, settings, tables, waits
+from mpiscope.analysis import clocks, comparison, diagnosis, settings, tables, waits
 from mpiscope.analysis.answer import Answer
 from mpiscope.analysis.finding import Finding
 from mpiscope.analysis.selection import EVERYTHING, Selection
@@ -69,8 +69,9 @@ class Recording:
         return self._serve().url
 
     def info(self) -> dict[str, Any]:
-        """The MPI, command and settings of the run."""
-        return copy.deepcopy(self._snapshot().info)
+        """The MPI, command and settings of the run, and how well its nodes' clocks agreed."""
+        snapshot = self._snapshot()
+        return copy.deepcopy(snapshot.info) | {"clock_uncertainty_ns": clocks.worst_ns(snapshot)}
 
     def ranks(self) -> pl.DataFrame:
         """Where each rank runs and what it is doing."""
