@@ -1,0 +1,126 @@
+"""The relay or the hub is killed or stopped, on one node."""
+
+import json
+import signal
+import subprocess
+import sys
+import warnings
+
+import polars as pl
+import psutil
+import pytest
+
+import mpiscope
+
+pytestmark = pytest.mark.any_mpi
+
+SMALL_RING = {"MPISCOPE_RING_RECORDS": "64"}
+
+
+class Ring:
+    """programs/nodes/ring.py, once its first turns are in the recording."""
+
+    def __init__(self, mpi, wait_until, **settings):
+        self.run, self._wait_until = mpi.start("nodes/ring.py", **settings), wait_until
+        self.collector = self.run.collector
+        self.recording = self.run.recording
+        with warnings.catch_warnings(action="ignore"):
+            wait_until(lambda: "MPI_Bcast" in self.recording.profile()["function"], 60)
+
+    def turn(self):
+        return int((self.run.path.parent / "turn").read_text())
+
+    def go_on(self, turns):
+        goal = self.turn() + turns
+        self._wait_until(lambda: self.turn() >= goal, what="the program to go on")
+
+    def finish(self):
+        """How many turns it made."""
+        (self.run.path.parent / "stop").touch()
+        assert self.run.wait().status == 0, self.run.stderr
+        return len(json.loads(self.run.stdout)[0]["wall_ns"])
+
+
+def assert_all_kept_or_counted(recording, turns):
+    ranks = recording.ranks()
+    assert ranks["state"].to_list() == ["finished"] * 2
+    assert recording.profile().filter(function="MPI_Sendrecv")["calls"].to_list() == [turns] * 2
+    with warnings.catch_warnings(action="ignore"):
+        calls = recording.calls()
+    drops = recording.drops().filter(name="calls")
+    for rank in ranks.iter_rows(named=True):
+        kept = calls.filter(rank=rank["rank"])
+        lost = drops.filter(rank=rank["rank"])["count"].sum()
+        assert kept["seq"].is_unique().all()
+        assert kept["repeats"].sum() + lost + rank["filtered"] == rank["made"]
+
+
+def test_a_stopped_relay_or_hub_holds_nothing_up_and_the_gap_is_counted(mpi, wait_until):
+    ring = Ring(mpi, wait_until, env=SMALL_RING)
+    for process in (ring.collector._relay, ring.collector._hub):
+        before = ring.recording.drops()["count"].sum()
+        process.send_signal(signal.SIGSTOP)
+        try:
+            # More calls than the ring and the batches that may be under way can hold.
+            ring.go_on(250)
+            assert mpiscope.open(ring.run.path).ranks().height == 2
+        finally:
+            process.send_signal(signal.SIGCONT)
+        wait_until(lambda before=before: ring.recording.drops()["count"].sum() > before)
+    assert_all_kept_or_counted(ring.recording, ring.finish())
+    assert "transport" in ring.recording.drops()["stage"]
+
+
+def test_a_new_relay_takes_over_from_one_that_is_killed_with_batches_under_way(mpi, wait_until):
+    ring = Ring(mpi, wait_until, env=SMALL_RING, tools=["sync_sends"])
+    # What the relay reads meanwhile is neither in the recording nor any longer in the rings.
+    ring.collector._hub.send_signal(signal.SIGSTOP)
+    try:
+        ring.go_on(60)
+        ring.collector._relay.kill()
+        ring.go_on(20)
+    finally:
+        ring.collector._hub.send_signal(signal.SIGCONT)
+
+    def is_steered():
+        replies = ring.collector.command("refresh", {}, timeout_s=2)
+        return [reply.error for reply in replies.values()] == [None, None]
+
+    wait_until(is_steered, 60)
+    assert_all_kept_or_counted(ring.recording, ring.finish())
+    assert ring.recording.stacks()["tool"].to_list() == ["recorder", "sync_sends"] * 2
+    assert ring.recording.profile().filter(function="MPI_Bcast")["line"].is_not_null().all()
+
+
+def test_a_compiled_program_replaces_its_relay_too(mpi, wait_until, tmp_path):
+    run = mpi.start(mpi.compile("nodes/barriers.c"), args=[tmp_path / "go"])
+    with warnings.catch_warnings(action="ignore"):
+        wait_until(lambda: run.recording.profile().filter(function="MPI_Barrier").height == 2, 60)
+    run.collector._relay.kill()
+    wait_until(lambda: run.recording.ranks()["state"].to_list() == ["unreachable"] * 2)
+    (tmp_path / "go").touch()
+    assert run.wait().status == 0
+    barriers = run.recording.calls().filter(function="MPI_Barrier")
+    assert barriers.group_by("rank").agg(pl.sum("repeats"))["repeats"].to_list() == [1001] * 2
+
+
+def test_the_program_outlives_its_hub_and_the_recording_says_where_it_stops(mpi, wait_until):
+    ring = Ring(mpi, wait_until)
+    # Nothing of a plain run on one node listens on a network.
+    for process in (ring.collector._hub, ring.collector._relay):
+        assert psutil.Process(process.pid).net_connections("inet") == []
+    ring.collector._hub.kill()
+    ring.go_on(50)
+    turns = ring.finish()
+    with pytest.warns(mpiscope.IncompleteWarning, match="never closed"):
+        profile = mpiscope.open(ring.run.path).profile()
+    assert 0 < profile.filter(function="MPI_Sendrecv")["calls"].max() < turns
+
+
+@pytest.mark.parametrize("address", ["203.0.113.1", "lo:99999", "tcp://lo:1"])
+def test_a_hub_address_that_cannot_work_is_refused_before_the_launch(mpi, tmp_path, address):
+    command = ["run", "-n", "1", "-o", tmp_path / "run", "--hub-address", address, "--", "true"]
+    done = subprocess.run([sys.executable, "-m", "mpiscope", *command], capture_output=True)
+    assert done.returncode != 0
+    assert b"--hub-address" in done.stderr
+    assert not (tmp_path / "run").exists()
