@@ -182,6 +182,9 @@ class Cluster:
             "environment": {**configured.environment, **launcher.environment, **added},
             "engine_args": [*configured.engine_args, *(["--mpi"] if self.init else [])],
         }
+        if self.reached_at is not None:
+            # A node that shares no file system with this one lacks the IPython profile.
+            options["engine_args"].append("--IPEngine.auto_create=True")
         command = list(launcher.command)
         if isinstance(configured, launchers.MPILauncher):
             options["mpi_cmd"] = command

@@ -122,7 +122,7 @@ def test_skewed_clocks_agree_within_the_stated_uncertainty(troubled):
     assert skews[2] - skews[1] > 1000
 
     snapshot = troubled.recording._snapshot()
-    sends = troubled.recording.calls().filter(function="MPI_Send", peer=None).sort("rank", "seq")
+    sends = troubled.recording.calls().filter(function="MPI_Send").sort("rank", "seq")
     walls = [pair for report in troubled.reports for pair in report["wall_ns"]]
     sends = sends.filter(pl.col("line") == pl.col("line").first()).with_columns(
         least=pl.Series([pair[0] for pair in walls]) - pl.col("start_ns"),

@@ -31,6 +31,7 @@ seen["ended"] = scope.ranks()["state"].to_list()
 
 cluster = ipp.Cluster(engines="mpi", n=3, controller_ip="*", log_level=40)
 cluster.config.MPILauncher.mpi_cmd = shlex.split(sys.argv[1])
+cluster.config.MPIEngineSetLauncher.engine_args = ["--IPEngine.auto_create=True"]
 with cluster as client:
     with mpiscope.attach(client, output="attached") as scope:
         seen["attached"] = barriers(scope)
