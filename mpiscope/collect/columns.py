@@ -45,7 +45,7 @@ class Converter:
             "op": operations["op"].astype(np.uint8),
             "flags": operations["flags"],
             "comm": self.notes.comms.many(operations["comm"]),
-            "peer": operations["peer"],
+            "peer": self.notes.peers.many(operations["peer"]),
             "tag": operations["tag"],
             "ordinal": operations["ordinal"],
             "request": np.where(request != 0, unwrap(request, self.requests), 0),
@@ -115,7 +115,7 @@ class Converter:
             }
         )
         traffic = common | {
-            "peer": (keys >> 32).astype(np.int32) - 1,
+            "peer": self.notes.peers.many((keys >> 32).astype(np.int32) - 1),
             "size_class": keys.astype(np.uint8),
             "messages": rise("calls"),
             "bytes": rise("sent_bytes"),
@@ -148,7 +148,8 @@ class Converter:
         return {
             **self._start(len(channels)),
             "comm": self.notes.comms.many(channels["comm"]),
-            **{name: channels[name] for name in ("peer", "tag", "sent", "received")},
+            "peer": self.notes.peers.many(channels["peer"]),
+            **{name: channels[name] for name in ("tag", "sent", "received")},
             "function": np.where(has_sent, places["function"].astype(np.int32), -1),
             "site": places["site"],
             "unverified": channels["unverified"],

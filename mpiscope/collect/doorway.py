@@ -9,6 +9,7 @@ import psutil
 import zmq
 
 from mpiscope.collect.ledger import Ledger
+from mpiscope.collect.peers import launch_of
 from mpiscope.collect.segment import BadSegmentError, Segment
 from mpiscope.collect.wire import MOST_RANKS, Claim
 from mpiscope.probe.layout import Phase
@@ -43,7 +44,13 @@ class Visitor:
     def claim(self) -> Claim | None:
         """None for a process that has loaded MPI but never begun to initialize it."""
         rank, spawned = int(self.segment.header["rank"]), bool(self.segment.header["spawned"])
-        return Claim(self.name, self.generation, rank, spawned) if 0 <= rank < MOST_RANKS else None
+        if not 0 <= rank < MOST_RANKS:
+            return None
+        world = None
+        # A program that writes to stray addresses can spoil its notes.
+        with contextlib.suppress(Exception):
+            world = launch_of(self.segment.notes()[0], socket.gethostname()) if spawned else None
+        return Claim(self.name, self.generation, rank, spawned, world)
 
     def is_alive(self) -> bool:
         if self.segment.header["phase"] == Phase.DETACHED:

@@ -170,8 +170,9 @@ class Hub:
             self._intake.nodes.append(peer.node)
         peer.route = route
         peer.done &= not ping.claims
-        grants = [self._roster.grant(peer, claim) for claim in ping.claims]
-        route.send(wire.Pong(ping.ticks, ping.sent, peer.taken, now_ns, self._line, grants))
+        grants = self._roster.grants(peer, ping.claims, self._intake.size)
+        kin = self._roster.kin(ping.questions)
+        route.send(wire.Pong(ping.ticks, ping.sent, peer.taken, now_ns, self._line, grants, kin))
         for request in self._requests.values():
             self._tell(peer, request)
 

@@ -9,6 +9,7 @@ from mpiscope.collect.clock import Clock
 from mpiscope.collect.ledger import Present
 from mpiscope.collect.numbering import Numbering, Translation
 from mpiscope.collect.outbox import Outbox, Row
+from mpiscope.collect.peers import KINDS_OF_SPAWNING, Peers, combined_key
 from mpiscope.collect.wire import Library, Reply, Site
 from mpiscope.probe import files
 
@@ -25,7 +26,8 @@ Note = dict[str, Any]
 class Notes:
     """`identity` has the rank's generation and rank, which every row starts with."""
 
-    def __init__(self, identity: Row, clock: Clock, numbering: Numbering) -> None:
+    def __init__(self, identity: Row, peers: Peers, clock: Clock, numbering: Numbering) -> None:
+        self.peers = peers
         self._identity = identity
         self._clock = clock
         self._numbering = numbering
@@ -65,7 +67,8 @@ class Notes:
                 self._last_lines[subject] = line
             elif kind not in _PASSING:
                 definitions.append(line)
-            getattr(self, f"_on_{kind}")(note, out)
+            if kind not in KINDS_OF_SPAWNING:
+                getattr(self, f"_on_{kind}")(note, out)
         while self._addresses:
             library, offsets = self._addresses.popitem()
             found = sources.native_sites(library, list(offsets.values()))
@@ -95,7 +98,9 @@ class Notes:
         self.has_agent = True
 
     def _on_library(self, note: Note, out: Outbox) -> None:
-        out.batch.library = Library(" ".join(note["version"].split()), note["abi"], note["size"])
+        if not self.peers.first_rank:
+            version = " ".join(note["version"].split())
+            out.batch.library = Library(version, note["abi"], note["size"])
 
     def _on_source(self, note: Note, out: Outbox) -> None:
         self._texts[note["file"]] = note["text"]
@@ -116,6 +121,14 @@ class Notes:
 
     def _on_comm(self, note: Note, out: Outbox) -> None:
         number, key, rival = note.pop("comm"), note.pop("key"), note.pop("rival")
+        sides = [side for side in ("members", "remote") if side in note]
+        for side in sides:
+            note[side] = self.peers.runs(note[side])
+        if lacks := note.pop("key_lacks", None):
+            parent = self._comm_keys.get(note["parent"]) if lacks == "parent" else None
+            key = combined_key(key, parent, sorted(note[side] for side in sides))
+        elif first_rank := self.peers.first_rank:
+            key, rival = combined_key(key, first_rank), rival and combined_key(rival, first_rank)
         runs = note["members"] + note.get("remote", [])
         all_known = all(min(first, first + (count - 1) * step) >= 0 for first, count, step in runs)
         note |= {"parent": self.comms.one(note["parent"]), "verified": all_known and not rival}
@@ -162,6 +175,8 @@ class Notes:
 
     def _on_rows(self, note: Note, out: Outbox) -> None:
         table, rows = note["table"], [self._row(row) for row in note["rows"]]
+        for row in rows if table == "psets" and self.peers.first_rank else ():
+            row["members"] = row["members"] and [self.peers.one(each) for each in row["members"]]
         if table in _LATEST_TABLES:
             self.latest[table] = rows
             out.changed.add(table)

@@ -5,7 +5,7 @@ import os
 import socket
 import time
 from itertools import chain, repeat
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
@@ -18,7 +18,8 @@ from mpiscope.collect.ledger import DamagedLedgerError, Mark
 from mpiscope.collect.notes import Notes
 from mpiscope.collect.numbering import Numbering
 from mpiscope.collect.outbox import Outbox, Part, Row
-from mpiscope.collect.segment import dtype_of
+from mpiscope.collect.peers import Peers
+from mpiscope.collect.segment import Array, dtype_of
 from mpiscope.collect.wire import Grant
 from mpiscope.probe import layout
 from mpiscope.probe.layout import Lost, Phase
@@ -30,6 +31,19 @@ _IDLE_SAMPLE_NS = 2_000_000_000
 def _process_cpu_ns(pid: int) -> int:
     # The number of a process's CPU clock, as clock_getcpuclockid makes it.
     return time.clock_gettime_ns(~pid << 3 | 2)
+
+
+class _Reading(NamedTuple):
+    """What was copied from the segment."""
+
+    whole: bool
+    final: bool
+    now_ns: int
+    totals: list[tuple[Array, Array]]
+    streams: list[tuple[Array, Gap | None]]
+    still: tuple[Any, Any, int] | None
+    # The lines, and the place after them.
+    notes: tuple[list[str], int]
 
 
 class RankReader:
@@ -48,7 +62,12 @@ class RankReader:
         )
         self._clock = clock
         self.identity: Row = {"generation": visitor.generation, "rank": grant.rank}
-        self.notes = Notes(self.identity, clock, numbering)
+        self.peers = Peers(visitor.generation, grant.first_rank, self.job_size, clock)
+        self.notes = Notes(self.identity, self.peers, clock, numbering)
+        # A reading that waits for the hub to say who was spawned.
+        self._held: _Reading | None = None
+        # What has been reported of the rank is older than the last round.
+        self.is_behind = False
         self.latest: dict[str, list[Part]] = {}
         self.state = "starting"
         self.ended = False
@@ -74,11 +93,22 @@ class RankReader:
         return True
 
     def read(self, out: Outbox) -> None:
+        held, self.is_behind = self._held, True
+        if held is not None and not out.batch.whole:
+            return
+        if self._grant is not None and not self.peers.study(self._ledger.notes()[0]):
+            return
+        self._held = reading = held or self._take(out)
+        if self.peers.study(reading.notes[0]):
+            self._held, self.is_behind = None, held is not None
+            self._report(reading, out)
+
+    def _take(self, out: Outbox) -> _Reading:
         """The order matters: totals, then the records that they count, then the notes that define
         what either refers to."""
         whole = out.batch.whole
         final = whole and not self._is_alive()
-        self.identity["rank"] = int(self._header["rank"])
+        self.identity["rank"] = self.peers.first_rank + int(self._header["rank"])
         for number in range(len(self._lanes), min(int(self._header["lanes"]), layout.MAX_LANES)):
             self._lanes.append(LaneReader(self._segment.lane(number), number))
         if self._grant is not None:
@@ -88,8 +118,11 @@ class RankReader:
         totals = [lane.take_totals(final) for lane in self._lanes] if whole else []
         streams = [lane.take_records() for lane in self._lanes]
         still = self._read_still(final) if whole else None
-        self._read_notes(out)
+        return _Reading(whole, final, now_ns, totals, streams, still, self._segment.notes())
 
+    def _report(self, reading: _Reading, out: Outbox) -> None:
+        whole, final, now_ns, totals, streams, still, notes = reading
+        self._read_notes(*notes, out)
         requests = int(self._header["requests"])
         convert = Converter(self.identity, self.notes, self._clock, requests)
         polls: list[Part] = []
@@ -129,8 +162,7 @@ class RankReader:
         if final:
             self.close()
 
-    def _read_notes(self, out: Outbox) -> None:
-        lines, place = self._segment.notes()
+    def _read_notes(self, lines: list[str], place: int, out: Outbox) -> None:
         if lines:
             definitions = self.notes.read(lines, out)
             self._ledger.keep_notes(definitions, self.notes.present(place))
@@ -249,7 +281,7 @@ class RankReader:
                 "op": op,
                 "flags": flags,
                 "comm": self.notes.comms.one(comm) or None,
-                "peer": peer if peer >= 0 else None,
+                "peer": self.peers.one(peer),
                 "tag": tag if tag >= 0 else None,
                 "ordinal": ordinal or None,
                 "request": requests - ((requests - request) & 0xFFFFFFFF) if request else None,

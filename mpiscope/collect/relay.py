@@ -69,6 +69,7 @@ class Relay:
             self._looked = time.monotonic()
             if (clock := self._uplink.clock) is not None:
                 self._send(clock)
+                self._uplink.ask(self._ranks.questions())
         if self._stopping or self._uplink.hub_is_dead():
             for visitor in self._doorway.visitors.values():
                 visitor.dismiss()
@@ -130,7 +131,11 @@ class Relay:
                     self._round_s = max(self._round_s, crowded_s)
                     if uplink.alignment is not None:
                         uplink.alignment.cover(reader.start_ticks)
+        while uplink.kin:
+            ranks.hear(uplink.kin.pop())
+            self._due = 0.0
         uplink.claim(ranks.claims())
+        uplink.ask(ranks.questions())
 
     def _mind_contact(self) -> None:
         """Lets parting ranks go, and says once if the hub cannot be reached at all."""
@@ -168,7 +173,7 @@ class Relay:
         stirred = self._woken and (now < self._replies_until or not self._ranks.is_busy())
         if stirred or self._ranks.has_replies():
             self._due = 0.0
-        may_be_whole = uplink.taken >= self._whole and not uplink.claims
+        may_be_whole = uplink.taken >= self._whole and not (uplink.claims or uplink.questions)
         whole = now >= self._due and may_be_whole and not (self._stopping and self._last)
         if not uplink.has_room() or not (whole or self._woken):
             self._held_up |= uplink.silent_s() > _IDLE_ROUND_S and uplink.taken < uplink.sent
@@ -184,6 +189,15 @@ class Relay:
         self._due = time.monotonic() + _IDLE_ROUND_S
         for out in batches:
             if out.batch.whole:
+                if self._ranks.are_behind():
+                    # Another round must follow, once the hub has said who was spawned.
+                    self._orders, orders, stopping, self._parting = (
+                        orders + self._orders,
+                        [],
+                        False,
+                        [],
+                    )
+                    self._due = 0.0
                 self._whole = self._uplink.sent + 1
                 self._state_uncertainty(out)
                 out.batch.now_ns = clock.now_ns()

@@ -55,6 +55,20 @@ class Ranks:
                 visitor.close()
         return claims
 
+    def questions(self) -> list[wire.Question]:
+        asked: dict[str, wire.Question] = {}
+        for reader in self.readers:
+            if reader.is_behind and not reader.ended:
+                asked = reader.peers.questions | asked
+        return list(asked.values())
+
+    def hear(self, kin: wire.Kin) -> None:
+        for reader in self.readers:
+            reader.peers.hear(kin)
+
+    def are_behind(self) -> bool:
+        return any(reader.is_behind and not reader.ended for reader in self.readers)
+
     def admit(self, grant: wire.Grant, clock: Clock) -> RankReader | None:
         visitor = next((each for each in self.candidates if each.name == grant.segment), None)
         if visitor is None:

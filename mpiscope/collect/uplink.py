@@ -88,6 +88,8 @@ class Uplink:
         self._unconfirmed: deque[bytes] = deque()
         self.claims: list[wire.Claim] = []
         self.grants: list[wire.Grant] = []
+        self.questions: list[wire.Question] = []
+        self.kin: list[wire.Kin] = []
         self._started = self.heard = self.due = time.monotonic()
 
     def silent_s(self) -> float:
@@ -105,6 +107,13 @@ class Uplink:
         """These go with every ping from now on. The answers come to `grants`."""
         new = not set(claims) <= set(self.claims)
         self.claims = claims
+        if new:
+            self._ping()
+
+    def ask(self, questions: list[wire.Question]) -> None:
+        """Likewise. The answers come to `kin`."""
+        new = not set(questions) <= set(self.questions)
+        self.questions = questions
         if new:
             self._ping()
 
@@ -162,9 +171,11 @@ class Uplink:
         now = time.monotonic()
         # The rate is known the better, the longer it has been watched.
         pause_s = _LONGEST_PAUSE_S if self.is_local else (now - self._started) / 4
+        pause_s = 0.0 if self.claims or self.questions else pause_s
         self.due = now + min(max(pause_s, _SHORTEST_PAUSE_S), _LONGEST_PAUSE_S)
         self._pinged_ticks = now_ticks()
         ping = wire.Ping(self._name, self._pinged_ticks, self.sent, self.claims, self._resident)
+        ping.questions = self.questions
         self._put(wire.encode(ping))
 
     def _confirm(self, number: int) -> None:
@@ -175,6 +186,7 @@ class Uplink:
     def _on_pong(self, pong: wire.Pong, received_ticks: int) -> None:
         self._confirm(pong.taken)
         self.grants += pong.grants
+        self.kin += pong.kin
         if pong.taken < pong.sent and pong.ticks > self._resent_ticks:
             for number, data in enumerate(self._unconfirmed, self.taken + 1):
                 self._send_batch(number, data)

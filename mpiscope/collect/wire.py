@@ -22,6 +22,9 @@ Step = Annotated[int, Meta(ge=-MOST_RANKS, le=MOST_RANKS)]
 Size = Annotated[int, Meta(ge=0, le=MOST_RANKS)]
 Long = Annotated[int, Meta(ge=-(2**62), le=2**62)]
 Name = Annotated[str, Meta(max_length=400)]
+# Ranks: the first, a count and a step.
+Run = tuple[Step, Size, Step]
+Runs = list[Run]
 Seconds = Annotated[float, Meta(ge=0, le=1e6)]
 
 
@@ -61,8 +64,8 @@ class Comm(msgspec.Struct):
     pset: str | None = None
     session: Long | None = None
     made_by: str | None = None
-    members: list[tuple[Step, Size, Step]] = []
-    remote: list[tuple[Step, Size, Step]] | None = None
+    members: Runs = []
+    remote: Runs | None = None
     verified: bool = True
 
 
@@ -107,6 +110,56 @@ class Envelope(msgspec.Struct, tag=True):
     number: int
 
 
+class World(msgspec.Struct, frozen=True):
+    """`count` spawned processes that were launched as one, of an MPI_COMM_WORLD of `size`."""
+
+    name: Name
+    size: Size
+    count: Size
+
+
+class _Question(msgspec.Struct, frozen=True, tag=True):
+    """About spawning. Processes that need the same answer give their question the same name."""
+
+    name: Name
+    generation: Small
+    time_ns: Long
+
+
+class Birth(_Question, frozen=True):
+    """Who has spawned the world that begins at `first_rank`? `root` is in its own world."""
+
+    first_rank: Rank
+    root: Long | None
+    command: str
+
+
+class Spawning(_Question, frozen=True):
+    """The root has begun a call. It only waits to be heard."""
+
+    call: int
+    parents: tuple[Run, ...]
+    root: Long
+    arguments: str
+
+
+class Spawned(_Question, frozen=True):
+    """A call has returned. Who are its children?"""
+
+    call: int
+    count: Size
+
+
+Question = Birth | Spawning | Spawned
+
+
+class Kin(msgspec.Struct):
+    """No `ranks` if there is no telling."""
+
+    question: str
+    ranks: Runs
+
+
 class Claim(msgspec.Struct, frozen=True):
     """A process says that it is this rank."""
 
@@ -114,6 +167,8 @@ class Claim(msgspec.Struct, frozen=True):
     generation: Small
     rank: Rank
     spawned: bool = False
+    # None also once an earlier relay has read it.
+    world: World | None = None
 
 
 class Grant(msgspec.Struct):
@@ -122,6 +177,8 @@ class Grant(msgspec.Struct):
     segment: str
     rank: int | None
     mark: bytes | None = None
+    # Where its MPI_COMM_WORLD begins in the job.
+    first_rank: int = 0
 
 
 class Ping(msgspec.Struct, tag=True):
@@ -134,6 +191,7 @@ class Ping(msgspec.Struct, tag=True):
     claims: list[Claim] = []
     # It is the relay that the run's owner keeps on its own node.
     resident: bool = False
+    questions: list[Question] = []
 
 
 class Line(msgspec.Struct, frozen=True):
@@ -153,6 +211,7 @@ class Pong(msgspec.Struct, tag=True):
     now_ns: int
     line: Line
     grants: list[Grant] = []
+    kin: list[Kin] = []
 
 
 class Taken(msgspec.Struct, tag=True):

@@ -10,7 +10,7 @@ import pytest
 
 RANKS = 2
 # The suite spawns beyond the cores that its own ranks take.
-FEW_CORES = {"PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe"}
+MAY_SPAWN = {"PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe"}
 
 pytestmark = pytest.mark.timeout(3600)
 
@@ -29,7 +29,7 @@ def runs(mpi, missing, tmp_path_factory):
     if "MPI4PY_SOURCE" not in os.environ:
         missing("needs mpi4py's source; run `make test-mpi4py`")
     source, watched = Path(os.environ["MPI4PY_SOURCE"]), tmp_path_factory.mktemp("watched")
-    options = {"program": "mpi4py_suite.py", "ranks": RANKS, "env": FEW_CORES, "timeout_s": 1500}
+    options = {"program": "mpi4py_suite.py", "ranks": RANKS, "env": MAY_SPAWN, "timeout_s": 1500}
     # This takes minutes and does not depend on mpiscope, so it is kept.
     plain = source / "unwatched" / f"{mpi.vendor} {'.'.join(map(str, mpi.version))}"
     if not plain.exists():

@@ -138,6 +138,12 @@ _SPECIAL = {
     "Comm_free": Role("communicator", "begin_free_comm(&call, comm)", "end_free_comm(&call)"),
     "Comm_disconnect": Role("communicator", "begin_free_comm(&call, comm)", "end_free_comm(&call)"),
     "Comm_set_name": Role("communicator", "use_comm(&call, comm)", "end_rename(&call, comm_name)"),
+    "Comm_spawn": Role(
+        "communicator", "begin_spawn(&call, comm, root, argv)", "end_spawn(&call, intercomm)"
+    ),
+    "Comm_spawn_multiple": Role(
+        "communicator", "begin_spawn(&call, comm, root, NULL)", "end_spawn(&call, intercomm)"
+    ),
     "Comm_get_parent": Role("communicator"),
     "Comm_join": Role("communicator"),
     "Comm_create_group": Role(

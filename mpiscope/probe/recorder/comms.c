@@ -5,12 +5,13 @@
 
 #include "attach.h"
 #include "mpit/own.h"
+#include "recorder/bridges.h"
 #include "recorder/channels.h"
 #include "recorder/families.h"
 #include "recorder/groups.h"
 #include "recorder/lock.h"
 
-enum { KEY_WORLD = 1, KEY_SELF, KEY_OF_PARENT, KEY_OF_GROUP, KEY_FOUND };
+enum { KEY_WORLD = 1, KEY_SELF, KEY_OF_PARENT, KEY_OF_GROUP, KEY_FOUND, KEY_SPAWNED };
 
 bool tables_locked;
 static struct map by_handle, times_seen;
@@ -30,6 +31,8 @@ struct making {
     const struct origin *origin;
     /* Another communicator of the same members that the ranks may be confusing this one with. */
     uint64_t rival_key;
+    /* What its key lacks, if it crosses: "members", or "parent" for the parent's key too. */
+    const char *key_lacks;
 };
 
 static bool read_group(MPI_Group group, struct comm *shape) {
@@ -41,23 +44,42 @@ static bool read_group(MPI_Group group, struct comm *shape) {
     return true;
 }
 
-static bool read_shape(MPI_Comm handle, struct comm *shape) {
+static bool read_own_group(MPI_Comm handle, struct comm *shape) {
     MPI_Group group;
-    int inter = 0;
     if (REAL(Comm_group)(handle, &group) != MPI_SUCCESS)
         return false;
     bool read = read_group(group, shape);
     REAL(Group_free)(&group);
+    return read;
+}
+
+static bool set_remote(struct comm *shape, const struct members *remote) {
+    shape->inter = true;
+    shape->remote = shape->peers = remote;
+    shape->peer_count = remote != NULL ? remote->count : 0;
+    return remote != NULL;
+}
+
+static bool read_shape(MPI_Comm handle, struct comm *shape) {
+    MPI_Group group;
+    int inter = 0;
+    if (!read_own_group(handle, shape))
+        return false;
     REAL(Comm_test_inter)(handle, &inter);
-    if (!read || !inter)
-        return read;
+    if (!inter)
+        return true;
     if (REAL(Comm_remote_group)(handle, &group) != MPI_SUCCESS)
         return false;
-    shape->inter = true;
-    shape->remote = shape->peers = members_of(group);
+    const struct members *remote = members_of(group);
     REAL(Group_free)(&group);
-    shape->peer_count = shape->remote != NULL ? shape->remote->count : 0;
-    return shape->remote != NULL;
+    return set_remote(shape, remote);
+}
+
+static bool has_stranger(const struct members *members) {
+    for (int i = 0; members != NULL && i < members->count; i++)
+        if ((unsigned)members->ranks[i] >= (unsigned)probe.header->size)
+            return true;
+    return false;
 }
 
 /* The same from both sides of an inter-communicator. */
@@ -79,6 +101,7 @@ static void note_comm(const struct comm *comm, const struct making *making) {
     note_number(&note, "comm", comm->number);
     note_raw(&note, ",\"key\":%" PRIu64 ",\"rival\":%" PRIu64, comm->key, making->rival_key);
     note_number(&note, "parent", making->parent != NULL ? making->parent->number : 0);
+    note_text(&note, "key_lacks", making->key_lacks);
     note_text(&note, "made_by", making->made_by);
     note_text(&note, "name", making->name);
     if (making->origin != NULL) {
@@ -100,6 +123,7 @@ static struct comm *add_comm(const MPI_Comm *handle, const struct comm *shape, u
         *comm = (struct comm){.number = ++last_number,
                               .key = key,
                               .key_is_sure = making->made_by != NULL,
+                              .crosses = making->key_lacks != NULL,
                               .inter = shape->inter,
                               .rank = shape->rank,
                               .size = shape->size,
@@ -201,9 +225,17 @@ static const char *name_of_call(const struct call *call) {
     return functions[call->key & 0xffff].name;
 }
 
-static uint64_t key_of_group(const struct comm *shape, uint64_t tag) {
-    uint64_t kind = hash_with(hash_with(KEY_OF_GROUP, tag), members_hash(shape));
-    return hash_with(kind, count_up(kind));
+static uint64_t key_of_group(const struct comm *shape, uint64_t tag, struct making *making) {
+    uint64_t way = hash_with(KEY_OF_GROUP, tag), kind = hash_with(way, members_hash(shape));
+    if (has_stranger(shape->members) || has_stranger(shape->remote))
+        making->key_lacks = "members";
+    return hash_with(making->key_lacks != NULL ? way : kind, count_up(kind));
+}
+
+uint64_t key_of_collective(const struct call *call) {
+    uint64_t key = hash_with(call->comm->key, call->record->operation.ordinal);
+    /* A key that the relay has yet to complete may be that of another communicator too. */
+    return hash_with(key, count_up(hash_with(key, members_hash(call->comm))));
 }
 
 /* Every member of the parent makes its collectives in the same order, so the parent, the ordinal
@@ -219,10 +251,16 @@ void end_comm_of_parent(struct call *call, const MPI_Comm *made, const MPI_Reque
     if (request == NULL && !read_shape(*made, &shape))
         return;
     bool connects = shape.inter && !parent->inter;
-    uint64_t key = parent->key_is_sure && ordinal != 0 && !connects
-                       ? hash_with(hash_with(parent->key, ordinal), members_hash(&shape))
-                       : key_of_group(&shape, KEY_OF_PARENT);
-    add_comm(made, &shape, key, &(struct making){.made_by = name_of_call(call), .parent = parent});
+    struct making making = {.made_by = name_of_call(call), .parent = parent};
+    uint64_t key = ordinal;
+    if (!parent->key_is_sure || ordinal == 0 || connects)
+        key = key_of_group(&shape, KEY_OF_PARENT, &making);
+    else if (parent->crosses)
+        making.key_lacks = "parent";
+    else
+        key = hash_with(hash_with(parent->key, ordinal), members_hash(&shape));
+    add_bridge(*made, request != NULL ? (MPI_Comm)call->handle : *made,
+               add_comm(made, &shape, key, &making));
 }
 
 void end_comm_of_group(struct call *call, const MPI_Comm *made, const MPI_Group *group,
@@ -232,10 +270,22 @@ void end_comm_of_group(struct call *call, const MPI_Comm *made, const MPI_Group 
     struct comm shape = {0};
     if (!succeeded(call) || !abi_is_comm(*made) || !read_shape(*made, &shape))
         return;
-    add_comm(made, &shape, key_of_group(&shape, tag),
-             &(struct making){.made_by = name_of_call(call),
-                              .parent = call->comm,
-                              .origin = group != NULL ? origin_of(*group) : NULL});
+    struct making making = {.made_by = name_of_call(call),
+                            .parent = call->comm,
+                            .origin = group != NULL ? origin_of(*group) : NULL};
+    uint64_t key = key_of_group(&shape, tag, &making);
+    add_bridge(*made, *made, add_comm(made, &shape, key, &making));
+}
+
+void add_spawned_comm(const struct call *call, MPI_Comm handle, const struct members *remote) {
+    struct comm shape = {0};
+    if (remote == NULL || !read_own_group(handle, &shape))
+        return;
+    set_remote(&shape, remote);
+    struct making making = {.made_by = call != NULL ? name_of_call(call) : "MPI_Comm_spawn",
+                            .parent = call != NULL ? call->comm : NULL,
+                            .key_lacks = "members"};
+    add_bridge(handle, handle, add_comm(&handle, &shape, KEY_SPAWNED, &making));
 }
 
 void end_rename(struct call *call, const char *name) {
@@ -263,6 +313,8 @@ void begin_free_comm(struct call *call, const MPI_Comm *handle) {
         comm->references++;
     unlock_tables();
     set_comm(call, comm);
+    if (comm != NULL && comm->crosses)
+        drop_bridge(*handle);
     if (comm != NULL && LOAD(comm->guarded))
         tell_agent("free", (int64_t)call->handle, NULL);
 }

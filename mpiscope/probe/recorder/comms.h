@@ -13,6 +13,9 @@ struct comm {
     /* Equal on all members, and worked out without a message: see end_comm_of_parent. */
     uint64_t key;
     bool key_is_sure;
+    /* It or an ancestor reaches into another MPI_COMM_WORLD. Its members then have other numbers
+     * there, so they are left out of the key, and the relay completes it. */
+    bool crosses;
     bool inter;
     bool guarded; /* the agent holds handles that are bound to it */
     int rank, size;
@@ -30,7 +33,8 @@ struct comm {
     struct comm *next_free;
 };
 
-/* A group as ranks in the job, NO_PEER for a process of another job. Equal groups share one. */
+/* A group as ranks in MPI_COMM_WORLD. Parents and children have numbers beyond those (spawns.h),
+ * and any other process is NO_PEER. Equal groups share one. */
 struct members {
     uint64_t hash;
     int count;
@@ -66,9 +70,14 @@ static inline void use_comm(struct call *call, MPI_Comm handle) {
     set_comm(call, find_comm(handle));
 }
 
+/* Equal on all members, and another for each collective call among the same processes. */
+uint64_t key_of_collective(const struct call *call);
+
 void end_comm_of_parent(struct call *call, const MPI_Comm *made, const MPI_Request *request);
 void end_comm_of_group(struct call *call, const MPI_Comm *made, const MPI_Group *group,
                        uint64_t tag);
+/* Between parents and children. A child has no `call`. Does nothing if `remote` is NULL. */
+void add_spawned_comm(const struct call *call, MPI_Comm handle, const struct members *remote);
 void end_rename(struct call *call, const char *name);
 void begin_free_comm(struct call *call, const MPI_Comm *handle);
 void end_free_comm(struct call *call);

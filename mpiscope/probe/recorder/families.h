@@ -6,6 +6,7 @@
 #include "recorder/datatypes.h"
 #include "recorder/groups.h"
 #include "recorder/lifecycle.h"
+#include "recorder/spawns.h"
 
 /* The recorder needs the status even if the program does not. */
 static inline void keep_status(struct call *call, MPI_Status **status) {

@@ -2,6 +2,7 @@
 
 #include <stdlib.h>
 
+#include "recorder/bridges.h"
 #include "recorder/lifecycle.h"
 #include "recorder/lock.h"
 
@@ -24,6 +25,23 @@ static void *share(struct map *all, uint64_t hash, void *made) {
     return known;
 }
 
+static const struct members *share_members(struct members *members) {
+    members->hash = 0;
+    for (int i = 0; i < members->count; i++)
+        members->hash = hash_with(members->hash, (uint64_t)members->ranks[i]);
+    return share(&all_members, members->hash, members);
+}
+
+const struct members *members_in_a_row(int first, int count) {
+    struct members *members = malloc(sizeof *members + (size_t)count * sizeof(int));
+    if (members == NULL)
+        return NULL;
+    members->count = count;
+    for (int i = 0; i < count; i++)
+        members->ranks[i] = first + i;
+    return share_members(members);
+}
+
 const struct members *members_of(MPI_Group group) {
     int count = 0;
     if (REAL(Group_size)(group, &count) != MPI_SUCCESS)
@@ -44,15 +62,13 @@ const struct members *members_of(MPI_Group group) {
         REAL(Group_translate_ranks)(group, count, ranks, job, members->ranks);
         REAL(Group_free)(&job);
     }
-    free(ranks);
     members->count = count;
-    members->hash = 0;
-    for (int i = 0; i < count; i++) {
+    for (int i = 0; i < count; i++)
         if (members->ranks[i] < 0)
             members->ranks[i] = NO_PEER;
-        members->hash = hash_with(members->hash, (uint64_t)members->ranks[i]);
-    }
-    return share(&all_members, members->hash, members);
+    look_across_bridges(group, ranks, members);
+    free(ranks);
+    return share_members(members);
 }
 
 /* As runs of [first, count, step], since most groups of a large job are regular. */

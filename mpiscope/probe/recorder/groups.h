@@ -1,4 +1,4 @@
-/* Groups: their members as ranks in the job, and the process set that each came from. */
+/* Groups: their members by number, and the process set that each came from. */
 #pragma once
 
 #include "recorder/comms.h"
@@ -13,6 +13,7 @@ void reset_groups(void);
 
 /* NULL if MPI cannot say, or there is no memory. */
 const struct members *members_of(MPI_Group group);
+const struct members *members_in_a_row(int first, int count);
 void note_members(struct note *note, const char *name, const struct members *members);
 
 /* NULL unless the group descends from a process set. */

@@ -4,7 +4,10 @@
 #include <stdlib.h>
 
 #include "attach.h"
+#include "loader/launcher.h"
+#include "recorder/bridges.h"
 #include "recorder/messages.h"
+#include "recorder/spawns.h"
 
 enum { WORLD_MODEL = -2, LONGEST_VERSION = 8192 };
 
@@ -28,32 +31,21 @@ void reset_lifecycle(void) {
     tables_locked = false;
     reset_groups();
     reset_comms();
+    reset_bridges();
+    reset_spawns();
     reset_channels();
     reset_requests();
     reset_windows_and_files();
 }
 
-static int from_launcher(const char *const *variables, int fallback) {
-    for (; *variables != NULL; variables++)
-        if (getenv(*variables) != NULL)
-            return atoi(getenv(*variables));
-    return fallback;
-}
-
 /* Only now does the relay take this process for a rank: merely loading MPI does not make one. The
  * launcher's word has to do until MPI is up, so that a rank that hangs on the way there shows. */
 EXPORT void mpiscope_join(void) {
-    static const char *const ranks[] = {
-        "OMPI_COMM_WORLD_RANK", "PMIX_RANK",    "PMI_RANK", "PMI_ID",
-        "PALS_RANKID",          "SLURM_PROCID", NULL};
-    static const char *const sizes[] = {"OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS",
-                                        NULL};
     if (!ensure_segment() || __atomic_exchange_n(&joined, true, __ATOMIC_ACQ_REL))
         return;
-    probe.header->spawned = getenv("OMPI_PARENT_PORT") != NULL ||
-                            from_launcher((const char *[]){"PMI_SPAWNED", NULL}, 0) != 0;
-    probe.header->size = from_launcher(sizes, 0);
-    STORE(probe.header->rank, from_launcher(ranks, 0));
+    probe.header->size = launched_size();
+    probe.header->spawned = note_if_spawned();
+    STORE(probe.header->rank, launched_rank());
 }
 
 bool open_job_group(MPI_Group *group) {
@@ -184,7 +176,9 @@ static int add_world(void) {
     int level = 0;
     REAL(Query_thread)(&level);
     world_up = true;
+    describe_job();
     add_world_comms();
+    add_parent_comm();
     return level;
 }
 
@@ -238,6 +232,8 @@ void begin_finalize(struct call *call, const MPI_Session *session) {
         tell_agent("session_end", number, NULL);
     bool last = number == WORLD_MODEL ? world_up && sessions == NULL
                                       : number >= 0 && !world_up && sessions->next == NULL;
+    if (last || number == WORLD_MODEL)
+        drop_bridges();
     if (last)
         tell_agent("mpi_down", 0, NULL);
     else if (number == WORLD_MODEL && world_up)

@@ -89,6 +89,8 @@ def test_our_definitions_of_the_abi_match_the_librarys_header(mpi):
         REQUEST_NULL NO_OP"""
     types = """Comm Datatype Errhandler File Group Info Message Op Request Session Win Status Aint
         Count Offset Fint T_cvar_handle T_enum T_pvar_handle T_pvar_session"""
+    if mpi.abi == "openmpi" and mpi.version[0] < 5:
+        types = types.replace("Session", "")
     values = [f"MPI_{name}" for name in integers.split()]
     values += [f"sizeof(MPI_{name})" for name in types.split()]
     values += [f"offsetof(MPI_Status, MPI_{name})" for name in ("SOURCE", "TAG", "ERROR")]
@@ -138,27 +140,3 @@ def test_our_definitions_of_the_abi_match_the_librarys_header(mpi):
     *equal, decoded, one_ignore, valid, null = mpi.run(theirs, ranks=1).stdout.split()
     assert dict(zip(values, equal, strict=True)) == dict.fromkeys(values, "1")
     assert (decoded, one_ignore, valid, null) == ("10000000001", "1", "3", "0")
-
-
-SPAWN = """
-import sys
-from mpi4py import MPI
-parent = MPI.Comm.Get_parent()
-if parent:
-    parent.send(parent.rank, 0)
-    parent.Disconnect()
-else:
-    children = MPI.COMM_SELF.Spawn(sys.executable, [__file__], 2)
-    print(children.recv() + children.recv())
-    children.Disconnect()
-"""
-
-
-def test_spawned_processes_run_unrecorded_and_are_counted(mpi):
-    few_cores = {"PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe"}
-    run = mpi.watch(mpi.script(SPAWN), ranks=1, env=few_cores)
-    assert (run.status, run.stdout.strip()) == (0, "1"), run.stderr
-    recording = run.recording
-    assert recording.drops().filter(name="processes")["count"].sum() == 2
-    with pytest.warns(mpiscope.IncompleteWarning, match="spawned"):
-        assert recording.profile()["rank"].unique().to_list() == [0]
