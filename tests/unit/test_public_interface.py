@@ -1,0 +1,101 @@
+"""The public names are a promise. public_interface.txt lists them, so that a change is deliberate.
+
+Run this file as a script to print the list anew.
+"""
+
+import dataclasses
+import enum
+import inspect
+import re
+from pathlib import Path
+
+import typer.main
+
+import mpiscope
+from mpiscope import mpit
+from mpiscope.analysis.comparison import Comparison
+from mpiscope.analysis.finding import Site
+from mpiscope.cli.main import app
+from mpiscope.engine.additions import AddedCvar, AddedEvent, AddedPvar
+
+ROOT = Path(__file__).parents[2]
+# They have no public name, but public functions return them.
+RETURNED = (Comparison, Site, AddedCvar, AddedPvar, AddedEvent)
+
+
+def signature(function):
+    whole = inspect.signature(function)
+    bare = [each.replace(annotation=each.empty) for each in whole.parameters.values()]
+    return inspect.Signature([each for each in bare if each.name != "self"])
+
+
+def members(kind):
+    """Those that its own code gives it, apart from what a public base class has."""
+    if issubclass(kind, enum.Enum):
+        return list(kind.__members__)
+    if dataclasses.is_dataclass(kind):
+        names = [field.name for field in dataclasses.fields(kind)]
+    else:
+        names = list(getattr(kind, "_fields", ()))
+    public = [getattr(module, name) for module in (mpiscope, mpit) for name in module.__all__]
+    own = set()
+    for each in kind.__mro__:
+        if not each.__module__.startswith("mpiscope") or (each is not kind and each in public):
+            break
+        own |= {*vars(each), *re.findall(r"self\.(\w+)(?=[\w., ]* = )", inspect.getsource(each))}
+    return names + sorted(name for name in own - set(names) if not name.startswith("_"))
+
+
+def describe(name, thing):
+    if not inspect.isclass(thing):
+        yield f"{name}{signature(thing)}" if inspect.isfunction(thing) else name
+        return
+    bases = [base.__name__ for base in thing.__bases__]
+    yield f"{name}: {', '.join(bases)}" if issubclass(thing, BaseException) else name
+    for member in members(thing):
+        yield from describe(f"{name}.{member}", inspect.getattr_static(thing, member, None))
+
+
+def commands():
+    """Each command's arguments and options."""
+    return {
+        name: [
+            "/".join(each.opts) if each.param_type_name == "option" else f"<{each.name}>"
+            for each in command.params
+            if not each.hidden
+        ]
+        for name, command in sorted(typer.main.get_command(app).commands.items())
+    }
+
+
+def interface():
+    for module in (mpiscope, mpit):
+        for name in module.__all__:
+            yield from describe(f"{module.__name__}.{name}", getattr(module, name))
+    for kind in RETURNED:
+        yield from describe(f"({kind.__name__})", kind)
+    for name, words in commands().items():
+        yield " ".join(["$ mpiscope", name, *words])
+
+
+def test_the_public_names_are_those_listed():
+    listed = Path(__file__).with_name("public_interface.txt").read_text().splitlines()
+    assert list(interface()) == listed
+
+
+def test_the_manual_names_every_function_keyword_and_option():
+    manual = " ".join(page.read_text("utf-8") for page in (ROOT / "docs").glob("*.md"))
+    classes = (mpiscope.Recording, mpiscope.Scope, mpiscope.Tool, mpiscope.Finding)
+    names = {
+        *mpiscope.__all__,
+        *mpit.__all__,
+        *(name for kind in classes for name in members(kind)),
+        *list(signature(mpiscope.start).parameters)[1:],
+        *signature(mpiscope.attach).parameters,
+        *(w.split("/")[-1] for words in commands().values() for w in words if w.startswith("-")),
+    }
+    assert names - set(re.findall(r"(?:--?)[a-z][\w-]*|\w+", manual)) == set()
+
+
+if __name__ == "__main__":
+    print(*interface(), sep="\n")
