@@ -15,7 +15,7 @@ from mpiscope.launch.mpi import find_mpiexec
 
 HERE = Path(__file__).parent
 _WATCHERS = {
-    "mpiscope.collect.relay": "relay",
+    "mpiscope.collect.node": "relay",
     "mpiscope.collect.hub": "hub",
     "mpiscope.dashboard.server": "dashboard",
 }
