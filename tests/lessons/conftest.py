@@ -12,6 +12,10 @@ import mpiscope
 LESSONS = Path(__file__).parents[2] / "notebooks"
 
 
+def _plain(output):
+    return output["text"] if "text" in output else f"\n{output['data'].get('text/plain', '')}\n"
+
+
 class Lesson:
     """What a run left: its cells' outputs by their ids, and its recordings, the oldest first."""
 
@@ -21,11 +25,7 @@ class Lesson:
 
     def text(self, cell):
         """What it printed or returned, without blank lines, progress bars or engines' numbers."""
-        text = "".join(
-            each.get("text") or f"\n{each['data'].get('text/plain', '')}\n"
-            for each in self.outputs[cell]
-            if each.get("name") != "stderr"
-        )
+        text = "".join(_plain(each) for each in self.outputs[cell] if each.get("name") != "stderr")
         lines = re.split(r"[\r\n]|\[stdout:\d+\] ", text)
         return "".join(f"{line}\n" for line in lines if line.strip() and "%px:" not in line)
 
@@ -33,7 +33,7 @@ class Lesson:
         return {
             cell
             for cell, outputs in self.outputs.items()
-            if any("Warning: " in each.get("text", "") for each in outputs)
+            if any("Warning: " in _plain(each) for each in outputs)
         }
 
 

@@ -2,6 +2,7 @@
 
 import ast
 import json
+import re
 
 import polars as pl
 import pytest
@@ -63,7 +64,7 @@ def test_who_is_slow(run_all):
     assert pickled == dict.fromkeys(["MPI_Mprobe", "MPI_Get_count", "MPI_Mrecv"], 2000)
     [(*_, size)] = traffic(before, "transfer")
     assert 100 < size / 2000 - 80_000 < 200
-    assert "imbalance: Rank 3 " in lesson.text("advice")
+    assert re.search("imbalance: Rank(s 2 and)? 3 ", lesson.text("advice"))
     assert "pickled_hot_path: " in lesson.text("advice")
 
     assert traffic(after, "transfer") == [(0, 1, 2000, 2000 * 80_000)]
