@@ -162,7 +162,7 @@ class Ranks:
             pl.Series((longest_ns <= self._longest_ns).ravel()), None
         )
         self._last_ns, self._longest_ns = last_ns, np.maximum(self._longest_ns, longest_ns)
-        self._mpi_ns += total_ns.sum(axis=1)
+        self._mpi_ns = self._mpi_ns + total_ns.sum(axis=1)
         totals = frame(
             "totals", last_ns.shape, rank=rank, site=np.arange(1, 5), context=0,
             function=np.array([_NUMBERS[name] for name in list(LINES)[:4]]), after_ns=after_ns,
@@ -219,7 +219,7 @@ class Ranks:
         first = self._stuck_ns is None
         self._stuck_ns = self._stuck_ns or self.now_ns
         self.now_ns += self._job.round_ns
-        self._mpi_ns += self._job.round_ns
+        self._mpi_ns = self._mpi_ns + self._job.round_ns
         rank, size, steps = self._rank, self._job.size, self._steps
         call = {"op": int(Op.RECEIVE), "flags": _POSTS, "comm": 1, "tag": 7, "bytes": 8}
         call["peer"] = (rank + 1) % size

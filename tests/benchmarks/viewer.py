@@ -1,0 +1,93 @@
+"""A viewer without a browser: it says to the dashboard what a page says, and draws nothing.
+
+So it asks as often as the quickest browser could, and its times are the server's.
+"""
+
+import asyncio
+import json
+import re
+import statistics
+import time
+from pathlib import Path
+
+from measuring import print_row
+from tornado.httpclient import AsyncHTTPClient
+from tornado.websocket import websocket_connect
+
+_PATIENCE_S = 60
+
+
+class Viewer:
+    @classmethod
+    async def open(cls, url, view):
+        """Returns once the view has come."""
+        viewer = cls()
+        page = await AsyncHTTPClient().fetch(f"{url}?view={view}", request_timeout=_PATIENCE_S)
+        token = re.search(r'"token":\s*"([^"]+)"', page.body.decode())[1]
+        viewer._socket = await websocket_connect(
+            f"ws{url.removeprefix('http')}ws", subprotocols=["bokeh", token], max_message_size=2**30
+        )
+        await viewer._send("PULL-DOC-REQ", {})
+        viewer._document = await viewer._receive('"roots"')
+        await viewer._raise("document_ready")
+        viewer.text = await viewer._receive('class=\\"status')
+        return viewer
+
+    def close(self):
+        self._socket.close()
+
+    async def refresh(self):
+        """Ask as the page's pulse does, and return the changes."""
+        await self._raise("data_event", model=self._model("Pulse1"), data={"type": "map"})
+        return await self._receive('"esm_event"')
+
+    async def zoom(self, start_s, end_s):
+        await self._raise("rangesupdate", model=self._model("Figure"), x0=start_s, x1=end_s)
+        return await self._receive('"ColumnDataChanged"', '"attr":"data"', '"attr":"markup"')
+
+    def _model(self, name):
+        return {"id": re.search(rf'"name":"{name}","id":"(\w+)"', self._document)[1]}
+
+    async def _raise(self, name, **values):
+        event = {"type": "event", "name": name, "values": {"type": "map"}}
+        event["values"]["entries"] = list(values.items())
+        sent = {"kind": "MessageSent", "msg_type": "bokeh_event", "msg_data": event}
+        await self._send("PATCH-DOC", {"events": [sent]})
+
+    async def _send(self, kind, content):
+        for part in ({"msgid": "0", "msgtype": kind}, {}, content):
+            await self._socket.write_message(json.dumps(part))
+
+    async def _receive(self, *signs):
+        text = ""
+        while not any(sign in text for sign in signs):
+            frame = await asyncio.wait_for(self._socket.read_message(), _PATIENCE_S)
+            assert frame is not None, "the dashboard hung up"
+            text += frame if isinstance(frame, str) else ""
+        assert "could not be refreshed" not in text, text[-3000:]
+        return text
+
+
+async def timed_ms(work):
+    start = time.monotonic()
+    await work
+    return 1000 * (time.monotonic() - start)
+
+
+def cpu_s(pid):
+    # The number of a process's CPU clock, as clock_getcpuclockid makes it.
+    return time.clock_gettime(~pid << 3 | 2)
+
+
+def peak_mib(pid):
+    return int(re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())[1]) / 1024
+
+
+def print_growth(measure, tenth, full, limit=None, judge=statistics.median):
+    """A row for a figure's samples at full size, with its ratio to that at a tenth."""
+    figure = judge(full)
+    spread = f"{min(full):,.0f} to {max(full):,.0f}" if len(full) > 1 else ""
+    growth = figure / judge(tenth)
+    met = growth <= 10 and (limit is None or figure <= limit)
+    target = "" if limit is None else f"{limit:,}"
+    print_row(f"{measure} (x{growth:.1f})", f"{figure:,.0f}", spread, target, met)
