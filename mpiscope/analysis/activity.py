@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from mpiscope.analysis import loss, tables
 from mpiscope.analysis.answer import Answer
-from mpiscope.analysis.selection import RANK, Extent, Selection, region_runs
+from mpiscope.analysis.selection import RANK, Extent, Selection
 from mpiscope.recording.reader import Snapshot
 
 Floats = NDArray[np.float64]
@@ -158,37 +158,3 @@ def present(snapshot: Snapshot) -> pl.DataFrame:
         .join(shares, on=RANK, how="left", maintain_order="left")
         .with_columns(for_ns=(known_ns - pl.col("since_ns")).clip(0))
     )
-
-
-def region_names(snapshot: Snapshot) -> list[str]:
-    """In the order in which they first began."""
-    return snapshot.derive(_region_names, "regions", "open_regions")
-
-
-def _region_names(snapshot: Snapshot) -> list[str]:
-    firsts = region_runs(snapshot).group_by("name").agg(pl.min("start_ns"))
-    return firsts.sort("start_ns", "name")["name"].to_list()
-
-
-def region_durations(snapshot: Snapshot, selection: Selection) -> Answer:
-    """Each region's runs that touch the selection, newest region first.
-
-    Durations are over the runs that have ended, on each rank. `open_ns` is the age of the oldest
-    run that has not.
-    """
-    answer = tables.regions(snapshot, selection)
-    runs = Extent(snapshot, selection).overlapping(answer.table)
-    length = pl.col("end_ns") - pl.col("start_ns")
-    table = (
-        runs.group_by("name")
-        .agg(
-            runs=pl.col("rank").unique_counts().max(),
-            mean_ns=length.mean(),
-            longest_ns=length.max(),
-            mpi_share=pl.when(length.sum() > 0).then((pl.sum("mpi_ns") / length.sum()).clip(0, 1)),
-            open_ns=snapshot.now_ns - pl.col("start_ns").filter(pl.col("end_ns").is_null()).min(),
-            first_ns=pl.min("start_ns"),
-        )
-        .sort("first_ns", "name", descending=True)
-    )
-    return Answer(table, answer.gaps)

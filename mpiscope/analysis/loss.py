@@ -4,7 +4,7 @@ from collections.abc import Collection
 
 import polars as pl
 
-from mpiscope.analysis.selection import Extent
+from mpiscope.analysis.selection import Extent, Selection
 from mpiscope.analysis.wording import count_text, listing, ranks_text, sentence
 from mpiscope.recording.reader import Snapshot
 
@@ -87,6 +87,18 @@ def cut_short(snapshot: Snapshot, extent: Extent) -> tuple[str, ...]:
     if silent.height:
         gaps.append(f"Contact with {ranks_text(silent['rank'])} was lost, with the latest calls.")
     return tuple(gaps)
+
+
+def note_gaps(snapshot: Snapshot, selection: Selection, *tables: str) -> tuple[str, ...]:
+    """Why tables that come from the ranks' notes are incomplete. Ask after reading them."""
+    lost = dropped(snapshot, Extent(snapshot, Selection(selection.ranks)), ["notes"])
+    return (*lost, *damaged(snapshot, *tables))
+
+
+def event_gaps(snapshot: Snapshot, selection: Selection) -> tuple[str, ...]:
+    names = set(snapshot.table("drops")["name"].drop_nulls().unique()) - set(OWN_NAMES)
+    lost = dropped(snapshot, Extent(snapshot, Selection(selection.ranks)), names)
+    return (*lost, *note_gaps(snapshot, selection, "events"))
 
 
 def _unreachable(snapshot: Snapshot) -> pl.DataFrame:

@@ -15,6 +15,10 @@ def pset_groups(snapshot: Snapshot) -> Answer:
     lacked it. `unlisted_by` are the ranks that have a list and no set of this name in it, and a set
     `overlaps` if another of its name shares only some of its members.
     """
+    return snapshot.derive(_pset_groups, "psets")
+
+
+def _pset_groups(snapshot: Snapshot) -> Answer:
     answer = tables.psets(snapshot)
     psets = activity.latest_generation(answer.table)
     listing = psets["rank"].unique().sort().to_list()

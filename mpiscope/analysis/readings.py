@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 import polars as pl
 
-from mpiscope.analysis import activity, settings, tables
+from mpiscope.analysis import activity, loss, settings, tables
 from mpiscope.analysis.answer import Answer
-from mpiscope.analysis.selection import RANK
+from mpiscope.analysis.selection import EVERYTHING, RANK
 from mpiscope.recording.reader import Snapshot
 
 PVAR = ["name", "var_class", "object"]
@@ -29,26 +29,12 @@ class CvarFilter:
 def cvar_values(snapshot: Snapshot, wanted: CvarFilter) -> Answer:
     """The cvars that pass, each with its distinct `values` and their ranks, its `pending` value,
     and whether it was `changed`: set at launch, written, or no longer as it was first read."""
-    answer = tables.cvars(snapshot)
     described = tables.catalog(snapshot).table.filter(kind="cvar").unique("name")
-    values = (
-        activity.latest_generation(answer.table)
-        .group_by("name", "value")
-        .agg(ranks=pl.col("rank").sort())
-        .sort(pl.col("ranks").list.first())
-        .group_by("name")
-        .agg(values=pl.struct("value", "ranks"))
-    )
-    moved = (
-        activity.latest_generation(snapshot.table("cvars"))
-        .group_by("rank", "name")
-        .agg(moved=pl.first("value") != pl.last("value"))
-        .filter("moved")
-    )
-    changed = {*moved["name"], *settings.chosen(snapshot)["name"]}
+    values = snapshot.derive(_values_by_name, "cvars")
+    changed = {*values.filter("moved")["name"], *settings.chosen(snapshot)["name"]}
     pending = settings.writes(snapshot).filter(state="pending").unique("name")
     table = (
-        described.join(values, on="name", how="full", coalesce=True)
+        described.join(values.drop("moved"), on="name", how="full", coalesce=True)
         .join(pending.select("name", pending="value"), on="name", how="left")
         .with_columns(changed=pl.col("name").is_in(list(changed)))
     )
@@ -60,7 +46,12 @@ def cvar_values(snapshot: Snapshot, wanted: CvarFilter) -> Answer:
         tests.append(pl.col("changed") | pl.col("pending").is_not_null())
     elif wanted.only == "differing":
         tests.append(pl.col("values").list.len() > 1)
-    return Answer(table.filter(pl.lit(True), *tests).sort("name"), answer.gaps)
+    return Answer(table.filter(pl.lit(True), *tests).sort("name"), loss.damaged(snapshot, "cvars"))
+
+
+def _values_by_name(snapshot: Snapshot) -> pl.DataFrame:
+    groups = settings.present_values(snapshot).group_by("name")
+    return groups.agg(pl.any("moved"), values=pl.struct("value", "ranks"))
 
 
 def cvar_categories(snapshot: Snapshot) -> list[tuple[str, int]]:
@@ -82,13 +73,18 @@ def _followed(snapshot: Snapshot, kind: str) -> pl.DataFrame:
 def pvar_choices(snapshot: Snapshot) -> pl.DataFrame:
     """Every pvar, once for each object that it was watched on, with how far it has `moved`."""
     described = tables.catalog(snapshot).table.filter(kind="pvar")
-    sampled = snapshot.table("pvars").group_by(PVAR).agg(moved=pl.max("value") - pl.min("value"))
+    extremes = snapshot.digest("pvars", _extremes)
+    sampled = extremes.group_by(PVAR).agg(moved=pl.max("most") - pl.min("least"))
     return (
         described.select("name", "var_class", "binding", "provider", "description")
         .join(sampled, on=PVAR[:2], how="full", coalesce=True)
         .join(_followed(snapshot, "pvar"), on=PVAR, how="left", nulls_equal=True)
         .sort(PVAR)
     )
+
+
+def _extremes(samples: pl.DataFrame) -> pl.DataFrame:
+    return samples.group_by(PVAR).agg(least=pl.min("value"), most=pl.max("value"))
 
 
 def _of(pvar: Pvar) -> list[pl.Expr]:
@@ -134,7 +130,7 @@ def pvar_series(snapshot: Snapshot, pvar: Pvar, step_ns: int) -> Answer:
         .filter(kept)
         .with_columns(rate=(value.diff() / time.diff() * 1e9).over(line))
     )
-    return Answer(table, tables.pvars(snapshot).gaps)
+    return Answer(table, loss.note_gaps(snapshot, EVERYTHING, "pvars"))
 
 
 def pvar_by_peer(snapshot: Snapshot, pvar: Pvar, end_ns: int) -> pl.DataFrame:
@@ -151,10 +147,8 @@ def pvar_by_peer(snapshot: Snapshot, pvar: Pvar, end_ns: int) -> pl.DataFrame:
 
 def event_types(snapshot: Snapshot) -> Answer:
     """Every type of event, with the `ranks` that subscribe, its `count` and its `last` fields."""
-    answer = tables.events(snapshot)
-    seen = answer.table.group_by("name").agg(
-        count=pl.len(), last=pl.col("fields").get(pl.col("time_ns").arg_max())
-    )
+    counts = snapshot.digest("events", _count_events).sort("time_ns")
+    seen = counts.group_by("name").agg(pl.sum("count"), pl.last("last"))
     table = (
         tables.catalog(snapshot)
         .table.filter(kind="event")
@@ -162,4 +156,9 @@ def event_types(snapshot: Snapshot) -> Answer:
         .join(seen, on="name", how="left")
         .sort("name")
     )
-    return Answer(table, answer.gaps)
+    return Answer(table, loss.event_gaps(snapshot, EVERYTHING))
+
+
+def _count_events(events: pl.DataFrame) -> pl.DataFrame:
+    last = pl.col("fields").get(pl.col("time_ns").arg_max())
+    return events.group_by("name").agg(pl.max("time_ns"), count=pl.len().cast(pl.Int64), last=last)

@@ -4,11 +4,46 @@ import shlex
 
 import polars as pl
 
-from mpiscope.analysis import activity, tables
+from mpiscope.analysis import activity
 from mpiscope.analysis.selection import RANK
 from mpiscope.analysis.wording import ranks_text
 from mpiscope.mpit._vendors import environment_names
 from mpiscope.recording.reader import Snapshot
+
+
+def present_values(snapshot: Snapshot) -> pl.DataFrame:
+    """Each `name` and `value` since the last restart, with the `ranks` that have it now and
+    whether it has `moved` on any of them since it was first read."""
+    return snapshot.derive(_present_values, "cvars")
+
+
+def _by_value(cvars: pl.DataFrame) -> pl.DataFrame:
+    # Thousands of ranks have a thousand cvars each, and nearly all have one value everywhere.
+    groups = cvars.with_row_index("turn").group_by("generation", "name", "value")
+    return groups.agg("rank", "turn").with_row_index("group")
+
+
+def _present_values(snapshot: Snapshot) -> pl.DataFrame:
+    chunk = (pl.col("group") == 0).cum_sum()
+    read = snapshot.digest("cvars", _by_value).with_columns(chunk=chunk)
+    read = activity.latest_generation(read)
+    varies = pl.col("value").n_unique().over("name") > 1
+    varied = (
+        read.filter(varies)
+        .explode("rank", "turn")
+        .sort("chunk", "turn")
+        .group_by("rank", "name")
+        .agg(pl.last("value"), moved=pl.first("value") != pl.last("value"))
+        .group_by("name", "value")
+        .agg(pl.any("moved"), ranks=pl.col("rank").sort())
+    )
+    uniform = (
+        read.filter(~varies)
+        .group_by("name", "value")
+        .agg(moved=pl.lit(False), ranks=pl.col("rank").explode())
+        .with_columns(pl.col("ranks").list.sort().list.unique(maintain_order=True))
+    )
+    return pl.concat([varied, uniform]).sort(pl.col("ranks").list.first())
 
 
 def chosen(snapshot: Snapshot, at_launch: bool = True) -> pl.DataFrame:
@@ -20,11 +55,9 @@ def chosen(snapshot: Snapshot, at_launch: bool = True) -> pl.DataFrame:
     providers = dict(snapshot.table("catalog").filter(kind="cvar")["name", "provider"].rows())
     variables = {n: environment_names(providers[n], n)[0] for n in names if n in providers}
     return (
-        tables.cvars(snapshot)
-        .table.filter(pl.col("name").is_in(list(variables)))
-        .unique(["rank", "name"], keep="last", maintain_order=True)
-        .group_by("name", "value")
-        .agg(ranks=pl.col("rank").sort())
+        present_values(snapshot)
+        .filter(pl.col("name").is_in(list(variables)))
+        .drop("moved")
         .with_columns(
             everywhere=pl.col("ranks").list.len() == activity.rank_count(snapshot),
             variable=pl.col("name").replace_strict(variables, return_dtype=pl.String),
@@ -51,6 +84,12 @@ def writes(snapshot: Snapshot) -> pl.DataFrame:
 
     A pending write is there only for as long as it is pending.
     """
+    if snapshot.table("cvar_writes").is_empty():
+        return snapshot.derive(_writes, "cvar_writes")
+    return _writes(snapshot)
+
+
+def _writes(snapshot: Snapshot) -> pl.DataFrame:
     log = snapshot.table("cvar_writes")
     running = activity.current_ranks(snapshot).filter(~pl.col("state").is_in(["finished", "dead"]))
     waiting = log.unique([*RANK, "name"], keep="last").filter(state="pending")

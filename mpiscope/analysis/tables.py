@@ -9,7 +9,7 @@ from mpiscope.analysis import loss, matching
 from mpiscope.analysis.answer import Answer
 from mpiscope.analysis.matching import messages
 from mpiscope.analysis.names import with_names
-from mpiscope.analysis.selection import EVERYTHING, RANK, Extent, Selection, region_runs
+from mpiscope.analysis.selection import EVERYTHING, RANK, Selection, region_runs
 from mpiscope.analysis.stream import calls
 from mpiscope.analysis.totals import comm_matrix, profile
 from mpiscope.recording.reader import Snapshot
@@ -57,7 +57,7 @@ def ranks(snapshot: Snapshot, selection: Selection = EVERYTHING) -> Answer:
 def regions(snapshot: Snapshot, selection: Selection = EVERYTHING) -> Answer:
     """Each run of each region. One that is still open has no end yet."""
     table = region_runs(snapshot).filter(selection.has_rank()).sort("start_ns", *RANK)
-    return Answer(table, _note_gaps(snapshot, selection, "regions", "open_regions"))
+    return Answer(table, loss.note_gaps(snapshot, selection, "regions", "open_regions"))
 
 
 def communicators(snapshot: Snapshot, selection: Selection = EVERYTHING) -> Answer:
@@ -79,14 +79,11 @@ def cvars(snapshot: Snapshot, selection: Selection = EVERYTHING) -> Answer:
 
 
 def pvars(snapshot: Snapshot, selection: Selection = EVERYTHING) -> Answer:
-    return Answer(_rows(snapshot, "pvars", selection), _note_gaps(snapshot, selection, "pvars"))
+    return Answer(_rows(snapshot, "pvars", selection), loss.note_gaps(snapshot, selection, "pvars"))
 
 
 def events(snapshot: Snapshot, selection: Selection = EVERYTHING) -> Answer:
-    table = _rows(snapshot, "events", selection)
-    names = set(snapshot.table("drops")["name"].drop_nulls().unique()) - set(loss.OWN_NAMES)
-    lost = loss.dropped(snapshot, Extent(snapshot, Selection(selection.ranks)), names)
-    return Answer(table, (*lost, *_note_gaps(snapshot, selection, "events")))
+    return Answer(_rows(snapshot, "events", selection), loss.event_gaps(snapshot, selection))
 
 
 def sessions(snapshot: Snapshot, selection: Selection = EVERYTHING) -> Answer:
@@ -116,8 +113,3 @@ def _rows(snapshot: Snapshot, table: str, selection: Selection) -> pl.DataFrame:
 
 def _last(snapshot: Snapshot, table: str, selection: Selection, *key: str) -> pl.DataFrame:
     return _rows(snapshot, table, selection).unique([*RANK, *key], keep="last").sort(*RANK, *key)
-
-
-def _note_gaps(snapshot: Snapshot, selection: Selection, *tables: str) -> tuple[str, ...]:
-    lost = loss.dropped(snapshot, Extent(snapshot, Selection(selection.ranks)), ["notes"])
-    return (*lost, *loss.damaged(snapshot, *tables))

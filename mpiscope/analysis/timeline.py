@@ -116,7 +116,7 @@ def window(
         # Summaries of a large job tell only groups of ranks apart.
         apart = (rows["ranks"] <= (1 if selection.ranks else per_lane)).all()
         crowded = records > (MOST_RECORDS if steps >= _LEAST_STEPS else _LAST_RESORT_RECORDS)
-        enough = steps >= (_LEAST_STEPS if given_up else bins / 3)
+        enough = steps >= (1 if given_up else bins / 3)
         if apart and (crowded or (enough and (given_up or rows["calls"].sum() > MOST_CALLS))):
             # Summaries were made before the budget took any record.
             lost = lost.filter(pl.col("stage") != "disk")

@@ -71,7 +71,7 @@ def viewed(snapshot: Snapshot, selection: Selection) -> Answer:
         answer = _answer(snapshot, extent, ledger)
     window = (
         f"The run is too long to match for a view, so these are the waits from "
-        f"{ledger.since_ns / 1e9:,.3f} s to {end_ns / 1e9:,.3f} s, less any that cross either end. "
+        f"{ledger.since_ns / 1e9:,.2f} to {end_ns / 1e9:,.2f} s, less any that cross either end. "
         "Filter to another span, or call waits() for all of them."
     )
     return Answer(answer.table, (window, *answer.gaps))

@@ -18,7 +18,9 @@ from mpiscope.collect.ports import Message, Ports, Route
 from mpiscope.collect.roster import Peer, Roster
 from mpiscope.recording.writer import Writer
 
-_SHORTEST_COMMIT_S = 0.1
+# Many nodes report at as many different moments, and each commit rewrites the present of all.
+_SHORTEST_COMMIT_S, _CROWDED_COMMIT_S = 0.1, 0.5
+_COMMIT_S_A_NODE = 0.02
 _LONGEST_COMMIT_S = 2.0
 # An idle relay reports every second.
 _OUT_OF_CONTACT_S = 4.0
@@ -211,7 +213,9 @@ class Hub:
             # What a cut link has held up says nothing of the present.
             if batch.last or self._clock.now_ns() - batch.now_ns < _OUT_OF_CONTACT_S * 1e9:
                 self._intake.set_reachable(peer.node, True)
-            self._due = min(self._due, max(peer.heard, self._committed + _SHORTEST_COMMIT_S))
+            crowded_s = min(len(self._roster.peers) * _COMMIT_S_A_NODE, _CROWDED_COMMIT_S)
+            soonest = self._committed + max(_SHORTEST_COMMIT_S, crowded_s)
+            self._due = min(self._due, max(peer.heard, soonest))
 
     def _forward(self, asker: Route, message: wire.Sync | wire.Command) -> None:
         message.request = next(self._numbers)

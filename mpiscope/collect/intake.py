@@ -8,10 +8,11 @@ import polars as pl
 from mpiscope.collect import sources, wire
 from mpiscope.collect.numbering import Numbering, Translation
 from mpiscope.probe import files
-from mpiscope.recording.schema import TABLES
+from mpiscope.recording.schema import SUMMARIZED, SUMMARY, TABLES
 from mpiscope.recording.writer import Writer
 
-_NULLS = {
+# What stands for null in an array on the wire.
+NULLS = {
     **dict.fromkeys(("peer", "tag", "waiter", "function"), -1),
     **dict.fromkeys(("comm", "ordinal", "request"), 0),
     **dict.fromkeys(("total_ns", "max_ns", "posted_ns", "polled_ns"), wire.NO_TIME),
@@ -19,7 +20,8 @@ _NULLS = {
 _RUNNING = ("starting", "computing", "in_mpi", "idle", "failed")
 _ARRAY_TYPES = {np.dtype(code).str for code in "?bhiqBHIQ"}
 # Tables that the hub fills itself.
-_OWN = ("functions", "sites", "contexts", "communicators")
+_OWN: tuple[str, ...] = ("functions", "sites", "contexts", "communicators", "coverage")
+_OWN += tuple(name + SUMMARY for name in SUMMARIZED)
 _KEY = ["generation", "rank"]
 
 
@@ -89,7 +91,7 @@ class Node:
             shared = self.numbers[name].many(values)
             values = np.where(values < 0, values, shared) if name == "context" else shared
         series = pl.Series(name, values)
-        if name in _NULLS and (absent := values == _NULLS[name]).any():
+        if name in NULLS and (absent := values == NULLS[name]).any():
             series = series.zip_with(pl.Series(~absent), series.clear(1))
         return series.cast(dtype)
 
@@ -193,26 +195,24 @@ class Intake:
         return ranks.filter(running)["rank"].to_list()
 
     def _ranks(self, closing: bool) -> pl.DataFrame:
-        frames = []
-        for node in self.nodes:
-            if (ranks := node.latest.get("ranks")) is not None:
-                lost = pl.when(pl.col("state").is_in(_RUNNING[:-1])).then(pl.lit("unreachable"))
-                unreachable = lost.otherwise("state").alias("state")
-                frames.append(ranks if node.reachable else ranks.with_columns(unreachable))
-        seen = {
-            rank
-            for frame in frames
-            for generation, rank in zip(frame["generation"], frame["rank"], strict=True)
-            if generation == self.generation
-        }
+        lost = pl.when(pl.col("state").is_in(_RUNNING[:-1])).then(pl.lit("unreachable"))
+        unreachable = lost.otherwise("state").alias("state")
+        ranks = pl.concat(
+            (
+                frame if node.reachable else frame.with_columns(unreachable)
+                for node in self.nodes
+                if (frame := node.latest.get("ranks")) is not None
+            ),
+            rechunk=True,
+        )
+        seen = ranks["rank"].filter(ranks["generation"] == self.generation)
         # A job of which no rank has come may not be an MPI job at all.
-        if unseen := [rank for rank in range(self.size or 0) if seen and rank not in seen]:
-            rest = {
-                "generation": self.generation,
-                "state": "unreachable" if closing else "starting",
-            }
-            frames.append(_from_rows("ranks", [rest | {"rank": rank} for rank in unseen]))
-        return pl.concat(frames)
+        if not 0 < len(seen) < (self.size or 0):
+            return ranks
+        unseen = np.setdiff1d(np.arange(self.size or 0), seen.to_numpy())
+        rest = {"generation": self.generation, "state": "unreachable" if closing else "starting"}
+        rows = [rest | {"rank": rank} for rank in unseen.tolist()]
+        return pl.concat([ranks, _from_rows("ranks", rows)])
 
     def publish(self, closing: bool = False) -> None:
         """Hands the tables of the present to the writer."""

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from markupsafe import Markup
 
 from mpiscope.analysis import activity, losses
+from mpiscope.analysis.regions import region_names
 from mpiscope.analysis.wording import count_text, listing, ranks_text
 from mpiscope.dashboard import units
 from mpiscope.dashboard.markup import chip, muted, notice, tag
@@ -44,7 +45,7 @@ def status(snapshot: Snapshot) -> Status:
         snapshot.live,
         snapshot.now_ns,
         ranks,
-        tuple(activity.region_names(snapshot)[-_MOST_REGIONS:]),
+        tuple(region_names(snapshot)[-_MOST_REGIONS:]),
         "  ·  ".join(filter(None, facts)),
         losses.count(snapshot),
         _silence(snapshot),

@@ -60,6 +60,7 @@ class Reader:
         self._cached_bytes = 0
         # What `Snapshot.derive` last made of each function, and from which chunks.
         self.derived: dict[Hashable, tuple[list[list[Chunk]], Any]] = {}
+        self.digests: dict[Hashable, dict[str, pl.DataFrame]] = {}
         self._damage: dict[str, Damage] = {}
         self.snapshot()
 
@@ -194,6 +195,22 @@ class Snapshot:
         if name in SUMMARIZED:
             listed = summaries.choose(self._scales(name), lambda chunk: True)
         return _join(name, list(self._read(name, listed)))
+
+    def digest(self, name: str, reduce: Callable[[pl.DataFrame], pl.DataFrame]) -> pl.DataFrame:
+        """`reduce` of each chunk of a long table, end to end. A chunk is reduced only once."""
+
+        def make() -> pl.DataFrame:
+            known, parts = self.reader.digests.get((name, reduce), {}), {}
+            for chunk in self._chunks(name):
+                if chunk.file in known:
+                    parts[chunk.file] = known[chunk.file]
+                else:
+                    for frame in self._read(name, [chunk]):
+                        parts[chunk.file] = reduce(_plain(frame))
+            self.reader.digests[name, reduce] = parts
+            return pl.concat(parts.values(), rechunk=True) if parts else reduce(_join(name, []))
+
+        return self._derive((name, reduce), make, name)
 
     def derive(self, function: Callable[["Snapshot"], T], *tables: str) -> T:
         """`function(self)`, which later snapshots share for as long as these tables stand still."""

@@ -31,6 +31,7 @@ LINES = {
 _NUMBERS = {each.name: each.function for each in files.functions() if each.symbol == each.name}
 _SITES = {name: site for site, name in enumerate(LINES, 1)}
 _HALO_BYTES = 8192
+_CVARS = 1000
 _POSTS, _COMPLETES = int(Flag.POSTS), int(Flag.COMPLETES)
 # A step's rows: function, call, repeats, op, flags, side, request, bytes sent and received.
 _STEP = [
@@ -105,10 +106,10 @@ class Job:
 class Ranks:
     """Some of a job's ranks. `work` and `hang` give the rows of their next round, by table."""
 
-    def __init__(self, job, numbers):
+    def __init__(self, job, numbers, start_ns=0):
         self._job = job
         self._rank = np.array(numbers)
-        self._steps = self.now_ns = 0
+        self._steps, self.now_ns = 0, start_ns
         self._mpi_ns = np.zeros(len(self._rank), np.int64)
         self._last_ns = np.full((len(self._rank), 4), -1)
         self._longest_ns = np.zeros((len(self._rank), 4), np.int64)
@@ -206,8 +207,30 @@ class Ranks:
         )  # fmt: skip
         return {"ranks": ranks, "threads": threads, "stacks": stacks}
 
+    def readings(self):
+        """What agents report once: about as many cvars as Open MPI has, and two process sets."""
+        rank, count = self._rank[:, None], len(self._rank)
+        names = pl.Series([f"simulated_cvar_{number}" for number in range(_CVARS)])
+        sets = pl.Series([list(range(self._job.size)), *([each] for each in self._rank)])
+        which = np.stack([np.zeros(count, int), np.arange(1, count + 1)], axis=1).ravel()
+        return {
+            "catalog": frame(
+                "catalog", names.shape, kind="cvar", name=names, datatype="int", binding="none",
+                scope="local", provider="mpich", description="It sets nothing. " * 8,
+            ),
+            "cvars": frame(
+                "cvars", (count, _CVARS), rank=rank, time_ns=self.now_ns, value="0",
+                name=pl.concat([names] * count),
+            ),
+            "psets": frame(
+                "psets", (count, 2), rank=rank, size=np.array([self._job.size, 1]),
+                name=pl.Series(["mpi://WORLD", "mpi://SELF"] * count), members=sets.gather(which),
+                info="{}", first_seen_ns=self.now_ns,
+            ),
+        }  # fmt: skip
+
     def work(self):
-        samples = [] if self.now_ns else [self._sample()]
+        samples = [] if self._steps else [self._sample()]
         starts, ends = self._times()
         tables = {"records": self._records(starts, ends), **self._sums(starts, ends)}
         self._steps += self._job.steps_a_round

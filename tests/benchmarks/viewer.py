@@ -27,6 +27,7 @@ class Viewer:
         viewer._socket = await websocket_connect(
             f"ws{url.removeprefix('http')}ws", subprotocols=["bokeh", token], max_message_size=2**30
         )
+        await viewer._receive('"ACK"')
         await viewer._send("PULL-DOC-REQ", {})
         viewer._document = await viewer._receive('"roots"')
         await viewer._raise("document_ready")

@@ -7,6 +7,7 @@ import polars as pl
 from markupsafe import Markup
 
 from mpiscope.analysis import activity, hotspots
+from mpiscope.analysis.regions import region_durations
 from mpiscope.analysis.selection import Selection
 from mpiscope.analysis.wording import bytes_text
 from mpiscope.dashboard import markup, palette, plots, rank_table, units
@@ -79,7 +80,7 @@ class Overview(View[Summary]):
     def compute(snapshot: Snapshot, selection: Selection, settings: None) -> Summary:
         sums, gaps = hotspots.overall(snapshot, selection)
         steps = activity.over_time(snapshot, selection)
-        regions = activity.region_durations(snapshot, selection)
+        regions = region_durations(snapshot, selection)
         return Summary(
             snapshot.live,
             is_compiled(snapshot),

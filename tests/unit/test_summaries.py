@@ -1,0 +1,207 @@
+"""Answers from summaries and windows agree with the detail, or say how they do not.
+
+The ranks are simulated, so that a recording has several scales within a second or two.
+"""
+
+import io
+import itertools
+import random
+import runpy
+import zlib
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import polars as pl
+import pytest
+from polars.testing import assert_frame_equal
+
+import mpiscope
+from mpiscope.analysis import activity, hotspots, recount, settings, timeline, waits
+from mpiscope.analysis.selection import EVERYTHING, Selection
+from mpiscope.recording import chunks, coverage, shelves
+from mpiscope.recording.manifest import Chunk
+from mpiscope.recording.reader import Reader
+from mpiscope.recording.writer import Writer
+
+simulated = SimpleNamespace(**runpy.run_path(Path(__file__).parents[1] / "benchmarks/simulated.py"))
+JOB, ROUNDS = simulated.Job(4, 40, 200_000_000), 150
+END_NS = ROUNDS * JOB.round_ns
+
+
+def record(path, job=JOB, rounds=ROUNDS, **options):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(shelves, "_SUMMARIZED_ROWS", 10)
+        patch.setattr(shelves, "_SEALED_ROWS", 10_000)
+        simulated.record(path, job, rounds, **options)
+    return Reader(path).snapshot()
+
+
+@pytest.fixture(scope="module")
+def whole(tmp_path_factory):
+    snapshot = record(tmp_path_factory.mktemp("whole"))
+    assert {chunk.tier for chunk in snapshot.manifest.tables["totals_summary"]} == {1, 2}
+    return snapshot
+
+
+def spans(count):
+    generator = random.Random(3)
+    return [sorted(generator.sample(range(END_NS), 2)) for _ in range(count)]
+
+
+def summed(rows, *key):
+    return rows.group_by(key).agg(pl.sum("calls", "total_ns")).sort(key)
+
+
+@pytest.mark.parametrize("span", [(None, None), (None, 64 * JOB.round_ns), *spans(4)])
+def test_sums_over_any_span_are_those_of_its_calls(whole, span):
+    run, limits = mpiscope.open(whole.reader.path), {"start_ns": span[0], "end_ns": span[1]}
+    calls = run.calls(**limits).with_columns(
+        calls="repeats", total_ns=pl.col("end_ns") - pl.col("start_ns")
+    )
+    profile = run.profile(**limits)
+    assert_frame_equal(summed(profile, "rank", "line"), summed(calls, "rank", "line"))
+    assert profile["max_ns"].max() == calls["total_ns"].max()
+    viewed = hotspots.by_site(whole, Selection(None, *span))
+    assert_frame_equal(summed(viewed.table, "line"), summed(calls, "line"))
+    matrix = hotspots.matrix(whole, Selection(None, *span))
+    assert matrix.messages.sum() == calls.filter(function="MPI_Isend").height
+    assert viewed.gaps == matrix.gaps == ()
+
+
+def test_a_view_says_when_it_leaves_the_edges_of_a_span_uncounted(whole, monkeypatch):
+    selection = Selection(None, *spans(1)[0])
+    exact, _ = hotspots.overall(whole, selection)
+    monkeypatch.setattr(recount, "_VIEWED_RECORDS", 10)
+    sums, [gap] = hotspots.overall(whole, selection)
+    assert "Too many records" in gap
+    assert 0 < exact["calls"] - sums["calls"] <= 2 * JOB.calls_a_round
+
+
+def test_every_choice_of_scales_holds_each_call_once(whole):
+    sizes = set()
+    for span, most_rows in itertools.product(spans(3), (0, 30_000, None)):
+        for table in ("totals", "coverage"):
+            rows = whole.summary(table, [span], most_rows)
+            assert rows["calls"].sum() == ROUNDS * JOB.calls_a_round
+        assert rows["mpi_ns"].sum() == whole.table("totals")["total_ns"].sum()
+        sizes.add(rows.height)
+    assert max(sizes) > 4 * min(sizes)
+
+
+def draw(snapshot, monkeypatch, summarized, selection=EVERYTHING, end_ns=END_NS):
+    for limit in ("FEW_RECORDS", "MOST_RECORDS", "_LAST_RESORT_RECORDS"):
+        monkeypatch.setattr(timeline, limit, 0 if summarized else 10**9)
+    return timeline.window(snapshot, selection, 0, end_ns, 10)
+
+
+@pytest.mark.parametrize("selection", [EVERYTHING, Selection(ranks=(1, 3))])
+def test_the_timeline_from_summaries_is_that_from_the_stream(whole, monkeypatch, selection):
+    exact, brief = (draw(whole, monkeypatch, each, selection) for each in (False, True))
+    assert exact.grain_ns is None
+    assert 0 < brief.grain_ns <= JOB.round_ns
+    assert brief.by_family.sum(axis=2) == pytest.approx(exact.by_family.sum(axis=2))
+    assert brief.by_family == pytest.approx(exact.by_family, abs=0.01)
+
+
+def test_many_ranks_share_lanes_and_one_of_them_never_gets_its_neighbours(tmp_path, monkeypatch):
+    snapshot = record(tmp_path, simulated.Job(300, 4, 10**9), 2)
+    exact, brief = (draw(snapshot, monkeypatch, each, end_ns=2 * 10**9) for each in (False, True))
+    assert brief.ranks_per_lane == 4
+    assert brief.by_family.sum(axis=2) == pytest.approx(exact.by_family.sum(axis=2))
+    one = draw(snapshot, monkeypatch, True, Selection(ranks=(3,)), 2 * 10**9)
+    own_ns = snapshot.table("totals").filter(rank=3)["total_ns"].sum()
+    assert one.in_mpi.mean() * 2 * 10**9 == pytest.approx(own_ns)
+
+
+def test_summaries_outlive_the_detail(whole, tmp_path, monkeypatch):
+    snapshot = record(tmp_path, budget_bytes=400_000)
+    assert snapshot.records()["start_ns"].min() > END_NS / 2
+    assert snapshot.table("totals").height < whole.table("totals").height
+    assert_frame_equal(
+        mpiscope.open(tmp_path).profile(), mpiscope.open(whole.reader.path).profile()
+    )
+    window = timeline.window(snapshot, EVERYTHING, 0, END_NS, 10)
+    assert (window.gaps, window.holes.height) == ((), 0)
+    assert window.by_family == pytest.approx(draw(whole, monkeypatch, False).by_family, abs=0.02)
+
+
+def test_coarse_samples_give_longer_steps_and_the_same_shares(whole, monkeypatch):
+    def shares():
+        steps = activity.over_time(whole, EVERYTHING).table
+        lengths = steps["end_ns"] - steps["start_ns"]
+        return steps.height, (steps["mpi"] * lengths).sum(), (steps["calls_per_s"] * lengths).sum()
+
+    fine = shares()
+    monkeypatch.setattr(activity, "_MOST_SAMPLES", 0)
+    coarse = shares()
+    assert coarse[0] < fine[0] / 4
+    spent_ns = whole.table("totals")["total_ns"].sum() / JOB.size
+    for each in (fine, coarse):
+        assert each[1:] == pytest.approx((spent_ns, ROUNDS * JOB.calls_a_round * 1e9))
+
+
+def test_the_view_of_waits_names_its_window_and_follows_the_run(tmp_path, monkeypatch):
+    monkeypatch.setattr(waits, "_VIEWED_WHOLE", 5000)
+    monkeypatch.setattr(waits, "_VIEWED_WINDOW", 2 * 1440)
+    writer, ranks = Writer(tmp_path, JOB.info, 2**30), simulated.Ranks(JOB, range(JOB.size))
+    reader, step_ns = Reader(tmp_path), JOB.round_ns // JOB.steps_a_round
+    simulated.give(writer, JOB.definitions())
+    for rounds in (6, 2):
+        for _ in range(rounds):
+            simulated.give(writer, ranks.work())
+            writer.commit(ranks.now_ns)
+        viewed = waits.viewed(reader.snapshot(), EVERYTHING)
+        assert f"from 0.80 to {ranks.now_ns / 1e9:.2f} s" in viewed.gaps[0]
+        most, least = (
+            mpiscope.open(tmp_path).waits(start_ns=4 * JOB.round_ns + shift)["wait_ns"].sum()
+            for shift in (-step_ns, step_ns)
+        )
+        assert least <= viewed.table["wait_ns"].sum() <= most
+    writer.close(ranks.now_ns)
+
+
+def test_coverage_keeps_places_apart_and_calls_within_their_rows():
+    generator, count = np.random.default_rng(5), 20_000
+    start_ns = generator.integers(-(10**6), 10**12, count)
+    place = {name: generator.choice([-1, 0, 2**31 - 1], count) for name in ("site", "context")}
+    records = simulated.frame(
+        "records", (count,), **place, rank=generator.integers(0, 3, count), function=7,
+        start_ns=start_ns, end_ns=start_ns + 10 ** generator.integers(0, 13, count),
+        repeats=generator.integers(1, 4, count), outside_ns=1,
+    )  # fmt: skip
+    spent = records.with_columns(calls="repeats", mpi_ns=pl.col("end_ns") - pl.col("start_ns") - 1)
+    rows = coverage.of_records(records, 3)
+    facts = [pl.sum("calls", "mpi_ns"), pl.min("start_ns"), pl.max("end_ns")]
+    expected = spent.group_by("rank", *place).agg(facts)
+    for brief in (rows, coverage.coarsen(rows, 8)):
+        found = brief.group_by("rank", *place).agg(facts)
+        assert_frame_equal(found, expected, check_row_order=False)
+    assert rows.height < count / 8
+
+
+def test_a_cvar_has_the_value_that_each_rank_read_last(tmp_path):
+    writer = Writer(tmp_path, {}, 2**30)
+    for name, value, ranks in [("a", "1", [2, 0, 1]), ("b", "1", [0, 1, 2, 1]), ("a", "2", [1])]:
+        rank = np.array(ranks)
+        writer.append(
+            "cvars", simulated.frame("cvars", rank.shape, rank=rank, name=name, value=value)
+        )
+        writer.commit(0)
+    assert sorted(settings.present_values(Reader(tmp_path).snapshot()).rows()) == [
+        ("a", "1", False, [0, 2]),
+        ("a", "2", True, [1]),
+        ("b", "1", False, [0, 1, 2]),
+    ]
+    writer.close(0)
+
+
+@pytest.mark.parametrize("value", ['"text"', "-1", "1e400", str(2**70), "[", "1.5"])
+def test_a_constant_that_does_not_fit_its_column_is_damage(value):
+    rows = simulated.Ranks(JOB, [0]).work()["records"].with_columns(commit=pl.lit(1, pl.Int64))
+    file = io.BytesIO()
+    rows.drop("op").write_parquet(file, metadata={"constants": f'{{"op": {value}}}'})
+    data = file.getvalue()
+    chunk = Chunk("records-1.parquet", rows.height, len(data), zlib.crc32(data), 1, 1)
+    with pytest.raises(chunks.DamagedError, match="does not parse"):
+        chunks.decode("records", chunk, data)
