@@ -83,9 +83,11 @@ def cut_short(snapshot: Snapshot, extent: Extent) -> tuple[str, ...]:
     gaps = list(never_closed(snapshot)) if end_ns > snapshot.now_ns else []
     silent = snapshot.derive(_unreachable, "ranks")
     if silent.height:
-        silent = silent.filter(extent.selection.has_rank(), pl.col("seen_ns") < end_ns)
-    if silent.height:
-        gaps.append(f"Contact with {ranks_text(silent['rank'])} was lost, with the latest calls.")
+        silent = silent.filter(extent.selection.has_rank())
+        if (lost := silent.filter(pl.col("seen_ns") < end_ns)).height:
+            gaps.append(f"Contact with {ranks_text(lost['rank'])} was lost, with the latest calls.")
+        if (unseen := silent.filter(pl.col("seen_ns").is_null())).height:
+            gaps.append(f"Nothing of {ranks_text(unseen['rank'])} has reached the hub.")
     return tuple(gaps)
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 
 import polars as pl
 
-from mpiscope.analysis import activity, loss, matching, timeline, wait_matching, wait_states
+from mpiscope.analysis import activity, clocks, loss, matching, timeline, wait_matching, wait_states
 from mpiscope.analysis.answer import Answer
 from mpiscope.analysis.names import with_names
 from mpiscope.analysis.selection import EARLIEST, EVERYTHING, RANK, Extent, Selection
@@ -170,6 +170,7 @@ class _Ledger:
             for ends in (["rank", "caused_by"], ["caused_by", "rank"]):
                 own = ["generation", "comm", *ends, "tag"]
                 spans = spans.join(shifted, left_on=own, right_on=matching.CHANNEL, how="anti")
+        spans = clocks.resolved(snapshot, spans)
         verified = matching.communicators(snapshot).filter("verified")
         shared = wait_states.share_out(spans.join(verified, on=["generation", "comm"], how="semi"))
         return shared.select(*_LINE, "start_ns", "wait_ns", calls=pl.lit(1, pl.Int64))
