@@ -47,10 +47,7 @@ def dropped(
 def _describe(name: str, count: int, ranks: list[int], stages: list[str]) -> str:
     who = sentence(ranks_text(ranks)) if ranks else "The run"
     if name == "processes":
-        return (
-            "Processes that were spawned, of a second MPI job or short of memory are not "
-            f"recorded: {count}."
-        )
+        return f"Processes of a second MPI job or short of memory are not recorded: {count}."
     if name == "requests":
         return (
             f"{who} had {count_text(count, 'request')} that could not be followed (too many were "

@@ -35,23 +35,18 @@ __all__ = [
 
 def ranks(snapshot: Snapshot, selection: Selection = EVERYTHING) -> Answer:
     """What each rank is doing, and the account of its calls."""
-    # The hub counts a call as kept when it arrives; the writer may give it up later.
-    given_up = (
-        snapshot.table("drops")
-        .filter(stage="disk", name="calls")
-        .group_by(RANK)
-        .agg(given_up=pl.sum("count"))
-    )
-    gone = pl.col("given_up").fill_null(0)
-    table = (
-        with_names(snapshot, _rows(snapshot, "ranks", selection))
-        .join(given_up, on=RANK, how="left")
-        .with_columns(pl.col("kept") - gone, pl.col("dropped") + gone)
-    )
+    table = with_names(snapshot, _rows(snapshot, "ranks", selection))
+    if (drops := snapshot.table("drops")).height:
+        # The hub counts a call as kept when it arrives; the writer may give it up later.
+        given_up = drops.filter(stage="disk", name="calls").group_by(RANK).agg(pl.sum("count"))
+        gone = pl.col("count").fill_null(0)
+        table = table.join(given_up, on=RANK, how="left").with_columns(
+            pl.col("kept") - gone, pl.col("dropped") + gone
+        )
     first = [*RANK, "host", "pid", "cpus", "cpu_ns", "state", "function", "file", "line"]
-    table = table.select(*first, pl.exclude(*first, "site", "caller", "given_up"))
-    damaged = loss.damaged(snapshot, "ranks", "functions", "sites", "drops")
-    return Answer(table.sort(RANK), (*damaged, *loss.never_closed(snapshot)))
+    rest = [name for name in table.columns if name not in (*first, "site", "caller", "count")]
+    table = pl.DataFrame([table[name] for name in (*first, *rest)])
+    return Answer(table.sort(RANK), loss.damaged(snapshot, "ranks", "functions", "sites", "drops"))
 
 
 def regions(snapshot: Snapshot, selection: Selection = EVERYTHING) -> Answer:
@@ -108,7 +103,8 @@ def drops(snapshot: Snapshot, selection: Selection = EVERYTHING) -> Answer:
 
 
 def _rows(snapshot: Snapshot, table: str, selection: Selection) -> pl.DataFrame:
-    return snapshot.table(table).filter(selection.has_rank())
+    rows = snapshot.table(table)
+    return rows.clone() if selection.ranks is None else rows.filter(selection.has_rank())
 
 
 def _last(snapshot: Snapshot, table: str, selection: Selection, *key: str) -> pl.DataFrame:

@@ -20,7 +20,7 @@ _BATCH_ROWS = 200_000
 # A view matches a stream of up to this many records whole, and of a longer one a window, which
 # grows for as long as the view keeps up.
 _VIEWED_WHOLE = 1_000_000
-_VIEWED_WINDOW = 150_000
+_VIEWED_WINDOW = 80_000
 _VIEWED_SPANS = 100_000
 
 _LINE = [*RANK, "kind", "function", "site", "context", "caused_by"]

@@ -207,7 +207,7 @@ class Intake:
         )
         seen = ranks["rank"].filter(ranks["generation"] == self.generation)
         # A job of which no rank has come may not be an MPI job at all.
-        if not 0 < len(seen) < (self.size or 0):
+        if seen.is_empty() or (seen < (self.size or 0)).sum() == (self.size or 0):
             return ranks
         unseen = np.setdiff1d(np.arange(self.size or 0), seen.to_numpy())
         rest = {"generation": self.generation, "state": "unreachable" if closing else "starting"}

@@ -147,7 +147,9 @@ class Writer:
 
     def _job_size(self) -> int:
         ranks = self._latest.get("ranks")
-        return int(self._info.get("size") or (1 if ranks is None else ranks["rank"].n_unique()))
+        # Spawned ranks come after the job's own.
+        seen = 0 if ranks is None else ranks["rank"].n_unique()
+        return max(self._info.get("size") or 1, seen)
 
     def _write_rows(self) -> None:
         # A version adds at most one chunk to a table.

@@ -2,7 +2,10 @@
 
 import sys
 
+import audience
 import call_cost
+import long_recording
+import many_ranks
 import solver
 import start_up
 import stream
@@ -13,6 +16,9 @@ BENCHMARKS = {
     "solver": solver.main,
     "stream": stream.main,
     "start_up": start_up.main,
+    "audience": audience.main,
+    "long_recording": long_recording.main,
+    "many_ranks": many_ranks.main,
     "waits_error": waits_error.main,
 }
 

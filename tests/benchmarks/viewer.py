@@ -18,6 +18,9 @@ _PATIENCE_S = 60
 
 
 class Viewer:
+    def __init__(self):
+        self._models = {}
+
     @classmethod
     async def open(cls, url, view):
         """Returns once the view has come."""
@@ -29,9 +32,9 @@ class Viewer:
         )
         await viewer._receive('"ACK"')
         await viewer._send("PULL-DOC-REQ", {})
-        viewer._document = await viewer._receive('"roots"')
+        json.loads(await viewer._receive('"roots"', whole=False), object_hook=viewer._note)
         await viewer._raise("document_ready")
-        viewer.text = await viewer._receive('class=\\"status')
+        await viewer._receive('class=\\"status')
         return viewer
 
     def close(self):
@@ -39,15 +42,18 @@ class Viewer:
 
     async def refresh(self):
         """Ask as the page's pulse does, and return the changes."""
-        await self._raise("data_event", model=self._model("Pulse1"), data={"type": "map"})
+        await self._raise("data_event", model=self._models["Pulse"], data={"type": "map"})
         return await self._receive('"esm_event"')
 
     async def zoom(self, start_s, end_s):
-        await self._raise("rangesupdate", model=self._model("Figure"), x0=start_s, x1=end_s)
+        await self._raise("rangesupdate", model=self._models["Figure"], x0=start_s, x1=end_s)
         return await self._receive('"ColumnDataChanged"', '"attr":"data"', '"attr":"markup"')
 
-    def _model(self, name):
-        return {"id": re.search(rf'"name":"{name}","id":"(\w+)"', self._document)[1]}
+    def _note(self, entry):
+        if entry.get("type") == "object" and "id" in entry:
+            name = entry.get("attributes", {}).get("class_name", entry["name"])
+            self._models[name] = {"id": entry["id"]}
+        return entry
 
     async def _raise(self, name, **values):
         event = {"type": "event", "name": name, "values": {"type": "map"}}
@@ -59,14 +65,15 @@ class Viewer:
         for part in ({"msgid": "0", "msgtype": kind}, {}, content):
             await self._socket.write_message(json.dumps(part))
 
-    async def _receive(self, *signs):
+    async def _receive(self, *signs, whole=True):
+        """All text up to a frame with one of the signs, or only that frame."""
         text = ""
         while not any(sign in text for sign in signs):
             frame = await asyncio.wait_for(self._socket.read_message(), _PATIENCE_S)
             assert frame is not None, "the dashboard hung up"
             text += frame if isinstance(frame, str) else ""
         assert "could not be refreshed" not in text, text[-3000:]
-        return text
+        return text if whole else frame
 
 
 async def timed_ms(work):

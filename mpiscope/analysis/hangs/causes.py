@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
+from weakref import WeakKeyDictionary
 
 import networkx as nx
 
@@ -15,6 +16,9 @@ from mpiscope.recording.reader import Snapshot
 from mpiscope.recording.schema import Op
 
 _DEFAULT_PATIENCE_S = 3.0
+
+# The banner and the Diagnosis view both ask.
+_found: "WeakKeyDictionary[Snapshot, list[Hang]]" = WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -37,8 +41,12 @@ def find_hangs(snapshot: Snapshot) -> list[Hang]:
     """Why ranks of the newest generation have waited for longer than the run's patience."""
     if not may_hang(snapshot, patience_ns(snapshot)):
         return []
-    hangs = _Inquiry(snapshot, patience_ns(snapshot)).hangs()
-    return sorted(hangs, key=lambda hang: (HANGS.index(hang.finding.kind), hang.finding.ranks))
+    if snapshot not in _found:
+        hangs = _Inquiry(snapshot, patience_ns(snapshot)).hangs()
+        _found[snapshot] = sorted(
+            hangs, key=lambda hang: (HANGS.index(hang.finding.kind), hang.finding.ranks)
+        )
+    return _found[snapshot]
 
 
 class _Inquiry:
