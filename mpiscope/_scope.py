@@ -75,7 +75,13 @@ class Scope(Recording):
         if self._audience is None:
             # A server of its own, which is told of no way to the ranks.
             self._audience = DashboardProcess(self.path, address=self._audience_address)
-        return self._audience.url
+        known, url = self._audience.fingerprint, self._audience.url
+        if (fingerprint := self._audience.fingerprint) != known:
+            self._output.say(
+                "Browsers will warn of the audience link's certificate, which was made for this "
+                f"run. It is the right one if its SHA-256 fingerprint is {fingerprint}."
+            )
+        return url
 
     def set_cvar(self, name: str, value: object, *, ranks: Ranks = None) -> str:
         """Check a control variable's new value, write it and read it back, or change nothing.

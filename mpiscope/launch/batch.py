@@ -33,6 +33,24 @@ def is_batch(launcher: Any) -> bool:
     return isinstance(launcher, launchers.BatchSystemLauncher)
 
 
+def with_reasons(launcher_class: Any) -> Any:
+    """Keeps what a batch system says when it refuses a job, which a notebook would not show."""
+    if not issubclass(launcher_class, launchers.BatchSystemLauncher):
+        return launcher_class
+    run_command = launcher_class._run_command
+
+    def _run_command(self: Any, command: list[str], **options: Any) -> Any:
+        try:
+            return run_command(self, command, stderr=subprocess.PIPE, **options)
+        except subprocess.CalledProcessError as error:
+            said = (error.stdout + error.stderr).decode(errors="replace").strip()
+            raise Error(f"{command[0]} refused the job. It said:\n{said}") from None
+
+    # Under the same name, by which both its settings and its cluster's file know it.
+    members = {"_run_command": _run_command, "__module__": launcher_class.__module__}
+    return type(launcher_class.__name__, (launcher_class,), members)
+
+
 def check(configured: Any, own_launcher: bool) -> None:
     """Refuse now what would fail only after the wait in the queue."""
     name = type(configured).__name__

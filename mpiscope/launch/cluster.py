@@ -4,6 +4,7 @@ import contextlib
 import logging
 import math
 import os
+import re
 import subprocess
 import threading
 import time
@@ -15,7 +16,7 @@ import traitlets.log
 from ipyparallel.cluster import launcher as launchers
 
 from mpiscope._errors import Error
-from mpiscope.launch import batch
+from mpiscope.launch import batch, ports
 from mpiscope.launch.cluster_settings import configure, thread_environment
 from mpiscope.launch.launcher import Launcher, names_hosts
 from mpiscope.launch.warden import Warden
@@ -57,6 +58,7 @@ class Cluster:
         if batch.is_batch(self._configured):
             batch.check(self._configured, own_launcher)
         self._warden: Warden | None = None
+        self._held = contextlib.ExitStack()
         self._given_up = threading.Event()
         # Set before the launch if engines may be on other nodes: an address of this one, or "*".
         self.reached_at: str | None = None
@@ -87,10 +89,19 @@ class Cluster:
         }
         if batch.is_batch(configured):
             options |= batch.script_options(configured)
-        if self.reached_at is not None and not _has_address(cluster, configured):
+        if self.reached_at is not None and not (
+            cluster.controller_ip or _has_option(cluster, configured, "ip")
+        ):
             # One in a batch job has none of this node's addresses.
             elsewhere = not isinstance(configured, launchers.LocalControllerLauncher)
             cluster.controller_ip = "*" if elsewhere or ":" in self.reached_at else self.reached_at
+        # Between nodes, the profile may have named the ports that a firewall lets through.
+        if self.reached_at is None and not _has_option(cluster, configured, "port"):
+            reserved = ports.reserve(self._held)
+            cluster.controller_args = [
+                *cluster.controller_args,
+                *([f"--ports={reserved}"] if reserved else []),
+            ]
         with _launching("controller", warden, lambda: cluster.controller):
             cluster.start_controller_sync(**options)
         controller = cluster.controller
@@ -121,6 +132,7 @@ class Cluster:
                 f"Only {len(self.client.ids)} of {self.size} engines came up in {timeout_s} s "
                 "(cluster={'engine_timeout': SECONDS} waits longer)",
                 engine_set,
+                cluster.controller,
             )
         _set_quiet(engine_set, False)
 
@@ -161,6 +173,7 @@ class Cluster:
             return
         controller = self._cluster.controller
         with contextlib.ExitStack() as steps:
+            steps.push(self._held)
             steps.callback(self._cluster.stop_cluster_sync)
             if batch.is_batch(controller):
                 # The warden cancels its job, and to cancel it again may be an error.
@@ -235,10 +248,10 @@ def _connect(cluster: Any) -> Any:
         log.removeFilter(is_news)
 
 
-def _has_address(cluster: Any, configured: Any) -> bool:
-    """Whether the user has said where the controller listens."""
+def _has_option(cluster: Any, configured: Any, word: str) -> bool:
+    """Whether the user gives the controller an option such as --ip or --IPController.engine_ip."""
     arguments = [*cluster.controller_args, *configured.controller_args]
-    return bool(cluster.controller_ip) or any(each.startswith("--ip") for each in arguments)
+    return any(re.match(rf"--(.*[._])?{word}", each) for each in arguments)
 
 
 class _Progress:
@@ -320,10 +333,14 @@ def _ended(launcher: Any) -> bool:
         return True
 
 
-def _failure(problem: str, launcher: Any) -> Error:
+def _failure(problem: str, *involved: Any) -> Error:
+    return Error(f"{problem}. " + "\n".join(map(_last_words, involved)))
+
+
+def _last_words(launcher: Any) -> str:
     lines = launcher.get_output().strip().splitlines()[-_OUTPUT_LINES:]
     said = "\n".join(["said:", *lines]) if lines else "printed nothing."
-    return Error(f"{problem}. `{launcher.arg_str}` {said}")
+    return f"`{launcher.arg_str}` {said}"
 
 
 def _wait(condition: Callable[[], bool], timeout_s: float) -> None:

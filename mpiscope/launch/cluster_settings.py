@@ -11,6 +11,7 @@ from traitlets import TraitError
 from traitlets.config import Config
 
 from mpiscope._errors import Error
+from mpiscope.launch.batch import with_reasons
 from mpiscope.recording.codes import THREAD_LEVELS
 
 
@@ -59,4 +60,6 @@ def configure(size: int, options: Mapping[str, Any] | None) -> Any:
         raise Error(f"ipyparallel.Cluster refuses these cluster settings: {error}") from None
     if cluster.engine_launcher_class is launchers.MPIEngineSetLauncher:
         cluster.engine_launcher_class = _EngineSet
+    cluster.engine_launcher_class = with_reasons(cluster.engine_launcher_class)
+    cluster.controller_launcher_class = with_reasons(cluster.controller_launcher_class)
     return cluster

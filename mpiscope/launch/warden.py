@@ -109,11 +109,13 @@ def _start_ticks(pid: int) -> str:
 
 def _clear(roots: list[psutil.Process], files: list[Path]) -> None:
     family = _with_descendants(roots)
+    sessions = {root.pid for root in roots if root in family and _session(root.pid) == root.pid}
     segments = _mpi_segments(family)
     # A launcher that is asked to end takes its ranks along and tidies up after them.
     _signal(roots, signal.SIGTERM)
     _wait(roots, _GRACE_S)
-    family = _with_descendants(family)
+    # A root may have forked since, and left an orphan.
+    family = _with_descendants([*family, *_members(sessions)])
     _signal(family, signal.SIGKILL)
     _wait(family, _GRACE_S)
     _remove_segments(segments)
@@ -136,6 +138,18 @@ def _with_descendants(roots: Iterable[psutil.Process]) -> set[psutil.Process]:
         with contextlib.suppress(psutil.NoSuchProcess):
             family |= {root, *root.children(recursive=True)}
     return family
+
+
+def _session(pid: int) -> int | None:
+    try:
+        return os.getsid(pid)
+    except OSError:
+        return None
+
+
+def _members(sessions: set[int]) -> list[psutil.Process]:
+    """The processes of sessions that ours began."""
+    return [each for each in psutil.process_iter() if sessions and _session(each.pid) in sessions]
 
 
 def _mpi_segments(processes: Iterable[psutil.Process]) -> dict[Path, int]:

@@ -29,7 +29,7 @@ def status(url, certificate=None):
         return error.code
 
 
-def test_the_audience_sees_the_run_and_cannot_change_it(mpi, browser, tmp_path, wait_until):
+def test_the_audience_sees_the_run_and_cannot_change_it(mpi, browser, tmp_path, wait_until, capsys):
     settings = {"tools": ["delay:seconds=0.00001"], "audience_address": "127.0.0.2"}
     with (
         mpiscope.start(2, output=tmp_path / "run", **settings) as scope,
@@ -43,7 +43,7 @@ def test_the_audience_sees_the_run_and_cannot_change_it(mpi, browser, tmp_path, 
         assert status(ours._replace(path=theirs.path).geturl()) == 403
         certificate = ssl.get_server_certificate((theirs.hostname, theirs.port))
         fingerprint = hashlib.sha256(ssl.PEM_cert_to_DER_cert(certificate)).hexdigest()
-        assert fingerprint == scope._audience.fingerprint
+        assert f"fingerprint is {fingerprint}." in capsys.readouterr().err
         with pytest.raises(OSError, match=r"reset|closed"):
             status(theirs._replace(scheme="http").geturl())
         for path in ("/", ours.path):
@@ -69,6 +69,14 @@ def test_the_audience_sees_the_run_and_cannot_change_it(mpi, browser, tmp_path, 
         assert enabled() == [True, True]
         owner.locator(".stacks").evaluate(FORGE, data)
         wait_until(lambda: enabled() == [False, False], what="the same press by the owner")
+
+        audience.close()
+        server.kill()
+        wait_until(lambda: scope.audience_url != theirs.geturl(), what="a new server")
+        audience = context.new_page()
+        audience.goto(f"{scope.audience_url}?view=tool_stack")
+        expect(audience.locator(".stacks")).to_contain_text("delay")
+        server = psutil.Process(scope._audience._process.pid)
     assert not server.is_running()
 
 

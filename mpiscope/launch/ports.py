@@ -1,0 +1,34 @@
+"""Ports for ipyparallel's controller that nothing takes while it comes up.
+
+Left to itself it picks free ephemeral ports, and binds some of them a second later. If any
+connection on the node has been given one by then, the engines never come up.
+"""
+
+import contextlib
+import random
+import socket
+from pathlib import Path
+
+_LOWEST = 20000
+_BLOCK = 32
+_ATTEMPTS = 20
+
+
+def reserve(held: contextlib.ExitStack) -> str | None:
+    """A range below the ephemeral ports. The port before it stays bound, to keep others like us
+    away until `held` is closed."""
+    try:
+        ephemeral = int(Path("/proc/sys/net/ipv4/ip_local_port_range").read_text().split()[0])
+    except OSError:
+        return None
+    blocks = range(_LOWEST, ephemeral - _BLOCK, _BLOCK)
+    # Not from the shared generator, which the user may have seeded.
+    for first in random.SystemRandom().sample(blocks, min(_ATTEMPTS, len(blocks))):
+        with contextlib.suppress(OSError), contextlib.ExitStack() as claim:
+            claim.enter_context(socket.socket()).bind(("127.0.0.1", first))
+            for port in range(first + 1, first + _BLOCK):
+                with socket.socket() as trial:
+                    trial.bind(("127.0.0.1", port))
+            held.push(claim.pop_all())
+            return f"{first + 1}-{first + _BLOCK - 1}"
+    return None
