@@ -8,7 +8,8 @@ PACKAGES := .cache/conda
 MPI4PY := .cache/mpi4py-$(shell sed -n 's/^mpi4py==//p' constraints.txt)
 
 ALL_PARTS := $(LIBRARIES:%=test-%) $(PYTHONS:%=test-python-%) test-mpich-events \
-	test-mpi4py-openmpi test-mpi4py-mpich test-packages test-asan test-tsan
+	test-mpi4py-openmpi test-mpi4py-mpich test-packages test-asan test-tsan \
+	test-slurm test-fuzz
 
 .PHONY: test-all $(ALL_PARTS)
 
@@ -65,6 +66,15 @@ $(PACKAGES)/bin/python: | $(BUILDER)/tools.stamp
 	micromamba create --yes --quiet --prefix $(abspath $(PACKAGES)) --channel conda-forge \
 		python=$$($(BUILDER)/bin/python -c 'import sys; print("%d.%d" % sys.version_info[:2])') \
 		mpich mpi4py petsc4py 'h5py=*=mpi_mpich*'
+
+# Needs root, and: apt-get install slurmctld slurmd slurm-client munge iproute2
+test-slurm: setup
+	$(call pytest,$(OPENMPI),tests/slurm)
+	$(call pytest,$(MPICH),tests/slurm)
+
+test-fuzz: $(OPENMPI)/tools.stamp $(OPENMPI)/probe.stamp
+	export MPISCOPE_FUZZ_ROUNDS=20000; \
+		$(call pytest,$(OPENMPI),tests/unit/test_foreign_recordings.py tests/unit/test_format_1.py)
 
 # Other builds of the probe: for Open MPI alone, and without the optimization that takes so long.
 
