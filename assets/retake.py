@@ -1,52 +1,129 @@
-"""Retake the screenshots in this folder from a real run: `make assets`."""
+"""Retake the pictures in this folder from a real run: `make assets`."""
 
-import importlib.resources
+import io
+import os
+import re
 import shutil
+import socket
 import sys
 import tempfile
 from pathlib import Path
 
+from PIL import Image
 from playwright.sync_api import Page, expect, sync_playwright
 
 import mpiscope
 
 HERE = Path(__file__).parent
-SOLVER = importlib.resources.files("mpiscope.cli").joinpath("heat.py").read_text("utf-8")
-SETTLE_MS = 2500
+WINDOW = {"width": 1040, "height": 660}
+FRAME_MS = 280
+# This machine's name, or a path.
+PRIVATE = re.compile(rf"\b{re.escape(socket.gethostname())}\b|(^|[\s\"'(])/\w+/")
+IN_SIGHT = """parts => parts.filter((part) => {
+    const {top, height} = part.getBoundingClientRect()
+    return height > 0 && top < innerHeight
+}).map((part) => part.textContent)"""
 
 
-def shoot(page: Page, tab: str, file: str, button: str | None = None) -> None:
-    page.get_by_role("tab", name=tab).click()
-    if button is not None:
-        page.get_by_role("button", name=button, exact=True).click()
-    page.mouse.move(0, 0)
-    page.wait_for_timeout(SETTLE_MS)
-    expect(page.locator(".notice.bad:visible")).to_have_count(0)
-    page.screenshot(path=HERE / file)
-    print(file)
+class Camera:
+    def __init__(self, page: Page) -> None:
+        self._page = page
+        self._frames: list[Image.Image] = []
+        self._durations_ms: list[int] = []
+
+    def open(self, tab: str, shows: str) -> None:
+        self._page.get_by_role("tab", name=tab).click()
+        self.wait_for(shows)
+
+    def press(self, button: str, shows: str) -> None:
+        self._page.get_by_role("button", name=button).first.click()
+        self.wait_for(shows)
+
+    def wait_for(self, text: str) -> None:
+        self._page.mouse.move(0, 0)
+        self._page.get_by_text(text).locator("visible=true").first.wait_for()
+        # A tab's ripple fades, and a plot that was hidden is laid out.
+        self._page.wait_for_timeout(1200)
+
+    def still(self, file: str) -> None:
+        self._take().save(HERE / file, optimize=True)
+
+    def film(self, frames: int, hold_ms: int = 0) -> None:
+        """A frame for each refresh, so a slow machine gives a time lapse and not a stutter."""
+        clock = self._page.locator(".status .muted")
+        for _ in range(frames):
+            expect(clock).not_to_have_text(clock.text_content() or "")
+            self._frames.append(self._take())
+            self._durations_ms.append(FRAME_MS)
+        self._durations_ms[-1] += hold_ms
+
+    def save_film(self, file: str) -> None:
+        first, *rest = self._frames
+        first.save(
+            HERE / file, save_all=True, append_images=rest, duration=self._durations_ms, loop=0,
+            lossless=True,
+        )  # fmt: skip
+
+    def _take(self) -> Image.Image:
+        expect(self._page.get_by_text("could not be refreshed")).to_have_count(0)
+        if private := self._page.get_by_text(PRIVATE).evaluate_all(IN_SIGHT):
+            sys.exit(f"A picture would show this machine's name or a path: {private[0]}")
+        return Image.open(io.BytesIO(self._page.screenshot())).convert("RGB")
+
+
+def tour(page: Page, stop_file: Path) -> None:
+    camera = Camera(page)
+    camera.wait_for("MPI_Waitall")
+    page.get_by_role("combobox", name="Show").select_option("Last 10 s")
+    page.wait_for_timeout(10_000)
+    camera.open("Timeline", "Each lane is a rank")
+    camera.press("1 s", "An arrow is")
+    camera.film(12)
+    camera.open("Overview", "Ranks now")
+    camera.still("overview.png")
+    camera.film(7)
+    camera.open("Waits", "Chief cause")
+    camera.film(2, hold_ms=1200)
+    camera.press("rank 2", "waits of and for rank 2")
+    camera.film(1, hold_ms=800)
+    camera.open("Timeline", "An arrow is")
+    camera.still("timeline.png")
+    camera.film(6)
+    camera.press("Clear rank 2", "An arrow is")
+
+    page.get_by_role("button", name="Toggle theme").click()
+    camera.open("Call sites", "Least to most")
+    camera.still("call-sites.png")
+    camera.open("Tool stack", "differs from the first stack")
+    camera.still("tool-stack.png")
+    page.get_by_role("button", name="Toggle theme").click()
+
+    camera.open("Timeline", "An arrow is")
+    stop_file.touch()
+    camera.film(3)
+    camera.wait_for("Deadlock.")
+    camera.open("Diagnosis", "Arrows lead")
+    camera.still("diagnosis.png")
+    camera.film(1, hold_ms=3500)
+    camera.save_film("demo.webp")
 
 
 def main() -> None:
-    chromium = shutil.which("chromium") or sys.exit("The screenshots need chromium on PATH.")
-    with (
-        tempfile.TemporaryDirectory() as scratch,
-        mpiscope.start(4, output=scratch, tools=["delay:ranks=2:seconds=0.0005"]) as scope,
-        sync_playwright() as playwright,
-    ):
+    chromium = shutil.which("chromium") or sys.exit("The pictures need chromium on PATH.")
+    expect.set_options(timeout=120_000)
+    with tempfile.TemporaryDirectory() as scratch, sync_playwright() as playwright:
+        stop_file = Path(scratch, "stop")
+        os.environ["STOP_FILE"] = str(stop_file)
         browser = playwright.chromium.launch(executable_path=chromium)
-        page = browser.new_page(viewport={"width": 1100, "height": 740}, device_scale_factor=1.5)
-        page.goto(scope.url)
-        page.set_default_timeout(120_000)
-        page.locator(".badge").wait_for()
-        scope.client[:].execute(SOLVER).get()
-        scope.client[:].execute("plate.solve(seconds=600)")
-        page.wait_for_timeout(12_000)
-
-        shoot(page, "Timeline", "dashboard.png", "100 ms")
-        shoot(page, "Overview", "overview.png")
-        page.get_by_role("button", name="Toggle theme").click()
-        shoot(page, "Call sites", "call-sites.png")
-        shoot(page, "Tool stack", "tool-stack.png")
+        with mpiscope.start(4, output=Path(scratch, "run")) as scope:
+            scope.add_tool("delay", options={"seconds": 0.004}, ranks=[1])
+            page = browser.new_page(viewport=WINDOW, device_scale_factor=1.5)
+            page.set_default_timeout(120_000)
+            page.goto(scope.url)
+            scope.client[:].execute((HERE / "subject.py").read_text("utf-8"), block=False)
+            tour(page, stop_file)
+    for file in sorted([*HERE.glob("*.png"), *HERE.glob("*.webp")]):
+        print(f"{file.name}: {file.stat().st_size / 1000:,.0f} kB")
 
 
 if __name__ == "__main__":

@@ -28,7 +28,7 @@ def test_the_banner_explains_a_hang_and_restarts_the_engines(mpi, page, tmp_path
         expect(waiting.locator("pre")).to_contain_text("recv(source=1)")
 
         page.locator(".finding .pick").first.click()
-        expect(page.get_by_role("button", name="Clear Missing rank")).to_be_visible()
+        expect(page.get_by_role("button", name="Clear Suspected missing rank")).to_be_visible()
         page.get_by_role("tab", name="Overview").click()
         expect(page.get_by_role("button", name="rank 1", pressed=True)).to_be_visible()
         expect(page.get_by_role("button", name="line 5", pressed=True)).to_be_visible()

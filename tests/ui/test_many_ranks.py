@@ -4,18 +4,25 @@ import runpy
 from pathlib import Path
 
 import numpy as np
+import polars as pl
 import pytest
 from bokeh.models import ColumnDataSource
 
+import mpiscope
 from mpiscope.dashboard.focus import Focus
 from mpiscope.dashboard.views import VIEWS
+from mpiscope.recording.writer import Writer
 
 SIZES = (256, 2048)
 
 
 @pytest.fixture(scope="module")
-def hung(tmp_path_factory):
-    simulated = runpy.run_path(Path(__file__).parents[1] / "benchmarks" / "simulated.py")
+def simulated():
+    return runpy.run_path(Path(__file__).parents[1] / "benchmarks" / "simulated.py")
+
+
+@pytest.fixture(scope="module")
+def hung(simulated, tmp_path_factory):
     paths = {size: tmp_path_factory.mktemp("simulated") / "run" for size in SIZES}
     for size, path in paths.items():
         simulated["record"](path, simulated["Job"](size, 1, 2 * 10**9), rounds=2, hung_rounds=2)
@@ -52,3 +59,21 @@ def test_a_long_cycle_is_drawn_closed(hung, draw):
     graph = draw(hung[256], "diagnosis").view.cards[0].body.markup
     assert (graph.count("<circle"), graph.count("<polygon")) == (8, 8)
     assert ">249\u00d7<" in graph
+
+
+def test_other_nodes_clocks_and_silence_are_stated(simulated, tmp_path, draw):
+    job = simulated["Job"](4, 1, 10**9)
+    writer = Writer(tmp_path, job.info, 2**24)
+    tables = job.definitions() | simulated["Ranks"](job, range(4)).work()
+    far = pl.col("rank") >= 2
+    tables["ranks"] = tables["ranks"].with_columns(
+        host=pl.when(far).then(pl.lit("far")).otherwise("host"),
+        state=pl.when(far).then(pl.lit("unreachable")).otherwise("state"),
+    )
+    tables["clocks"] = simulated["frame"]("clocks", host="far", time_ns=0, uncertainty_ns=40_000)
+    simulated["give"](writer, tables)
+    writer.close(2 * 10**9)
+    assert "may be off by 40 µs" in draw(tmp_path, "timeline").text
+    assert "clocks are within 40 µs" in draw(tmp_path, "waits").text
+    page = mpiscope.open(tmp_path).view("overview")._html
+    assert "Nothing has come from far since 1.000 s, so what is shown of ranks 2 and 3" in page

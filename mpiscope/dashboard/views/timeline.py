@@ -7,7 +7,7 @@ from typing import Any
 import polars as pl
 from bokeh.events import PanStart, RangesUpdate, Tap
 
-from mpiscope.analysis import activity, timeline
+from mpiscope.analysis import activity, clocks, timeline
 from mpiscope.analysis.finding import Site
 from mpiscope.analysis.selection import EVERYTHING, Selection
 from mpiscope.analysis.settings import writes
@@ -46,6 +46,7 @@ class Scene:
     live: bool
     zoom: Zoom
     writes: pl.DataFrame
+    uncertainty_ns: int
     gaps: tuple[str, ...]
 
 
@@ -100,7 +101,7 @@ class Timeline(View[Scene]):
         lanes = _lanes(selection.ranks, activity.rank_count(snapshot))
         window = timeline.window(snapshot, replace(selection, ranks=lanes), *span, _BINS, lines)
         written = writes(snapshot).filter(pl.col("time_ns").is_between(*span), state="written")
-        return Scene(window, snapshot.live, zoom, written, window.gaps)
+        return Scene(window, snapshot.live, zoom, written, clocks.worst_ns(snapshot), window.gaps)
 
     def draw(self, result: Scene) -> None:
         self._live = result.live
@@ -112,9 +113,9 @@ class Timeline(View[Scene]):
             "ranks": [ranks_text(row["ranks"]) for row in rows],
         }
         plots.fill(self._writes, marks)
-        self._draw_window(result.window)
+        self._draw_window(result.window, result.uncertainty_ns)
 
-    def _draw_window(self, result: Window) -> None:
+    def _draw_window(self, result: Window, uncertainty_ns: int) -> None:
         self._lanes.draw(result, self.focus)
         # Once the reader has taken hold of the axis, only they move it.
         if not isinstance(self._zoom, tuple):
@@ -135,7 +136,10 @@ class Timeline(View[Scene]):
         if self._writes.data["x"]:
             keys["cvar written"] = palette.hatched(palette.MPI, 0)
         zoom = "Zoom in" if self.host.served else "Give start_ns and end_ns"
-        self._card.show(markup.muted(_caption(result, zoom), "div") + markup.legend(keys))
+        caption = _caption(result, zoom)
+        if uncertainty_ns:
+            caption += f" Other nodes' times may be off by {units.duration(uncertainty_ns)}."
+        self._card.show(markup.muted(caption, "div") + markup.legend(keys))
 
     def _show_span(self, start_ns: int, end_ns: int) -> None:
         self._shown_ns = (start_ns, end_ns)

@@ -5,7 +5,7 @@ from typing import Any
 
 import polars as pl
 
-from mpiscope.analysis import advice, waits
+from mpiscope.analysis import advice, clocks, waits
 from mpiscope.analysis.selection import Selection
 from mpiscope.analysis.wording import ranks_text
 from mpiscope.dashboard import markup, palette, units
@@ -64,7 +64,8 @@ class Waits(View[Lost]):
             sums = table.group_by(column).agg(pl.sum("wait_ns"))
             return sums.sort("wait_ns", column, descending=[True, False])
 
-        caveats = tuple(finding.message for finding in advice.oversubscription(snapshot))
+        crowded = (finding.message for finding in advice.oversubscription(snapshot))
+        caveats = tuple(filter(None, (clocks.sentence(snapshot), *crowded)))
         return Lost(waits.by_line(table), by("caused_by"), by("kind"), caveats, answer.gaps)
 
     def draw(self, result: Lost) -> None:
@@ -73,8 +74,10 @@ class Waits(View[Lost]):
             f"By line: waits of and for {focus.whose}" if focus.ranks else "By line"
         )
         self._causes.visible = self._kinds.visible = not result.lines.is_empty()
+        caveats = markup.join(markup.muted(caveat, "p") for caveat in result.caveats)
         if result.lines.is_empty():
-            self._lines.say("No call that has returned in this part of the run waited for a rank.")
+            why = "No call that has returned in this part of the run waited for a rank."
+            self._lines.say(why, above=caveats)
             return
         total_ns = result.lines.select(pl.sum("wait_ns")).item()
 
@@ -86,7 +89,6 @@ class Waits(View[Lost]):
             for rank, ns in result.causes.head(_MOST_RANKS).rows()
         ]
         rest = markup.left_out(result.causes.height, _MOST_RANKS, "ranks")
-        caveats = markup.join(markup.muted(caveat, "p") for caveat in result.caveats)
         self._causes.show(markup.table({"Cause": "index", "Lost by others": ""}, causes, rest))
         kinds = [
             [_kind(kind), bar(ns), markup.muted(_MEANINGS[kind])]
