@@ -8,6 +8,8 @@ import sys
 from collections.abc import Mapping
 from typing import IO, Any
 
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
 _owner_pid: int | None = None
 
 
@@ -46,6 +48,16 @@ def read_settings() -> dict[str, Any]:
     _owner_pid = message["owner_pid"]
     settings: dict[str, Any] = message["settings"]
     return settings
+
+
+def keep_freed_memory() -> None:
+    """For a process that handles megabytes of records many times a second. glibc would return each
+    array to the system, and faulting the next one in costs more than all the work on it."""
+    import ctypes
+
+    mallopt = getattr(ctypes.CDLL(None), "mallopt", lambda *_: 0)
+    mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+    mallopt(_M_TRIM_THRESHOLD, 128 << 20)
 
 
 def owner_alive() -> bool:

@@ -1,6 +1,7 @@
 """Turns what was copied from a segment into columns of the recording's tables."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -13,9 +14,37 @@ from mpiscope.collect.wire import NO_TIME
 from mpiscope.probe import layout
 from mpiscope.recording.codes import Flag
 
+_MANY_RECORDS, _RECORDS_A_ROW = 1024, 64
+
 
 def _select(columns: Columns, rows: Array) -> Columns:
     return {name: column[rows] for name, column in columns.items()}
+
+
+def _varying_bits(records: Array) -> Any:
+    """A record with each bit set that is not the same in them all. With few, simply every bit."""
+    words = records.view(np.uint64)
+    if len(records) < _MANY_RECORDS:
+        return np.full(records.itemsize, 0xFF, np.uint8).view(records.dtype)[0]
+    # Wide rows, or NumPy would spend its time on the outer loop. The last overlaps the others.
+    width = _RECORDS_A_ROW * records.itemsize // words.itemsize
+    rows, last = words[: len(words) // width * width].reshape(-1, width), words[-width:]
+    some, every = (
+        join.reduce(join(join.reduce(rows), last).reshape(_RECORDS_A_ROW, -1))
+        for join in (np.bitwise_or, np.bitwise_and)
+    )
+    return (some ^ every).view(records.dtype)[0]
+
+
+def _fields(rows: Array, varying: Any = None) -> Columns:
+    """Each field by its own name. One that does not vary has a single value."""
+    fields: Columns = {}
+    for name in rows.dtype.names or ():
+        if rows.dtype[name].names:
+            fields |= _fields(rows[name], None if varying is None else varying[name])
+        else:
+            fields[name] = rows[name] if varying is None or varying[name] else rows[name][:1]
+    return fields
 
 
 @dataclass(frozen=True)
@@ -39,7 +68,7 @@ class Converter:
             "context": self.notes.contexts.many((keys >> 16) & 0xFFFF),
         }
 
-    def _operations(self, operations: Array) -> Columns:
+    def _operations(self, operations: Columns) -> Columns:
         request = np.ascontiguousarray(operations["request"])
         return {
             "op": operations["op"].astype(np.uint8),
@@ -55,29 +84,34 @@ class Converter:
         return np.where(ticks != 0, self.clock.times_ns(ticks), NO_TIME)
 
     def records(self, records: Array, thread: int, slot_keys: Array, streamed: int) -> Columns:
-        slots = np.ascontiguousarray(records["slot"])
-        operations = self._operations(records["operation"])
-        detail = records["detail"].astype(np.int64)
-        polls = np.flatnonzero(operations["flags"] & Flag.POLL.value)
-        outside_ns = np.zeros(len(records), np.int64)
-        outside_ns[polls] = self.clock.durations_ns(records["detail"][polls])
-        detail[polls] = 0
-        return {
-            **self._start(len(records), thread=thread),
-            "seq": unwrap(records["seq"], streamed),
+        """Most columns of a fast stream have one value. Those are views that repeat it."""
+        fields = _fields(records, _varying_bits(records))
+        slots = np.ascontiguousarray(fields["slot"])
+        is_poll = fields["flags"] & Flag.POLL.value != 0
+        capacity_bytes, outside_ns = fields["detail"].view(np.int64), np.zeros(1, np.int64)
+        if is_poll.any():
+            outside_ns = self.clock.durations_ns(fields["detail"] * is_poll)
+            capacity_bytes = capacity_bytes * ~is_poll
+        columns = {
+            **self._start(1, thread=thread),
+            "seq": unwrap(fields["seq"], streamed),
             **{
                 name: column.take(slots, mode="clip")
                 for name, column in self._places(slot_keys).items()
             },
             "start_ns": self.clock.times_ns(records["start"]),
             "end_ns": self.clock.times_ns(records["end"]),
-            "repeats": records["repeats"],
-            **operations,
-            "sent_bytes": records["sent_bytes"].view(np.int64),
-            "received_bytes": records["received_bytes"].view(np.int64),
-            "capacity_bytes": detail,
+            "repeats": fields["repeats"],
+            **self._operations(fields),
+            "sent_bytes": fields["sent_bytes"].view(np.int64),
+            "received_bytes": fields["received_bytes"].view(np.int64),
+            "capacity_bytes": capacity_bytes,
             "outside_ns": outside_ns,
-            "error": records["error"],
+            "error": fields["error"],
+        }
+        return {
+            name: column if len(column) == len(records) else np.broadcast_to(column, len(records))
+            for name, column in columns.items()
         }
 
     def increments(
@@ -136,7 +170,7 @@ class Converter:
             "function": places["function"],
             "site": places["site"],
             "posted_ns": self._times(posted),
-            **self._operations(pending["operation"]),
+            **self._operations(_fields(pending["operation"])),
             "bytes": pending["bytes"].view(np.int64),
             "waiter": waiter - 1,
             "polled_ns": self._times(pending["polled"]),

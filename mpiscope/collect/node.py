@@ -17,6 +17,7 @@ def main() -> None:
     from mpiscope.collect import ticket, wire
     from mpiscope.collect.relay import Relay
 
+    _processes.keep_freed_memory()
     # Each rank costs some descriptors.
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))

@@ -16,7 +16,8 @@ static __attribute__((noinline, cold)) bool grow(struct map *map) {
 }
 
 bool map_put(struct map *map, uint64_t key, void *value) {
-    if (2 * map->count >= map->capacity && !grow(map))
+    /* Sparse, since a search that goes past its first entry is a branch that nobody foresees. */
+    if (4 * map->count >= map->capacity && !grow(map))
         return false;
     struct map_entry *entry = map_place(map, key);
     map->count += entry->value == NULL;

@@ -11,6 +11,7 @@
 #include "recorder/groups.h"
 #include "recorder/lock.h"
 
+enum { COMMS_IN_BLOCK = 128 };
 enum { KEY_WORLD = 1, KEY_SELF, KEY_OF_PARENT, KEY_OF_GROUP, KEY_FOUND, KEY_SPAWNED };
 
 bool tables_locked;
@@ -113,13 +114,25 @@ static void note_comm(const struct comm *comm, const struct making *making) {
     send_note(&note, false);
 }
 
-/* A comm's memory is reused but never freed, so a call that races with MPI_Comm_free is safe. */
+/* A comm's memory is reused but never freed, so a call that races with MPI_Comm_free is safe. It
+ * comes in blocks: among the library's own large objects, each would lie on a page of its own. */
+static struct comm *allocate_comm(void) {
+    struct comm *block = free_comms == NULL ? calloc(COMMS_IN_BLOCK, sizeof *block) : NULL;
+    for (int i = COMMS_IN_BLOCK - 1; block != NULL && i >= 0; i--) {
+        block[i].next_free = free_comms;
+        free_comms = &block[i];
+    }
+    struct comm *comm = free_comms;
+    if (comm != NULL)
+        free_comms = comm->next_free;
+    return comm;
+}
+
 static struct comm *add_comm(const MPI_Comm *handle, const struct comm *shape, uint64_t key,
                              const struct making *making) {
     lock_tables();
-    struct comm *comm = free_comms != NULL ? free_comms : malloc(sizeof *comm);
+    struct comm *comm = allocate_comm();
     if (comm != NULL) {
-        free_comms = comm == free_comms ? comm->next_free : NULL;
         *comm = (struct comm){.number = ++last_number,
                               .key = key,
                               .key_is_sure = making->made_by != NULL,
