@@ -19,6 +19,7 @@ def spawn(
     stdout: int | IO[bytes] = subprocess.DEVNULL,
     stderr: int | IO[bytes] | None = None,
     pass_fds: tuple[int, ...] = (),
+    environment: Mapping[str, str] | None = None,
 ) -> subprocess.Popen[bytes]:
     """Run `module` as a script, which gets `settings` from `read_settings()`.
 
@@ -33,6 +34,7 @@ def spawn(
         stdout=stdout,
         stderr=stderr,
         pass_fds=pass_fds,
+        env={**os.environ, **(environment or {})},
         start_new_session=True,
     )
     assert process.stdin is not None

@@ -264,6 +264,7 @@ class Hub:
 
 def main() -> None:
     settings = _processes.read_settings()
+    _processes.keep_freed_memory()
     # Each node costs a descriptor, and so does anybody who merely connects.
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))

@@ -1,5 +1,6 @@
 """Turns the batches of all relays into the recording's tables."""
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -33,6 +34,11 @@ def _from_rows(table: str, rows: list[dict[str, Any]]) -> pl.DataFrame:
     return pl.from_dicts(rows, schema=TABLES[table].columns, strict=False)
 
 
+@functools.lru_cache(maxsize=64)
+def _repeated(name: str, value: int | None, count: int) -> pl.Series:
+    return pl.Series(name, [value], TABLES["records"].columns[name]).new_from_index(0, count)
+
+
 def _expand(runs: list[tuple[int, int, int]]) -> list[int | None]:
     ranks = [first + index * step for first, count, step in runs for index in range(count)]
     return [rank if 0 <= rank < wire.MOST_RANKS else None for rank in ranks]
@@ -52,8 +58,10 @@ class Node:
     def frame(self, table: str, part: wire.Rows) -> pl.DataFrame:
         schema = TABLES[table].columns
         if part.columns:
+            # In records, a single value stands for that value in every row.
+            height = len(part.columns["start_ns"].data) // 8 if table == "records" else None
             return pl.DataFrame(
-                [self._array(name, part.columns[name], schema[name]) for name in schema]
+                [self._array(name, part.columns[name], schema[name], height) for name in schema]
             )
         if table == "records":
             raise RefusedError("records must come as arrays")
@@ -83,17 +91,23 @@ class Node:
         series = pl.Series(name, values, dtype, strict=False)
         return series if series.dtype == dtype else series.cast(dtype)
 
-    def _array(self, name: str, column: wire.Column, dtype: pl.DataType) -> pl.Series:
+    def _array(
+        self, name: str, column: wire.Column, dtype: pl.DataType, height: int | None
+    ) -> pl.Series:
         if column.dtype not in _ARRAY_TYPES:
             raise RefusedError(f"the column {name} is not of whole numbers")
         values = np.frombuffer(column.data, column.dtype)
         if name in self.numbers:
             shared = self.numbers[name].many(values)
             values = np.where(values < 0, values, shared) if name == "context" else shared
+        if height is not None and len(values) == 1:
+            value = int(values[0])
+            capacity = 1 << (height - 1).bit_length()
+            return _repeated(name, None if value == NULLS.get(name) else value, capacity)[:height]
         series = pl.Series(name, values)
         if name in NULLS and (absent := values == NULLS[name]).any():
             series = series.zip_with(pl.Series(~absent), series.clear(1))
-        return series.cast(dtype)
+        return series if series.dtype == dtype else series.cast(dtype)
 
 
 class Intake:

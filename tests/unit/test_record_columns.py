@@ -1,0 +1,64 @@
+"""From a ring's records to the hub's table, where columns of one value take a shorter way."""
+
+from types import SimpleNamespace
+
+import msgspec
+import numpy as np
+import polars as pl
+import pytest
+
+from mpiscope.collect import wire
+from mpiscope.collect.clock import Clock, Line
+from mpiscope.collect.columns import Converter
+from mpiscope.collect.intake import Node
+from mpiscope.collect.numbering import Translation
+from mpiscope.collect.outbox import pack
+from mpiscope.collect.segment import dtype_of
+from mpiscope.recording.codes import Flag
+
+COUNT = 1100
+
+
+def table_of(*parts):
+    """Each part is one rank's records."""
+    numbers = {name: Translation() for name in ("sites", "contexts", "comms")}
+    notes = SimpleNamespace(**numbers, peers=SimpleNamespace(many=lambda ranks: ranks))
+    columns = [
+        Converter({"generation": 0, "rank": rank}, notes, Clock(Line(0, 0, 1.0)), 10).records(
+            records, 0, np.array([5, 6], np.uint64), 2 * COUNT
+        )
+        for rank, records in enumerate(parts)
+    ]
+    sent = msgspec.msgpack.decode(wire.encode(pack(columns)), type=wire.Rows)
+    return Node().frame("records", sent)
+
+
+def alike():
+    records = np.zeros(COUNT, dtype_of("record"))
+    records["seq"] = np.arange(COUNT)
+    records["start"] = 10 * np.arange(1, COUNT + 1)
+    records["end"] = records["start"] + 3
+    records["repeats"] = 1
+    records["detail"] = 7
+    records["operation"]["peer"] = -1
+    return records
+
+
+@pytest.mark.parametrize("row", [0, 500, COUNT - 1])
+def test_one_record_that_differs_from_all_others_keeps_its_values(row):
+    records = alike()
+    records["sent_bytes"][row], records["slot"][row], records["error"][row] = 2**40, 1, 3
+    records["operation"][row] = (0, 4, 9, 2, 8, Flag.POLL.value, 1)
+    table = table_of(records)
+    # So few records are converted field by field.
+    assert table.equals(pl.concat(table_of(part) for part in np.split(records, 10)))
+    columns = ("function", "peer", "request", "sent_bytes", "capacity_bytes", "outside_ns")
+    assert table.select(columns).row(row) == (6, 4, 8, 2**40, 0, 7)
+    assert table.select(columns).row(row - 1) == (5, None, None, 0, 7, 0)
+
+
+def test_ranks_whose_columns_each_have_one_value_stay_apart():
+    other = alike()
+    other["operation"]["tag"] = 1
+    counts = table_of(alike(), other).group_by("rank", "tag", "peer", "repeats").len()
+    assert sorted(counts.rows()) == [(0, 0, None, 1, COUNT), (1, 1, None, 1, COUNT)]
