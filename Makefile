@@ -21,7 +21,7 @@ unexport PYTHONDONTWRITEBYTECODE
 # The longest first, so that the short ones even out the end.
 TEST_PARTS := test-openmpi test-mpich test-ui test-rest
 
-.PHONY: help demo setup test $(TEST_PARTS) test-installs lint wheel bench assets clean ALWAYS
+.PHONY: help demo setup test $(TEST_PARTS) test-lessons-mpich test-installs lint wheel bench assets clean ALWAYS
 
 help:
 	@echo "make demo      watch real engines in a browser (ARGS='--duration 30')"
@@ -57,6 +57,10 @@ test-ui: $(OPENMPI)/tools.stamp $(OPENMPI)/probe.stamp
 
 test-rest: $(OPENMPI)/tools.stamp $(OPENMPI)/probe.stamp wheel
 	$(call pytest,$(OPENMPI),--deselect tests/mpi/ --deselect tests/ui/)
+
+test-all: test-lessons-mpich
+test-lessons-mpich: $(MPICH)/tools.stamp $(MPICH)/probe.stamp
+	$(call pytest,$(MPICH),tests/lessons)
 
 test-all: test-installs
 test-installs: $(OPENMPI)/tools.stamp $(OPENMPI)/probe.stamp wheel
