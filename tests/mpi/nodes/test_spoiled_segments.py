@@ -1,0 +1,108 @@
+"""A program may write to stray addresses. That must cost no more than its own rank's recording."""
+
+import contextlib
+import mmap
+import os
+import random
+import signal
+import socket
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from mpiscope.collect import wire
+from mpiscope.collect.clock import Clock, calibrate
+from mpiscope.collect.doorway import Visitor
+from mpiscope.collect.intake import Intake, Node
+from mpiscope.collect.ledger import Ledger
+from mpiscope.collect.rounds import Ranks
+from mpiscope.collect.segment import BadSegmentError, Segment
+from mpiscope.probe import layout
+from mpiscope.recording.writer import Writer
+
+pytestmark = pytest.mark.any_mpi
+
+ROUNDS = int(os.environ.get("MPISCOPE_FUZZ_ROUNDS", "150"))
+SEED = int(os.environ.get("MPISCOPE_FUZZ_SEED", "1"))
+PAGE = 4096
+
+
+@pytest.fixture(scope="module")
+def sample(mpi, wait_until):
+    """The size and the used pages of a real rank's segment, of which nothing has been read."""
+    with mpi.start("nodes/ring.py", ranks=1, env={"MPISCOPE_RING_RECORDS": "64"}) as run:
+        run.collector._relay.send_signal(signal.SIGSTOP)
+        try:
+            wait_until((run.path.parent / "turn").exists, 60)
+            family = run.job._warden._processes[0].children(recursive=True)
+            files = [file for each in family for file in Path(f"/proc/{each.pid}/fd").iterdir()]
+            (file,) = (each for each in files if "memfd:mpiscope " in os.path.realpath(each))
+            data = file.read_bytes()
+        finally:
+            run.collector._relay.send_signal(signal.SIGCONT)
+            (run.path.parent / "stop").touch()
+    pages = {start: data[start : start + PAGE] for start in range(0, len(data), PAGE)}
+    return len(data), {start: page for start, page in pages.items() if page != bytes(PAGE)}
+
+
+def spoil(chance, memory, pages):
+    for _ in range(chance.randint(1, 6)):
+        notes = chance.random() < 0.3
+        start = chance.choice([each for each in pages if notes == is_notes(each)])
+        used = np.flatnonzero(np.frombuffer(pages[start], np.uint8))
+        place = start + int(chance.choice(used)) + chance.choice([0, 0, 1, 3, 7])
+        if notes and (digit := memory.find(b'":1', place, start + PAGE)) > 0:
+            # Still JSON, which gets further.
+            place, stray = digit + 2, chance.choice([b"9", b"0", b"-9", b"9" * 30, b"[]", b"1e99"])
+            end = memory.find(b"\n", place)
+            memory[place : end + 1] = (stray + memory[place + 1 : end])[: end - place - 1] + b"}\n"
+        else:
+            stray = chance.choice([b"\xff" * 8, b"\x7f", bytes(4), chance.randbytes(4)])
+            memory[place : place + len(stray)] = stray
+
+
+def is_notes(offset):
+    return layout.NOTES_OFFSET <= offset < layout.PENDING_OFFSET
+
+
+def visit(ranks, sample, change, clock, rank):
+    size, pages = sample
+    file = os.memfd_create("copy")
+    os.ftruncate(file, size)
+    with mmap.mmap(file, size) as memory:
+        for start, page in pages.items():
+            memory[start : start + len(page)] = page
+        memory[layout.offset_of("header", "rank")] = rank
+        memory[layout.offset_of("header", "start_ticks")] = rank
+        change(memory, pages)
+    with socket.socket(socket.AF_UNIX) as link, contextlib.suppress(BadSegmentError):
+        visitor = Visitor(link, os.getpid())
+        visitor.take_memory(Segment(file), Ledger(os.memfd_create("ledger")))
+        ranks.candidates.append(visitor)
+    for claim in ranks.claims():
+        ranks.admit(wire.Grant(claim.segment, rank), clock)
+
+
+def test_the_relay_and_the_hub_go_on_with_the_nodes_other_ranks(sample, tmp_path):
+    chance, clock = random.Random(SEED), Clock(calibrate())
+    writer = Writer(tmp_path, {}, 10**8)
+    intake, abandoned = Intake(writer, 2), 0
+    for number in range(ROUNDS):
+        ranks, node = Ranks(), Node()
+        visit(ranks, sample, lambda *_: None, clock, rank=0)
+        visit(ranks, sample, lambda *where: spoil(chance, *where), clock, rank=1)
+        # The second round finds the ranks standing still, and reads more.
+        for _ in range(2):
+            for out in ranks.read(clock, whole=True, stage="ring"):
+                intake.take(node, wire.decode_batch(wire.encode(out.close())))
+                abandoned += len(out.batch.complaints)
+        sound = node.latest["ranks"].row(0, named=True)
+        assert sound["state"] != "unreachable"
+        assert sound["kept"] > 0
+        for visitor in [*ranks.candidates, *(r.visitor for r in ranks.readers if not r.ended)]:
+            visitor.close()
+        if number % 50 == 0:
+            writer.commit(clock.now_ns())
+    writer.close(clock.now_ns())
+    assert 0 < abandoned < ROUNDS

@@ -1,0 +1,199 @@
+"""A real hub on loopback: whom it lets in, what it lets them say, and nonsense."""
+
+import contextlib
+import itertools
+import os
+import random
+import socket
+import warnings
+
+import msgspec
+import numpy as np
+import pytest
+import zmq
+
+import mpiscope
+from mpiscope.collect import wire
+from mpiscope.collect.collector import Collector
+from mpiscope.collect.outbox import pack
+from mpiscope.collect.uplink import dial
+from mpiscope.recording.schema import TABLES
+
+ROUNDS = int(os.environ.get("MPISCOPE_FUZZ_ROUNDS", "150"))
+SEED = int(os.environ.get("MPISCOPE_FUZZ_SEED", "1"))
+ODD = [None, -1, 0, 2**31, 2**63, -(2**63), 1e308, float("nan"), "", "O", "\0", b"\1" * 7, [], {}]
+ODD += [[[]], [None], {"a": [1]}, ["x", 1], [2**40] * 3, True, "functions", "S5"]
+
+_names = itertools.count()
+
+
+class FakeRelay:
+    def __init__(self, dealer):
+        self.socket, self.name, self.sent = dealer, f"node {next(_names)}", 0
+        dealer.setsockopt(zmq.SNDTIMEO, 30_000)
+        dealer.setsockopt(zmq.RCVTIMEO, 30_000)
+
+    def ping(self, *claims):
+        self.socket.send(wire.encode(wire.Ping(self.name, 0, self.sent, list(claims))))
+        while not isinstance(answer := wire.decode_at_relay(self.socket.recv()), wire.Pong):
+            pass
+        return answer
+
+    def send(self, data, number=None):
+        self.sent = number or self.sent + 1
+        self.socket.send_multipart([wire.encode(wire.Envelope(self.name, self.sent)), data])
+
+
+@pytest.fixture
+def collector(tmp_path):
+    with contextlib.closing(Collector(tmp_path, {}, 1, 10**9, "127.0.0.1")) as made:
+        made.wait_until_ready()
+        yield made
+
+
+@pytest.fixture
+def dealer(collector):
+    with dial(collector.ticket.remote, "127.0.0.1") as made:
+        yield made
+
+
+def batch(seq=0):
+    """One call of rank 0, with all that goes with it."""
+    who = {"generation": 0, "rank": 0}
+    call = {name: np.zeros(1, np.int64) for name in TABLES["records"].columns}
+    call |= {"seq": np.array([seq]), "repeats": np.array([1]), "site": np.array([1])}
+    return wire.Batch(
+        sites=[wire.Site("app.py", 3, "main", "comm.Barrier()")],
+        contexts=[["step"]],
+        comms=[wire.Comm(1, 0, 7, "MPI_COMM_WORLD", members=[(0, 1, 1)])],
+        appended={
+            "records": pack([call]),
+            "activity": pack([[who | {"time_ns": 1, "calls": 1, "mpi_ns": 1, "idle_ns": 0}]]),
+            "catalog": pack([[{"kind": "cvar", "name": "a", "choices": ["b"]}]]),
+        },
+        latest={"ranks": pack([[who | {"state": "finished", "site": 1, "cpus": [0]}]])},
+        marks={"segment": b"mark"},
+        last=True,
+    )
+
+
+def kept(collector, path):
+    collector.close()
+    with warnings.catch_warnings(action="ignore"):
+        return mpiscope.open(path)._snapshot().records()["seq"].sort().to_list()
+
+
+def test_only_the_holder_of_the_runs_key_gets_in_and_only_to_the_runs_hub(collector):
+    remote = collector.ticket.remote
+    public, secret = (key.decode() for key in zmq.curve_keypair())
+    stranger = dial(msgspec.structs.replace(remote, public_key=public, secret_key=secret), "127.0.0.1")
+    misled = dial(msgspec.structs.replace(remote, hub_key=public), "127.0.0.1")
+    plain = zmq.Context.instance().socket(zmq.DEALER)
+    plain.setsockopt(zmq.IMMEDIATE, 1)
+    plain.connect(f"tcp://127.0.0.1:{remote.port}")
+    for refused in (stranger, misled, plain):
+        with refused, refused.get_monitor_socket() as monitor:
+            # It may have been refused before the monitor was there.
+            refused.connect(f"tcp://localhost:{remote.port}")
+            events = []
+            while zmq.EVENT_DISCONNECTED not in events:
+                assert monitor.poll(30_000)
+                events.append(int.from_bytes(monitor.recv_multipart()[0][:2], "little"))
+            assert zmq.EVENT_HANDSHAKE_SUCCEEDED not in events
+            assert not refused.poll(0, zmq.POLLOUT)
+            refused.disable_monitor()
+    with dial(remote, "127.0.0.1") as admitted:
+        assert FakeRelay(admitted).ping().taken == 0
+
+
+def test_a_relay_cannot_give_the_owners_orders(collector, dealer, tmp_path):
+    relay = FakeRelay(dealer)
+    for order in (wire.Update({"command": ["forged"]}), wire.Stop(), wire.Command("x", {}, None, 0)):
+        dealer.send(wire.encode(order))
+    relay.ping()
+    relay.send(wire.encode(batch()))
+    assert relay.ping().taken == 1
+    assert kept(collector, tmp_path) == [0]
+    assert "command" not in mpiscope.open(tmp_path).info()
+
+
+def test_batches_count_once_and_in_order(collector, dealer, tmp_path):
+    relay = FakeRelay(dealer)
+    relay.ping()
+    for number in (1, 1, 3, 2, 1, 3):
+        relay.send(wire.encode(batch(number)), number)
+    assert relay.ping().taken == 3
+    assert kept(collector, tmp_path) == [1, 2, 3]
+
+
+def test_a_rank_has_one_process_and_one_relay_at_a_time(collector, dealer, tmp_path):
+    first, second, other = FakeRelay(dealer), FakeRelay(dealer), FakeRelay(dealer)
+    claim = wire.Claim("segment", 0, 0)
+    assert first.ping(claim).grants[0].mark is None
+    first.send(wire.encode(batch(0)))
+    assert other.ping(wire.Claim("another job's", 0, 0)).grants[0].rank is None
+    assert second.ping(claim).grants[0].mark == b"mark"
+    # The first relay's last batch comes late, and the second reads that call again.
+    for relay in (first, second):
+        relay.send(wire.encode(batch(1)))
+    other.send(wire.encode(wire.Batch(last=True)))
+    second.ping()
+    assert kept(collector, tmp_path) == [0, 1]
+
+
+def test_an_oversized_frame_costs_only_its_connection(collector, dealer, tmp_path):
+    relay = FakeRelay(dealer)
+    relay.ping()
+    with dealer.get_monitor_socket(zmq.EVENT_DISCONNECTED) as monitor:
+        relay.send(bytes(wire.LONGEST_FRAME + 1))
+        assert monitor.poll(30_000)
+        dealer.disable_monitor()
+    with dial(collector.ticket.remote, "127.0.0.1") as relay.socket:
+        assert relay.ping().taken == 0
+        relay.send(wire.encode(batch()), 1)
+        assert relay.ping().taken == 1
+    assert kept(collector, tmp_path) == [0]
+
+
+def spoil(chance, message):
+    """Its bytes with some changed, or with one of its values or names replaced."""
+    data = bytearray(wire.encode(message))
+    if chance.random() < 0.25:
+        for _ in range(chance.randint(1, 4)):
+            data[chance.randrange(len(data))] = chance.randrange(256)
+        return bytes(data[: chance.choice([None, chance.randrange(len(data))])])
+    tree, places = msgspec.msgpack.decode(data), []
+    unvisited = [tree]
+    while unvisited:
+        parent = unvisited.pop()
+        for key in list(parent) if isinstance(parent, dict) else range(len(parent)):
+            places.append((parent, key))
+            unvisited += [parent[key]] if isinstance(parent[key], dict | list) else []
+    parent, key = chance.choice(places)
+    if isinstance(parent, dict) and chance.random() < 0.3:
+        parent[chance.choice([*TABLES, "rank", ""])] = parent.pop(key)
+    elif isinstance(parent[key], bytes) and chance.random() < 0.7:
+        parent[key] = chance.randbytes(len(parent[key]))
+    else:
+        parent[key] = chance.choice(ODD)
+    return msgspec.msgpack.encode(tree)
+
+
+def test_no_message_harms_the_hub_or_another_nodes_calls(collector, dealer, tmp_path):
+    chance = random.Random(SEED)
+    for _ in range(ROUNDS):
+        with socket.create_connection(("127.0.0.1", collector.ticket.remote.port)) as raw:
+            raw.send(chance.choice([b"", b"\xff" + bytes(8) + b"\x7f\3"]) + chance.randbytes(200))
+        relay = FakeRelay(dealer)
+        relay.ping()
+        dealer.send(spoil(chance, wire.Ping(relay.name, 0, 0, [wire.Claim("s", 0, 0)])))
+        for _ in range(2):
+            relay.send(spoil(chance, batch()))
+    sound = FakeRelay(dealer)
+    sound.ping()
+    sound.send(wire.encode(batch(123_456)))
+    while sound.ping().taken != 1:
+        pass
+    dealer.close()
+    assert 123_456 in kept(collector, tmp_path)
+    assert collector._hub.returncode == 0
