@@ -126,6 +126,8 @@ def run(
         )
     else:
         say(f"The recording in {job.path} is empty: no MPI call of this job was seen.")
+    if job.path.exists() and (advice := job.unreached()):
+        say(advice)
     exit_like(_HANG_STATUS if aborted.is_set() else status)
 
 

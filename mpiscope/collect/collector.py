@@ -6,6 +6,7 @@ import secrets
 import shutil
 import socket
 import subprocess
+import sys
 import tempfile
 import time
 from collections.abc import Mapping, Sequence
@@ -23,7 +24,7 @@ from mpiscope.probe import files
 _RING_RECORDS = range(16, 2**24 + 1)
 _START_S = 60.0
 _CLOSE_S = 60.0
-_FIRST_CONTACT_S = 10.0
+_FIRST_CONTACT_S = 8.0
 # How long the end of a run waits for a relay that is stopped or cut off.
 _SILENCE_S = 20.0
 # A Unix socket's path has room for 107 bytes.
@@ -175,9 +176,11 @@ class Collector(Control):
         if self._closed:
             return
         self._closed = True
+        if self._hub.poll() is not None:
+            print("mpiscope: the hub has died, so the recording stops early.", file=sys.stderr)
         try:
             with contextlib.suppress(NoAnswerError, subprocess.TimeoutExpired):
-                self.ask(wire.Stop(_SILENCE_S, self._relay.poll() is None), _CLOSE_S)
+                self.ask(wire.Stop(_SILENCE_S, self._relay.poll() is None), _SILENCE_S)
                 self._hub.wait(_CLOSE_S + _SILENCE_S)
         finally:
             _processes.stop(self._relay, 1.0)

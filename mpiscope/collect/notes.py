@@ -10,10 +10,12 @@ from mpiscope.collect.ledger import Present
 from mpiscope.collect.numbering import Numbering, Translation
 from mpiscope.collect.outbox import Outbox, Row
 from mpiscope.collect.peers import KINDS_OF_SPAWNING, Peers, combined_key
-from mpiscope.collect.wire import Library, Reply, Site
+from mpiscope.collect.wire import Library, Reply, Site, checked
 from mpiscope.probe import files
 
 _ERROR_COLUMNS = ("error", "error_file", "error_line", "traceback")
+_GROWING_TABLES = {"catalog", "cvars", "cvar_writes", "pvars", "watches", "psets"}
+_GROWING_TABLES |= {"events", "event_drops", "drops"}
 # Each note of these tables replaces the rank's rows.
 _LATEST_TABLES = ("samples",)
 # Notes of which only the last one matters afterwards, and those of which none does.
@@ -100,7 +102,7 @@ class Notes:
     def _on_library(self, note: Note, out: Outbox) -> None:
         if not self.peers.first_rank:
             version = " ".join(note["version"].split())
-            out.batch.library = Library(version, note["abi"], note["size"])
+            out.batch.library = checked(Library(version, note["abi"], note["size"]))
 
     def _on_source(self, note: Note, out: Outbox) -> None:
         self._texts[note["file"]] = note["text"]
@@ -180,12 +182,16 @@ class Notes:
         if table in _LATEST_TABLES:
             self.latest[table] = rows
             out.changed.add(table)
-        else:
+        elif table in _GROWING_TABLES:
             out.append(table, rows)
+        else:
+            raise ValueError(f"an agent reports no table {table!r}")
 
     def _on_reply(self, note: Note, out: Outbox) -> None:
         reply = Reply(note["value"], note["error"])
-        out.replies.append((note["id"], self._identity["rank"], reply))
+        out.replies.append(
+            checked((note["id"], self._identity["rank"], reply), tuple[int, int, Reply])
+        )
 
     def _on_tool(self, note: Note, out: Outbox) -> None:
         options = {each["name"]: each["value"] for each in note["options"]}

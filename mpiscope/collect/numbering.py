@@ -5,7 +5,9 @@ from typing import Any
 import numpy as np
 
 from mpiscope.collect.segment import Array
-from mpiscope.collect.wire import Batch, Comm, Site
+from mpiscope.collect.wire import Batch, Comm, Site, checked
+
+_MOST_NUMBERS = 1 << 26
 
 
 class Translation:
@@ -18,6 +20,8 @@ class Translation:
         self._table[0] = 0
 
     def define(self, local: int, shared: int) -> None:
+        if not 0 <= local < _MOST_NUMBERS:
+            raise ValueError(f"{local} is not the number of a site, context or communicator")
         while local >= len(self._table) - 1:
             self._table = np.concatenate([self._table, np.full_like(self._table, self._other)])
         self._table[local] = shared
@@ -39,28 +43,28 @@ class Numbering:
 
     def site(self, batch: Batch, site: Site) -> int:
         if site not in self._sites:
-            self._sites[site] = len(self._sites) + 1
+            self._sites[checked(site)] = len(self._sites) + 1
             batch.sites.append(site)
         return self._sites[site]
 
     def context(self, batch: Batch, names: list[str]) -> int:
         key = tuple(names)
         if key not in self._contexts:
+            batch.contexts.append(checked(names, list[str]))
             self._contexts[key] = len(self._contexts) + 1
-            batch.contexts.append(names)
         return self._contexts[key]
 
     def comm(self, batch: Batch, generation: int, key: int, **facts: Any) -> Comm:
         """The first word on a communicator stands, but for a new name and for doubt."""
         comm = self._comms.get((generation, key))
         if comm is None:
-            comm = Comm(len(self._comms) + 1, generation, key, **facts)
+            comm = checked(Comm(len(self._comms) + 1, generation, key, **facts))
             self._comms[generation, key] = comm
         else:
             name = facts.get("name") or comm.name
             verified = comm.verified and facts.get("verified", True)
             if (name, verified) == (comm.name, comm.verified):
                 return comm
-            comm.name, comm.verified = name, verified
+            comm.name, comm.verified = checked((name, verified), tuple[str | None, bool])
         batch.comms.append(comm)
         return comm

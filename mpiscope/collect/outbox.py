@@ -28,6 +28,10 @@ def pack(parts: list[Part]) -> Rows:
     return Rows(columns, {name: [row.get(name) for row in rows] for name in names})
 
 
+def _height(values: dict[str, list[Any]]) -> int:
+    return len(next(iter(values.values())))
+
+
 class Amender:
     """Leaves out of a table of the present those columns that the hub has already."""
 
@@ -37,7 +41,7 @@ class Amender:
     def shorten(self, table: str, rows: Rows) -> Rows:
         before = self._sent.get(table)
         now = self._sent[table] = {} if rows.columns else rows.values
-        if not before or before.keys() != now.keys() or len(before["rank"]) != len(now["rank"]):
+        if not before or before.keys() != now.keys() or _height(before) != _height(now):
             return rows
         return Rows(
             values={name: now[name] for name in now if now[name] != before[name]}, amends=True

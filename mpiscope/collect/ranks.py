@@ -1,10 +1,8 @@
-"""Reads one rank from outside: all of its segment, and what the system knows of its process."""
+"""Reads one rank from outside, and takes it over from an earlier relay."""
 
 import contextlib
 import os
 import socket
-import time
-from itertools import chain, repeat
 from typing import Any, NamedTuple
 
 import msgspec
@@ -20,17 +18,10 @@ from mpiscope.collect.numbering import Numbering
 from mpiscope.collect.outbox import Outbox, Part, Row
 from mpiscope.collect.peers import Peers
 from mpiscope.collect.segment import Array, dtype_of
+from mpiscope.collect.status import Status
 from mpiscope.collect.wire import Grant
 from mpiscope.probe import layout
-from mpiscope.probe.layout import Lost, Phase
-from mpiscope.recording.codes import THREAD_LEVELS
-
-_IDLE_SAMPLE_NS = 2_000_000_000
-
-
-def _process_cpu_ns(pid: int) -> int:
-    # The number of a process's CPU clock, as clock_getcpuclockid makes it.
-    return time.clock_gettime_ns(~pid << 3 | 2)
+from mpiscope.probe.layout import Lost
 
 
 class _Reading(NamedTuple):
@@ -56,10 +47,8 @@ class RankReader:
         self._pid = visitor.pid
         self._grant: Grant | None = grant
         self._readings = 0
-        self.job_size, self.start_ticks = (
-            int(self._header["size"]),
-            int(self._header["start_ticks"]),
-        )
+        self.job_size = int(self._header["size"])
+        self.start_ticks = int(self._header["start_ticks"])
         self._clock = clock
         self.identity: Row = {"generation": visitor.generation, "rank": grant.rank}
         self.peers = Peers(visitor.generation, grant.first_rank, self.job_size, clock)
@@ -69,28 +58,12 @@ class RankReader:
         # What has been reported of the rank is older than the last round.
         self.is_behind = False
         self.latest: dict[str, list[Part]] = {}
-        self.state = "starting"
         self.ended = False
-        # Set by the relay: the rank is about to be stopped.
-        self.end_expected = False
         self._lanes: list[LaneReader] = []
-        self._first_ns = self._looked_ns = self._seen_ns = clock.time_ns(self.start_ticks)
+        self.status = Status(visitor, self.identity, self.notes, self._lanes, clock)
+        self._first_ns = self._looked_ns = self.status.first_ns
         self._lost = [0] * len(Lost)
-        self._cpus: list[int] | None = None
-        self._cpu_ns: int | None = None
-        self._mpi_ns = 0
         self._progress, self._still_at = -1, (-1, -1)
-        self._sampled: tuple[int, tuple[Any, ...]] = (0, ())
-
-    def _is_alive(self) -> bool:
-        if not self.visitor.is_alive():
-            return False
-        try:
-            self._cpu_ns = _process_cpu_ns(self._pid)
-            self._cpus = sorted(os.sched_getaffinity(self._pid))
-        except OSError:
-            return False
-        return True
 
     def read(self, out: Outbox) -> None:
         held, self.is_behind = self._held, True
@@ -107,7 +80,7 @@ class RankReader:
         """The order matters: totals, then the records that they count, then the notes that define
         what either refers to."""
         whole = out.batch.whole
-        final = whole and not self._is_alive()
+        final = whole and not self.status.look()
         self.identity["rank"] = self.peers.first_rank + int(self._header["rank"])
         for number in range(len(self._lanes), min(int(self._header["lanes"]), layout.MAX_LANES)):
             self._lanes.append(LaneReader(self._segment.lane(number), number))
@@ -149,8 +122,10 @@ class RankReader:
             self._replace(out, "open_polls", [] if final else polls)
         self._report_losses(out, looked_ns)
         self._looked_ns = now_ns
-        self._seen_ns = self._seen_ns if final else now_ns
-        self._describe(out, final, requests)
+        if not final:
+            self.status.seen_ns = now_ns
+        for table, rows in self.status.describe(out, final, requests, self._lost).items():
+            self._replace_rows(out, table, rows)
         if still is not None:
             self._describe_still(out, convert, *still)
         if any(len(after) for _, after in totals):
@@ -183,10 +158,12 @@ class RankReader:
         mark = Mark([], 0, 0, self._lost, self._first_ns)
         if packed is not None:
             mark = msgspec.msgpack.decode(packed, type=Mark)
-            self._sampled = mark.looked_ns, (None,)
+            self.status.resume(mark.looked_ns)
         self._readings, self._lost, self._looked_ns = mark.readings, mark.lost, mark.looked_ns
         totals = self._ledger.totals(mark.readings) if mark.readings else []
-        for lane, place, slots in zip(self._lanes, mark.places, chain(totals, repeat(b""))):  # noqa: B905
+        # A lane may be newer than the totals, or than the mark.
+        for lane, place in zip(self._lanes, mark.places, strict=False):
+            slots = totals[lane.number] if lane.number < len(totals) else b""
             lane.resume(place, np.frombuffer(slots, dtype_of("slot")))
         if count := present.notes - mark.notes:
             what = {"stage": "transport", "name": "notes", "count": count}
@@ -199,13 +176,13 @@ class RankReader:
         (rows,) = self.latest.get("ranks", [[known]])
         assert isinstance(rows, list)
         self._replace_rows(out, "ranks", [row | {"state": "unreachable"} for row in rows])
-        self.state = "unreachable"
+        self.status.state = "unreachable"
         self.close()
 
     def close(self) -> None:
         self.ended = True
         self.visitor.close()
-        self._lanes = []
+        self._lanes.clear()
         del self._segment, self._ledger, self._header
 
     def _replace(self, out: Outbox, table: str, parts: list[Part]) -> None:
@@ -253,150 +230,7 @@ class RankReader:
         tids = None
         with contextlib.suppress(OSError):
             tids = [int(name) for name in os.listdir(f"/proc/{self._pid}/task")]
-        still = {"progress": progress, "time_ns": self._seen_ns, "tids": tids}
+        still = {"progress": progress, "time_ns": self.status.seen_ns, "tids": tids}
         self._replace(out, "stills", [[self.identity | still]])
         self._replace(out, "pending", [convert.pending(pending, starts)])
         self._replace(out, "channels", [convert.channels(channels)])
-
-    def _thread_row(self, lane: LaneReader, requests: int) -> Row:
-        now, clock = lane.now, self._clock
-        call, in_flight, polls = now["current"], now["depth"] > 0, int(now["polls"])
-        row = self.identity | {
-            "thread": lane.number,
-            "tid": int(now["tid"]),
-            "alive": bool(now["alive"]),
-            "start_ns": clock.time_ns(int(call["start"])) if in_flight else None,
-            "last_end_ns": clock.time_ns(int(call["end"])) if call["end"] else None,
-            "progress": int(now["progress"]),
-            "polls": polls,
-            "polling_since_ns": clock.time_ns(int(now["polling_since"])) if polls else None,
-            "polled_ns": clock.duration_ns(int(now["polled_ticks"])) if polls else 0,
-        }
-        if call["start"]:
-            key = int(lane.lane.slots["key"][call["slot"] % layout.MAX_SLOTS])
-            row |= {"function": key & 0xFFFF, "site": self.notes.sites.one(key >> 32)}
-        if in_flight or polls:
-            comm, peer, tag, ordinal, request, flags, op = call["operation"].item()
-            row |= {
-                "op": op,
-                "flags": flags,
-                "comm": self.notes.comms.one(comm) or None,
-                "peer": self.peers.one(peer),
-                "tag": tag if tag >= 0 else None,
-                "ordinal": ordinal or None,
-                "request": requests - ((requests - request) & 0xFFFFFFFF) if request else None,
-                "bytes": int(call["detail"]),
-            }
-        return row
-
-    def _state(self, final: bool, in_mpi: bool) -> str:
-        said, phase = self.notes.state, self._header["phase"]
-        if final:
-            stopped = self.end_expected and self.notes.is_engine and said != "busy"
-            if said == "failed" and (stopped or not self.notes.is_engine):
-                return "failed"
-            orderly = phase in (Phase.FINALIZED, Phase.DETACHED) or said == "exiting" or stopped
-            return "finished" if orderly else "dead"
-        if said == "failed":
-            return "failed"
-        if in_mpi:
-            return "in_mpi"
-        if said == "idle":
-            return "idle"
-        return "finished" if phase == Phase.FINALIZED and said != "busy" else "computing"
-
-    def _counts(self) -> Row:
-        kept = sum(lane.kept + int(lane.open_poll()["repeats"].sum()) for lane in self._lanes)
-        dropped = sum(lane.dropped for lane in self._lanes)
-        filtered = sum(int(lane.now["filtered"]) for lane in self._lanes)
-        # A call is in flight until its record has been read.
-        made = max(sum(int(lane.now["made"]) for lane in self._lanes), kept + dropped + filtered)
-        in_flight = made - kept - dropped - filtered
-        untracked = self._lost[Lost.THREADS]
-        return {
-            "made": made + untracked,
-            "kept": kept,
-            "filtered": filtered,
-            "dropped": dropped + untracked,
-            "in_flight": in_flight,
-        }
-
-    def _describe(self, out: Outbox, final: bool, requests: int) -> None:
-        threads = [self._thread_row(lane, requests) for lane in self._lanes]
-        flying = [row for row in threads if row["start_ns"] is not None]
-        shown = min(flying, key=lambda row: row["start_ns"], default=None) or max(
-            threads, key=lambda row: row["last_end_ns"] or 0, default={}
-        )
-        state = self._state(final, bool(flying))
-        if state == "in_mpi" or (state == "dead" and flying):
-            since_ns = shown["start_ns"]
-        elif state == "failed":
-            since_ns = self.notes.state_ns
-        else:
-            since_ns = max(shown.get("last_end_ns") or 0, self.notes.state_ns, self._first_ns)
-        # The time of a dead rank's last call ends when the rank was last seen.
-        end_ns = max([self._seen_ns, since_ns, *(row["last_end_ns"] or 0 for row in threads)])
-        completed = sum(int(lane.now["mpi_ticks"]) for lane in self._lanes)
-        mpi_ns = self._clock.duration_ns(completed) + sum(
-            max(end_ns - row["start_ns"], 0) for row in flying
-        )
-        self._mpi_ns = max(self._mpi_ns, mpi_ns)
-        self._seen_ns, self.state = end_ns, state
-        level, counts = int(self._header["thread_level"]), self._counts()
-        row = (
-            self.identity
-            | counts
-            | self.notes.error
-            | {
-                "host": socket.gethostname(),
-                "pid": self._pid,
-                "cpus": self._cpus,
-                "cpu_ns": self._cpu_ns,
-                "state": state,
-                "function": shown.get("function"),
-                "site": shown.get("site"),
-                "since_ns": since_ns,
-                "mpi_ns": mpi_ns,
-                "first_seen_ns": self._first_ns,
-                "seen_ns": end_ns,
-                "late": bool(self._header["late"]),
-                "thread_level": THREAD_LEVELS[level] if level in range(4) else None,
-                "agent": self.notes.has_agent,
-            }
-        )
-        self._replace_rows(out, "ranks", [row])
-        self._replace_rows(out, "threads", threads)
-        self._replace_rows(out, "stacks", self._stack_rows(counts["made"]))
-        self._sample(out, final)
-
-    def _sample(self, out: Outbox, final: bool) -> None:
-        calls = sum(int(lane.now["progress"] + lane.now["failed_polls"]) for lane in self._lanes)
-        last_ns, last = self._sampled
-        resting = self.notes.is_engine and self.notes.state != "busy"
-        sample = calls, self._mpi_ns, resting
-        if resting and sample == last and self._seen_ns - last_ns < _IDLE_SAMPLE_NS and not final:
-            return
-        rows = [] if last else [{"time_ns": self._first_ns, "calls": 0, "mpi_ns": 0, "idle_ns": 0}]
-        sums = {
-            "calls": calls,
-            "mpi_ns": self._mpi_ns,
-            "idle_ns": self.notes.idle_ns(self._seen_ns),
-        }
-        rows.append({"time_ns": self._seen_ns, "cpu_ns": self._cpu_ns or 0, **sums})
-        out.append("activity", [self.identity | row for row in rows])
-        self._sampled = self._seen_ns, sample
-
-    def _stack_rows(self, made: int) -> list[Row]:
-        recorder = {"tool": "recorder", "kind": "recorder", "origin": "always first"}
-        counts = {"position": 0, "enabled": True, "calls": made, "passed_by": 0, "errors": 0}
-        rows = [self.identity | recorder | counts | {"added_ns": self._first_ns}]
-        for position, (number, enabled) in enumerate(self.notes.layers, 1):
-            layers = [lane.lane.layers[number] for lane in self._lanes]
-            calls, ticks, passed_by = (
-                sum(int(layer[field]) for layer in layers)
-                for field in ("calls", "self_ticks", "passed_by")
-            )
-            counts = {"calls": calls, "self_ns": self._clock.duration_ns(ticks)}
-            place = {"position": position, "enabled": enabled, "passed_by": passed_by}
-            rows.append(self.identity | self.notes.tools[number] | counts | place)
-        return rows

@@ -29,8 +29,8 @@ _RANKS_A_SECOND = 1024
 _QUICK_REPLY_S = 1.0
 # A process closes its connection a moment before it is seen to have ended.
 _DYING_S = 0.03
-# Less than a rank waits at its exit.
-_OUT_OF_CONTACT_S = 4.0
+# Both are less than a rank waits at its exit. The hub may still be starting when we first call.
+_OUT_OF_CONTACT_S, _FIRST_CONTACT_S = 4.0, 8.0
 # How long the calls of ranks that have ended are kept for a hub that is silent.
 _PATIENCE_S = 60.0
 
@@ -81,7 +81,7 @@ class Relay:
         if self._last is not None and uplink.taken >= self._last:
             self._doorway.accept()
             return self._stopping or not (self._doorway.visitors or self._doorway.arrivals)
-        if uplink.silent_s() < _OUT_OF_CONTACT_S:
+        if uplink.silent_s() < _FIRST_CONTACT_S:
             return False
         if uplink.hub_is_dead() and (self._stopping or not self._resident):
             return True
@@ -140,7 +140,8 @@ class Relay:
     def _mind_contact(self) -> None:
         """Lets parting ranks go, and says once if the hub cannot be reached at all."""
         uplink = self._uplink
-        lost = uplink.silent_s() > _OUT_OF_CONTACT_S or not uplink.has_way
+        limit_s = _FIRST_CONTACT_S if uplink.clock is None else _OUT_OF_CONTACT_S
+        lost = uplink.silent_s() > limit_s or not uplink.has_way
         if self._has_stderr and (lost or uplink.clock is not None):
             # The launcher waits for whoever holds the standard error of a rank.
             self._has_stderr = False
@@ -166,6 +167,7 @@ class Relay:
                 self._round = None
             else:
                 uplink.send(out.close())
+        self._held_up |= uplink.taken < uplink.sent and uplink.silent_s() > _IDLE_ROUND_S
 
     def _next_round(self, clock: Clock) -> Iterator[Outbox] | None:
         now, uplink = time.monotonic(), self._uplink
@@ -176,7 +178,6 @@ class Relay:
         may_be_whole = uplink.taken >= self._whole and not (uplink.claims or uplink.questions)
         whole = now >= self._due and may_be_whole and not (self._stopping and self._last)
         if not uplink.has_room() or not (whole or self._woken):
-            self._held_up |= uplink.silent_s() > _IDLE_ROUND_S and uplink.taken < uplink.sent
             return None
         batches = self._ranks.read(clock, whole, "transport" if self._held_up else "ring")
         self._woken = self._held_up = False
@@ -191,13 +192,8 @@ class Relay:
             if out.batch.whole:
                 if self._ranks.are_behind():
                     # Another round must follow, once the hub has said who was spawned.
-                    self._orders, orders, stopping, self._parting = (
-                        orders + self._orders,
-                        [],
-                        False,
-                        [],
-                    )
-                    self._due = 0.0
+                    self._orders, self._parting, self._due = orders + self._orders, [], 0.0
+                    orders, stopping = [], False
                 self._whole = self._uplink.sent + 1
                 self._state_uncertainty(out)
                 out.batch.now_ns = clock.now_ns()

@@ -30,7 +30,7 @@ class Ranks:
         self._changed: set[str] = set()
 
     def is_busy(self) -> bool:
-        return any(reader.state in _BUSY for reader in self.readers)
+        return any(reader.status.state in _BUSY for reader in self.readers)
 
     def are_gone(self) -> bool:
         """No process is left that could make a call. Some may not have been read to the end."""
@@ -91,7 +91,7 @@ class Ranks:
 
     def expect_end(self) -> None:
         for reader in self.readers:
-            reader.end_expected = reader.ended or reader.visitor.is_alive()
+            reader.status.end_expected = reader.ended or reader.visitor.is_alive()
 
     def command(self, command: wire.Command) -> None:
         line = json.dumps({"id": command.request, "name": command.name, "args": command.args})

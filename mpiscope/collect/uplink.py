@@ -119,7 +119,7 @@ class Uplink:
 
     def send(self, batch: wire.Batch) -> None:
         self.sent += 1
-        self._unconfirmed.append(wire.encode(batch))
+        self._unconfirmed.append(wire.encode_batch(batch))
         self._send_batch(self.sent, self._unconfirmed[-1])
 
     def tend(self) -> list[wire.Order]:

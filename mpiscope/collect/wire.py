@@ -1,6 +1,6 @@
 """The messages between relays, the hub and those who control a run. All are MessagePack."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar
 
 import msgspec
 from msgspec import Meta
@@ -11,7 +11,7 @@ VERSION = 1
 LONGEST_FRAME = 1 << 24
 # A relay has no more batches than this under way, so the hub's queue for it never fills.
 WINDOW = 16
-MOST_RANKS = 1 << 24
+MOST_RANKS = 1 << 20
 
 # In an array of times, there is no null.
 NO_TIME = -(2**63)
@@ -67,6 +67,10 @@ class Comm(msgspec.Struct):
     members: Runs = []
     remote: Runs | None = None
     verified: bool = True
+
+    def __post_init__(self) -> None:
+        if sum(count for _, count, _ in [*self.members, *(self.remote or ())]) > MOST_RANKS:
+            raise ValueError("a communicator has too many members")
 
 
 class Reply(msgspec.Struct, frozen=True):
@@ -277,3 +281,30 @@ decode_answer = msgspec.msgpack.Decoder(Answer).decode
 fields = msgspec.structs.asdict
 # What decoding raises for bytes that are no message.
 MALFORMED = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
+
+_Part = TypeVar("_Part")
+
+
+def checked(part: _Part, kind: Any = None) -> _Part:
+    """Raises here if the hub would refuse it, and with it all else of this node."""
+    msgspec.msgpack.decode(encode(part), type=kind or type(part))
+    return part
+
+
+def encode_batch(batch: Batch) -> bytes:
+    """A value that MessagePack cannot hold, as from a spoiled segment, becomes null."""
+    try:
+        return encode(batch)
+    except (OverflowError, UnicodeEncodeError):
+        for rows in [*batch.appended.values(), *batch.latest.values()]:
+            rows.values = {name: list(map(_or_null, each)) for name, each in rows.values.items()}
+        batch.replies = [reply for reply in batch.replies if _or_null(reply) is not None]
+        return encode(batch)
+
+
+def _or_null(value: object) -> object:
+    try:
+        encode(value)
+    except (OverflowError, UnicodeEncodeError):
+        return None
+    return value

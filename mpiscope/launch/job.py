@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
 from mpiscope._errors import Error
+from mpiscope.analysis.wording import ranks_text
 from mpiscope.launch.launcher import find_launcher
 from mpiscope.launch.output import DEFAULT_BUDGET, Output, launch_info
 from mpiscope.launch.variables import follow_environment
@@ -86,9 +87,26 @@ class Job:
 
     def saw_ranks(self) -> bool:
         """Whether any process of the job has reached the recording."""
+        return bool(self._hosts())
+
+    def unreached(self) -> str | None:
+        """Advice, if ranks that may have been on other nodes have not reached the recording."""
+        hosts = self._hosts()
+        if self.collector.listens_on is None or (hosts and None not in hosts.values()):
+            return None
+        unseen = [rank for rank, host in hosts.items() if host is None]
+        return (
+            f"Nothing of {ranks_text(unseen) if unseen else 'the job'} reached the hub. The "
+            "launcher must pass LD_PRELOAD and MPISCOPE_* on to other nodes, and these must reach "
+            "this one, at the address that --hub-address chooses."
+        )
+
+    def _hosts(self) -> dict[int, str | None]:
         from mpiscope.recording.reader import Reader
 
-        return self.path.exists() and not Reader(self.path).snapshot().table("ranks").is_empty()
+        if not self.path.exists():
+            return {}
+        return dict(Reader(self.path).snapshot().table("ranks").select("rank", "host").iter_rows())
 
     def __enter__(self) -> Self:
         return self

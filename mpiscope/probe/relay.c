@@ -16,7 +16,7 @@
 enum { UNREAD = 0, DISMISSED = 'x' };
 /* A relay that dies before it has read anything will most likely do so again. */
 enum { MOST_REPLACEMENTS = 16, MOST_WHILE_UNREAD = 2 };
-enum { CONNECT_ATTEMPTS = 200, PARTING_MS = 5000 };
+enum { CONNECT_ATTEMPTS = 200, PARTING_MS = 15000 };
 
 /* The ledger is memory in which a relay leaves what its successor must know. */
 static struct descriptor relay = {-1}, ledger = {-1};

@@ -86,7 +86,9 @@ def kept(collector, path):
 def test_only_the_holder_of_the_runs_key_gets_in_and_only_to_the_runs_hub(collector):
     remote = collector.ticket.remote
     public, secret = (key.decode() for key in zmq.curve_keypair())
-    stranger = dial(msgspec.structs.replace(remote, public_key=public, secret_key=secret), "127.0.0.1")
+    stranger = dial(
+        msgspec.structs.replace(remote, public_key=public, secret_key=secret), "127.0.0.1"
+    )
     misled = dial(msgspec.structs.replace(remote, hub_key=public), "127.0.0.1")
     plain = zmq.Context.instance().socket(zmq.DEALER)
     plain.setsockopt(zmq.IMMEDIATE, 1)
@@ -108,7 +110,11 @@ def test_only_the_holder_of_the_runs_key_gets_in_and_only_to_the_runs_hub(collec
 
 def test_a_relay_cannot_give_the_owners_orders(collector, dealer, tmp_path):
     relay = FakeRelay(dealer)
-    for order in (wire.Update({"command": ["forged"]}), wire.Stop(), wire.Command("x", {}, None, 0)):
+    for order in (
+        wire.Update({"command": ["forged"]}),
+        wire.Stop(),
+        wire.Command("x", {}, None, 0),
+    ):
         dealer.send(wire.encode(order))
     relay.ping()
     relay.send(wire.encode(batch()))
@@ -197,3 +203,9 @@ def test_no_message_harms_the_hub_or_another_nodes_calls(collector, dealer, tmp_
     dealer.close()
     assert 123_456 in kept(collector, tmp_path)
     assert collector._hub.returncode == 0
+
+
+@pytest.mark.parametrize("address", ["203.0.113.1", "lo:99999", "tcp://lo:1", 7000])
+def test_an_address_that_cannot_work_is_refused_with_the_fix(tmp_path, address):
+    with pytest.raises(mpiscope.Error, match="--hub-address"):
+        Collector(tmp_path, {}, 1, 10**9, address)

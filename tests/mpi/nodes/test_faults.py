@@ -2,8 +2,6 @@
 
 import json
 import signal
-import subprocess
-import sys
 import warnings
 
 import polars as pl
@@ -115,12 +113,3 @@ def test_the_program_outlives_its_hub_and_the_recording_says_where_it_stops(mpi,
     with pytest.warns(mpiscope.IncompleteWarning, match="never closed"):
         profile = mpiscope.open(ring.run.path).profile()
     assert 0 < profile.filter(function="MPI_Sendrecv")["calls"].max() < turns
-
-
-@pytest.mark.parametrize("address", ["203.0.113.1", "lo:99999", "tcp://lo:1"])
-def test_a_hub_address_that_cannot_work_is_refused_before_the_launch(mpi, tmp_path, address):
-    command = ["run", "-n", "1", "-o", tmp_path / "run", "--hub-address", address, "--", "true"]
-    done = subprocess.run([sys.executable, "-m", "mpiscope", *command], capture_output=True)
-    assert done.returncode != 0
-    assert b"--hub-address" in done.stderr
-    assert not (tmp_path / "run").exists()

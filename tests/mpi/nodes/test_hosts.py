@@ -174,6 +174,7 @@ def test_a_node_that_cannot_reach_the_hub_is_named_with_the_fix(on_hydra, mpi, h
     _, errors = hosts.finish(hosts.run_job("--hub-address", "10.2.0.1:7000", "--", "./barriers"))
     assert "Node right cannot reach the hub at port 7000 of head (10.2.0.1)" in errors
     assert "--hub-address" in errors
+    assert "Nothing of rank 2 reached the hub" in errors
     assert "Node left" not in errors
     run = mpiscope.open(hosts.folder / "run")
     with pytest.warns(mpiscope.IncompleteWarning, match="rank 2"):

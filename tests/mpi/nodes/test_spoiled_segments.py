@@ -95,7 +95,7 @@ def test_the_relay_and_the_hub_go_on_with_the_nodes_other_ranks(sample, tmp_path
         # The second round finds the ranks standing still, and reads more.
         for _ in range(2):
             for out in ranks.read(clock, whole=True, stage="ring"):
-                intake.take(node, wire.decode_batch(wire.encode(out.close())))
+                intake.take(node, wire.decode_batch(wire.encode_batch(out.close())))
                 abandoned += len(out.batch.complaints)
         sound = node.latest["ranks"].row(0, named=True)
         assert sound["state"] != "unreachable"
