@@ -9,7 +9,7 @@ MPI4PY := .cache/mpi4py-$(shell sed -n 's/^mpi4py==//p' constraints.txt)
 
 ALL_PARTS := $(LIBRARIES:%=test-%) $(PYTHONS:%=test-python-%) test-mpich-events \
 	test-mpi4py-openmpi test-mpi4py-mpich test-packages test-asan test-tsan \
-	test-slurm test-fuzz
+	test-slurm test-fuzz test-cut-link
 
 .PHONY: test-all $(ALL_PARTS)
 
@@ -75,6 +75,11 @@ test-slurm: setup
 test-fuzz: $(OPENMPI)/tools.stamp $(OPENMPI)/probe.stamp
 	export MPISCOPE_FUZZ_ROUNDS=20000; \
 		$(call pytest,$(OPENMPI),tests/unit/test_foreign_recordings.py tests/unit/test_format_1.py)
+	export MPISCOPE_FUZZ_ROUNDS=2000; \
+		$(call pytest,$(OPENMPI),tests/unit/test_wire.py tests/mpi/nodes/test_spoiled_segments.py)
+
+test-cut-link: $(MPICH)/tools.stamp $(MPICH)/probe.stamp
+	export MPISCOPE_CUT_SECONDS=30; $(call pytest,$(MPICH),tests/mpi/nodes/test_hosts.py -k cut)
 
 # Other builds of the probe: for Open MPI alone, and without the optimization that takes so long.
 

@@ -101,7 +101,9 @@ class Notes:
 
     def _on_library(self, note: Note, out: Outbox) -> None:
         if not self.peers.first_rank:
-            version = " ".join(note["version"].split())
+            version = "\n".join(
+                " ".join(line.split()) for line in note["version"].strip().splitlines()
+            )
             out.batch.library = checked(Library(version, note["abi"], note["size"]))
 
     def _on_source(self, note: Note, out: Outbox) -> None:
