@@ -92,7 +92,10 @@ class Collector(Control):
         }
         with contextlib.ExitStack() as handed:
             ports = () if listener is None else (handed.enter_context(listener.server).fileno(),)
-            self._hub = _processes.spawn("mpiscope.collect.hub", hub, pass_fds=ports)
+            # Polars would otherwise take every core at once, from ranks too.
+            self._hub = _processes.spawn(
+                "mpiscope.collect.hub", hub, pass_fds=ports, environment={"POLARS_MAX_THREADS": "1"}
+            )
         # Listening here lets ranks hand over their segments before the relay is up.
         with socket.socket(socket.AF_UNIX) as door:
             door.bind(f"\0{name}{RESIDENT}")

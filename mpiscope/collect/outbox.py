@@ -16,14 +16,19 @@ Part = Columns | list[Row]
 _NONE = memoryview(b"")
 
 
+def _join(pieces: list[Array]) -> Array:
+    if all(len(each) > 1 and each.strides == (0,) and each[0] == pieces[0][0] for each in pieces):
+        return pieces[0][:1].copy()
+    return np.concatenate(pieces) if len(pieces) > 1 else np.ascontiguousarray(pieces[0])
+
+
 def pack(parts: list[Part]) -> Rows:
     rows = [row for part in parts if isinstance(part, list) for row in part]
     names = dict.fromkeys(name for row in rows for name in row)
     tables = [part for part in parts if isinstance(part, dict)]
     columns = {}
     for name in tables[0] if tables else ():
-        pieces = [table[name] for table in tables]
-        joined = np.concatenate(pieces) if len(pieces) > 1 else np.ascontiguousarray(pieces[0])
+        joined = _join([table[name] for table in tables])
         columns[name] = Column(joined.dtype.str, joined.data.cast("B") if len(joined) else _NONE)
     return Rows(columns, {name: [row.get(name) for row in rows] for name in names})
 

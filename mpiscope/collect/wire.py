@@ -10,7 +10,7 @@ VERSION = 1
 # ZeroMQ hangs up on a longer frame, so a batch travels in as many as it needs.
 LONGEST_FRAME = 1 << 24
 # A relay has no more batches than this under way, so the hub's queue for it never fills.
-WINDOW = 16
+WINDOW = 32
 MOST_RANKS = 1 << 20
 
 # In an array of times, there is no null.
@@ -37,7 +37,9 @@ class Rows(msgspec.Struct, omit_defaults=True):
     """Part of a table, by column: many rows as arrays in `columns`, or a few as lists in `values`.
 
     In arrays, -1 stands for a null peer, tag, waiter or function, and 0 for a null comm, ordinal
-    or request. A column that `values` lacks is null or, with `amends`, as the relay last sent it.
+    or request. In records, one value may stand for all rows.
+
+    A column that `values` lacks is null or, with `amends`, as the relay last sent it.
     A site, context or comm has the number that its relay gave it.
     """
 
