@@ -61,10 +61,13 @@ class Roster:
 
     def kin(self, questions: list[wire.Question]) -> list[wire.Kin]:
         """The answers that can be given yet."""
-        for question in questions:
-            self._worlds[question.generation].learn(question)
-        answers = (self._worlds[each.generation].answer(each) for each in questions)
-        return [answer for answer in answers if answer is not None]
+        return [
+            answer
+            for generation in {each.generation for each in questions}
+            for answer in self._worlds[generation].answer(
+                [each for each in questions if each.generation == generation]
+            )
+        ]
 
     def _grant(self, peer: Peer, claim: wire.Claim, first_rank: int | None) -> wire.Grant:
         """The first process to claim a rank has it. Asking again gives the same answer."""

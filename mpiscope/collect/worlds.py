@@ -5,14 +5,16 @@ does. So a call and a world are linked by what both know, and stay unlinked if t
 """
 
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from mpiscope.collect.wire import Birth, Kin, Question, Runs, Spawned, Spawning, World
 
 # By then every relay has had its say.
 _PATIENCE_S = 2.0
+# What is still unlinked after so long will stay so, and can be taken for nothing newer.
+_FORGET_NS = 600 * 10**9
 
 
 @dataclass(eq=False)
@@ -42,27 +44,27 @@ def _may_have_made(call: _Call, world: _World) -> bool:
     return end is None or (birth.time_ns <= end.time_ns and world.size == end.count)
 
 
-def _has_arguments_of(call: _Call, world: _World) -> bool:
+def _has_arguments(call: _Call, world: _World) -> bool:
     """A script between the launcher and the program may have changed them."""
     assert world.birth is not None
     arguments = call.start.arguments if call.start is not None else ""
     return _may_have_made(call, world) and world.birth.command.endswith(arguments)
 
 
-@dataclass
 class Worlds:
     """Of one generation."""
 
-    _by_launch: dict[str, _World | None] = field(default_factory=dict)
-    _by_first_rank: dict[int, _World] = field(default_factory=dict)
-    _calls: dict[int, _Call] = field(default_factory=lambda: defaultdict(_Call))
-    _spawned: int = 0
-    _unlinked_worlds: list[_World] = field(default_factory=list)
-    _unlinked_calls: list[_Call] = field(default_factory=list)
-    _first_asked: dict[object, float] = field(default_factory=dict)
-    _answers: dict[str, Kin] = field(default_factory=dict)
+    def __init__(self) -> None:
+        self._by_launch: dict[str, _World | None] = {}
+        self._by_first_rank: dict[int, _World] = {}
+        self._calls: dict[int, _Call] = defaultdict(_Call)
+        self._spawned = 0
+        self._unlinked_worlds: list[_World] = []
+        self._unlinked_calls: list[_Call] = []
+        self._first_asked: dict[str, float] = {}
+        self._answers: dict[str, Kin] = {}
 
-    def is_overdue(self, subject: object) -> bool:
+    def is_overdue(self, subject: str) -> bool:
         now = time.monotonic()
         return now - self._first_asked.setdefault(subject, now) > _PATIENCE_S
 
@@ -87,53 +89,62 @@ class Worlds:
         world.launched += launch.count
         return world
 
-    def learn(self, question: Question) -> None:
+    def answer(self, questions: list[Question]) -> list[Kin]:
+        """Those that can be answered yet. An answer never changes, so a later relay gets it too."""
+        pending = [each for each in questions if each.name not in self._answers]
+        new = [each for each in pending if each.name not in self._first_asked]
+        overdue = {each.name for each in pending if self.is_overdue(each.name)}
+        for question in new:
+            self._learn(question)
+        if new or overdue:
+            self._forget(min(each.time_ns for each in pending) - _FORGET_NS)
+            while any(self._link(fits, bool(overdue)) for fits in (_has_arguments, _may_have_made)):
+                pass
+        for question in pending:
+            if (ranks := self._kin(question)) is not None or question.name in overdue:
+                self._answers[question.name] = Kin(question.name, ranks or [])
+        return [self._answers[each.name] for each in questions if each.name in self._answers]
+
+    def _learn(self, question: Question) -> None:
         if not isinstance(question, Birth):
             if question.call not in self._calls:
                 self._unlinked_calls.append(self._calls[question.call])
             call = self._calls[question.call]
             if isinstance(question, Spawning):
                 call.start = question
-            elif call.end is None or question.time_ns > call.end.time_ns:
+            else:
                 call.end = question
         elif (world := self._by_first_rank.get(question.first_rank)) is not None:
-            if world.birth is None:
-                self._unlinked_worlds.append(world)
-            if world.birth is None or question.time_ns < world.birth.time_ns:
-                world.birth = question
+            world.birth = question
+            self._unlinked_worlds.append(world)
 
-    def answer(self, question: Question) -> Kin | None:
-        """None if it is too early to say. An answer never changes, so a later relay gets it too."""
-        if question.name not in self._answers:
-            overdue = self.is_overdue(question.name)
-            if (ranks := self._kin(question, overdue)) is None and not overdue:
-                return None
-            self._answers[question.name] = Kin(question.name, ranks or [])
-        return self._answers[question.name]
-
-    def _kin(self, question: Question, overdue: bool) -> Runs | None:
-        if isinstance(question, Spawning) or (isinstance(question, Spawned) and not question.count):
-            return []
-        while any(self._link_one(fits, overdue) for fits in (_has_arguments_of, _may_have_made)):
-            pass
-        if isinstance(question, Spawned):
-            world = self._calls[question.call].world
-            return None if world is None else [(world.first_rank, world.size, 1)]
-        world = self._by_first_rank.get(question.first_rank)
-        start = None if world is None or world.call is None else world.call.start
-        return None if start is None else list(start.parents)
-
-    def _link_one(self, fits: Callable[[_Call, _World], bool], overdue: bool) -> bool:
-        """Until all has been heard, each must be the other's only match."""
+    def _forget(self, before_ns: int) -> None:
+        """Also the calls that have failed."""
         calls, worlds = self._unlinked_calls, self._unlinked_worlds
-        calls[:] = [call for call in calls if call.end is None or call.end.count]
-        for call in [call for call in calls if call.start and call.end]:
-            matches = [world for world in worlds if fits(call, world)]
-            for world in matches:
-                only = len(matches) == 1, sum(fits(other, world) for other in calls) == 1
-                if any(only) if overdue else all(only):
-                    call.world, world.call = world, call
-                    calls.remove(call)
-                    worlds.remove(world)
-                    return True
-        return False
+        calls[:] = [c for c in calls if not c.end or (c.end.count and c.end.time_ns > before_ns)]
+        worlds[:] = [each for each in worlds if each.birth and each.birth.time_ns > before_ns]
+
+    def _kin(self, question: Question) -> Runs | None:
+        if isinstance(question, Birth):
+            world = self._by_first_rank.get(question.first_rank)
+            start = None if world is None or world.call is None else world.call.start
+            return None if start is None else list(start.parents)
+        if isinstance(question, Spawning) or not question.count:
+            return []
+        world = self._calls[question.call].world
+        return None if world is None else [(world.first_rank, world.size, 1)]
+
+    def _link(self, fits: Callable[[_Call, _World], bool], all_heard: bool) -> bool:
+        """Whether it has linked any. Until all is heard, each must be the other's only match."""
+        calls, worlds = self._unlinked_calls, self._unlinked_worlds
+        pairs = [(call, world) for call in calls for world in worlds if fits(call, world)]
+        matches = Counter(each for pair in pairs for each in pair)
+        for call, world in pairs:
+            only = matches[call] == 1, matches[world] == 1
+            ready = call.start and call.end and call.world is None and world.call is None
+            if ready and (any(only) if all_heard else all(only)):
+                call.world, world.call = world, call
+        before = len(calls)
+        calls[:] = [call for call in calls if call.world is None]
+        worlds[:] = [world for world in worlds if world.call is None]
+        return len(calls) < before

@@ -133,7 +133,7 @@ def _cause(loss: dict[str, Any]) -> list[markup.Content]:
     name = loss["name"]
     source, reason, remedy = _CAUSES.get(loss["stage"], ("an unknown stage", "", ""))
     if name == "processes":
-        source, reason = "a node's relay", "They were spawned, or belong to a second MPI job."
+        source, reason = "a node's relay", "They belong to a second MPI job, or lacked memory."
         remedy = "Launch them in the first job."
     elif name in _LIMITS:
         source, reason = "the probe's tables", f"A rank passed the limit on {name}."
