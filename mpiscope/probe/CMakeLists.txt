@@ -47,10 +47,10 @@ include_directories(${CMAKE_CURRENT_SOURCE_DIR} ${generated})
 
 add_library(mpiscope_boot MODULE loader/boot.c loader/objects.c)
 target_link_libraries(mpiscope_boot PRIVATE ${CMAKE_DL_LIBS})
-# It is also preloaded into launchers, which cannot take ThreadSanitizer's runtime.
-if(MPISCOPE_SANITIZE STREQUAL "thread")
-  target_compile_options(mpiscope_boot PRIVATE -fno-sanitize=thread)
-  target_link_options(mpiscope_boot PRIVATE -fno-sanitize=thread)
+# Its hook runs before a sanitizer's runtime is up, and also in launchers.
+if(MPISCOPE_SANITIZE)
+  target_compile_options(mpiscope_boot PRIVATE -fno-sanitize=all)
+  target_link_options(mpiscope_boot PRIVATE -fno-sanitize=all)
 endif()
 
 Python_add_library(_hook MODULE WITH_SOABI python/call.c python/frames.c python/module.c)
