@@ -42,9 +42,14 @@ def messages(snapshot: Snapshot, selection: Selection = EVERYTHING) -> Answer:
             break
     table = paired.select(*CHANNEL, "bytes", sent_ns="start_ns", received_ns="received_ns")
     gaps = loss.stream_gaps(snapshot, extent, "channels", "requests")
-    return Answer(
-        table.sort("sent_ns", "source"), tuple(dict.fromkeys(gaps + _unpaired(snapshot, paired)))
-    )
+    gaps += _unpaired(snapshot, paired) + _to_strangers(extent.calls(records))
+    return Answer(table.sort("sent_ns", "source"), tuple(dict.fromkeys(gaps)))
+
+
+def _to_strangers(records: pl.DataFrame) -> tuple[str, ...]:
+    count = records.filter(is_op(Op.SEND), flagged(Flag.POSTS), pl.col("peer").is_null()).height
+    what = "Messages to processes whose rank in this job is not known are left out"
+    return (f"{what}: {count:,}.",) if count else ()
 
 
 def point_to_point(records: pl.DataFrame) -> pl.DataFrame:

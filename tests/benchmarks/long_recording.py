@@ -76,7 +76,9 @@ def measure(path, seconds):
 def main(folder=None):
     """Recordings that `folder` already has are used again."""
     with tempfile.TemporaryDirectory() as scratch:
-        tenth, full = (measure(Path(folder or scratch, str(n)), n) for n in (SECONDS // 10, SECONDS))
+        tenth, full = (
+            measure(Path(folder or scratch, str(n)), n) for n in (SECONDS // 10, SECONDS)
+        )
     print_heading("A recording of 100 million simulated calls (x: against a tenth of that)")
     rows = [
         ("first", "ms to a page's first view, the worst", 2000),

@@ -34,7 +34,7 @@ def meet_and_merge(inter, is_child):
     inter.Free()
     turned = merged.Split(0, -merged.rank)
     merged.Free()
-    pass_on(turned, 2, (turned.rank + 1) % turned.size, MPI.ANY_SOURCE)
+    pass_on(turned, 2, (turned.rank + 1) % turned.size, (turned.rank - 1) % turned.size)
     turned.Bcast(np.zeros(1), root=0)
     turned.Free()
 

@@ -42,6 +42,8 @@ def paired(recording):
     )
 
 
+# MPICH 5 has been seen to lose the first message between a parent and a child after the merge.
+@pytest.mark.any_mpi
 @pytest.mark.filterwarnings("error::mpiscope.IncompleteWarning")
 def test_children_and_grandchildren_are_ranks(mpi):
     recording, messages = record(mpi, "family")
@@ -64,6 +66,8 @@ def test_children_and_grandchildren_are_ranks(mpi):
 
 
 def test_calls_at_once_are_told_apart_by_their_arguments(mpi):
+    if mpi.abi == "openmpi":
+        pytest.skip("Open MPI names the root, which tells them apart in any case")
     recording, messages = record(mpi, "at_once", "of rank {}")
     assert len(messages) == 2
     assert paired(recording) == messages
