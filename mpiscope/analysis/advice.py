@@ -285,8 +285,9 @@ def oversubscription(snapshot: Snapshot) -> list[Finding]:
     host, core_count, crowd = crowds[0]
     threads = sum(crowd.values())
     threaded = threads > len(crowd)
+    who = f"On {host}, {ranks_text(crowd)}" if len(hosts) > 1 else sentence(ranks_text(crowd))
     message = (
-        f"On {host}, {ranks_text(crowd)} {'has' if len(crowd) == 1 else 'have'} "
+        f"{who} {'has' if len(crowd) == 1 else 'have'} "
         f"{count_text(core_count, 'core')} for {threads} "
         f"{'busy threads' if threaded else 'processes'}"
         + (f", and {count_text(len(crowds) - 1, 'other host')} also too few" if crowds[1:] else "")
