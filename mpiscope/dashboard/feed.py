@@ -14,12 +14,12 @@ T = TypeVar("T")
 
 # A finished recording has one version for good, and each zoom adds an answer.
 _KEPT_ANSWERS = 24
-_LOOK_S = 0.02
+_LOOK_S = 0.03
 # Without a commit a page is still answered, since a writer's death commits nothing.
 _QUIET_S = 2.0
 # Rounds of refreshes are spaced to take this share of a core. Once that makes them a second apart
 # they may take the second share. The browser's patience bounds the wait.
-_CORE_SHARE, _CROWDED_CORE_SHARE = 0.10, 0.25
+_CORE_SHARE, _CROWDED_CORE_SHARE = 0.07, 0.25
 _LONGEST_ROUND_S = 4.0
 # Questions that come this close together are answered from one snapshot.
 _TOGETHER_S = 0.05
