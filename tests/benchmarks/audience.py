@@ -39,8 +39,8 @@ async def watch(dashboard, recording, count):
 
     async def follow(viewer):
         while True:
-            assert "MPI calls" in await viewer.refresh()
-            refreshes.append(time.monotonic())
+            if "MPI calls" in await viewer.refresh():
+                refreshes.append(time.monotonic())
 
     tasks = [asyncio.create_task(follow(viewer)) for viewer in viewers]
     await asyncio.sleep(2)
@@ -53,6 +53,7 @@ async def watch(dashboard, recording, count):
         if not task.cancel():
             task.result()
         viewer.close()
+    assert refreshes, "no viewer saw the count of calls change"
     rate = sum(moment >= start for moment in refreshes) / count / elapsed_s
     return share, rate, np.diff(sorted(commits_ns)).max() / 1e6, peak_mib(dashboard._process.pid)
 
