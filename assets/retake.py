@@ -59,9 +59,10 @@ class Camera:
 
     def save_film(self, file: str) -> None:
         first, *rest = self._frames
+        # Every frame is whole, since lossy differences leave traces of the frames before.
         first.save(
             HERE / file, save_all=True, append_images=rest, duration=self._durations_ms, loop=0,
-            lossless=True,
+            quality=76, method=4, kmax=1,
         )  # fmt: skip
 
     def _take(self) -> Image.Image:

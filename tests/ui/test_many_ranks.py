@@ -1,5 +1,6 @@
 """The views where ranks outnumber rows and pixels. The ranks are simulated."""
 
+import re
 import runpy
 from pathlib import Path
 
@@ -77,3 +78,26 @@ def test_other_nodes_clocks_and_silence_are_stated(simulated, tmp_path, draw):
     assert "clocks are within 40 µs" in draw(tmp_path, "waits").text
     page = mpiscope.open(tmp_path).view("overview")._html
     assert "Nothing has come from far since 1.000 s, so what is shown of ranks 2 and 3" in page
+
+
+def test_sets_and_pvars_of_many_ranks_take_few_rows_and_lines(simulated, tmp_path, draw):
+    ranks, frame = np.arange(20), simulated["frame"]
+    writer = Writer(tmp_path, {"size": len(ranks)}, 2**24)
+    own = frame(
+        "psets", ranks.shape, generation=0, rank=ranks, name="mpi://SELF", size=1, first_seen_ns=0
+    )
+    level = {"name": "level", "var_class": "level"}
+    tables = {
+        "psets": own.with_columns(members=pl.concat_list("rank")),
+        "catalog": frame("catalog", kind="pvar", provider="tool", **level),
+        "pvars": frame(
+            "pvars", ranks.shape, generation=0, rank=ranks, time_ns=5, value=ranks * 1.0, **level
+        ),
+    }
+    simulated["give"](writer, tables)
+    writer.close(10)
+    assert draw(tmp_path, "sessions").text.count("mpi://SELF 0 to 19 each rank by itself") == 1
+    shown = draw(tmp_path, "variables").text
+    assert "Showing 12 of 20 ranks" in shown
+    assert re.findall(r"rank (\d+):", shown) == [str(rank) for rank in range(8, 20)]
+    assert re.findall(r"rank (\d+):", draw(tmp_path, "variables", focus=Focus((3,))).text) == ["3"]
