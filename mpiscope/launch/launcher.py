@@ -57,10 +57,12 @@ class Launcher:
         if self.mpi.abi != "openmpi":
             return self
         listed = {**os.environ, **self.environment}.get(_ENVIRONMENT_LIST)
-        # Open MPI 4 refuses both ways at once.
-        if listed or not self._is_mpiexec():
+        # Open MPI 4 refuses both ways at once, and 5 does not heed this variable.
+        if self.mpi.version[0] < 5 and (listed or not self._is_mpiexec()):
             listed = ";".join(filter(None, [listed, *names]))
             return replace(self, environment={**self.environment, _ENVIRONMENT_LIST: listed})
+        if not self._is_mpiexec():
+            return self
         flags = [word for name in names for word in ("-x", name)]
         return replace(self, command=(self.command[0], *flags, *self.command[1:]))
 

@@ -11,12 +11,14 @@ from pathlib import Path
 children_ended = []
 signal.signal(signal.SIGCHLD, lambda *_: children_ended.append(True))
 # A relay must not be left on the core that a rank is bound to.
-os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+cpus = os.sched_getaffinity(0)
+os.sched_setaffinity(0, [min(cpus)])
 
 from mpi4py import MPI  # noqa: E402
 
 import mpiscope  # noqa: E402
 
+os.sched_setaffinity(0, cpus)
 comm = MPI.COMM_WORLD
 after, before = (comm.rank + 1) % comm.size, (comm.rank - 1) % comm.size
 sent, received = bytearray(1), bytearray(1)
