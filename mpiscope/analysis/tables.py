@@ -46,7 +46,8 @@ def ranks(snapshot: Snapshot, selection: Selection = EVERYTHING) -> Answer:
     first = [*RANK, "host", "pid", "cpus", "cpu_ns", "state", "function", "file", "line"]
     rest = [name for name in table.columns if name not in (*first, "site", "caller", "count")]
     table = pl.DataFrame([table[name] for name in (*first, *rest)])
-    return Answer(table.sort(RANK), loss.damaged(snapshot, "ranks", "functions", "sites", "drops"))
+    damaged = loss.damaged(snapshot, "ranks", "functions", "sites", "drops")
+    return Answer(table.sort(RANK), (*damaged, *loss.never_closed(snapshot)))
 
 
 def regions(snapshot: Snapshot, selection: Selection = EVERYTHING) -> Answer:

@@ -134,6 +134,8 @@ class Cluster:
                 engine_set,
                 cluster.controller,
             )
+        # Should the launcher be killed, there will be no rank left to ask.
+        self._warden.note_segments()
         _set_quiet(engine_set, False)
 
     def give_up(self) -> None:

@@ -116,6 +116,7 @@ def _clear(roots: list[psutil.Process], files: list[Path]) -> None:
     _wait(roots, _GRACE_S)
     # A root may have forked since, and left an orphan.
     family = _with_descendants([*family, *_members(sessions)])
+    segments |= _mpi_segments(family)
     _signal(family, signal.SIGKILL)
     _wait(family, _GRACE_S)
     _remove_segments(segments)

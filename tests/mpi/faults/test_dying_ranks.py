@@ -27,12 +27,16 @@ def mapped_files(pid):
     ],
 )
 def test_a_dead_ranks_calls_are_accounted_for(mpi, wait_until, death, ring, function, code):
+    if death == "MPI_Abort" and mpi.abi == "mpich":
+        pytest.skip("MPICH's MPI_Abort returns, and the rank runs on until its launcher kills it")
     run = mpi.start("dying.py", args=[death], env={"MPISCOPE_RING_RECORDS": str(ring)})
     segments = set()
     if death == "kill":
         wait_until(lambda: run.recording.ranks().filter(rank=1, function=function).rows())
         pid = run.recording.ranks().filter(rank=1)["pid"].item()
         segments = mapped_files(pid)
+        # As `mpiscope run` does. MPICH's launcher leaves them behind.
+        run.job.note_segments()
         os.kill(pid, signal.SIGKILL)
     recording = run.wait().recording
     assert run.status != 0
