@@ -1,6 +1,7 @@
 """Starts and ends a run's hub and relay, and tells ranks how to reach them."""
 
 import contextlib
+import json
 import os
 import secrets
 import shutil
@@ -75,6 +76,8 @@ class Collector(Control):
         self.listens_on = None if listener is None else listener.host
         self._directory = _private_directory()
         super().__init__(f"ipc://{self._directory}/hub", lambda: self._hub.poll() is None)
+        self._path, self._tally_path = path, self._directory / "tally"
+        self._origin_ns = time.monotonic_ns()
         started = time.strftime("%Y-%m-%dT%H:%M:%S%z")
         remote, for_hub = (None, None) if listener is None else network.make_keys(listener)
         name = f"mpiscope-{secrets.token_hex(12)}"
@@ -87,7 +90,7 @@ class Collector(Control):
             "control_address": self._address,
             "relay_address": f"ipc://{self.ticket.path}",
             "network": for_hub,
-            "origin_ns": time.monotonic_ns(),
+            "origin_ns": self._origin_ns,
             "run_directory": str(self._directory),
         }
         with contextlib.ExitStack() as handed:
@@ -100,7 +103,11 @@ class Collector(Control):
         with socket.socket(socket.AF_UNIX) as door:
             door.bind(f"\0{name}{RESIDENT}")
             door.listen(socket.SOMAXCONN)
-            relay = {"listener": door.fileno(), "ticket": self.ticket.to_text()}
+            relay = {
+                "listener": door.fileno(),
+                "ticket": self.ticket.to_text(),
+                "tally_path": str(self._tally_path),
+            }
             self._relay = _processes.spawn(
                 "mpiscope.collect.node", relay, pass_fds=(door.fileno(),)
             )
@@ -186,6 +193,17 @@ class Collector(Control):
                 self.ask(wire.Stop(_SILENCE_S, self._relay.poll() is None), _SILENCE_S)
                 self._hub.wait(_CLOSE_S + _SILENCE_S)
         finally:
-            _processes.stop(self._relay, 1.0)
+            _processes.stop(self._relay)
             _processes.stop(self._hub, 1.0)
+            self._count_gap()
             shutil.rmtree(self._directory, ignore_errors=True)
+
+    def _count_gap(self) -> None:
+        """Without a tally or a disk that takes it, the recording still says that it stops early."""
+        if self._hub.returncode == 0:
+            return
+        from mpiscope.collect.reckoning import count_unrecorded
+
+        with contextlib.suppress(Error, OSError, ValueError):
+            tally = json.loads(self._tally_path.read_text())
+            count_unrecorded(self._path, tally, time.monotonic_ns() - self._origin_ns)

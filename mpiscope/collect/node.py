@@ -1,9 +1,13 @@
 """The relay's process. The run's owner starts one on its own node, and a rank on any other."""
 
+import contextlib
+import json
 import os
 import resource
+import signal
 import socket
 import sys
+from pathlib import Path
 
 from mpiscope import _processes
 
@@ -33,7 +37,17 @@ def main() -> None:
             f"mpiscope: node {socket.gethostname()} is not recorded, because it has another "
             f"version of mpiscope than {given.hub_host}. Install the same on every node."
         )
-    Relay(socket.socket(fileno=listener), given, resident).run()
+    relay = Relay(socket.socket(fileno=listener), given, resident)
+
+    def leave_tally(*_: object) -> None:
+        """The owner ends a relay that has outlived the hub, and counts the gap from this."""
+        with contextlib.suppress(OSError):
+            Path(settings["tally_path"]).write_text(json.dumps(relay.tally()))
+        os._exit(0)
+
+    if resident:
+        signal.signal(signal.SIGTERM, leave_tally)
+    relay.run()
 
 
 if __name__ == "__main__":

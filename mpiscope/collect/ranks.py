@@ -17,7 +17,7 @@ from mpiscope.collect.notes import Notes
 from mpiscope.collect.numbering import Numbering
 from mpiscope.collect.outbox import Outbox, Part, Row
 from mpiscope.collect.peers import Peers
-from mpiscope.collect.segment import Array, dtype_of
+from mpiscope.collect.segment import Array, BadSegmentError, dtype_of
 from mpiscope.collect.status import Status
 from mpiscope.collect.wire import Grant
 from mpiscope.probe import layout
@@ -46,7 +46,7 @@ class RankReader:
         self._header = self._segment.header
         self._pid = visitor.pid
         self._grant: Grant | None = grant
-        self._readings = 0
+        self._readings = self._streamed = 0
         self.job_size = int(self._header["size"])
         self.start_ticks = int(self._header["start_ticks"])
         self._clock = clock
@@ -179,7 +179,16 @@ class RankReader:
         self.status.state = "unreachable"
         self.close()
 
+    def streamed(self) -> int:
+        """How many calls the rank has put in its rings, whether or not they were read."""
+        if not self.ended:
+            with contextlib.suppress(BadSegmentError):
+                lanes = map(self._segment.lane, range(min(self._header["lanes"], layout.MAX_LANES)))
+                self._streamed = sum(int(lane.header["streamed"][0]) for lane in lanes)
+        return self._streamed
+
     def close(self) -> None:
+        self.streamed()
         self.ended = True
         self.visitor.close()
         self._lanes.clear()

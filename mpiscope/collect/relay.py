@@ -74,6 +74,13 @@ class Relay:
             for visitor in self._doorway.visitors.values():
                 visitor.dismiss()
 
+    def tally(self) -> list[tuple[int, int, int]]:
+        """The generation, the number and the streamed calls of each rank."""
+        return [
+            (reader.identity["generation"], reader.identity["rank"], reader.streamed())
+            for reader in self._ranks.readers
+        ]
+
     def _is_over(self) -> bool:
         uplink = self._uplink
         if self._resident and not self._stopping and not _processes.owner_alive():

@@ -22,11 +22,11 @@ _UNMERGED_ROWS = 32_000
 class Files:
     """Makes the files of chunks. `replaced` collects those that the next manifest leaves out."""
 
-    def __init__(self, path: Path, budget_bytes: int) -> None:
+    def __init__(self, path: Path, budget_bytes: int, first_number: int = 0) -> None:
         self.path = path
         self.budget_bytes = budget_bytes
         self.replaced: list[Chunk] = []
-        self._numbers = itertools.count()
+        self._numbers = itertools.count(first_number)
 
     def store(self, table: str, frame: pl.DataFrame, first: int, last: int, tier: int) -> Chunk:
         # Uncompressed chunks must not use up a small budget.

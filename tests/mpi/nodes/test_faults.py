@@ -102,7 +102,7 @@ def test_a_compiled_program_replaces_its_relay_too(mpi, wait_until, tmp_path):
     assert barriers.group_by("rank").agg(pl.sum("repeats"))["repeats"].to_list() == [1001] * 2
 
 
-def test_the_program_outlives_its_hub_and_the_recording_says_where_it_stops(mpi, wait_until):
+def test_the_program_outlives_its_hub_and_the_recording_counts_what_it_lacks(mpi, wait_until):
     ring = Ring(mpi, wait_until)
     # Nothing of a plain run on one node listens on a network.
     for process in (ring.collector._hub, ring.collector._relay):
@@ -113,3 +113,11 @@ def test_the_program_outlives_its_hub_and_the_recording_says_where_it_stops(mpi,
     with pytest.warns(mpiscope.IncompleteWarning, match="never closed"):
         profile = mpiscope.open(ring.run.path).profile()
     assert 0 < profile.filter(function="MPI_Sendrecv")["calls"].max() < turns
+    recording = mpiscope.open(ring.run.path)
+    with warnings.catch_warnings(action="ignore"):
+        calls, drops = recording.calls(ranks=[0]), recording.drops().filter(rank=0, name="calls")
+    assert drops["stage"].unique().to_list() == ["transport"]
+    healthy = Ring(mpi, wait_until)
+    in_turns = 3 * healthy.finish()
+    outside_turns = healthy.recording.calls(ranks=[0]).height - in_turns
+    assert calls.height + drops["count"].sum() == 3 * turns + outside_turns
