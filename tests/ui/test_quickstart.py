@@ -14,12 +14,18 @@ CELLS = json.loads(LESSON.read_text(encoding="utf-8"))["cells"]
 
 @pytest.fixture
 def lesson_url(mpi, tmp_path, jupyter_lab):
-    with jupyter_lab(tmp_path, command=(sys.executable, "-m", "mpiscope", "lab")) as lab:
+    """Of a copy whose ring goes on until there is a file `enough`, however slow the browser is."""
+    rounds = "for _ in range(40):"
+    until_told = "import os\\n    while not comm.bcast(os.path.exists('enough')):"
+    text = LESSON.read_text(encoding="utf-8")
+    assert text.count(rounds) == 1
+    (tmp_path / LESSON.name).write_text(text.replace(rounds, until_told), encoding="utf-8")
+    with jupyter_lab(tmp_path, command=(sys.executable, "-m", "mpiscope", "lab", ".")) as lab:
         yield lab.url(LESSON.name)
 
 
 @pytest.mark.timeout(480)
-def test_numbers_rise_while_a_cell_blocks(lesson_url, page):
+def test_numbers_rise_while_a_cell_blocks(lesson_url, page, tmp_path):
     page.set_viewport_size({"width": 1400, "height": 1000})
     page.goto(lesson_url)
     expect(page.get_by_text("| Idle")).to_be_visible()
@@ -54,6 +60,7 @@ def test_numbers_rise_while_a_cell_blocks(lesson_url, page):
         counts.append(int(calls.text_content().replace(",", "")))
     expect(cell("ring").locator(".jp-InputPrompt")).to_contain_text("*")
     assert counts[0] < counts[1] < counts[2]
+    (tmp_path / "enough").touch()
     finish("ring")
 
     for name in names[names.index("ring") + 1 : names.index("still") + 1]:
