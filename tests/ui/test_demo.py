@@ -34,7 +34,7 @@ def test_the_teacher_switches_scenes_and_the_audience_cannot(demo, page, tmp_pat
 
     def shows(page, region, view):
         expect(page.get_by_role("tab", name=view)).to_have_attribute("aria-selected", "true")
-        expect(page.get_by_text(f"Region: {region}", exact=True)).to_be_attached()
+        expect(page.locator("select[aria-label=Show]")).to_have_value(f"Region: {region}")
 
     def switch(scene, view, region=None):
         page.get_by_role("group", name="Scene").get_by_role("button", name=scene).click()
