@@ -34,6 +34,7 @@ def meet_and_merge(inter, is_child):
     inter.Free()
     turned = merged.Split(0, -merged.rank)
     merged.Free()
+    # Even unwatched, ANY_SOURCE here often hangs MPICH 5, and Disconnect hangs Open MPI 5.
     pass_on(turned, 2, (turned.rank + 1) % turned.size, (turned.rank - 1) % turned.size)
     turned.Bcast(np.zeros(1), root=0)
     turned.Free()

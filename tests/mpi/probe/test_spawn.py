@@ -42,8 +42,6 @@ def paired(recording):
     )
 
 
-# MPICH 5 has been seen to lose the first message between a parent and a child after the merge.
-@pytest.mark.any_mpi
 @pytest.mark.filterwarnings("error::mpiscope.IncompleteWarning")
 def test_children_and_grandchildren_are_ranks(mpi):
     recording, messages = record(mpi, "family")
