@@ -18,6 +18,7 @@ from polars.testing import assert_frame_equal
 
 import mpiscope
 from mpiscope.analysis import activity, hotspots, recount, settings, timeline, waits
+from mpiscope.analysis.hangs.causes import find_hangs
 from mpiscope.analysis.selection import EVERYTHING, Selection
 from mpiscope.recording import chunks, coverage, shelves
 from mpiscope.recording.manifest import Chunk
@@ -205,3 +206,28 @@ def test_a_constant_that_does_not_fit_its_column_is_damage(value):
     chunk = Chunk("records-1.parquet", rows.height, len(data), zlib.crc32(data), 1, 1)
     with pytest.raises(chunks.DamagedError, match="does not parse"):
         chunks.decode("records", chunk, data)
+
+
+def test_a_large_deadlock_is_not_worked_out_anew_until_a_rank_moves(tmp_path):
+    job = simulated.Job(320, 2, 10**9)
+    writer, ranks = Writer(tmp_path, job.info, 2**31), simulated.Ranks(job, range(job.size))
+    simulated.give(writer, job.definitions())
+    reader = Reader(tmp_path)
+
+    def hangs_after(rounds, step, **changes):
+        for _ in range(rounds):
+            tables = step()
+            tables["ranks"] = tables["ranks"].with_columns(**changes)
+            simulated.give(writer, tables)
+            writer.commit(ranks.now_ns)
+        return find_hangs(reader.snapshot())
+
+    assert hangs_after(1, ranks.work) == []
+    (first,) = hangs_after(5, ranks.hang)
+    assert (first.finding.kind, first.finding.certain) == ("deadlock", True)
+    assert hangs_after(1, ranks.hang)[0] is first
+    (later,) = hangs_after(10, ranks.hang)
+    assert "waited 16 s" in later.finding.message
+    cut_off = pl.when(rank=7).then(pl.lit("unreachable")).otherwise("state")
+    assert "deadlock" not in [h.finding.kind for h in hangs_after(1, ranks.hang, state=cut_off)]
+    writer.close(ranks.now_ns)

@@ -12,13 +12,15 @@ from mpiscope.analysis.hangs.collectives import Mismatch
 from mpiscope.analysis.hangs.evidence import Evidence, Operation, Row, State, gather, may_hang
 from mpiscope.analysis.hangs.needs import Grip, Need, Traffic
 from mpiscope.analysis.hangs.telling import Account, Teller
-from mpiscope.recording.reader import Snapshot
+from mpiscope.recording.reader import Reader, Snapshot
 from mpiscope.recording.schema import Op
 
 _DEFAULT_PATIENCE_S = 3.0
+_MANY_RANKS = 256
+_REUSED_NS = 10_000_000_000
 
 # The banner and the Diagnosis view both ask.
-_found: "WeakKeyDictionary[Snapshot, list[Hang]]" = WeakKeyDictionary()
+_verdicts: "WeakKeyDictionary[Reader, _Verdict]" = WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -41,12 +43,41 @@ def find_hangs(snapshot: Snapshot) -> list[Hang]:
     """Why ranks of the newest generation have waited for longer than the run's patience."""
     if not may_hang(snapshot, patience_ns(snapshot)):
         return []
-    if snapshot not in _found:
-        hangs = _Inquiry(snapshot, patience_ns(snapshot)).hangs()
-        _found[snapshot] = sorted(
-            hangs, key=lambda hang: (HANGS.index(hang.finding.kind), hang.finding.ranks)
+    verdict = _verdicts.get(snapshot.reader)
+    if verdict is None or not verdict.holds_for(snapshot):
+        hangs = sorted(
+            _Inquiry(snapshot, patience_ns(snapshot)).hangs(),
+            key=lambda hang: (HANGS.index(hang.finding.kind), hang.finding.ranks),
         )
-    return _found[snapshot]
+        verdict = _Verdict(hangs, snapshot.version, snapshot.now_ns, _standing(snapshot))
+        _verdicts[snapshot.reader] = verdict
+    return verdict.hangs
+
+
+def _standing(snapshot: Snapshot) -> tuple[object, ...]:
+    """Whatever changes when a rank moves or ends."""
+    threads = snapshot.table("threads").select("generation", "rank", "progress", "start_ns")
+    return snapshot.live, snapshot.table("ranks")["state"].to_list(), threads.rows()
+
+
+@dataclass(frozen=True)
+class _Verdict:
+    hangs: list[Hang]
+    version: int
+    now_ns: int
+    standing: tuple[object, ...]
+
+    def holds_for(self, snapshot: Snapshot) -> bool:
+        """An inquiry into thousands of ranks takes longer than a refresh may, so a certain result
+        serves for a while if nothing has moved. Only the time that it says they waited ages."""
+        if snapshot.version == self.version:
+            return True
+        return (
+            0 <= snapshot.now_ns - self.now_ns < _REUSED_NS
+            and sum(len(hang.finding.ranks) for hang in self.hangs) > _MANY_RANKS
+            and all(hang.finding.certain for hang in self.hangs)
+            and _standing(snapshot) == self.standing
+        )
 
 
 class _Inquiry:
