@@ -2,6 +2,7 @@
 
 import ctypes
 import json
+import math
 import struct
 from collections.abc import Iterator
 from ctypes import byref, c_int, c_uint64, c_void_p
@@ -46,6 +47,10 @@ class _Subscription:
         count = self._registry.mpiscope_take_events(self._handle, self._buffer)
         taken = memoryview(self._buffer)[: count * self._entry.size]
         for ticks, source, *values in self._entry.iter_unpack(taken):
+            # JSON has no number for "nan" and "inf".
+            values = [
+                str(v) if isinstance(v, float) and not math.isfinite(v) else v for v in values
+            ]
             fields = json.dumps(dict(zip(self.event.fields, values, strict=True)))
             origin = sources.get(source)
             yield {"name": self.event.name, "origin": origin, "time_ticks": ticks, "fields": fields}

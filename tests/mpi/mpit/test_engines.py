@@ -250,11 +250,12 @@ def test_a_python_tool_adds_and_takes_away(scope, view_text):
         def initialize(self):
             self.step = self.add_cvar("counter_step", 1, "What a barrier counts")
             self.total = self.add_pvar("counter_total")
-            self.passed = self.add_event("counter_passed", {"total": int, "half": float})
+            fields = {"total": int, "half": float, "odd": float}
+            self.passed = self.add_event("counter_passed", fields)
 
         def MPI_Barrier(self, call):
             self.total.value += self.step.value
-            self.passed.emit(total=self.total.value, half=self.total.value / 2)
+            self.passed.emit(total=self.total.value, half=self.total.value / 2, odd=float("nan"))
             return call.proceed()
 
     indices = "indices = {v.name: v.index for v in mpit.cvars() + mpit.pvars()}"
@@ -274,7 +275,8 @@ def test_a_python_tool_adds_and_takes_away(scope, view_text):
     assert scope.client[1]["indices"].items() > before.items()
     assert scope.pvars().filter(name="counter_total")["rank", "value"].row(-1) == (1, 5)
     event = scope.events().filter(name="counter_passed").row(0, named=True)
-    assert (event["origin"], json.loads(event["fields"])) == ("counter", {"total": 5, "half": 2.5})
+    assert event["origin"] == "counter"
+    assert json.loads(event["fields"]) == {"total": 5, "half": 2.5, "odd": "nan"}
     with pytest.raises(mpiscope.Error, match="counter_step: the name is taken"):
         scope.add_tool(Counter(), name="again", ranks=[1])
     scope.remove_tool("counter", ranks=[1])
