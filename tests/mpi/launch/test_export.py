@@ -9,6 +9,8 @@ from perfetto.protos.perfetto.trace.perfetto_trace_pb2 import Trace, TrackEvent
 
 from mpiscope.cli.saving import new_file
 
+pytestmark = pytest.mark.any_mpi
+
 EXCHANGE = """
 from mpi4py import MPI
 import mpiscope
@@ -24,7 +26,6 @@ FLOOD_AND_DIE = """
 import os, threading
 from mpi4py import MPI
 
-pytestmark = pytest.mark.any_mpi
 for _ in range(50_000):
     MPI.COMM_SELF.Barrier()
 MPI.COMM_WORLD.Barrier()

@@ -60,7 +60,9 @@ def test_a_library_without_a_launcher(mpi, debian_mpiexec, tmp_path, monkeypatch
     for entry in mpi.library.parent.iterdir():
         if not entry.name.startswith("libmpi"):
             (tmp_path / "lib" / entry.name).symlink_to(entry)
-    monkeypatch.setenv("PATH", str(debian_mpiexec.parent))
+    (tmp_path / "other").mkdir()
+    (tmp_path / "other" / "mpiexec").symlink_to(debian_mpiexec)
+    monkeypatch.setenv("PATH", str(tmp_path / "other"))
     with pytest.raises(mpiscope.Error, match="belongs to Open MPI"):
         find_launcher(2, mpi=tmp_path)
     monkeypatch.setenv("PATH", "")
