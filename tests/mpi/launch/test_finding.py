@@ -97,7 +97,7 @@ def test_no_mpi(cli, tmp_path):
         ({"cluster": {"engine_timeot": 5}}, "Did you mean 'engine_timeout'"),
         ({"cluster": {"engine_timeout": "long"}}, "refuses these cluster settings"),
         ({"cluster": {"n": 3}}, "Leave out n"),
-        ({"cluster": {"controller_args": ["--ping=often"]}}, "(?s)did not come up.*often"),
+        ({"cluster": {"controller_args": ["--ping=often"]}}, "(?s)controller came up.*often"),
     ],
     ids=str,
 )

@@ -75,7 +75,7 @@ def test_without_debug_information_or_python(mpi, build):
     assert sends.select("file", "line", "code").rows() == [("ring", None, "in pass_on")]
     assert "in pass_on" in recording.view("call_sites")._repr_html_()
     for view in ("variables", "sessions"):
-        assert "only in ranks that use Python" in recording.view(view)._repr_html_(), view
+        assert "which runs in Python" in recording.view(view)._repr_html_(), view
 
 
 def test_an_mpi_of_an_unknown_abi_runs_unwatched_with_one_warning(mpi, build):
