@@ -72,6 +72,10 @@ def jupyter_lab(tmp_path_factory, wait_until, missing):
                 yield Lab(info["port"], info["base_url"], token)
             finally:
                 server.terminate()
+                # Jupyter can hang as it shuts down. Its kernels end when it has gone.
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    server.wait(10)
+                server.kill()
 
     return start
 
