@@ -6,19 +6,20 @@ PMPI_LIBRARIES may list more peers, as paths with colons between them.
 import contextlib
 import importlib.util
 import os
+import statistics
 import subprocess
 import tempfile
 from collections import defaultdict
-from itertools import chain
 from pathlib import Path
 
+import numpy as np
 from measuring import Worker, compile_library, print_heading, print_row, quick
 
 import mpiscope
 from mpiscope.collect.collector import Collector
 from mpiscope.launch.mpi import find_mpi
 
-ROUNDS, BURSTS, BURST, THREADS, QUARTERS = 24, 20, 2000, 4, 4
+ROUNDS, TURNS, BURSTS, BURST, THREADS = 16, 12, 3, 2000, 4
 CASES = (
     *("send", "isend", "allreduce", "threads"),
     *("send, pending", "isend, pending", "send, communicators"),
@@ -49,10 +50,13 @@ def preloaded_peers():
 
 
 class Contest:
-    """Each contestant is a process of its own, and they take turns of some milliseconds."""
+    """Each contestant is a process that takes turns of a millisecond with an unwatched one, since
+    a shared machine's speed can double or halve within seconds. Two processes swap our probe each
+    round, which cancels what else differs between them."""
 
     def __init__(self, folder, stack):
-        self.samples = defaultdict(lambda: [[] for _ in range(QUARTERS)])
+        # By label: each round's median ratio, and all the unwatched times.
+        self.ratios, self.unwatched = defaultdict(list), defaultdict(list)
         self.peers = preloaded_peers()
         self.has_viztracer = importlib.util.find_spec("viztracer") is not None
         if not self.has_viztracer:
@@ -65,7 +69,7 @@ class Contest:
         stack.callback(self.collector.close)
         self.collector.wait_until_ready()
         self.workers = {}
-        for name in ("mpiscope", "bare", "other bare", *self.peers):
+        for name in ("one", "other", "bare", "other bare", *self.peers):
             worker = Worker("call_cost_rank.py", [sending], folder / name, self.peers.get(name))
             self.workers[name] = worker
             stack.callback(worker.close)
@@ -75,32 +79,35 @@ class Contest:
                 f"{name} does not intercept MPI_Send"
             )
 
+    def compare(self, label, watched, unwatched, case="send"):
+        def turn(name):
+            return min(self.workers[name].ask("measure", case, BURSTS))
+
+        for name in (watched, unwatched):
+            self.workers[name].ask("prepare", case)
+        self.keep(label, [(turn(watched), turn(unwatched)) for _ in range(TURNS)])
+
+    def keep(self, label, pairs):
+        self.ratios[label].append(statistics.median(ours / theirs for ours, theirs in pairs))
+        self.unwatched[label] += [theirs for _, theirs in pairs]
+
     def play(self, number):
-        def measure(label, case="send", who="mpiscope"):
-            keep(label, self.workers[who].ask("measure", case, BURSTS))
-
-        def keep(label, times):
-            self.samples[label][number * QUARTERS // ROUNDS] += times
-
-        ours = self.workers["mpiscope"]
-        for name in ("bare", "other bare", *self.peers):
-            measure(name, who=name)
+        for name in ("other bare", *self.peers):
+            self.compare(name, name, "bare")
         if self.has_viztracer:
-            measure("before viztracer", "send in function", who="other bare")
-            times, recorded = self.workers["other bare"].ask("viztracer", BURSTS)
-            assert recorded == BURSTS * BURST, "viztracer did not record the calls"
-            keep("viztracer", times)
-        for case in CASES:
-            measure(f"unwatched {case}", case)
+            turns = [self.workers["other bare"].ask("viztracer", BURSTS) for _ in range(TURNS // 3)]
+            assert {turn[2] for turn in turns} == {BURSTS * BURST}, "viztracer missed calls"
+            self.keep("viztracer", [turn[:2] for turn in turns])
+        watched, unwatched = ("one", "other") if number % 2 else ("other", "one")
+        ours = self.workers[watched]
         ours.ask("attach", self.collector.attach_settings() | {"MPISCOPE_GENERATION": number})
-        for case in CASES:
-            measure(case, case)
+        for case in reversed(CASES):
+            self.compare(case, watched, unwatched, case)
         for label, layers in self.stacks().items():
             ours.ask("layers", layers)
-            measure(label)
+            self.compare(label, watched, unwatched)
         ours.ask("detach")
-        measure("closed")
-        # So that the next round's first contestants have the machine to themselves.
+        self.compare("closed", watched, "bare")
         self.collector.sync()
 
     def stacks(self):
@@ -114,7 +121,7 @@ class Contest:
 
     def check_recordings(self):
         """A figure counts only if the calls were really recorded, and ours on their line."""
-        sends = ROUNDS * BURSTS * BURST
+        sends = ROUNDS * TURNS * BURSTS * BURST
         profile = mpiscope.open(self.path).profile().filter(function="MPI_Send")
         by_line = profile.select("code", "calls").group_by("code").sum()
         assert dict(by_line.rows()) == {
@@ -130,47 +137,41 @@ class Contest:
             elif not any(str(sends).encode() in path.read_bytes() for path in files):
                 print(f"{name} intercepts MPI_Send, but its output lacks the count, {sends}.")
 
-    def added(self, label, base, calls=1):
-        """Nanoseconds a call, and their range over the quarters of the run."""
-        ours, theirs = self.samples[label], self.samples[base]
-        parts = [(quick(a) - quick(b)) / calls for a, b in zip(ours, theirs, strict=True)]
-        whole = quick(list(chain(*ours))) - quick(list(chain(*theirs)))
-        return whole / calls, f"{min(parts):.1f} to {max(parts):.1f}"
+    def added(self, label):
+        """Nanoseconds, for each two rounds, at the machine's quick speed."""
+        ratios, base = self.ratios[label], quick(self.unwatched[label])
+        return np.sqrt(np.multiply(ratios[::2], ratios[1::2])) * base - base
 
 
 def report(contest):
-    def row(measure, label, base, calls=1, limit=None, target=""):
-        added, spread = contest.added(label, base, calls)
-        target = "" if limit is None else f"{limit:.0f}{target}"
-        print_row(
-            measure, f"{added:.1f}", spread, target, None if limit is None else added <= limit
-        )
-        return added
+    def row(measure, label, calls=1, limit=None, less=None):
+        added = (contest.added(label) - (contest.added(less) if less else 0)) / calls
+        figure, spread = np.median(added), f"{added.min():.1f} to {added.max():.1f}"
+        verdict = () if limit is None else (f"{limit:.0f}", figure <= limit)
+        print_row(measure, f"{figure:.1f}", spread, *verdict)
+        return figure
 
-    def watched(measure, case, **more):
-        return row(measure, case, f"unwatched {case}", **more)
-
-    bare = quick(list(chain(*contest.samples["bare"])))
+    bare = quick(contest.unwatched["send"])
     print_heading(f"Nanoseconds added to a call. An unwatched Send to PROC_NULL takes {bare:.0f}")
-    peers = {name: row(f"Send, under {name}", name, "bare") for name in contest.peers}
+    peers = {name: row(f"Send, under {name}", name) for name in contest.peers}
     limits = [peers["EZTrace"] / 6] if "EZTrace" in peers else []
     if contest.has_viztracer:
-        limits.append(row("Send, under viztracer", "viztracer", "before viztracer") / 2)
+        limits.append(row("Send, under viztracer", "viztracer") / 2)
     limit = min(limits, default=None)
     twice = limit and 2 * limit
-    send = watched("Send", "send", limit=limit)
-    pair = watched("Isend and Wait, each", "isend", calls=2, limit=twice)
-    watched("Allreduce, with mpi4py's queries", "allreduce", limit=twice)
-    watched("Send, from 4 threads", "threads", limit=twice)
-    watched("Send, 10,000 requests pending", "send, pending", limit=1.5 * send)
-    watched("Isend and Wait, each, 10,000 pending", "isend, pending", calls=2, limit=1.5 * pair)
-    watched("Send, over 1,000 communicators", "send, communicators", limit=1.5 * send)
-    row("Send after closing, less a bare process's", "closed", "bare")
-    row("  one bare process's, less another's", "other bare", "bare")
-    row("A tool that wraps another function", "other function", "no layer")
-    row("A C layer, the only one", "one C layer", "no layer")
-    row("A C layer, one of eight", "eight C layers", "no layer", calls=8)
-    row("A Python layer", "Python layer", "no layer")
+    send = row("Send", "send", limit=limit)
+    each = row("Isend and Wait, each", "isend", calls=2, limit=twice)
+    row("Allreduce, with mpi4py's query", "allreduce", limit=twice)
+    row("Send, from 4 threads", "threads", limit=twice)
+    row("Send, 10,000 requests pending", "send, pending", limit=1.5 * send)
+    row("Isend and Wait, each, 10,000 pending", "isend, pending", calls=2, limit=1.5 * each)
+    row("Send, over 1,000 communicators", "send, communicators", limit=1.5 * send)
+    row("Send after closing, against a bare process", "closed")
+    row("  one bare process against another", "other bare")
+    row("A tool that wraps another function", "other function", less="no layer")
+    row("A C layer, the only one", "one C layer", less="no layer")
+    row("A C layer, one of eight", "eight C layers", calls=8, less="no layer")
+    row("A Python layer", "Python layer", less="no layer")
 
 
 def main():

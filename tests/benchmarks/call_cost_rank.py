@@ -17,6 +17,7 @@ world = MPI.COMM_WORLD
 data = bytearray(8)
 compiled = ctypes.CDLL(sys.argv[1])
 threads = ThreadPoolExecutor(THREADS)
+pending = []
 many = [world.Dup() for _ in range(COMMUNICATORS)]
 
 
@@ -61,13 +62,14 @@ def repeat(loop, comms, bursts):
     return [timed(loop, comms) for _ in range(bursts)]
 
 
-def while_pending(loop, bursts):
-    requests = [MPI.COMM_SELF.Irecv(data, 0, tag) for tag in range(PENDING)]
-    times = repeat(loop, [world], bursts)
-    for request in requests:
-        request.Cancel()
-    MPI.Request.Waitall(requests)
-    return times
+def prepare(case):
+    if pending and "pending" not in case:
+        for request in pending:
+            request.Cancel()
+        MPI.Request.Waitall(pending)
+        pending.clear()
+    elif not pending and "pending" in case:
+        pending.extend(MPI.COMM_SELF.Irecv(data, 0, tag) for tag in range(PENDING))
 
 
 def from_threads(bursts):
@@ -82,8 +84,8 @@ CASES = {
     "isend": lambda bursts: repeat(isend_and_wait, [world], bursts),
     "allreduce": lambda bursts: repeat(allreduce, [world], bursts),
     "threads": from_threads,
-    "send, pending": lambda bursts: while_pending(send, bursts),
-    "isend, pending": lambda bursts: while_pending(isend_and_wait, bursts),
+    "send, pending": lambda bursts: repeat(send, [world], bursts),
+    "isend, pending": lambda bursts: repeat(isend_and_wait, [world], bursts),
     "send, communicators": lambda bursts: repeat(send, many, bursts),
 }
 
@@ -106,16 +108,17 @@ def set_layers(layers):
 
 
 def with_viztracer(bursts):
-    """The times, and how many calls it recorded."""
+    """The time with it and without, and how many calls it recorded."""
     import viztracer
 
     tracer = viztracer.VizTracer(verbose=0, tracer_entries=2 * bursts * BURST)
+    without = CASES["send in function"](bursts)
     tracer.start()
     times = CASES["send in function"](bursts)
     tracer.stop()
     tracer.parse()
     events = tracer.data["traceEvents"]
-    return times, sum("send_one" in event["name"] for event in events)
+    return min(times), min(without), sum("send_one" in event["name"] for event in events)
 
 
 def library_of_send():
@@ -129,6 +132,7 @@ def library_of_send():
 serve(
     {
         "measure": lambda case, bursts: CASES[case](bursts),
+        "prepare": prepare,
         "viztracer": with_viztracer,
         "attach": lambda settings: probe.attach(settings).rank,
         "detach": probe.detach,

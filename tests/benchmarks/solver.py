@@ -10,6 +10,7 @@ import tempfile
 import time
 from pathlib import Path
 
+import numpy as np
 import psutil
 from measuring import HERE, Worker, cpu_shares, print_heading, print_row, quick
 from playwright.sync_api import sync_playwright
@@ -20,41 +21,42 @@ from mpiscope.collect.collector import Collector
 from mpiscope.launch.job import Job
 from mpiscope.launch.launcher import find_launcher
 
-ROUNDS, CHECKS, RANKS, SECONDS = 24, 100, 4, 20
+ROUNDS, CHECKS, RANKS, SECONDS = 16, 150, 4, 20
 MIB = 2**20
 
 
 def slowdown(folder):
-    """One rank, its own neighbour: with more, each would spin while we hold up another's core."""
+    """Two processes take turns of 5 ms, and swap our probe each round. Each is one rank, and its
+    own neighbour: with more, each would spin while we hold up another's core."""
     (folder / "timed").mkdir()
-    rounds = []
-    with (
-        contextlib.closing(Collector(folder / "timed", {}, 1, 2**31)) as collector,
-        contextlib.closing(Worker("solver_timing_rank.py", [], folder / "worker")) as worker,
-    ):
+    ratios, shares, times = [], [], []
+    with contextlib.ExitStack() as stack:
+        collector = Collector(folder / "timed", {}, 1, 2**31)
+        stack.callback(collector.close)
+        pair = [Worker("solver_timing_rank.py", [], folder / name) for name in ("one", "other")]
+        for worker in pair:
+            stack.callback(worker.close)
         collector.wait_until_ready()
-        worker.ask("calibrate")
+        pair[1].ask("resize", pair[0].ask("calibrate"))
         for number in range(ROUNDS):
-            unwatched = worker.ask("measure", CHECKS)
-            worker.ask("attach", collector.attach_settings() | {"MPISCOPE_GENERATION": number})
+            watched, unwatched = pair[number % 2], pair[1 - number % 2]
+            watched.ask("attach", collector.attach_settings() | {"MPISCOPE_GENERATION": number})
             # The agent reads the library's catalog once, which is no cost of running.
-            worker.ask("measure", 2 * CHECKS)
-            rounds.append((unwatched, worker.ask("measure", CHECKS)))
-            worker.ask("detach")
-    steps = mpiscope.open(folder / "timed").profile().filter(function="MPI_Allreduce")
-    assert steps["calls"].sum() == 3 * ROUNDS * CHECKS
-
-    def percent(some):
-        before, after = ([time for each in some for time in each[side][0]] for side in (0, 1))
-        others = sum(watched[1] - unwatched[1] for unwatched, watched in some) / sum(after)
-        return 100 * (quick(after) / quick(before) - 1 + others)
-
-    parts = [
-        percent(rounds[first : first + ROUNDS // 4]) for first in range(0, ROUNDS, ROUNDS // 4)
-    ]
-    rate = CALLS_A_CHECK / quick([time for unwatched, _ in rounds for time in unwatched[0]])
-    figure, spread = percent(rounds), f"{min(parts):.2f} to {max(parts):.2f}"
+            time.sleep(0.8)
+            start, others_s = time.monotonic(), watched.ask("others")
+            turns = [(watched.ask("measure"), unwatched.ask("measure")) for _ in range(CHECKS)]
+            shares.append((watched.ask("others") - others_s) / (time.monotonic() - start))
+            watched.ask("detach")
+            ratios.append(statistics.median(ours / theirs for ours, theirs in turns))
+            times += [theirs for _, theirs in turns]
+    checks = mpiscope.open(folder / "timed").profile().filter(function="MPI_Allreduce")
+    assert checks["calls"].sum() == ROUNDS * CHECKS
+    agent = statistics.mean(shares)
+    parts = 100 * (np.sqrt(np.multiply(ratios[::2], ratios[1::2])) - 1 + agent)
+    figure, spread = np.median(parts), f"{parts.min():.2f} to {parts.max():.2f}"
+    rate = CALLS_A_CHECK / quick(times)
     print_row(f"% slower, at {rate:,.0f} calls a second", f"{figure:.2f}", spread, "1", figure < 1)
+    print_row("  of which the agent's thread", f"{100 * agent:.2f}")
 
 
 def solver(seconds):

@@ -27,7 +27,7 @@ class Slab:
         self.total = np.zeros(1)
 
     def step(self):
-        comm, heat, around = self.comm, self.heat, self.around
+        comm, heat = self.comm, self.heat
         requests = [
             comm.Irecv(heat[0], self.up, tag=0),
             comm.Irecv(heat[-1], self.down, tag=1),
@@ -35,6 +35,10 @@ class Slab:
             comm.Isend(heat[1], self.up, tag=1),
         ]
         MPI.Request.Waitall(requests)
+        self.relax()
+
+    def relax(self):
+        heat, around = self.heat, self.around
         # In place: the cost of large temporaries hangs on the heap's history, by a factor of 3.
         np.add(heat[:-2, 1:-1], heat[2:, 1:-1], out=around)
         around += heat[1:-1, :-2]

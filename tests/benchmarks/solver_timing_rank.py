@@ -10,29 +10,34 @@ from mpiscope.engine import probe
 slab = Slab(rows=256)
 
 
-def measure(checks):
-    """The CPU time from each check to the next, and what other threads took meanwhile."""
-    others = time.process_time() - time.thread_time()
-    times = []
-    for _ in range(checks):
-        start = time.thread_time()
-        slab.run_to_check()
-        times.append(time.thread_time() - start)
-    return times, time.process_time() - time.thread_time() - others
+def measure():
+    """The CPU time from one check of convergence to the next."""
+    # The other process has had the caches meanwhile.
+    slab.relax()
+    start = time.thread_time()
+    slab.run_to_check()
+    return time.thread_time() - start
+
+
+def resize(rows):
+    global slab
+    slab = Slab(rows)
 
 
 def calibrate():
     """Makes the slab as large as gives the wanted rate of calls."""
-    global slab
     for _ in range(4):
-        rate = CALLS_A_CHECK / quick(measure(20)[0])
-        slab = Slab(rows=round((len(slab.heat) - 2) * rate / CALLS_A_SECOND))
+        rate = CALLS_A_CHECK / quick([measure() for _ in range(40)])
+        resize(rows := round((len(slab.heat) - 2) * rate / CALLS_A_SECOND))
+    return rows
 
 
 serve(
     {
         "calibrate": calibrate,
+        "resize": resize,
         "measure": measure,
+        "others": lambda: time.process_time() - time.thread_time(),
         "attach": lambda settings: probe.attach(settings).rank,
         "detach": probe.detach,
     }
