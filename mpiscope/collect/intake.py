@@ -106,7 +106,7 @@ class Node:
             return _repeated(name, None if value == NULLS.get(name) else value, capacity)[:height]
         series = pl.Series(name, values)
         if name in NULLS and (absent := values == NULLS[name]).any():
-            series = series.zip_with(pl.Series(~absent), series.clear(1))
+            series.scatter(np.flatnonzero(absent).astype(np.uint32), None)
         return series if series.dtype == dtype else series.cast(dtype)
 
 
