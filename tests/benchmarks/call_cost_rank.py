@@ -111,11 +111,14 @@ def with_viztracer(bursts):
     """The time with it and without, and how many calls it recorded."""
     import viztracer
 
-    tracer = viztracer.VizTracer(verbose=0, tracer_entries=2 * bursts * BURST)
+    # First, since a tracer that merely exists slows the interpreter.
+    assert sys.getprofile() is None
     without = CASES["send in function"](bursts)
+    tracer = viztracer.VizTracer(verbose=0, tracer_entries=2 * bursts * BURST)
     tracer.start()
     times = CASES["send in function"](bursts)
     tracer.stop()
+    sys.setprofile(None)
     tracer.parse()
     events = tracer.data["traceEvents"]
     return min(times), min(without), sum("send_one" in event["name"] for event in events)
