@@ -55,6 +55,8 @@ def test_the_launcher_of_another_mpi_is_refused(mpi, debian_mpiexec):
 
 
 def test_a_library_without_a_launcher(mpi, debian_mpiexec, tmp_path, monkeypatch):
+    if mpi.library.resolve().name.startswith("libmpich."):
+        pytest.skip("mpi4py's wheel loads Debian's MPICH only through a link, never a copy")
     (tmp_path / "lib").mkdir()
     shutil.copy(mpi.library, tmp_path / "lib")
     for entry in mpi.library.parent.iterdir():
