@@ -100,7 +100,9 @@ def is_complete(finding, case):
 
 
 @pytest.mark.parametrize("name", HANGING)
-def test_a_hang_is_explained_while_it_lasts_and_after_the_kill(hanging, name):
+def test_a_hang_is_explained_while_it_lasts_and_after_the_kill(mpi, hanging, name):
+    if mpi.vendor == "Intel MPI" and name in ("both_send_first", "barrier_among_allreduces"):
+        pytest.skip("on Intel MPI this program runs to its end")
     case = HANGING[name]
     ranks, live, killed = hanging(name)
     lines, first = inspect.getsourcelines(case["function"])

@@ -15,8 +15,10 @@ def square(number):
 
 
 def signal_masks():
+    """Less signals 32 and 33, which glibc takes for itself with a process's second thread."""
     with open("/proc/thread-self/status") as status:
-        return [line for line in status if line.startswith(("SigBlk", "SigIgn", "SigCgt"))]
+        lines = [line for line in status if line.startswith(("SigBlk", "SigIgn", "SigCgt"))]
+    return [int(line.split()[1], 16) & ~(3 << 31) for line in lines]
 
 
 def take_signals():

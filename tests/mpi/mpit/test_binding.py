@@ -96,7 +96,8 @@ def _same(ours, text):
 
 def test_names_and_values_agree_with_mpivars(mpi):
     tool = mpi.mpiexec.with_name("mpivars")
-    if not tool.exists():
+    # Debian puts MPICH's beside Open MPI's launcher.
+    if mpi.abi != "mpich" or not tool.exists():
         pytest.skip(f"{mpi.vendor} comes without mpivars")
     listing = subprocess.check_output([tool, "-nodesc"], text=True).split("\n\n")[0]
     theirs = dict(re.findall(r"^\t(\w+) *(?:=([^\t]*))?\tSCOPE_", listing, re.MULTILINE))

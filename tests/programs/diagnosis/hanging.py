@@ -1,6 +1,7 @@
 """Programs that hang. The line that a finding must name ends in `# here`."""
 
 import ctypes
+import re
 import sys
 import threading
 import time
@@ -127,7 +128,7 @@ def holding_the_gil(comm):
 
 def libmpi():
     with open("/proc/self/maps") as maps:
-        return next(line.split()[-1] for line in maps if "/libmpi.so" in line)
+        return next(line.split()[-1] for line in maps if re.search(r"/libmpi(ch)?\.so", line))
 
 
 @deadlock(2, [0, 1], certain=False, says="only polling")
