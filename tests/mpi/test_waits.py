@@ -37,13 +37,15 @@ def delayed(mpi):
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_a_delay_comes_back_with_its_kind_and_cause(delayed, case):
+def test_a_delay_comes_back_with_its_kind_and_cause(mpi, delayed, case):
     table = delayed.waits(region=case)
+    in_mpi_ns = delayed.profile(region=case, ranks=0)["total_ns"].sum()
+    if mpi.vendor == "Intel MPI" and table.is_empty() and in_mpi_ns < DELAY_S * 1e9 / 4:
+        pytest.skip("Intel MPI buffers this message, so nobody waits")
     top = table.row(0, named=True)
     assert (top["rank"], top["kind"], top["caused_by"]) == (0, case.split()[0], 1)
     assert top["file"].endswith("delays.py")
     # Shares of one run's own times, which a slow machine does not change.
-    in_mpi_ns = delayed.profile(region=case, ranks=0)["total_ns"].sum()
     assert in_mpi_ns / 2 < top["wait_ns"] <= table.filter(rank=0)["wait_ns"].sum() <= in_mpi_ns
 
 

@@ -150,8 +150,8 @@ def test_a_short_compiled_job_is_whole_though_its_relays_are_killed_with_it(mpi,
     """This one runs on every MPI, since each launcher passes the environment on in its own way."""
     if mpi.vendor not in ("MPICH", "Open MPI"):
         pytest.skip("these hosts are not known to suit this MPI's launcher")
-    if mpi.abi == "openmpi" and mpi.version < (5,):
-        pytest.skip("Open MPI 4's launcher hangs on these hosts, watched or not")
+    if mpi.version < (5,):
+        pytest.skip("on these hosts, jobs of Debian's older MPIs hang, watched or not")
     hosts.install(mpi.compile("nodes/barriers.c"))
     job = hosts.run_job("--", "./barriers", KILL_AT_END="1")
     commands, secrets = set(), set()
