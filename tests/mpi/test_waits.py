@@ -94,7 +94,7 @@ comm.Barrier()
 
 
 # Open MPI's single copy writes past a buffer that is too small, watched or not.
-NO_OVERRUN = {"OMPI_MCA_smsc": "^cma"}
+NO_OVERRUN = {"OMPI_MCA_smsc": "^cma", "OMPI_MCA_btl_vader_single_copy_mechanism": "none"}
 
 
 def test_advice_names_its_evidence(mpi):
