@@ -17,8 +17,15 @@ from mpiscope.recording.reader import Snapshot
 _PARTS = ("compute_ns", "wait_ns", "other_mpi_ns")
 _PLACE = ["file", "line", "code"]
 _MOST_CVARS = 20
-# Open MPI puts the working directory into this one.
-_INCIDENTAL = {"mca_base_param_file_path"}
+# Open MPI puts the working directory into the first, and version 4 the job's identity in the rest.
+_INCIDENTAL = {
+    "mca_base_param_file_path",
+    "ess_base_jobid",
+    "orte_ess_jobid",
+    "orte_hnp_uri",
+    "orte_jobfam_session_dir",
+    "orte_local_daemon_uri",
+}
 
 
 @dataclass(frozen=True)
