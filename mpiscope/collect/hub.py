@@ -1,7 +1,6 @@
 """The hub: the only writer of a run's recording, and the way from controllers to relays."""
 
 import itertools
-import resource
 import shutil
 import sys
 import time
@@ -266,8 +265,7 @@ def main() -> None:
     settings = _processes.read_settings()
     _processes.keep_freed_memory()
     # Each node costs a descriptor, and so does anybody who merely connects.
-    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    _processes.allow_all_descriptors()
     try:
         ports = Ports(settings["control_address"], settings["relay_address"])
         if network := settings["network"]:

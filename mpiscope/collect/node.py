@@ -3,7 +3,6 @@
 import contextlib
 import json
 import os
-import resource
 import signal
 import socket
 import sys
@@ -23,8 +22,7 @@ def main() -> None:
 
     _processes.keep_freed_memory()
     # Each rank costs some descriptors.
-    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    _processes.allow_all_descriptors()
     resident = sys.argv[1:] != ["--in-job"]
     if resident:
         settings = _processes.read_settings()

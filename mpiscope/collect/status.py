@@ -2,9 +2,9 @@
 
 import os
 import socket
-import time
 from typing import Any
 
+from mpiscope import _processes
 from mpiscope.collect.clock import Clock
 from mpiscope.collect.doorway import Visitor
 from mpiscope.collect.lanes import LaneReader
@@ -15,11 +15,6 @@ from mpiscope.probe.layout import Lost, Phase
 from mpiscope.recording.codes import THREAD_LEVELS
 
 _IDLE_SAMPLE_NS = 2_000_000_000
-
-
-def _process_cpu_ns(pid: int) -> int:
-    # The number of a process's CPU clock, as clock_getcpuclockid makes it.
-    return time.clock_gettime_ns(~pid << 3 | 2)
 
 
 class Status:
@@ -52,7 +47,7 @@ class Status:
         if not self._visitor.is_alive():
             return False
         try:
-            self._cpu_ns = _process_cpu_ns(self._pid)
+            self._cpu_ns = _processes.cpu_ns(self._pid)
             self._cpus = sorted(os.sched_getaffinity(self._pid))
         except OSError:
             return False

@@ -11,9 +11,9 @@ import time
 from pathlib import Path
 
 import numpy as np
-from measuring import HERE, print_heading, print_row
+from measuring import HERE, cpu_s, print_heading, print_row
 from playwright.sync_api import sync_playwright
-from viewer import Viewer, cpu_s, peak_mib
+from viewer import Viewer, peak_mib
 
 import mpiscope
 from mpiscope.dashboard.process import DashboardProcess

@@ -17,8 +17,8 @@ import msgspec
 import numpy as np
 import simulated
 import zmq
-from measuring import print_heading, print_row
-from viewer import Viewer, cpu_s, peak_mib, print_growth, timed_ms
+from measuring import cpu_s, print_heading, print_row
+from viewer import Viewer, peak_mib, print_growth, timed_ms
 
 import mpiscope
 from mpiscope.collect import wire

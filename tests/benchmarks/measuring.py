@@ -10,6 +10,7 @@ from pathlib import Path
 
 import psutil
 
+from mpiscope import _processes
 from mpiscope.launch.launcher import find_launcher
 from mpiscope.launch.mpi import find_mpiexec
 
@@ -79,6 +80,10 @@ def quick(times):
     return statistics.quantiles(times, n=20)[0]
 
 
+def cpu_s(pid):
+    return _processes.cpu_ns(pid) / 1e9
+
+
 def cpu_shares(seconds, wait=time.sleep):
     """Percent of a core, in each quarter of the time, for each of the processes that watch."""
     since = psutil.Process().create_time()
@@ -93,8 +98,7 @@ def cpu_shares(seconds, wait=time.sleep):
     assert {"relay", "hub"} <= set(ours.values())
 
     def used():
-        # A process's CPU clock, numbered as by clock_getcpuclockid: /proc counts whole ticks.
-        return {pid: time.clock_gettime(~pid << 3 | 2) for pid in ours}
+        return {pid: cpu_s(pid) for pid in ours}
 
     shares = {name: [0.0] * 4 for name in ours.values()}
     for quarter in range(4):

@@ -82,11 +82,6 @@ async def timed_ms(work):
     return 1000 * (time.monotonic() - start)
 
 
-def cpu_s(pid):
-    # The number of a process's CPU clock, as clock_getcpuclockid makes it.
-    return time.clock_gettime(~pid << 3 | 2)
-
-
 def peak_mib(pid):
     return int(re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())[1]) / 1024
 
