@@ -1,6 +1,5 @@
 """Ranks, times, sizes and places as they read in a sentence."""
 
-import itertools
 from collections.abc import Iterable, Sequence
 
 _MOST_NAMED = 8
@@ -11,20 +10,28 @@ def listing(words: Sequence[str], joint: str = "and") -> str:
     return f"{', '.join(words[:-1])} {joint} {words[-1]}" if len(words) > 1 else "".join(words)
 
 
+def runs(numbers: Iterable[int]) -> list[tuple[int, int]]:
+    """The first and last of each unbroken run."""
+    every = set(numbers)
+    firsts = sorted(number for number in every if number - 1 not in every)
+    lasts = sorted(number for number in every if number + 1 not in every)
+    return list(zip(firsts, lasts, strict=True))
+
+
 def ranks_text(ranks: Iterable[int], joint: str = "and") -> str:
     """Name ranks as in: rank 2; ranks 0, 1 and 3; ranks 0 to 511 and 513."""
-    ordered = sorted(set(ranks))
     parts: list[tuple[str, int]] = []
-    for _, pairs in itertools.groupby(enumerate(ordered), lambda pair: pair[1] - pair[0]):
-        run = [rank for _, rank in pairs]
+    for first, last in runs(ranks):
+        run = range(first, last + 1)
         if len(run) > 3:
-            parts.append((f"{run[0]} to {run[-1]}", len(run)))
+            parts.append((f"{first} to {last}", len(run)))
         else:
             parts += [(str(rank), 1) for rank in run]
     words = [word for word, _ in parts[:_MOST_NAMED]]
     if unnamed := sum(count for _, count in parts[_MOST_NAMED:]):
         words.append(f"{unnamed:,} more")
-    return f"{'rank' if len(ordered) == 1 else 'ranks'} {listing(words, joint)}"
+    one = sum(count for _, count in parts) == 1
+    return f"{'rank' if one else 'ranks'} {listing(words, joint)}"
 
 
 def sentence(text: str) -> str:

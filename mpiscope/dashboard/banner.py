@@ -5,7 +5,7 @@ from markupsafe import Markup
 from mpiscope.analysis.finding import Finding, title
 from mpiscope.analysis.hangs.causes import find_hangs
 from mpiscope.analysis.wording import count_text
-from mpiscope.dashboard.markup import muted, notice, tag
+from mpiscope.dashboard.markup import muted, tag
 from mpiscope.recording.reader import Snapshot
 
 
@@ -30,5 +30,5 @@ def banner(snapshot: Snapshot, can_restart: bool) -> Markup:
         buttons.append(
             tag("button", "Restart", title=why, data_action="restart", data_generation=generation)
         )
-    content = tag("div", words, tag("div", *buttons, cls="actions"), cls="banner", role="alert")
-    return notice(content, kind=tone(finding))
+    actions = tag("div", *buttons, cls="actions")
+    return tag("div", words, actions, cls=f"hang banner notice {tone(finding)}", role="alert")

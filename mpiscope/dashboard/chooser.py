@@ -5,7 +5,8 @@ from dataclasses import replace
 
 from mpiscope._errors import Error
 from mpiscope.dashboard import controls
-from mpiscope.dashboard.focus import Focus, Pick, parse_ranks, spell_ranks
+from mpiscope.dashboard.focus import Focus, Pick
+from mpiscope.dashboard.rank_text import parse_ranks, spell_ranks
 
 
 class Chooser:

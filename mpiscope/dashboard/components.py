@@ -2,7 +2,6 @@
 
 import contextlib
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -10,10 +9,10 @@ import param
 from markupsafe import Markup
 from panel.custom import JSComponent
 
+from mpiscope.dashboard import static
 from mpiscope.dashboard.focus import Pick
 
-STATIC = Path(__file__).parent / "static"
-STYLE = (STATIC / "style.css").read_text(encoding="utf-8")
+STYLE = static.read("style.css")
 
 
 class Html(JSComponent):
@@ -25,7 +24,7 @@ class Html(JSComponent):
 
     markup = param.String("")
 
-    _esm = (STATIC / "html.js").read_text(encoding="utf-8")
+    _esm = static.read("html.js")
     _stylesheets = [STYLE]  # noqa: RUF012 (Panel's own declaration)
 
     def __init__(
@@ -55,7 +54,7 @@ class Pulse(JSComponent):
     no backlog, and a closed one leaves no timer behind in the server.
     """
 
-    _esm = (STATIC / "pulse.js").read_text(encoding="utf-8")
+    _esm = static.read("pulse.js")
     _stylesheets = [STYLE]  # noqa: RUF012 (Panel's own declaration)
 
     def __init__(self, on_ask: Callable[[], None]) -> None:

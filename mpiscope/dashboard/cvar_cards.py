@@ -11,9 +11,10 @@ from mpiscope.analysis import activity, readings, settings
 from mpiscope.analysis.readings import CvarFilter
 from mpiscope.analysis.wording import ranks_text
 from mpiscope.dashboard import controls, markup, units
-from mpiscope.dashboard.focus import Focus, parse_ranks
+from mpiscope.dashboard.facts import why_no_readings
+from mpiscope.dashboard.focus import Focus
 from mpiscope.dashboard.markup import chip, muted, tag
-from mpiscope.dashboard.status import why_no_readings
+from mpiscope.dashboard.rank_text import parse_ranks
 from mpiscope.dashboard.view import Card, Host
 from mpiscope.recording.reader import Snapshot
 

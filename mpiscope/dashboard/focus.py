@@ -1,7 +1,5 @@
 """The ranks and lines that the reader has chosen, and the markup that offers and marks them."""
 
-import itertools
-import re
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
@@ -9,15 +7,14 @@ import msgspec
 import polars as pl
 from markupsafe import Markup
 
-from mpiscope._errors import Error
 from mpiscope.analysis.finding import Finding, Site, title
 from mpiscope.analysis.selection import Selection
 from mpiscope.analysis.timeline import at_lines
 from mpiscope.analysis.wording import place_text, ranks_text
 from mpiscope.dashboard.markup import Content, muted, site, tag
+from mpiscope.dashboard.rank_text import parse_ranks, spell_ranks
 
 _MOST_LINES = 32
-_RUN = re.compile(r"([0-9]{1,9})(?:-([0-9]{1,9}))?")
 
 
 class Pick(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -129,27 +126,3 @@ def picking(pick: Pick) -> dict[str, str]:
 
 def of_all_ranks(selection: Selection) -> Selection:
     return replace(selection, ranks=None)
-
-
-def runs(numbers: Iterable[int]) -> list[tuple[int, int]]:
-    """The first and last of each unbroken run."""
-    grouped = itertools.groupby(enumerate(sorted(set(numbers))), lambda pair: pair[1] - pair[0])
-    return [(run[0][1], run[-1][1]) for run in (list(pairs) for _, pairs in grouped)]
-
-
-def spell_ranks(ranks: Iterable[int]) -> str:
-    return " ".join(str(low) if low == high else f"{low}-{high}" for low, high in runs(ranks))
-
-
-def parse_ranks(text: str, rank_count: int) -> tuple[int, ...]:
-    """Ranks as a reader types them: 0 2, or 4-7."""
-    ranks: set[int] = set()
-    for word in set(re.sub(r"\s*-\s*", "-", text).replace(",", " ").split()):
-        if (run := _RUN.fullmatch(word)) is None:
-            raise Error(f"Ranks are numbers such as 0 2 or 4-7, not “{text}”.")
-        low, high = sorted((int(run[1]), int(run[2] or run[1])))
-        if high >= rank_count:
-            has = f"It has {ranks_text(range(rank_count))}." if rank_count else "It has none yet."
-            raise Error(f"The run has no rank {high}. {has}")
-        ranks.update(range(low, high + 1))
-    return tuple(sorted(ranks))

@@ -1,13 +1,14 @@
 """The dashboard in a notebook's cell. Only the browser can tell which way to it is open."""
 
 import socket
-from pathlib import Path
 from urllib.parse import urlsplit
 
 from markupsafe import Markup
 
-_FRAME = Markup((Path(__file__).parent / "static" / "frame.html").read_text(encoding="utf-8"))
-_CONNECT = (Path(__file__).parent / "static" / "frame.js").read_text(encoding="utf-8")
+from mpiscope.dashboard import static
+
+_FRAME = Markup(static.read("frame.html"))
+_CONNECT = static.read("frame.js")
 
 
 def frame(url: str) -> str:

@@ -10,9 +10,11 @@ from bokeh.palettes import Viridis256
 from markupsafe import Markup
 
 from mpiscope.analysis.activity import Floats
+from mpiscope.analysis.wording import runs
 from mpiscope.dashboard import palette, plots
-from mpiscope.dashboard.focus import Pick, runs, spell_ranks
+from mpiscope.dashboard.focus import Pick
 from mpiscope.dashboard.markup import muted, tag
+from mpiscope.dashboard.rank_text import spell_ranks
 from mpiscope.dashboard.view import Host
 
 _SCALE = Viridis256[30:231]

@@ -11,9 +11,11 @@ from bokeh.models.tools import PanTool, WheelZoomTool
 
 from mpiscope.analysis.finding import Site
 from mpiscope.analysis.timeline import Window, at_lines
+from mpiscope.analysis.wording import runs
 from mpiscope.dashboard import palette, plots, raster
 from mpiscope.dashboard.boxes import Boxes, Holes
-from mpiscope.dashboard.focus import Focus, Pick, runs, spell_ranks
+from mpiscope.dashboard.focus import Focus, Pick
+from mpiscope.dashboard.rank_text import spell_ranks
 from mpiscope.recording.schema import FAMILIES
 
 # The width of the plot that a click may miss a call by.

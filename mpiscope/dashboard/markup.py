@@ -62,11 +62,16 @@ def notice(*content: Content, kind: str = "warn") -> Markup:
     return tag("div", *content, cls=f"notice {kind}")
 
 
+def alert(title: str, text: str) -> Markup:
+    """A notice that a page cuts to two lines until it is opened."""
+    return tag("details", tag("summary", tag("b", f"{title}. "), text), cls="notice warn alert")
+
+
 def incomplete(gaps: Sequence[str]) -> Markup:
     """The mark on an answer that lacks something; nothing if there are no gaps."""
     if not gaps:
         return Markup()
-    return notice(tag("b", "Incomplete. "), " ".join(dict.fromkeys(gaps)))
+    return alert("Incomplete", " ".join(dict.fromkeys(gaps)))
 
 
 def swatch(color: str, label: Content) -> Markup:
@@ -90,8 +95,10 @@ def tiles(values: Mapping[str, Content], note: str = "") -> Markup:
     return tag("div", *each, muted(note, "small") if note else None, cls="tiles")
 
 
-def folded(summary: Content, text: str) -> Markup:
-    return tag("details", tag("summary", summary), tag("pre", text))
+def folded(summary: Content, text: Markup | str) -> Markup:
+    """A plain string keeps its lines."""
+    inside = text if isinstance(text, Markup) else tag("pre", text)
+    return tag("details", tag("summary", summary), inside)
 
 
 def site(where: Content, code: str | None) -> Markup:

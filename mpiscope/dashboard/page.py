@@ -1,4 +1,4 @@
-"""One browser tab: the header, the filter, and whichever view is open."""
+"""One browser tab: what its reader has chosen, and the refreshes of whichever view is open."""
 
 import asyncio
 import traceback
@@ -7,25 +7,22 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-import jinja2
 import panel as pn
-import panel_material_ui as pmui
-from bokeh.core.templates import get_env
 from bokeh.document import Document
 from markupsafe import Markup
 from panel.io.state import set_curdoc
-from panel_material_ui.template.base import ThemeToggle
 
 from mpiscope._steering import Outcome, Steering
 from mpiscope.analysis.selection import Selection
-from mpiscope.dashboard import orders, palette, theme
+from mpiscope.dashboard import orders
 from mpiscope.dashboard.banner import banner
 from mpiscope.dashboard.chooser import Chooser
-from mpiscope.dashboard.components import STATIC, Html, Pulse
+from mpiscope.dashboard.components import Pulse
 from mpiscope.dashboard.feed import Feed
 from mpiscope.dashboard.filter import Choice, Filter
 from mpiscope.dashboard.focus import Focus
-from mpiscope.dashboard.markup import folded, incomplete, join, notice, tag
+from mpiscope.dashboard.layout import Layout
+from mpiscope.dashboard.markup import folded, incomplete, notice
 from mpiscope.dashboard.scenes import SceneSwitch, read_stage
 from mpiscope.dashboard.stage import Stage
 from mpiscope.dashboard.status import Status, status
@@ -35,10 +32,6 @@ from mpiscope.recording.reader import Snapshot
 
 if TYPE_CHECKING:
     from mpiscope.collect.control import Control
-
-_TEMPLATE: jinja2.Template = get_env().from_string(
-    (STATIC / "page.html").read_text(encoding="utf-8")
-)
 
 
 @dataclass(frozen=True)
@@ -73,101 +66,49 @@ class Page:
         )
         self._views: dict[str, tuple[View[Any], pn.Row]] = {}
         self._drawn: tuple[Result, Focus] | None = None
-        self._refusal: Markup | None = None
+        self._refusal = Markup()
+        self._run_alerts: tuple[Markup, ...] = ()
         self._ready = self._busy = self._again = self._asked = False
         self._live = True
         self._tasks: set[asyncio.Task[None]] = set()
 
-        self._status = Html(self._act, align="center", styles={"min-width": "0"})
-        self._status.on_pick = self._chooser.pick
-        self._reading = Html(align="center", styles={"flex": "1 1 300px"})
-        self._banner = Html(self._act, visible=False)
-        self._notices = Html(visible=False)
-        self._scenes = SceneSwitch(
-            control, self._filter.set_region, lambda view: self._act({"view": view})
-        )
+        self._layout = Layout(self._act)
+        self._layout.status.on_pick = self._chooser.pick
+        self._layout.dark.param.watch(lambda _: self._retheme(), "value")
+        self._layout.tabs.param.watch(lambda _: self._open(), "active")
+        self._scenes = SceneSwitch(control, self._filter.set_region, self._layout.open)
         self._pulse = Pulse(self._ask)
-        self._body = pn.Column(margin=0, sizing_mode="stretch_width", styles={"min-width": "0"})
-        dark = _argument("theme") == "dark"
-        self._dark: Any = ThemeToggle(value=dark, dark_theme=dark, margin=0, align="center")
-        self._dark.param.watch(lambda _: self._retheme(), "value")
-        names = list(VIEWS)
-        wanted = _argument("view")
-        self._tabs = pmui.TabMenu(
-            items=[view.title for view in VIEWS.values()],
-            active=names.index(wanted) if wanted in names else 0,
-            variant="scrollable",
-            sizing_mode="stretch_width",
-            margin=0,
-            sx=theme.TAB_STYLE,
-            visible=False,
-        )
-        self._tabs.param.watch(lambda _: self._open(), "active")
 
     def serve(self) -> None:
         """Put the page into its session's document."""
-        header = pn.Column(
-            pn.Row(self._status, self._dark, margin=0, sizing_mode="stretch_width"),
-            self._tabs,
-            self._pulse,
-            margin=0,
-            sizing_mode="stretch_width",
-            styles={
-                "position": "sticky",
-                "top": "0",
-                "z-index": "100",
-                "padding": "4px 16px 0",
-                "background": "var(--mui-palette-background-paper)",
-                "border-bottom": f"1px solid {palette.IDLE}",
-            },
-        )
-        main = pn.Column(
-            self._scenes.layout,
-            self._banner,
-            row(
-                self._reading, self._filter.layout, self._chooser.field, **{"min-height": "2.6rem"}
-            ),
-            self._notices,
-            self._body,
-            margin=0,
-            sizing_mode="stretch_width",
-            styles={"min-width": "0", "padding": "12px 16px", "gap": "10px"},
-        )
         self._open()
-        root = pmui.Column(
-            header, main, margin=0, sizing_mode="stretch_width", theme_config=theme.THEME
-        )
-        # Material UI writes Panel's sum of all the controls' widths over any style of ours.
-        root.stylesheets = [":host, .column { min-width: 0 !important }"]
-        root.server_doc(self._document, title="mpiscope", location=False)
-        self._document.template = _TEMPLATE
+        controls = self._filter.layout, self._chooser.field
+        self._layout.serve(self._document, self._pulse, self._scenes.layout, *controls)
         pn.state.onload(self._loaded)
-        background = theme.BACKGROUNDS["dark" if self._dark.value else "light"]
-        self._document.template_variables["background"] = background
 
     @property
     def _view(self) -> View[Any]:
-        return self._views[list(VIEWS)[self._tabs.active or 0]][0]
+        return self._views[self._layout.view_name][0]
 
     def _open(self) -> None:
-        name = list(VIEWS)[self._tabs.active or 0]
+        name = self._layout.view_name
         # A view is built on its first visit and then only hidden, so it keeps its zoom and text.
         if name not in self._views:
             view = VIEWS[name](self._host)
-            view.theme_changed(self._dark.value)
+            view.theme_changed(self._layout.dark.value)
             cards = row(*(card.layout(self._chooser.pick) for card in view.cards), gap="12px")
             self._views[name] = (view, cards)
-            self._body.append(cards)
+            self._layout.body.append(cards)
         for other, (_, cards) in self._views.items():
             cards.visible = other == name
-        self._reading.put(tag("p", self._view.reading, cls="reading"))
+        self._layout.tell(self._run_alerts, ())
         self._filter.layout.visible = self._view.filtered
-        self._drawn = self._refusal = None
+        self._drawn, self._refusal = None, Markup()
         self._refresh()
 
     def _retheme(self) -> None:
         for view, _ in self._views.values():
-            view.theme_changed(self._dark.value)
+            view.theme_changed(self._layout.dark.value)
 
     def _refilter(self) -> None:
         for view, _ in self._views.values():
@@ -175,8 +116,7 @@ class Page:
         self._refresh()
 
     def _act(self, data: dict[str, str]) -> None:
-        if data.get("view") in VIEWS:
-            self._tabs.active = list(VIEWS).index(data["view"])
+        self._layout.open(data.get("view"))
         if self._restart is not None and data.get("action") == "restart":
             self._restart(int(data["generation"]))
 
@@ -189,7 +129,7 @@ class Page:
         self._start(refresh_on_news())
 
     def _loaded(self) -> None:
-        self._ready = self._tabs.visible = True
+        self._ready = self._layout.tabs.visible = True
         self._refresh()
 
     def _refresh(self) -> None:
@@ -224,23 +164,22 @@ class Page:
             self._later(partial(self._show, view, None, error))
 
     def _show(self, view: View[Any], top: _Top | None, outcome: Result | Exception) -> None:
-        problems = [self._chooser.problem, self._filter.problem if view.filtered else None]
-        notices = [self._refusal, *(notice(problem) for problem in problems if problem)]
+        mistakes = [self._chooser.problem, self._filter.problem if view.filtered else None]
+        problems = [self._refusal, *(notice(mistake) for mistake in mistakes if mistake)]
+        gaps = Markup()
         try:
             if top is not None:
                 self._show_top(top)
-                notices.append(top.status.silence)
             if isinstance(outcome, Exception):
                 raise outcome
             if self._drawn is None or outcome is not self._drawn[0] or view.focus != self._drawn[1]:
                 view.draw(outcome)
                 self._drawn = (outcome, view.focus)
-            notices.append(incomplete(outcome.gaps))
+            gaps = incomplete(outcome.gaps)
         except Exception as error:
             summary = f"This view could not be refreshed, so it may be out of date: {error}"
-            notices.append(notice(folded(summary, traceback.format_exc()), kind="bad"))
-        self._notices.put(join(notices))
-        self._notices.visible = any(notices)
+            problems.append(notice(folded(summary, traceback.format_exc()), kind="bad"))
+        self._layout.tell((*self._run_alerts, gaps), problems)
         self._busy = False
         if self._asked:
             self._asked = False
@@ -250,10 +189,9 @@ class Page:
 
     def _show_top(self, top: _Top) -> None:
         self._live, self._chooser.rank_count = top.status.live, top.status.ranks
-        self._status.put(top.status.line(self._chooser.focus.chips()))
+        self._layout.status.put(top.status.line(self._chooser.focus.chips()))
         self._filter.update(top.status.regions, top.status.now_ns)
-        self._banner.put(top.hang)
-        self._banner.visible = bool(top.hang)
+        self._run_alerts = top.hang, top.status.silence
         self._scenes.draw(top.stage)
 
     def _command(self, name: str, args: Mapping[str, Any], ranks: Sequence[int] | None) -> None:
@@ -286,9 +224,3 @@ class Page:
 
         if self._document.session_context is not None:
             self._document.add_next_tick_callback(apply)
-
-
-def _argument(name: str) -> str:
-    """A parameter of the page's address."""
-    values = pn.state.session_args.get(name) or [b""]
-    return values[0].decode(errors="replace")

@@ -14,10 +14,10 @@ from mpiscope.analysis.readings import PVAR, SUMS, Pvar
 from mpiscope.analysis.selection import RANK, Selection
 from mpiscope.analysis.wording import ranks_text
 from mpiscope.dashboard import controls, markup, plots, units
+from mpiscope.dashboard.facts import library, why_no_readings
 from mpiscope.dashboard.focus import Focus
 from mpiscope.dashboard.heatmap import Heatmap
 from mpiscope.dashboard.markup import chip, muted, tag
-from mpiscope.dashboard.status import library, why_no_readings
 from mpiscope.dashboard.view import Card, Host, screen_height
 from mpiscope.mpit import _vendors
 from mpiscope.recording.reader import Snapshot

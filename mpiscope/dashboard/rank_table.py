@@ -6,9 +6,10 @@ import polars as pl
 from markupsafe import Markup
 
 from mpiscope.analysis.wording import count_text, place_text, ranks_text
-from mpiscope.dashboard import markup, palette, units
-from mpiscope.dashboard.focus import Focus, Pick, picking, spell_ranks
+from mpiscope.dashboard import markup, palette, python_stack, units
+from mpiscope.dashboard.focus import Focus, Pick, picking
 from mpiscope.dashboard.markup import chip, muted, tag
+from mpiscope.dashboard.rank_text import spell_ranks
 
 _MOST_ROWS = 16
 _MOST_CELLS = 128
@@ -128,4 +129,5 @@ def _strip(ranks: pl.DataFrame, focus: Focus) -> Markup:
 def _error(rank: dict[str, Any]) -> Markup:
     where = place_text(rank["error_file"], rank["error_line"])
     summary = f"Rank {rank['rank']} raised {rank['error']} ({where})"
-    return markup.notice(markup.folded(summary, rank["traceback"] or ""), kind="bad")
+    frames = python_stack.draw(rank["traceback"] or "")
+    return markup.notice(markup.folded(summary, frames), kind="bad")

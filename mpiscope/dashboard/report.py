@@ -5,18 +5,17 @@ from collections.abc import Callable, Iterable, Sequence
 from markupsafe import Markup
 
 from mpiscope.analysis import comparison
-from mpiscope.analysis.selection import EVERYTHING
 from mpiscope.analysis.wording import duration_text
-from mpiscope.dashboard.components import STATIC, STYLE
+from mpiscope.dashboard import static
+from mpiscope.dashboard.components import STYLE
 from mpiscope.dashboard.focus import Focus
 from mpiscope.dashboard.markup import incomplete, join, left_out, notice, table, tag
 from mpiscope.dashboard.status import status
-from mpiscope.dashboard.still import embed_cards
-from mpiscope.dashboard.view import Host
+from mpiscope.dashboard.still import draw_once, embed_cards
 from mpiscope.dashboard.views import VIEWS
 from mpiscope.recording.reader import Snapshot
 
-_PAGE = Markup((STATIC / "report.html").read_text(encoding="utf-8"))
+_PAGE = Markup(static.read("report.html"))
 _NAMES = ("diagnosis", "overview", "timeline", "messages", "call_sites", "waits", "dropped")
 _MOST_LINES = 40
 _DIFFERENCES = {"Compute": "compute_ns", "Waiting": "wait_ns", "Other MPI": "other_mpi_ns"}
@@ -26,17 +25,11 @@ def report_page(
     snapshot: Snapshot, earlier: Snapshot | None, track: Callable[[Sequence[str]], Iterable[str]]
 ) -> str:
     """`track` gives back the views' names one by one, and may show the progress."""
-    views, gaps = [], []
-    for name in track(_NAMES):
-        view = VIEWS[name](Host())
-        result = view.compute(snapshot, EVERYTHING, view.settings())
-        view.draw(result)
-        views.append(view)
-        gaps.append(result.gaps)
+    views, gaps = zip(*(draw_once(VIEWS[name], snapshot) for name in track(_NAMES)), strict=True)
     cards, script = embed_cards(views)
 
     parts = [
-        (view.name, view.title, view.reading, incomplete(lacks) + tag("div", drawn, cls="cards"))
+        (view.name, view.title, view.reading, lacks + tag("div", drawn, cls="cards"))
         for view, lacks, drawn in zip(views, gaps, cards, strict=True)
     ]
     if earlier is not None:

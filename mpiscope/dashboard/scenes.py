@@ -19,17 +19,6 @@ from mpiscope.recording.reader import Snapshot
 if TYPE_CHECKING:
     from mpiscope.collect.control import Control
 
-_STYLE = """
-.scenes { display: flex; flex-wrap: wrap; align-items: center; gap: 6px 14px; font-size: 16px }
-.scenes .actions { display: flex; flex-wrap: wrap; gap: 6px }
-.scenes .actions button { padding: 5px 14px; font-size: 17px }
-.scenes .actions button[aria-pressed="true"], .scenes .actions button[aria-pressed="true"]:hover {
-  color: var(--mui-palette-background-paper);
-  background: var(--mui-palette-primary-main);
-}
-.scenes p { flex: 1 1 480px; display: flex; align-items: center; min-height: 3em; margin: 0 }
-"""
-
 
 def read_stage(snapshot: Snapshot) -> tuple[Stage, str] | None:
     """What a running demo shows, and the scene that was asked for last."""
@@ -56,7 +45,7 @@ class SceneSwitch:
         self._show_region = show_region
         self._open_view = open_view
         self._stage: Stage | None = None
-        self.layout = Html(self._press, visible=False, stylesheets=[_STYLE])
+        self.layout = Html(self._press, visible=False)
 
     def draw(self, state: tuple[Stage, str] | None) -> None:
         self.layout.visible = state is not None

@@ -8,7 +8,8 @@ from mpiscope.analysis import activity, losses
 from mpiscope.analysis.regions import region_names
 from mpiscope.analysis.wording import count_text, listing, ranks_text
 from mpiscope.dashboard import units
-from mpiscope.dashboard.markup import chip, muted, notice, tag
+from mpiscope.dashboard.facts import library
+from mpiscope.dashboard.markup import alert, chip, muted, tag
 from mpiscope.recording.reader import Snapshot
 
 _MOST_REGIONS = 100
@@ -61,35 +62,11 @@ def _silence(snapshot: Snapshot) -> Markup:
         return Markup()
     hosts = silent["host"].fill_null("a node").unique().sort().to_list()
     nodes = listing(hosts) if len(hosts) <= _MOST_HOSTS else count_text(len(hosts), "node")
-    return notice(
-        tag("b", "No contact. "),
+    return alert(
+        "No contact",
         f"Nothing has come from {nodes} since {units.instant(max(silent['seen_ns']))}, so what "
         f"is shown of {ranks_text(silent['rank'])} ends there.",
     )
-
-
-def is_compiled(snapshot: Snapshot) -> bool:
-    """Whether ranks have reported, and none of them runs mpiscope's Python agent."""
-    ranks = snapshot.table("ranks")
-    return not ranks["agent"].any() and bool((ranks["state"] != "starting").any())
-
-
-def library(snapshot: Snapshot) -> str:
-    """The MPI's name and version, from the start of its own long text."""
-    first = str(snapshot.info.get("mpi") or "").partition("\n")[0].partition(",")[0]
-    return " ".join(first.replace("Version:", "").split())
-
-
-def why_no_readings(snapshot: Snapshot) -> str:
-    """Why the agents have reported nothing of the library."""
-    ranks = snapshot.table("ranks")
-    if ranks.is_empty():
-        return "No rank has reported yet." if snapshot.live else "No rank reported."
-    if is_compiled(snapshot):
-        return "This is read by mpiscope's agent, which runs in Python, and these ranks have none."
-    if snapshot.live:
-        return "This is read once the program has initialized MPI, and none has been read yet."
-    return "The run ended before this could be read from the library."
 
 
 def _badge(lost: losses.Count, still: bool) -> Markup:

@@ -9,8 +9,8 @@ from markupsafe import Markup
 
 from mpiscope._errors import Error
 from mpiscope.analysis.selection import EVERYTHING, Selection
-from mpiscope.dashboard import units
-from mpiscope.dashboard.components import STATIC, STYLE
+from mpiscope.dashboard import static, units
+from mpiscope.dashboard.components import STYLE
 from mpiscope.dashboard.focus import Focus
 from mpiscope.dashboard.markup import chip, incomplete, join, tag
 from mpiscope.dashboard.status import status
@@ -18,7 +18,7 @@ from mpiscope.dashboard.view import Card, Host, View
 from mpiscope.dashboard.views import VIEWS
 from mpiscope.recording.reader import Snapshot
 
-_PAGE = Markup((STATIC / "still.html").read_text(encoding="utf-8"))
+_PAGE = Markup(static.read("still.html"))
 # The frame hides its stand-in, and takes its content's height whenever that changes.
 _FIT = (
     "this.nextSibling.hidden = true;"
@@ -34,10 +34,7 @@ class Still:
         kind = VIEWS.get(str(name).lower().replace(" ", "_"))
         if kind is None:
             raise Error(f"There is no view named {name!r}. Choose one of: {', '.join(VIEWS)}.")
-        view = kind(Host())
-        view.focus = Focus(tuple(sorted(set(selection.ranks or ()))))
-        result = view.compute(snapshot, selection, view.settings())
-        view.draw(result)
+        view, gaps = draw_once(kind, snapshot, selection)
         limits = view.focus.chips() + (_limits(selection) if view.filtered else Markup())
         top = status(snapshot)
         self._label = f"{view.title} at {units.instant(snapshot.now_ns)}"
@@ -49,7 +46,7 @@ class Still:
                 style=Markup(STYLE),
                 status=top.line(limits, still=True),
                 reading=view.reading,
-                gaps=top.silence + incomplete(result.gaps),
+                gaps=top.silence + gaps,
                 cards=cards,
                 script=script,
             )
@@ -75,6 +72,17 @@ def _limits(selection: Selection) -> Markup:
         None if end_ns is None else f"until {units.instant(end_ns)}",
     ]
     return join(chip(text, "accent") for text in words if text is not None)
+
+
+def draw_once(
+    kind: type[View[Any]], snapshot: Snapshot, selection: Selection = EVERYTHING
+) -> tuple[View[Any], Markup]:
+    """A view that is drawn for no page, and the mark on what it lacks."""
+    view = kind(Host())
+    view.focus = Focus(tuple(sorted(set(selection.ranks or ()))))
+    result = view.compute(snapshot, selection, view.settings())
+    view.draw(result)
+    return view, incomplete(result.gaps)
 
 
 def embed_cards(views: Sequence[View[Any]]) -> tuple[list[Markup], Markup]:

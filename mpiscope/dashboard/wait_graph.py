@@ -10,8 +10,9 @@ from mpiscope.analysis.hangs.causes import Hang
 from mpiscope.analysis.hangs.evidence import State
 from mpiscope.analysis.wording import place_text, ranks_text
 from mpiscope.dashboard import markup, palette
-from mpiscope.dashboard.focus import Focus, Pick, picking, spell_ranks
+from mpiscope.dashboard.focus import Focus, Pick, picking
 from mpiscope.dashboard.markup import tag
+from mpiscope.dashboard.rank_text import spell_ranks
 
 _MOST_NODES = 8
 _WIDTH, _RADIUS = 760, 24
@@ -34,7 +35,10 @@ def draw(hang: Hang, focus: Focus) -> Markup:
             if on_them and end != start:
                 either = all(len(need.ranks) > 1 and not need.every for need in on_them)
                 parts.append(_arrow(start, end, either))
-    parts += [_node(hang, ranks, place, focus) for ranks, place in zip(shown, places, strict=True)]
+    for ranks, place in zip(shown, places, strict=True):
+        # In a crowded ring, arrows leave the top and bottom nodes where their labels would be.
+        outward = (place[1] - height / 2) / 9 if len(shown) > 4 else 0
+        parts.append(_node(hang, ranks, place, place[1] + outward, focus))
     picture = tag(
         "svg",
         *parts,
@@ -83,10 +87,10 @@ def _groups(hang: Hang) -> list[list[int]]:
 def _place(index: int, count: int, height: int) -> _Point:
     # Half a step round, so that no label sits at the top or the bottom of an even ring.
     angle = math.pi + 2 * math.pi * (index + (0.5 if count % 4 == 0 else 0)) / count
-    return _WIDTH / 2 + 150 * math.cos(angle), height / 2 + (height / 2 - 28) * math.sin(angle)
+    return _WIDTH / 2 + 150 * math.cos(angle), height / 2 + (height / 2 - 32) * math.sin(angle)
 
 
-def _node(hang: Hang, ranks: list[int], place: _Point, focus: Focus) -> Markup:
+def _node(hang: Hang, ranks: list[int], place: _Point, label_y: float, focus: Focus) -> Markup:
     x, y = place
     color = palette.INK if set(hang.finding.culprits).isdisjoint(ranks) else palette.LOSS
     what, where = doing(hang, ranks[0])
@@ -120,8 +124,8 @@ def _node(hang: Hang, ranks: list[int], place: _Point, focus: Focus) -> Markup:
             font_weight="bold",
             font_size="11" if len(ranks) > 999 else None,
         ),
-        tag("text", what, y=f"{y + (-3 if where else 5):.0f}", font_weight="bold", **beside),
-        tag("text", where, y=f"{y + 15:.0f}", opacity="0.75", **beside),
+        tag("text", what, y=f"{label_y + (-3 if where else 5):.0f}", font_weight="bold", **beside),
+        tag("text", where, y=f"{label_y + 15:.0f}", opacity="0.75", **beside),
         cls=None,
         **(picking(Pick(spell_ranks(ranks))) if focus.offers else {}),
     )

@@ -7,7 +7,8 @@ import pytest
 import mpiscope
 from mpiscope.analysis import timeline
 from mpiscope.analysis.finding import Site
-from mpiscope.dashboard.focus import Focus, Pick, parse_ranks, spell_ranks
+from mpiscope.dashboard.focus import Focus, Pick
+from mpiscope.dashboard.rank_text import parse_ranks, spell_ranks
 from mpiscope.dashboard.views import VIEWS
 from mpiscope.recording.schema import FAMILIES
 

@@ -3,6 +3,7 @@
 from playwright.sync_api import expect
 
 import mpiscope
+from mpiscope.dashboard.views import VIEWS
 
 HANG = """\
 from mpi4py import MPI
@@ -17,15 +18,25 @@ def test_the_banner_explains_a_hang_and_restarts_the_engines(mpi, page, tmp_path
     with mpiscope.start(2, output=tmp_path / "run") as scope:
         url = scope.url
         page.goto(url)
+        tiles = page.get_by_text("MPI calls", exact=True)
+        expect(page.get_by_role("button", name="rank 1")).to_be_visible()
+        calm_y = tiles.bounding_box()["y"]
         cell = scope.client[:].execute(HANG, block=False)
         banner = page.get_by_role("alert")
         expect(banner).to_contain_text("it raised ValueError (<img src=x>) at line 4")
+        assert tiles.bounding_box()["y"] == calm_y
+        expect(page.get_by_text(VIEWS["overview"].reading)).to_be_visible()
         banner.get_by_role("button", name="Diagnosis").click()
         expect(page.locator(".graph circle")).to_have_count(2)
         expect(page.locator(".graph polygon")).to_have_count(1)
         waiting = page.locator("section", has_text="Rank 0: Mprobe")
         expect(waiting.get_by_role("cell", name="MPI_Barrier", exact=True)).to_be_visible()
-        expect(waiting.locator("pre")).to_contain_text("recv(source=1)")
+        expect(waiting.locator(".frames")).to_contain_text("recv(source=1)")
+        failed = page.locator("section", has_text="Rank 1: raised").locator(".frames")
+        expect(failed).to_contain_text("raise ValueError", use_inner_text=True)
+        expect(failed).not_to_contain_text("interactiveshell.py", use_inner_text=True)
+        failed.get_by_text("of IPython").click()
+        expect(failed).to_contain_text("interactiveshell.py", use_inner_text=True)
 
         page.locator(".finding .pick").first.click()
         expect(page.get_by_role("button", name="Clear Suspected missing rank")).to_be_visible()

@@ -5,7 +5,7 @@ const PATIENCE_MS = 12000
 
 export function render({model}) {
   const notice = document.createElement("div")
-  notice.className = "notice bad"
+  notice.className = "notice bad unanswered"
   notice.hidden = true
   notice.setAttribute("role", "alert")
   notice.textContent =

@@ -12,7 +12,7 @@ from mpiscope.analysis.hangs.causes import Hang, patience_ns
 from mpiscope.analysis.hangs.recent import last_calls
 from mpiscope.analysis.hangs.telling import current_samples
 from mpiscope.analysis.selection import Selection
-from mpiscope.dashboard import markup, units, wait_graph
+from mpiscope.dashboard import markup, python_stack, units, wait_graph
 from mpiscope.dashboard.banner import tone
 from mpiscope.dashboard.focus import Focus
 from mpiscope.dashboard.markup import chip, join, muted, tag
@@ -124,7 +124,7 @@ def _rank(hang: Hang, number: int, calls: pl.DataFrame, focus: Focus) -> Markup:
         markup.table(_CALL_COLUMNS, rows)
         if rows
         else muted("None of its calls is on record.", "p"),
-        join(tag("pre", stack) for stack in stacks) or muted(no_stack, "p"),
+        join(map(python_stack.draw, stacks)) or muted(no_stack, "p"),
         data_key=number,
     )
 

@@ -11,8 +11,8 @@ from mpiscope.analysis.regions import region_durations
 from mpiscope.analysis.selection import Selection
 from mpiscope.analysis.wording import bytes_text
 from mpiscope.dashboard import markup, palette, plots, rank_table, units
+from mpiscope.dashboard.facts import is_compiled
 from mpiscope.dashboard.markup import chip, muted, tag
-from mpiscope.dashboard.status import is_compiled
 from mpiscope.dashboard.view import Card, Host, View, screen_height
 from mpiscope.recording.reader import Snapshot
 

@@ -12,8 +12,8 @@ from mpiscope.analysis import activity, process_sets
 from mpiscope.analysis.selection import Selection
 from mpiscope.analysis.wording import count_text, ranks_text
 from mpiscope.dashboard import markup, palette, units
+from mpiscope.dashboard.facts import why_no_readings
 from mpiscope.dashboard.markup import chip, muted, tag
-from mpiscope.dashboard.status import why_no_readings
 from mpiscope.dashboard.view import Card, Host, View
 from mpiscope.recording.reader import Snapshot
 

@@ -10,10 +10,10 @@ from markupsafe import Markup
 from mpiscope.analysis import layers
 from mpiscope.analysis.selection import Selection
 from mpiscope.analysis.wording import count_text, ranks_text, sentence
-from mpiscope.dashboard import controls, markup, units
+from mpiscope.dashboard import controls, markup, python_stack, units
+from mpiscope.dashboard.facts import is_compiled, library
 from mpiscope.dashboard.focus import Focus
 from mpiscope.dashboard.markup import chip, muted, tag
-from mpiscope.dashboard.status import is_compiled, library
 from mpiscope.dashboard.view import Card, Host, View
 from mpiscope.recording.reader import Snapshot
 
@@ -180,7 +180,8 @@ def _layer(layer: Layer, function: str, differs: bool, buttons: Markup | None) -
     listed = (muted(term, "dt") + tag("dd", fact) for term, fact in facts.items() if fact)
     failure = None
     if layer["traceback"]:
-        failure = markup.notice(markup.folded("It raised", layer["traceback"]), kind="bad")
+        frames = python_stack.draw(layer["traceback"])
+        failure = markup.notice(markup.folded("It raised", frames), kind="bad")
     state = "layer" if wraps and layer["enabled"] else "layer skipped"
     return tag("div", header, tag("dl", *listed), failure, cls=state, data_key=layer["tool"])
 
