@@ -65,6 +65,9 @@ def place_text(file: str | None, line: int | None) -> str:
     """Name a line as in: cell 4, line 9; solver.py, line 9."""
     if not file:
         return "an unknown line"
+    if file.startswith("<frozen importlib"):
+        # None of the user's lines led there, as when an engine starts and imports mpi4py.
+        return "an import"
     name = file.rsplit("/", 1)[-1]
     return f"{name}, line {line}" if line else name
 
