@@ -7,7 +7,7 @@ import polars as pl
 
 from mpiscope.analysis import tables
 from mpiscope.analysis.hangs.evidence import newest_generation
-from mpiscope.analysis.names import IS_INIT, with_site
+from mpiscope.analysis.names import INITS, is_function, with_site
 from mpiscope.analysis.operations import IS_CALL
 from mpiscope.analysis.selection import RANK, THREAD, region_runs
 from mpiscope.analysis.waits import waits
@@ -109,8 +109,7 @@ def _compute_by_site(snapshot: Snapshot) -> pl.DataFrame:
     cells = cells.select(*RANK, cell_ns="start_ns").sort("cell_ns")
     columns = [*THREAD, "seq", "repeats", "function", "site", "start_ns", "end_ns", "outside_ns"]
     last = snapshot.table("open_polls").clear().select(columns).with_columns(new=False)
-    functions = snapshot.table("functions").select(number="function", function="name")
-    initializing = pl.col("function").is_in(functions.filter(IS_INIT)["number"].implode())
+    initializing = is_function(snapshot, *INITS)
     # Within the line that initializes MPI, the time after that call is mpiscope's own start.
     ours = initializing.shift() & (pl.col("site") == pl.col("site").shift())
     sums = []

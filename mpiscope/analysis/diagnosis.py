@@ -3,10 +3,23 @@
 from dataclasses import dataclass
 
 from mpiscope.analysis import loss
-from mpiscope.analysis.advice import advise
+from mpiscope.analysis.advice.cores import oversubscription
+from mpiscope.analysis.advice.imbalance import imbalance
+from mpiscope.analysis.advice.nonlocal_calls import nonlocal_calls
+from mpiscope.analysis.advice.pickling import pickled_hot_paths
+from mpiscope.analysis.advice.requests import leaked_requests, truncated_receives
 from mpiscope.analysis.finding import Finding
 from mpiscope.analysis.hangs.causes import Hang, find_hangs
 from mpiscope.recording.reader import Snapshot
+
+_ADVISERS = (
+    truncated_receives,
+    leaked_requests,
+    nonlocal_calls,
+    oversubscription,
+    imbalance,
+    pickled_hot_paths,
+)
 
 
 @dataclass(frozen=True)
@@ -21,5 +34,6 @@ class Diagnosis:
 
 
 def diagnose(snapshot: Snapshot) -> Diagnosis:
-    hangs, advice = find_hangs(snapshot), advise(snapshot)
+    hangs = find_hangs(snapshot)
+    advice = [finding for adviser in _ADVISERS for finding in adviser(snapshot)]
     return Diagnosis(hangs, advice, loss.damaged(snapshot))

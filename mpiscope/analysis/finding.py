@@ -1,5 +1,6 @@
 """What a diagnosis consists of."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -27,6 +28,21 @@ class Finding:
 
     def __str__(self) -> str:
         return self.message
+
+
+def advice(
+    kind: str,
+    ranks: Iterable[int],
+    sites: Iterable[Site | None],
+    time_ns: int,
+    message: str,
+    culprits: Iterable[int] | None = None,
+) -> Finding:
+    """Without `culprits`, the ranks are their own."""
+    affected = tuple(sorted(set(ranks)))
+    causes = affected if culprits is None else tuple(sorted(culprits))
+    known = tuple(dict.fromkeys(site for site in sites if site))
+    return Finding(kind, False, affected, causes, known, time_ns, message)
 
 
 def title(finding: Finding) -> str:

@@ -5,8 +5,13 @@ import polars as pl
 
 from mpiscope.recording.reader import Snapshot
 
-# Of a table whose `function` is a name.
-IS_INIT = pl.col("function").is_in(["MPI_Init", "MPI_Init_thread", "MPI_Session_init"])
+INITS = ("MPI_Init", "MPI_Init_thread", "MPI_Session_init")
+
+
+def is_function(snapshot: Snapshot, *names: str) -> pl.Expr:
+    """Whether a row's `function`, which is still a number, is one of these."""
+    chosen = snapshot.table("functions").filter(pl.col("name").is_in(names))
+    return pl.col("function").is_in(chosen["function"].implode())
 
 
 def with_function(snapshot: Snapshot, frame: pl.DataFrame) -> pl.DataFrame:

@@ -5,7 +5,8 @@ from typing import Any
 
 import polars as pl
 
-from mpiscope.analysis import advice, clocks, waits
+from mpiscope.analysis import clocks, waits
+from mpiscope.analysis.advice.cores import oversubscription
 from mpiscope.analysis.selection import Selection
 from mpiscope.analysis.wording import ranks_text
 from mpiscope.dashboard import markup, palette, units
@@ -64,7 +65,7 @@ class Waits(View[Lost]):
             sums = table.group_by(column).agg(pl.sum("wait_ns"))
             return sums.sort("wait_ns", column, descending=[True, False])
 
-        crowded = (finding.message for finding in advice.oversubscription(snapshot))
+        crowded = (finding.message for finding in oversubscription(snapshot))
         caveats = tuple(filter(None, (clocks.sentence(snapshot), *crowded)))
         return Lost(waits.by_line(table), by("caused_by"), by("kind"), caveats, answer.gaps)
 

@@ -1,0 +1,1 @@
+"""Advice, each piece only on evidence from the run."""

@@ -1,0 +1,90 @@
+"""Ranks that compute for so much longer that the others wait."""
+
+from collections.abc import Iterator
+
+import polars as pl
+
+from mpiscope.analysis.finding import Finding, advice
+from mpiscope.analysis.hangs.evidence import newest_generation, site_of
+from mpiscope.analysis.hangs.telling import call_text
+from mpiscope.analysis.names import INITS, is_function, with_names
+from mpiscope.analysis.wording import duration_text, ranks_text, sentence
+from mpiscope.recording.reader import Snapshot
+
+_UNEVEN_NS = 500_000_000
+_UNEVEN_SHARE = 0.2
+_START_UP_NS = 60_000_000_000
+_MOST_SAMPLES = 100_000
+
+
+def imbalance(snapshot: Snapshot) -> Iterator[Finding]:
+    generation = newest_generation(snapshot)
+    totals = snapshot.summary("totals").lazy().filter(generation=generation)
+    # Starting and ending take uneven time on any busy machine.
+    calls = totals.filter(~is_function(snapshot, *INITS, "MPI_Finalize"))
+    ranks = (
+        _compute_times(snapshot, totals, generation)
+        .join(calls.group_by("rank").agg(pl.sum("total_ns")), on="rank")
+        .collect(engine="in-memory")
+    )
+    if ranks.height < 2:
+        return
+    most_ns, usual_ns = ranks.select(
+        most=pl.max("compute_ns"), usual=pl.col("compute_ns").quantile(0.5, "lower")
+    ).row(0)
+    excess_ns = most_ns - usual_ns
+    heavy = pl.col("compute_ns") > usual_ns + excess_ns / 2
+    slow, others = ranks.filter(heavy), ranks.filter(~heavy)
+    # Uneven work costs nothing unless the others spend the difference in MPI.
+    waited_ns = others.select(pl.median("total_ns")).item()
+    if excess_ns < max(_UNEVEN_NS, most_ns * _UNEVEN_SHARE) or waited_ns < excess_ns / 2:
+        return
+    theirs = calls.filter(pl.col("rank").is_in(others["rank"].implode()))
+    by_site = theirs.group_by("function", "site").agg(pl.sum("total_ns"))
+    top = (
+        with_names(snapshot, by_site.collect(engine="in-memory"))
+        .group_by("function", "file", "line")
+        .agg(pl.sum("total_ns"))
+        .sort("total_ns")
+        .row(-1, named=True)
+    )
+    message = (
+        f"{sentence(ranks_text(slow['rank']))} computed for {'up to ' * (slow.height > 1)}"
+        f"{duration_text(most_ns)}, against a median of {duration_text(usual_ns)}. Meanwhile the "
+        f"others typically spent {duration_text(waited_ns)} in MPI, most of all in "
+        f"{call_text(top['function'], site_of(top))}. Share the work out more evenly."
+    )
+    began_ns = ranks.select(pl.min("began_ns")).item()
+    culprits = slow["rank"].to_list()
+    yield advice("imbalance", others["rank"].to_list(), [site_of(top)], began_ns, message, culprits)
+
+
+def _compute_times(snapshot: Snapshot, totals: pl.LazyFrame, generation: int) -> pl.LazyFrame:
+    """Each rank's `compute_ns`: its time outside MPI and not idle, once it had started up."""
+    # mpi4py makes more calls from the line that initializes, and mpiscope's agent starts there.
+    initializing = totals.filter(is_function(snapshot, *INITS)).select("rank", "site")
+    inits = initializing.collect(engine="in-memory")
+    ready = (
+        totals.filter(pl.col("site").is_in(inits["site"].implode()))
+        .drop_nulls("total_ns")
+        .join(inits.lazy(), on=["rank", "site"], how="semi")
+        .group_by("rank")
+        .agg(time_ns=(pl.col("last_ns") + pl.col("total_ns")).max(), mpi_ns=pl.sum("total_ns"))
+    )
+    # That moment serves as a sample, since the first real one may come much later.
+    samples = (
+        snapshot.summary("activity", [(0, _START_UP_NS)], _MOST_SAMPLES)
+        .lazy()
+        .filter(generation=generation)
+        .join(ready.select("rank", ready_ns="time_ns"), on="rank", how="left")
+        .filter(pl.col("time_ns") >= pl.col("ready_ns").fill_null(0))
+    )
+    idle = pl.col("idle_ns").fill_null(0)
+    outside = pl.col("time_ns") - pl.col("mpi_ns") - idle
+    return (
+        pl.concat([samples, ready], how="diagonal")
+        # An engine has started up when it is first idle.
+        .filter((idle > 0) | (idle.max().over("rank") == 0))
+        .group_by("rank")
+        .agg(began_ns=pl.min("time_ns"), compute_ns=outside.max() - outside.min())
+    )

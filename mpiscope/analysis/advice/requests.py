@@ -1,0 +1,103 @@
+"""Requests that were never completed, and receives that had too little room."""
+
+from collections.abc import Iterator
+
+import polars as pl
+
+from mpiscope.analysis import matching
+from mpiscope.analysis.finding import Finding, advice
+from mpiscope.analysis.hangs.evidence import site_of
+from mpiscope.analysis.hangs.telling import call_text
+from mpiscope.analysis.names import is_function, with_names
+from mpiscope.analysis.operations import flagged, is_op
+from mpiscope.analysis.selection import RANK
+from mpiscope.analysis.wording import count_text, ranks_text, sentence
+from mpiscope.recording.reader import Snapshot
+from mpiscope.recording.schema import Flag, Op
+
+_IRECV_BYTES = 32_768
+_TRUNCATE = {"mpich": 14, "openmpi": 15}
+_MOST_OF_A_KIND = 5
+_MOST_RECORDS = 1_000_000
+
+
+def leaked_requests(snapshot: Snapshot) -> Iterator[Finding]:
+    threads = snapshot.table("threads")
+    finalizing = threads.filter(is_function(snapshot, "MPI_Finalize")).drop_nulls("start_ns")
+    finished = snapshot.table("ranks").filter(state="finished")
+    if finalizing.is_empty() and finished.is_empty():
+        return
+    progress = threads.group_by(RANK).agg(pl.sum("progress"))
+    ended = (
+        pl.concat([finalizing.select(RANK), finished.select(RANK)])
+        .join(progress, on=RANK)
+        .join(snapshot.table("stills"), on=[*RANK, "progress"], how="semi")
+    )
+    leaks = (
+        with_names(snapshot, snapshot.table("pending").join(ended, on=RANK, how="semi"))
+        .filter(pl.col("waiter").is_null() | pl.col("polled_ns").is_not_null())
+        .group_by("function", "file", "line")
+        .agg("rank", pl.min("posted_ns"))
+        .sort("posted_ns")
+    )
+    for row in leaks.head(_MOST_OF_A_KIND).to_dicts():
+        message = (
+            f"{sentence(ranks_text(row['rank']))} reached MPI_Finalize with "
+            f"{count_text(len(row['rank']), 'request')} from "
+            f"{call_text(row['function'], site_of(row))} never completed. Wait for each request, "
+            "and keep its buffer until then: an unfinished one may send or receive nothing."
+        )
+        yield advice("leaked_request", row["rank"], [site_of(row)], row["posted_ns"], message)
+
+
+def truncated_receives(snapshot: Snapshot) -> Iterator[Finding]:
+    failed = (
+        snapshot.failed_records(_MOST_RECORDS)
+        .filter(is_op(Op.RECEIVE), flagged(Flag.COMPLETES))
+        .sort("start_ns")
+        .unique(["site", "capacity_bytes"], keep="first", maintain_order=True)
+        .head(_MOST_OF_A_KIND)
+    )
+    if failed.is_empty():
+        return
+    # Their posts and sends came before. One that came long before goes unnamed.
+    channels = failed.select("generation", "comm", "tag", rank="peer", peer="rank")
+    ends = failed["end_ns"].to_list()
+    spans = [(snapshot.reach_back(end, _MOST_RECORDS // len(ends)) or 0, end) for end in ends]
+    rows = []
+    for batch in snapshot.records_in(spans):
+        batch = matching.point_to_point(batch)
+        rows.append(batch.join(failed, on=[*RANK, "request"], how="semi"))
+        sending = batch.filter(is_op(Op.SEND), flagged(Flag.POSTS))
+        rows.append(sending.join(channels, on=channels.columns, how="semi"))
+    records = pl.concat(rows)
+    sent = matching.sends(records).filter(pl.col("ordinal").is_not_null())
+    sent = with_names(snapshot, sent).select(
+        *matching.MESSAGE, pl.col("bytes", "function", "file", "line").name.prefix("send_")
+    )
+    received = matching.receives(records).with_columns(
+        function=pl.coalesce("post_function", "function"), site=pl.coalesce("post_site", "site")
+    )
+    too_small = pl.col("send_bytes") > pl.col("capacity_bytes")
+    truncated = (
+        with_names(snapshot, received)
+        .join(sent, on=matching.MESSAGE, how="left")
+        .filter(too_small | (pl.col("error") == _TRUNCATE.get(snapshot.info.get("abi", ""), -1)))
+        .sort("start_ns")
+    )
+    for row in truncated.head(_MOST_OF_A_KIND).to_dicts():
+        origin = site_of({"file": row["send_file"], "line": row["send_line"]})
+        size = "more" if row["send_bytes"] is None else f"{row['send_bytes']:,} bytes"
+        sent_by = f" with {call_text(row['send_function'], origin)}" if origin else ""
+        lowercase = ".irecv" in (row["code"] or "") and row["capacity_bytes"] == _IRECV_BYTES
+        fix = (
+            "Lowercase irecv holds only 32 KiB by default: pass it a larger buffer, or use recv."
+            if lowercase
+            else "Give the receive a larger buffer, or probe for the size first."
+        )
+        message = (
+            f"Rank {row['dest']}'s {call_text(row['function'], site_of(row))} had room for "
+            f"{row['capacity_bytes']:,} bytes, but rank {row['source']} sent {size}{sent_by}. {fix}"
+        )
+        sites = [site_of(row), origin]
+        yield advice("truncated_receive", [row["dest"]], sites, row["start_ns"], message)
