@@ -49,10 +49,11 @@ def resolved(snapshot: Snapshot, spans: pl.DataFrame) -> pl.DataFrame:
     """The spans of waiting but for those that the error of two nodes' clocks could account for."""
     if spans.is_empty() or snapshot.table("clocks").is_empty():
         return spans
-    places = spans.select("generation", "rank", "caused_by", "since_ns", "until_ns")
-    waiter = with_uncertainty(snapshot, places, "rank", "since_ns")
-    cause = with_uncertainty(snapshot, places, "caused_by", "until_ns")
-    longer = (
-        spans["until_ns"] - spans["since_ns"] > waiter["uncertainty_ns"] + cause["uncertainty_ns"]
-    )
-    return spans.filter(longer | waiter["host"].eq_missing(cause["host"]))
+    length = spans["until_ns"] - spans["since_ns"]
+    told = length > 2 * worst_ns(snapshot)
+    short = spans.select("generation", "rank", "caused_by", "since_ns", "until_ns").filter(~told)
+    waiter = with_uncertainty(snapshot, short, "rank", "since_ns")
+    cause = with_uncertainty(snapshot, short, "caused_by", "until_ns")
+    longer = length.filter(~told) > waiter["uncertainty_ns"] + cause["uncertainty_ns"]
+    together = waiter["host"].eq_missing(cause["host"])
+    return spans.filter(told.scatter((~told).arg_true(), longer | together))

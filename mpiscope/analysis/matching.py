@@ -32,7 +32,7 @@ def messages(snapshot: Snapshot, selection: Selection = EVERYTHING) -> Answer:
     start_ns, end_ns = extent.bounds
     # A channel of a late rank is judged on all its traffic. Else a receive ends after its send
     # begins, most often soon after, and the rest of the stream is read only for those that do not.
-    late = snapshot.table("ranks")["late"].any()
+    late = any_late(snapshot)
     spans = [(None, None)] if late else [(start_ns, end_ns + 10**8), (start_ns, None)]
     for span in spans:
         records = pl.concat(point_to_point(batch) for batch in snapshot.record_batches(*span))
@@ -52,15 +52,17 @@ def _to_strangers(records: pl.DataFrame) -> tuple[str, ...]:
     return (f"{what}: {count:,}.",) if count else ()
 
 
-def point_to_point(records: pl.DataFrame) -> pl.DataFrame:
-    """The rows that post, complete or number a send or a receive, each with its own `bytes`."""
+def point_to_point(records: pl.DataFrame, sized: bool = True) -> pl.DataFrame:
+    """The rows that post, complete or number a send or a receive, each with its own `bytes`, which
+    is null unless they are `sized`."""
     stage = flagged(Flag.POSTS | Flag.COMPLETES | Flag.NUMBERS | Flag.FREED)
-    return with_own_bytes(records.filter(is_op(Op.SEND) | is_op(Op.RECEIVE), stage))
+    rows = records.filter(is_op(Op.SEND) | is_op(Op.RECEIVE), stage)
+    return with_own_bytes(rows) if sized else rows.with_columns(bytes=pl.lit(None, pl.Int64))
 
 
 def sends(records: pl.DataFrame) -> pl.DataFrame:
     """One row a message sent: its posting call, and its completing one as `done_*`."""
-    rows = records.filter(is_op(Op.SEND))
+    rows = records.lazy().filter(is_op(Op.SEND))
     done = rows.filter(flagged(Flag.COMPLETES | Flag.FREED), ~flagged(Flag.POSTS)).select(
         *_REQUEST, *_renamed("done"), cancelled=flagged(Flag.CANCELLED)
     )
@@ -81,12 +83,13 @@ def sends(records: pl.DataFrame) -> pl.DataFrame:
             dest="peer",
             ordinal=pl.when(~flagged(Flag.UNCERTAIN)).then("ordinal"),
         )
+        .collect(engine="in-memory")
     )
 
 
 def receives(records: pl.DataFrame) -> pl.DataFrame:
     """One row a message received: its completing call, and its posting one as `post_*`."""
-    rows = records.filter(is_op(Op.RECEIVE))
+    rows = records.lazy().filter(is_op(Op.RECEIVE))
     sure = pl.when(~flagged(Flag.UNCERTAIN)).then("ordinal")
     posts = rows.filter(flagged(Flag.POSTS), ~flagged(Flag.COMPLETES))
     posts = posts.select(*_REQUEST, *_renamed("post"), post_ordinal=sure)
@@ -113,6 +116,7 @@ def receives(records: pl.DataFrame) -> pl.DataFrame:
                 pl.coalesce("ordinal", "late_ordinal", "post_ordinal")
             ),
         )
+        .collect(engine="in-memory")
     )
 
 
@@ -122,8 +126,23 @@ def _renamed(prefix: str) -> list[pl.Expr]:
 
 def communicators(snapshot: Snapshot) -> pl.DataFrame:
     """Each communicator as last described."""
+    return snapshot.derive(_communicators, "communicators")
+
+
+def _communicators(snapshot: Snapshot) -> pl.DataFrame:
     described = snapshot.table("communicators")
     return described.unique(["generation", "comm"], keep="last", maintain_order=True)
+
+
+def on_verified(snapshot: Snapshot) -> pl.Expr:
+    """Whether a row's `comm` is known to be the same communicator on all its ranks."""
+    verified = communicators(snapshot).filter("verified")["comm"]
+    return pl.col("comm").is_in(verified.implode()).fill_null(False)
+
+
+def any_late(snapshot: Snapshot) -> bool:
+    """Whether the probe came into some rank after MPI had begun."""
+    return bool(snapshot.table("ranks")["late"].any())
 
 
 def contradicted(snapshot: Snapshot, sent: pl.DataFrame, received: pl.DataFrame) -> pl.DataFrame:
@@ -131,9 +150,9 @@ def contradicted(snapshot: Snapshot, sent: pl.DataFrame, received: pl.DataFrame)
 
     Traffic that was pending when the probe came in shifts one side's numbers.
     """
+    if not any_late(snapshot):
+        return sent.clear().select(CHANNEL)
     late = snapshot.table("ranks").filter("late").select(RANK)
-    if late.is_empty():
-        return sent.select(CHANNEL).clear()
     ends = received.select(*MESSAGE, "error", got="bytes", received_ns="end_ns")
     wrong = ((pl.col("bytes") != pl.col("got")) & (pl.col("error") == 0)) | (
         pl.col("received_ns") < pl.col("start_ns")
@@ -160,13 +179,13 @@ def contradicted(snapshot: Snapshot, sent: pl.DataFrame, received: pl.DataFrame)
 
 def trust(snapshot: Snapshot, sent: pl.DataFrame, contradictions: pl.DataFrame) -> pl.DataFrame:
     """Add `trusted`: whether a send's ordinal tells which receive is its own."""
-    verified = communicators(snapshot).select("generation", "comm", "verified")
-    trusted = pl.col("verified") & pl.col("ordinal").is_not_null() & pl.col("shifted").is_null()
+    trusted = on_verified(snapshot) & pl.col("ordinal").is_not_null()
+    if contradictions.is_empty():
+        return sent.with_columns(trusted=trusted)
     return (
-        sent.join(verified, on=["generation", "comm"], how="left")
-        .join(contradictions.with_columns(shifted=True), on=CHANNEL, how="left")
-        .with_columns(trusted=trusted.fill_null(False))
-        .drop("verified", "shifted")
+        sent.join(contradictions.with_columns(shifted=True), on=CHANNEL, how="left")
+        .with_columns(trusted=trusted & pl.col("shifted").is_null())
+        .drop("shifted")
     )
 
 
@@ -195,10 +214,10 @@ def _unpaired(snapshot: Snapshot, paired: pl.DataFrame) -> tuple[str, ...]:
     )
     gaps = loss.stream_gaps(snapshot, Extent(snapshot, receivers), "channels", "requests")
     doubtful = open_ends.filter(~pl.col("trusted") | pl.col("unnumbered")).height
-    return (*gaps, *([unpairable(doubtful)] if doubtful else []))
+    return (*gaps, *([_unpairable(doubtful)] if doubtful else []))
 
 
-def unpairable(count: int) -> str:
+def _unpairable(count: int) -> str:
     return (
         f"{count_text(count, 'message')} could not be paired with certainty: threads raced on a "
         "channel, a wildcard receive is still pending, or the traffic or its communicator is "

@@ -2,10 +2,13 @@
 
 import polars as pl
 
-from mpiscope.analysis import activity, tables
+from mpiscope.analysis import activity, loss, tables
 from mpiscope.analysis.answer import Answer
 from mpiscope.analysis.hangs.evidence import newest_generation
+from mpiscope.analysis.selection import RANK
 from mpiscope.recording.reader import Snapshot
+
+_SETS_AT_A_TIME = 512
 
 
 def pset_groups(snapshot: Snapshot) -> Answer:
@@ -19,18 +22,23 @@ def pset_groups(snapshot: Snapshot) -> Answer:
 
 
 def _pset_groups(snapshot: Snapshot) -> Answer:
-    answer = tables.psets(snapshot)
-    psets = activity.latest_generation(answer.table)
+    listed = snapshot.digest("psets", _with_set_numbers)
+    sets = listed.select("set", "members").drop_nulls().unique("set")
+    present = listed.drop("members").unique([*RANK, "session", "name"], keep="last")
+    psets = activity.latest_generation(present)
     listing = psets["rank"].unique().sort().to_list()
     late = pl.col("first_seen_ns") > pl.min("first_seen_ns").over("rank")
     by_rank = (
         psets.with_columns(appeared=late)
         .sort("first_seen_ns")
-        .unique(["rank", "name", "members"], keep="first")
+        .unique(["rank", "name", "set"], keep="first")
         .sort("rank")
     )
-    groups = by_rank.group_by("name", "size", "members", "info").agg(
-        pl.any("appeared"), ranks="rank", seen_ns="first_seen_ns"
+    groups = (
+        by_rank.group_by("name", "size", "set", "info")
+        .agg(pl.any("appeared"), ranks="rank", seen_ns="first_seen_ns")
+        .join(sets, on="set", how="left")
+        .drop("set")
     )
     everyone = pl.lit(listing, pl.List(pl.Int32))
     names = by_rank.group_by("name").agg(listed=pl.col("rank").unique())
@@ -45,7 +53,20 @@ def _pset_groups(snapshot: Snapshot) -> Answer:
             descending=[True, False, False], nulls_last=True,
         )
     )  # fmt: skip
-    return Answer(table, answer.gaps)
+    return Answer(table, loss.damaged(snapshot, "psets"))
+
+
+def _with_set_numbers(psets: pl.DataFrame) -> pl.DataFrame:
+    """Add `set`, which is the same for the same `members`, and keep few copies of those: every
+    rank lists the whole world, which grows with the square of the job."""
+    members = pl.col("members")
+    numbered = (
+        part.with_columns(set=pl.when(members.is_not_null()).then(members.hash()))
+        for part in psets.iter_slices(_SETS_AT_A_TIME)
+    )
+    first = pl.when(pl.col("set").is_first_distinct()).then(pl.int_range(pl.len()))
+    parts = [part.with_columns(members.gather(first)) for part in numbered]
+    return pl.concat(parts) if parts else psets.with_columns(set=pl.lit(None, pl.UInt64))
 
 
 def session_groups(snapshot: Snapshot) -> Answer:

@@ -8,6 +8,7 @@ from mpiscope.analysis import matching, wait_states
 from mpiscope.analysis.matching import CHANNEL, MESSAGE
 from mpiscope.analysis.operations import IS_CALL, flagged, is_op
 from mpiscope.analysis.selection import RANK, THREAD
+from mpiscope.analysis.wait_states import INSTANCE
 from mpiscope.recording.reader import Snapshot
 from mpiscope.recording.schema import TABLES, Flag, Op
 
@@ -16,8 +17,10 @@ _MOST_OPEN = 500_000
 _MOST_PROBES = 50_000
 
 _COMM = ["generation", "comm"]
-_INSTANCE = [*_COMM, "ordinal"]
 _NOTHING = TABLES["records"].columns.to_frame()
+_NO_MESSAGES = matching.point_to_point(_NOTHING, sized=False)
+_NO_CHANNELS = pl.DataFrame(schema=dict.fromkeys(CHANNEL, pl.Int32))
+_TIMES = [*THREAD, "seq", "repeats", "start_ns", "end_ns"]
 
 
 @dataclass(frozen=True)
@@ -33,16 +36,18 @@ class Step:
 
 class Messages:
     def __init__(self) -> None:
-        self._rows = matching.point_to_point(_NOTHING)
+        self._rows = _NO_MESSAGES
         self._probes = _NOTHING
-        self._last_calls = _NOTHING.select(*THREAD, "seq", "repeats", "start_ns", "end_ns")
-        self._absences = wait_states.absences(self._last_calls)
+        self._last_calls = _NOTHING.select(_TIMES)
+        self._absences = pl.DataFrame()
         # Channels whose numbers have proved to be out of step.
-        self.shifted = matching.sends(self._rows).select(CHANNEL)
+        self.shifted = _NO_CHANNELS
 
     def feed(self, snapshot: Snapshot, records: pl.DataFrame) -> Step:
         self._note_absences(records)
-        rows = pl.concat([self._rows, matching.point_to_point(records)], rechunk=True)
+        # Sizes serve only to catch the shifted channels of late ranks.
+        rows = matching.point_to_point(records, sized=matching.any_late(snapshot))
+        rows = pl.concat([self._rows, rows], rechunk=True) if self._rows.height else rows
         sent = matching.sends(rows)
         received = self._with_probes(matching.receives(rows), records)
         shifted = matching.contradicted(snapshot, sent, received)
@@ -60,10 +65,12 @@ class Messages:
         )
         rows = _without(rows, over, taken, untrusted, racing, rows.filter(_is_void()))
         self._rows, given_up = _bounded(rows)
-        claimed = over.select("generation", rank="dest", thread="r_probe_thread", seq="r_probe_seq")
-        self._probes = self._probes.join(
-            claimed, on=[*THREAD, "seq"], how="anti", maintain_order="left"
-        ).tail(_MOST_PROBES)
+        if self._probes.height:
+            probe = {"rank": "dest", "thread": "r_probe_thread", "seq": "r_probe_seq"}
+            claimed = over.select("generation", **probe)
+            self._probes = self._probes.join(
+                claimed, on=[*THREAD, "seq"], how="anti", maintain_order="left"
+            ).tail(_MOST_PROBES)
 
         mprobe = snapshot.table("functions").filter(name="MPI_Mprobe")["function"].to_list()
         late = wait_states.late_messages(over, mprobe)
@@ -75,24 +82,27 @@ class Messages:
 
     def unnumbered(self) -> pl.DataFrame:
         """Receives that are complete, but wait on an earlier wildcard for their ordinal."""
+        complete = self._rows.filter(is_op(Op.RECEIVE), flagged(Flag.COMPLETES))
+        if not complete["ordinal"].has_nulls():
+            return _when(_NOTHING)
         return _when(matching.receives(self._rows).filter(pl.col("ordinal").is_null()))
 
     def _note_absences(self, records: pl.DataFrame) -> None:
-        new = records.filter(IS_CALL).select(self._last_calls.columns)
-        calls = pl.concat([self._last_calls, new])
-        self._last_calls = calls.unique(THREAD, keep="last")
-        self._absences = pl.concat([self._absences, wait_states.absences(calls)]).tail(_MOST_OPEN)
+        calls = pl.concat([self._last_calls, records.select(_TIMES).filter(IS_CALL)], rechunk=True)
+        away, self._last_calls = wait_states.absences(calls)
+        self._absences = pl.concat([self._absences, away], how="diagonal").tail(_MOST_OPEN)
 
     def _with_probes(self, received: pl.DataFrame, records: pl.DataFrame) -> pl.DataFrame:
-        """Add as `probe_*` the last probe that found a message on a receive's channel."""
+        """Add as `probe_*` the last probe that found a message on a receive's channel, if the
+        program probes."""
         found = records.filter(is_op(Op.PROBE), ~flagged(Flag.POLL), pl.col("peer").is_not_null())
         self._probes = pl.concat([self._probes, found])
+        if self._probes.is_empty():
+            return received
         call = pl.col("thread", "seq", "function", "site", "context", "start_ns", "end_ns")
         probes = self._probes.select(
             *_COMM, "tag", call.name.prefix("probe_"), source="peer", dest="rank"
         )
-        if probes.is_empty():
-            return pl.concat([received, probes], how="diagonal")
         return received.sort("post_start_ns").join_asof(
             probes.sort("probe_end_ns"),
             left_on="post_start_ns",
@@ -108,26 +118,25 @@ class Collectives:
 
     def feed(self, snapshot: Snapshot, records: pl.DataFrame) -> Step:
         new = records.filter(is_op(Op.COLLECTIVE), flagged(Flag.POSTS | Flag.COMPLETES))
-        comms = matching.communicators(snapshot).filter("verified")
-        verified = pl.col("comm").is_in(comms["comm"].implode()).fill_null(False)
-        known = verified & pl.col("ordinal").is_not_null() & ~flagged(Flag.PERSISTENT)
+        numbered = pl.col("ordinal").is_not_null() & ~flagged(Flag.PERSISTENT)
+        known = matching.on_verified(snapshot) & numbered
         rows = pl.concat([self._rows, new.filter(known)], rechunk=True)
         posts = rows.filter(flagged(Flag.POSTS)).select(
-            *_INSTANCE, "rank", root="peer", post_function="function", entered_ns="start_ns"
+            *INSTANCE, "rank", root="peer", post_function="function", entered_ns="start_ns"
         )
         done = rows.filter(flagged(Flag.COMPLETES)).drop("peer")
         entries = (
-            posts.join(_sides(comms), on=[*_COMM, "rank"])
-            .filter(pl.len().over(_INSTANCE) == pl.col("size"))
-            .join(done, on=[*_INSTANCE, "rank"], how="left")
-            .join(wait_states.collective_kinds(snapshot.table("functions")), on="post_function")
+            posts.join(snapshot.derive(_sides, "communicators"), on=[*_COMM, "rank"])
+            .filter(pl.len().over(INSTANCE) == pl.col("size"))
+            .join(done, on=[*INSTANCE, "rank"], how="left")
+            .join(snapshot.derive(wait_states.collective_kinds, "functions"), on="post_function")
             .with_columns(
-                alike=(pl.min("post_function") == pl.max("post_function")).over(_INSTANCE),
-                over=pl.col("end_ns").is_not_null().all().over(_INSTANCE),
+                alike=(pl.min("post_function") == pl.max("post_function")).over(INSTANCE),
+                over=pl.col("end_ns").is_not_null().all().over(INSTANCE),
             )
         )
         over = entries.filter("over")
-        still_open = rows.join(over, on=_INSTANCE, how="anti", maintain_order="left")
+        still_open = rows.join(over, on=INSTANCE, how="anti", maintain_order="left")
         self._rows, given_up = _bounded(still_open)
         unknown = new.filter(~known, flagged(Flag.POSTS))
         return Step(
@@ -137,8 +146,9 @@ class Collectives:
         )
 
 
-def _sides(comms: pl.DataFrame) -> pl.DataFrame:
+def _sides(snapshot: Snapshot) -> pl.DataFrame:
     """Each member's `side` of its communicator, the side that it `awaits`, and their `size`."""
+    comms = matching.communicators(snapshot).filter("verified")
     inter = pl.col("remote").list.len().fill_null(0) > 0
     groups = pl.concat(
         comms.select(*_COMM, rank=group, side=pl.lit(side), awaits=inter ^ side)
@@ -170,7 +180,6 @@ def _without(rows: pl.DataFrame, *operations: pl.DataFrame) -> pl.DataFrame:
     blocking = pl.col("request").is_null()
     call = {f"call_{name}": pl.when(blocking).then(name) for name in ("thread", "seq")}
     gone = pl.concat(each.select(*RANK, "request", **call) for each in operations)
-    kept = rows.with_columns(**call).join(
-        gone, on=gone.columns, how="anti", nulls_equal=True, maintain_order="left"
-    )
-    return kept.select(rows.columns)
+    keys = rows.select(*RANK, "request", **call).with_row_index()
+    kept = keys.join(gone, on=gone.columns, how="anti", nulls_equal=True, maintain_order="left")
+    return rows[kept["index"]]

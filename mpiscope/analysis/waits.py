@@ -60,12 +60,16 @@ def viewed(snapshot: Snapshot, selection: Selection) -> Answer:
         if ledger is not None and ledger.can_follow(snapshot):
             ledger.catch_up(snapshot)
         else:
-            # The ranks that were seen last have nobody to be matched with yet.
-            until_ns = min(end_ns, timeline.latest(snapshot, selection, None)[1])
+            # The ranks that were seen last have nobody to be matched with yet. Following the
+            # run means reading their records too, which only pays if those are few.
+            until_ns = timeline.latest(snapshot, selection, None)[1]
             since_ns = snapshot.reach_back(until_ns, _VIEWED_WINDOW) or 0
+            follows &= until_ns >= (snapshot.reach_back(end_ns, _VIEWED_WINDOW // 2) or 0)
             ledger = _Ledger(most_spans=_VIEWED_SPANS)
-            since_ns = since_ns if follows else max(since_ns, start_ns)
-            ledger.read_window(snapshot, since_ns, None if follows else until_ns)
+            if follows:
+                ledger.read_window(snapshot, since_ns, None)
+            else:
+                ledger.read_window(snapshot, max(since_ns, start_ns), end_ns := until_ns)
         if follows:
             _viewed[snapshot.reader] = ledger
         answer = _answer(snapshot, extent, ledger)
@@ -111,12 +115,12 @@ class _Ledger:
         self._keep = keep
         self._messages = wait_matching.Messages()
         self._collectives = wait_matching.Collectives()
-        self._spans = self._provisional = wait_states.SPAN.to_frame()
+        self._spans = self._provisional = wait_states.NO_SPANS
         self._doubtful: list[pl.DataFrame] = []
 
     def can_follow(self, snapshot: Snapshot) -> bool:
         is_behind = self.version <= snapshot.manifest.version
-        return is_behind and snapshot.count_after(self.version) <= 2 * _VIEWED_WINDOW
+        return is_behind and snapshot.count_after(self.version) <= _VIEWED_WINDOW
 
     def catch_up(self, snapshot: Snapshot) -> None:
         self._read(snapshot, snapshot.records_after(self.version))
@@ -131,10 +135,10 @@ class _Ledger:
         for batch in stream:
             batches.append(batch)
             if sum(map(len, batches)) >= _BATCH_ROWS:
-                self._feed(snapshot, pl.concat(batches))
+                self._feed(snapshot, pl.concat(batches, rechunk=True))
                 batches = []
         if batches:
-            self._feed(snapshot, pl.concat(batches))
+            self._feed(snapshot, pl.concat(batches, rechunk=True))
         self.version = snapshot.manifest.version
 
     def lines(self, snapshot: Snapshot, extent: Extent) -> pl.DataFrame:
@@ -171,8 +175,7 @@ class _Ledger:
                 own = ["generation", "comm", *ends, "tag"]
                 spans = spans.join(shifted, left_on=own, right_on=matching.CHANNEL, how="anti")
         spans = clocks.resolved(snapshot, spans)
-        verified = matching.communicators(snapshot).filter("verified")
-        shared = wait_states.share_out(spans.join(verified, on=["generation", "comm"], how="semi"))
+        shared = wait_states.share_out(spans.filter(matching.on_verified(snapshot)))
         return shared.select(*_LINE, "start_ns", "wait_ns", calls=pl.lit(1, pl.Int64))
 
     def _fold(self, snapshot: Snapshot) -> None:
