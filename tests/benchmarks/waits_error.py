@@ -21,9 +21,10 @@ def errors_of_one_run(folder):
     command = [*run, "--", sys.executable, PROGRAM, str(DELAY_S)]
     done = subprocess.run(command, capture_output=True, text=True, check=True)
     recording, errors = mpiscope.open(folder), {}
-    for case, delay_ns in json.loads(done.stdout).items():
+    for case, result in json.loads(done.stdout).items():
         if not case.startswith("nothing"):
-            found = recording.waits(region=case).filter(rank=0, kind=case.split()[0], caused_by=1)
+            found, delay_ns = recording.waits(region=(case, result["index"])), result["delay_ns"]
+            found = found.filter(rank=0, kind=case.split()[0], caused_by=1)
             errors[case] = abs(found["wait_ns"].sum() - delay_ns) / delay_ns
     return errors
 

@@ -46,8 +46,14 @@ def whole(mpi):
 
 
 @pytest.fixture(scope="module")
-def lossy(mpi):
-    return mpi.record(mpi.script(STEPS), args=[FLOOD], env={"MPISCOPE_RING_RECORDS": "256"})
+def lossy(mpi, wait_until):
+    def overflowed():
+        # Ranks that get little of a core can be so slow that the relay keeps up.
+        settings = {"env": {"MPISCOPE_RING_RECORDS": "256"}, "timeout_s": 300}
+        run = mpi.record(mpi.script(STEPS), args=[FLOOD], **settings)
+        return run.drops().filter(rank=0, name="calls")["count"].sum() > 20 and run
+
+    return wait_until(overflowed, 300, "a run that loses records")
 
 
 def assert_profile_is_that_of_the_calls(run, **limits):
@@ -153,8 +159,11 @@ def test_after_loss_the_stream_warns_and_pairs_nothing_wrongly(lossy):
 def test_matching_recovers_after_loss(lossy):
     assert lossy.messages(region="calm")["received_ns"].count() == 20
     assert_profile_is_that_of_the_calls(lossy, region="calm")
-    top = lossy.waits(region=("calm", 0), ranks=1).row(0, named=True)
-    assert (top["kind"], top["caused_by"]) == ("late_sender", 0)
+    # Rank 0 sleeps between its sends, and rank 1 waits for each unless it is kept from its core.
+    calls = lossy.calls(region="calm")
+    sent_ns, asked_ns = (calls.filter(function=f)["start_ns"] for f in ("MPI_Send", "MPI_Wait"))
+    late = lossy.waits(region=("calm", 0), ranks=1).filter(kind="late_sender", caused_by=0)
+    assert late["wait_ns"].sum() == (sent_ns - asked_ns).clip(0).sum()
 
 
 @pytest.mark.parametrize(

@@ -32,31 +32,37 @@ pytestmark = pytest.mark.filterwarnings("error::mpiscope.IncompleteWarning")
 
 
 @pytest.fixture(scope="module")
-def delayed(mpi):
-    return mpi.record("diagnosis/delays.py", args=[DELAY_S])
+def delays(mpi):
+    run = mpi.watch("diagnosis/delays.py", args=[DELAY_S], timeout_s=300)
+    assert run.status == 0, run.stderr
+    return run.recording, json.loads(run.stdout)
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_a_delay_comes_back_with_its_kind_and_cause(mpi, delayed, case):
-    table = delayed.waits(region=case)
-    in_mpi_ns = delayed.profile(region=case, ranks=0)["total_ns"].sum()
-    if mpi.vendor == "Intel MPI" and table.is_empty() and in_mpi_ns < DELAY_S * 1e9 / 4:
+def test_a_delay_comes_back_with_its_kind_and_cause(mpi, delays, case):
+    delayed, results = delays
+    if mpi.vendor == "Intel MPI" and not results[case]["blocked"]:
         pytest.skip("Intel MPI buffers this message, so nobody waits")
+    region = (case, results[case]["index"])
+    table = delayed.waits(region=region)
+    in_mpi_ns = delayed.profile(region=region, ranks=0)["total_ns"].sum()
     top = table.row(0, named=True)
     assert (top["rank"], top["kind"], top["caused_by"]) == (0, case.split()[0], 1)
     assert top["file"].endswith("delays.py")
-    # Shares of one run's own times, which a slow machine does not change.
+    # By the program's own clock, the delay was at least four fifths of rank 0's time.
     assert in_mpi_ns / 2 < top["wait_ns"] <= table.filter(rank=0)["wait_ns"].sum() <= in_mpi_ns
 
 
-def test_an_eager_send_does_not_wait_for_its_receiver(delayed):
-    assert delayed.waits(region="nothing for an eager send", ranks=0).is_empty()
+def test_an_eager_send_does_not_wait_for_its_receiver(delays):
+    (delayed, results), case = delays, "nothing for an eager send"
+    assert delayed.waits(region=(case, results[case]["index"]), ranks=0).is_empty()
 
 
-def test_waits_are_the_same_however_the_stream_arrives(delayed, monkeypatch):
+def test_waits_are_the_same_however_the_stream_arrives(delays, monkeypatch):
+    delayed = delays[0]
     whole = delayed.waits()
     records = delayed._snapshot().records()
-    span = {"start_ns": records["start_ns"][records.height // 2]}
+    span = {"start_ns": delayed.regions().filter(name="wait_at_collective")["start_ns"].min()}
     later = delayed.waits(**span)
     assert 0 < later["wait_ns"].sum() < whole["wait_ns"].sum()
     # One rank's records all come first, a few at a time, and old waits are soon summed.
@@ -76,7 +82,7 @@ def test_waits_are_the_same_however_the_stream_arrives(delayed, monkeypatch):
 CARELESS = """
 import time
 from mpi4py import MPI
-comm = MPI.COMM_WORLD
+comm, began = MPI.COMM_WORLD, time.monotonic()
 for _ in range(2500):
     comm.sendrecv("[bold]x[/]", comm.rank, source=comm.rank)
     comm.Sendrecv_replace(bytearray(1), comm.rank, source=comm.rank)
@@ -88,7 +94,11 @@ if comm.rank == 0:
         pass
 else:
     comm.send(bytes(40_000), 0)
-    time.sleep(2)
+# Far longer than all else has taken either rank, however busy the machine is.
+took_s = memoryview(bytearray(8)).cast("d")
+took_s[0] = time.monotonic() - began
+comm.Allreduce(MPI.IN_PLACE, took_s, MPI.MAX)
+time.sleep(comm.rank * (1.5 + 3 * took_s[0]))
 comm.Barrier()
 """
 
@@ -100,14 +110,14 @@ NO_OVERRUN = {"OMPI_MCA_smsc": "^cma", "OMPI_MCA_btl_vader_single_copy_mechanism
 def test_advice_names_its_evidence(mpi):
     core = min(os.sched_getaffinity(0))
     script = mpi.script(CARELESS)
-    run = mpi.record(["taskset", "-c", core, sys.executable, script], env=NO_OVERRUN)
+    run = mpi.record(["taskset", "-c", core, sys.executable, script], env=NO_OVERRUN, timeout_s=300)
     advice = {finding.kind: finding for finding in run.diagnose()}
     assert not any(finding.certain for finding in advice.values())
     assert {kind: (f.culprits, [site.line for site in f.sites]) for kind, f in advice.items()} == {
         "pickled_hot_path": ((0, 1), [6]),
         "leaked_request": ((0,), [9]),
         "truncated_receive": ((0,), [11, 15]),
-        "imbalance": ((1,), [17]),
+        "imbalance": ((1,), [21]),
         "oversubscribed": ((0, 1), []),
     }
     assert "32,768 bytes, but rank 1 sent 40,018 bytes" in advice["truncated_receive"].message
@@ -118,6 +128,7 @@ def test_advice_names_its_evidence(mpi):
     assert "Nothing was dropped." in text
 
 
+PARTS = ("compute_ns", "wait_ns", "other_mpi_ns")
 SOLVER = """
 import time
 from mpi4py import MPI
@@ -135,6 +146,22 @@ def report(*arguments):
     return subprocess.run(command, capture_output=True, text=True, check=True).stdout
 
 
+def allreduce_times(run):
+    """Each of the two ranks' time on the way to its Allreduces, waiting in them, and the rest."""
+    start, end = pl.col("start_ns"), pl.col("end_ns")
+    wait = start.max().over("turn") - start
+    return (
+        run.calls()
+        .with_columns(compute_ns=start - end.shift().over("rank"))
+        .filter(function="MPI_Allreduce")
+        .with_columns(turn=pl.int_range(pl.len()).over("rank"))
+        .with_columns(wait_ns=wait, other_mpi_ns=end - start - wait)
+        .group_by("rank")
+        .agg(pl.sum(*PARTS))
+        .sort("rank")
+    )
+
+
 def test_two_runs_are_compared_by_their_code(mpi):
     cvar = {"mpich": "MPIR_CVAR_BCAST_MIN_PROCS", "openmpi": "coll_tuned_priority"}[mpi.abi]
     before = mpi.record(mpi.script(SOLVER.format(edit="", work=0)))
@@ -144,17 +171,28 @@ def test_two_runs_are_compared_by_their_code(mpi):
     assert {finding.kind for finding in before.diagnose()} <= {"oversubscribed", "imbalance"}
 
     compared = mpiscope.compare(before, after.path)
-    top = compared.lines.filter(pl.col("line") > 3).row(0, named=True)
-    assert (top["before_line"], top["line"], top["before_calls"]) == (8, 10, 10)
-    # Rank 1 computes for 1.5 s more and rank 0 waits for it: half of each on the mean rank.
-    assert min(top["compute_ns"], top["wait_ns"]) > max(0.6e9, top["other_mpi_ns"])
-    assert top["change_ns"] == top["compute_ns"] + top["wait_ns"] + top["other_mpi_ns"]
+    changes_ns = compared.lines["change_ns"].abs()
+    assert changes_ns.is_sorted(descending=True)
+    loop = compared.lines.row(by_predicate=pl.col("line") == 10, named=True)
+    assert (loop["before_line"], loop["before_calls"], loop["after_calls"]) == (8, 10, 10)
+    # Rank 1 computes for 1.5 s more, but the machine has its say too: the calls' times decide.
+    old, new = allreduce_times(before), allreduce_times(after)
+    assert new["compute_ns"][1] >= 1.49e9
+    for part in PARTS:
+        change_ns = new[part].mean() - old[part].mean()
+        assert loop[part] == pytest.approx(change_ns, abs=1e-3 * loop["after_ns"])
+    assert loop["change_ns"] == sum(loop[part] for part in PARTS)
     numbered = compared.lines.filter(pl.col("line") > 3).sort("line")
     assert numbered.select("before_line", "line").rows() == [(None, 6), (5, 7), (8, 10), (9, 11)]
-    assert [change.split(":")[0] for change in compared.changes] == [f"cvar {cvar}"]
+    changed = {change.split(":")[0] for change in compared.changes}
+    # MPI_Init visits each core, and may be the last that is seen of a short run.
+    if before.ranks()["cpus"].to_list() != after.ranks()["cpus"].to_list():
+        changed.discard("placement")
+    assert changed == {f"cvar {cvar}"}
 
     summary = json.loads(report(after.path, "--against", before.path, "--json"))
-    assert top in summary["against"]["lines"]
-    assert summary["waits"][0]["caused_by"] == 1
+    assert loop in summary["against"]["lines"]
+    [waited] = (row for row in summary["waits"] if row["line"] == 10)
+    assert waited["caused_by"] == new["wait_ns"].arg_min()
     assert (summary["losses"], summary["incomplete"]) == ([], [])
     assert "new.py, line 6 (new)" in report(after.path, "--against", before.path)

@@ -1,8 +1,10 @@
 """One injected delay for each kind of wait, each in a region named after its case.
 
 Rank 1 is always the late one, and prints how late it really was. The argument is in seconds.
+A case that the machine disturbed is run again, so the last run of its region is the one to judge.
 """
 
+import itertools
 import json
 import sys
 import time
@@ -17,19 +19,19 @@ DELAY_S = float(sys.argv[1])
 LARGE = 1 << 18
 small, large, doubled = bytearray(8), bytearray(LARGE), bytearray(16)
 strided = [large, 1, MPI.BYTE.Create_vector(LARGE // 64, 32, 64).Commit()]
-ready_ns = {}
+clock_ns = {}
 
 
 def dawdle():
     if late:
-        time.sleep(DELAY_S)
-    ready_ns[name] = time.monotonic_ns()
+        time.sleep(delay_s)
+    clock_ns["ready"] = time.monotonic_ns()
 
 
 def no_progress():
     if late:
         request = comm.Isend(strided, 0)
-        ready_ns["posted"] = time.monotonic_ns()
+        clock_ns["posted"] = time.monotonic_ns()
         dawdle()
         request.Wait()
     else:
@@ -61,16 +63,29 @@ CASES = {
     "no_progress": no_progress,
 }
 
+results = {}
 for name, action in CASES.items():
-    comm.Barrier()
-    comm.Barrier()
-    with mpiscope.region(name):
-        if action is not no_progress:
-            dawdle()
-        action()
-# Ranks of one node share this clock.
-early_ns, late_ns = comm.allgather(ready_ns)
-# Until the send was posted, the wait was for a late sender.
-early_ns["no_progress"] = max(early_ns["no_progress"], late_ns["posted"])
+    delay_s = DELAY_S
+    for index in itertools.count():
+        clock_ns.clear()
+        comm.Barrier()
+        comm.Barrier()
+        with mpiscope.region(name):
+            if action is not no_progress:
+                dawdle()
+            action()
+            clock_ns["returned"] = time.monotonic_ns()
+        # Ranks of one node share this clock.
+        early, tardy = comm.allgather(clock_ns)
+        # Until the send was posted, the wait was for a late sender.
+        delay_ns = tardy["ready"] - max(early["ready"], tardy.get("posted", 0))
+        blocked = early["returned"] > tardy["ready"]
+        rest_ns = early["returned"] - early["ready"] - delay_ns
+        if blocked and (name.startswith("nothing") or 4 * rest_ns > delay_ns):
+            delay_s = min(2 * delay_s, 16 * DELAY_S)
+        # A receiver that answers at once can let Isend finish the transfer.
+        elif blocked or action is not no_progress or index >= 2:
+            break
+    results[name] = {"index": index, "blocked": blocked, "delay_ns": delay_ns}
 if late:
-    print(json.dumps({name: late_ns[name] - early_ns[name] for name in CASES}))
+    print(json.dumps(results))
