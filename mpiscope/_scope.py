@@ -4,7 +4,7 @@ import atexit
 import contextlib
 import threading
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Self
 
 from mpiscope._errors import Error
@@ -57,6 +57,8 @@ class Scope(Recording):
         self._lifecycle = threading.RLock()
         self._closed = False
         self._generation = 0
+        # The written cvars and the stacks, from a restart's start until new engines are up.
+        self._carried: tuple[list[dict[str, Any]], Arrangement] | None = None
         self._output = notebook.CellOutput()
         self._watcher = Watcher(self.path, self._output.say, None if cluster is None else _WAY_OUT)
         notebook.activate(engines.client, keep_settings=cluster is None)
@@ -168,8 +170,11 @@ class Scope(Recording):
                     "Close this scope, restart their cluster, and attach again."
                 )
             self._collector.expect_end()
-            written = settings.chosen(self._reader.snapshot(), at_launch=False).to_dicts()
-            stacks = self._arrangement()
+            # A restart that failed has left a generation that knows neither.
+            if self._carried is None:
+                chosen = settings.chosen(self._reader.snapshot(), at_launch=False)
+                self._carried = chosen.to_dicts(), self._arrangement()
+            written, stacks = self._carried
             self._cluster.stop_engines()
             self._collector.next_generation()
             self._generation += 1
@@ -181,6 +186,7 @@ class Scope(Recording):
             except BaseException:
                 self._cluster.stop_engines()
                 raise
+            self._carried = None
             notebook.activate(self.client)
             try:
                 self._toolbox.restore(self._engines, stacks)
@@ -270,6 +276,18 @@ class Scope(Recording):
             restart = None if self._cluster is None else self._restart_from_page
             self._dashboard = DashboardProcess(self.path, self._collector.control_address, restart)
         return super()._serve()
+
+
+@contextlib.contextmanager
+def between_restarts(scope: Scope) -> Iterator[int]:
+    """Gives the engines' generation, and keeps other threads from restarting them meanwhile."""
+    with scope._lifecycle:
+        yield scope._generation
+
+
+def update_info(scope: Scope, info: Mapping[str, Any]) -> None:
+    """Adds to the recording's info, which every page sees."""
+    scope._collector.update_info(info)
 
 
 def _tell(outcome: Outcome) -> str:

@@ -12,8 +12,8 @@ import ipyparallel as ipp
 
 import mpiscope
 from mpiscope._errors import Error
-from mpiscope._scope import Scope
-from mpiscope.cli.scenes import SCENES
+from mpiscope._scope import Scope, between_restarts, update_info
+from mpiscope.cli.scenes import ENGINES, SCENES
 from mpiscope.dashboard.stage import STAGE_KEY, WISH_KEY, Stage
 
 _LOOK_S = 0.2
@@ -39,9 +39,9 @@ class Director:
         while (left_s := deadline - time.monotonic()) > 0:
             time.sleep(min(left_s, _LOOK_S))
             wish = self._recording.info().get(WISH_KEY)
-            # The banner's Restart holds this lock, on another thread.
-            with self._scope._lifecycle:
-                restarted = self._prepared_generation != self._scope._generation
+            # The banner's Restart comes on another thread.
+            with between_restarts(self._scope) as generation:
+                restarted = self._prepared_generation != generation
                 if not restarted and self._cell.done():
                     self._check(self._cell)
                 if restarted or (wish in SCENES and wish != self._scene):
@@ -49,13 +49,18 @@ class Director:
                     self._enter(wish if wish in SCENES else self._scene)
         self._stop_cell()
 
+    def _prepare(self, engines: Any) -> None:
+        """Give the solver to engines that are new."""
+        with between_restarts(self._scope) as generation:
+            if self._prepared_generation != generation:
+                solver = importlib.resources.files("mpiscope.cli").joinpath("heat.py")
+                self._check(engines.execute(solver.read_text("utf-8"), block=False))
+                self._check(engines.push({"flag": str(self._flag)}, block=False))
+                self._prepared_generation = generation
+
     def _enter(self, name: str) -> None:
         scene, engines = SCENES[name], self._scope.client[:]
-        if self._prepared_generation != self._scope._generation:
-            solver = importlib.resources.files("mpiscope.cli").joinpath("heat.py")
-            self._check(engines.execute(solver.read_text("utf-8"), block=False))
-            self._check(engines.push({"flag": str(self._flag)}, block=False))
-            self._prepared_generation = self._scope._generation
+        self._prepare(engines)
         for tool, keywords in scene.tools.items():
             self._scope.add_tool(name=tool, **keywords)
         self._takes[name] += 1
@@ -63,12 +68,16 @@ class Director:
         self._flag.unlink(missing_ok=True)
         code = f"with mpiscope.region({region!r}):\n{textwrap.indent(scene.cell, '    ')}"
         self._scene, self._cell = name, engines.execute(code, block=False)
-        # Pages cannot show a region that the recording does not have yet.
+        # Pages cannot show a region that the recording does not have yet, and a short --duration
+        # must not end the scene before a late rank has begun it.
         deadline = time.monotonic() + _LEAVE_S
-        while region not in self._recording.regions()["name"] and time.monotonic() < deadline:
+        while self._ranks_in(region) < ENGINES and time.monotonic() < deadline:
             time.sleep(_LOOK_S / 2)
         stage = Stage(tuple(SCENES), name, scene.caption, region, scene.view)
-        self._scope._collector.update_info({STAGE_KEY: asdict(stage)})
+        update_info(self._scope, {STAGE_KEY: asdict(stage)})
+
+    def _ranks_in(self, region: str) -> int:
+        return self._recording.regions().filter(name=region).height
 
     def _leave(self, running: bool) -> None:
         if running and not self._stop_cell():

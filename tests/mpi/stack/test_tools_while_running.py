@@ -1,3 +1,4 @@
+import shutil
 import time
 
 import polars as pl
@@ -247,18 +248,26 @@ def test_bad_tools_are_refused_by_name_and_no_stack_changes(scope, mpi, build, t
     assert scope.stacks().select(before.columns).equals(before)
 
 
-def test_a_restart_brings_the_same_stacks_back(mpi, tracer, pmpi, trace, tmp_path):
+def test_a_restart_brings_the_same_stacks_back_even_after_one_that_failed(
+    mpi, tracer, pmpi, trace, tmp_path
+):
     tool = notebook_tool("class Tool(mpiscope.Tool):\n def MPI_Barrier(self, call): call.proceed()")
-    with mpiscope.start(2, output=tmp_path / "run", tools=[tool, pmpi("fixed"), "delay"]) as scope:
+    fixed = tmp_path / "fixed.so"
+    shutil.copy(pmpi("fixed"), fixed)
+    with mpiscope.start(2, output=tmp_path / "run", tools=[tool, fixed, "delay"]) as scope:
         assert order(scope) == ["Tool", "fixed.so", "delay"]
         scope.add_tool(tracer("c"), position=2, ranks=[1])
         scope.enable_tool("Tool", False, ranks=[0])
         scope.remove_tool("delay", ranks=[1])
+        fixed.rename(tmp_path / "away")
+        with pytest.raises(mpiscope.Error, match="no such file"):
+            scope.restart()
+        (tmp_path / "away").rename(fixed)
         scope.restart()
         stacks = scope.stacks().sort("rank", "position")
         old, new = (
             stacks.filter(generation=generation).select("rank", "tool", "kind", "enabled").rows()
-            for generation in (0, 1)
+            for generation in (0, 2)
         )
     assert len(old) == 8
     assert new == old
