@@ -73,7 +73,7 @@ lint: wheel $(OPENMPI)/tools.stamp $(OPENMPI)/probe.stamp
 	$(OPENMPI)/bin/ruff format --check
 	$(OPENMPI)/bin/mypy
 	$(OPENMPI)/bin/lint-imports --no-cache
-	find mpiscope notebooks tests -name '*.[ch]' -exec $(OPENMPI)/bin/clang-format --dry-run -Werror {} +
+	find mpiscope tests -name '*.[ch]' -exec $(OPENMPI)/bin/clang-format --dry-run -Werror {} +
 
 bench: $(OPENMPI)/tools.stamp $(OPENMPI)/probe.stamp
 	@$(UV) pip install --python $(OPENMPI) --constraint constraints.txt viztracer

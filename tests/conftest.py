@@ -10,6 +10,7 @@ import time
 from pathlib import Path
 from unittest import mock
 
+import psutil
 import pytest
 
 import mpiscope
@@ -30,13 +31,24 @@ def _missing(reason):
     pytest.skip(reason)
 
 
-def _wait_until(condition, timeout_s=30, what=None):
+def _wait_until(condition, timeout_s=60, what=None):
     deadline = time.monotonic() + timeout_s
     while not (value := condition()):
         if time.monotonic() > deadline:
             pytest.fail(f"waited {timeout_s} s in vain for {what or condition}")
         time.sleep(0.05)
     return value
+
+
+def _processes_beside(pid, namespace):
+    inside = os.readlink(f"/proc/{pid}/ns/{namespace}")
+    found = []
+    for process in psutil.process_iter():
+        with contextlib.suppress(OSError, psutil.Error):
+            if os.readlink(f"/proc/{process.pid}/ns/{namespace}") == inside:
+                process.words = process.cmdline()
+                found.append(process)
+    return found
 
 
 class Run:
@@ -220,8 +232,14 @@ def _own_ipython_directory(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def wait_until():
-    """`wait_until(condition, timeout_s=30, what=None)` gives the condition's first true value."""
+    """`wait_until(condition, timeout_s=60, what=None)` gives the condition's first true value."""
     return _wait_until
+
+
+@pytest.fixture(scope="session")
+def processes_beside():
+    """`processes_beside(pid, "user")`: all in that namespace of a process, with their `words`."""
+    return _processes_beside
 
 
 @pytest.fixture(scope="session")

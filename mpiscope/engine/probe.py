@@ -23,7 +23,6 @@ _GUEST_DIRECT, _GUEST_THROUGH_TOOLS = 1, 2
 _LONGEST_TEXT = 100_000
 
 _SIGNATURES: dict[str, tuple[Any, ...]] = {
-    "abi": (c_char_p,),
     "enter_context": (None, c_uint32, c_void_p),
     "function": (c_void_p, c_int, c_bool),
     "guard_comm": (None, c_uint64),
@@ -63,7 +62,6 @@ class Probe:
         self._rank, self._size = _header_field(header, "rank"), _header_field(header, "size")
         self._phase = _header_field(header, "phase")
         self._level = _header_field(header, "thread_level")
-        self.abi: str = self.core.mpiscope_abi().decode()
         self.libmpi = os.fsdecode(self.core.mpiscope_libmpi())
         self._commands: socket.socket | None = None
         self.labels: dict[str, str] = {}

@@ -11,7 +11,6 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-import psutil
 import traitlets.log
 from ipyparallel.cluster import launcher as launchers
 
@@ -19,7 +18,7 @@ from mpiscope._errors import Error
 from mpiscope.launch import batch, ports
 from mpiscope.launch.cluster_settings import configure, thread_environment
 from mpiscope.launch.launcher import Launcher, names_hosts
-from mpiscope.launch.warden import Warden
+from mpiscope.launch.warden import Warden, runs, wait_until
 
 _SHUTDOWN_S = 5
 _SUBMISSION_S = 10
@@ -159,11 +158,11 @@ class Cluster:
                 # Idle ranks can finalize MPI and flush their files. Others would wait for ever.
                 self._warden.note_descendants()
                 client.shutdown(block=False)
-                _wait(_Progress(engine_set, lambda _: None).has_ended, _SHUTDOWN_S)
+                wait_until(_Progress(engine_set, lambda _: None).has_ended, _SHUTDOWN_S)
             for engine in list(client.ids):
                 # Else the controller finds out only by missing heartbeats for half a minute.
                 client._send(client._query_stream, "unregistration_request", {"id": engine})
-            _wait(lambda: not client.ids or _ended(self._cluster.controller), _CONTROLLER_S)
+            wait_until(lambda: not client.ids or _ended(self._cluster.controller), _CONTROLLER_S)
         self._warden.end(keep=getattr(self._cluster.controller, "pid", None))
         if batch.is_batch(engine_set):
             self._warden.cancel_job(batch.cancel_command(engine_set))
@@ -288,7 +287,7 @@ def _launching(what: str, warden: Warden, launcher: Callable[[], Any]) -> Iterat
     except KeyboardInterrupt:
         # In a notebook the launch goes on in a thread of ipyparallel's.
         if launcher() is not None and launcher().parent._async_thread is not None:
-            _wait(lambda: launcher().state != "before", _SUBMISSION_S)
+            wait_until(lambda: launcher().state != "before", _SUBMISSION_S)
         raise
     finally:
         if launcher() is not None:
@@ -327,12 +326,7 @@ def _set_quiet(launcher: Any, quiet: bool) -> None:
 
 def _ended(launcher: Any) -> bool:
     process = getattr(launcher, "process", None)
-    if process is None:
-        return bool(launcher.state == "after")
-    try:
-        return bool(not process.is_running() or process.status() == psutil.STATUS_ZOMBIE)
-    except psutil.NoSuchProcess:
-        return True
+    return bool(launcher.state == "after") if process is None else not runs(process)
 
 
 def _failure(problem: str, *involved: Any) -> Error:
@@ -343,9 +337,3 @@ def _last_words(launcher: Any) -> str:
     lines = launcher.get_output().strip().splitlines()[-_OUTPUT_LINES:]
     said = "\n".join(["said:", *lines]) if lines else "printed nothing."
     return f"`{launcher.arg_str}` {said}"
-
-
-def _wait(condition: Callable[[], bool], timeout_s: float) -> None:
-    deadline = time.monotonic() + timeout_s
-    while not condition() and time.monotonic() < deadline:
-        time.sleep(0.02)

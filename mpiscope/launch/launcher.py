@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from mpiscope._errors import Error
-from mpiscope.launch.mpi import Mpi, check_launcher, find_mpi, find_mpiexec
+from mpiscope.launch.mpi import Mpi, check_launcher, find_mpi, find_mpiexec, is_mpiexec
 from mpiscope.launch.variables import cvar_environment
 
 # Where an mpiexec finds hosts unasked: in a batch system's allocation, or in a default host file.
@@ -67,7 +67,7 @@ class Launcher:
         return replace(self, command=(self.command[0], *flags, *self.command[1:]))
 
     def _is_mpiexec(self) -> bool:
-        return Path(self.command[0]).name.startswith(("mpiexec", "mpirun", "orterun", "prterun"))
+        return is_mpiexec(self.command[0])
 
 
 def names_hosts(word: str) -> bool:

@@ -147,12 +147,15 @@ def find_mpiexec(mpi: Mpi) -> Path:
     )
 
 
+def is_mpiexec(program: str | Path) -> bool:
+    """Whether a launcher is an MPI's own, and not a batch system's or a script."""
+    return Path(program).name.startswith(("mpiexec", "mpirun", "orterun", "prterun"))
+
+
 def check_launcher(program: Path, mpi: Mpi) -> None:
     """Refuse another MPI's mpiexec, which would start each rank as a job of its own."""
-    if program.name.startswith(("mpiexec", "mpirun", "orterun", "prterun")):
-        owner = _other_owner(program, mpi)
-        if owner is not None:
-            raise _mismatch(program, owner, mpi)
+    if is_mpiexec(program) and (owner := _other_owner(program, mpi)) is not None:
+        raise _mismatch(program, owner, mpi)
 
 
 def _library_under(prefix: Path) -> Path:

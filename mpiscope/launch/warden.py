@@ -10,7 +10,7 @@ import sys
 import tempfile
 import time
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -135,7 +135,7 @@ def _remove_segments(segments: dict[Path, int]) -> None:
 
 def _with_descendants(roots: Iterable[psutil.Process]) -> set[psutil.Process]:
     family = set()
-    for root in filter(_runs, roots):
+    for root in filter(runs, roots):
         with contextlib.suppress(psutil.NoSuchProcess):
             family |= {root, *root.children(recursive=True)}
     return family
@@ -164,7 +164,7 @@ def _mpi_segments(processes: Iterable[psutil.Process]) -> dict[Path, int]:
     return segments
 
 
-def _runs(process: psutil.Process) -> bool:
+def runs(process: psutil.Process) -> bool:
     try:
         return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
@@ -179,8 +179,13 @@ def _signal(processes: Iterable[psutil.Process], number: int) -> None:
 
 def _wait(processes: Iterable[psutil.Process], timeout_s: float) -> None:
     # psutil.wait_procs would reap our children, and their exit status would be lost.
+    wait_until(lambda: not any(map(runs, processes)), timeout_s)
+
+
+def wait_until(condition: Callable[[], bool], timeout_s: float) -> None:
+    """Returns when time runs out, too."""
     deadline = time.monotonic() + timeout_s
-    while any(map(_runs, processes)) and time.monotonic() < deadline:
+    while not condition() and time.monotonic() < deadline:
         time.sleep(0.02)
 
 

@@ -4,16 +4,8 @@
 #include "recorder/sites.h"
 #include "segment.h"
 
-EXPORT bool mpiscope_is_attached(void) {
-    return LOAD(probe.attached);
-}
-
 EXPORT const struct header *mpiscope_header(void) {
     return ensure_segment() ? probe.header : NULL;
-}
-
-EXPORT const char *mpiscope_abi(void) {
-    return ABI_NAME;
 }
 
 EXPORT const char *mpiscope_libmpi(void) {

@@ -21,9 +21,7 @@ def test_it_holds_what_users_need_and_nothing_else(wheel):
 
     assert {file.parts[0] for file in files} == {"mpiscope"}
     assert "py.typed" in inside(".")
-    assert inside("lessons") == in_checkout("notebooks", "*.ipynb") | in_checkout(
-        "notebooks", "*.c"
-    )
+    assert inside("lessons") == in_checkout("notebooks", "*.ipynb")
     assert inside("probe/include") == {
         "mpiscope_keys.h",
         *in_checkout("mpiscope/probe/include", "*"),

@@ -17,7 +17,7 @@ class Site:
     def __init__(self, init_pid, folder):
         self.folder = folder
         self._enter = ["nsenter", f"--target={init_pid}", *NAMESPACES, f"--wdns={folder}"]
-        self._init = psutil.Process(init_pid)
+        self.init_pid = init_pid
 
     def start(self, *command, **options):
         env = {name: value for name, value in os.environ.items() if not name.startswith("SLURM")}
@@ -38,17 +38,6 @@ class Site:
 
     def queue(self):
         return self.run("squeue", "--noheader", "--format=%T").stdout.split()
-
-    def processes(self):
-        namespace = os.readlink(f"/proc/{self._init.pid}/ns/pid")
-        found = []
-        for process in psutil.process_iter():
-            try:
-                if os.readlink(f"/proc/{process.pid}/ns/pid") == namespace:
-                    found.append(process)
-            except OSError:
-                continue
-        return found
 
 
 @pytest.fixture(scope="session")

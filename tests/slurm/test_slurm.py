@@ -24,12 +24,9 @@ def srun(mpi):
 
 
 @pytest.fixture(autouse=True)
-def _nothing_is_left(site, wait_until):
+def _nothing_is_left(site, processes_beside, wait_until):
     def leftovers():
-        commands = []
-        for process in site.processes():
-            with contextlib.suppress(psutil.Error):
-                commands.append(" ".join(process.cmdline()))
+        commands = [" ".join(each.words) for each in processes_beside(site.init_pid, "pid")]
         return [each for each in commands if re.search(r"-m (mpiscope|ipyparallel)", each)]
 
     yield

@@ -13,6 +13,7 @@ import typer.main
 
 import mpiscope
 from mpiscope import mpit
+from mpiscope._recording import Limits
 from mpiscope.analysis.comparison import Comparison
 from mpiscope.analysis.finding import Site
 from mpiscope.cli.main import app
@@ -74,6 +75,7 @@ def interface():
             yield from describe(f"{module.__name__}.{name}", getattr(module, name))
     for kind in RETURNED:
         yield from describe(f"({kind.__name__})", kind)
+    yield f"(**limits) {' '.join(Limits.__annotations__)}"
     for name, words in commands().items():
         yield " ".join(["$ mpiscope", name, *words])
 

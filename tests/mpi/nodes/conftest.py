@@ -19,8 +19,8 @@ UNSHARE = ["unshare", "--map-root-user", "--net", "--mount", "--uts", "--pid", "
 class Hosts:
     """`folder` is the working directory on the host `head`."""
 
-    def __init__(self, mpi, folder):
-        self.folder, self._mpi = folder, mpi
+    def __init__(self, mpi, folder, processes_beside):
+        self.folder, self._mpi, self._beside = folder, mpi, processes_beside
         needed = [sys.prefix, sys.base_prefix, mpiscope.__file__, files.directory(), HERE]
         paths = [Path(each).resolve() for each in [*needed, mpi.library]]
         installed = {path.parts[2] for path in paths if path.parts[1] == "tmp"}
@@ -85,16 +85,7 @@ class Hosts:
 
     def processes(self):
         """All that run on any of the hosts."""
-        inside = os.readlink(f"/proc/{self._head.pid}/ns/user")
-        found = []
-        for process in psutil.process_iter():
-            try:
-                if os.readlink(f"/proc/{process.pid}/ns/user") == inside:
-                    process.words = process.cmdline()
-                    found.append(process)
-            except (OSError, psutil.Error):
-                continue
-        return found
+        return self._beside(self._head.pid, "user")
 
     def relays(self):
         """Those that ranks have started."""
@@ -105,12 +96,12 @@ class Hosts:
 
 
 @pytest.fixture(scope="session")
-def make_hosts(mpi, missing, tmp_path_factory):
+def make_hosts(mpi, missing, processes_beside, tmp_path_factory):
     try:
         subprocess.run([*UNSHARE, "--time", "--fork", "true"], check=True, capture_output=True)
     except (OSError, subprocess.CalledProcessError) as error:
         missing(f"this machine cannot make user, network and time namespaces: {error}")
-    return lambda: Hosts(mpi, tmp_path_factory.mktemp("head"))
+    return lambda: Hosts(mpi, tmp_path_factory.mktemp("head"), processes_beside)
 
 
 @pytest.fixture
