@@ -55,7 +55,9 @@ def test_hangs(run_all):
 def test_who_is_slow(run_all):
     lesson = run_all(3)
     before, after = lesson.recordings
-    in_mpi = before.regions().filter(name="blocks").sort("mpi_ns")["rank"]
+    # Less each rank's head start, which on a busy machine may outweigh the difference in work.
+    waited_ns = pl.col("mpi_ns") - (pl.max("start_ns") - pl.col("start_ns"))
+    in_mpi = before.regions().filter(name="blocks").sort(waited_ns)["rank"]
     assert (in_mpi[0], in_mpi[-1]) == (3, 0)
     late = before.waits(region="blocks").filter(kind="late_sender")
     assert {(0, 3), (1, 0), (2, 1)} <= set(late.select("rank", "caused_by").rows())
@@ -135,7 +137,8 @@ def test_dropped_events(run_all):
     assert int(lesson.text("inexact").split()[-1]) < 500_000
 
     assert [json.loads(fields)["tag"] for fields in run.events()["fields"]] == [0, 1, 2]
-    assert "┆ 5 " in lesson.text("safety-drops")
+    # The agent may have reported in the middle of the five.
+    assert sum(map(int, re.findall(r"┆ (\d+) +│", lesson.text("safety-drops")))) == 5
     assert "heard: []" in lesson.text("handler")
     assert lesson.text("handler-late") == "heard: ['5 dropped', 'event']\n"
     assert set(run.catalog().filter(kind="event")["provider"]) == {"recorder"}

@@ -65,7 +65,7 @@ class Laptop:
             environment = self.environment | {"JUPYTER_TOKEN": self.token}
             server = subprocess.Popen([*CONFINED, *command], cwd=self.home, env=environment)
             endings.enter_context(server)
-            endings.callback(server.terminate)
+            endings.callback(end, server)
             self._wait_until(lambda: door.exists() or server.poll() is not None, 120, "JupyterLab")
             assert server.poll() is None
             yield f"http://127.0.0.1:{endings.enter_context(published(door))}"
@@ -90,6 +90,14 @@ import mpiscope
 print(mpiscope.__file__, mpiscope.get_include(), sep="\\n")
 print(sorted(mpiscope.open("demo").comm_matrix().select("source", "dest").rows()))
 """
+
+
+def end(server):
+    """Jupyter can hang as it shuts down. Its kernels end when it has gone."""
+    server.terminate()
+    with contextlib.suppress(subprocess.TimeoutExpired):
+        server.wait(10)
+    server.kill()
 
 
 @contextlib.contextmanager

@@ -27,8 +27,8 @@ def take_signals():
     signal.signal(signal.SIGUSR1, lambda *_: taken.append(threading.current_thread().name))
     os.kill(os.getpid(), signal.SIGUSR1)
     signal.signal(signal.SIGALRM, lambda *_: 1 / 0)
-    signal.setitimer(signal.ITIMER_REAL, 0.01)
     try:
+        signal.setitimer(signal.ITIMER_REAL, 0.01)
         time.sleep(60)
     except ZeroDivisionError:
         taken.append("alarm")

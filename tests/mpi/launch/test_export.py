@@ -22,15 +22,12 @@ with mpiscope.region("outer"), mpiscope.region("<inner> é"):
         else:
             comm.Irecv(bytearray(100), 0, tag).Wait()
 """
-FLOOD_AND_DIE = """
-import os, threading
+FLOOD_AND_HANG = """
 from mpi4py import MPI
 
 for _ in range(50_000):
     MPI.COMM_SELF.Barrier()
 MPI.COMM_WORLD.Barrier()
-if MPI.COMM_WORLD.rank == 0:
-    threading.Timer(0.5, os._exit, [1]).start()
 MPI.COMM_WORLD.Recv(bytearray(1))
 """
 
@@ -101,8 +98,10 @@ def test_calls_arrows_and_regions_are_the_recordings(exchange, cli, tmp_path):
     assert {item["track"] for item in items} == {"thread", "regions"}
 
 
-def test_losses_and_unfinished_calls_are_marked(mpi, cli, tmp_path):
-    run = mpi.watch(mpi.script(FLOOD_AND_DIE), env={"MPISCOPE_RING_RECORDS": "1024"}).recording
+def test_losses_and_unfinished_calls_are_marked(mpi, cli, tmp_path, wait_until):
+    with mpi.start(mpi.script(FLOOD_AND_HANG), env={"MPISCOPE_RING_RECORDS": "1024"}) as job:
+        run = job.recording
+        wait_until(lambda: run.ranks()["function"].to_list() == ["MPI_Recv"] * 2)
     done = cli("export", run.path, "-o", "run.pftrace")
     assert "Incomplete: " in done.stderr
     items = read(tmp_path / "run.pftrace")

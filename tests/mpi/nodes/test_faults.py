@@ -9,10 +9,13 @@ import psutil
 import pytest
 
 import mpiscope
+from mpiscope.collect import wire
 
 pytestmark = pytest.mark.any_mpi
 
-SMALL_RING = {"MPISCOPE_RING_RECORDS": "64"}
+RING_RECORDS = 32
+SMALL_RING = {"MPISCOPE_RING_RECORDS": str(RING_RECORDS)}
+CALLS_A_TURN = 3
 
 
 class Ring:
@@ -24,6 +27,7 @@ class Ring:
         self.recording = self.run.recording
         with warnings.catch_warnings(action="ignore"):
             wait_until(lambda: "MPI_Bcast" in self.recording.profile()["function"], 60)
+        wait_until((self.run.path.parent / "turn").exists)
 
     def turn(self):
         return int((self.run.path.parent / "turn").read_text())
@@ -55,12 +59,12 @@ def assert_all_kept_or_counted(recording, turns):
 
 def test_a_stopped_relay_or_hub_holds_nothing_up_and_the_gap_is_counted(mpi, wait_until):
     ring = Ring(mpi, wait_until, env=SMALL_RING)
-    for process in (ring.collector._relay, ring.collector._hub):
+    # A relay that is slow to wake puts a whole ring in each of the batches that may be under way.
+    for process, rings in ((ring.collector._relay, 2), (ring.collector._hub, wire.WINDOW + 2)):
         before = ring.recording.drops()["count"].sum()
         process.send_signal(signal.SIGSTOP)
         try:
-            # More calls than the ring and the batches that may be under way can hold.
-            ring.go_on(250)
+            ring.go_on(rings * RING_RECORDS // CALLS_A_TURN)
             assert mpiscope.open(ring.run.path).ranks().height == 2
         finally:
             process.send_signal(signal.SIGCONT)
@@ -118,6 +122,6 @@ def test_the_program_outlives_its_hub_and_the_recording_counts_what_it_lacks(mpi
         calls, drops = recording.calls(ranks=[0]), recording.drops().filter(rank=0, name="calls")
     assert drops["stage"].unique().to_list() == ["transport"]
     healthy = Ring(mpi, wait_until)
-    in_turns = 3 * healthy.finish()
+    in_turns = CALLS_A_TURN * healthy.finish()
     outside_turns = healthy.recording.calls(ranks=[0]).height - in_turns
-    assert calls.height + drops["count"].sum() == 3 * turns + outside_turns
+    assert calls.height + drops["count"].sum() == CALLS_A_TURN * turns + outside_turns

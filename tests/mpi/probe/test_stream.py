@@ -112,12 +112,16 @@ def test_a_tiny_ring_loses_records_but_no_totals(mpi):
         assert rows.rows() == [(calls, sent, received)] * 2
     assert run.comm_matrix()["messages"].to_list() == [30_000] * 2
 
-    with pytest.warns(mpiscope.IncompleteWarning, match="MPISCOPE_RING_RECORDS"):
+    with pytest.warns(mpiscope.IncompleteWarning, match="lost .* call records") as warned:
         stream = run.calls()
+    # While a hub on a busy machine is behind, the loss is put down to that.
+    stages = set(run.drops()["stage"])
+    assert stages <= {"ring", "transport"}
+    assert ("MPISCOPE_RING_RECORDS" in str(warned[0].message)) == ("ring" in stages)
     for counts in run.ranks().iter_rows(named=True):
         own = pl.col("rank") == counts["rank"]
         kept = stream.filter(own)["repeats"].sum()
-        dropped = run.drops().filter(own, stage="ring", name="calls")["count"].sum()
+        dropped = run.drops().filter(own, name="calls")["count"].sum()
         filtered = profile.filter(own, pl.col("total_ns").is_null())["calls"].sum()
         assert dropped > 0
         assert profile.filter(own)["calls"].sum() == counts["made"] == kept + filtered + dropped

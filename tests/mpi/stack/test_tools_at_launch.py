@@ -197,14 +197,17 @@ from mpiscope.engine import tools
 def call(comm):
     while not done:
         comm.Barrier()
+        called.set()
 
-done = False
+done, called = False, threading.Event()
 threads = [threading.Thread(target=call, args=[MPI.COMM_SELF.Dup()]) for _ in range(4)]
 for thread in threads:
     thread.start()
 random.seed(1)
 for _ in range(600):
     tools._stack.move(random.choice(["a", "b", "c", "passing"]), random.randint(1, 4))
+    called.wait()
+    called.clear()
 done = True
 for thread in threads:
     thread.join()
@@ -222,7 +225,7 @@ def test_reordering_under_calling_threads_loses_no_call(mpi, tracer, trace):
     tools = [*(f"{tracer(name)}:quiet=1" for name in "abc"), mpi.script(PASSING, "tool.py")]
     run = mpi.record(mpi.script(REORDER), ranks=1, tools=tools)
     made = run.profile().filter(function="MPI_Barrier")["calls"].sum()
-    assert made > 600
+    assert made >= 600
     assert sorted(trace.take()[3:]) == [f"{name} total={made}" for name in "abc"]
     assert run.stacks().filter(tool="passing")["calls"].item() == made
 
