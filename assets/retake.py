@@ -15,7 +15,8 @@ from playwright.sync_api import Page, expect, sync_playwright
 import mpiscope
 
 HERE = Path(__file__).parent
-WINDOW = {"width": 1040, "height": 660}
+# As low as it can be with the Overview's plots whole.
+WINDOW = {"width": 1120, "height": 770}
 FRAME_MS = 280
 # This machine's name, or a path.
 PRIVATE = re.compile(rf"\b{re.escape(socket.gethostname())}\b|(^|[\s\"'(])/\w+/")

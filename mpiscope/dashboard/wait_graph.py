@@ -16,6 +16,8 @@ from mpiscope.dashboard.rank_text import spell_ranks
 
 _MOST_NODES = 8
 _WIDTH, _RADIUS = 760, 24
+# What fits between a node and the picture's edge.
+_LONGEST_LABEL = 25
 _Point = tuple[float, float]
 
 
@@ -35,6 +37,8 @@ def draw(hang: Hang, focus: Focus) -> Markup:
             if on_them and end != start:
                 either = all(len(need.ranks) > 1 and not need.every for need in on_them)
                 parts.append(_arrow(start, end, either))
+        if len(ranks) == 1 and any(need.ranks == set(ranks) for need in needs):
+            parts.append(_loop(start))
     for ranks, place in zip(shown, places, strict=True):
         # In a crowded ring, arrows leave the top and bottom nodes where their labels would be.
         outward = (place[1] - height / 2) / 9 if len(shown) > 4 else 0
@@ -59,9 +63,8 @@ def doing(hang: Hang, number: int) -> tuple[str, str]:
         wait = rank.waits[0]
         return wait.function.removeprefix("MPI_"), place_text(*(wait.site or (None, None)))
     if row["error"]:
-        return f"raised {row['error'].partition(':')[0]}", place_text(
-            row["error_file"], row["error_line"]
-        )
+        kind = row["error"].partition(":")[0].rpartition(".")[2]
+        return f"raised {kind}", place_text(row["error_file"], row["error_line"])
     if rank.state is State.ENDED:
         return "died" if rank.died else "finished", ""
     return "idle" if rank.state is State.IDLE else "computing", ""
@@ -104,7 +107,7 @@ def _node(hang: Hang, ranks: list[int], place: _Point, label_y: float, focus: Fo
     }
     return tag(
         "g",
-        tag("title", ranks_text(ranks)),
+        tag("title", f"{ranks_text(ranks)}: {what} {where}"),
         tag(
             "circle",
             cx=f"{x:.0f}",
@@ -124,10 +127,40 @@ def _node(hang: Hang, ranks: list[int], place: _Point, label_y: float, focus: Fo
             font_weight="bold",
             font_size="11" if len(ranks) > 999 else None,
         ),
-        tag("text", what, y=f"{label_y + (-3 if where else 5):.0f}", font_weight="bold", **beside),
-        tag("text", where, y=f"{label_y + 15:.0f}", opacity="0.75", **beside),
+        tag(
+            "text",
+            _label(what),
+            y=f"{label_y + (-3 if where else 5):.0f}",
+            font_weight="bold",
+            **beside,
+        ),
+        tag("text", _label(where), y=f"{label_y + 15:.0f}", opacity="0.75", **beside),
         cls=None,
         **(picking(Pick(spell_ranks(ranks))) if focus.offers else {}),
+    )
+
+
+def _label(text: str) -> str:
+    """Cut in the middle, since a place ends with its line."""
+    half = _LONGEST_LABEL // 2
+    return text if len(text) <= _LONGEST_LABEL else f"{text[:half]}…{text[-half:]}"
+
+
+def _loop(place: _Point) -> Markup:
+    """The arrow of a rank that waits for itself, on the side that has no label."""
+    x, y = place
+    side = 1 if x < _WIDTH / 2 else -1
+    return tag(
+        "g",
+        tag(
+            "path",
+            d="M24-11h22a11 11 0 0 1 0 22h-12",
+            fill="none",
+            stroke=palette.INK,
+            stroke_width=2,
+        ),
+        tag("polygon", points="25,11 36,6 36,16", fill=palette.INK),
+        transform=f"translate({x:.0f} {y:.0f}) scale({side} 1)",
     )
 
 

@@ -203,3 +203,13 @@ def test_an_unknown_view_lists_the_known_ones(showcase):
 def test_one_sentence_says_how_to_read_a_view(view):
     assert view.reading.endswith(".")
     assert view.reading.count(".") == 1
+
+
+def test_a_rank_that_waits_for_itself_has_an_arrow_and_a_label_that_fits(mpi, draw, wait_until):
+    source = "from mpi4py import MPI\nMPI.COMM_WORLD.Recv(bytearray(1), 0)\n"
+    run = mpi.start(mpi.script(source, "a_name_too_long_to_stand_beside_a_node.py"), ranks=1)
+    run.collector.wait_until_ready()
+    wait_until(lambda: draw(run.path, "diagnosis").result.found.hangs, 90, "the hang")
+    graph = draw(run.path, "diagnosis").view.cards[0].body.markup
+    assert (graph.count("<circle"), graph.count("<polygon")) == (1, 1)
+    assert ">a_name_too_l…e.py, line 2<" in graph

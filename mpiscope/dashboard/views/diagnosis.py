@@ -9,6 +9,7 @@ from markupsafe import Markup
 from mpiscope.analysis import diagnosis
 from mpiscope.analysis.finding import Finding, title
 from mpiscope.analysis.hangs.causes import Hang, patience_ns
+from mpiscope.analysis.hangs.evidence import Rank, State
 from mpiscope.analysis.hangs.recent import last_calls
 from mpiscope.analysis.hangs.telling import current_samples
 from mpiscope.analysis.selection import Selection
@@ -114,9 +115,6 @@ def _rank(hang: Hang, number: int, calls: pl.DataFrame, focus: Focus) -> Markup:
         if rank.row["traceback"]
         else [f"{row['name']}:\n{row['stack']}" for row in current_samples(rank)]
     )
-    no_stack = "No stack: the rank has ended, or holds the GIL."
-    if not rank.row["agent"]:
-        no_stack = "No stack: that is read by mpiscope's agent, which runs in Python."
     name = focus.rank(number, f"Rank {number}")
     return tag(
         "section",
@@ -124,9 +122,19 @@ def _rank(hang: Hang, number: int, calls: pl.DataFrame, focus: Focus) -> Markup:
         markup.table(_CALL_COLUMNS, rows)
         if rows
         else muted("None of its calls is on record.", "p"),
-        join(map(python_stack.draw, stacks)) or muted(no_stack, "p"),
+        join(map(python_stack.draw, stacks)) or muted(f"No stack: {_why_no_stack(rank)}.", "p"),
         data_key=number,
     )
+
+
+def _why_no_stack(rank: Rank) -> str:
+    if not rank.row["agent"]:
+        return "that is read by mpiscope's agent, which runs in Python"
+    if rank.state is State.ENDED:
+        return "the rank has ended"
+    if rank.state is State.IDLE:
+        return "the rank is between cells"
+    return "none was read in the last seconds, as happens while a rank holds the GIL"
 
 
 def _call(call: dict[str, Any], focus: Focus) -> list[markup.Content]:

@@ -175,7 +175,7 @@ def _session(session: Row, now_ns: int) -> list[markup.Content]:
     start_ns, end_ns = session["first_start_ns"], now_ns if session["open"] else session["end_ns"]
     whole = max(now_ns, end_ns, 1)
     place = f"left:{start_ns / whole:.1%};width:{(end_ns - start_ns) / whole:.1%}"
-    track = tag("span", tag("i", style=f"{place};background:{palette.MPI}"), cls="track")
+    track = tag("div", tag("i", style=f"{place};background:{palette.MPI}"), cls="track lifetime")
     began = f"from {units.instant(start_ns)}"
     if units.instant(session["last_start_ns"]) != units.instant(start_ns):
         began += f" (last rank {units.instant(session['last_start_ns'])})"
@@ -187,8 +187,7 @@ def _session(session: Row, now_ns: int) -> list[markup.Content]:
         session["session"],
         units.rank_list(session["ranks"]),
         session["thread_level"] or muted("not given"),
-        tag("div", track, tag("span", style="min-width:0"), cls="bar")
-        + tag("div", began, " ", ended),
+        track + tag("div", began, " ", ended),
         _info(session["info"]),
     ]
 

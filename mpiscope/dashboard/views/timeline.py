@@ -224,7 +224,9 @@ def _caption(window: Window, zoom: str) -> str:
     calls = count_text(window.count, "call")
     if window.calls is None:
         return f"{calls}: a column's {mark} is its share of time. {zoom} for each call.{lanes}"
-    if not window.count and window.in_flight.is_empty():
+    if not window.count and window.in_flight.height:
+        return f"Only calls that have not returned are recorded in this span.{lanes}"
+    if not window.count:
         why = "its records were dropped" if window.holes.height else "no call is recorded in it"
         return f"This span is empty: {why}."
     if window.messages is None:
