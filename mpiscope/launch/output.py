@@ -60,13 +60,14 @@ class Output:
 
 def parse_budget(budget: int | str) -> int:
     """Bytes, from a number or from text such as "500MB" or "2GiB"."""
-    match = re.fullmatch(r"(\d+(?:\.\d+)?) *(?:([kmgt])(i?))?b?", str(budget).strip().lower())
+    text = str(budget).strip().lower()
+    match = re.fullmatch(r"(\d{1,20}(?:\.\d+)?) *(?:([kmgt])(i?))?b?", text)
     if match is not None:
         number, prefix, binary = match.groups()
         unit: int = (1024 if binary else 1000) ** " kmgt".index(prefix or " ")
         if (size := int(float(number) * unit)) > 0:
             return size
-    raise Error(f"The budget must be a size above zero, such as 500MB or 2GiB, not {budget!r}.")
+    raise Error(f"The budget must be a size above zero, such as 500MB or 2GiB, not {budget!r:.80}.")
 
 
 def launch_info(

@@ -18,7 +18,7 @@ def test_a_budget_is_bytes_or_text(budget, size):
     assert parse_budget(budget) == size
 
 
-@pytest.mark.parametrize("budget", [0, -1, True, None, "", "MB", "2 GiBs", float("nan")])
+@pytest.mark.parametrize("budget", [0, -1, True, None, "", "MB", "2 GiBs", float("nan"), "9" * 400])
 def test_a_bad_budget_is_refused(budget):
     with pytest.raises(mpiscope.Error, match="such as 500MB"):
         parse_budget(budget)
