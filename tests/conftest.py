@@ -100,6 +100,9 @@ class Run:
 class Mpi:
     """A `program` is a file in tests/programs, the path of a script or binary, or a command."""
 
+    # A line for a script that will end without MPI_Finalize.
+    UNLINK_SEGMENTS = f"__import__('runpy').run_path({str(PROGRAMS / 'unlink_segments.py')!r})\n"
+
     def __init__(self, tmp_path_factory):
         found = find_mpi()
         self.abi, self.vendor, self.version = found.abi, found.vendor, found.version
@@ -208,6 +211,25 @@ def mpi(tmp_path_factory):
 def with_sessions(mpi):
     if mpi.abi == "openmpi" and mpi.version[0] < 5:
         pytest.skip("Open MPI 4 has no sessions, nor anything else of MPI 4")
+
+
+@pytest.fixture(scope="session")
+def waited_plainly():
+    """`waited_plainly(recording)`, where the first MPI_Session_init must have waited for the last.
+
+    False if the machine was so busy that the last took as long as it was late. By the manual's
+    rule that is no `nonlocal_call`.
+    """
+
+    def waited_plainly(recording):
+        inits = recording.calls().filter(function="MPI_Session_init").sort("start_ns").to_dicts()
+        early, late = inits[0], inits[-1]
+        lateness_ns = late["start_ns"] - early["start_ns"]
+        assert lateness_ns > 1e9
+        assert early["end_ns"] > late["start_ns"]
+        return late["end_ns"] - late["start_ns"] < 0.9 * lateness_ns
+
+    return waited_plainly
 
 
 @pytest.fixture(autouse=True)

@@ -149,12 +149,14 @@ def test_dropped_events(run_all):
     assert lesson.cells_that_warn() == {"inexact", "safety", "handler"}
 
 
-def test_sessions(run_all, mpi):
+def test_sessions(run_all, mpi, waited_plainly):
     lesson = run_all(7)
     [run] = lesson.recordings
     open_mpi = mpi.abi == "openmpi"
-    verdict = "only once rank 3 had called" if open_mpi else "the call was local"
-    assert verdict in lesson.text("verdict")
+    if not open_mpi:
+        assert "the call was local" in lesson.text("verdict")
+    elif waited_plainly(run):
+        assert "only once rank 3 had called" in lesson.text("verdict")
     psets = ["mpi://WORLD has size 4", "mpi://SELF has size 1"]
     psets += ["mpix://SHARED has size 4"] if open_mpi else []
     assert lesson.text("psets").splitlines() == psets

@@ -12,6 +12,9 @@ resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
 comm = MPI.COMM_WORLD
 comm.Barrier()
 if comm.rank == 1:
+    # After a kill, the test expects mpiscope to remove them.
+    if sys.argv[1] != "kill":
+        import unlink_segments  # noqa: F401
     for _ in range(SENDS):
         comm.Send(b"abc", MPI.PROC_NULL)
     if sys.argv[1] == "segfault":

@@ -11,6 +11,7 @@ from mpi4py import MPI
 MPI.COMM_WORLD.Barrier()
 if MPI.COMM_WORLD.rank == 0:
     print(__name__, sys.argv[1:], flush=True)
+    {unlink_segments}
     exec(sys.argv[1])
 MPI.COMM_WORLD.Barrier()
 """
@@ -51,7 +52,8 @@ def test_forks_signals_streams_and_children(mpi, tmp_path):
 
 @pytest.mark.parametrize("ending", ["sys.exit(3)", "os.kill(os.getpid(), signal.SIGTERM)"])
 def test_exit_status_under_python_m_mpi4py(mpi, ending):
-    command = [sys.executable, "-m", "mpi4py", mpi.script(FAILING), ending]
+    program = mpi.script(FAILING.format(unlink_segments=mpi.UNLINK_SEGMENTS))
+    command = [sys.executable, "-m", "mpi4py", program, ending]
     # With two, the status would depend on which of them the launcher finds dead first.
     plain, run = mpi.run(command, ranks=1, check=False), mpi.watch(command, ranks=1)
     assert run.status == plain.returncode != 0

@@ -124,7 +124,7 @@ def test_tools_are_up_before_a_constructors_session(mpi, build, tracer, trace):
 @pytest.mark.usefixtures("with_sessions")
 def test_a_tool_may_start_a_session_while_it_is_being_loaded(mpi, tracer, trace):
     tools = [tracer("a"), tracer("eager", "early_session.c"), tracer("b")]
-    run = mpi.watch(mpi.script(BARRIER), ranks=1, tools=tools, timeout_s=40)
+    run = mpi.watch(mpi.script(BARRIER + mpi.UNLINK_SEGMENTS), ranks=1, tools=tools, timeout_s=40)
     assert trace.take() == [
         *(f"{name} {what}" for what in ("init", "Session_init") for name in ("a", "eager", "b")),
         "constructor returned",
@@ -137,7 +137,8 @@ def test_a_tool_may_start_a_session_while_it_is_being_loaded(mpi, tracer, trace)
 @pytest.mark.usefixtures("with_sessions")
 def test_a_tool_that_registers_after_its_own_first_call_still_gets_its_place(mpi, tracer, trace):
     late = tracer("late", "early_session.c", REGISTER_BY="join", THEN="join")
-    mpi.watch(mpi.script(BARRIER), ranks=1, tools=[late, tracer("b")], timeout_s=40)
+    program = mpi.script(BARRIER + mpi.UNLINK_SEGMENTS)
+    mpi.watch(program, ranks=1, tools=[late, tracer("b")], timeout_s=40)
     assert trace.take() == [
         *("b init", "b Session_init", "constructor returned"),
         *("late init", "late Barrier=1", "b Barrier=1"),
