@@ -167,6 +167,9 @@ class Notes:
         self._idle_ns = self.idle_ns(time_ns)
         self.is_engine |= note["state"] == "idle"
         self.state, self.state_ns = note["state"], time_ns
+        # An engine exits long after its last cell, whose exception may be why the others hung.
+        if self.state == "exiting":
+            return
         self.error = {name: note.get(name) for name in _ERROR_COLUMNS}
         file = self.error["error_file"]
         self.error["error_file"] = self._labels.get(file, file)

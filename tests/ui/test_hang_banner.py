@@ -52,3 +52,5 @@ def test_the_banner_explains_a_hang_and_restarts_the_engines(mpi, page, tmp_path
             assert scope.client[:].apply_sync(abs, -1) == [1, 1]
         assert scope.ranks()["generation"].to_list() == [0, 0, 1, 1]
         assert scope.url == url
+    errors = mpiscope.open(tmp_path / "run").ranks()["error"]
+    assert errors.to_list() == [None, "ValueError: <img src=x>", None, None]
