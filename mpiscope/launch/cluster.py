@@ -52,8 +52,7 @@ class Cluster:
         self._own_launcher = own_launcher
         self._environment = {**launcher.environment, **thread_environment(thread_level, init)}
         self._cluster = configure(self.size, options)
-        # A launcher that is never started, to read what the user's profile says.
-        self._configured = self._cluster.engine_launcher_class(parent=self._cluster)
+        self._configured = _as_configured(self._cluster.engine_launcher_class, self._cluster)
         if batch.is_batch(self._configured):
             batch.check(self._configured, own_launcher)
         self._warden: Warden | None = None
@@ -81,7 +80,7 @@ class Cluster:
         """Does not wait for it: `start_engines` does."""
         warden = self._warden = Warden()
         cluster = self._cluster
-        configured = cluster.controller_launcher_class(parent=cluster)
+        configured = _as_configured(cluster.controller_launcher_class, cluster)
         # Without CURVE anyone who reaches its ports, if only on loopback, reads the cells' output.
         options: dict[str, Any] = {
             "environment": {**configured.environment, "IPP_ENABLE_CURVE": "1"}
@@ -233,6 +232,12 @@ class Cluster:
             deadline = math.inf if progress.queued else min(deadline, time.monotonic() + timeout_s)
             if self._given_up.wait(0.01):
                 raise Error(f"The scope was closed before {what} came up.")
+
+
+def _as_configured(launcher_class: Any, cluster: Any) -> Any:
+    """A launcher that is never started, to read what the user's profile says."""
+    # Without the profile's directory, a batch launcher makes `log` in the working one.
+    return launcher_class(parent=cluster, profile_dir=cluster.profile_dir)
 
 
 def _connect(cluster: Any) -> Any:

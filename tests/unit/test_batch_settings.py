@@ -17,9 +17,12 @@ OWN_SCRIPT = "#!/bin/sh\nmpiexec -n {n} {program_and_args}\n"
         ("pbs", {"batch_template": OWN_SCRIPT}, sys.executable, "Leave out launcher"),
     ],
 )
-def test_a_batch_job_that_cannot_work_is_refused(mpi, tmp_path, engines, config, launcher, message):
+def test_a_batch_job_that_cannot_work_is_refused(
+    mpi, tmp_path, monkeypatch, engines, config, launcher, message
+):
+    monkeypatch.chdir(tmp_path)
     settings = {"BatchSystemLauncher": {"submit_command": ["false"], **config}}
     cluster = {"engines": engines, "config": settings}
     with pytest.raises(mpiscope.Error, match=message):
         mpiscope.start(2, output=tmp_path / "run", launcher=launcher, cluster=cluster)
-    assert not (tmp_path / "run").exists()
+    assert list(tmp_path.iterdir()) == []
