@@ -27,7 +27,6 @@ class Heatmap:
 
     def __init__(self, host: Host, rows: str, columns: str, tips: dict[str, str]) -> None:
         self._host = host
-        self._tips = tips
         self._ranks = self._per_cell = 1
         self._cells = plots.source("image", "side", *tips.values())
         self._labels = plots.source("x", "y", "text", "color")

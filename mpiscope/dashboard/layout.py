@@ -19,6 +19,7 @@ from mpiscope.dashboard.views import VIEWS
 
 _TEMPLATE: jinja2.Template = get_env().from_string(static.read("page.html"))
 _NAMES = list(VIEWS)
+_SCENES_REM = 3.75
 _WIDE: dict[str, Any] = {"margin": 0, "sizing_mode": "stretch_width"}
 _HEADER_STYLE = {
     "position": "sticky",
@@ -79,6 +80,7 @@ class Layout:
             **_WIDE,
             styles={"min-width": "0", "padding": "10px 16px", "gap": "10px"},
         )
+        scenes.param.watch(lambda shown: self._leave_room(_SCENES_REM * shown.new), "visible")
         root = pmui.Column(header, main, **_WIDE, theme_config=theme.THEME)
         # Material UI writes Panel's sum of all the controls' widths over any style of ours.
         root.stylesheets = [":host, .column { min-width: 0 !important }"]
@@ -86,6 +88,10 @@ class Layout:
         document.template = _TEMPLATE
         background = theme.BACKGROUNDS["dark" if self.dark.value else "light"]
         document.template_variables["background"] = background
+
+    def _leave_room(self, rem: float) -> None:
+        """Plots and tables that fill the window take that much less of it."""
+        self.body.styles = self.body.styles | {"--screen": f"calc(100vh - {rem}rem)"}
 
 
 def _argument(name: str) -> str:
