@@ -18,13 +18,9 @@ def test_the_banner_explains_a_hang_and_restarts_the_engines(mpi, page, tmp_path
     with mpiscope.start(2, output=tmp_path / "run") as scope:
         url = scope.url
         page.goto(url)
-        tiles = page.get_by_text("MPI calls", exact=True)
-        expect(page.get_by_role("button", name="rank 1")).to_be_visible()
-        calm_y = tiles.bounding_box()["y"]
         cell = scope.client[:].execute(HANG, block=False)
         banner = page.get_by_role("alert")
         expect(banner).to_contain_text("it raised ValueError (<img src=x>) at line 4")
-        assert tiles.bounding_box()["y"] == calm_y
         expect(page.get_by_text(VIEWS["overview"].reading)).to_be_visible()
         banner.get_by_role("button", name="Diagnosis").click()
         expect(page.locator(".graph circle")).to_have_count(2)
@@ -43,10 +39,14 @@ def test_the_banner_explains_a_hang_and_restarts_the_engines(mpi, page, tmp_path
         page.get_by_role("tab", name="Overview").click()
         expect(page.get_by_role("button", name="rank 1", pressed=True)).to_be_visible()
         expect(page.get_by_role("button", name="line 5", pressed=True)).to_be_visible()
+        tiles = page.get_by_text("MPI calls", exact=True)
+        page.evaluate("scrollTo(0, 0)")
+        under_the_banner = tiles.bounding_box()["y"]
 
         banner.get_by_role("button", name="Restart").dblclick()
         wait_until(cell.ready, 60, "the blocked cell's release")
         expect(banner).to_be_hidden()
+        assert tiles.bounding_box()["y"] == under_the_banner
         # The lock is the restart's own, so this waits for the new engines.
         with scope._lifecycle:
             assert scope.client[:].apply_sync(abs, -1) == [1, 1]
