@@ -26,6 +26,9 @@ _FUTEX = {"x86_64": "202", "aarch64": "98"}.get(os.uname().machine)
 _FUTEX_PRIVATE = 0x80
 
 _libc = ctypes.PyDLL(None)
+# The GIL lies within the interpreter's static state. The locks that a program makes do not.
+_RUNTIME = ctypes.addressof(ctypes.c_char.in_dll(ctypes.pythonapi, "_PyRuntime"))
+_RUNTIME_BYTES = 1 << 18
 
 
 class _Frame(NamedTuple):
@@ -141,8 +144,10 @@ def _tasks() -> dict[int, _Task]:
 def _task(tid: int) -> _Task:
     call = _read(tid, "syscall").split()
     on_futex = call[:1] == [_FUTEX]
-    locked_in = on_futex and int(call[2], 16) & _FUTEX_PRIVATE != 0 and call[4] == "0x0"
-    asleep = bool(call) and call[0] not in ("running", "-1")
+    # We hold the GIL, so a thread that is busy in Python is found waiting for it.
+    wants_gil = on_futex and 0 <= int(call[1], 16) - _RUNTIME < _RUNTIME_BYTES
+    asleep = bool(call) and call[0] not in ("running", "-1") and not wants_gil
+    locked_in = asleep and on_futex and int(call[2], 16) & _FUTEX_PRIVATE != 0 and call[4] == "0x0"
     try:
         # The number of a thread's CPU clock, as pthread_getcpuclockid makes it.
         cpu_ns = time.clock_gettime_ns(~tid << 3 | 6)

@@ -10,6 +10,7 @@ from unittest import mock
 import pytest
 
 from mpiscope.analysis.finding import HANGS
+from mpiscope.recording.reader import Reader
 
 PROGRAMS = Path(__file__).parents[1] / "programs" / "diagnosis"
 RANKS_A_JOB = 14
@@ -172,3 +173,28 @@ def test_a_rank_that_died_is_missing(mpi):
     finding = mpi.watch(mpi.script(DIES)).recording.diagnose()[0]
     assert (finding.kind, finding.ranks, finding.culprits) == ("missing_rank", (0,), (1,))
     assert "Rank 1 never got there: it died after Barrier (program.py, line 4)" in finding.message
+
+
+BUSY_AND_ASLEEP = """
+import itertools, threading
+from mpi4py import MPI
+threading.Thread(target=threading.Event().wait, args=[3600], name="sleeper").start()
+for _ in itertools.count():
+    pass
+"""
+
+
+@pytest.mark.any_mpi
+def test_a_thread_that_waits_for_the_agent_is_not_taken_for_asleep(mpi, wait_until):
+    with mpi.start(mpi.script(BUSY_AND_ASLEEP), 1) as run:
+        reader, looks = Reader(run.recording.path), {}
+
+        def has_looked_thrice():
+            samples = reader.snapshot().table("samples")
+            asleep = dict(samples.filter(kind="python").select("name", "asleep").iter_rows())
+            if asleep.get("sleeper"):
+                looks[samples["time_ns"][0]] = asleep["MainThread"]
+            return len(looks) >= 3
+
+        wait_until(has_looked_thrice)
+    assert not any(looks.values())

@@ -11,6 +11,7 @@ import polars as pl
 
 from mpiscope.analysis import matching
 from mpiscope.analysis.finding import Site
+from mpiscope.analysis.hangs.polling import cpu_shares, only_polls
 from mpiscope.analysis.names import with_names
 from mpiscope.recording.reader import Snapshot
 from mpiscope.recording.schema import Flag, Op
@@ -22,13 +23,6 @@ _SETTLED_NS = 500_000_000
 # A launcher ends a job's ranks within this long, and those that it signals at once within less.
 _TEARDOWN_NS = 5_000_000_000
 _TOGETHER_NS = 400_000_000
-# A rank that only polls spends less than this between polls, or sleeps and looks this often.
-_SPIN_GAP_NS = 5_000
-_NAP_NS = 600_000_000
-_WAKING_NS = 100_000
-_NAP_CPU_SHARE = 0.15
-_RECENT_NS = 2_500_000_000
-_MOST_SAMPLES = 1_000_000
 
 # Launchers give a rank's fatal signal as their status, some with 128 added.
 _CRASHES = (signal.SIGABRT, signal.SIGBUS, signal.SIGFPE, signal.SIGKILL, signal.SIGSEGV)
@@ -159,7 +153,7 @@ def gather(snapshot: Snapshot, patience_ns: int) -> Evidence:
     stall_ns = min(filter(None, beginnings), default=last_seen_ns)
     crashed = _crashed_rank(snapshot, ranks, threads) if over else None
     settled_ns = min(_SETTLED_NS, patience_ns) if crashed is None else 0
-    shares = _cpu_shares(snapshot, generation)
+    shares = cpu_shares(snapshot, generation)
     for number, rank in ranks.items():
         rank.samples = samples[number]
         # An engine that was stopped between cells had not reached the program's end.
@@ -247,7 +241,7 @@ def _wait(rank: Rank, thread: Row, pending: list[Row], cpu_share: float) -> Wait
     seen_ns = rank.row["seen_ns"]
     polling = bool(_POLLS.fullmatch(function))
     since_ns = _since_ns(thread)
-    if since_ns is None or (polling and not _only_polls(rank, thread, cpu_share)):
+    if since_ns is None or (polling and not only_polls(rank.row, thread, rank.samples, cpu_share)):
         return None
     if polling:
         rows = [row for row in pending if (row["polled_ns"] or -1) >= since_ns]
@@ -272,43 +266,6 @@ def _wait(rank: Rank, thread: Row, pending: list[Row], cpu_share: float) -> Wait
         any_of,
         tuple(operations),
     )
-
-
-def _only_polls(rank: Rank, thread: Row, cpu_share: float) -> bool:
-    """Whether a thread is still polling, and does no work in between."""
-    seen_ns, polls = rank.row["seen_ns"], thread["polls"] or 0
-    if thread["start_ns"] is None and seen_ns - (thread["last_end_ns"] or 0) > 2 * _NAP_NS:
-        return False
-    elapsed_ns = seen_ns - thread["polling_since_ns"]
-    if polls < 3:
-        return False
-    # On a shared core both the polls and the gaps stretch, and only CPU time is work.
-    between_ns = max(elapsed_ns - thread["polled_ns"], 0) * min(cpu_share, 1.0)
-    if between_ns / polls < _SPIN_GAP_NS or thread["polled_ns"] > elapsed_ns / 2:
-        return True
-    asleep = all(row["asleep"] for row in rank.samples if row["tid"] == thread["tid"])
-    # A rank that has woken and waits for a core is not asleep, but has done no work either.
-    asleep = asleep or between_ns / polls < _WAKING_NS
-    return bool(asleep and cpu_share < _NAP_CPU_SHARE and elapsed_ns / polls < _NAP_NS)
-
-
-def _cpu_shares(snapshot: Snapshot, generation: int) -> dict[int, float]:
-    """The part of a core that each polling rank used in the last seconds of its life so far."""
-    polling = snapshot.table("threads").filter(pl.col("polls") > 0, generation=generation)
-    seen = snapshot.table("ranks").join(polling, on=["generation", "rank"], how="semi")
-    seen = seen.select("generation", "rank", "seen_ns").drop_nulls()
-    if seen.is_empty():
-        return {}
-    span = seen.select(first=pl.min("seen_ns") - _RECENT_NS, last=pl.max("seen_ns")).row(0)
-    recent = (
-        snapshot.summary_within("activity", span, _MOST_SAMPLES)
-        .join(seen, on=["generation", "rank"])
-        .filter(pl.col("time_ns").is_between(pl.col("seen_ns") - _RECENT_NS, "seen_ns"))
-        .group_by("rank")
-        .agg(pl.col("cpu_ns", "time_ns").max() - pl.col("cpu_ns", "time_ns").min())
-        .filter(pl.col("time_ns") > 0, pl.col("cpu_ns").is_not_null())
-    )
-    return dict(recent.select("rank", pl.col("cpu_ns") / pl.col("time_ns")).iter_rows())
 
 
 def _judge(rank: Rank, callers: set[int], waits: dict[int, Wait], still: Row | None) -> None:

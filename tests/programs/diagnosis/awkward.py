@@ -101,7 +101,7 @@ def work_between_polls(comm):
     request = comm.Irecv(data(), 1 - comm.rank)
     deadline = time.monotonic() + SLOW_S
     while not request.Test() and time.monotonic() < deadline:
-        sum(range(100_000))
+        sum(range(500_000))
     comm.Send(data(), 1 - comm.rank)
     request.Wait()
 

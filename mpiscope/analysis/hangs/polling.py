@@ -1,0 +1,62 @@
+"""Tells a thread that only polls from one that works between its polls."""
+
+from typing import Any
+
+import polars as pl
+
+from mpiscope.recording.reader import Snapshot
+
+Row = dict[str, Any]
+
+# The most CPU time between two polls that is no work: in a tight loop, after a nap, and in a loop
+# that spends most of its time inside the polls, where an MPI may yield the core.
+_SPINNING_NS, _WAKING_NS, _YIELDING_NS = 5_000, 100_000, 500_000
+# A rank that sleeps between polls looks at least this often, and uses less of a core than this.
+_NAP_NS = 600_000_000
+_NAP_CPU_SHARE = 0.15
+_RECENT_NS = 2_500_000_000
+_MOST_SAMPLES = 1_000_000
+
+
+def only_polls(rank: Row, thread: Row, samples: list[Row], cpu_share: float) -> bool:
+    """Whether a thread is still polling, and does no work in between."""
+    seen_ns, polls, since_ns = rank["seen_ns"], thread["polls"] or 0, thread["polling_since_ns"]
+    if thread["start_ns"] is None and seen_ns - (thread["last_end_ns"] or 0) > 2 * _NAP_NS:
+        return False
+    if polls < 3:
+        return False
+    elapsed_ns = seen_ns - since_ns
+    # Both bound the work from above, however long the rank has waited for a core.
+    work_ns = min(elapsed_ns - thread["polled_ns"], elapsed_ns * cpu_share) / polls
+    if work_ns < (_YIELDING_NS if thread["polled_ns"] > elapsed_ns / 2 else _SPINNING_NS):
+        return True
+    # A rank that is short of a core uses little of one too, so a nap has to be seen.
+    looks = [row for row in samples if row["tid"] == thread["tid"] and row["time_ns"] > since_ns]
+    asleep = all(row["asleep"] for row in looks) if looks else not rank["agent"]
+    napping = asleep or work_ns < _WAKING_NS
+    return bool(napping and cpu_share < _NAP_CPU_SHARE and elapsed_ns / polls < _NAP_NS)
+
+
+def cpu_shares(snapshot: Snapshot, generation: int) -> dict[int, float]:
+    """The part of a core that each polling rank has used in its last seconds of polling."""
+    rank = ["generation", "rank"]
+    polling = snapshot.table("threads").filter(pl.col("polls") > 0, generation=generation)
+    seen = (
+        polling.group_by(rank)
+        .agg(pl.min("polling_since_ns"))
+        .join(snapshot.table("ranks").select(*rank, "seen_ns"), on=rank)
+        .drop_nulls()
+        .with_columns(from_ns=pl.max_horizontal("polling_since_ns", pl.col("seen_ns") - _RECENT_NS))
+    )
+    if seen.is_empty():
+        return {}
+    span = seen.select(pl.min("from_ns"), pl.max("seen_ns")).row(0)
+    recent = (
+        snapshot.summary_within("activity", span, _MOST_SAMPLES)
+        .join(seen, on=rank)
+        .filter(pl.col("time_ns").is_between("from_ns", "seen_ns"))
+        .group_by("rank")
+        .agg(pl.col("cpu_ns", "time_ns").max() - pl.col("cpu_ns", "time_ns").min())
+        .filter(pl.col("time_ns") > 0, pl.col("cpu_ns").is_not_null())
+    )
+    return dict(recent.select("rank", pl.col("cpu_ns") / pl.col("time_ns")).iter_rows())
