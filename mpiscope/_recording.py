@@ -1,20 +1,21 @@
 """A recording's public face: its tables, and its dashboard."""
 
 import copy
-import numbers
 import os
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypedDict, Unpack
+from typing import TYPE_CHECKING, Any, Unpack
 
 import polars as pl
 
-from mpiscope._errors import Error, IncompleteWarning
+from mpiscope._errors import IncompleteWarning
 from mpiscope.analysis import clocks, comparison, diagnosis, settings, tables, waits
+from mpiscope.analysis.activity import rank_count
 from mpiscope.analysis.answer import Answer
 from mpiscope.analysis.finding import Finding
-from mpiscope.analysis.selection import EVERYTHING, Selection
+from mpiscope.analysis.limits import Limits, read_limits
+from mpiscope.analysis.selection import Selection
 from mpiscope.recording.reader import Reader, Snapshot
 
 if TYPE_CHECKING:
@@ -29,15 +30,6 @@ _READ_BY_AGENTS = (
     tables.psets,
     tables.drops,
 )
-
-
-class Limits(TypedDict, total=False):
-    """The keywords that limit a table to some ranks, a span of time or a region."""
-
-    ranks: int | Iterable[int] | None
-    start_ns: int | None
-    end_ns: int | None
-    region: str | tuple[str, int] | None
 
 
 class Recording:
@@ -153,7 +145,8 @@ class Recording:
 
         if name in ("variables", "sessions", "dropped"):
             warn_of(self._refresh(), stacklevel=2)
-        return Still(self._snapshot(), name, _selection(limits))
+        snapshot = self._snapshot()
+        return Still(snapshot, name, read_limits(limits, rank_count(snapshot)))
 
     def _snapshot(self) -> Snapshot:
         return self._reader.snapshot()
@@ -172,9 +165,9 @@ class Recording:
     def _ask(
         self, question: Callable[[Snapshot, Selection], Answer], limits: Limits | None = None
     ) -> pl.DataFrame:
-        selection = _selection(limits) if limits else EVERYTHING
         silences = self._refresh() if question in _READ_BY_AGENTS else ()
-        answer = question(self._snapshot(), selection)
+        snapshot = self._snapshot()
+        answer = question(snapshot, read_limits(limits or {}, rank_count(snapshot)))
         warn_of((*silences, *answer.gaps), stacklevel=3)
         return answer.table
 
@@ -198,44 +191,3 @@ def warn_of(gaps: tuple[str, ...], stacklevel: int) -> None:
     if gaps:
         message = "This answer is incomplete. " + " ".join(dict.fromkeys(gaps))
         warnings.warn(message, IncompleteWarning, stacklevel=stacklevel + 1)
-
-
-def _selection(limits: Limits) -> Selection:
-    if unknown := limits.keys() - Limits.__optional_keys__:
-        raise TypeError(
-            f"Unknown keyword {min(unknown)!r}. Use ranks, start_ns, end_ns and region."
-        )
-    return Selection(
-        _ranks(limits.get("ranks")),
-        _time("start_ns", limits.get("start_ns")),
-        _time("end_ns", limits.get("end_ns")),
-        _region(limits.get("region")),
-    )
-
-
-def _ranks(given: object) -> tuple[int, ...] | None:
-    if given is None:
-        return None
-    ranks: list[Any] = list(given) if isinstance(given, Iterable) else [given]
-    if not all(isinstance(rank, numbers.Integral) for rank in ranks):
-        raise Error(f"ranks must be a rank or a list of ranks, such as [0, 2], not {given!r}.")
-    return tuple(map(int, ranks))
-
-
-def _time(name: str, given: object) -> int | None:
-    if given is None:
-        return None
-    if not isinstance(given, numbers.Real) or not abs(float(given)) < 2**63:
-        raise Error(f"{name} must be nanoseconds since the run's start, not {given!r}.")
-    return int(given) if isinstance(given, numbers.Integral) else round(float(given))
-
-
-def _region(given: object) -> str | tuple[str, int] | None:
-    match given:
-        case None | str():
-            return given
-        case [str(name), numbers.Integral() as index]:
-            return name, int(index)
-    raise Error(
-        f"region must be a name, or a name and an index such as ('step', 0), not {given!r}."
-    )

@@ -9,14 +9,13 @@ from mpiscope._errors import Error
 from mpiscope._steering.asking import (
     Commander,
     Outcome,
-    Ranks,
     ask,
     checked_name,
-    chosen_ranks,
     refusal_in,
 )
 from mpiscope._steering.cvars import CvarWriter
 from mpiscope.analysis import activity, matching
+from mpiscope.analysis.limits import Ranks, chosen_ranks
 from mpiscope.analysis.wording import ranks_text
 from mpiscope.mpit._errors import unknown_name
 from mpiscope.recording.reader import Snapshot

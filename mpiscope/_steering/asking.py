@@ -1,15 +1,12 @@
 """Asking the agents of some ranks, and wording what they refuse."""
 
-import numbers
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 from mpiscope._errors import Error
 from mpiscope.analysis.wording import ranks_text
-
-Ranks = int | Iterable[int] | None
 
 
 class Commander(Protocol):
@@ -24,26 +21,6 @@ class Outcome:
 
     state: str
     notes: tuple[str, ...] = ()
-
-
-def chosen_ranks(ranks: Ranks, size: int) -> list[int]:
-    """What the keyword `ranks` means in a job of `size` ranks."""
-    if ranks is None:
-        return list(range(size))
-    chosen: set[int] = set()
-    # One at a time, so that a huge range is refused quickly.
-    for rank in ranks if isinstance(ranks, Iterable) else [ranks]:
-        if (
-            isinstance(rank, bool)
-            or not isinstance(rank, numbers.Integral)
-            or not 0 <= int(rank) < size
-        ):
-            break
-        chosen.add(int(rank))
-    else:
-        if chosen:
-            return sorted(chosen)
-    raise Error(f"ranks must be one or more of the ranks 0 to {size - 1}, not {ranks!r:.80}.")
 
 
 def checked_name(kind: str, name: object) -> str:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import polars as pl
 
-from mpiscope.analysis import tables
+from mpiscope.analysis import settings, tables
 from mpiscope.analysis.hangs.evidence import newest_generation
 from mpiscope.analysis.names import INITS, is_function, with_site
 from mpiscope.analysis.operations import IS_CALL
@@ -199,6 +199,6 @@ def _given(snapshot: Snapshot) -> dict[str, str]:
 
 def _cvars(snapshot: Snapshot) -> dict[str, str]:
     """Each cvar's values on the ranks, or the one given at launch where none was read."""
-    read = tables.cvars(snapshot).table.filter(generation=newest_generation(snapshot))
+    read = settings.present_values(snapshot)
     values = read.group_by("name").agg(pl.col("value").unique().sort().str.join(" or "))
     return _given(snapshot) | dict(values.iter_rows())

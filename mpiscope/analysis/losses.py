@@ -37,7 +37,7 @@ def by_cause(drops: pl.DataFrame) -> pl.DataFrame:
             pl.sum("count"),
             pl.min("start_ns"),
             pl.max("end_ns"),
-            ranks=pl.col("rank").drop_nulls().unique(),
+            ranks=pl.col("rank").drop_nulls().unique().sort(),
         )
         .sort("count", "stage", "name", descending=[True, False, False])
     )

@@ -73,7 +73,7 @@ def session_groups(snapshot: Snapshot) -> Answer:
     """The n-th session of all the ranks that opened it alike. `open` ranks have not ended it."""
     answer = tables.sessions(snapshot)
     table = (
-        activity.latest_generation(answer.table)
+        answer.table.filter(generation=newest_generation(snapshot))
         .group_by("session", "thread_level", "info")
         .agg(
             ranks=pl.col("rank").sort(),

@@ -6,6 +6,7 @@ import polars as pl
 
 from mpiscope.analysis import activity, loss, settings, tables
 from mpiscope.analysis.answer import Answer
+from mpiscope.analysis.hangs.evidence import newest_generation
 from mpiscope.analysis.selection import EVERYTHING, RANK
 from mpiscope.recording.reader import Snapshot
 
@@ -62,7 +63,7 @@ def cvar_categories(snapshot: Snapshot) -> list[tuple[str, int]]:
 
 def _followed(snapshot: Snapshot, kind: str) -> pl.DataFrame:
     """By name, class and object: the `ranks` that follow it now, and the last `note`."""
-    log = activity.latest_generation(snapshot.table("watches")).filter(kind=kind)
+    log = snapshot.table("watches").filter(kind=kind, generation=newest_generation(snapshot))
     return (
         log.unique([*PVAR, "rank"], keep="last", maintain_order=True)
         .group_by(PVAR)

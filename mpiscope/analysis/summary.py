@@ -5,7 +5,7 @@ from typing import Any
 
 import polars as pl
 
-from mpiscope.analysis import comparison, diagnosis, tables, waits
+from mpiscope.analysis import comparison, diagnosis, losses, tables, waits
 from mpiscope.analysis.finding import title
 from mpiscope.recording.reader import Snapshot
 
@@ -21,9 +21,6 @@ def summarize(snapshot: Snapshot, earlier: Snapshot | None = None) -> dict[str, 
         .agg(pl.sum("calls", "total_ns", "sent_bytes", "received_bytes"), pl.max("max_ns"))
         .sort("total_ns", descending=True)
     )
-    losses = drops.table.group_by("stage", "name").agg(
-        pl.sum("count"), ranks=pl.col("rank").drop_nulls().unique().sort()
-    )
     summary = {
         "path": str(snapshot.reader.path),
         "info": snapshot.info,
@@ -36,7 +33,7 @@ def summarize(snapshot: Snapshot, earlier: Snapshot | None = None) -> dict[str, 
         ],
         "call_sites": sites.head(_MOST_ROWS).to_dicts(),
         "waits": waits.by_line(lost.table).drop("family").head(_MOST_ROWS).to_dicts(),
-        "losses": losses.sort("stage", "name").to_dicts(),
+        "losses": losses.by_cause(drops.table).drop("start_ns", "end_ns").to_dicts(),
     }
     gaps = [*found.gaps, *profile.gaps, *lost.gaps, *drops.gaps]
     if earlier is not None:

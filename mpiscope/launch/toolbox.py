@@ -5,7 +5,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from mpiscope._errors import Error
-from mpiscope._steering.asking import Ranks, ask, chosen_ranks, problems_text
+from mpiscope._steering.asking import ask, problems_text
+from mpiscope.analysis.limits import Ranks, chosen_ranks
 from mpiscope.collect.control import Control
 from mpiscope.engine import specs
 from mpiscope.engine.copied_tools import prepare_pickled

@@ -10,7 +10,7 @@ import polars as pl
 import pytest
 
 import mpiscope
-from mpiscope.analysis import ordering, process_sets, wait_states, waits
+from mpiscope.analysis import ordering, process_sets, readings, wait_states, waits
 from mpiscope.analysis.advice.cores import oversubscription
 from mpiscope.analysis.selection import EVERYTHING
 from mpiscope.recording.reader import Reader
@@ -126,3 +126,18 @@ def test_process_sets_are_grouped_by_their_last_members(tmp_path, monkeypatch):
     groups = process_sets.pset_groups(written(tmp_path, psets=psets)).table
     expected = [([0, 5], [1, 0]), ([1, 2], [0, 1]), ([3], None), ([4], [])]
     assert groups.select("ranks", "members").rows() == expected
+
+
+@pytest.mark.parametrize("generation", [0, 1])
+def test_a_restart_ends_sessions_and_subscriptions(tmp_path, generation):
+    first = {"generation": [0], "rank": [0]}
+    snapshot = written(
+        tmp_path,
+        ranks=pl.DataFrame({"generation": [0, generation], "rank": 0}),
+        sessions=pl.DataFrame(first | {"session": 1, "start_ns": 5}),
+        catalog=pl.DataFrame({"kind": ["event"], "name": "arrived"}),
+        watches=pl.DataFrame(first | {"kind": "event", "name": "arrived", "active": True}),
+    )
+    still = [[0]] if generation == 0 else []
+    assert process_sets.session_groups(snapshot).table["open"].to_list() == still
+    assert readings.event_types(snapshot).table["ranks"].drop_nulls().to_list() == still

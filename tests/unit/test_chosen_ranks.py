@@ -1,10 +1,10 @@
-"""The keyword `ranks`, as every method that changes something reads it."""
+"""The keyword `ranks`, as every method reads it."""
 
 import numpy as np
 import pytest
 
 import mpiscope
-from mpiscope._steering.asking import chosen_ranks
+from mpiscope.analysis.limits import chosen_ranks
 
 
 @pytest.mark.parametrize(

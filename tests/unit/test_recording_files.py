@@ -155,7 +155,7 @@ def test_the_oldest_detail_goes_at_the_budget_and_totals_stay_exact(tmp_path):
     assert snapshot.table("totals").height < 150 * 50
     with pytest.warns(mpiscope.IncompleteWarning, match="budget"):
         mpiscope.open(tmp_path).calls()
-    mpiscope.open(tmp_path).calls(start_ns=149_500, ranks=[])
+    assert mpiscope.open(tmp_path).calls(start_ns=149_500).height
 
 
 def test_a_full_disk_warns_once_and_is_counted(tmp_path, monkeypatch, caplog):
