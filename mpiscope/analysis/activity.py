@@ -7,7 +7,7 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
-from mpiscope.analysis import loss, tables
+from mpiscope.analysis import incomplete, tables
 from mpiscope.analysis.answer import Answer
 from mpiscope.analysis.selection import RANK, Extent, Selection
 from mpiscope.recording.reader import Snapshot
@@ -135,7 +135,7 @@ def over_time(snapshot: Snapshot, selection: Selection, most_steps: int = 160) -
         "calls_per_s": rates.sum(axis=0)[seen] * 1e9,
         "compute": (1 - mpi - idle).clip(0),
     }
-    return Answer(pl.DataFrame(table), loss.damaged(snapshot, "activity"))
+    return Answer(pl.DataFrame(table), incomplete.damaged(snapshot, "activity"))
 
 
 def present(snapshot: Snapshot) -> pl.DataFrame:

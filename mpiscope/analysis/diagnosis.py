@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from mpiscope.analysis import loss
+from mpiscope.analysis import incomplete
 from mpiscope.analysis.advice.cores import oversubscription
 from mpiscope.analysis.advice.imbalance import imbalance
 from mpiscope.analysis.advice.nonlocal_calls import nonlocal_calls
@@ -36,4 +36,4 @@ class Diagnosis:
 def diagnose(snapshot: Snapshot) -> Diagnosis:
     hangs = find_hangs(snapshot)
     advice = [finding for adviser in _ADVISERS for finding in adviser(snapshot)]
-    return Diagnosis(hangs, advice, loss.damaged(snapshot))
+    return Diagnosis(hangs, advice, incomplete.damaged(snapshot))

@@ -6,7 +6,7 @@ from math import ceil
 import numpy as np
 import polars as pl
 
-from mpiscope.analysis import activity, loss, totals
+from mpiscope.analysis import activity, incomplete, totals
 from mpiscope.analysis.activity import Floats
 from mpiscope.analysis.answer import Answer
 from mpiscope.analysis.names import with_names
@@ -51,8 +51,8 @@ def by_site(snapshot: Snapshot, selection: Selection) -> Answer:
         )
         .collect(engine="in-memory")
     )
-    limits = loss.dropped(snapshot, extent, ["sites"])
-    return Answer(table, (*gaps, *limits, *loss.damaged(snapshot, "functions", "sites")))
+    limits = incomplete.dropped(snapshot, extent, ["sites"])
+    return Answer(table, (*gaps, *limits, *incomplete.damaged(snapshot, "functions", "sites")))
 
 
 @dataclass(frozen=True)

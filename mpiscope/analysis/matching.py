@@ -7,7 +7,7 @@ records were lost in between.
 
 import polars as pl
 
-from mpiscope.analysis import loss
+from mpiscope.analysis import incomplete
 from mpiscope.analysis.answer import Answer
 from mpiscope.analysis.operations import flagged, is_op, with_own_bytes
 from mpiscope.analysis.selection import EVERYTHING, RANK, Extent, Selection
@@ -41,7 +41,7 @@ def messages(snapshot: Snapshot, selection: Selection = EVERYTHING) -> Answer:
         if not paired.filter("trusted")["received_ns"].has_nulls() or end_ns >= snapshot.now_ns:
             break
     table = paired.select(*CHANNEL, "bytes", sent_ns="start_ns", received_ns="received_ns")
-    gaps = loss.stream_gaps(snapshot, extent, "channels", "requests")
+    gaps = incomplete.stream_gaps(snapshot, extent, "channels", "requests")
     gaps += _unpaired(snapshot, paired) + _to_strangers(extent.calls(records))
     return Answer(table.sort("sent_ns", "source"), tuple(dict.fromkeys(gaps)))
 
@@ -212,7 +212,7 @@ def _unpaired(snapshot: Snapshot, paired: pl.DataFrame) -> tuple[str, ...]:
         .to_list(),
         start_ns=open_ends.select(pl.min("start_ns")).item(),
     )
-    gaps = loss.stream_gaps(snapshot, Extent(snapshot, receivers), "channels", "requests")
+    gaps = incomplete.stream_gaps(snapshot, Extent(snapshot, receivers), "channels", "requests")
     doubtful = open_ends.filter(~pl.col("trusted") | pl.col("unnumbered")).height
     return (*gaps, *([_unpairable(doubtful)] if doubtful else []))
 

@@ -2,7 +2,7 @@
 
 import polars as pl
 
-from mpiscope.analysis import activity, loss, tables
+from mpiscope.analysis import activity, incomplete, tables
 from mpiscope.analysis.answer import Answer
 from mpiscope.analysis.hangs.evidence import newest_generation
 from mpiscope.analysis.selection import RANK
@@ -53,7 +53,7 @@ def _pset_groups(snapshot: Snapshot) -> Answer:
             descending=[True, False, False], nulls_last=True,
         )
     )  # fmt: skip
-    return Answer(table, loss.damaged(snapshot, "psets"))
+    return Answer(table, incomplete.damaged(snapshot, "psets"))
 
 
 def _with_set_numbers(psets: pl.DataFrame) -> pl.DataFrame:

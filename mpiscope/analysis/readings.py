@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import polars as pl
 
-from mpiscope.analysis import activity, loss, settings, tables
+from mpiscope.analysis import activity, incomplete, settings, tables
 from mpiscope.analysis.answer import Answer
 from mpiscope.analysis.hangs.evidence import newest_generation
 from mpiscope.analysis.selection import EVERYTHING, RANK
@@ -47,7 +47,9 @@ def cvar_values(snapshot: Snapshot, wanted: CvarFilter) -> Answer:
         tests.append(pl.col("changed") | pl.col("pending").is_not_null())
     elif wanted.only == "differing":
         tests.append(pl.col("values").list.len() > 1)
-    return Answer(table.filter(pl.lit(True), *tests).sort("name"), loss.damaged(snapshot, "cvars"))
+    return Answer(
+        table.filter(pl.lit(True), *tests).sort("name"), incomplete.damaged(snapshot, "cvars")
+    )
 
 
 def _values_by_name(snapshot: Snapshot) -> pl.DataFrame:
@@ -131,7 +133,7 @@ def pvar_series(snapshot: Snapshot, pvar: Pvar, step_ns: int) -> Answer:
         .filter(kept)
         .with_columns(rate=(value.diff() / time.diff() * 1e9).over(line))
     )
-    return Answer(table, loss.note_gaps(snapshot, EVERYTHING, "pvars"))
+    return Answer(table, incomplete.note_gaps(snapshot, EVERYTHING, "pvars"))
 
 
 def pvar_by_peer(snapshot: Snapshot, pvar: Pvar, end_ns: int) -> pl.DataFrame:
@@ -157,7 +159,7 @@ def event_types(snapshot: Snapshot) -> Answer:
         .join(seen, on="name", how="left")
         .sort("name")
     )
-    return Answer(table, loss.event_gaps(snapshot, EVERYTHING))
+    return Answer(table, incomplete.event_gaps(snapshot, EVERYTHING))
 
 
 def _count_events(events: pl.DataFrame) -> pl.DataFrame:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import polars as pl
 
-from mpiscope.analysis import loss
+from mpiscope.analysis import incomplete
 from mpiscope.analysis.operations import IS_CALL, flagged, posted_sends
 from mpiscope.analysis.selection import RANK, THREAD
 from mpiscope.analysis.wording import ranks_text
@@ -84,7 +84,7 @@ def recount(
             f"Records of {ranks_text(lost['rank'])} were lost at an edge of the span, so calls "
             "near it are missing. A region, selected by name, is exact."
         )
-    return rows, (*gaps, *(loss.damaged(snapshot, "records") if gaps else ()))
+    return rows, (*gaps, *(incomplete.damaged(snapshot, "records") if gaps else ()))
 
 
 def _spans(snapshot: Snapshot, covers: pl.DataFrame, bounded: bool) -> list[Span]:

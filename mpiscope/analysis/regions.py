@@ -2,7 +2,7 @@
 
 import polars as pl
 
-from mpiscope.analysis import loss
+from mpiscope.analysis import incomplete
 from mpiscope.analysis.answer import Answer
 from mpiscope.analysis.selection import Extent, Selection, region_runs
 from mpiscope.recording.reader import Snapshot
@@ -32,7 +32,7 @@ def region_durations(snapshot: Snapshot, selection: Selection) -> Answer:
         table = snapshot.derive(_all_by_name, "regions", "open_regions")
     ages = (snapshot.now_ns - table["opened_ns"]).alias("open_ns")
     return Answer(
-        table.hstack([ages]), loss.note_gaps(snapshot, selection, "regions", "open_regions")
+        table.hstack([ages]), incomplete.note_gaps(snapshot, selection, "regions", "open_regions")
     )
 
 

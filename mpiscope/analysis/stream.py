@@ -2,7 +2,7 @@
 
 import polars as pl
 
-from mpiscope.analysis import loss
+from mpiscope.analysis import incomplete
 from mpiscope.analysis.answer import Answer
 from mpiscope.analysis.names import with_names
 from mpiscope.analysis.operations import IS_CALL, is_op
@@ -17,7 +17,7 @@ def calls(snapshot: Snapshot, selection: Selection = EVERYTHING) -> Answer:
     batches = snapshot.record_batches(*extent.bounds)
     records = pl.concat(extent.calls(batch.filter(IS_CALL)) for batch in batches)
     table = describe_calls(snapshot, records.sort(*THREAD, "seq"))
-    return Answer(table, loss.stream_gaps(snapshot, extent, "sites"))
+    return Answer(table, incomplete.stream_gaps(snapshot, extent, "sites"))
 
 
 def describe_calls(snapshot: Snapshot, records: pl.DataFrame) -> pl.DataFrame:

@@ -5,7 +5,7 @@ Those that describe the state of the run are defined here, and heed only the sel
 
 import polars as pl
 
-from mpiscope.analysis import loss, matching
+from mpiscope.analysis import incomplete, matching
 from mpiscope.analysis.answer import Answer
 from mpiscope.analysis.matching import messages
 from mpiscope.analysis.names import with_names
@@ -46,61 +46,63 @@ def ranks(snapshot: Snapshot, selection: Selection = EVERYTHING) -> Answer:
     first = [*RANK, "host", "pid", "cpus", "cpu_ns", "state", "function", "file", "line"]
     rest = [name for name in table.columns if name not in (*first, "site", "caller", "count")]
     table = pl.DataFrame([table[name] for name in (*first, *rest)])
-    damaged = loss.damaged(snapshot, "ranks", "functions", "sites", "drops")
-    return Answer(table.sort(RANK), (*damaged, *loss.never_closed(snapshot)))
+    damaged = incomplete.damaged(snapshot, "ranks", "functions", "sites", "drops")
+    return Answer(table.sort(RANK), (*damaged, *incomplete.never_closed(snapshot)))
 
 
 def regions(snapshot: Snapshot, selection: Selection = EVERYTHING) -> Answer:
     """Each run of each region. One that is still open has no end yet."""
     table = region_runs(snapshot).filter(selection.has_rank()).sort("start_ns", *RANK)
-    return Answer(table, loss.note_gaps(snapshot, selection, "regions", "open_regions"))
+    return Answer(table, incomplete.note_gaps(snapshot, selection, "regions", "open_regions"))
 
 
 def communicators(snapshot: Snapshot, selection: Selection = EVERYTHING) -> Answer:
     table = matching.communicators(snapshot).drop("key").sort("generation", "comm")
-    return Answer(table, loss.damaged(snapshot, "communicators"))
+    return Answer(table, incomplete.damaged(snapshot, "communicators"))
 
 
 def catalog(snapshot: Snapshot, selection: Selection = EVERYTHING) -> Answer:
     """The library's and mpiscope's variables and events."""
     key = ["kind", "name", "var_class"]
     table = snapshot.table("catalog").unique(key, keep="last").sort(key)
-    return Answer(table, loss.damaged(snapshot, "catalog"))
+    return Answer(table, incomplete.damaged(snapshot, "catalog"))
 
 
 def cvars(snapshot: Snapshot, selection: Selection = EVERYTHING) -> Answer:
     """The present value of each control variable, and when it was read."""
     table = _last(snapshot, "cvars", selection, "name").select(*RANK, "name", "value", "time_ns")
-    return Answer(table, loss.damaged(snapshot, "cvars"))
+    return Answer(table, incomplete.damaged(snapshot, "cvars"))
 
 
 def pvars(snapshot: Snapshot, selection: Selection = EVERYTHING) -> Answer:
-    return Answer(_rows(snapshot, "pvars", selection), loss.note_gaps(snapshot, selection, "pvars"))
+    return Answer(
+        _rows(snapshot, "pvars", selection), incomplete.note_gaps(snapshot, selection, "pvars")
+    )
 
 
 def events(snapshot: Snapshot, selection: Selection = EVERYTHING) -> Answer:
-    return Answer(_rows(snapshot, "events", selection), loss.event_gaps(snapshot, selection))
+    return Answer(_rows(snapshot, "events", selection), incomplete.event_gaps(snapshot, selection))
 
 
 def sessions(snapshot: Snapshot, selection: Selection = EVERYTHING) -> Answer:
     table = _last(snapshot, "sessions", selection, "session")
-    return Answer(table, loss.damaged(snapshot, "sessions"))
+    return Answer(table, incomplete.damaged(snapshot, "sessions"))
 
 
 def psets(snapshot: Snapshot, selection: Selection = EVERYTHING) -> Answer:
     table = _last(snapshot, "psets", selection, "session", "name")
-    return Answer(table, loss.damaged(snapshot, "psets"))
+    return Answer(table, incomplete.damaged(snapshot, "psets"))
 
 
 def stacks(snapshot: Snapshot, selection: Selection = EVERYTHING) -> Answer:
     table = _rows(snapshot, "stacks", selection).sort(*RANK, "position")
-    return Answer(table, loss.damaged(snapshot, "stacks"))
+    return Answer(table, incomplete.damaged(snapshot, "stacks"))
 
 
 def drops(snapshot: Snapshot, selection: Selection = EVERYTHING) -> Answer:
     """What was lost, where and when."""
     table = _rows(snapshot, "drops", selection).sort("start_ns", *RANK)
-    return Answer(table, loss.damaged(snapshot))
+    return Answer(table, incomplete.damaged(snapshot))
 
 
 def _rows(snapshot: Snapshot, table: str, selection: Selection) -> pl.DataFrame:

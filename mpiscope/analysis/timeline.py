@@ -8,7 +8,7 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
-from mpiscope.analysis import activity, loss, losses, matching
+from mpiscope.analysis import activity, incomplete, losses, matching
 from mpiscope.analysis.activity import Floats
 from mpiscope.analysis.finding import Site
 from mpiscope.analysis.names import with_names
@@ -121,10 +121,10 @@ def window(
             # Summaries were made before the budget took any record.
             lost = lost.filter(pl.col("stage") != "disk")
             gaps = (
-                *loss.dropped(snapshot, extent, ["calls"], lost),
-                *loss.dropped(snapshot, extent, ["threads", "processes"]),
-                *loss.damaged(snapshot, "coverage", "functions", "drops"),
-                *loss.cut_short(snapshot, extent),
+                *incomplete.dropped(snapshot, extent, ["calls"], lost),
+                *incomplete.dropped(snapshot, extent, ["threads", "processes"]),
+                *incomplete.damaged(snapshot, "coverage", "functions", "drops"),
+                *incomplete.cut_short(snapshot, extent),
             )
             grain_ns = round((end_ns - start_ns) / max(steps, 1))
             return describe(lost, gaps, grain_ns=grain_ns, by_family=shares(rows))
@@ -133,12 +133,15 @@ def window(
             added = activity.increments(snapshot, selection, edges_ns)
             spent = np.zeros((len(members), bins))
             np.add.at(spent, lane_of[added.ranks], added.mpi_ns)
-            gaps = (*loss.damaged(snapshot, "activity"), *loss.cut_short(snapshot, extent))
+            gaps = (
+                *incomplete.damaged(snapshot, "activity"),
+                *incomplete.cut_short(snapshot, extent),
+            )
             return describe(lost, gaps, in_mpi=spent / members / np.diff(edges_ns))
 
     batches = snapshot.records_in([(start_ns, end_ns - 1)], _CALL)
     calls = pl.concat(extent.candidates(batch).filter(IS_CALL) for batch in batches)
-    gaps = loss.stream_gaps(snapshot, extent)
+    gaps = incomplete.stream_gaps(snapshot, extent)
     count = int(calls["repeats"].sum())
     if calls.height > MOST_CALLS:
         return describe(lost, gaps, count=count, by_family=shares(calls))

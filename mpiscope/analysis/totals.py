@@ -6,7 +6,7 @@ calls from the stream, and says so if they are not all there.
 
 import polars as pl
 
-from mpiscope.analysis import loss
+from mpiscope.analysis import incomplete
 from mpiscope.analysis.answer import Answer
 from mpiscope.analysis.names import with_names
 from mpiscope.analysis.recount import CALLS, SENDS, recount
@@ -45,8 +45,8 @@ def profile(snapshot: Snapshot, selection: Selection = EVERYTHING) -> Answer:
             nulls_last=True,
         )
     )
-    limits = loss.dropped(snapshot, extent, ["sites"])
-    return Answer(table, (*gaps, *limits, *loss.damaged(snapshot, "functions", "sites")))
+    limits = incomplete.dropped(snapshot, extent, ["sites"])
+    return Answer(table, (*gaps, *limits, *incomplete.damaged(snapshot, "functions", "sites")))
 
 
 def comm_matrix(snapshot: Snapshot, selection: Selection = EVERYTHING) -> Answer:
@@ -108,9 +108,9 @@ def send_totals(
 def _counter_gaps(snapshot: Snapshot, extent: Extent, table: str) -> tuple[str, ...]:
     regions = ("contexts", "regions") if extent.selection.region is not None else ()
     gaps = [
-        *loss.dropped(snapshot, extent, ["totals", "threads", "requests", "processes"]),
-        *loss.damaged(snapshot, table, *regions),
-        *loss.cut_short(snapshot, extent),
+        *incomplete.dropped(snapshot, extent, ["totals", "threads", "requests", "processes"]),
+        *incomplete.damaged(snapshot, table, *regions),
+        *incomplete.cut_short(snapshot, extent),
     ]
     if regions:
         unplaced = snapshot.summary(table).filter(context=-1)

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import polars as pl
 
-from mpiscope.analysis import loss, matching, tables
+from mpiscope.analysis import incomplete, matching, tables
 from mpiscope.analysis.answer import Answer
 from mpiscope.analysis.names import with_names
 from mpiscope.analysis.operations import IS_CALL
@@ -53,9 +53,11 @@ def arrows(snapshot: Snapshot) -> Answer:
 def gaps(snapshot: Snapshot) -> tuple[str, ...]:
     """Why a trace lacks something. Ask after reading the stream."""
     found = [
-        *loss.stream_gaps(snapshot, Extent(snapshot, EVERYTHING), "sites", "channels", "requests"),
+        *incomplete.stream_gaps(
+            snapshot, Extent(snapshot, EVERYTHING), "sites", "channels", "requests"
+        ),
         *tables.regions(snapshot).gaps,
-        *loss.damaged(snapshot, "ranks", "threads", "communicators"),
+        *incomplete.damaged(snapshot, "ranks", "threads", "communicators"),
     ]
     # Trivial queries count as filtered too, but they take no time and so have no place here.
     untimed = snapshot.summary("totals").filter(pl.col("total_ns").is_null())["calls"].sum()

@@ -6,7 +6,15 @@ from collections.abc import Callable, Iterable
 
 import polars as pl
 
-from mpiscope.analysis import activity, clocks, loss, matching, timeline, wait_matching, wait_states
+from mpiscope.analysis import (
+    activity,
+    clocks,
+    incomplete,
+    matching,
+    timeline,
+    wait_matching,
+    wait_states,
+)
 from mpiscope.analysis.answer import Answer
 from mpiscope.analysis.names import with_names
 from mpiscope.analysis.selection import EARLIEST, EVERYTHING, RANK, Extent, Selection
@@ -93,7 +101,7 @@ def _answer(snapshot: Snapshot, extent: Extent, ledger: "_Ledger") -> Answer:
     # A wait needs its partner's records too, and a partner may be any rank.
     start_ns, end_ns = extent.bounds
     anyone = Extent(snapshot, Selection(None, min(max(start_ns, ledger.since_ns), end_ns), end_ns))
-    gaps = loss.stream_gaps(snapshot, anyone, "sites", "channels", "requests")
+    gaps = incomplete.stream_gaps(snapshot, anyone, "sites", "channels", "requests")
     return Answer(table, (*gaps, *ledger.unmatched(extent)))
 
 

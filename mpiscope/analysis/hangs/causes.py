@@ -1,5 +1,7 @@
 """From the wait-for graph to findings, the most specific cause first."""
 
+import contextlib
+import gc
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from weakref import WeakKeyDictionary
@@ -45,13 +47,25 @@ def find_hangs(snapshot: Snapshot) -> list[Hang]:
         return []
     verdict = _verdicts.get(snapshot.reader)
     if verdict is None or not verdict.holds_for(snapshot):
-        hangs = sorted(
-            _Inquiry(snapshot, patience_ns(snapshot)).hangs(),
-            key=lambda hang: (HANGS.index(hang.finding.kind), hang.finding.ranks),
-        )
+        with _without_collections():
+            hangs = list(_Inquiry(snapshot, patience_ns(snapshot)).hangs())
+        hangs.sort(key=lambda hang: (HANGS.index(hang.finding.kind), hang.finding.ranks))
         verdict = _Verdict(hangs, snapshot.version, snapshot.now_ns, _standing(snapshot))
         _verdicts[snapshot.reader] = verdict
     return verdict.hangs
+
+
+@contextlib.contextmanager
+def _without_collections() -> Iterator[None]:
+    """An inquiry makes dozens of objects for each rank and keeps them all, so looking for garbage
+    among them, which takes a quarter of its time, finds none."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _standing(snapshot: Snapshot) -> tuple[object, ...]:
