@@ -6,10 +6,9 @@ from dataclasses import dataclass
 import polars as pl
 
 from mpiscope.analysis import settings, tables
-from mpiscope.analysis.hangs.evidence import newest_generation
 from mpiscope.analysis.names import INITS, is_function, with_site
 from mpiscope.analysis.operations import IS_CALL
-from mpiscope.analysis.selection import RANK, THREAD, region_runs
+from mpiscope.analysis.selection import RANK, THREAD, newest_generation, region_runs
 from mpiscope.analysis.waits import waits
 from mpiscope.analysis.wording import count_text, listing
 from mpiscope.recording.reader import Snapshot

@@ -4,8 +4,7 @@ import polars as pl
 
 from mpiscope.analysis import activity, incomplete, tables
 from mpiscope.analysis.answer import Answer
-from mpiscope.analysis.hangs.evidence import newest_generation
-from mpiscope.analysis.selection import RANK
+from mpiscope.analysis.selection import RANK, newest_generation
 from mpiscope.recording.reader import Snapshot
 
 _SETS_AT_A_TIME = 512

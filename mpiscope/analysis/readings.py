@@ -6,8 +6,7 @@ import polars as pl
 
 from mpiscope.analysis import activity, incomplete, settings, tables
 from mpiscope.analysis.answer import Answer
-from mpiscope.analysis.hangs.evidence import newest_generation
-from mpiscope.analysis.selection import EVERYTHING, RANK
+from mpiscope.analysis.selection import EVERYTHING, RANK, newest_generation
 from mpiscope.recording.reader import Snapshot
 
 PVAR = ["name", "var_class", "object"]

@@ -157,6 +157,11 @@ class Extent:
         )
 
 
+def newest_generation(snapshot: Snapshot) -> int:
+    """That of the ranks since the last restart."""
+    return int(snapshot.table("ranks")["generation"].to_numpy().max(initial=0))
+
+
 def region_runs(snapshot: Snapshot) -> pl.DataFrame:
     """Every run of every region. One that is still open has nulls for its end and its sums."""
     return snapshot.derive(_region_runs, "regions", "open_regions")

@@ -5,7 +5,7 @@ from collections import defaultdict
 import polars as pl
 
 from mpiscope.analysis.finding import Finding, advice
-from mpiscope.analysis.hangs.evidence import newest_generation
+from mpiscope.analysis.selection import newest_generation
 from mpiscope.analysis.wording import (
     count_text,
     ranks_text,

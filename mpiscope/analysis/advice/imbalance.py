@@ -5,9 +5,10 @@ from collections.abc import Iterator
 import polars as pl
 
 from mpiscope.analysis.finding import Finding, advice
-from mpiscope.analysis.hangs.evidence import newest_generation, site_of
+from mpiscope.analysis.hangs.evidence import site_of
 from mpiscope.analysis.hangs.telling import call_text
 from mpiscope.analysis.names import INITS, is_function, with_names
+from mpiscope.analysis.selection import newest_generation
 from mpiscope.analysis.wording import duration_text, ranks_text, sentence
 from mpiscope.recording.reader import Snapshot
 

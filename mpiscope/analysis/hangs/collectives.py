@@ -84,12 +84,13 @@ def history(snapshot: Snapshot, evidence: Evidence, comms: Iterable[int]) -> pl.
     if batches:
         frames.append(with_names(snapshot, pl.concat(batches)).rename({"peer": "root"}))
     # The counters name each rank's last collective even if its record was lost.
-    last = [
-        (comm, row["sent"], rank, row["function"], None, row["file"], row["line"])
-        for (rank, comm, peer, _), row in evidence.channels.items()
-        if peer is None and comm in wanted and row["sent"] and row["function"]
-    ]
-    frames.append(pl.DataFrame(last, _ENTRY, orient="row"))
+    last = evidence.channels.filter(
+        pl.col("peer").is_null(),
+        pl.col("comm").is_in(list(wanted)),
+        pl.col("sent") > 0,
+        pl.col("function").is_not_null(),
+    )
+    frames.append(last.rename({"sent": "ordinal", "peer": "root"}))
     entries = pl.concat(frame.select(_ENTRY.names()) for frame in frames)
     return entries.drop_nulls("ordinal").unique(["comm", "ordinal", "rank"], keep="first")
 

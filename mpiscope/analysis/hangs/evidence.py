@@ -5,7 +5,7 @@ import signal
 from collections import defaultdict
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from typing import Any
+from typing import Any, NamedTuple
 
 import polars as pl
 
@@ -13,6 +13,7 @@ from mpiscope.analysis import matching
 from mpiscope.analysis.finding import Site
 from mpiscope.analysis.hangs.polling import cpu_shares, only_polls
 from mpiscope.analysis.names import with_names
+from mpiscope.analysis.selection import newest_generation
 from mpiscope.recording.reader import Snapshot
 from mpiscope.recording.schema import Flag, Op
 
@@ -41,8 +42,7 @@ class State(Enum):
     ENDED = auto()
 
 
-@dataclass(frozen=True)
-class Operation:
+class Operation(NamedTuple):
     """A send, receive, probe or collective that has been posted and is not complete."""
 
     rank: int
@@ -58,11 +58,10 @@ class Operation:
     bytes: int
 
     def has(self, flag: Flag) -> bool:
-        return bool(self.flags & flag)
+        return bool(self.flags & int(flag))
 
 
-@dataclass(frozen=True)
-class Wait:
+class Wait(NamedTuple):
     """A thread's blocking call, or its run of polls."""
 
     rank: int
@@ -100,16 +99,12 @@ class Evidence:
     over: bool
     ranks: dict[int, Rank]
     comms: dict[int, Row]
-    # Rows of `channels` by (rank, comm, peer, tag).
-    channels: dict[tuple[int, int, int | None, int | None], Row]
+    # The table of that name, with names. It has several rows for each rank.
+    channels: pl.DataFrame
 
 
 def site_of(row: Row) -> Site | None:
     return Site(row["file"], row["line"]) if row["file"] else None
-
-
-def newest_generation(snapshot: Snapshot) -> int:
-    return max(snapshot.table("ranks")["generation"].to_list(), default=0)
 
 
 def may_hang(snapshot: Snapshot, patience_ns: int) -> bool:
@@ -117,7 +112,7 @@ def may_hang(snapshot: Snapshot, patience_ns: int) -> bool:
     threads = snapshot.table("threads")
     since = [threads[name].min() for name in ("start_ns", "polling_since_ns")]
     ranks = snapshot.table("ranks")
-    least = 0 if "dead" in ranks["state"] else patience_ns
+    least = 0 if "dead" in ranks["state"].to_list() else patience_ns
     seen_ns: Any = ranks["seen_ns"].max()
     # Every refresh asks, and this answers nearly all of them without a query.
     if seen_ns is None or all(each is None or seen_ns - each < least for each in since):
@@ -125,7 +120,7 @@ def may_hang(snapshot: Snapshot, patience_ns: int) -> bool:
     ranks = ranks.filter(generation=newest_generation(snapshot))
     threads = threads.join(ranks, on=["generation", "rank"])
     waited = pl.col("seen_ns") - pl.min_horizontal("start_ns", "polling_since_ns")
-    least = 0 if "dead" in ranks["state"] else patience_ns
+    least = 0 if "dead" in ranks["state"].to_list() else patience_ns
     return not threads.filter(waited >= least).is_empty()
 
 
@@ -138,10 +133,12 @@ def gather(snapshot: Snapshot, patience_ns: int) -> Evidence:
             found[row["rank"]].append(row)
         return found
 
-    def named(table: str) -> pl.DataFrame:
-        return with_names(snapshot, snapshot.table(table))
+    def named(table: str, *unused: str) -> pl.DataFrame:
+        return with_names(snapshot, snapshot.table(table)).drop("family", "caller", "code", *unused)
 
-    ranks = {number: Rank(rows[0]) for number, rows in by_rank(named("ranks")).items()}
+    # Making Python's values of thousands of rows takes much of an inquiry's time.
+    described = named("ranks", "cpus", "made", "kept", "filtered", "dropped", "in_flight")
+    ranks = {number: Rank(rows[0]) for number, rows in by_rank(described).items()}
     threads, pending = by_rank(named("threads")), by_rank(named("pending").sort("request"))
     stills, samples = by_rank(snapshot.table("stills")), by_rank(snapshot.table("samples"))
     states = {rank.row["state"] for rank in ranks.values()}
@@ -189,14 +186,8 @@ def gather(snapshot: Snapshot, patience_ns: int) -> Evidence:
         _judge(rank, {thread["tid"] for thread in alive}, waits, still)
     _add_doubts_of_record(snapshot, generation, ranks)
     comms = matching.communicators(snapshot).filter(generation=generation).to_dicts()
-    channels = named("channels").filter(generation=generation).to_dicts()
-    return Evidence(
-        generation,
-        over,
-        ranks,
-        {row["comm"]: row for row in comms},
-        {(row["rank"], row["comm"], row["peer"], row["tag"]): row for row in channels},
-    )
+    channels = named("channels").filter(generation=generation)
+    return Evidence(generation, over, ranks, {row["comm"]: row for row in comms}, channels)
 
 
 def _crashed_rank(

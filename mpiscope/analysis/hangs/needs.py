@@ -1,5 +1,6 @@
 """Whom each waiting operation needs, given all that has been sent, posted and entered."""
 
+import itertools
 import re
 from collections import Counter, defaultdict
 from dataclasses import dataclass
@@ -19,6 +20,9 @@ _UNCOUNTED = re.compile(
     r"MPI_(Win_(fence|free|wait|complete|start|test)|Comm_(create_group|disconnect)"
     r"|File_(close|sync|set_(view|size|info|atomicity)|preallocate|.*_all|.*_ordered))"
 )
+_CHANNEL = ("rank", "comm", "peer", "tag")
+_NEEDS_NOBODY = Flag.CANCELLING | Flag.CANCELLED | Flag.BUFFERED
+_WILDCARD = Flag.ANY_SOURCE | Flag.ANY_TAG
 
 
 class Grip(Enum):
@@ -55,9 +59,13 @@ class Traffic:
         self._evidence = evidence
         # Messages sent and not known to be received: by receiver, then by (comm, source, tag).
         self._surplus: dict[int, dict[tuple[int, int, int], int]] = defaultdict(dict)
-        for (rank, comm, peer, tag), row in evidence.channels.items():
-            if peer is not None and tag is not None:
-                count = row["sent"] - self._count(peer, comm, rank, tag, "received")
+        channels = evidence.channels
+        keys = zip(*(channels[name].to_list() for name in _CHANNEL), strict=True)
+        self._row_of = dict(zip(keys, itertools.count()))
+        self._counts = {n: channels[n].fill_null(0).to_list() for n in ("sent", "received")}
+        for (rank, comm, peer, tag), row in self._row_of.items():
+            if (sent := self._counts["sent"][row]) and peer is not None and tag is not None:
+                count = sent - self._count(peer, comm, rank, tag, "received")
                 if count > 0:
                     self._surplus[peer][comm, rank, tag] = count
         self._receives: dict[int, list[Operation]] = defaultdict(list)
@@ -83,7 +91,7 @@ class Traffic:
         """Rows of `channels` for messages that its peer sent, and that no receive is posted for."""
         sources = self._sources(receive)
         return [
-            self._evidence.channels[source, comm, receive.rank, tag]
+            self._evidence.channels.row(self._row_of[source, comm, receive.rank, tag], named=True)
             for (comm, source, tag), count in self._surplus[receive.rank].items()
             if source in sources and count > self._posted(receive.rank, comm, source, tag)
         ]
@@ -104,7 +112,7 @@ class Traffic:
     def _need(self, each: Operation) -> Need | None:
         if each.op == Op.OTHER or each.comm not in self._evidence.comms:
             return OPEN
-        if each.has(Flag.CANCELLING | Flag.CANCELLED | Flag.BUFFERED):
+        if each.has(_NEEDS_NOBODY):
             return None
         if each.op == Op.COLLECTIVE:
             return self._collective(each)
@@ -188,7 +196,7 @@ class Traffic:
 
     def _candidates(self, receive: Operation) -> frozenset[tuple[int, int, int]]:
         surplus = self._surplus[receive.rank]
-        if receive.has(Flag.ANY_SOURCE | Flag.ANY_TAG):
+        if receive.has(_WILDCARD):
             return frozenset(key for key in surplus if _accepts(receive, *key))
         return frozenset(surplus.keys() & {(receive.comm, receive.peer, receive.tag)})
 
@@ -210,8 +218,8 @@ class Traffic:
         return self._groups[comm, remote]
 
     def _count(self, rank: int, comm: int, peer: int | None, tag: int | None, column: str) -> int:
-        row = self._evidence.channels.get((rank, comm, peer, tag))
-        return 0 if row is None else int(row[column] or 0)
+        row = self._row_of.get((rank, comm, peer, tag))
+        return 0 if row is None else int(self._counts[column][row])
 
 
 def _accepts(receive: Operation, comm: int, source: int, tag: int) -> bool:
