@@ -21,7 +21,7 @@ from mpiscope.collect.rounds import Ranks
 from mpiscope.collect.ticket import Ticket
 from mpiscope.collect.uplink import Uplink
 
-_BUSY_ROUND_S = 0.2
+_BUSY_ROUND_S = 0.27
 _IDLE_ROUND_S = 1.0
 # Rounds of a larger job are longer, since one hub takes them all.
 _RANKS_A_SECOND = 1024

@@ -14,12 +14,13 @@ T = TypeVar("T")
 
 # A finished recording has one version for good, and each zoom adds an answer.
 _KEPT_ANSWERS = 24
-_LOOK_S = 0.03
+# How often to look for a commit: while a busy run's next one is due, and after that.
+_SOON_S, _QUICK_LOOK_S, _SLOW_LOOK_S = 0.5, 0.012, 0.05
 # Without a commit a page is still answered, since a writer's death commits nothing.
 _QUIET_S = 2.0
 # Rounds of refreshes are spaced to take this share of a core. Once that makes them a second apart
 # they may take the second share. The browser's patience bounds the wait.
-_CORE_SHARE, _CROWDED_CORE_SHARE = 0.07, 0.25
+_CORE_SHARE, _CROWDED_CORE_SHARE = 0.1, 0.25
 _LONGEST_ROUND_S = 4.0
 # Questions that come this close together are answered from one snapshot.
 _TOGETHER_S = 0.05
@@ -55,9 +56,9 @@ class Feed:
         # The least of the last rounds, so that one page's loading holds up nobody.
         await asyncio.sleep(max(self._began + round_s(min(self._costs_s)) - time.monotonic(), 0))
         while (mark := self._reader.mark()) == self._mark:
-            if time.monotonic() > self._began + _QUIET_S:
+            if (waited_s := time.monotonic() - self._began) > _QUIET_S:
                 break
-            await asyncio.sleep(_LOOK_S)
+            await asyncio.sleep(_QUICK_LOOK_S if waited_s < _SOON_S else _SLOW_LOOK_S)
         cpu_s = time.process_time()
         self._costs_s.append(cpu_s - self._cpu_s)
         self._began, self._cpu_s, self._mark = time.monotonic(), cpu_s, mark

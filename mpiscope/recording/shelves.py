@@ -14,9 +14,9 @@ from mpiscope.recording.schema import SUMMARY, TABLES
 _FAN_IN = 16
 _SEALED_ROWS = 128_000
 _SUMMARIZED_ROWS = 8192
-# From this size on Parquet is the quicker to write, and from the next a merge gains nothing.
-_PARQUET_ROWS = 8000
-_UNMERGED_ROWS = 32_000
+# A merge gains nothing from this size on, so such a chunk is compressed at once. A smaller one is
+# compressed only when it is merged.
+_LARGE_ROWS = 32_000
 
 
 class Files:
@@ -30,7 +30,7 @@ class Files:
 
     def store(self, table: str, frame: pl.DataFrame, first: int, last: int, tier: int) -> Chunk:
         # Uncompressed chunks must not use up a small budget.
-        large = frame.height >= _PARQUET_ROWS or frame.estimated_size() > self.budget_bytes / 256
+        large = frame.height >= _LARGE_ROWS or frame.estimated_size() > self.budget_bytes / 256
         suffix = "parquet" if tier or large else "arrow"
         data = chunks.encode(table, frame, suffix)
         name = f"{table}-{next(self._numbers):08}.{suffix}"
@@ -97,7 +97,7 @@ class Shelf:
     def _seal(self) -> None:
         """Merge the open chunks, but for the large ones, and leave none in Arrow."""
         end = len(self._open)
-        sizes = [frame.height >= _UNMERGED_ROWS for frame in reversed(self._open)]
+        sizes = [frame.height >= _LARGE_ROWS for frame in reversed(self._open)]
         for large, run in itertools.groupby(sizes):
             start = end - len(list(run))
             first = self.listed[start - len(self._open)]

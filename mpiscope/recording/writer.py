@@ -227,7 +227,8 @@ class Writer:
 def _conform(table: str, frame: pl.DataFrame) -> pl.DataFrame:
     """The frame in its table's columns and types. A column that it lacks is null."""
     schema = TABLES[table].columns
-    if frame.schema == schema:
+    # `frame.schema` would take several times as long.
+    if frame.columns == schema.names() and frame.dtypes == schema.dtypes():
         return frame
     absent = dict.fromkeys(schema.keys() - set(frame.columns))
     return frame.with_columns(**absent).select(schema.names()).cast(schema)

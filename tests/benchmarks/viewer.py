@@ -30,6 +30,8 @@ class Viewer:
         viewer._socket = await websocket_connect(
             f"ws{url.removeprefix('http')}ws", subprotocols=["bokeh", token], max_message_size=2**30
         )
+        # As in a browser. Otherwise each request's last part waits 40 ms for an acknowledgement.
+        viewer._socket.protocol.set_nodelay(True)
         await viewer._receive('"ACK"')
         await viewer._send("PULL-DOC-REQ", {})
         json.loads(await viewer._receive('"roots"', whole=False), object_hook=viewer._note)

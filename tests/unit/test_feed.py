@@ -33,6 +33,6 @@ def test_thirty_pages_wait_for_a_commit_and_share_one_answer(tmp_path, monkeypat
     assert computed == [0, 7]
 
 
-@pytest.mark.parametrize(("cost_s", "round_s"), [(0.007, 0.1), (0.2, 1), (0.5, 2), (30, 4)])
+@pytest.mark.parametrize(("cost_s", "round_s"), [(0.01, 0.1), (0.2, 1), (0.5, 2), (30, 4)])
 def test_costly_rounds_come_less_often(cost_s, round_s):
     assert feed.round_s(cost_s) == pytest.approx(round_s)
