@@ -30,6 +30,12 @@ _FIRST_CONTACT_S = 8.0
 _SILENCE_S = 20.0
 # A Unix socket's path has room for 107 bytes.
 _LONGEST_TEMPORARY_DIRECTORY = 70
+_HUB_ENVIRONMENT = {
+    # Polars would otherwise take every core at once, from ranks too.
+    "POLARS_MAX_THREADS": "1",
+    # Its allocator would return memory between two merges, and fault it in again for the next.
+    "_RJEM_MALLOC_CONF": "dirty_decay_ms:10000,muzzy_decay_ms:0",
+}
 
 
 def _ring_setting() -> dict[str, str]:
@@ -95,9 +101,8 @@ class Collector(Control):
         }
         with contextlib.ExitStack() as handed:
             ports = () if listener is None else (handed.enter_context(listener.server).fileno(),)
-            # Polars would otherwise take every core at once, from ranks too.
             self._hub = _processes.spawn(
-                "mpiscope.collect.hub", hub, pass_fds=ports, environment={"POLARS_MAX_THREADS": "1"}
+                "mpiscope.collect.hub", hub, pass_fds=ports, environment=_HUB_ENVIRONMENT
             )
         # Listening here lets ranks hand over their segments before the relay is up.
         with socket.socket(socket.AF_UNIX) as door:

@@ -39,9 +39,8 @@ def _repeated(name: str, value: int | None, count: int) -> pl.Series:
     return pl.Series(name, [value], TABLES["records"].columns[name]).new_from_index(0, count)
 
 
-def _expand(runs: list[tuple[int, int, int]]) -> list[int | None]:
-    ranks = [first + index * step for first, count, step in runs for index in range(count)]
-    return [rank if 0 <= rank < wire.MOST_RANKS else None for rank in ranks]
+def _members(runs: wire.Runs) -> list[int | None]:
+    return [rank if 0 <= rank < wire.MOST_RANKS else None for rank in wire.expand(runs)]
 
 
 class Node:
@@ -187,8 +186,8 @@ class Intake:
             | {
                 "comm": comm.number,
                 "parent": comm.parent or None,
-                "members": _expand(comm.members),
-                "remote": None if comm.remote is None else _expand(comm.remote),
+                "members": _members(comm.members),
+                "remote": None if comm.remote is None else _members(comm.remote),
             }
             for comm in new.comms
         ]

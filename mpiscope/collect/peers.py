@@ -12,7 +12,7 @@ import numpy as np
 
 from mpiscope.collect.clock import Clock
 from mpiscope.collect.segment import Array
-from mpiscope.collect.wire import Birth, Kin, Question, Runs, Spawned, Spawning, World
+from mpiscope.collect.wire import Birth, Kin, Question, Runs, Spawned, Spawning, World, expand
 
 KINDS_OF_SPAWNING = ("spawned", "parents", "spawning", "children")
 _STARTS = tuple(f'{{"kind":"{kind}"' for kind in KINDS_OF_SPAWNING)
@@ -34,10 +34,6 @@ def launch_of(lines: Iterable[str], host: str) -> World | None:
 def combined_key(*parts: object) -> int:
     """Equal for equal parts, on every node."""
     return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest())
-
-
-def _expand(runs: Iterable[Sequence[int]]) -> list[int]:
-    return [first + index * step for first, count, step in runs for index in range(count)]
 
 
 def _as_runs(ranks: list[int]) -> Runs:
@@ -72,7 +68,7 @@ class Peers:
             if note["kind"] == "spawned":
                 self._birth = note
                 continue
-            if self.questions and max(_expand(note.get("parents", ())), default=0) >= self._size:
+            if self.questions and max(expand(note.get("parents", ())), default=0) >= self._size:
                 break
             question = self._question(note)
             if question.name not in self._answers:
@@ -94,7 +90,7 @@ class Peers:
             facts = birth.get("root"), birth.get("command", "")
             return Birth(name, generation, time_ns, self.first_rank, *facts)
         parents = self.runs(note["parents"])
-        call = combined_key(note["call"], _expand(parents))
+        call = combined_key(note["call"], expand(parents))
         common = f"{generation} {kind} {call}", generation, self._clock.time_ns(note["ticks"]), call
         if kind == "children":
             return Spawned(*common, note["count"])
@@ -106,7 +102,7 @@ class Peers:
             self._ranks = np.append(np.arange(first, dtype=np.int32), np.int32(-1))
         if (missing := first + count + 1 - len(self._ranks)) > 0:
             self._ranks = np.append(self._ranks, np.full(missing, -1, np.int32))
-        ranks = _expand(runs)
+        ranks = expand(runs)
         self._ranks[first : first + count] = ranks if len(ranks) == count else -1
 
     def many(self, numbers: Array) -> Array:
@@ -122,4 +118,4 @@ class Peers:
     def runs(self, runs: Iterable[Sequence[int]]) -> Runs:
         if self._ranks is None:
             return [(first, count, step) for first, count, step in runs]
-        return _as_runs(self.many(np.array(_expand(runs), np.int32)).tolist())
+        return _as_runs(self.many(np.array(expand(runs), np.int32)).tolist())

@@ -21,7 +21,8 @@ from mpiscope.collect.rounds import Ranks
 from mpiscope.collect.ticket import Ticket
 from mpiscope.collect.uplink import Uplink
 
-_BUSY_ROUND_S = 0.27
+# A round costs the relay, the hub and the dashboard much the same, whatever it holds.
+_BUSY_ROUND_S = 0.3
 _IDLE_ROUND_S = 1.0
 # Rounds of a larger job are longer, since one hub takes them all.
 _RANKS_A_SECOND = 1024

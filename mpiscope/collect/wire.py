@@ -1,5 +1,6 @@
 """The messages between relays, the hub and those who control a run. All are MessagePack."""
 
+from collections.abc import Iterable, Sequence
 from typing import Annotated, Any, TypeVar
 
 import msgspec
@@ -26,6 +27,10 @@ Name = Annotated[str, Meta(max_length=400)]
 Run = tuple[Step, Size, Step]
 Runs = list[Run]
 Seconds = Annotated[float, Meta(ge=0, le=1e6)]
+
+
+def expand(runs: Iterable[Sequence[int]]) -> list[int]:
+    return [first + index * step for first, count, step in runs for index in range(count)]
 
 
 class Column(msgspec.Struct, array_like=True):

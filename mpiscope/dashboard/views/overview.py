@@ -123,22 +123,18 @@ class Overview(View[Summary]):
             for card in (self._shares, self._rate):
                 card.say("No rank was sampled twice in this span.")
             return
-        steps = result.steps.select(
-            pl.col("mpi", "compute", "idle") * 100,
-            "calls_per_s",
-            start=pl.col("start_ns") / 1e9,
-            end=pl.col("end_ns") / 1e9,
-            busy=(1 - pl.col("idle")) * 100,
-        )
-        plots.fill(self._steps, plots.columns(steps))
+        steps = plots.columns(result.steps)
+        data = {name: 100 * steps[name] for name in ("mpi", "compute", "idle")}
+        data |= {name: steps[f"{name}_ns"] / 1e9 for name in ("start", "end")}
+        data |= {"busy": 100 - data["idle"], "calls_per_s": steps["calls_per_s"]}
+        plots.fill(self._steps, data)
         start_ns, end_ns = result.span_ns
         for card in (self._shares, self._rate):
             plots.set_range(card.figure.x_range, start_ns / 1e9, end_ns / 1e9)
-        peak = steps.select(pl.max("calls_per_s")).item()
-        plots.set_range(self._rate.figure.y_range, 0, peak * 1.08)
+        plots.set_range(self._rate.figure.y_range, 0, float(steps["calls_per_s"].max()) * 1.08)
         keys = {"in MPI": palette.MPI, "compute": palette.COMPUTE, "idle": palette.IDLE}
         self._shares.show(markup.legend(keys))
-        step_ns = result.steps.select((pl.col("end_ns") - pl.col("start_ns")).max()).item()
+        step_ns = (steps["end_ns"] - steps["start_ns"]).max()
         note = f"In steps of {units.duration(step_ns)}, without trivial queries"
         self._rate.show(tag("div", muted(note), cls="legend"))
 
