@@ -20,6 +20,8 @@ SHORTEST_STEP_NS = 250_000_000
 _LONGEST_PAUSE_NS = 3_000_000_000
 _MOST_SAMPLES = 400_000
 _SUMS = ("time_ns", "mpi_ns", "idle_ns", "calls")
+_RESTING = ("idle", "failed")
+_RUNNING = ("computing", "in_mpi", *_RESTING)
 
 
 @dataclass(frozen=True)
@@ -80,7 +82,10 @@ def increments(snapshot: Snapshot, selection: Selection, edges_ns: Floats) -> In
     return _cut(_samples(snapshot, selection, int(edges_ns[0]), int(edges_ns[-1])), edges_ns)
 
 
-def _cut(samples: pl.DataFrame, edges_ns: Floats) -> Increments:
+def _cut(
+    samples: pl.DataFrame, edges_ns: Floats, until_ns: NDArray[np.int64] | None = None
+) -> Increments:
+    """Each series is idle from its last sample to its entry in `until_ns`."""
     if samples.is_empty():
         return Increments(np.zeros(0, np.int32), *np.zeros((4, 0, len(edges_ns) - 1)))
     times = samples["time_ns"].to_numpy()
@@ -95,8 +100,34 @@ def _cut(samples: pl.DataFrame, edges_ns: Floats) -> Increments:
     mpi, idle, calls = (np.diff(np.interp(asked, laid, samples[n].to_numpy())) for n in _SUMS[1:])
     # Several threads can be in MPI at once, but a rank has only so much time.
     mpi = mpi.clip(0, watched)
-    ranks = samples["rank"].to_numpy()[firsts]
-    return Increments(ranks, watched, mpi, idle.clip(0, watched - mpi), calls)
+    idle = idle.clip(0, watched - mpi)
+    if until_ns is not None:
+        rows = np.flatnonzero(until_ns > times[lasts])
+        rested = np.diff(edges_ns.clip(times[lasts[rows], None], until_ns[rows, None]))
+        watched[rows] += rested
+        idle[rows] += rested
+    return Increments(samples["rank"].to_numpy()[firsts], watched, mpi, idle, calls)
+
+
+def _watched_until(snapshot: Snapshot, samples: pl.DataFrame) -> tuple[NDArray[np.int64], float]:
+    """For each series, until when it is known. And until when all that still run are."""
+    series = samples["series"].to_numpy()
+    lasts = np.flatnonzero(np.diff(series, append=-1))
+    series, until_ns = series[lasts], samples["time_ns"].to_numpy()[lasts]
+    ranks = snapshot.table("ranks")
+    keys = ranks["generation"].to_numpy().astype(np.int64) * 2**32 + ranks["rank"].to_numpy()
+    _, ours, rows = np.intersect1d(series, keys, return_indices=True)
+    states = ranks["state"].fill_null("")
+    resting, running = (states.is_in(each).to_numpy()[rows] for each in (_RESTING, _RUNNING))
+    seen_ns = ranks["seen_ns"].to_numpy()[rows]
+    # A resting engine is looked at as often as any, and sampled as soon as anything has changed.
+    unsampled_ns = seen_ns - until_ns[ours]
+    rests = resting & (unsampled_ns > 0) & (unsampled_ns < _LONGEST_PAUSE_NS)
+    until_ns[ours[rests]] = seen_ns[rests]
+    latest_ns = until_ns.max()
+    running_ns = until_ns[ours[running & snapshot.live]]
+    # A rank that is further behind is out of contact, and must not hold up the others.
+    return until_ns, running_ns[running_ns > latest_ns - _LONGEST_PAUSE_NS].min(initial=latest_ns)
 
 
 def _usual_pause_ns(samples: pl.DataFrame, start_ns: int, end_ns: int) -> float:
@@ -117,16 +148,18 @@ def over_time(snapshot: Snapshot, selection: Selection, most_steps: int = 160) -
     while step_ns < least_ns:
         step_ns *= 2
     edges = np.arange(start_ns // step_ns * step_ns, end_ns + step_ns, step_ns, dtype=np.float64)
-    added = _cut(samples, edges)
+    until_ns = None
+    if samples.height:
+        until_ns, all_until_ns = _watched_until(snapshot, samples)
+        # Beyond that, the shares would be those of whichever ranks have reported first.
+        edges = edges.clip(samples["time_ns"].to_numpy().min(), all_until_ns)
+    added = _cut(samples, edges, until_ns)
     rates = np.divide(
         added.calls, added.watched_ns, out=np.zeros_like(added.calls), where=added.watched_ns > 0
     )
     watched = added.watched_ns.sum(axis=0)
     seen = watched > 0
     mpi, idle = (each.sum(axis=0)[seen] / watched[seen] for each in (added.mpi_ns, added.idle_ns))
-    if samples.height:
-        times = samples["time_ns"].to_numpy()
-        edges = edges.clip(times.min(), times.max())
     table = {
         "start_ns": edges[:-1][seen],
         "end_ns": edges[1:][seen],

@@ -33,6 +33,8 @@ class Status:
         self._cpu_ns: int | None = None
         self._mpi_ns = 0
         self._sampled: tuple[int, tuple[Any, ...]] = (0, ())
+        # The latest sample of a resting engine, if it was left out for saying nothing new.
+        self._left_out: list[Row] = []
 
     @property
     def _header(self) -> Any:
@@ -168,18 +170,23 @@ class Status:
         calls = sum(int(lane.now["progress"] + lane.now["failed_polls"]) for lane in self._lanes)
         last_ns, last = self._sampled
         resting = self.notes.is_engine and self.notes.state != "busy"
-        sample = calls, self._mpi_ns, resting
-        if resting and sample == last and self.seen_ns - last_ns < _IDLE_SAMPLE_NS and not final:
-            return
-        rows = [] if last else [{"time_ns": self.first_ns, "calls": 0, "mpi_ns": 0, "idle_ns": 0}]
+        sample = calls, self._mpi_ns, self.notes.state_ns
         sums = {
             "calls": calls,
             "mpi_ns": self._mpi_ns,
             "idle_ns": self.notes.idle_ns(self.seen_ns),
         }
-        rows.append({"time_ns": self.seen_ns, "cpu_ns": self._cpu_ns or 0, **sums})
+        rows = [{"time_ns": self.seen_ns, "cpu_ns": self._cpu_ns or 0, **sums}]
+        if not last:
+            rows.insert(0, {"time_ns": self.first_ns, "calls": 0, "mpi_ns": 0, "idle_ns": 0})
+        elif sample != last:
+            # Or what has changed would be spread over the rest that came before it.
+            rows = self._left_out + rows
+        elif resting and self.seen_ns - last_ns < _IDLE_SAMPLE_NS and not final:
+            self._left_out = rows
+            return
         out.append("activity", [self.identity | row for row in rows])
-        self._sampled = self.seen_ns, sample
+        self._sampled, self._left_out = (self.seen_ns, sample), []
 
     def _stack_rows(self, made: int) -> list[Row]:
         recorder = {"tool": "recorder", "kind": "recorder", "origin": "always first"}
