@@ -128,7 +128,7 @@ class _Ledger:
 
     def can_follow(self, snapshot: Snapshot) -> bool:
         is_behind = self.version <= snapshot.manifest.version
-        return is_behind and snapshot.count_after(self.version) <= _VIEWED_WINDOW
+        return is_behind and snapshot.count_after(self.version) <= 2 * _VIEWED_WINDOW
 
     def catch_up(self, snapshot: Snapshot) -> None:
         self._read(snapshot, snapshot.records_after(self.version))
