@@ -11,6 +11,9 @@ from collections.abc import Mapping
 from typing import IO, Any
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+# The environment of a process that uses Polars again and again. Its allocator would return freed
+# memory within half a second, only to fault it in again.
+KEEP_POLARS_MEMORY = {"_RJEM_MALLOC_CONF": "dirty_decay_ms:6000,muzzy_decay_ms:0"}
 
 _owner_pid: int | None = None
 

@@ -14,7 +14,7 @@ from mpiscope.recording.reader import Snapshot
 
 Floats = NDArray[np.float64]
 
-# Samples come about five times a second, so a shorter step would show nothing that was measured.
+# Samples come about three times a second, so a shorter step would show nothing more.
 SHORTEST_STEP_NS = 250_000_000
 # An idle rank is sampled every two seconds.
 _LONGEST_PAUSE_NS = 3_000_000_000
@@ -41,6 +41,8 @@ def current_ranks(snapshot: Snapshot) -> pl.DataFrame:
 
 
 def latest_generation(frame: pl.DataFrame) -> pl.DataFrame:
+    if (generation := frame["generation"]).min() == generation.max():
+        return frame
     return frame.filter(pl.col("generation") == pl.max("generation"))
 
 
@@ -180,6 +182,7 @@ def present(snapshot: Snapshot) -> pl.DataFrame:
     busy_ns = gained("time_ns") - gained("idle_ns")
     shares = (
         snapshot.summary("activity")
+        .lazy()
         .group_by(RANK)
         .agg(mpi_share=pl.when(busy_ns > 0).then((gained("mpi_ns") / busy_ns).clip(0, 1)))
     )
@@ -188,6 +191,8 @@ def present(snapshot: Snapshot) -> pl.DataFrame:
     known_ns = pl.when(working).then("seen_ns").otherwise(snapshot.now_ns)
     return (
         current_ranks(snapshot)
+        .lazy()
         .join(shares, on=RANK, how="left", maintain_order="left")
         .with_columns(for_ns=(known_ns - pl.col("since_ns")).clip(0))
+        .collect(engine="in-memory")
     )

@@ -101,7 +101,13 @@ def event_gaps(snapshot: Snapshot, selection: Selection) -> tuple[str, ...]:
 
 
 def _unreachable(snapshot: Snapshot) -> pl.DataFrame:
-    return snapshot.table("ranks").filter(state="unreachable")
+    ranks = snapshot.table("ranks")
+    # Each refresh asks, and a query would cost more than the look.
+    return (
+        ranks.filter(state="unreachable")
+        if (ranks["state"] == "unreachable").any()
+        else ranks.clear()
+    )
 
 
 def stream_gaps(snapshot: Snapshot, extent: Extent, *limits: str) -> tuple[str, ...]:

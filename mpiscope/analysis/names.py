@@ -52,4 +52,5 @@ def _look_up(index: pl.DataFrame, numbers: pl.Series) -> dict[str, pl.Series]:
     rows = np.searchsorted(known, wanted)
     rows[np.append(known, -1)[rows] != wanted] = len(known)
     positions = pl.Series(rows.astype(np.uint32))
-    return {column.name: column.gather(positions) for column in index}
+    # Unlike `gather`, indexing plans no query.
+    return {column.name: column[positions] for column in index}

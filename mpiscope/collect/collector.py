@@ -30,12 +30,8 @@ _FIRST_CONTACT_S = 8.0
 _SILENCE_S = 20.0
 # A Unix socket's path has room for 107 bytes.
 _LONGEST_TEMPORARY_DIRECTORY = 70
-_HUB_ENVIRONMENT = {
-    # Polars would otherwise take every core at once, from ranks too.
-    "POLARS_MAX_THREADS": "1",
-    # Its allocator would return memory between two merges, and fault it in again for the next.
-    "_RJEM_MALLOC_CONF": "dirty_decay_ms:10000,muzzy_decay_ms:0",
-}
+# Polars would otherwise take every core at once, from ranks too.
+_HUB_ENVIRONMENT = {"POLARS_MAX_THREADS": "1", **_processes.KEEP_POLARS_MEMORY}
 
 
 def _ring_setting() -> dict[str, str]:

@@ -21,8 +21,9 @@ from mpiscope.collect.rounds import Ranks
 from mpiscope.collect.ticket import Ticket
 from mpiscope.collect.uplink import Uplink
 
-# A round costs the relay, the hub and the dashboard much the same, whatever it holds.
-_BUSY_ROUND_S = 0.3
+# A round costs the relay, the hub and the dashboard much the same, whatever it holds. Half of
+# this is what the median call waits to be read.
+_BUSY_ROUND_S = 0.35
 _IDLE_ROUND_S = 1.0
 # Rounds of a larger job are longer, since one hub takes them all.
 _RANKS_A_SECOND = 1024

@@ -15,9 +15,6 @@ from mpiscope.dashboard.address import LOOPBACK, host_in_links
 from mpiscope.dashboard.frame import frame
 
 _START_TIMEOUT_S = 90
-# Polars' allocator would return freed memory to the system within half a second, and each refresh
-# would fault it in again.
-_ENVIRONMENT = {"_RJEM_MALLOC_CONF": "dirty_decay_ms:4000,muzzy_decay_ms:0"}
 
 
 class DashboardProcess:
@@ -85,7 +82,7 @@ class DashboardProcess:
             self._settings | {"token": self._token},
             stdout=subprocess.PIPE,
             stderr=self._log,
-            environment=_ENVIRONMENT,
+            environment=_processes.KEEP_POLARS_MEMORY,
         )
 
     def _obey(self) -> None:

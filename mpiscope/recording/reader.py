@@ -132,6 +132,12 @@ class Reader:
                 self._cached_bytes -= self._frames.popitem(last=False)[1][1]
             return frame
 
+    def demote(self, chunk: Chunk) -> None:
+        """Its rows are the first to go, so that one pass over a long table evicts nothing else."""
+        with self._lock:
+            if chunk.file in self._frames:
+                self._frames.move_to_end(chunk.file, last=False)
+
     def note_damage(self, table: str, chunk: Chunk, reason: str) -> None:
         with self._lock:
             self._damage[chunk.file] = Damage(table, chunk, reason)

@@ -85,6 +85,7 @@ class Snapshot:
                 else:
                     for frame in self._read(name, [chunk]):
                         parts[chunk.file] = reduce(_plain(frame))
+                    self.reader.demote(chunk)
             self.reader.digests[name, reduce] = parts
             return pl.concat(parts.values(), rechunk=True) if parts else reduce(_join(name, []))
 
