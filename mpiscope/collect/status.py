@@ -17,6 +17,13 @@ from mpiscope.recording.codes import THREAD_LEVELS
 _IDLE_SAMPLE_NS = 2_000_000_000
 
 
+def _spent_ns(thread: Row, now_ns: int) -> int:
+    """In its call in flight, from which MPI may have returned while the recorder is not done."""
+    start_ns: int = thread["start_ns"]
+    end_ns: int = thread["last_end_ns"] or 0
+    return max((end_ns if end_ns > start_ns else now_ns) - start_ns, 0)
+
+
 class Status:
     """`identity`, `notes` and `lanes` are those that the rank's reader keeps up to date."""
 
@@ -136,9 +143,7 @@ class Status:
         # The time of a dead rank's last call ends when the rank was last seen.
         end_ns = max([self.seen_ns, since_ns, *(row["last_end_ns"] or 0 for row in threads)])
         completed = sum(int(lane.now["mpi_ticks"]) for lane in self._lanes)
-        mpi_ns = self._clock.duration_ns(completed) + sum(
-            max(end_ns - row["start_ns"], 0) for row in flying
-        )
+        mpi_ns = self._clock.duration_ns(completed) + sum(_spent_ns(row, end_ns) for row in flying)
         self._mpi_ns = max(self._mpi_ns, mpi_ns)
         self.seen_ns, self.state = end_ns, state
         level, counts = int(self._header["thread_level"]), self._counts(lost[Lost.THREADS])

@@ -8,7 +8,7 @@ import pytest
 from mpiscope.analysis import activity
 from mpiscope.analysis.selection import EVERYTHING
 from mpiscope.collect.notes import Notes
-from mpiscope.collect.status import Status
+from mpiscope.collect.status import Status, _spent_ns
 from mpiscope.recording.reader import Reader
 from mpiscope.recording.schema import TABLES
 from mpiscope.recording.writer import Writer
@@ -69,3 +69,8 @@ def test_a_cell_is_not_spread_over_the_rest_before_it():
         status.seen_ns = seen_ns
         status._sample(out, final=False)
     assert [(r["time_ns"], r["idle_ns"]) for r in rows] == [(0, 0), (1, 1), (30, 30), (40, 35)]
+
+
+@pytest.mark.parametrize(("last_end_ns", "spent_ns"), [(None, 90), (5, 90), (30, 20)])
+def test_a_call_in_flight_counts_only_until_mpi_has_returned(last_end_ns, spent_ns):
+    assert _spent_ns({"start_ns": 10, "last_end_ns": last_end_ns}, now_ns=100) == spent_ns

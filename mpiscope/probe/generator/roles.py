@@ -13,6 +13,8 @@ class Role:
     before: str = ""
     after: str = ""
     timed: bool = True
+    # Once the call is no longer in flight. What waits for the agent goes here, or in `before`.
+    last: str = ""
 
 
 _QUERY = re.compile(
@@ -60,10 +62,15 @@ _COMPLETIONS = {
     ),
 }
 
+
+def _init(session: str) -> Role:
+    return Role("other", "begin_init()", f"end_init(&call, {session})", last="after_init(&call)")
+
+
 _SPECIAL = {
-    "Init": Role("other", "begin_init()", "end_init(&call, NULL)"),
-    "Init_thread": Role("other", "begin_init()", "end_init(&call, NULL)"),
-    "Session_init": Role("other", "begin_init()", "end_init(&call, session)"),
+    "Init": _init("NULL"),
+    "Init_thread": _init("NULL"),
+    "Session_init": _init("session"),
     "Finalize": Role("other", "begin_finalize(&call, NULL)", "end_finalize(&call)"),
     "Session_finalize": Role("other", "begin_finalize(&call, session)", "end_finalize(&call)"),
     "Probe": Role(

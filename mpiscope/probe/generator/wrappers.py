@@ -66,6 +66,7 @@ static {attribute}{returns} entry_{name}({parameters}) {{
     if (stop_clock(&call, returned)) {{
         {after};
         end_call(&call);
+        {last};
     }}
     return returned;
 }}
@@ -126,7 +127,7 @@ def _wrapper(function: Function) -> str:
         templates.append(_INVOKE)
     forward = _FORWARD.format(**fields)
     return "".join(templates).format(
-        **fields, forward=forward, before=role.before, after=role.after
+        **fields, forward=forward, before=role.before, after=role.after, last=role.last
     )
 
 

@@ -215,13 +215,20 @@ void begin_init(void) {
 
 void end_init(struct call *call, const MPI_Session *session) {
     int initialized = 1;
+    call->handle = false;
     /* A tool may have skipped the call. */
     if (session == NULL)
         REAL(Initialized)(&initialized);
     if (!succeeded(call) || !initialized)
         return;
     probe.may_query = true;
-    if (come_up(session != NULL ? add_session(*session, call->record->end) : add_world()))
+    int level = session != NULL ? add_session(*session, call->record->end) : add_world();
+    call->handle = come_up(level);
+}
+
+void after_init(const struct call *call) {
+    bool came_up = call->handle;
+    if (came_up)
         tell_agent("mpi_up", 0, NULL);
 }
 

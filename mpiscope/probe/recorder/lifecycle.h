@@ -15,5 +15,7 @@ int session_number(MPI_Session session);
 /* `session` is NULL for MPI_Init and MPI_Finalize. */
 void begin_init(void);
 void end_init(struct call *call, const MPI_Session *session);
+/* Follows end_call, so that the agent's start does not count as time in MPI. */
+void after_init(const struct call *call);
 void begin_finalize(struct call *call, const MPI_Session *session);
 void end_finalize(struct call *call);

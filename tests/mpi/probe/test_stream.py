@@ -198,3 +198,29 @@ def test_nothing_is_lost_when_the_hub_is_behind_at_the_end(mpi):
     recording = run.wait().recording
     assert recording.ranks()["state"].to_list() == ["finished"] * 2
     assert recording.profile().filter(function="MPI_Isend")["calls"].to_list() == [30_000] * 2
+
+
+SLOW_AGENT = """
+import os, time
+from mpiscope.engine import agent
+
+def start(start=agent.on_mpi_up):
+    open("starting", "w").close()
+    while not os.path.exists("go"):
+        time.sleep(0.01)
+    start()
+
+agent.on_mpi_up = start
+from mpi4py import MPI
+"""
+
+
+def test_the_agents_start_is_not_time_in_mpi(mpi, wait_until):
+    run = mpi.start(mpi.script(SLOW_AGENT), ranks=1)
+    wait_until((run.path.parent / "starting").exists)
+    wait_until(lambda: not run.collector.sync() and run.recording.ranks()["made"].sum())
+    assert run.recording.ranks().select("state", "in_flight").rows() == [("computing", 0)]
+    (run.path.parent / "go").touch()
+    recording = run.wait().recording
+    own_ns = recording.profile()["total_ns"].sum()
+    assert 0 < recording.ranks()["mpi_ns"].item() < own_ns + 1000
