@@ -4,6 +4,7 @@ import itertools
 import shutil
 import sys
 import time
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -103,14 +104,21 @@ class Hub:
             waiting |= peer.is_active and now < max(peer.heard, since) + self._stop.patience_s
         if self._stop.resident and not any(peer.resident for peer in self._roster.peers.values()):
             waiting |= now < since + self._stop.patience_s
-        if self._awaits_ranks() and self._roster.count(self._intake.generation):
+        peers = self._roster.peers.values()
+        if self._awaits_ranks(peers) and self._roster.count(self._intake.generation):
             waiting |= now < since + _STRAGGLER_S
         return not waiting
 
-    def _awaits_ranks(self) -> bool:
+    def _may_miss_ranks(self, reached: Iterable[Peer]) -> bool:
+        """Only the resident relay is there before its ranks. Any other may be yet to call."""
+        has_resident = any(peer.resident and not peer.barred for peer in reached)
+        has_others = any(not peer.resident for peer in self._roster.peers.values())
+        return self._networked or has_others or not has_resident
+
+    def _awaits_ranks(self, reached: Iterable[Peer]) -> bool:
         generation = self._intake.generation
         missing = self._roster.count(generation) < (self._intake.size or 0)
-        return self._networked and missing and self._given_up != generation
+        return missing and self._given_up != generation and self._may_miss_ranks(reached)
 
     def _commit(self) -> None:
         now = time.monotonic()
@@ -241,7 +249,7 @@ class Hub:
             enough = len(request.replies) >= (self._intake.size or 0 if asked is None else 0)
             return enough and request.replies.keys() >= set(self._ranks_asked(request.message))
         waiting = any(peer.is_active for peer in request.told - request.flushed)
-        return bool(self._roster.peers) and not waiting and not self._awaits_ranks()
+        return bool(self._roster.peers) and not waiting and not self._awaits_ranks(request.told)
 
     def _answer(self, request: _Request) -> None:
         answer = wire.Answer()
@@ -256,8 +264,9 @@ class Hub:
             generation, size = self._intake.generation, self._intake.size or 0
             if self._roster.count(generation) < size:
                 answer.unseen = self._roster.unseen(generation, size)
-                answer.silent += answer.unseen if self._networked else []
-                self._given_up = generation
+                if self._may_miss_ranks(request.flushed):
+                    answer.silent += answer.unseen
+                    self._given_up = generation
         request.asker.send(answer)
 
 

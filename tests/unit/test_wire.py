@@ -209,3 +209,15 @@ def test_no_message_harms_the_hub_or_another_nodes_calls(collector, dealer, tmp_
 def test_an_address_that_cannot_work_is_refused_with_the_fix(tmp_path, address):
     with pytest.raises(mpiscope.Error, match="--hub-address"):
         Collector(tmp_path, {}, 1, 10**9, address)
+
+
+def test_without_the_resident_relay_unseen_ranks_are_not_known_to_have_done_nothing(
+    tmp_path, wait_until
+):
+    with contextlib.closing(Collector(tmp_path, {}, 2, 10**9)) as collector:
+        assert collector.listens_on is None
+        wait_until(lambda: collector.sync(30) == [])
+        collector._relay.kill()
+        collector._relay.wait()
+        collector.next_generation()
+        assert collector.sync(0.2) == collector.sync(0.2) == [0, 1]
