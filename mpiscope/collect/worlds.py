@@ -4,6 +4,7 @@ Neither side of a spawn can name the other without sending it a message, which t
 does. So a call and a world are linked by what both know, and stay unlinked if that is too little.
 """
 
+import math
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable
@@ -13,6 +14,8 @@ from mpiscope.collect.wire import Birth, Kin, Question, Runs, Spawned, Spawning,
 
 # By then every relay has had its say.
 _PATIENCE_S = 2.0
+# While a spawn is known to be under way. Less than the end of a run waits for a relay.
+_LONGEST_PATIENCE_S = 15.0
 # What is still unlinked after so long will stay so, and can be taken for nothing newer.
 _FORGET_NS = 600 * 10**9
 
@@ -63,10 +66,18 @@ class Worlds:
         self._unlinked_calls: list[_Call] = []
         self._first_asked: dict[str, float] = {}
         self._answers: dict[str, Kin] = {}
+        self._last_under_way = -math.inf
 
     def is_overdue(self, subject: str) -> bool:
         now = time.monotonic()
-        return now - self._first_asked.setdefault(subject, now) > _PATIENCE_S
+        asked = self._first_asked.setdefault(subject, now)
+        quiet_s = now - max(asked, self._last_under_way)
+        return quiet_s > _PATIENCE_S or now - asked > _LONGEST_PATIENCE_S
+
+    def _is_under_way(self) -> bool:
+        """On a busy machine, either side of a spawn may return long after the other."""
+        unborn = any(world.birth is None for world in self._by_first_rank.values())
+        return unborn or any(call.end is None for call in self._unlinked_calls)
 
     def first_rank(self, launch: World, job_size: int) -> int | None:
         """None if the launch is a part of some world, and there is no telling which."""
@@ -93,9 +104,11 @@ class Worlds:
         """Those that can be answered yet. An answer never changes, so a later relay gets it too."""
         pending = [each for each in questions if each.name not in self._answers]
         new = [each for each in pending if each.name not in self._first_asked]
-        overdue = {each.name for each in pending if self.is_overdue(each.name)}
         for question in new:
             self._learn(question)
+        if pending and self._is_under_way():
+            self._last_under_way = time.monotonic()
+        overdue = {each.name for each in pending if self.is_overdue(each.name)}
         if new or overdue:
             self._forget(min(each.time_ns for each in pending) - _FORGET_NS)
             while any(self._link(fits, bool(overdue)) for fits in (_has_arguments, _may_have_made)):

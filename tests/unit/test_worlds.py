@@ -1,11 +1,20 @@
 """Which call has spawned which world, in the orders that only several nodes bring about."""
 
+from types import SimpleNamespace
+
 import pytest
 
 from mpiscope.collect import worlds as module
 from mpiscope.collect.wire import Birth, Spawned, Spawning, World
 
 JOB_SIZE = 4
+
+
+@pytest.fixture(autouse=True)
+def clock(monkeypatch):
+    stopped = SimpleNamespace(now_s=0, monotonic=lambda: stopped.now_s)
+    monkeypatch.setattr(module, "time", stopped)
+    return stopped
 
 
 @pytest.fixture
@@ -61,3 +70,22 @@ def test_a_world_on_several_nodes_is_put_together_unless_two_are_on_their_way(wo
     assert [worlds.first_rank(each, JOB_SIZE) for each in launches] == [4, 4, 7]
     worlds.answer([call(0, 0, 10, 3)[0], call(1, 0, 10, 3)[0]])
     assert worlds.first_rank(World("two 9", 3, 1), JOB_SIZE) is None
+
+
+@pytest.mark.parametrize("late", ["child", "parent"])
+def test_a_side_that_is_known_to_be_on_its_way_is_waited_for(worlds, clock, late):
+    (start, end), (child,) = call(2, 0, 10), birth(worlds, "child", 5)
+    early = [start, end if late == "child" else child]
+    for clock.now_s in (0, 10):
+        assert ask(worlds, early) == {}
+    assert ask(worlds, [start, end, child]) == {"end 2": [(4, 1, 1)], "child": [(2, 1, 0)]}
+
+
+@pytest.mark.parametrize(("watched", "patience_s"), [(False, 2), (True, 15)])
+def test_children_that_never_come_up_are_given_up(worlds, clock, watched, patience_s):
+    if watched:
+        birth(worlds, "child", 5)
+    for clock.now_s in (0, patience_s):
+        assert ask(worlds, call(2, 0, 10)) == {}
+    clock.now_s += 1
+    assert ask(worlds, call(2, 0, 10)) == {"end 2": []}
