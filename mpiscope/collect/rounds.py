@@ -16,6 +16,11 @@ _BATCH_BYTES = 1 << 23
 _BUSY = ("starting", "computing", "in_mpi")
 
 
+def _unrecorded(processes: int, clock: Clock) -> Row:
+    loss: Row = {"stage": "ring", "name": "processes", "count": processes}
+    return loss | dict.fromkeys(("start_ns", "end_ns"), clock.now_ns())
+
+
 class Ranks:
     def __init__(self) -> None:
         self._numbering = Numbering()
@@ -76,9 +81,7 @@ class Ranks:
         self.candidates.remove(visitor)
         if grant.rank is None:
             # Its rank numbers are those of another job, and would be taken for this one's.
-            loss = {"stage": "ring", "name": "processes", "count": 1}
-            when = dict.fromkeys(("start_ns", "end_ns"), clock.now_ns())
-            self._drops.append({"generation": visitor.generation, **loss, **when})
+            self._drops.append({"generation": visitor.generation} | _unrecorded(1, clock))
             visitor.close()
             return None
         self.readers.append(RankReader(visitor, grant, clock, self._numbering))
@@ -86,8 +89,7 @@ class Ranks:
 
     def count_unwatched(self, processes: int, clock: Clock) -> None:
         """With no segment, nothing tells their generation or rank."""
-        loss = {"stage": "ring", "name": "processes", "count": processes}
-        self._drops.append(loss | dict.fromkeys(("start_ns", "end_ns"), clock.now_ns()))
+        self._drops.append(_unrecorded(processes, clock))
 
     def expect_end(self) -> None:
         for reader in self.readers:
