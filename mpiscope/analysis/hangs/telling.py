@@ -18,7 +18,7 @@ from mpiscope.analysis.wording import (
 from mpiscope.recording.schema import Flag, Op
 
 _MOST_CLAUSES = 4
-# A sample older than this is not the present stack: the rank holds the GIL.
+# A sample older than this is not the present stack: the agent gets no GIL, or no CPU time.
 _FRESH_NS = 2_500_000_000
 
 
@@ -223,8 +223,8 @@ class Teller:
         samples = current_samples(rank)
         if site := next(filter(None, map(site_of, samples)), None):
             return f"still computing ({place_text(*site)})"
-        why = ", and holding the GIL, so that no stack can be read" if rank.samples else ""
-        return f"still computing after {last}{'' if samples else why}"
+        why = ", with no recent stack, as when a rank holds the GIL or gets no CPU time"
+        return f"still computing after {last}{why if rank.samples and not samples else ''}"
 
     def _comm(self, comm: int | None) -> str:
         row = None if comm is None else self._evidence.comms.get(comm)

@@ -134,7 +134,7 @@ def _why_no_stack(rank: Rank) -> str:
         return "the rank has ended"
     if rank.state is State.IDLE:
         return "the rank is between cells"
-    return "none was read in the last seconds, as happens while a rank holds the GIL"
+    return "none was read in the last seconds, as when a rank holds the GIL or gets no CPU time"
 
 
 def _call(call: dict[str, Any], focus: Focus) -> list[markup.Content]:

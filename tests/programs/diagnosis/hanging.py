@@ -269,7 +269,7 @@ def one_rank_never_stops_computing(comm):
     comm.Barrier()
 
 
-@straggler(3, [2], held=[0, 1], says="holding the GIL")
+@straggler(3, [2], held=[0, 1], says="holds the GIL or gets no CPU time")
 def chain_behind_a_rank_that_holds_the_gil(comm):
     if comm.rank == 2:
         ctypes.PyDLL(None).sleep(3600)
