@@ -119,8 +119,10 @@ def _watched_until(snapshot: Snapshot, samples: pl.DataFrame) -> tuple[NDArray[n
     ranks = snapshot.table("ranks")
     keys = ranks["generation"].to_numpy().astype(np.int64) * 2**32 + ranks["rank"].to_numpy()
     _, ours, rows = np.intersect1d(series, keys, return_indices=True)
-    states = ranks["state"].fill_null("")
-    resting, running = (states.is_in(each).to_numpy()[rows] for each in (_RESTING, _RUNNING))
+    # Not `is_in`, which plans a query.
+    states = ranks["state"].to_list()
+    resting = np.array([state in _RESTING for state in states], bool)[rows]
+    running = np.array([state in _RUNNING for state in states], bool)[rows]
     seen_ns = ranks["seen_ns"].to_numpy()[rows]
     # A resting engine is looked at as often as any, and sampled as soon as anything has changed.
     unsampled_ns = seen_ns - until_ns[ours]
