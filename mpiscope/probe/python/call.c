@@ -176,12 +176,12 @@ static PyMethodDef methods[] = {
     {"output", output, METH_O, "The value that an output argument points to."},
     {0}};
 
-PyTypeObject call_type = {PyVarObject_HEAD_INIT(NULL, 0).tp_name = "mpiscope.Call",
-                          .tp_basicsize = sizeof(struct call),
-                          .tp_dealloc = free_call,
-                          .tp_flags = Py_TPFLAGS_DEFAULT,
-                          .tp_getset = attributes,
-                          .tp_methods = methods};
+static PyTypeObject call_type = {PyVarObject_HEAD_INIT(NULL, 0).tp_name = "mpiscope.Call",
+                                 .tp_basicsize = sizeof(struct call),
+                                 .tp_dealloc = free_call,
+                                 .tp_flags = Py_TPFLAGS_DEFAULT,
+                                 .tp_getset = attributes,
+                                 .tp_methods = methods};
 
 /* Under the key None the dictionary has what to call when a hook raises. */
 static void report_failure(PyObject *hooks, PyObject *exception) {

@@ -34,5 +34,4 @@ PyObject *take_exception(void);
 void raise_in_program(PyObject *exception);
 
 /* call.c */
-extern PyTypeObject call_type;
 word run_hook(void *hooks, unsigned function, word *arguments);
