@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from mpiscope.collect.clock import Clock
-from mpiscope.collect.lanes import unwrap
+from mpiscope.collect.lanes import LaneReader, unwrap
 from mpiscope.collect.notes import Notes
 from mpiscope.collect.outbox import Columns, Row
 from mpiscope.collect.segment import Array
@@ -115,7 +115,7 @@ class Converter:
         }
 
     def increments(
-        self, before: Array, after: Array, thread: int, looked_ns: tuple[int, int]
+        self, before: Array, after: Array, lane: LaneReader, looked_ns: tuple[int, int]
     ) -> tuple[Columns, Columns]:
         """Rows of totals and of traffic. `looked_ns` is when the relay looked last, and now."""
         clock, keys = self.clock, after["key"]
@@ -123,15 +123,19 @@ class Converter:
         first = before["last_start"] == 0
         last_ns = np.where(timed, clock.times_ns(after["last_start"]), looked_ns[1])
         after_ns = np.where(timed & ~first, clock.times_ns(before["last_start"]), looked_ns[0])
-        # A first call began after the last look, or was in flight then.
+        # A first call ended after the last look, or was the one that showed as in flight then: MPI
+        # may have returned from that long before the recorder got to count it.
         longest_ns = clock.durations_ns(after["max_ticks"])
-        after_ns[timed & first] = np.minimum(after_ns - longest_ns, last_ns)[timed & first] - 1
+        earliest_ns = np.minimum(after_ns - longest_ns, last_ns)
+        if lane.uncounted_ticks:
+            earliest_ns = np.minimum(earliest_ns, clock.time_ns(lane.uncounted_ticks))
+        after_ns[timed & first] = earliest_ns[timed & first] - 1
 
         def rise(field: str) -> Array:
             return (after[field] - before[field]).astype(np.int64)  # type: ignore[no-any-return]
 
         places = self._places(keys)
-        common = self._start(len(keys), thread=thread) | {
+        common = self._start(len(keys), thread=lane.number) | {
             "context": places["context"],
             "after_ns": after_ns,
             "last_ns": last_ns,

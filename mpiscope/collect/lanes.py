@@ -41,13 +41,16 @@ class LaneReader:
         self._last_end = 0
         self.totals: Array = np.zeros(0, dtype_of("slot"))
         self._totals_read_at = (0, 0)
+        # When the call began that was in flight at the reading of the totals, and at the one
+        # before. 0 if there was none.
+        self._flying_ticks = self.uncounted_ticks = 0
 
     def place(self) -> tuple[int, ...]:
         """With `totals`, all that another relay needs to `resume` from here."""
-        return self._tail, self.kept, self.dropped, self._last_end
+        return self._tail, self.kept, self.dropped, self._last_end, self._flying_ticks
 
     def resume(self, place: tuple[int, ...], totals: Array) -> None:
-        self._tail, self.kept, self.dropped, self._last_end = place
+        self._tail, self.kept, self.dropped, self._last_end, self._flying_ticks = place
         self.totals = totals
 
     def look(self) -> None:
@@ -63,6 +66,8 @@ class LaneReader:
     def take_totals(self, final: bool) -> tuple[Array, Array]:
         """The slots that have changed, as they were at the last reading and as they are."""
         self.look()
+        self.uncounted_ticks = self._flying_ticks
+        self._flying_ticks = int(self.now["current"]["start"]) if self.now["depth"] else 0
         progress = int(self.now["made"]), int(self.now["depth"])
         if progress == self._totals_read_at and not final:
             return self.totals[:0], self.totals[:0]

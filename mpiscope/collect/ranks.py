@@ -113,7 +113,7 @@ class RankReader:
         looked_ns = self._looked_ns, self._clock.now_ns()
         for lane, (before, after) in zip(self._lanes, totals, strict=True):
             if len(after):
-                tables = convert.increments(before, after, lane.number, looked_ns)
+                tables = convert.increments(before, after, lane, looked_ns)
                 for table, columns in zip(("totals", "traffic"), tables, strict=True):
                     out.append(table, columns)
         for part in polls if final else ():

@@ -112,6 +112,23 @@ def test_a_region_has_its_own_calls(whole, region, sizes):
     assert_profile_is_that_of_the_calls(whole, region=region)
 
 
+HELD_UP = """
+import time
+from mpi4py import MPI
+comm = MPI.COMM_WORLD
+time.sleep(1.5 * comm.rank)
+for _ in range(10):
+    comm.Recv(bytearray(8), 0) if comm.rank else comm.Ssend(bytearray(8), 1)
+"""
+
+
+def test_a_span_has_a_first_send_that_was_held_up_for_long(mpi):
+    run = mpi.record(mpi.script(HELD_UP))
+    starts = run.calls(ranks=0).filter(function="MPI_Ssend")["start_ns"]
+    assert run.comm_matrix(end_ns=starts[5])["messages"].to_list() == [5]
+    assert run.comm_matrix(start_ns=starts[1])["messages"].to_list() == [9]
+
+
 def test_regions_list_each_run(whole):
     regions = whole.regions().filter(rank=0)
     steps = [("step", index) for index in range(3)]

@@ -11,22 +11,25 @@ from mpiscope.collect import wire
 from mpiscope.collect.clock import Clock, Line
 from mpiscope.collect.columns import Converter
 from mpiscope.collect.intake import Node
+from mpiscope.collect.lanes import LaneReader
 from mpiscope.collect.numbering import Translation
 from mpiscope.collect.outbox import pack
-from mpiscope.collect.segment import dtype_of
+from mpiscope.collect.segment import Lane, dtype_of
 from mpiscope.recording.codes import Flag
 
 COUNT = 1100
 
 
-def table_of(*parts):
-    """Each part is one rank's records."""
+def converter(rank):
     numbers = {name: Translation() for name in ("sites", "contexts", "comms")}
     notes = SimpleNamespace(**numbers, peers=SimpleNamespace(many=lambda ranks: ranks))
+    return Converter({"generation": 0, "rank": rank}, notes, Clock(Line(0, 0, 1.0)), 10)
+
+
+def table_of(*parts):
+    """Each part is one rank's records."""
     columns = [
-        Converter({"generation": 0, "rank": rank}, notes, Clock(Line(0, 0, 1.0)), 10).records(
-            records, 0, np.array([5, 6], np.uint64), 2 * COUNT
-        )
+        converter(rank).records(records, 0, np.array([5, 6], np.uint64), 2 * COUNT)
         for rank, records in enumerate(parts)
     ]
     sent = msgspec.msgpack.decode(wire.encode(pack(columns)), type=wire.Rows)
@@ -62,3 +65,22 @@ def test_ranks_whose_columns_each_have_one_value_stay_apart():
     other["operation"]["tag"] = 1
     counts = table_of(alike(), other).group_by("rank", "tag", "peer", "repeats").len()
     assert sorted(counts.rows()) == [(0, 0, None, 1, COUNT), (1, 1, None, 1, COUNT)]
+
+
+def test_totals_cover_a_call_that_had_returned_and_was_not_counted_yet():
+    header, slots = np.zeros(1, dtype_of("lane")), np.zeros(1, dtype_of("slot"))
+    lane = LaneReader(Lane(header, None, slots, None), 0)
+    # It took from 100 to 150, and its thread had lost the core when the relay looked, at 200.
+    header["made"] = header["depth"] = header["slots_used"] = 1
+    header["current"]["start"], header["current"]["end"] = 100, 150
+    lane.take_totals(final=False)
+    header["made"], header["streamed"], header["depth"] = 2, 2, 0
+    sums = {"key": 5, "calls": 2, "ticks": 60, "max_ticks": 50, "last_start": 300}
+    for name, value in (sums | {"check": sum(sums.values())}).items():
+        slots[name] = value
+    totals, _ = converter(0).increments(*lane.take_totals(final=False), lane, (200, 400))
+    assert [totals[name].tolist() for name in ("calls", "after_ns", "last_ns")] == [
+        [2],
+        [99],
+        [300],
+    ]

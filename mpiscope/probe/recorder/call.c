@@ -148,7 +148,9 @@ void count_traffic(struct call *call, int peer, uint64_t bytes) {
     uint64_t size_class = bytes != 0 ? 64 - (uint64_t)__builtin_clzll(bytes) : 0;
     uint64_t key =
         (SEGMENT_TRAFFIC + size_class) | (call->key & 0xffff0000) | (uint64_t)(peer + 1) << 32;
-    add_to_slot(find_slot(call->thread, key), call->record->start, 0, bytes, 0);
+    /* The duration tells the relay how long before its last look the first send may have begun. */
+    const struct record *record = call->record;
+    add_to_slot(find_slot(call->thread, key), record->start, record->end - record->start, bytes, 0);
 }
 
 void end_call(struct call *call) {

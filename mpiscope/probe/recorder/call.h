@@ -48,7 +48,7 @@ struct call {
     uint64_t bytes;
     struct request *request;
     uint64_t handle;
-    bool has_target;
+    bool has_target, came_up;
 
     int claim_count;
     struct claim *claims;

@@ -215,7 +215,7 @@ void begin_init(void) {
 
 void end_init(struct call *call, const MPI_Session *session) {
     int initialized = 1;
-    call->handle = false;
+    call->came_up = false;
     /* A tool may have skipped the call. */
     if (session == NULL)
         REAL(Initialized)(&initialized);
@@ -223,12 +223,11 @@ void end_init(struct call *call, const MPI_Session *session) {
         return;
     probe.may_query = true;
     int level = session != NULL ? add_session(*session, call->record->end) : add_world();
-    call->handle = come_up(level);
+    call->came_up = come_up(level);
 }
 
 void after_init(const struct call *call) {
-    bool came_up = call->handle;
-    if (came_up)
+    if (call->came_up)
         tell_agent("mpi_up", 0, NULL);
 }
 
