@@ -73,14 +73,15 @@ class _Agent:
     def _serve(self) -> None:
         # Signals must go on reaching the threads that they reach in an unwatched program.
         signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
-        commands, unread = self.probe.commands(), b""
+        commands, unread = None, b""
         # select() fails on the high descriptors of a program with many files.
         poller = select.poll()
-        if commands is not None:
-            poller.register(commands, select.POLLIN)
         poller.register(self._stopped, select.POLLIN)
         due = 0.0
         while True:
+            # Again and again, since another thread may be in the middle of replacing a dead relay.
+            if commands is None and (commands := self.probe.commands()) is not None:
+                poller.register(commands, select.POLLIN)
             ready = dict(poller.poll(max(0.0, due - time.monotonic()) * 1000))
             if self._stopped.fileno() in ready:
                 return
@@ -93,9 +94,7 @@ class _Agent:
                     received = b""
                 if not received:
                     poller.unregister(next(iter(ready)))
-                    commands, unread = self.probe.commands(), b""
-                    if commands is not None:
-                        poller.register(commands, select.POLLIN)
+                    commands, unread = None, b""
                 *lines, unread = (unread + received).split(b"\n")
                 for line in lines:
                     self._dispatch(**json.loads(line))

@@ -106,7 +106,7 @@ class Probe:
     def commands(self) -> socket.socket | None:
         """The relay's commands, a line of JSON each. It never blocks.
 
-        Ask again when it ends: that replaces a relay which has died. None if there is no other.
+        Ask again when it ends: that replaces a relay which has died. None while there is no other.
         """
         self._release()
         number = self.core.mpiscope_relay_socket()

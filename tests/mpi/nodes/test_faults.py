@@ -57,6 +57,11 @@ def assert_all_kept_or_counted(recording, turns):
         assert kept["repeats"].sum() + lost + rank["filtered"] == rank["made"]
 
 
+def is_steered(collector):
+    replies = collector.command("refresh", {}, timeout_s=2)
+    return bool(replies) and not any(reply.error for reply in replies.values())
+
+
 def test_a_stopped_relay_or_hub_holds_nothing_up_and_the_gap_is_counted(mpi, wait_until):
     ring = Ring(mpi, wait_until, env=SMALL_RING)
     # A relay that is slow to wake puts a whole ring in each of the batches that may be under way.
@@ -83,15 +88,35 @@ def test_a_new_relay_takes_over_from_one_that_is_killed_with_batches_under_way(m
         ring.go_on(20)
     finally:
         ring.collector._hub.send_signal(signal.SIGCONT)
-
-    def is_steered():
-        replies = ring.collector.command("refresh", {}, timeout_s=2)
-        return [reply.error for reply in replies.values()] == [None, None]
-
-    wait_until(is_steered, 60)
+    wait_until(lambda: is_steered(ring.collector))
     assert_all_kept_or_counted(ring.recording, ring.finish())
     assert ring.recording.stacks()["tool"].to_list() == ["recorder", "sync_sends"] * 2
     assert ring.recording.profile().filter(function="MPI_Bcast")["line"].is_not_null().all()
+
+
+# The agent gets the answer that it would while the program's thread is replacing the relay.
+OUTRUN = """
+import os, time
+from mpi4py import MPI
+from mpiscope.engine import probe
+ask, refusals = probe.current().commands, [None]
+probe.current().commands = lambda: refusals.pop() if refusals else ask()
+open("ready", "w").close()
+while not os.path.exists("stop"):
+    time.sleep(0.01)
+assert not refusals
+"""
+
+
+def test_an_agent_that_finds_no_relay_at_first_asks_again(mpi, wait_until):
+    run = mpi.start(mpi.script(OUTRUN), ranks=1)
+    wait_until((run.path.parent / "ready").exists)
+    wait_until(lambda: is_steered(run.collector))
+    run.collector._relay.kill()
+    run.collector._relay.wait()
+    wait_until(lambda: is_steered(run.collector))
+    (run.path.parent / "stop").touch()
+    assert run.wait().status == 0, run.stderr
 
 
 def test_a_compiled_program_replaces_its_relay_too(mpi, wait_until, tmp_path):
