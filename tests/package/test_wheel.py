@@ -9,7 +9,7 @@ ROOT = Path(__file__).parents[2]
 
 
 def in_checkout(folder, pattern):
-    return {path.name for path in (ROOT / folder).glob(pattern)}
+    return {path.name for path in (ROOT / folder).glob(pattern) if path.is_file()}
 
 
 def test_it_holds_what_users_need_and_nothing_else(wheel):
