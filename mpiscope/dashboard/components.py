@@ -2,12 +2,14 @@
 
 import contextlib
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import msgspec
 import param
 from markupsafe import Markup
 from panel.custom import JSComponent
+from panel.io.state import state
 
 from mpiscope.dashboard import static
 from mpiscope.dashboard.focus import Pick
@@ -40,6 +42,10 @@ class Html(JSComponent):
         self.markup = str(Markup.escape(content))
 
     def _handle_msg(self, data: Any) -> None:
+        # Panel may call this without the document's lock, which Bokeh's own models need.
+        state.execute(partial(self._act, data), schedule=True)
+
+    def _act(self, data: Any) -> None:
         if "pick" in data:
             with contextlib.suppress(msgspec.DecodeError):
                 self.on_pick(msgspec.json.decode(data["pick"], type=Pick))
@@ -50,8 +56,8 @@ class Html(JSComponent):
 class Pulse(JSComponent):
     """The browser's request for a refresh.
 
-    It asks again only after `answer()`, and not while its tab is hidden. So a slow browser builds
-    no backlog, and a closed one leaves no timer behind in the server.
+    It asks again after `answer()` or a long silence, and not while its tab is hidden. So a slow
+    browser builds no backlog, and a closed one leaves no timer behind in the server.
     """
 
     _esm = static.read("pulse.js")

@@ -74,7 +74,8 @@ class Page:
 
         self._layout = Layout(self._act)
         self._layout.status.on_pick = self._chooser.pick
-        self._layout.dark.param.watch(lambda _: self._retheme(), "value")
+        # Panel may call a watcher without the document's lock, which Bokeh's own models need.
+        self._layout.dark.param.watch(lambda _: self._later(self._retheme), "value")
         self._layout.tabs.param.watch(lambda _: self._open(), "active")
         self._scenes = SceneSwitch(control, self._filter.set_region, self._layout.open)
         self._pulse = Pulse(self._ask)
@@ -179,8 +180,8 @@ class Page:
         except Exception as error:
             summary = f"This view could not be refreshed, so it may be out of date: {error}"
             problems.append(notice(folded(summary, traceback.format_exc()), kind="bad"))
-        self._layout.tell((*self._run_alerts, gaps), problems)
         self._busy = False
+        self._layout.tell((*self._run_alerts, gaps), problems)
         if self._asked:
             self._asked = False
             self._pulse.answer(self._live)

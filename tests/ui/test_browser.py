@@ -5,6 +5,7 @@ import re
 import pytest
 from playwright.sync_api import expect
 
+from mpiscope.dashboard import palette
 from mpiscope.dashboard.process import DashboardProcess
 from mpiscope.dashboard.views import VIEWS
 from mpiscope.recording.writer import Writer
@@ -250,3 +251,28 @@ def test_the_page_recovers_from_a_failed_refresh(page, tmp_path):
         page.goto("about:blank")
         dashboard.close()
         writer.close(0)
+
+
+# Swaps the page's next request for a refresh for a message that says nothing.
+LOSE_A_REQUEST = """() => new Promise((lost) => {
+    const send = WebSocket.prototype.send
+    WebSocket.prototype.send = function (text) {
+        if (!String(text).includes("data_event")) return send.call(this, text)
+        WebSocket.prototype.send = send
+        this.send('{"events": []}')
+        lost()
+    }
+})"""
+ARROW_COLORS = """() => [...Bokeh.documents[0].all_models]
+    .filter((model) => model.type === "Arrow").map((model) => model.line_color.value)"""
+
+
+def test_refreshes_outlast_a_lost_request_and_a_change_of_theme(page, live, wait_until):
+    page.goto(live[1] + "?view=timeline&theme=light")
+    await_refreshes(page)
+    page.evaluate(LOSE_A_REQUEST)
+    await_refreshes(page)
+    for dark in (True, False):
+        page.get_by_role("button", name="Toggle theme").click()
+        wait_until(lambda dark=dark: page.evaluate(ARROW_COLORS) == [palette.TEXT_COLORS[dark]])
+    await_refreshes(page)

@@ -1,6 +1,8 @@
 // The server holds a request until it has news, so the next one can follow at once.
 const IN_SIGHT_MS = 10
 const AT_REST_MS = 2000
+// Longer than the server holds one, in case a request or its answer has been lost.
+const AGAIN_MS = 6000
 const PATIENCE_MS = 12000
 
 export function render({model}) {
@@ -13,23 +15,28 @@ export function render({model}) {
     "If the run is over, mpiscope.open(path) or mpiscope view shows its recording."
 
   let inSight = true
-  let waiting = false
+  // How often it has asked since the last answer.
+  let asked = 0
   let timer
 
-  function ask() {
-    if (waiting || document.hidden) return
+  function send() {
     clearTimeout(timer)
-    waiting = true
-    timer = setTimeout(() => {
-      notice.hidden = false
-      waiting = false
-    }, PATIENCE_MS)
+    if (document.hidden) {
+      asked = 0
+      return
+    }
+    if (asked++ * AGAIN_MS >= PATIENCE_MS) notice.hidden = false
+    timer = setTimeout(send, AGAIN_MS)
     model.send_msg({})
+  }
+
+  function ask() {
+    if (asked === 0) send()
   }
 
   model.on("msg:custom", ({live}) => {
     clearTimeout(timer)
-    waiting = false
+    asked = 0
     notice.hidden = true
     timer = setTimeout(ask, live && inSight ? IN_SIGHT_MS : AT_REST_MS)
   })
