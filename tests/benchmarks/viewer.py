@@ -71,7 +71,8 @@ class Viewer:
         """All text up to a frame with one of the signs, or only that frame."""
         text = ""
         while not any(sign in text for sign in signs):
-            frame = await asyncio.wait_for(self._socket.read_message(), _PATIENCE_S)
+            async with asyncio.timeout(_PATIENCE_S):
+                frame = await self._socket.read_message()
             assert frame is not None, "the dashboard hung up"
             text += frame if isinstance(frame, str) else ""
         assert "could not be refreshed" not in text, text[-3000:]
