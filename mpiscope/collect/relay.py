@@ -49,7 +49,7 @@ class Relay:
         self._round: Iterator[Outbox] | None = None
         self._round_s = _BUSY_ROUND_S
         self._due = self._replies_until = 0.0
-        self._looked = 0.0
+        self._looked = self._began = 0.0
         self._woken = self._stopping = False
         # Calls that are lost now are the link's or a dead relay's doing, not a small ring's.
         self._held_up = not resident
@@ -184,7 +184,9 @@ class Relay:
         stirred = self._woken and (now < self._replies_until or not self._ranks.is_busy())
         if stirred or self._ranks.has_replies():
             self._due = 0.0
-        may_be_whole = uplink.taken >= self._whole and not (uplink.claims or uplink.questions)
+        # Not for long: the hub's answer may need what only another round would read.
+        awaits_answer = bool(uplink.questions) and now < self._began + _BUSY_ROUND_S
+        may_be_whole = uplink.taken >= self._whole and not (uplink.claims or awaits_answer)
         whole = now >= self._due and may_be_whole and not (self._stopping and self._last)
         if not uplink.has_room() or not (whole or self._woken):
             return None
@@ -196,7 +198,8 @@ class Relay:
         """Whatever was asked for before it began is answered by its last batch."""
         orders, self._orders, stopping = self._orders, [], self._stopping
         self._parting = [each for each in self._doorway.visitors.values() if each.parting]
-        self._due = time.monotonic() + _IDLE_ROUND_S
+        self._began = time.monotonic()
+        self._due = self._began + _IDLE_ROUND_S
         for out in batches:
             if out.batch.whole:
                 if self._ranks.are_behind():
