@@ -78,7 +78,7 @@ def cut_short(snapshot: Snapshot, extent: Extent) -> tuple[str, ...]:
     """Why the selection's last moments may be missing, where no count of them exists."""
     end_ns = extent.bounds[1]
     gaps = list(never_closed(snapshot)) if end_ns > snapshot.now_ns else []
-    silent = snapshot.derive(_unreachable, "ranks")
+    silent = unreachable(snapshot)
     if silent.height:
         silent = silent.filter(extent.selection.has_rank())
         if (lost := silent.filter(pl.col("seen_ns") < end_ns)).height:
@@ -100,14 +100,17 @@ def event_gaps(snapshot: Snapshot, selection: Selection) -> tuple[str, ...]:
     return (*lost, *note_gaps(snapshot, selection, "events"))
 
 
+def unreachable(snapshot: Snapshot) -> pl.DataFrame:
+    """The ranks that are out of contact, of any generation."""
+    return snapshot.derive(_unreachable, "ranks")
+
+
 def _unreachable(snapshot: Snapshot) -> pl.DataFrame:
     ranks = snapshot.table("ranks")
     # Each refresh asks, and a query would cost more than the look.
-    return (
-        ranks.filter(state="unreachable")
-        if (ranks["state"] == "unreachable").any()
-        else ranks.clear()
-    )
+    if not (ranks["state"] == "unreachable").any():
+        return ranks.clear()
+    return ranks.filter(state="unreachable")
 
 
 def stream_gaps(snapshot: Snapshot, extent: Extent, *limits: str) -> tuple[str, ...]:

@@ -4,8 +4,9 @@ from dataclasses import dataclass
 
 from markupsafe import Markup
 
-from mpiscope.analysis import activity, losses
+from mpiscope.analysis import activity, incomplete, losses
 from mpiscope.analysis.regions import region_names
+from mpiscope.analysis.selection import newest_generation
 from mpiscope.analysis.wording import count_text, listing, ranks_text
 from mpiscope.dashboard import units
 from mpiscope.dashboard.facts import library
@@ -54,10 +55,8 @@ def status(snapshot: Snapshot) -> Status:
 
 
 def _silence(snapshot: Snapshot) -> Markup:
-    ranks = snapshot.table("ranks")
-    if not (ranks["state"] == "unreachable").any():
-        return Markup()
-    silent = activity.latest_generation(ranks).filter(state="unreachable")
+    if (silent := incomplete.unreachable(snapshot)).height:
+        silent = silent.filter(generation=newest_generation(snapshot))
     if silent.is_empty():
         return Markup()
     hosts = silent["host"].fill_null("a node").unique().sort().to_list()
