@@ -9,9 +9,9 @@ if TYPE_CHECKING:
     from mpiscope._scope import Scope
     from mpiscope._starting import attach, start
     from mpiscope.analysis.finding import Finding
-    from mpiscope.engine.regions import region
-    from mpiscope.engine.tool import Tool
     from mpiscope.probe.files import get_include
+    from mpiscope.rank.regions import region
+    from mpiscope.rank.tool import Tool
 
 __all__ = [
     "Error",
@@ -35,12 +35,12 @@ _HOMES = {
     "IncompleteWarning": "_errors",
     "Recording": "_recording",
     "Scope": "_scope",
-    "Tool": "engine.tool",
+    "Tool": "rank.tool",
     "attach": "_starting",
     "compare": "_recording",
     "get_include": "probe.files",
     "open": "_recording",
-    "region": "engine.regions",
+    "region": "rank.regions",
     "start": "_starting",
 }
 

@@ -10,17 +10,21 @@ from typing import TYPE_CHECKING, Any, Unpack
 import polars as pl
 
 from mpiscope._errors import IncompleteWarning
-from mpiscope.analysis import clocks, comparison, diagnosis, settings, tables, waits
-from mpiscope.analysis.activity import rank_count
-from mpiscope.analysis.answer import Answer
+from mpiscope.analysis import comparison, diagnosis
 from mpiscope.analysis.finding import Finding
-from mpiscope.analysis.limits import Limits, read_limits
-from mpiscope.analysis.selection import Selection
-from mpiscope.recording.reader import Reader, Snapshot
+from mpiscope.analysis.mpit import settings
+from mpiscope.analysis.query import clocks, tables
+from mpiscope.analysis.query.activity import rank_count
+from mpiscope.analysis.query.limits import Limits, read_limits
+from mpiscope.analysis.query.result import QueryResult
+from mpiscope.analysis.query.selection import Selection
+from mpiscope.analysis.waits import wait_times
+from mpiscope.recording.reader import Reader
+from mpiscope.recording.snapshot import Snapshot
 
 if TYPE_CHECKING:
-    from mpiscope.dashboard.process import DashboardProcess
-    from mpiscope.dashboard.still import Still
+    from mpiscope.dashboard.page.static_view import StaticView
+    from mpiscope.dashboard.server.process import DashboardProcess
 
 _READ_BY_AGENTS = (
     tables.catalog,
@@ -87,7 +91,7 @@ class Recording:
 
     def waits(self, **limits: Unpack[Limits]) -> pl.DataFrame:
         """Time lost in MPI because another rank was late, by line, kind and cause."""
-        return self._ask(waits.waits, limits)
+        return self._ask(wait_times.waits, limits)
 
     def diagnose(self) -> list[Finding]:
         """Why the run hangs, the most specific cause first, and then advice."""
@@ -139,14 +143,14 @@ class Recording:
         """What was lost: how much, at which stage and when."""
         return self._ask(tables.drops)
 
-    def view(self, name: str, **limits: Unpack[Limits]) -> "Still":
+    def view(self, name: str, **limits: Unpack[Limits]) -> "StaticView":
         """One view of the dashboard, as a still that stays in a saved notebook."""
-        from mpiscope.dashboard.still import Still
+        from mpiscope.dashboard.page.static_view import StaticView
 
         if name in ("variables", "sessions", "dropped"):
             warn_of(self._refresh(), stacklevel=2)
         snapshot = self._snapshot()
-        return Still(snapshot, name, read_limits(limits, rank_count(snapshot)))
+        return StaticView(snapshot, name, read_limits(limits, rank_count(snapshot)))
 
     def _snapshot(self) -> Snapshot:
         return self._reader.snapshot()
@@ -157,13 +161,13 @@ class Recording:
 
     def _serve(self) -> "DashboardProcess":
         if self._dashboard is None:
-            from mpiscope.dashboard.process import DashboardProcess
+            from mpiscope.dashboard.server.process import DashboardProcess
 
             self._dashboard = DashboardProcess(self._path)
         return self._dashboard
 
     def _ask(
-        self, question: Callable[[Snapshot, Selection], Answer], limits: Limits | None = None
+        self, question: Callable[[Snapshot, Selection], QueryResult], limits: Limits | None = None
     ) -> pl.DataFrame:
         silences = self._refresh() if question in _READ_BY_AGENTS else ()
         snapshot = self._snapshot()

@@ -9,19 +9,19 @@ from typing import Any, Self
 
 from mpiscope._errors import Error
 from mpiscope._recording import Recording, warn_of
-from mpiscope._steering import Outcome, Ranks, Steering
-from mpiscope.analysis import settings
-from mpiscope.analysis.wording import ranks_text
-from mpiscope.dashboard.address import LOOPBACK
-from mpiscope.dashboard.process import DashboardProcess
-from mpiscope.launch import notebook
-from mpiscope.launch.cluster import Cluster
-from mpiscope.launch.engines import Engines, launch_watched
+from mpiscope._wording import ranks_text
+from mpiscope.analysis.mpit import settings
+from mpiscope.control.recipes import AnyTool
+from mpiscope.control.tools import Arrangement, Toolbox
+from mpiscope.control.variables import Outcome, Ranks, Steering
+from mpiscope.dashboard.server.address import LOOPBACK
+from mpiscope.dashboard.server.process import DashboardProcess
+from mpiscope.launch.ipyparallel import notebook
+from mpiscope.launch.ipyparallel.cluster import Cluster
+from mpiscope.launch.ipyparallel.engines import Engines, launch_watched
 from mpiscope.launch.output import Output
-from mpiscope.launch.recipes import AnyTool
-from mpiscope.launch.toolbox import Arrangement, Toolbox
 from mpiscope.launch.watcher import Watcher
-from mpiscope.recording.reader import Snapshot
+from mpiscope.recording.snapshot import Snapshot
 
 _WAY_OUT = (
     "An interrupt cannot free a rank that is blocked in MPI. Press Restart in the dashboard, or "

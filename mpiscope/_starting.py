@@ -7,14 +7,14 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from mpiscope._errors import Error
-from mpiscope.dashboard.address import listening_address
-from mpiscope.launch import notebook
-from mpiscope.launch.cluster import Cluster
-from mpiscope.launch.engines import Engines, launch_watched
-from mpiscope.launch.launcher import find_launcher
-from mpiscope.launch.mpi import check_platform
+from mpiscope.control.recipes import AnyTool, check_tools, native
+from mpiscope.dashboard.server.address import listening_address
+from mpiscope.launch.ipyparallel import notebook
+from mpiscope.launch.ipyparallel.cluster import Cluster
+from mpiscope.launch.ipyparallel.engines import Engines, launch_watched
+from mpiscope.launch.mpi.launcher import find_launcher
+from mpiscope.launch.mpi.library import check_platform
 from mpiscope.launch.output import DEFAULT_BUDGET, Output, launch_info
-from mpiscope.launch.recipes import AnyTool, check_tools, native
 
 if TYPE_CHECKING:
     from mpiscope._scope import Scope

@@ -14,9 +14,9 @@ import psutil
 import pytest
 
 import mpiscope
-from mpiscope.launch.launcher import find_launcher
-from mpiscope.launch.mpi import find_mpi, find_mpiexec
-from mpiscope.launch.warden import Warden
+from mpiscope.launch.mpi.launcher import find_launcher
+from mpiscope.launch.mpi.library import find_mpi, find_mpiexec
+from mpiscope.launch.reaper import JobReaper
 
 PROGRAMS = Path(__file__).parent / "programs"
 
@@ -126,7 +126,7 @@ class Mpi:
 
     def start(self, program, ranks=2, args=(), env=None, stdin=subprocess.DEVNULL, **settings):
         """Start a watched job in the background. `settings`: tools, cvars, budget, mpi, ..."""
-        from mpiscope.launch.job import Job
+        from mpiscope.launch.job.job import Job
 
         folder = self._folders.mktemp("job")
         settings.setdefault("output", folder / "run.mpiscope")
@@ -153,7 +153,7 @@ class Mpi:
         launcher = find_launcher(ranks, program=command[0], **settings)
         command = launcher.command_for(command)
         with (
-            contextlib.closing(Warden()) as warden,
+            contextlib.closing(JobReaper()) as reaper,
             tempfile.TemporaryFile("w+", errors="replace") as out,
             tempfile.TemporaryFile("w+", errors="replace") as err,
         ):
@@ -165,7 +165,7 @@ class Mpi:
                 stdout=out,
                 stderr=err,
             )
-            warden.guard(process.pid)
+            reaper.guard(process.pid)
             with contextlib.suppress(subprocess.TimeoutExpired):
                 process.wait(timeout_s)
             out.seek(0)
@@ -246,9 +246,10 @@ def _end_jobs(request):
 
 
 @pytest.fixture(scope="session", autouse=True)
-def _own_ipython_directory(tmp_path_factory):
-    """Clusters neither read the developer's IPython profile nor write to it."""
-    with mock.patch.dict(os.environ, IPYTHONDIR=str(tmp_path_factory.mktemp("ipython"))):
+def _own_directories(tmp_path_factory):
+    """Tests use neither the developer's IPython profile nor their log."""
+    ipython, state = tmp_path_factory.mktemp("ipython"), tmp_path_factory.mktemp("state")
+    with mock.patch.dict(os.environ, IPYTHONDIR=str(ipython), XDG_STATE_HOME=str(state)):
         yield
 
 

@@ -5,13 +5,14 @@ from dataclasses import dataclass
 
 import polars as pl
 
-from mpiscope.analysis import settings, tables
-from mpiscope.analysis.names import INITS, is_function, with_site
-from mpiscope.analysis.operations import IS_CALL
-from mpiscope.analysis.selection import RANK, THREAD, newest_generation, region_runs
-from mpiscope.analysis.waits import waits
-from mpiscope.analysis.wording import count_text, listing
-from mpiscope.recording.reader import Snapshot
+from mpiscope._wording import count_text, listing
+from mpiscope.analysis.mpit import settings
+from mpiscope.analysis.query import tables
+from mpiscope.analysis.query.names import INITS, is_function, with_site
+from mpiscope.analysis.query.operations import IS_CALL
+from mpiscope.analysis.query.selection import RANK, THREAD, newest_generation, region_runs
+from mpiscope.analysis.waits.wait_times import waits
+from mpiscope.recording.snapshot import Snapshot
 
 _PARTS = ("compute_ns", "wait_ns", "other_mpi_ns")
 _PLACE = ["file", "line", "code"]

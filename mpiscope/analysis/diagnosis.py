@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 
-from mpiscope.analysis import incomplete
 from mpiscope.analysis.advice.cores import oversubscription
 from mpiscope.analysis.advice.imbalance import imbalance
 from mpiscope.analysis.advice.nonlocal_calls import nonlocal_calls
@@ -10,7 +9,8 @@ from mpiscope.analysis.advice.pickling import pickled_hot_paths
 from mpiscope.analysis.advice.requests import leaked_requests, truncated_receives
 from mpiscope.analysis.finding import Finding
 from mpiscope.analysis.hangs.causes import Hang, find_hangs
-from mpiscope.recording.reader import Snapshot
+from mpiscope.analysis.query import incomplete
+from mpiscope.recording.snapshot import Snapshot
 
 _ADVISERS = (
     truncated_receives,

@@ -5,16 +5,18 @@ from typing import Any
 
 import polars as pl
 
-from mpiscope.analysis import comparison, diagnosis, losses, tables, waits
+from mpiscope.analysis import comparison, diagnosis
 from mpiscope.analysis.finding import title
-from mpiscope.recording.reader import Snapshot
+from mpiscope.analysis.query import losses, tables
+from mpiscope.analysis.waits import wait_times
+from mpiscope.recording.snapshot import Snapshot
 
 _MOST_ROWS = 15
 
 
 def summarize(snapshot: Snapshot, earlier: Snapshot | None = None) -> dict[str, Any]:
     found, profile = diagnosis.diagnose(snapshot), tables.profile(snapshot)
-    lost, drops = waits.waits(snapshot), tables.drops(snapshot)
+    lost, drops = wait_times.waits(snapshot), tables.drops(snapshot)
     sites = (
         profile.table.filter(pl.col("total_ns").is_not_null())
         .group_by("file", "line", "code", "function")
@@ -22,7 +24,7 @@ def summarize(snapshot: Snapshot, earlier: Snapshot | None = None) -> dict[str, 
         .sort("total_ns", descending=True)
     )
     summary = {
-        "path": str(snapshot.reader.path),
+        "path": str(snapshot.path),
         "info": snapshot.info,
         "ranks": snapshot.table("ranks")["rank"].n_unique(),
         "duration_ns": snapshot.now_ns,
@@ -32,14 +34,14 @@ def summarize(snapshot: Snapshot, earlier: Snapshot | None = None) -> dict[str, 
             for finding in found.findings
         ],
         "call_sites": sites.head(_MOST_ROWS).to_dicts(),
-        "waits": waits.by_line(lost.table).drop("family").head(_MOST_ROWS).to_dicts(),
+        "waits": wait_times.by_line(lost.table).drop("family").head(_MOST_ROWS).to_dicts(),
         "losses": losses.by_cause(drops.table).drop("start_ns", "end_ns").to_dicts(),
     }
     gaps = [*found.gaps, *profile.gaps, *lost.gaps, *drops.gaps]
     if earlier is not None:
         compared, compared_gaps = comparison.compare(earlier, snapshot)
         summary["against"] = {
-            "path": str(earlier.reader.path),
+            "path": str(earlier.path),
             "changes": list(compared.changes),
             "lines": compared.lines.head(_MOST_ROWS).to_dicts(),
         }

@@ -8,15 +8,16 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
-from mpiscope.analysis import activity, incomplete, losses, matching
-from mpiscope.analysis.activity import Floats
 from mpiscope.analysis.finding import Site
-from mpiscope.analysis.names import with_names
-from mpiscope.analysis.operations import IS_CALL
-from mpiscope.analysis.selection import RANK, THREAD, Extent, Selection
+from mpiscope.analysis.matching import pairing
+from mpiscope.analysis.query import activity, incomplete, losses
+from mpiscope.analysis.query.activity import Floats
+from mpiscope.analysis.query.names import with_names
+from mpiscope.analysis.query.operations import IS_CALL
+from mpiscope.analysis.query.selection import RANK, THREAD, Extent, Selection
 from mpiscope.recording import coverage
-from mpiscope.recording.reader import Snapshot
 from mpiscope.recording.schema import FAMILIES
+from mpiscope.recording.snapshot import Snapshot
 
 MOST_CALLS = 2_000
 MOST_ARROWS = 300
@@ -248,8 +249,8 @@ def _messages(snapshot: Snapshot, extent: Extent) -> pl.DataFrame | None:
         )
     if records.height > FEW_RECORDS:
         return None
-    records = matching.point_to_point(records)
-    paired = matching.pair(snapshot, matching.sends(records), matching.receives(records))
+    records = pairing.point_to_point(records)
+    paired = pairing.pair(snapshot, pairing.sends(records), pairing.receives(records))
     crossing = extent.candidates(paired).filter(
         pl.col("start_ns") < end_ns, pl.col("received_ns") >= start_ns
     )

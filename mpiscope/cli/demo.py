@@ -43,14 +43,14 @@ def demo(
     mpi: options.Mpi = None,
 ) -> None:
     """Watch 4 engines, in scenes that the dashboard switches."""
-    from mpiscope.cli.scenes import ENGINES, RING_RECORDS, SCENES
+    from mpiscope.demo.scenes import ENGINES, RING_RECORDS, SCENES
 
     if duration is not None and not duration > 0:
         raise Error(f"--duration must be a number of seconds above zero, not {duration}.")
     if scene not in SCENES:
         raise Error(f"There is no scene {scene!r}. The scenes are: {', '.join(SCENES)}.")
     import mpiscope
-    from mpiscope.cli.director import Director
+    from mpiscope.demo.director import Director
 
     interrupt_on_termination()
     os.environ["MPISCOPE_RING_RECORDS"] = str(RING_RECORDS)

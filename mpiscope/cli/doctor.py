@@ -16,7 +16,7 @@ def doctor(
 ) -> None:
     """Name the MPI and what it offers, and check that two ranks can be watched."""
     from mpiscope.cli.terminal import interrupt_on_termination
-    from mpiscope.launch.checkup import PROBLEM, check_up
+    from mpiscope.launch.job.checkup import PROBLEM, check_up
 
     interrupt_on_termination()
     healthy = True

@@ -22,9 +22,9 @@ def export(
     kind: Annotated[Format, typer.Option("--format", help="What to write.")] = Format.PERFETTO,
 ) -> None:
     """Write a recording's calls, messages and regions as a trace for another viewer."""
-    from mpiscope.analysis.wording import count_text, printable
-    from mpiscope.cli.perfetto_trace import write_trace
+    from mpiscope._wording import count_text, printable
     from mpiscope.cli.saving import new_file, progress_bar
+    from mpiscope.export.perfetto import write_trace
     from mpiscope.recording.reader import Reader
 
     snapshot = Reader(directory.absolute()).snapshot()

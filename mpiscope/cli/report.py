@@ -39,7 +39,7 @@ def report(
         interrupt_on_termination()
         with new_file(html) as file, progress_bar() as bar:
             # Panel is slow to load, so a bad FILE is refused first.
-            from mpiscope.dashboard.report import report_page
+            from mpiscope.dashboard.page.report import report_page
 
             page = report_page(snapshot, earlier, partial(bar.track, description="Drawing views"))
             file.write(page.encode(errors="replace"))

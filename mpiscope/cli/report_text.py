@@ -8,7 +8,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from mpiscope.analysis.wording import (
+from mpiscope._wording import (
     bytes_text,
     count_text,
     duration_text,

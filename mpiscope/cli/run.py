@@ -13,7 +13,7 @@ from mpiscope.cli import options
 from mpiscope.cli.terminal import interrupt_on_termination, say
 
 if TYPE_CHECKING:
-    from mpiscope.dashboard.process import DashboardProcess
+    from mpiscope.dashboard.server.process import DashboardProcess
 
 
 _HANG_STATUS = 86
@@ -72,9 +72,9 @@ def run(
     ] = OnHang.REPORT,
 ) -> None:
     """Run an MPI program, watched."""
-    from mpiscope.dashboard.process import DashboardProcess
-    from mpiscope.launch.foreground import exit_like, run_in_foreground
-    from mpiscope.launch.job import Job
+    from mpiscope.dashboard.server.process import DashboardProcess
+    from mpiscope.launch.job.foreground import exit_like, run_in_foreground
+    from mpiscope.launch.job.job import Job
     from mpiscope.launch.output import DEFAULT_BUDGET
     from mpiscope.launch.watcher import Watcher
 

@@ -23,8 +23,8 @@ def variables(
     mpi: options.Mpi = None,
 ) -> None:
     """List the MPI's control variables, performance variables and events, and mpiscope's."""
-    from mpiscope.launch.mpi import find_mpi
-    from mpiscope.launch.variables import SurveyError, survey
+    from mpiscope.launch.mpi.library import find_mpi
+    from mpiscope.launch.mpi.variables import SurveyError, survey
     from mpiscope.mpit._errors import unknown_name
 
     found = find_mpi(mpi)

@@ -9,7 +9,7 @@ from mpiscope.cli.terminal import interrupt_on_termination, say
 
 def view(directory: options.Recording) -> None:
     """Serve the dashboard of a recording until Ctrl-C."""
-    from mpiscope.dashboard.process import DashboardProcess
+    from mpiscope.dashboard.server.process import DashboardProcess
     from mpiscope.recording.reader import Reader
 
     interrupt_on_termination()

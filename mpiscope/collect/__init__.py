@@ -1,1 +1,1 @@
-"""From the ranks' segments to the recording: relay, hub and the messages between them."""
+"""The processes that carry data from the ranks' segments to the recording."""

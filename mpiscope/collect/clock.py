@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from mpiscope.collect.wire import Line
 from mpiscope.probe import files
+from mpiscope.protocol.wire import Line
 
 # Each sample is good to some tens of nanoseconds, so this gives the rate to a few millionths.
 _CALIBRATION_S = 0.02

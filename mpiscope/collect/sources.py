@@ -7,7 +7,7 @@ import re
 import shutil
 import subprocess
 
-from mpiscope.collect.wire import Site
+from mpiscope.protocol.wire import Site
 
 _LONGEST_LINE = 500
 

@@ -9,12 +9,12 @@ import panel as pn
 from bokeh.layouts import column
 from markupsafe import Markup
 
-from mpiscope._steering import Outcome, Steering
-from mpiscope.analysis.selection import Selection
-from mpiscope.dashboard.components import Html
-from mpiscope.dashboard.focus import Focus, Pick
-from mpiscope.dashboard.markup import tag
-from mpiscope.recording.reader import Snapshot
+from mpiscope.analysis.query.selection import Selection
+from mpiscope.control.variables import Outcome, Steering
+from mpiscope.dashboard.widgets.components import Html
+from mpiscope.dashboard.widgets.focus import Focus, Pick
+from mpiscope.dashboard.widgets.markup import tag
+from mpiscope.recording.snapshot import Snapshot
 
 Command = Callable[[str, Mapping[str, Any], Sequence[int] | None], None]
 Steer = Callable[[Callable[[Steering], Outcome], Callable[[Markup], None]], None]

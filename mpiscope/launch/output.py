@@ -25,7 +25,7 @@ class Output:
         hub_address: str | None = None,
         spans_nodes: bool = False,
     ) -> None:
-        from mpiscope.collect.collector import Collector
+        from mpiscope.collect.client.collector import Collector
 
         budget_bytes = parse_budget(budget)
         wanted = None if path is None else Path(path).expanduser().absolute()

@@ -5,8 +5,8 @@ import threading
 from collections.abc import Callable, Hashable
 from pathlib import Path
 
+from mpiscope._wording import printable
 from mpiscope.analysis.finding import Finding, title
-from mpiscope.analysis.wording import printable
 
 _PERIOD_S = 0.5
 _MOST_REMEMBERED = 1000

@@ -21,7 +21,7 @@ __thread struct thread *current_thread;
 
 static pthread_mutex_t attaching = PTHREAD_MUTEX_INITIALIZER;
 static pthread_key_t thread_key;
-/* The lanes of threads that have ended, for later threads to carry on. */
+/* The areas of threads that have ended, for later threads to carry on. */
 static struct thread *spare_threads;
 
 static void on_thread_end(void *state) {
@@ -29,12 +29,12 @@ static void on_thread_end(void *state) {
     current_thread = NULL;
     if (!LOAD(probe.attached) || thread->attachment != probe.attachment)
         return;
-    if (thread->lane == NULL) {
+    if (thread->area == NULL) {
         free(thread);
         return;
     }
     pthread_mutex_lock(&attaching);
-    STORE(thread->lane->alive, 0);
+    STORE(thread->area->alive, 0);
     /* A thread that was cancelled inside MPI leaves its call in flight for good. */
     if (thread->depth == 0) {
         thread->next_spare = spare_threads;
@@ -56,16 +56,16 @@ struct thread *this_thread(void) {
     return current_thread = thread;
 }
 
-EXPORT int mpiscope_set_guest(int guest) {
+EXPORT int mpiscope_set_internal(int internal) {
     struct thread *thread = this_thread();
     if (thread == NULL)
-        return GUEST_NO;
-    int before = thread->guest;
-    thread->guest = (uint8_t)guest;
+        return INTERNAL_NO;
+    int before = thread->internal;
+    thread->internal = (uint8_t)internal;
     return before;
 }
 
-static bool give_lane(struct thread *thread) {
+static bool give_area(struct thread *thread) {
     pthread_mutex_lock(&attaching);
     struct thread *spare = spare_threads;
     if (spare != NULL) {
@@ -78,15 +78,15 @@ static bool give_lane(struct thread *thread) {
         if (thread->slot_index == NULL)
             thread->slot_index = calloc(2 * SEGMENT_MAX_SLOTS, sizeof *thread->slot_index);
         if (thread->slot_index != NULL)
-            add_lane(thread);
+            add_area(thread);
     }
     pthread_mutex_unlock(&attaching);
-    if (thread->lane == NULL) {
+    if (thread->area == NULL) {
         count_loss(LOST_THREADS);
         return false;
     }
-    thread->lane->tid = (int32_t)syscall(SYS_gettid);
-    STORE(thread->lane->alive, 1);
+    thread->area->tid = (int32_t)syscall(SYS_gettid);
+    STORE(thread->area->alive, 1);
     return true;
 }
 
@@ -135,9 +135,9 @@ bool ensure_segment(void) {
 bool tell_agent(const char *event, int64_t number, const char *text) {
     if (probe.python == NULL)
         return false;
-    int saved_errno = errno, before = mpiscope_set_guest(GUEST_DIRECT);
+    int saved_errno = errno, before = mpiscope_set_internal(INTERNAL_DIRECT);
     bool told = probe.python->tell_agent(event, number, text);
-    mpiscope_set_guest(before);
+    mpiscope_set_internal(before);
     errno = saved_errno;
     return told;
 }
@@ -154,11 +154,11 @@ static struct thread *prepare_thread(bool timed, const void *caller) {
     struct thread *thread = ensure_segment() ? this_thread() : NULL;
     if (thread == NULL || thread->cursor != 0)
         return NULL;
-    if (thread->guest == GUEST_LOADING)
+    if (thread->internal == INTERNAL_LOADING)
         bring_up_tools();
-    if (thread->guest != GUEST_NO || (thread->depth > 0 && is_library_plugin(caller)))
+    if (thread->internal != INTERNAL_NO || (thread->depth > 0 && is_library_plugin(caller)))
         return NULL;
-    if (thread->lane == NULL && !give_lane(thread))
+    if (thread->area == NULL && !give_area(thread))
         return NULL;
     if (thread->depth > 0)
         return thread;

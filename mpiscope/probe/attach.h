@@ -13,7 +13,8 @@ static inline struct thread *admit(bool timed, const void *caller) {
     return admit_slowly(timed, caller);
 }
 
-/* Runs a function of the Python agent on this thread, as a guest. Without Python, does nothing. */
+/* Runs a function of the Python agent on this thread; its MPI calls are not recorded. Without
+ * Python, does nothing. */
 bool tell_agent(const char *event, int64_t number, const char *text);
 
 /* Makes the segment, if this is the first call. False if the process is not being watched. */

@@ -24,10 +24,10 @@ EXPORT void mpiscope_request_turn(void) {
 /* Later calls count towards `context`. Gives the time, and the sums so far over all threads. */
 EXPORT void mpiscope_enter_context(uint32_t context, uint64_t ticks_calls_and_mpi_ticks[3]) {
     uint64_t calls = 0, mpi_ticks = 0;
-    const struct lane *lane;
-    for (uint32_t i = 0; (lane = lane_at(i)) != NULL; i++) {
-        calls += LOAD(lane->made);
-        mpi_ticks += LOAD(lane->mpi_ticks);
+    const struct thread_area *area;
+    for (uint32_t i = 0; (area = area_at(i)) != NULL; i++) {
+        calls += LOAD(area->made);
+        mpi_ticks += LOAD(area->mpi_ticks);
     }
     STORE(probe.context, context);
     ticks_calls_and_mpi_ticks[0] = ticks();

@@ -1,7 +1,7 @@
 """The shared-memory segment, stated once: the build turns this into C, the relay into NumPy types.
 
-A segment is a header, the notes, the pending operations, the channels, and then one lane for each
-thread. A lane is its own header, the counters of tool layers, the totals, and the ring. Pages cost
+A segment is a header, the notes, the pending operations, the channels, and then one area for each
+thread. An area is its own header, the counters of tool layers, the totals, and the ring. Pages cost
 nothing until they are touched, so the tables can be generous.
 """
 
@@ -14,7 +14,7 @@ PAGE_BYTES = 65536
 NOTES_BYTES = 1 << 22
 MAX_PENDING = 1 << 16
 MAX_CHANNELS = 1 << 18
-MAX_LANES = 256
+MAX_AREAS = 256
 MAX_TOOLS = 1024
 MAX_SLOTS = 1 << 16
 MAX_SITES = 1 << 16
@@ -60,8 +60,8 @@ STRUCTURES: dict[str, list[Field]] = {
         ("late", "u2"),
         ("spawned", "u2"),
         ("thread_level", "i4"),
-        ("lanes", "u4"),
-        ("lane_bytes", "u8"),
+        ("areas", "u4"),
+        ("area_bytes", "u8"),
         ("start_ticks", "u8"),
         ("pending_used", "u4"),
         ("channels_used", "u4"),
@@ -106,7 +106,7 @@ STRUCTURES: dict[str, list[Field]] = {
         ("last_start", "u8"),
         ("check", "u8"),
     ],
-    # In use while its `op` is not NONE. `waiter` is a lane's number + 1.
+    # In use while its `op` is not NONE. `waiter` is an area's number + 1.
     "pending": [
         ("operation", "operation"),
         ("key", "u8"),
@@ -133,7 +133,7 @@ STRUCTURES: dict[str, list[Field]] = {
         ("period", "u4"),
     ],
     # made = streamed + filtered + depth, between updates.
-    "lane": [
+    "thread_area": [
         ("head", "u8"),
         ("made", "u8"),
         ("streamed", "u8"),
@@ -182,7 +182,7 @@ def _field_bytes(field: Field) -> int:
 NOTES_OFFSET = PAGE_BYTES
 PENDING_OFFSET = NOTES_OFFSET + NOTES_BYTES
 CHANNELS_OFFSET = PENDING_OFFSET + MAX_PENDING * size_of("pending")
-LANES_OFFSET = CHANNELS_OFFSET + MAX_CHANNELS * size_of("channel_counts")
+AREAS_OFFSET = CHANNELS_OFFSET + MAX_CHANNELS * size_of("channel_counts")
 
 LAYERS_OFFSET = 4096
 SLOTS_OFFSET = PAGE_BYTES

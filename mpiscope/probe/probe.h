@@ -43,11 +43,11 @@ struct probe {
     any_function *real[FN_COUNT];
 };
 
-enum guest {
-    GUEST_NO,
-    GUEST_DIRECT,        /* the agent's calls, and a tool's while it initializes */
-    GUEST_THROUGH_TOOLS, /* the agent's calls, where a C or Python tool may want to answer */
-    GUEST_LOADING,       /* calls from the constructor of a tool that is being loaded */
+enum internal {
+    INTERNAL_NO,
+    INTERNAL_DIRECT,        /* the agent's calls, and a tool's while it initializes */
+    INTERNAL_THROUGH_TOOLS, /* the agent's calls, where a C or Python tool may want to answer */
+    INTERNAL_LOADING,       /* calls from the constructor of a tool that is being loaded */
 };
 
 enum { SHORTCUTS = 256 };
@@ -64,7 +64,7 @@ struct thread {
     union {
         struct {
             uint8_t cursor; /* 0 outside the stack, else 1 + the layers passed */
-            uint8_t guest;
+            uint8_t internal;
             uint16_t depth;
         };
         uint32_t diverted; /* any of those: not a plain call by the program */
@@ -72,8 +72,8 @@ struct thread {
     uint32_t attachment;
     const struct stack *stack; /* the one that the call in flight began on */
 
-    struct lane *lane; /* NULL until the thread's first recorded call */
-    uint32_t lane_number, ring_mask;
+    struct thread_area *area; /* NULL until the thread's first recorded call */
+    uint32_t area_number, ring_mask;
     struct record *ring;
     struct slot *slots;
     struct layer_counts *layers;
@@ -108,5 +108,5 @@ static inline void count_loss(int what) {
 /* The calling thread's state, made on first use. NULL only if there is no memory. */
 struct thread *this_thread(void);
 
-/* Sets the calling thread's `enum guest`, and returns the one that it had. */
-int mpiscope_set_guest(int guest);
+/* Sets the calling thread's `enum internal`, and returns the one that it had. */
+int mpiscope_set_internal(int internal);

@@ -12,7 +12,7 @@
 #include "daemon.h"
 #include "probe.h"
 
-/* The first byte of the ledger, as in collect/ledger.py. */
+/* The first byte of the ledger, as in collect/relay/checkpoint.py. */
 enum { UNREAD = 0, DISMISSED = 'x' };
 /* A relay that dies before it has read anything will most likely do so again. */
 enum { MOST_REPLACEMENTS = 16, MOST_WHILE_UNREAD = 2 };
@@ -26,7 +26,7 @@ static int replacements;
 static bool relay_in_job, parting;
 static char **relay_environment;
 
-/* The ticket is NAME:SETTINGS:PYTHON, as in collect/ticket.py. */
+/* The ticket is NAME:SETTINGS:PYTHON, as in protocol/ticket.py. */
 static socklen_t name_socket(struct sockaddr_un *address, const char *suffix) {
     const char *ticket = probe.boot->relay;
     *address = (struct sockaddr_un){.sun_family = AF_UNIX};
@@ -67,7 +67,7 @@ static int new_socket(void) {
 /* Of a node's ranks, only the first can bind the name. False if it was we, and we failed. */
 static bool start_relay_unless_another_does(void) {
     char *python = python_of(probe.boot->relay);
-    char *const arguments[] = {python, "-P", "-m", "mpiscope.collect.node", "--in-job", NULL};
+    char *const arguments[] = {python, "-P", "-m", "mpiscope.collect.relay.main", "--in-job", NULL};
     struct sockaddr_un address;
     int listener = new_socket();
     socklen_t length = name_socket(&address, "");

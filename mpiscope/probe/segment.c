@@ -9,9 +9,9 @@ enum { DEFAULT_RING = 1 << 17, SMALLEST_RING = 16, LARGEST_RING = 1 << 24 };
 
 /* The segment has no name, so nothing is left behind however the job ends. */
 static struct descriptor memory = {-1};
-static struct lane *lanes[SEGMENT_MAX_LANES];
-static uint32_t lane_count, ring_records;
-static uint64_t lane_bytes;
+static struct thread_area *areas[SEGMENT_MAX_AREAS];
+static uint32_t area_count, ring_records;
+static uint64_t area_bytes;
 
 static void *extend(uint64_t offset, uint64_t bytes) {
     /* Passing the limit on file sizes would raise SIGXFSZ. */
@@ -31,12 +31,12 @@ const char *open_segment(void) {
     long wanted = probe.boot->ring_records > 0 ? probe.boot->ring_records : DEFAULT_RING;
     for (ring_records = SMALLEST_RING; ring_records < wanted && ring_records < LARGEST_RING;)
         ring_records *= 2;
-    lane_bytes = SEGMENT_RING_OFFSET + ring_records * sizeof(struct record);
-    lane_bytes = (lane_bytes + SEGMENT_PAGE_BYTES - 1) & -SEGMENT_PAGE_BYTES;
-    lane_count = 0;
+    area_bytes = SEGMENT_RING_OFFSET + ring_records * sizeof(struct record);
+    area_bytes = (area_bytes + SEGMENT_PAGE_BYTES - 1) & -SEGMENT_PAGE_BYTES;
+    area_count = 0;
 
     memory = keep_descriptor(memfd_create("mpiscope", MFD_CLOEXEC));
-    struct header *header = extend(0, SEGMENT_LANES_OFFSET);
+    struct header *header = extend(0, SEGMENT_AREAS_OFFSET);
     if (header == NULL) {
         abandon_segment();
         return excuse_from_relay() ? "" : "there is no shared memory for it; see ulimit -f and -v";
@@ -47,11 +47,11 @@ const char *open_segment(void) {
                               .generation = probe.boot->generation,
                               .rank = -1,
                               .thread_level = -1,
-                              .lane_bytes = lane_bytes,
+                              .area_bytes = area_bytes,
                               .start_ticks = ticks()};
     const char *problem = join_relay(&memory);
     if (problem != NULL) {
-        munmap(header, SEGMENT_LANES_OFFSET);
+        munmap(header, SEGMENT_AREAS_OFFSET);
         abandon_segment();
         return problem;
     }
@@ -72,37 +72,38 @@ static void release(void *mapped, uint64_t bytes) {
 
 void close_segment(void) {
     STORE(probe.header->phase, PHASE_DETACHED);
-    for (uint32_t i = 0; i < lane_count; i++)
-        release(lanes[i], lane_bytes);
-    release(probe.header, SEGMENT_LANES_OFFSET);
+    for (uint32_t i = 0; i < area_count; i++)
+        release(areas[i], area_bytes);
+    release(probe.header, SEGMENT_AREAS_OFFSET);
     leave_relay();
     drop_descriptor(&memory);
 }
 
-bool add_lane(struct thread *thread) {
-    struct lane *lane = lane_count < SEGMENT_MAX_LANES
-                            ? extend(SEGMENT_LANES_OFFSET + lane_count * lane_bytes, lane_bytes)
-                            : NULL;
-    if (lane == NULL)
+bool add_area(struct thread *thread) {
+    struct thread_area *area =
+        area_count < SEGMENT_MAX_AREAS
+            ? extend(SEGMENT_AREAS_OFFSET + area_count * area_bytes, area_bytes)
+            : NULL;
+    if (area == NULL)
         return false;
     /* Further threads get smaller rings, to bound the memory of a program that has many. */
-    bool smaller = lane_count > 0 && probe.boot->ring_records <= 0;
-    lane->ring_records = smaller ? ring_records / 4 : ring_records;
-    thread->lane = lane;
-    thread->lane_number = lane_count;
-    thread->ring_mask = lane->ring_records - 1;
-    thread->layers = (struct layer_counts *)((char *)lane + SEGMENT_LAYERS_OFFSET);
-    thread->slots = (struct slot *)((char *)lane + SEGMENT_SLOTS_OFFSET);
-    thread->ring = (struct record *)((char *)lane + SEGMENT_RING_OFFSET);
+    bool smaller = area_count > 0 && probe.boot->ring_records <= 0;
+    area->ring_records = smaller ? ring_records / 4 : ring_records;
+    thread->area = area;
+    thread->area_number = area_count;
+    thread->ring_mask = area->ring_records - 1;
+    thread->layers = (struct layer_counts *)((char *)area + SEGMENT_LAYERS_OFFSET);
+    thread->slots = (struct slot *)((char *)area + SEGMENT_SLOTS_OFFSET);
+    thread->ring = (struct record *)((char *)area + SEGMENT_RING_OFFSET);
     /* Faulting the first ring in at once costs a third of doing so page by page, during calls.
      * Older kernels refuse, and lose only that. */
-    if (lane_count == 0 && ring_records <= DEFAULT_RING)
+    if (area_count == 0 && ring_records <= DEFAULT_RING)
         madvise(thread->ring, ring_records * sizeof(struct record), POPULATE_WRITE);
-    lanes[lane_count++] = lane;
-    STORE(probe.header->lanes, lane_count);
+    areas[area_count++] = area;
+    STORE(probe.header->areas, area_count);
     return true;
 }
 
-struct lane *lane_at(uint32_t number) {
-    return number < LOAD(probe.header->lanes) ? lanes[number] : NULL;
+struct thread_area *area_at(uint32_t number) {
+    return number < LOAD(probe.header->areas) ? areas[number] : NULL;
 }

@@ -10,9 +10,9 @@ void close_segment(void);
 /* In a forked child, which must neither write to its parent's segment nor keep it alive. */
 void abandon_segment(void);
 
-/* Gives the thread a new lane, with its ring and tables. False if there is none to be had. */
-bool add_lane(struct thread *thread);
-struct lane *lane_at(uint32_t number);
+/* Gives the thread a new area, with its ring and tables. False if there is none to be had. */
+bool add_area(struct thread *thread);
+struct thread_area *area_at(uint32_t number);
 
 static inline void *segment_at(uint64_t offset) {
     return (char *)probe.header + offset;

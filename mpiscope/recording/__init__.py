@@ -1,1 +1,6 @@
-"""The on-disk format: schema, writer and reader."""
+"""The on-disk format: tables, writer and reader. Ranks import this file, so it stays light."""
+
+from typing import Any
+
+# One row of a table, by column name.
+Row = dict[str, Any]

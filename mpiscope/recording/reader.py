@@ -16,9 +16,7 @@ from mpiscope.recording import chunks, manifest
 from mpiscope.recording.directory import MANIFEST
 from mpiscope.recording.manifest import Chunk, Manifest
 from mpiscope.recording.schema import TABLES
-from mpiscope.recording.snapshot import ATTEMPTS, Damage, Snapshot, Span
-
-__all__ = ["Reader", "Snapshot", "Span"]
+from mpiscope.recording.snapshot import ATTEMPTS, Damage, Snapshot
 
 _CACHED_BYTES = 192 << 20
 # Where a lock cannot tell, a writer that has not committed for this long is taken for dead.
@@ -41,6 +39,8 @@ class Reader:
         self.derived: dict[Hashable, tuple[list[list[Chunk]], Any]] = {}
         # What `Snapshot.digest` has made of each chunk, by file.
         self.digests: dict[Hashable, dict[str, pl.DataFrame]] = {}
+        # What `Snapshot.carried` has made, by its class.
+        self.carried: dict[type, Any] = {}
         self._damage: dict[str, Damage] = {}
         self.snapshot()
 

@@ -44,6 +44,7 @@ class Snapshot:
 
     def __init__(self, reader: "Reader", listing: Manifest, live: bool) -> None:
         self.reader = reader
+        self.path = reader.path
         self.manifest = listing
         self.live = live
         # A writer's death is a change too, though it commits nothing.
@@ -94,6 +95,11 @@ class Snapshot:
     def derive(self, function: Callable[["Snapshot"], T], *tables: str) -> T:
         """`function(self)`, which later snapshots share for as long as these tables stand still."""
         return self._derive(function, lambda: function(self), *tables)
+
+    def carried(self, kind: type[T]) -> T:
+        """The one `kind()` that all snapshots of this reader share, for an incremental analysis."""
+        state: T = self.reader.carried.get(kind) or self.reader.carried.setdefault(kind, kind())
+        return state
 
     def _derive(self, key: Hashable, make: Callable[[], T], *tables: str) -> T:
         sources = [self._chunks(name + suffix) for name in tables for suffix in ("", SUMMARY)]

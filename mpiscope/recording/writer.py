@@ -2,9 +2,9 @@
 
 import contextlib
 import fcntl
-import logging
 import os
 import socket
+import sys
 import time
 from collections import defaultdict, deque
 from pathlib import Path
@@ -27,8 +27,6 @@ _GRACE_S = 1.0
 # Space held back, so that a full disk still has room for the account of what it cost.
 _RESERVE = "reserve"
 _RESERVE_BYTES = 1 << 20
-
-_log = logging.getLogger("mpiscope")
 
 
 class Writer:
@@ -100,11 +98,10 @@ class Writer:
         """Make the space that the recording has now its budget, and go on within that."""
         if not self._warned:
             self._warned = True
-            _log.warning(
-                "mpiscope: cannot write to %s (%s). The program runs on; detail that does not "
-                "fit is dropped and counted.",
-                self._path,
-                error.strerror,
+            print(
+                f"mpiscope: cannot write to {self._path} ({error.strerror}). The program runs on; "
+                "detail that does not fit is dropped and counted.",
+                file=sys.stderr,
             )
         self._remove(_RESERVE)
         self._expire(0.0)

@@ -16,8 +16,8 @@ from playwright.sync_api import sync_playwright
 from viewer import Viewer, peak_mib
 
 import mpiscope
-from mpiscope.dashboard.process import DashboardProcess
-from mpiscope.launch.job import Job
+from mpiscope.dashboard.server.process import DashboardProcess
+from mpiscope.launch.job.job import Job
 
 RANKS, SECONDS = 2, 10
 VIEWERS = (1, 3, 30)

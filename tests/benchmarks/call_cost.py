@@ -16,8 +16,8 @@ import numpy as np
 from measuring import Worker, compile_library, print_heading, print_row, quick
 
 import mpiscope
-from mpiscope.collect.collector import Collector
-from mpiscope.launch.mpi import find_mpi
+from mpiscope.collect.client.collector import Collector
+from mpiscope.launch.mpi.library import find_mpi
 
 ROUNDS, TURNS, BURSTS, BURST, THREADS = 16, 12, 3, 2000, 4
 CASES = (

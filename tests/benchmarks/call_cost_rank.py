@@ -10,7 +10,7 @@ from measuring import serve
 from mpi4py import MPI
 
 import mpiscope
-from mpiscope.engine import probe, tools
+from mpiscope.rank import probe, tools
 
 BURST, THREADS, PENDING, COMMUNICATORS = 2000, 4, 10_000, 1000
 world = MPI.COMM_WORLD

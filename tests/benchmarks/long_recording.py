@@ -17,8 +17,8 @@ from measuring import print_heading
 from viewer import Viewer, peak_mib, print_growth, timed_ms
 
 import mpiscope
-from mpiscope.analysis.selection import Selection
-from mpiscope.dashboard.process import DashboardProcess
+from mpiscope.analysis.query.selection import Selection
+from mpiscope.dashboard.server.process import DashboardProcess
 from mpiscope.dashboard.view import Host
 from mpiscope.dashboard.views import VIEWS
 from mpiscope.recording.reader import Reader

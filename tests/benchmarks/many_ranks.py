@@ -21,13 +21,13 @@ from measuring import cpu_s, print_heading, print_row
 from viewer import Viewer, peak_mib, print_growth, timed_ms
 
 import mpiscope
-from mpiscope.collect import wire
-from mpiscope.collect.collector import Collector
-from mpiscope.collect.intake import NULLS
-from mpiscope.collect.outbox import Amender, Outbox, pack
-from mpiscope.collect.uplink import Uplink
-from mpiscope.dashboard.process import DashboardProcess
+from mpiscope.collect.client.collector import Collector
+from mpiscope.collect.hub.intake import NULLS
+from mpiscope.collect.relay.outbox import Amender, Outbox, pack
+from mpiscope.collect.relay.uplink import Uplink
+from mpiscope.dashboard.server.process import DashboardProcess
 from mpiscope.dashboard.views import VIEWS
+from mpiscope.protocol import wire
 from mpiscope.recording.schema import TABLES
 
 NODES = (7, 64)

@@ -11,14 +11,14 @@ from pathlib import Path
 import psutil
 
 from mpiscope import _processes
-from mpiscope.launch.launcher import find_launcher
-from mpiscope.launch.mpi import find_mpiexec
+from mpiscope.launch.mpi.launcher import find_launcher
+from mpiscope.launch.mpi.library import find_mpiexec
 
 HERE = Path(__file__).parent
 _WATCHERS = {
-    "mpiscope.collect.node": "relay",
-    "mpiscope.collect.hub": "hub",
-    "mpiscope.dashboard.server": "dashboard",
+    "mpiscope.collect.relay.main": "relay",
+    "mpiscope.collect.hub.main": "hub",
+    "mpiscope.dashboard.server.main": "dashboard",
 }
 
 

@@ -17,9 +17,9 @@ from playwright.sync_api import sync_playwright
 from solver_rank import CALLS_A_CHECK
 
 import mpiscope
-from mpiscope.collect.collector import Collector
-from mpiscope.launch.job import Job
-from mpiscope.launch.launcher import find_launcher
+from mpiscope.collect.client.collector import Collector
+from mpiscope.launch.job.job import Job
+from mpiscope.launch.mpi.launcher import find_launcher
 
 ROUNDS, CHECKS, RANKS, SECONDS = 16, 150, 4, 20
 MIB = 2**20

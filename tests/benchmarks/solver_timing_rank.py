@@ -5,7 +5,7 @@ import time
 from measuring import quick, serve
 from solver_rank import CALLS_A_CHECK, CALLS_A_SECOND, Slab
 
-from mpiscope.engine import probe
+from mpiscope.rank import probe
 
 slab = Slab(rows=256)
 

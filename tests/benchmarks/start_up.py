@@ -10,7 +10,7 @@ from pathlib import Path
 
 from measuring import print_heading, print_row
 
-from mpiscope.launch.launcher import find_launcher
+from mpiscope.launch.mpi.launcher import find_launcher
 
 ENGINES = 4
 PAIRS = int(os.environ.get("MPISCOPE_BENCH_PAIRS", "5"))

@@ -10,7 +10,7 @@ import psutil
 from measuring import HERE, cpu_shares, print_heading, print_row
 
 import mpiscope
-from mpiscope.launch.job import Job
+from mpiscope.launch.job.job import Job
 
 SECONDS, RATE = 30, 2_000_000
 

@@ -4,10 +4,10 @@ import mpiscope
 from mpiscope.probe import files, layout
 
 LAYOUT = {
-    "MAX_LANES": layout.MAX_LANES,
-    "LANES_OFFSET": layout.LANES_OFFSET,
+    "MAX_AREAS": layout.MAX_AREAS,
+    "AREAS_OFFSET": layout.AREAS_OFFSET,
     "RING_OFFSET": layout.RING_OFFSET,
-    "HEAD_OFFSET": layout.offset_of("lane", "head"),
+    "HEAD_OFFSET": layout.offset_of("thread_area", "head"),
     "RECORD_BYTES": layout.size_of("record"),
 }
 # MPI is not instrumented, so its own atomics are invisible, and its copies would look like races.

@@ -75,21 +75,21 @@ static void *change_stack(void *unused) {
 
 /* The rings are too large to wrap, so whatever is below a head must be finished. */
 static void *read_rings(void *unused) {
-    uint64_t tails[MAX_LANES] = {0};
+    uint64_t tails[MAX_AREAS] = {0};
     for (bool last = false; !last;) {
         last = is_done();
         FILE *maps = fopen("/proc/self/maps", "r");
-        char line[4096], *lane, *end;
+        char line[4096], *area, *end;
         for (size_t offset; fgets(line, sizeof line, maps) != NULL;) {
             if (strstr(line, "memfd:mpiscope") == NULL ||
-                sscanf(line, "%p-%p %*s %zx", (void **)&lane, (void **)&end, &offset) != 3 ||
-                offset < LANES_OFFSET)
+                sscanf(line, "%p-%p %*s %zx", (void **)&area, (void **)&end, &offset) != 3 ||
+                offset < AREAS_OFFSET)
                 continue;
-            uint64_t *tail = &tails[(offset - LANES_OFFSET) / (size_t)(end - lane)];
-            uint64_t head = __atomic_load_n((uint64_t *)(lane + HEAD_OFFSET), __ATOMIC_ACQUIRE);
+            uint64_t *tail = &tails[(offset - AREAS_OFFSET) / (size_t)(end - area)];
+            uint64_t head = __atomic_load_n((uint64_t *)(area + HEAD_OFFSET), __ATOMIC_ACQUIRE);
             for (; *tail < head; ++*tail, records_read++)
                 for (int byte = 0; byte < RECORD_BYTES; byte += 4)
-                    *(volatile uint32_t *)(lane + RING_OFFSET + *tail * RECORD_BYTES + byte);
+                    *(volatile uint32_t *)(area + RING_OFFSET + *tail * RECORD_BYTES + byte);
         }
         fclose(maps);
     }

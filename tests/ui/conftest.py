@@ -15,11 +15,11 @@ from urllib.parse import quote, urlsplit
 
 import pytest
 
-from mpiscope.analysis.selection import EVERYTHING
-from mpiscope.dashboard.focus import Focus
-from mpiscope.dashboard.process import DashboardProcess
+from mpiscope.analysis.query.selection import EVERYTHING
+from mpiscope.dashboard.server.process import DashboardProcess
 from mpiscope.dashboard.view import Host
 from mpiscope.dashboard.views import VIEWS
+from mpiscope.dashboard.widgets.focus import Focus
 from mpiscope.recording.reader import Reader
 
 _LAB_SETTINGS = {

@@ -5,9 +5,9 @@ import re
 import pytest
 from playwright.sync_api import expect
 
-from mpiscope.dashboard import palette
-from mpiscope.dashboard.process import DashboardProcess
+from mpiscope.dashboard.server.process import DashboardProcess
 from mpiscope.dashboard.views import VIEWS
+from mpiscope.dashboard.widgets import palette
 from mpiscope.recording.writer import Writer
 
 # Bokeh's own index of what it has drawn.

@@ -7,9 +7,9 @@ import pytest
 import mpiscope
 from mpiscope.analysis import timeline
 from mpiscope.analysis.finding import Site
-from mpiscope.dashboard.focus import Focus, Pick
-from mpiscope.dashboard.rank_text import parse_ranks, spell_ranks
 from mpiscope.dashboard.views import VIEWS
+from mpiscope.dashboard.widgets.focus import Focus, Pick
+from mpiscope.dashboard.widgets.rank_text import parse_ranks, spell_ranks
 from mpiscope.recording.schema import FAMILIES
 
 RANK_1 = Focus((1,), offers=True)

@@ -10,8 +10,8 @@ import pytest
 from bokeh.models import ColumnDataSource
 
 import mpiscope
-from mpiscope.dashboard.focus import Focus
 from mpiscope.dashboard.views import VIEWS
+from mpiscope.dashboard.widgets.focus import Focus
 from mpiscope.recording.writer import Writer
 
 SIZES = (256, 2048)

@@ -7,7 +7,7 @@ import traceback
 
 import pytest
 
-from mpiscope.dashboard.python_stack import draw
+from mpiscope.dashboard.widgets.python_stack import draw
 
 SAMPLE = """\
 MainThread:

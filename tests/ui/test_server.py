@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 import mpiscope
-from mpiscope.dashboard.process import DashboardProcess
+from mpiscope.dashboard.server.process import DashboardProcess
 from mpiscope.recording.writer import Writer
 
 UPGRADE = {
@@ -73,8 +73,8 @@ def test_the_token_leads_to_no_file_of_the_users(dashboard, empty):
         f"static/{up}{manifest}",
         f"static/{manifest}",
         f"static/extensions/panel/{up}{manifest}",
-        f"components/mpiscope.dashboard.components/Html/_esm/{manifest}",
-        f"components/mpiscope.dashboard.components/Html/stylesheets/{up}{manifest}",
+        f"components/mpiscope.dashboard.widgets.components/Html/_esm/{manifest}",
+        f"components/mpiscope.dashboard.widgets.components/Html/stylesheets/{up}{manifest}",
     ):
         assert get(dashboard, f"/{token(dashboard)}/{route}")[0] in (400, 403, 404), route
 
@@ -114,7 +114,7 @@ def test_listens_on_loopback_only_and_keeps_the_token_to_itself(dashboard):
 
 def test_ends_when_its_owner_is_killed(empty, wait_until):
     code = (
-        "import sys, time; from mpiscope.dashboard.process import DashboardProcess as D;"
+        "import sys, time; from mpiscope.dashboard.server.process import DashboardProcess as D;"
         "d = D(sys.argv[1]); print(d.url, flush=True); time.sleep(200)"
     )
     with subprocess.Popen([sys.executable, "-c", code, empty], stdout=subprocess.PIPE) as owner:

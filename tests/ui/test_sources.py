@@ -6,7 +6,7 @@ import json
 import pytest
 
 from mpiscope.cli.report import report
-from mpiscope.dashboard.report import report_page
+from mpiscope.dashboard.page.report import report_page
 from mpiscope.recording.reader import Reader
 
 MAIN = """\

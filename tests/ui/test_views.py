@@ -9,11 +9,13 @@ import polars as pl
 import pytest
 
 import mpiscope
-from mpiscope.analysis import activity, timeline
-from mpiscope.analysis.selection import EVERYTHING, Selection
-from mpiscope.dashboard import palette, raster
-from mpiscope.dashboard.feed import Feed
+from mpiscope.analysis import timeline
+from mpiscope.analysis.query import activity
+from mpiscope.analysis.query.selection import EVERYTHING, Selection
+from mpiscope.dashboard.page.feed import Feed
+from mpiscope.dashboard.plots import raster
 from mpiscope.dashboard.views import VIEWS
+from mpiscope.dashboard.widgets import palette
 from mpiscope.recording.reader import Reader
 from mpiscope.recording.schema import FAMILIES
 from mpiscope.recording.writer import Writer
@@ -112,7 +114,7 @@ def test_bins_hold_exactly_the_time_of_the_calls(showcase, snapshot, monkeypatch
 def test_a_crowded_span_is_drawn_from_summaries_and_says_so(showcase, monkeypatch, draw):
     for limit in ("FEW_RECORDS", "MOST_RECORDS", "_LAST_RESORT_RECORDS"):
         monkeypatch.setattr(timeline, limit, 10)
-    monkeypatch.setattr("mpiscope.recording.reader.Snapshot.records_in", None)
+    monkeypatch.setattr("mpiscope.recording.snapshot.Snapshot.records_in", None)
     shown = draw(showcase.path, "timeline")
     assert "From summaries" in shown.text
     window = shown.result.window

@@ -10,9 +10,11 @@ import polars as pl
 import pytest
 
 import mpiscope
-from mpiscope.analysis import ordering, process_sets, readings, wait_states, waits
 from mpiscope.analysis.advice.cores import oversubscription
-from mpiscope.analysis.selection import EVERYTHING
+from mpiscope.analysis.mpit import process_sets, readings
+from mpiscope.analysis.query import ordering
+from mpiscope.analysis.query.selection import EVERYTHING
+from mpiscope.analysis.waits import wait_states, wait_times
 from mpiscope.recording.reader import Reader
 from mpiscope.recording.schema import Flag, Op
 from mpiscope.recording.writer import Writer
@@ -75,13 +77,13 @@ def test_a_receiver_that_is_slow_to_return_still_waited_for_progress(
     snapshot = written(
         tmp_path, records=records.with_columns(pl.col("start_ns", "end_ns") * MS, **same)
     )
-    found = waits.waits(snapshot).table.select("rank", "kind", "caused_by", "wait_ns").rows()
+    found = wait_times.waits(snapshot).table.select("rank", "kind", "caused_by", "wait_ns").rows()
     assert found == [(0, "no_progress", 1, waited * MS)] * bool(waited)
 
 
 def test_the_view_of_waits_stops_where_the_slowest_rank_was_last_seen(tmp_path, monkeypatch):
-    monkeypatch.setattr(waits, "_VIEWED_WHOLE", 0)
-    monkeypatch.setattr(waits, "_VIEWED_WINDOW", 720)
+    monkeypatch.setattr(wait_times, "_VIEWED_WHOLE", 0)
+    monkeypatch.setattr(wait_times, "_VIEWED_WINDOW", 720)
     writer = Writer(tmp_path, JOB.info, 2**30)
     simulated.give(writer, JOB.definitions())
     ranks = simulated.Ranks(JOB, range(JOB.size))
@@ -93,7 +95,7 @@ def test_the_view_of_waits_stops_where_the_slowest_rank_was_last_seen(tmp_path, 
             del tables["ranks"]
         simulated.give(writer, tables)
         writer.commit(ranks.now_ns)
-    viewed = waits.viewed(Reader(tmp_path).snapshot(), EVERYTHING)
+    viewed = wait_times.viewed(Reader(tmp_path).snapshot(), EVERYTHING)
     assert "from 0.40 to 0.60 s" in viewed.gaps[0]
     exact = mpiscope.open(tmp_path).waits(start_ns=400 * MS, end_ns=600 * MS)
     assert viewed.table["wait_ns"].sum() == exact["wait_ns"].sum() > 0

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import mpiscope
-from mpiscope.analysis.limits import chosen_ranks
+from mpiscope.analysis.query.limits import chosen_ranks
 
 
 @pytest.mark.parametrize(

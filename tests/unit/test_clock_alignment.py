@@ -5,7 +5,7 @@ import random
 import numpy as np
 import pytest
 
-from mpiscope.collect.alignment import Alignment, Exchange
+from mpiscope.collect.relay.alignment import Alignment, Exchange
 
 NS_PER_TICK = 0.4
 SECOND = 10**9

@@ -2,7 +2,7 @@
 
 import polars as pl
 
-from mpiscope.analysis import clocks
+from mpiscope.analysis.query import clocks
 from mpiscope.recording.reader import Reader
 from mpiscope.recording.writer import Writer
 

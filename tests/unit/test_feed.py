@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from mpiscope.dashboard import feed
+from mpiscope.dashboard.page import feed
 from mpiscope.recording.reader import Reader
 from mpiscope.recording.writer import Writer
 

@@ -17,7 +17,7 @@ from mpiscope._recording import Limits
 from mpiscope.analysis.comparison import Comparison
 from mpiscope.analysis.finding import Site
 from mpiscope.cli.main import app
-from mpiscope.engine.additions import AddedCvar, AddedEvent, AddedPvar
+from mpiscope.rank.additions import AddedCvar, AddedEvent, AddedPvar
 
 ROOT = Path(__file__).parents[2]
 # They have no public name, but public functions return them.

@@ -7,14 +7,14 @@ import numpy as np
 import polars as pl
 import pytest
 
-from mpiscope.collect import wire
 from mpiscope.collect.clock import Clock, Line
-from mpiscope.collect.columns import Converter
-from mpiscope.collect.intake import Node
-from mpiscope.collect.lanes import LaneReader
-from mpiscope.collect.numbering import Translation
-from mpiscope.collect.outbox import pack
-from mpiscope.collect.segment import Lane, dtype_of
+from mpiscope.collect.hub.intake import Node
+from mpiscope.collect.relay.areas import AreaReader
+from mpiscope.collect.relay.columns import Converter
+from mpiscope.collect.relay.numbering import Translation
+from mpiscope.collect.relay.outbox import pack
+from mpiscope.collect.relay.segment import ThreadArea, dtype_of
+from mpiscope.protocol import wire
 from mpiscope.recording.codes import Flag
 
 COUNT = 1100
@@ -68,17 +68,17 @@ def test_ranks_whose_columns_each_have_one_value_stay_apart():
 
 
 def test_totals_cover_a_call_that_had_returned_and_was_not_counted_yet():
-    header, slots = np.zeros(1, dtype_of("lane")), np.zeros(1, dtype_of("slot"))
-    lane = LaneReader(Lane(header, None, slots, None), 0)
+    header, slots = np.zeros(1, dtype_of("thread_area")), np.zeros(1, dtype_of("slot"))
+    area = AreaReader(ThreadArea(header, None, slots, None), 0)
     # It took from 100 to 150, and its thread had lost the core when the relay looked, at 200.
     header["made"] = header["depth"] = header["slots_used"] = 1
     header["current"]["start"], header["current"]["end"] = 100, 150
-    lane.take_totals(final=False)
+    area.take_totals(final=False)
     header["made"], header["streamed"], header["depth"] = 2, 2, 0
     sums = {"key": 5, "calls": 2, "ticks": 60, "max_ticks": 50, "last_start": 300}
     for name, value in (sums | {"check": sum(sums.values())}).items():
         slots[name] = value
-    totals, _ = converter(0).increments(*lane.take_totals(final=False), lane, (200, 400))
+    totals, _ = converter(0).increments(*area.take_totals(final=False), area, (200, 400))
     assert [totals[name].tolist() for name in ("calls", "after_ns", "last_ns")] == [
         [2],
         [99],

@@ -2,7 +2,6 @@
 
 import errno
 import json
-import logging
 import os
 import random
 import subprocess
@@ -158,7 +157,7 @@ def test_the_oldest_detail_goes_at_the_budget_and_totals_stay_exact(tmp_path):
     assert mpiscope.open(tmp_path).calls(start_ns=149_500).height
 
 
-def test_a_full_disk_warns_once_and_is_counted(tmp_path, monkeypatch, caplog):
+def test_a_full_disk_warns_once_and_is_counted(tmp_path, monkeypatch, capsys):
     write_file = writer.write_file
 
     def write_to_small_disk(path, data):
@@ -167,10 +166,9 @@ def test_a_full_disk_warns_once_and_is_counted(tmp_path, monkeypatch, caplog):
         write_file(path, data)
 
     monkeypatch.setattr(writer, "write_file", write_to_small_disk)
-    with caplog.at_level(logging.WARNING):
-        assert_all_accounted_for(tmp_path, 80, *fill(Writer(tmp_path, {}, GIB), 80))
-    assert len(caplog.records) == 1
-    assert "No space left" in caplog.text
+    assert_all_accounted_for(tmp_path, 80, *fill(Writer(tmp_path, {}, GIB), 80))
+    [warning] = capsys.readouterr().err.splitlines()
+    assert "No space left" in warning
 
 
 def truncate(path):

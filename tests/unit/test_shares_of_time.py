@@ -5,10 +5,10 @@ from types import SimpleNamespace
 import polars as pl
 import pytest
 
-from mpiscope.analysis import activity
-from mpiscope.analysis.selection import EVERYTHING
-from mpiscope.collect.notes import Notes
-from mpiscope.collect.status import Status, _spent_ns
+from mpiscope.analysis.query import activity
+from mpiscope.analysis.query.selection import EVERYTHING
+from mpiscope.collect.relay.notes import Notes
+from mpiscope.collect.relay.rank_state import Status, _spent_ns
 from mpiscope.recording.reader import Reader
 from mpiscope.recording.schema import TABLES
 from mpiscope.recording.writer import Writer

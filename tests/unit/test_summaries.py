@@ -17,9 +17,12 @@ import pytest
 from polars.testing import assert_frame_equal
 
 import mpiscope
-from mpiscope.analysis import activity, hotspots, recount, settings, timeline, waits
+from mpiscope.analysis import timeline
 from mpiscope.analysis.hangs.causes import find_hangs
-from mpiscope.analysis.selection import EVERYTHING, Selection
+from mpiscope.analysis.mpit import settings
+from mpiscope.analysis.query import activity, profiles, recount
+from mpiscope.analysis.query.selection import EVERYTHING, Selection
+from mpiscope.analysis.waits import wait_times
 from mpiscope.recording import chunks, coverage, shelves
 from mpiscope.recording.manifest import Chunk
 from mpiscope.recording.reader import Reader
@@ -56,25 +59,25 @@ def summed(rows, *key):
 
 @pytest.mark.parametrize("span", [(None, None), (None, 64 * JOB.round_ns), *spans(4)])
 def test_sums_over_any_span_are_those_of_its_calls(whole, span):
-    run, limits = mpiscope.open(whole.reader.path), {"start_ns": span[0], "end_ns": span[1]}
+    run, limits = mpiscope.open(whole.path), {"start_ns": span[0], "end_ns": span[1]}
     calls = run.calls(**limits).with_columns(
         calls="repeats", total_ns=pl.col("end_ns") - pl.col("start_ns")
     )
     profile = run.profile(**limits)
     assert_frame_equal(summed(profile, "rank", "line"), summed(calls, "rank", "line"))
     assert profile["max_ns"].max() == calls["total_ns"].max()
-    viewed = hotspots.by_site(whole, Selection(None, *span))
+    viewed = profiles.by_site(whole, Selection(None, *span))
     assert_frame_equal(summed(viewed.table, "line"), summed(calls, "line"))
-    matrix = hotspots.matrix(whole, Selection(None, *span))
+    matrix = profiles.matrix(whole, Selection(None, *span))
     assert matrix.messages.sum() == calls.filter(function="MPI_Isend").height
     assert viewed.gaps == matrix.gaps == ()
 
 
 def test_a_view_says_when_it_leaves_the_edges_of_a_span_uncounted(whole, monkeypatch):
     selection = Selection(None, *spans(1)[0])
-    exact, _ = hotspots.overall(whole, selection)
+    exact, _ = profiles.overall(whole, selection)
     monkeypatch.setattr(recount, "_VIEWED_RECORDS", 10)
-    sums, [gap] = hotspots.overall(whole, selection)
+    sums, [gap] = profiles.overall(whole, selection)
     assert "Too many records" in gap
     assert 0 < exact["calls"] - sums["calls"] <= 2 * JOB.calls_a_round
 
@@ -119,9 +122,7 @@ def test_summaries_outlive_the_detail(whole, tmp_path, monkeypatch):
     snapshot = record(tmp_path, budget_bytes=400_000)
     assert snapshot.records()["start_ns"].min() > END_NS / 2
     assert snapshot.table("totals").height < whole.table("totals").height
-    assert_frame_equal(
-        mpiscope.open(tmp_path).profile(), mpiscope.open(whole.reader.path).profile()
-    )
+    assert_frame_equal(mpiscope.open(tmp_path).profile(), mpiscope.open(whole.path).profile())
     window = timeline.window(snapshot, EVERYTHING, 0, END_NS, 10)
     assert (window.gaps, window.holes.height) == ((), 0)
     assert window.by_family == pytest.approx(draw(whole, monkeypatch, False).by_family, abs=0.02)
@@ -143,8 +144,8 @@ def test_coarse_samples_give_longer_steps_and_the_same_shares(whole, monkeypatch
 
 
 def test_the_view_of_waits_names_its_window_and_follows_the_run(tmp_path, monkeypatch):
-    monkeypatch.setattr(waits, "_VIEWED_WHOLE", 5000)
-    monkeypatch.setattr(waits, "_VIEWED_WINDOW", 2 * 1440)
+    monkeypatch.setattr(wait_times, "_VIEWED_WHOLE", 5000)
+    monkeypatch.setattr(wait_times, "_VIEWED_WINDOW", 2 * 1440)
     writer, ranks = Writer(tmp_path, JOB.info, 2**30), simulated.Ranks(JOB, range(JOB.size))
     reader, step_ns = Reader(tmp_path), JOB.round_ns // JOB.steps_a_round
     simulated.give(writer, JOB.definitions())
@@ -152,7 +153,7 @@ def test_the_view_of_waits_names_its_window_and_follows_the_run(tmp_path, monkey
         for _ in range(rounds):
             simulated.give(writer, ranks.work())
             writer.commit(ranks.now_ns)
-        viewed = waits.viewed(reader.snapshot(), EVERYTHING)
+        viewed = wait_times.viewed(reader.snapshot(), EVERYTHING)
         assert f"from 0.80 to {ranks.now_ns / 1e9:.2f} s" in viewed.gaps[0]
         most, least = (
             mpiscope.open(tmp_path).waits(start_ns=4 * JOB.round_ns + shift)["wait_ns"].sum()

@@ -13,10 +13,10 @@ import pytest
 import zmq
 
 import mpiscope
-from mpiscope.collect import wire
-from mpiscope.collect.collector import Collector
-from mpiscope.collect.outbox import pack
-from mpiscope.collect.uplink import dial
+from mpiscope.collect.client.collector import Collector
+from mpiscope.collect.relay.outbox import pack
+from mpiscope.collect.relay.uplink import dial
+from mpiscope.protocol import wire
 from mpiscope.recording.schema import TABLES
 
 ROUNDS = int(os.environ.get("MPISCOPE_FUZZ_ROUNDS", "150"))

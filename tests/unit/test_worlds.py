@@ -4,8 +4,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from mpiscope.collect import worlds as module
-from mpiscope.collect.wire import Birth, Spawned, Spawning, World
+from mpiscope.collect.hub import worlds as module
+from mpiscope.protocol.wire import Birth, Spawned, Spawning, World
 
 JOB_SIZE = 4
 

@@ -4,14 +4,10 @@ from collections import defaultdict
 
 import polars as pl
 
+from mpiscope._wording import count_text, ranks_text, sentence
 from mpiscope.analysis.finding import Finding, advice
-from mpiscope.analysis.selection import newest_generation
-from mpiscope.analysis.wording import (
-    count_text,
-    ranks_text,
-    sentence,
-)
-from mpiscope.recording.reader import Snapshot
+from mpiscope.analysis.query.selection import newest_generation
+from mpiscope.recording.snapshot import Snapshot
 
 _BUSY_NS = 500_000_000
 

@@ -4,13 +4,13 @@ from collections.abc import Iterator
 
 import polars as pl
 
+from mpiscope._wording import duration_text, ranks_text, sentence
 from mpiscope.analysis.finding import Finding, advice
 from mpiscope.analysis.hangs.evidence import site_of
-from mpiscope.analysis.hangs.telling import call_text
-from mpiscope.analysis.names import INITS, is_function, with_names
-from mpiscope.analysis.selection import newest_generation
-from mpiscope.analysis.wording import duration_text, ranks_text, sentence
-from mpiscope.recording.reader import Snapshot
+from mpiscope.analysis.hangs.explanation import call_text
+from mpiscope.analysis.query.names import INITS, is_function, with_names
+from mpiscope.analysis.query.selection import newest_generation
+from mpiscope.recording.snapshot import Snapshot
 
 _UNEVEN_NS = 500_000_000
 _UNEVEN_SHARE = 0.2

@@ -2,12 +2,12 @@
 
 import polars as pl
 
+from mpiscope._wording import duration_text, ranks_text, sentence
 from mpiscope.analysis.finding import Finding, advice
 from mpiscope.analysis.hangs.evidence import site_of
-from mpiscope.analysis.hangs.telling import call_text
-from mpiscope.analysis.names import INITS, is_function, with_names
-from mpiscope.analysis.wording import duration_text, ranks_text, sentence
-from mpiscope.recording.reader import Snapshot
+from mpiscope.analysis.hangs.explanation import call_text
+from mpiscope.analysis.query.names import INITS, is_function, with_names
+from mpiscope.recording.snapshot import Snapshot
 
 _LOCAL = (
     "MPI_Session_init",

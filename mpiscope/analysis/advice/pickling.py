@@ -4,11 +4,7 @@ from collections.abc import Iterator
 
 import polars as pl
 
-from mpiscope.analysis.finding import Finding, advice
-from mpiscope.analysis.hangs.evidence import site_of
-from mpiscope.analysis.names import with_names
-from mpiscope.analysis.selection import RANK
-from mpiscope.analysis.wording import (
+from mpiscope._wording import (
     bytes_text,
     count_text,
     duration_text,
@@ -16,7 +12,11 @@ from mpiscope.analysis.wording import (
     ranks_text,
     sentence,
 )
-from mpiscope.recording.reader import Snapshot
+from mpiscope.analysis.finding import Finding, advice
+from mpiscope.analysis.hangs.evidence import site_of
+from mpiscope.analysis.query.names import with_names
+from mpiscope.analysis.query.selection import RANK
+from mpiscope.recording.snapshot import Snapshot
 
 # In C, pickled calls look like any others: only the line's own text tells.
 _LOWERCASE = (

@@ -4,16 +4,16 @@ from collections.abc import Iterator
 
 import polars as pl
 
-from mpiscope.analysis import matching
+from mpiscope._wording import count_text, ranks_text, sentence
 from mpiscope.analysis.finding import Finding, advice
 from mpiscope.analysis.hangs.evidence import site_of
-from mpiscope.analysis.hangs.telling import call_text
-from mpiscope.analysis.names import is_function, with_names
-from mpiscope.analysis.operations import flagged, is_op
-from mpiscope.analysis.selection import RANK
-from mpiscope.analysis.wording import count_text, ranks_text, sentence
-from mpiscope.recording.reader import Snapshot
+from mpiscope.analysis.hangs.explanation import call_text
+from mpiscope.analysis.matching import pairing
+from mpiscope.analysis.query.names import is_function, with_names
+from mpiscope.analysis.query.operations import flagged, is_op
+from mpiscope.analysis.query.selection import RANK
 from mpiscope.recording.schema import Flag, Op
+from mpiscope.recording.snapshot import Snapshot
 
 _IRECV_BYTES = 32_768
 _TRUNCATE = {"mpich": 14, "openmpi": 15}
@@ -66,22 +66,22 @@ def truncated_receives(snapshot: Snapshot) -> Iterator[Finding]:
     spans = [(snapshot.reach_back(end, _MOST_RECORDS // len(ends)) or 0, end) for end in ends]
     rows = []
     for batch in snapshot.records_in(spans):
-        batch = matching.point_to_point(batch)
+        batch = pairing.point_to_point(batch)
         rows.append(batch.join(failed, on=[*RANK, "request"], how="semi"))
         sending = batch.filter(is_op(Op.SEND), flagged(Flag.POSTS))
         rows.append(sending.join(channels, on=channels.columns, how="semi"))
     records = pl.concat(rows)
-    sent = matching.sends(records).filter(pl.col("ordinal").is_not_null())
+    sent = pairing.sends(records).filter(pl.col("ordinal").is_not_null())
     sent = with_names(snapshot, sent).select(
-        *matching.MESSAGE, pl.col("bytes", "function", "file", "line").name.prefix("send_")
+        *pairing.MESSAGE, pl.col("bytes", "function", "file", "line").name.prefix("send_")
     )
-    received = matching.receives(records).with_columns(
+    received = pairing.receives(records).with_columns(
         function=pl.coalesce("post_function", "function"), site=pl.coalesce("post_site", "site")
     )
     too_small = pl.col("send_bytes") > pl.col("capacity_bytes")
     truncated = (
         with_names(snapshot, received)
-        .join(sent, on=matching.MESSAGE, how="left")
+        .join(sent, on=pairing.MESSAGE, how="left")
         .filter(too_small | (pl.col("error") == _TRUNCATE.get(snapshot.info.get("abi", ""), -1)))
         .sort("start_ns")
     )

@@ -11,11 +11,13 @@ import networkx as nx
 from mpiscope.analysis.finding import HANGS, Finding
 from mpiscope.analysis.hangs import collectives, graph
 from mpiscope.analysis.hangs.collectives import Mismatch
-from mpiscope.analysis.hangs.evidence import Evidence, Operation, Row, State, gather, may_hang
+from mpiscope.analysis.hangs.evidence import Evidence, Operation, State, gather, may_hang
+from mpiscope.analysis.hangs.explanation import Account, Teller
 from mpiscope.analysis.hangs.needs import Grip, Need, Traffic
-from mpiscope.analysis.hangs.telling import Account, Teller
-from mpiscope.recording.reader import Reader, Snapshot
+from mpiscope.recording import Row
+from mpiscope.recording.reader import Reader
 from mpiscope.recording.schema import Op
+from mpiscope.recording.snapshot import Snapshot
 
 _DEFAULT_PATIENCE_S = 3.0
 _MANY_RANKS = 256

@@ -7,10 +7,10 @@ import polars as pl
 
 from mpiscope.analysis.finding import Site
 from mpiscope.analysis.hangs.evidence import Evidence, Operation, site_of
-from mpiscope.analysis.names import with_names
-from mpiscope.analysis.operations import flagged, is_op
-from mpiscope.recording.reader import Snapshot
+from mpiscope.analysis.query.names import with_names
+from mpiscope.analysis.query.operations import flagged, is_op
 from mpiscope.recording.schema import Flag, Op
+from mpiscope.recording.snapshot import Snapshot
 
 _HISTORY_ROWS = 2_000_000
 _ENTRY = pl.Schema(

@@ -9,15 +9,14 @@ from typing import Any, NamedTuple
 
 import polars as pl
 
-from mpiscope.analysis import matching
 from mpiscope.analysis.finding import Site
 from mpiscope.analysis.hangs.polling import cpu_shares, only_polls
-from mpiscope.analysis.names import with_names
-from mpiscope.analysis.selection import newest_generation
-from mpiscope.recording.reader import Snapshot
+from mpiscope.analysis.matching import pairing
+from mpiscope.analysis.query.names import with_names
+from mpiscope.analysis.query.selection import newest_generation
+from mpiscope.recording import Row
 from mpiscope.recording.schema import Flag, Op
-
-Row = dict[str, Any]
+from mpiscope.recording.snapshot import Snapshot
 
 # A shorter call is no stall, whatever the patience.
 _SETTLED_NS = 500_000_000
@@ -185,7 +184,7 @@ def gather(snapshot: Snapshot, patience_ns: int) -> Evidence:
             rank.doubts.append("the only rank outside MPI at the crash, so is taken for its cause")
         _judge(rank, {thread["tid"] for thread in alive}, waits, still)
     _add_doubts_of_record(snapshot, generation, ranks)
-    comms = matching.communicators(snapshot).filter(generation=generation).to_dicts()
+    comms = pairing.communicators(snapshot).filter(generation=generation).to_dicts()
     channels = named("channels").filter(generation=generation)
     return Evidence(generation, over, ranks, {row["comm"]: row for row in comms}, channels)
 

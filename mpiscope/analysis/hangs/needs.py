@@ -6,7 +6,8 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass
 from enum import Enum, auto
 
-from mpiscope.analysis.hangs.evidence import Evidence, Operation, Row, State, Wait
+from mpiscope.analysis.hangs.evidence import Evidence, Operation, State, Wait
+from mpiscope.recording import Row
 from mpiscope.recording.schema import Flag, Op
 
 # Collectives whose result depends on every member.

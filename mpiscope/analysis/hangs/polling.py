@@ -1,12 +1,9 @@
 """Tells a thread that only polls from one that works between its polls."""
 
-from typing import Any
-
 import polars as pl
 
-from mpiscope.recording.reader import Snapshot
-
-Row = dict[str, Any]
+from mpiscope.recording import Row
+from mpiscope.recording.snapshot import Snapshot
 
 # The most CPU time between two polls that is no work: in a tight loop, after a nap, and in a loop
 # that spends most of its time inside the polls, where an MPI may yield the core.

@@ -4,9 +4,9 @@ from collections.abc import Collection
 
 import polars as pl
 
-from mpiscope.analysis.operations import IS_CALL
-from mpiscope.analysis.stream import describe_calls
-from mpiscope.recording.reader import Snapshot
+from mpiscope.analysis.query.operations import IS_CALL
+from mpiscope.analysis.query.stream import describe_calls
+from mpiscope.recording.snapshot import Snapshot
 
 _SEARCHED_ROWS = 1_000_000
 

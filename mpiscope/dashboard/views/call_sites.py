@@ -5,15 +5,15 @@ from typing import Any
 import polars as pl
 from markupsafe import Markup
 
-from mpiscope.analysis import hotspots
-from mpiscope.analysis.answer import Answer
-from mpiscope.analysis.selection import Selection
-from mpiscope.analysis.wording import bytes_text, count_text
-from mpiscope.dashboard import controls, markup, palette, units
-from mpiscope.dashboard.focus import Focus
-from mpiscope.dashboard.markup import muted, tag
+from mpiscope._wording import bytes_text, count_text
+from mpiscope.analysis.query import profiles
+from mpiscope.analysis.query.result import QueryResult
+from mpiscope.analysis.query.selection import Selection
 from mpiscope.dashboard.view import Card, Host, View
-from mpiscope.recording.reader import Snapshot
+from mpiscope.dashboard.widgets import controls, markup, palette, units
+from mpiscope.dashboard.widgets.focus import Focus
+from mpiscope.dashboard.widgets.markup import muted, tag
+from mpiscope.recording.snapshot import Snapshot
 
 _MOST_SITES = 60
 _ORDERS = {"By time": "total_ns", "By calls": "calls", "By bytes": "bytes"}
@@ -26,7 +26,7 @@ _COLUMNS = {
 }
 
 
-class CallSites(View[Answer]):
+class CallSites(View[QueryResult]):
     name = "call_sites"
     title = "Call sites"
     reading = (
@@ -44,12 +44,12 @@ class CallSites(View[Answer]):
         return self._order.value
 
     @staticmethod
-    def compute(snapshot: Snapshot, selection: Selection, settings: str) -> Answer:
-        sites = hotspots.by_site(snapshot, selection)
+    def compute(snapshot: Snapshot, selection: Selection, settings: str) -> QueryResult:
+        sites = profiles.by_site(snapshot, selection)
         order = [-pl.col(settings), "file", "line", "function"]
-        return Answer(sites.table.sort(order, nulls_last=True), sites.gaps)
+        return QueryResult(sites.table.sort(order, nulls_last=True), sites.gaps)
 
-    def draw(self, result: Answer) -> None:
+    def draw(self, result: QueryResult) -> None:
         sites, focus = result.table, self.focus
         self._card.retitle(f"Calls that have returned, on {focus.whose}")
         if sites.is_empty():

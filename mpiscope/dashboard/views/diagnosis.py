@@ -10,15 +10,15 @@ from mpiscope.analysis import diagnosis
 from mpiscope.analysis.finding import Finding, title
 from mpiscope.analysis.hangs.causes import Hang, patience_ns
 from mpiscope.analysis.hangs.evidence import Rank, State
+from mpiscope.analysis.hangs.explanation import current_samples
 from mpiscope.analysis.hangs.recent import last_calls
-from mpiscope.analysis.hangs.telling import current_samples
-from mpiscope.analysis.selection import Selection
-from mpiscope.dashboard import markup, python_stack, units, wait_graph
-from mpiscope.dashboard.banner import tone
-from mpiscope.dashboard.focus import Focus
-from mpiscope.dashboard.markup import chip, join, muted, tag
+from mpiscope.analysis.query.selection import Selection
+from mpiscope.dashboard.page.banner import tone
 from mpiscope.dashboard.view import Card, Host, View
-from mpiscope.recording.reader import Snapshot
+from mpiscope.dashboard.widgets import markup, python_stack, units, wait_graph
+from mpiscope.dashboard.widgets.focus import Focus
+from mpiscope.dashboard.widgets.markup import chip, join, muted, tag
+from mpiscope.recording.snapshot import Snapshot
 
 _MOST_HANGS = 5
 _MOST_RANKS = 8

@@ -5,13 +5,14 @@ from typing import Any
 
 import polars as pl
 
-from mpiscope.analysis import activity, losses, tables
-from mpiscope.analysis.selection import EVERYTHING, Selection
-from mpiscope.dashboard import markup, plots, units
-from mpiscope.dashboard.boxes import Holes
-from mpiscope.dashboard.focus import of_all_ranks
+from mpiscope.analysis.query import activity, losses, tables
+from mpiscope.analysis.query.selection import EVERYTHING, Selection
+from mpiscope.dashboard.plots import figures
+from mpiscope.dashboard.plots.boxes import Holes
 from mpiscope.dashboard.view import Card, Host, View, screen_height
-from mpiscope.recording.reader import Snapshot
+from mpiscope.dashboard.widgets import markup, units
+from mpiscope.dashboard.widgets.focus import of_all_ranks
+from mpiscope.recording.snapshot import Snapshot
 
 _ACCOUNT = {
     "made": "calls made",
@@ -63,8 +64,8 @@ class Dropped(View[Losses]):
 
     def __init__(self, host: Host) -> None:
         super().__init__(host)
-        plot = plots.time_plot("rank")
-        plots.count_ranks(plot.yaxis)
+        plot = figures.time_plot("rank")
+        figures.count_ranks(plot.yaxis)
         self._holes = Holes(plot)
         self._account = Card("Every call")
         self._causes = Card("Where")
@@ -108,8 +109,8 @@ class Dropped(View[Losses]):
         self._causes.show(markup.table(columns, rows, note))
         self._holes.draw(result.drops, result.span_ns, result.ranks)
         plot = self._times.figure
-        plots.set_range(plot.x_range, result.span_ns[0] / 1e9, result.span_ns[1] / 1e9)
-        plots.lay_lanes(plot, range(result.ranks))
+        figures.set_range(plot.x_range, result.span_ns[0] / 1e9, result.span_ns[1] / 1e9)
+        figures.lay_lanes(plot, range(result.ranks))
         self._times.show()
 
 

@@ -7,16 +7,17 @@ import numpy as np
 import polars as pl
 from bokeh.models import CustomJSTickFormatter
 
-from mpiscope.analysis import hotspots
-from mpiscope.analysis.hotspots import Matrix
-from mpiscope.analysis.selection import EVERYTHING, Selection
-from mpiscope.analysis.wording import bytes_text, count_text
-from mpiscope.dashboard import controls, markup, palette, plots
-from mpiscope.dashboard.focus import of_all_ranks
-from mpiscope.dashboard.heatmap import Heatmap
-from mpiscope.dashboard.markup import tag
+from mpiscope._wording import bytes_text, count_text
+from mpiscope.analysis.query import profiles
+from mpiscope.analysis.query.profiles import Matrix
+from mpiscope.analysis.query.selection import EVERYTHING, Selection
+from mpiscope.dashboard.plots import figures
+from mpiscope.dashboard.plots.heatmap import Heatmap
 from mpiscope.dashboard.view import Card, Host, View, screen_height
-from mpiscope.recording.reader import Snapshot
+from mpiscope.dashboard.widgets import controls, markup, palette
+from mpiscope.dashboard.widgets.focus import of_all_ranks
+from mpiscope.dashboard.widgets.markup import tag
+from mpiscope.recording.snapshot import Snapshot
 
 _HEIGHT = screen_height(360, 760, 270)
 # The axis counts size classes: class n begins at 2 ** (n - 1) bytes.
@@ -50,7 +51,7 @@ class Messages(View[Traffic]):
         self._cells = Heatmap(
             host, "sender", "receiver", {"messages": "messages", "bytes": "bytes"}
         )
-        self._bars = plots.source("left", "right", "messages", "sizes", "bytes")
+        self._bars = figures.source("left", "right", "messages", "sizes", "bytes")
         self._matrix = Card(
             "Rank to rank", self._cells.figure, [self._measure.layout], width_px=400, height=_HEIGHT
         )
@@ -58,8 +59,8 @@ class Messages(View[Traffic]):
         self.cards = [self._matrix, self._sizes]
 
     def _size_plot(self) -> Any:
-        plot = plots.plot("size of a message", "messages")
-        plots.count_ranks(plot.xaxis)
+        plot = figures.plot("size of a message", "messages")
+        figures.count_ranks(plot.xaxis)
         plot.xaxis.ticker.desired_num_ticks = 5
         plot.xaxis.formatter = CustomJSTickFormatter(code=_SIZE_TICKS)
         plot.yaxis.ticker.min_interval = 1
@@ -69,7 +70,7 @@ class Messages(View[Traffic]):
             color=palette.FAMILY_COLORS["send"],
         )  # fmt: skip
         tips = {"size": "@sizes", "messages": "@messages{0,0}", "in all": "@bytes"}
-        plots.add_hover(plot, bars, tips, mode="vline")
+        figures.add_hover(plot, bars, tips, mode="vline")
         return plot
 
     def settings(self) -> str:
@@ -77,7 +78,7 @@ class Messages(View[Traffic]):
 
     @staticmethod
     def compute(snapshot: Snapshot, selection: Selection, settings: str) -> Traffic:
-        matrix = hotspots.matrix(snapshot, selection)
+        matrix = profiles.matrix(snapshot, selection)
         whole_run = of_all_ranks(selection) == EVERYTHING
         return Traffic(matrix, matrix.sizes, settings, whole_run, matrix.gaps)
 
@@ -108,14 +109,16 @@ class Messages(View[Traffic]):
     def _draw_sizes(self, sizes: pl.DataFrame) -> None:
         rows = sizes.to_dicts()
         edge = pl.col("size_class").cast(pl.Float64)
-        bars = plots.columns(sizes.select("messages", left=edge + 0.06, right=edge + 0.94)) | {
+        bars = figures.columns(sizes.select("messages", left=edge + 0.06, right=edge + 0.94)) | {
             "sizes": [f"{row['min_bytes']:,} to {row['max_bytes']:,} B" for row in rows],
             "bytes": [bytes_text(row["bytes"]) for row in rows],
         }
-        plots.fill(self._bars, bars)
+        figures.fill(self._bars, bars)
         plot = self._sizes.figure
-        plots.set_range(plot.x_range, max(rows[0]["size_class"] - 3, 0), rows[-1]["size_class"] + 4)
-        plots.set_range(plot.y_range, 0, 1.08 * max(row["messages"] for row in rows))
+        figures.set_range(
+            plot.x_range, max(rows[0]["size_class"] - 3, 0), rows[-1]["size_class"] + 4
+        )
+        figures.set_range(plot.y_range, 0, 1.08 * max(row["messages"] for row in rows))
         count, size = sizes.select(pl.sum("messages", "bytes")).row(0)
         summary = f"{count_text(count, 'message')}, {bytes_text(size)} in all"
         self._sizes.show(tag("div", markup.muted(summary), cls="legend"))

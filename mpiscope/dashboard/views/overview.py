@@ -6,15 +6,16 @@ from typing import Any
 import polars as pl
 from markupsafe import Markup
 
-from mpiscope.analysis import activity, hotspots
-from mpiscope.analysis.regions import region_durations
-from mpiscope.analysis.selection import Selection
-from mpiscope.analysis.wording import bytes_text
-from mpiscope.dashboard import markup, palette, plots, rank_table, units
-from mpiscope.dashboard.facts import is_compiled
-from mpiscope.dashboard.markup import chip, muted, tag
+from mpiscope._wording import bytes_text
+from mpiscope.analysis.query import activity, profiles
+from mpiscope.analysis.query.regions import region_durations
+from mpiscope.analysis.query.selection import Selection
+from mpiscope.dashboard.plots import figures
 from mpiscope.dashboard.view import Card, Host, View, screen_height
-from mpiscope.recording.reader import Snapshot
+from mpiscope.dashboard.views.facts import is_compiled
+from mpiscope.dashboard.widgets import markup, palette, rank_table, units
+from mpiscope.dashboard.widgets.markup import chip, muted, tag
+from mpiscope.recording.snapshot import Snapshot
 
 _HEIGHT = screen_height(190, 360, 720)
 _MOST_REGIONS = 50
@@ -42,7 +43,9 @@ class Overview(View[Summary]):
 
     def __init__(self, host: Host) -> None:
         super().__init__(host)
-        self._steps = plots.source("start", "end", "mpi", "busy", "compute", "idle", "calls_per_s")
+        self._steps = figures.source(
+            "start", "end", "mpi", "busy", "compute", "idle", "calls_per_s"
+        )
         self._tiles = Card()
         self._ranks = Card("Ranks now")
         self._regions = Card("Regions")
@@ -51,8 +54,8 @@ class Overview(View[Summary]):
         self.cards = [self._tiles, self._ranks, self._shares, self._rate, self._regions]
 
     def _share_plot(self) -> Any:
-        plot = plots.time_plot("share of time (%)")
-        plots.set_range(plot.y_range, 0, 100)
+        plot = figures.time_plot("share of time (%)")
+        figures.set_range(plot.y_range, 0, 100)
         bands = ((0, "mpi", palette.MPI), ("mpi", "busy", palette.COMPUTE))
         for bottom, top, color in (*bands, ("busy", 100, palette.IDLE)):
             band = plot.quad(
@@ -60,11 +63,11 @@ class Overview(View[Summary]):
                 fill_color=color, line_color=None if top == 100 else color,
             )  # fmt: skip
             shares = {"in MPI": "@mpi{0.0}%", "compute": "@compute{0.0}%", "idle": "@idle{0.0}%"}
-            plots.add_hover(plot, band, {"from": "@start{0.00} s", **shares})
+            figures.add_hover(plot, band, {"from": "@start{0.00} s", **shares})
         return plot
 
     def _rate_plot(self) -> Any:
-        plot = plots.time_plot("calls per second")
+        plot = figures.time_plot("calls per second")
         bars = plot.quad(
             left="start", right="end", bottom=0, top="calls_per_s", source=self._steps,
             fill_color=palette.MPI, fill_alpha=0.3, line_color=None,
@@ -73,12 +76,12 @@ class Overview(View[Summary]):
             "start", "calls_per_s", "end", "calls_per_s", source=self._steps, color=palette.MPI,
             line_width=2,
         )  # fmt: skip
-        plots.add_hover(plot, bars, {"from": "@start{0.00} s", "calls/s": "@calls_per_s{0,0}"})
+        figures.add_hover(plot, bars, {"from": "@start{0.00} s", "calls/s": "@calls_per_s{0,0}"})
         return plot
 
     @staticmethod
     def compute(snapshot: Snapshot, selection: Selection, settings: None) -> Summary:
-        sums, gaps = hotspots.overall(snapshot, selection)
+        sums, gaps = profiles.overall(snapshot, selection)
         steps = activity.over_time(snapshot, selection)
         regions = region_durations(snapshot, selection)
         return Summary(
@@ -123,15 +126,15 @@ class Overview(View[Summary]):
             for card in (self._shares, self._rate):
                 card.say("No rank was sampled twice in this span.")
             return
-        steps = plots.columns(result.steps)
+        steps = figures.columns(result.steps)
         data = {name: 100 * steps[name] for name in ("mpi", "compute", "idle")}
         data |= {name: steps[f"{name}_ns"] / 1e9 for name in ("start", "end")}
         data |= {"busy": 100 - data["idle"], "calls_per_s": steps["calls_per_s"]}
-        plots.fill(self._steps, data)
+        figures.fill(self._steps, data)
         start_ns, end_ns = result.span_ns
         for card in (self._shares, self._rate):
-            plots.set_range(card.figure.x_range, start_ns / 1e9, end_ns / 1e9)
-        plots.set_range(self._rate.figure.y_range, 0, float(steps["calls_per_s"].max()) * 1.08)
+            figures.set_range(card.figure.x_range, start_ns / 1e9, end_ns / 1e9)
+        figures.set_range(self._rate.figure.y_range, 0, float(steps["calls_per_s"].max()) * 1.08)
         keys = {"in MPI": palette.MPI, "compute": palette.COMPUTE, "idle": palette.IDLE}
         self._shares.show(markup.legend(keys))
         step_ns = (steps["end_ns"] - steps["start_ns"]).max()

@@ -3,27 +3,26 @@
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import polars as pl
 from markupsafe import Markup
 
-from mpiscope.analysis import activity, process_sets
-from mpiscope.analysis.selection import Selection
-from mpiscope.analysis.wording import count_text, ranks_text
-from mpiscope.dashboard import markup, palette, units
-from mpiscope.dashboard.facts import why_no_readings
-from mpiscope.dashboard.markup import chip, muted, tag
+from mpiscope._wording import count_text, ranks_text
+from mpiscope.analysis.mpit import process_sets
+from mpiscope.analysis.query import activity
+from mpiscope.analysis.query.selection import Selection
 from mpiscope.dashboard.view import Card, Host, View
-from mpiscope.recording.reader import Snapshot
+from mpiscope.dashboard.views.facts import why_no_readings
+from mpiscope.dashboard.widgets import markup, palette, units
+from mpiscope.dashboard.widgets.markup import chip, muted, tag
+from mpiscope.recording import Row
+from mpiscope.recording.snapshot import Snapshot
 
 _MOST_ROWS = 64
 _MOST_SQUARES = 32
 _MOST_OWN_SETS = 8
 _MOST_TIMES = 8
 _MOST_COMMS = 200
-
-Row = dict[str, Any]
 
 
 @dataclass(frozen=True)

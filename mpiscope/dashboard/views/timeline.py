@@ -7,18 +7,20 @@ from typing import Any
 import polars as pl
 from bokeh.events import PanStart, RangesUpdate, Tap
 
-from mpiscope.analysis import activity, clocks, timeline
+from mpiscope._wording import count_text, ranks_text
+from mpiscope.analysis import timeline
 from mpiscope.analysis.finding import Site
-from mpiscope.analysis.selection import EVERYTHING, Selection
-from mpiscope.analysis.settings import writes
+from mpiscope.analysis.mpit.settings import writes
+from mpiscope.analysis.query import activity, clocks
+from mpiscope.analysis.query.selection import EVERYTHING, Selection
 from mpiscope.analysis.timeline import Window
-from mpiscope.analysis.wording import count_text, ranks_text
-from mpiscope.dashboard import controls, markup, palette, plots, raster, units
-from mpiscope.dashboard.controls import segment, segments
-from mpiscope.dashboard.focus import of_all_ranks
-from mpiscope.dashboard.lanes import Lanes
+from mpiscope.dashboard.plots import figures, raster
+from mpiscope.dashboard.plots.lanes import Lanes
 from mpiscope.dashboard.view import Card, Host, View, screen_height
-from mpiscope.recording.reader import Snapshot
+from mpiscope.dashboard.widgets import controls, markup, palette, units
+from mpiscope.dashboard.widgets.controls import segment, segments
+from mpiscope.dashboard.widgets.focus import of_all_ranks
+from mpiscope.recording.snapshot import Snapshot
 
 # No more than a notebook has pixels for, or some would not be drawn.
 _BINS = 720
@@ -64,11 +66,11 @@ class Timeline(View[Scene]):
         self._shown_ns = (0, 1)
         self._lanes = Lanes()
         plot = self._lanes.figure
-        self._writes = plots.source("x", "write", "ranks")
+        self._writes = figures.source("x", "write", "ranks")
         marks = plot.vspan(
             x="x", source=self._writes, line_color=palette.MPI, line_width=2, line_dash="dashed"
         )
-        plots.add_hover(plot, marks, {"cvar written": "@write", "on": "@ranks"})
+        figures.add_hover(plot, marks, {"cvar written": "@write", "on": "@ranks"})
         if host.served:
             plot.on_event(PanStart, lambda: self._hold(*self._shown_ns))
             plot.on_event(RangesUpdate, self._moved)
@@ -112,7 +114,7 @@ class Timeline(View[Scene]):
             "write": [f"{row['name']} = {row['value']}" for row in rows],
             "ranks": [ranks_text(row["ranks"]) for row in rows],
         }
-        plots.fill(self._writes, marks)
+        figures.fill(self._writes, marks)
         self._draw_window(result.window, result.uncertainty_ns)
 
     def _draw_window(self, result: Window, uncertainty_ns: int) -> None:
@@ -143,7 +145,7 @@ class Timeline(View[Scene]):
 
     def _show_span(self, start_ns: int, end_ns: int) -> None:
         self._shown_ns = (start_ns, end_ns)
-        plots.set_range(self._lanes.figure.x_range, start_ns / 1e9, end_ns / 1e9)
+        figures.set_range(self._lanes.figure.x_range, start_ns / 1e9, end_ns / 1e9)
 
     def _moved(self, event: Any) -> None:
         self._hold(round(event.x0 * 1e9), round(event.x1 * 1e9))

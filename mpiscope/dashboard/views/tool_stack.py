@@ -7,15 +7,15 @@ from typing import Any
 import polars as pl
 from markupsafe import Markup
 
-from mpiscope.analysis import layers
-from mpiscope.analysis.selection import Selection
-from mpiscope.analysis.wording import count_text, ranks_text, sentence
-from mpiscope.dashboard import controls, markup, python_stack, units
-from mpiscope.dashboard.facts import is_compiled, library
-from mpiscope.dashboard.focus import Focus
-from mpiscope.dashboard.markup import chip, muted, tag
+from mpiscope._wording import count_text, ranks_text, sentence
+from mpiscope.analysis.mpit import tool_stacks
+from mpiscope.analysis.query.selection import Selection
 from mpiscope.dashboard.view import Card, Host, View
-from mpiscope.recording.reader import Snapshot
+from mpiscope.dashboard.views.facts import is_compiled, library
+from mpiscope.dashboard.widgets import controls, markup, python_stack, units
+from mpiscope.dashboard.widgets.focus import Focus
+from mpiscope.dashboard.widgets.markup import chip, muted, tag
+from mpiscope.recording.snapshot import Snapshot
 
 _ANY = "any"
 _MOST_STACKS = 8
@@ -68,14 +68,14 @@ class ToolStack(View[Stacks]):
 
     @staticmethod
     def compute(snapshot: Snapshot, selection: Selection, settings: str) -> Stacks:
-        answer = layers.grouped(snapshot, selection)
+        answer = tool_stacks.grouped(snapshot, selection)
         return Stacks(
             snapshot.live,
             is_compiled(snapshot),
             library(snapshot) or "The MPI library",
             [stack.to_dicts() for stack in answer.table.partition_by("group")],
-            layers.history(snapshot),
-            layers.function_names(snapshot),
+            tool_stacks.history(snapshot),
+            tool_stacks.function_names(snapshot),
             settings,
             answer.gaps,
         )

@@ -6,14 +6,15 @@ from typing import Any
 import polars as pl
 from markupsafe import Markup
 
-from mpiscope.analysis import readings
-from mpiscope.analysis.readings import CvarFilter, Pvar
-from mpiscope.analysis.selection import Selection
-from mpiscope.analysis.wording import ranks_text
-from mpiscope.dashboard import cvar_cards, markup, pvar_cards
-from mpiscope.dashboard.markup import chip, muted, tag
+from mpiscope._wording import ranks_text
+from mpiscope.analysis.mpit import readings
+from mpiscope.analysis.mpit.readings import CvarFilter, Pvar
+from mpiscope.analysis.query.selection import Selection
 from mpiscope.dashboard.view import Card, Host, View
-from mpiscope.recording.reader import Snapshot
+from mpiscope.dashboard.views import cvar_cards, pvar_cards
+from mpiscope.dashboard.widgets import markup
+from mpiscope.dashboard.widgets.markup import chip, muted, tag
+from mpiscope.recording.snapshot import Snapshot
 
 Settings = tuple[CvarFilter, Pvar | None]
 

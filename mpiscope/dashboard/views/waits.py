@@ -5,15 +5,16 @@ from typing import Any
 
 import polars as pl
 
-from mpiscope.analysis import clocks, waits
+from mpiscope._wording import ranks_text
 from mpiscope.analysis.advice.cores import oversubscription
-from mpiscope.analysis.selection import Selection
-from mpiscope.analysis.wording import ranks_text
-from mpiscope.dashboard import markup, palette, units
-from mpiscope.dashboard.focus import Focus, of_all_ranks
-from mpiscope.dashboard.markup import tag
+from mpiscope.analysis.query import clocks
+from mpiscope.analysis.query.selection import Selection
+from mpiscope.analysis.waits import wait_times
 from mpiscope.dashboard.view import Card, Host, View
-from mpiscope.recording.reader import Snapshot
+from mpiscope.dashboard.widgets import markup, palette, units
+from mpiscope.dashboard.widgets.focus import Focus, of_all_ranks
+from mpiscope.dashboard.widgets.markup import tag
+from mpiscope.recording.snapshot import Snapshot
 
 _MOST_LINES = 30
 _MOST_RANKS = 8
@@ -58,7 +59,7 @@ class Waits(View[Lost]):
 
     @staticmethod
     def compute(snapshot: Snapshot, selection: Selection, settings: None) -> Lost:
-        answer = waits.viewed(snapshot, of_all_ranks(selection))
+        answer = wait_times.viewed(snapshot, of_all_ranks(selection))
         table = answer.table.filter(selection.has_rank() | selection.has_rank("caused_by"))
 
         def by(column: str) -> pl.DataFrame:
@@ -67,7 +68,7 @@ class Waits(View[Lost]):
 
         crowded = (finding.message for finding in oversubscription(snapshot))
         caveats = tuple(filter(None, (clocks.sentence(snapshot), *crowded)))
-        return Lost(waits.by_line(table), by("caused_by"), by("kind"), caveats, answer.gaps)
+        return Lost(wait_times.by_line(table), by("caused_by"), by("kind"), caveats, answer.gaps)
 
     def draw(self, result: Lost) -> None:
         focus = self.focus

@@ -9,9 +9,9 @@ EXPORT int mpiscope_open_collectives(void) {
     const struct pending *pending = segment_at(SEGMENT_PENDING_OFFSET);
     for (uint32_t i = 0; i < LOAD(probe.header->pending_used); i++)
         count += LOAD(pending[i].operation.op) == OP_COLLECTIVE;
-    const struct lane *lane;
-    for (uint32_t i = 0; (lane = lane_at(i)) != NULL; i++)
-        count += LOAD(lane->depth) > 0 && LOAD(lane->current.operation.op) == OP_COLLECTIVE;
+    const struct thread_area *area;
+    for (uint32_t i = 0; (area = area_at(i)) != NULL; i++)
+        count += LOAD(area->depth) > 0 && LOAD(area->current.operation.op) == OP_COLLECTIVE;
     return count;
 }
 

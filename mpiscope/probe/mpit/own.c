@@ -16,8 +16,8 @@ static unsigned long long min_call_ns;
 static uint64_t first_ticks, first_ns, most_mpi_ticks;
 static double most_fill;
 
-static const struct lane *lane_or_null(uint32_t number) {
-    return LOAD(probe.header) != NULL ? lane_at(number) : NULL;
+static const struct thread_area *area_or_null(uint32_t number) {
+    return LOAD(probe.header) != NULL ? area_at(number) : NULL;
 }
 
 static double measure_ticks_per_ns(void) {
@@ -47,16 +47,16 @@ static int accept_min_call(void *data, const void *value) {
 }
 
 /* With the call in flight, unless the thread is too busy to be caught between two updates. */
-static uint64_t ticks_in_mpi(const struct lane *lane) {
+static uint64_t ticks_in_mpi(const struct thread_area *area) {
     for (int attempt = 0; attempt < 8; attempt++) {
-        uint64_t made = LOAD(lane->made), depth = LOAD(lane->depth);
-        uint64_t sum = LOAD(lane->mpi_ticks), start = LOAD(lane->current.start);
+        uint64_t made = LOAD(area->made), depth = LOAD(area->depth);
+        uint64_t sum = LOAD(area->mpi_ticks), start = LOAD(area->current.start);
         /* The call may have returned, and its thread not have added it up yet. */
-        uint64_t end = LOAD(lane->current.end), now = end > start ? end : ticks();
-        if (LOAD(lane->streamed) + LOAD(lane->filtered) + depth == made && LOAD(lane->made) == made)
+        uint64_t end = LOAD(area->current.end), now = end > start ? end : ticks();
+        if (LOAD(area->streamed) + LOAD(area->filtered) + depth == made && LOAD(area->made) == made)
             return sum + (depth > 0 && now > start ? now - start : 0);
     }
-    return LOAD(lane->mpi_ticks);
+    return LOAD(area->mpi_ticks);
 }
 
 /* A timer must never fall, so its rate is fixed once and it is held at its highest. */
@@ -64,10 +64,10 @@ static double seconds_per_tick;
 
 static void read_mpi_time(void *data, void *value) {
     (void)data;
-    const struct lane *lane;
+    const struct thread_area *area;
     uint64_t sum = 0;
-    for (uint32_t i = 0; (lane = lane_or_null(i)) != NULL; i++)
-        sum += ticks_in_mpi(lane);
+    for (uint32_t i = 0; (area = area_or_null(i)) != NULL; i++)
+        sum += ticks_in_mpi(area);
     most_mpi_ticks = sum > most_mpi_ticks ? sum : most_mpi_ticks;
     if (seconds_per_tick == 0)
         seconds_per_tick = 1e-9 / measure_ticks_per_ns();
@@ -75,11 +75,11 @@ static void read_mpi_time(void *data, void *value) {
 }
 
 static void read_bytes(void *received, void *value) {
-    const struct lane *lane;
+    const struct thread_area *area;
     unsigned long long sum = 0;
-    for (uint32_t i = 0; (lane = lane_or_null(i)) != NULL; i++) {
-        const struct slot *slots = (const void *)((const char *)lane + SEGMENT_SLOTS_OFFSET);
-        for (const struct slot *slot = slots + LOAD(lane->slots_used); slot-- > slots;)
+    for (uint32_t i = 0; (area = area_or_null(i)) != NULL; i++) {
+        const struct slot *slots = (const void *)((const char *)area + SEGMENT_SLOTS_OFFSET);
+        for (const struct slot *slot = slots + LOAD(area->slots_used); slot-- > slots;)
             if ((slot->key & 0xffff) < SEGMENT_TRAFFIC)
                 sum += received != NULL ? LOAD(slot->received_bytes) : LOAD(slot->sent_bytes);
     }
@@ -101,13 +101,13 @@ static void read_pending(void *data, void *value) {
 }
 
 static void read_fill(void *highest, void *value) {
-    const struct lane *lane;
+    const struct thread_area *area;
     double fullest = 0;
-    for (uint32_t i = 0; (lane = lane_or_null(i)) != NULL; i++) {
-        uint64_t tail = LOAD(lane->tail), unread = LOAD(lane->head) - tail;
-        if (highest != NULL && LOAD(lane->most_unread) > unread)
-            unread = LOAD(lane->most_unread);
-        double fill = unread < lane->ring_records ? (double)unread / lane->ring_records : 1;
+    for (uint32_t i = 0; (area = area_or_null(i)) != NULL; i++) {
+        uint64_t tail = LOAD(area->tail), unread = LOAD(area->head) - tail;
+        if (highest != NULL && LOAD(area->most_unread) > unread)
+            unread = LOAD(area->most_unread);
+        double fill = unread < area->ring_records ? (double)unread / area->ring_records : 1;
         fullest = fill > fullest ? fill : fullest;
     }
     most_fill = fullest > most_fill ? fullest : most_fill;
@@ -116,10 +116,10 @@ static void read_fill(void *highest, void *value) {
 
 static void read_dropped(void *data, void *value) {
     (void)data;
-    const struct lane *lane;
+    const struct thread_area *area;
     unsigned long long sum = 0;
-    for (uint32_t i = 0; (lane = lane_or_null(i)) != NULL; i++)
-        sum += LOAD(lane->dropped);
+    for (uint32_t i = 0; (area = area_or_null(i)) != NULL; i++)
+        sum += LOAD(area->dropped);
     *(unsigned long long *)value = sum;
 }
 
@@ -210,9 +210,9 @@ RARE void raise_own(enum own_event event, int64_t first, int64_t second, int64_t
             values[i].as_unsigned = (unsigned long long)numbers[i];
     }
     /* What a callback asks of MPI is not the program's doing. */
-    int saved_errno = errno, guest = mpiscope_set_guest(GUEST_DIRECT);
+    int saved_errno = errno, internal = mpiscope_set_internal(INTERNAL_DIRECT);
     if (event < EVENT_PSET_APPEARED) {
-        bool threaded = LOAD(probe.header->lanes) > 1;
+        bool threaded = LOAD(probe.header->areas) > 1;
         mpiscope_T_raise_event(types[event], calls_source, threaded ? MPISCOPE_THREAD_SAFE : 0,
                                values);
     } else {
@@ -221,7 +221,7 @@ RARE void raise_own(enum own_event event, int64_t first, int64_t second, int64_t
                                values);
         __atomic_fetch_sub(&changes_under_way, 1, __ATOMIC_ACQ_REL);
     }
-    mpiscope_set_guest(guest);
+    mpiscope_set_internal(internal);
     errno = saved_errno;
 }
 
@@ -229,8 +229,8 @@ EXPORT void mpiscope_pset_appeared(int session, int index, int size) {
     RAISE(EVENT_PSET_APPEARED, session, index, size);
 }
 
-EXPORT int mpiscope_is_guest(void) {
-    return current_thread != NULL && current_thread->guest != GUEST_NO;
+EXPORT int mpiscope_is_internal(void) {
+    return current_thread != NULL && current_thread->internal != INTERNAL_NO;
 }
 
 static void *surveyed;

@@ -32,13 +32,14 @@ static void count(struct subscription *subscription, int source, enum loss loss,
 static void keep(void *instance, void *registration, mpiscope_safety safety, void *user_data) {
     (void)registration, (void)safety;
     struct subscription *subscription = user_data;
-    int source = 0, words = 2 + subscription->fields, guest = mpiscope_set_guest(GUEST_DIRECT);
+    int source = 0, words = 2 + subscription->fields,
+        internal = mpiscope_set_internal(INTERNAL_DIRECT);
     uint64_t entry[2 + MAX_FIELDS] = {ticks()};
     mpiscope_T_event_get_source(instance, &source);
     entry[1] = (uint64_t)source;
     for (int i = 0; i < subscription->fields; i++)
         mpiscope_T_event_read(instance, i, &entry[2 + i]);
-    mpiscope_set_guest(guest);
+    mpiscope_set_internal(internal);
 
     lock(subscription);
     if (subscription->waiting < subscription->capacity)
@@ -53,9 +54,9 @@ static void witness(void *instance, void *registration, mpiscope_safety safety, 
     struct subscription *subscription = user_data;
     if ((int)safety <= LOAD(subscription->safety))
         return;
-    int source = 0, guest = mpiscope_set_guest(GUEST_DIRECT);
+    int source = 0, internal = mpiscope_set_internal(INTERNAL_DIRECT);
     mpiscope_T_event_get_source(instance, &source);
-    mpiscope_set_guest(guest);
+    mpiscope_set_internal(internal);
     STORE(subscription->demanded, (int)safety);
     count(subscription, source, TOO_DEMANDING, 1);
 }

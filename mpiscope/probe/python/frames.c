@@ -98,7 +98,7 @@ static bool is_installed(PyCodeObject *code) {
         "/dist-packages/",
         "/lib" STANDARD_LIBRARY(PY_MAJOR_VERSION, PY_MINOR_VERSION),
         "/lib64" STANDARD_LIBRARY(PY_MAJOR_VERSION, PY_MINOR_VERSION),
-        "/mpiscope/engine/",
+        "/mpiscope/rank/",
         "/mpiscope/mpit/",
         "<frozen ",
     };

@@ -49,7 +49,7 @@ static const char find_agent[] =
     "    spec = importlib.util.spec_from_file_location('mpiscope', home + '/__init__.py')\n"
     "    sys.modules['mpiscope'] = importlib.util.module_from_spec(spec)\n"
     "    spec.loader.exec_module(sys.modules['mpiscope'])\n"
-    "receiver = importlib.import_module('mpiscope.engine.probe').on_event\n";
+    "receiver = importlib.import_module('mpiscope.rank.probe').on_event\n";
 
 static PyObject *agent_receiver(void) {
     static PyObject *receiver;

@@ -13,8 +13,8 @@ struct thread *count_call(unsigned function, const void *caller) {
     struct slot *slot = slot_of(thread, function, caller);
     slot->calls++;
     slot->check++;
-    thread->lane->made++;
-    thread->lane->filtered++;
+    thread->area->made++;
+    thread->area->filtered++;
     return thread;
 }
 
@@ -22,7 +22,7 @@ struct thread *begin_call(struct call *call, unsigned function, const void *call
     struct thread *thread = admit(true, caller);
     if (thread == NULL)
         return NULL;
-    struct record *record = &thread->lane->current;
+    struct record *record = &thread->area->current;
     if (UNLIKELY(thread->depth > 0))
         call->outer = *record;
     call->thread = thread;
@@ -44,7 +44,7 @@ struct thread *begin_call(struct call *call, unsigned function, const void *call
 }
 
 static inline void append(struct thread *thread, const struct record *record, uint32_t seq) {
-    uint64_t head = thread->lane->head;
+    uint64_t head = thread->area->head;
     struct record *place = &thread->ring[head & thread->ring_mask];
     place->start = record->start;
     place->end = record->end;
@@ -63,25 +63,25 @@ static inline void append(struct thread *thread, const struct record *record, ui
     __builtin_prefetch(ahead + 64, 1);
     /* Publish head last, so that a reader never sees half a record, and before the next record is
      * written, so that a reader can tell what was overwritten. */
-    STORE(thread->lane->head, head + 1);
+    STORE(thread->area->head, head + 1);
     __atomic_thread_fence(__ATOMIC_RELEASE);
     /* Each time that another quarter of the ring is unread. */
     uint64_t quarter = thread->ring_mask / 4;
-    if (UNLIKELY(((head - LOAD(thread->lane->tail)) & quarter) == quarter))
+    if (UNLIKELY(((head - LOAD(thread->area->tail)) & quarter) == quarter))
         mpiscope_wake_relay();
 }
 
 static inline void push(struct thread *thread, const struct record *record) {
-    struct lane *lane = thread->lane;
-    if (UNLIKELY(lane->open_poll.repeats != 0)) {
-        append(thread, &lane->open_poll, lane->open_poll.seq);
-        STORE(lane->open_poll.repeats, 0);
+    struct thread_area *area = thread->area;
+    if (UNLIKELY(area->open_poll.repeats != 0)) {
+        append(thread, &area->open_poll, area->open_poll.seq);
+        STORE(area->open_poll.repeats, 0);
     }
-    append(thread, record, (uint32_t)lane->streamed);
+    append(thread, record, (uint32_t)area->streamed);
 }
 
 static __attribute__((noinline)) void push_poll(struct thread *thread, const struct record *poll) {
-    struct record *open = &thread->lane->open_poll;
+    struct record *open = &thread->area->open_poll;
     if (open->repeats != 0 && open->repeats < INT32_MAX && open->slot == poll->slot &&
         memcmp(&open->operation, &poll->operation, sizeof poll->operation) == 0) {
         open->detail += poll->start > open->end ? poll->start - open->end : 0;
@@ -93,7 +93,7 @@ static __attribute__((noinline)) void push_poll(struct thread *thread, const str
         append(thread, open, open->seq);
     STORE(open->repeats, 0);
     struct record first = *poll;
-    first.seq = (uint32_t)thread->lane->streamed;
+    first.seq = (uint32_t)thread->area->streamed;
     first.repeats = 0;
     *open = first;
     STORE(open->repeats, 1);
@@ -155,22 +155,22 @@ void count_traffic(struct call *call, int peer, uint64_t bytes) {
 
 void end_call(struct call *call) {
     struct thread *thread = call->thread;
-    struct lane *lane = thread->lane;
+    struct thread_area *area = thread->area;
     const struct record *record = call->record;
     uint64_t duration = record->end - record->start;
     add_to_slot(call->slot, record->start, duration, record->sent_bytes, record->received_bytes);
 
     bool failed_poll = record->operation.flags & FLAG_POLL;
     if (UNLIKELY(failed_poll)) {
-        if (lane->polls++ == 0) {
-            lane->polling_since = record->start;
-            lane->polled_ticks = 0;
+        if (area->polls++ == 0) {
+            area->polling_since = record->start;
+            area->polled_ticks = 0;
         }
-        lane->polled_ticks += duration;
-        lane->failed_polls++;
+        area->polled_ticks += duration;
+        area->failed_polls++;
     } else {
-        lane->polls = 0;
-        lane->progress++;
+        area->polls = 0;
+        area->progress++;
     }
 
     if (LIKELY(call->streamed)) {
@@ -178,14 +178,14 @@ void end_call(struct call *call) {
             push_poll(thread, record);
         else
             push(thread, record);
-        lane->streamed++;
+        area->streamed++;
     } else {
-        lane->filtered++;
+        area->filtered++;
     }
 
     if (UNLIKELY(--thread->depth > 0))
         *call->record = call->outer;
     else
-        STORE(lane->mpi_ticks, lane->mpi_ticks + duration);
-    STORE(lane->depth, thread->depth);
+        STORE(area->mpi_ticks, area->mpi_ticks + duration);
+    STORE(area->depth, thread->depth);
 }

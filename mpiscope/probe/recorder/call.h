@@ -69,10 +69,10 @@ struct thread *begin_call(struct call *call, unsigned function, const void *call
 struct thread *count_call(unsigned function, const void *caller);
 
 static inline void start_clock(struct call *call) {
-    struct lane *lane = call->thread->lane;
+    struct thread_area *area = call->thread->area;
     call->record->start = call->start != 0 ? call->start : ticks();
-    STORE(lane->made, lane->made + 1);
-    STORE(lane->depth, ++call->thread->depth);
+    STORE(area->made, area->made + 1);
+    STORE(area->depth, ++call->thread->depth);
 }
 
 /* False if the probe was detached, or the process forked, during the call. */

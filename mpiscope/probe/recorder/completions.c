@@ -101,7 +101,7 @@ void begin_completion(struct call *call, int count, const MPI_Request *requests,
         struct request *request = call->claims[i].request;
         if (request == NULL)
             continue;
-        set_waiter(request, call->thread->lane_number + 1);
+        set_waiter(request, call->thread->area_number + 1);
         needs_status |= request->reads_status | request->cancelling;
     }
     unlock_tables();

@@ -26,7 +26,7 @@ static void show_receive(struct call *call, uint64_t capacity, MPI_Status **stat
     if (call->request == NULL)
         return;
     copy_operation(&call->record->operation, &call->request->shown->operation);
-    call->request->shown->waiter = status != NULL ? call->thread->lane_number + 1 : 0;
+    call->request->shown->waiter = status != NULL ? call->thread->area_number + 1 : 0;
 }
 
 void begin_receive(struct call *call, uint64_t capacity, int source, int tag, MPI_Comm comm,

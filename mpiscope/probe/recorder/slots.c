@@ -7,14 +7,14 @@ enum { RESERVED_SLOTS = 1024 };
 _Static_assert(FN_COUNT + 65 < RESERVED_SLOTS, "one slot for each function and size class");
 
 static RARE struct slot *add_slot(struct thread *thread, uint64_t key, uint16_t *place) {
-    uint32_t used = thread->lane->slots_used;
+    uint32_t used = thread->area->slots_used;
     uint64_t vague = (key & 0xffff) | SEGMENT_UNKNOWN_CONTEXT << 16;
     if (used >= SEGMENT_MAX_SLOTS - RESERVED_SLOTS && key != vague) {
         count_loss(LOST_TOTALS);
         return find_slot(thread, vague);
     }
     thread->slots[used] = (struct slot){.key = key, .check = key};
-    STORE(thread->lane->slots_used, used + 1);
+    STORE(thread->area->slots_used, used + 1);
     *place = (uint16_t)(used + 1);
     return &thread->slots[used];
 }

@@ -72,9 +72,9 @@ static const struct stack *build(const struct order *order) {
 static void tell(struct mpiscope_tool *tool) {
     if (tool->on_stack_change == NULL)
         return;
-    int before = mpiscope_set_guest(GUEST_DIRECT);
+    int before = mpiscope_set_internal(INTERNAL_DIRECT);
     tool->on_stack_change(tool);
-    mpiscope_set_guest(before);
+    mpiscope_set_internal(before);
 }
 
 static void announce(const struct stack *stack, const struct mpiscope_tool *changed,

@@ -39,7 +39,7 @@ static word run_delay(struct mpiscope_tool *tool, unsigned function, word *argum
     bool chosen = delay->rank_count == 0;
     for (size_t i = 0; i < delay->rank_count; i++)
         chosen |= delay->ranks[i] == probe.header->rank;
-    if (chosen && current_thread->guest == GUEST_NO) {
+    if (chosen && current_thread->internal == INTERNAL_NO) {
         uint64_t end = monotonic_ns() + delay->ns;
         struct timespec until = {(time_t)(end / 1000000000), (long)(end % 1000000000)};
         while (clock_nanosleep(CLOCK_MONOTONIC, TIMER_ABSTIME, &until, NULL) == EINTR)

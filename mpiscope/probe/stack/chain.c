@@ -6,27 +6,27 @@
  * in about this many, which then stands for them all. Slow and rare layers are always timed. */
 enum { MEAN_PERIOD = 256, SLOW_TICKS = 4000, ALWAYS_TIMED_CALLS = 256 };
 
-static uint64_t layers_for_guest(struct thread *thread, unsigned function) {
+static uint64_t layers_for_internal_call(struct thread *thread, unsigned function) {
     const struct stack *stack = thread->stack = LOAD(probe.stack);
     uint64_t layers = stack->wraps[function];
     /* The agent's calls must not show in the output of tools that cannot tell them apart. */
-    return thread->guest == GUEST_LOADING ? layers : layers & ~stack->pmpi;
+    return thread->internal == INTERNAL_LOADING ? layers : layers & ~stack->pmpi;
 }
 
 static inline uint64_t layers_left(struct thread *thread, unsigned function) {
     if (LIKELY(thread->cursor != 0)) {
         uint64_t layers = thread->stack->wraps[function] & UINT64_MAX << (thread->cursor - 1);
-        return LIKELY(thread->guest != GUEST_THROUGH_TOOLS) ? layers
-                                                            : layers & ~thread->stack->pmpi;
+        return LIKELY(thread->internal != INTERNAL_THROUGH_TOOLS) ? layers
+                                                                  : layers & ~thread->stack->pmpi;
     }
-    return thread->guest >= GUEST_THROUGH_TOOLS && probe.attached
-               ? layers_for_guest(thread, function)
+    return thread->internal >= INTERNAL_THROUGH_TOOLS && probe.attached
+               ? layers_for_internal_call(thread, function)
                : 0;
 }
 
 static inline struct layer_counts *counts_of(const struct thread *thread,
                                              const struct mpiscope_tool *tool) {
-    bool counted = thread->layers != NULL && thread->guest == GUEST_NO;
+    bool counted = thread->layers != NULL && thread->internal == INTERNAL_NO;
     return LIKELY(counted) ? &thread->layers[tool->number] : NULL;
 }
 
@@ -53,16 +53,16 @@ void enter_layer(struct step *step, unsigned function) {
     step->called = function;
     /* The recorder's cursor lasts for this one call. */
     step->cursor_before = thread->cursor > 1 ? thread->cursor : 0;
-    step->guest_before = thread->guest;
+    step->internal_before = thread->internal;
     step->stack = thread->stack;
     step->below_before = thread->below_ticks;
     step->sampled = NULL;
     thread->below_ticks = NULL;
 
     if (layers == 0) {
-        /* What the library calls back is the program again, or a guest that is through. */
+        /* What the library calls back is the program again, or an internal call past the tools. */
         thread->cursor = 0;
-        thread->guest = thread->guest != GUEST_NO ? GUEST_DIRECT : GUEST_NO;
+        thread->internal = thread->internal != INTERNAL_NO ? INTERNAL_DIRECT : INTERNAL_NO;
     } else {
         int layer = __builtin_ctzll(layers);
         struct mpiscope_tool *tool = thread->stack->tools[layer];

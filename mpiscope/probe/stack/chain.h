@@ -11,7 +11,7 @@ enum tool_kind { TOOL_BUILTIN, TOOL_C, TOOL_PMPI, TOOL_PYTHON };
 struct mpiscope_tool {
     const struct mpiscope_services_ *services; /* first, for the public header */
     void *storage;
-    uint32_t number; /* its row in each lane's counters */
+    uint32_t number; /* its row in each area's counters */
     enum tool_kind kind;
     /* A built-in or Python tool has this one hook for all the functions that it wraps. */
     word (*run)(struct mpiscope_tool *tool, unsigned function, word *arguments);
@@ -44,7 +44,7 @@ struct step {
 
     struct thread *thread;
     unsigned called;
-    uint8_t cursor_before, guest_before;
+    uint8_t cursor_before, internal_before;
     const struct stack *stack;
     uint64_t *below_before;
     struct layer_counts *sampled;
@@ -72,7 +72,7 @@ struct hop {
 
 static inline __attribute__((always_inline)) struct hop begin_hop(unsigned function) {
     struct thread *thread = current_thread;
-    if (UNLIKELY(thread == NULL || thread->cursor == 0 || thread->guest != GUEST_NO ||
+    if (UNLIKELY(thread == NULL || thread->cursor == 0 || thread->internal != INTERNAL_NO ||
                  thread->below_ticks != NULL))
         return (struct hop){0};
     uint8_t cursor = thread->cursor;
@@ -108,7 +108,7 @@ static inline void leave_layer(struct step *step) {
     if (UNLIKELY(step->start != 0))
         finish_timing(step);
     thread->cursor = step->cursor_before;
-    thread->guest = step->guest_before;
+    thread->internal = step->internal_before;
     thread->stack = step->stack;
     thread->below_ticks = step->below_before;
 }

@@ -206,11 +206,11 @@ static void announce(const struct mpiscope_tool *tool) {
 bool initialize_tool(struct mpiscope_tool *tool, int (*init)(struct mpiscope_tool *)) {
     check_against_stack(tool);
     if (tool->problem[0] == '\0' && init != NULL) {
-        int before = mpiscope_set_guest(GUEST_DIRECT);
+        int before = mpiscope_set_internal(INTERNAL_DIRECT);
         tool->initializing = true;
         int status = init(tool);
         tool->initializing = false;
-        mpiscope_set_guest(before);
+        mpiscope_set_internal(before);
         if (status != 0)
             refuse(tool, "its init function returned %d", status);
         check_against_stack(tool);

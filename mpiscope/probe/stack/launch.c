@@ -114,10 +114,10 @@ static void call_registering_functions(void) {
                 name);
             give_up(problem);
         }
-        int before = mpiscope_set_guest(GUEST_LOADING);
+        int before = mpiscope_set_internal(INTERNAL_LOADING);
         if (length > 0)
             ((void (*)(void))search.found)();
-        mpiscope_set_guest(before);
+        mpiscope_set_internal(before);
     }
     symbols_called = true;
     unlock_stack();
@@ -193,7 +193,7 @@ static void add_unlisted_tools(void) {
 
 void bring_up_tools(void) {
     if (!LOAD(launched)) {
-        bool outermost = this_thread()->guest != GUEST_LOADING;
+        bool outermost = this_thread()->internal != INTERNAL_LOADING;
         launch();
         if (outermost)
             STORE(launched, true);

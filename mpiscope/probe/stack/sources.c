@@ -73,9 +73,9 @@ bool load_spec(struct spec *spec) {
         return fail_for_abi(spec, abi);
     /* Tools that are meant to be preloaded need not be linked to libmpi. */
     dlopen(probe.boot->libmpi.path, RTLD_LAZY | RTLD_NOLOAD | RTLD_GLOBAL);
-    int before = mpiscope_set_guest(GUEST_LOADING);
+    int before = mpiscope_set_internal(INTERNAL_LOADING);
     void *library = dlopen(spec->source, RTLD_NOW | RTLD_LOCAL | RTLD_NODELETE);
-    mpiscope_set_guest(before);
+    mpiscope_set_internal(before);
     struct link_map *loaded;
     if (library == NULL || dlinfo(library, RTLD_DI_LINKMAP, &loaded) != 0)
         return fail(spec, "%s", dlerror());

@@ -84,7 +84,9 @@ def recorded_sends(recording):
 def test_the_run_goes_on_when_its_dashboard_is_stopped_and_then_killed(start, wait_until):
     job = start()
     wait_until(lambda: job.sends() and "The dashboard is at" in str(job.said()), 90)
-    [server] = [p for p in job.process.children() if "mpiscope.dashboard.server" in p.cmdline()]
+    [server] = [
+        p for p in job.process.children() if "mpiscope.dashboard.server.main" in p.cmdline()
+    ]
     growing = mpiscope.open(job.path)
     for number in (signal.SIGSTOP, signal.SIGKILL):
         server.send_signal(number)

@@ -7,9 +7,9 @@ import ipyparallel as ipp
 import pytest
 
 import mpiscope
-from mpiscope.launch import engines
-from mpiscope.launch.launcher import find_launcher
-from mpiscope.launch.warden import Warden
+from mpiscope.launch.ipyparallel import engines
+from mpiscope.launch.mpi.launcher import find_launcher
+from mpiscope.launch.reaper import JobReaper
 
 SETUP = """\
 from mpi4py import MPI
@@ -52,20 +52,20 @@ def client(mpi):
     reverse = 'exec "$@" --IPEngine.id=$((9 - ${PMIX_RANK:-$PMI_RANK}))'
     cluster = ipp.Cluster(engines="mpi", n=2)
     with contextlib.ExitStack() as stack:
-        warden = stack.enter_context(contextlib.closing(Warden()))
+        reaper = stack.enter_context(contextlib.closing(JobReaper()))
         stack.callback(cluster.stop_cluster_sync)
         cluster.start_controller_sync()
-        warden.guard(cluster.controller.pid)
+        reaper.guard(cluster.controller.pid)
         cluster.start_engines_sync(
             mpi_cmd=list(launcher.command),
             mpi_args=["sh", "-c", reverse, "sh"],
             environment=dict(launcher.environment),
         )
-        warden.guard(cluster.engine_set.pid)
+        reaper.guard(cluster.engine_set.pid)
         client = stack.enter_context(contextlib.closing(cluster.connect_client_sync()))
         client.wait_for_engines(2, timeout=90, interactive=False)
         client[:].execute(SETUP).get(30)
-        warden.note_segments()
+        reaper.note_segments()
         yield client
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import mpiscope
-from mpiscope.launch.launcher import find_launcher
+from mpiscope.launch.mpi.launcher import find_launcher
 
 SIZE = """
 import os
@@ -35,7 +35,7 @@ def test_the_librarys_own_mpiexec_wins_over_one_on_path(mpi, debian_mpiexec, mon
 
 def test_finding_leaves_the_library_out_of_this_process(mpi):
     code = (
-        "from mpiscope.launch.launcher import find_launcher; find_launcher(2);"
+        "from mpiscope.launch.mpi.launcher import find_launcher; find_launcher(2);"
         "print('libmpi.' in open('/proc/self/maps').read())"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "False\n"

@@ -8,9 +8,9 @@ import polars as pl
 import pytest
 
 import mpiscope
-from mpiscope.analysis.readings import CvarFilter, cvar_values, pvar_by_peer, pvar_series
-from mpiscope.launch.cluster import Cluster
-from mpiscope.launch.launcher import find_launcher
+from mpiscope.analysis.mpit.readings import CvarFilter, cvar_values, pvar_by_peer, pvar_series
+from mpiscope.launch.ipyparallel.cluster import Cluster
+from mpiscope.launch.mpi.launcher import find_launcher
 
 QUEUE = "pml_ob1_unexpected_msgq_length"
 WAIT_FOR = "import os, time\nwhile not os.path.exists({!r}): time.sleep(0.02)"

@@ -8,7 +8,7 @@ import polars as pl
 import pytest
 
 import mpiscope
-from mpiscope._steering import Steering
+from mpiscope.control.variables import Steering
 from mpiscope.dashboard.views import VIEWS
 
 SHORT = "from mpi4py import MPI\nMPI.COMM_WORLD.Barrier()\nprint(MPI.Query_thread())\n"

@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 import mpiscope
-from mpiscope.collect import wire
+from mpiscope.protocol import wire
 
 pytestmark = pytest.mark.any_mpi
 

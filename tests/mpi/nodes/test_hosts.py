@@ -13,9 +13,9 @@ import polars as pl
 import pytest
 
 import mpiscope
-from mpiscope.analysis import clocks
 from mpiscope.analysis.finding import HANGS
-from mpiscope.collect.ticket import Ticket
+from mpiscope.analysis.query import clocks
+from mpiscope.protocol.ticket import Ticket
 
 PROGRAMS = Path(__file__).parents[2] / "programs" / "nodes"
 HOSTS = ["head", "left", "right"]

@@ -11,14 +11,14 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from mpiscope.collect import wire
 from mpiscope.collect.clock import Clock, calibrate
-from mpiscope.collect.doorway import Visitor
-from mpiscope.collect.intake import Intake, Node
-from mpiscope.collect.ledger import Ledger
-from mpiscope.collect.rounds import Ranks
-from mpiscope.collect.segment import BadSegmentError, Segment
+from mpiscope.collect.hub.intake import Intake, Node
+from mpiscope.collect.relay.checkpoint import Ledger
+from mpiscope.collect.relay.listener import Visitor
+from mpiscope.collect.relay.node_ranks import Ranks
+from mpiscope.collect.relay.segment import BadSegmentError, Segment
 from mpiscope.probe import layout
+from mpiscope.protocol import wire
 from mpiscope.recording.writer import Writer
 
 pytestmark = pytest.mark.any_mpi
@@ -35,7 +35,7 @@ def sample(mpi, wait_until):
         run.collector._relay.send_signal(signal.SIGSTOP)
         try:
             wait_until((run.path.parent / "turn").exists, 60)
-            family = run.job._warden._processes[0].children(recursive=True)
+            family = run.job._reaper._processes[0].children(recursive=True)
             files = [file for each in family for file in Path(f"/proc/{each.pid}/fd").iterdir()]
             (file,) = (each for each in files if "memfd:mpiscope " in os.path.realpath(each))
             data = file.read_bytes()

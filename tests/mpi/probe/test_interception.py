@@ -6,7 +6,7 @@ import polars as pl
 import pytest
 
 import mpiscope
-from mpiscope.collect.collector import Collector
+from mpiscope.collect.client.collector import Collector
 
 MEET = """#include <mpi.h>
 static int (*volatile stored)(MPI_Comm) = MPI_Barrier;

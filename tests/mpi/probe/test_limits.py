@@ -19,7 +19,7 @@ MPI.Request.Waitall(requests)
 for tag in range({layout.MAX_CHANNELS + EXCESS}):
     comm.Sendrecv(b"", 0, tag, bytearray(), 0, tag)
 
-together = threading.Barrier({layout.MAX_LANES + EXCESS})
+together = threading.Barrier({layout.MAX_AREAS + EXCESS})
 threads = [
     threading.Thread(target=lambda: (MPI.Wtick(), together.wait())) for _ in range(together.parties)
 ]
@@ -44,7 +44,7 @@ def test_each_limit_counts_its_loss(run):
     drops = run.drops()
     assert set(drops["name"]) >= {"requests", "channels", "threads", "sites", "totals"}
     assert drops.filter(name="requests")["count"].sum() == EXCESS
-    # The main thread has a lane too.
+    # The main thread has an area too.
     assert drops.filter(name="threads")["count"].sum() == EXCESS + 1
 
 

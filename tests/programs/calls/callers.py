@@ -7,8 +7,8 @@ import sys
 
 from mpi4py import MPI
 
-from mpiscope.engine import probe
 from mpiscope.probe import files
+from mpiscope.rank import probe
 
 libmpi, before, after, *late = sys.argv[1:]
 library = ctypes.CDLL(libmpi)

@@ -1,0 +1,1 @@
+"""Pairing sends with receives."""

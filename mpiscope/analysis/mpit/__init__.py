@@ -1,0 +1,1 @@
+"""Variables, events, process sets and tool stacks, compared across ranks."""

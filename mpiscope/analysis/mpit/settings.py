@@ -1,0 +1,121 @@
+"""The cvars that the user has set, at launch or since, and how to set them again."""
+
+import shlex
+
+import polars as pl
+
+from mpiscope._wording import ranks_text
+from mpiscope.analysis.query import activity
+from mpiscope.analysis.query.selection import RANK
+from mpiscope.mpit._vendors import environment_names
+from mpiscope.recording.snapshot import Snapshot
+
+
+def present_values(snapshot: Snapshot) -> pl.DataFrame:
+    """Each `name` and `value` since the last restart, with the `ranks` that have it now and
+    whether it has `moved` on any of them since it was first read."""
+    return snapshot.derive(_present_values, "cvars")
+
+
+def _by_value(cvars: pl.DataFrame) -> pl.DataFrame:
+    # Thousands of ranks have a thousand cvars each, and nearly all have one value everywhere.
+    groups = cvars.with_row_index("turn").group_by("generation", "name", "value")
+    return groups.agg("rank", "turn").with_row_index("group")
+
+
+def _present_values(snapshot: Snapshot) -> pl.DataFrame:
+    chunk = (pl.col("group") == 0).cum_sum()
+    read = snapshot.digest("cvars", _by_value).with_columns(chunk=chunk)
+    read = activity.latest_generation(read)
+    varies = pl.col("value").n_unique().over("name") > 1
+    varied = (
+        read.filter(varies)
+        .explode("rank", "turn")
+        .sort("chunk", "turn")
+        .group_by("rank", "name")
+        .agg(pl.last("value"), moved=pl.first("value") != pl.last("value"))
+        .group_by("name", "value")
+        .agg(pl.any("moved"), ranks=pl.col("rank").sort())
+    )
+    uniform = (
+        read.filter(~varies)
+        .group_by("name", "value")
+        .agg(moved=pl.lit(False), ranks=pl.col("rank").explode())
+        .with_columns(pl.col("ranks").list.sort().list.unique(maintain_order=True))
+    )
+    return pl.concat([varied, uniform]).sort(pl.col("ranks").list.first())
+
+
+def chosen(snapshot: Snapshot, at_launch: bool = True) -> pl.DataFrame:
+    """Each value that such a cvar has now: name, value, ranks, everywhere, and the environment's
+    `variable` for it. Without `at_launch`, only those that were written."""
+    names = set(snapshot.table("cvar_writes").filter(state="written")["name"])
+    if at_launch:
+        names |= set(snapshot.info.get("cvars") or ())
+    providers = dict(snapshot.table("catalog").filter(kind="cvar")["name", "provider"].rows())
+    variables = {n: environment_names(providers[n], n)[0] for n in names if n in providers}
+    return (
+        present_values(snapshot)
+        .filter(pl.col("name").is_in(list(variables)))
+        .drop("moved")
+        .with_columns(
+            everywhere=pl.col("ranks").list.len() == activity.rank_count(snapshot),
+            variable=pl.col("name").replace_strict(variables, return_dtype=pl.String),
+        )
+        .sort("name", pl.col("ranks").list.first())
+    )
+
+
+def export_lines(snapshot: Snapshot) -> str:
+    """Lines for a job script. A value that only some ranks have is a comment."""
+    lines = []
+    for row in chosen(snapshot).to_dicts():
+        line = f"export {row['variable']}={shlex.quote(row['value'])}"
+        if not row["everywhere"]:
+            line = "\n".join(
+                f"# {part}" for part in f"On {ranks_text(row['ranks'])}: {line}".splitlines()
+            )
+        lines.append(f"{line}\n")
+    return "".join(lines)
+
+
+def writes(snapshot: Snapshot) -> pl.DataFrame:
+    """The log of writes, with one row for all the ranks that one write reached, the latest first.
+
+    A pending write is there only for as long as it is pending.
+    """
+    if snapshot.table("cvar_writes").is_empty():
+        return snapshot.derive(_writes, "cvar_writes")
+    return _writes(snapshot)
+
+
+def _writes(snapshot: Snapshot) -> pl.DataFrame:
+    log = snapshot.table("cvar_writes")
+    running = activity.current_ranks(snapshot).filter(~pl.col("state").is_in(["finished", "dead"]))
+    waiting = log.unique([*RANK, "name"], keep="last").filter(state="pending")
+    if not snapshot.live:
+        running = running.clear()
+    never = pl.lit("The ranks ended first.")
+    abandoned = waiting.join(running, on=RANK, how="anti").with_columns(
+        state=pl.lit("cancelled"), note=never
+    )
+    rows = pl.concat(
+        [
+            log.filter(pl.col("state") != "pending"),
+            waiting.join(running, on=RANK, how="semi"),
+            abandoned,
+        ]
+    )
+    alike = ["generation", "name", "value", "state", "note"]
+    return (
+        rows.with_columns(turn=pl.int_range(pl.len()).over(*alike, "rank"))
+        .sort("time_ns")
+        .group_by(*alike, "turn")
+        .agg(
+            pl.min("time_ns"),
+            pl.col("previous").unique(maintain_order=True),
+            ranks=pl.col("rank").sort(),
+        )
+        .drop("turn")
+        .sort("time_ns", descending=True)
+    )

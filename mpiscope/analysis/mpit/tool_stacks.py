@@ -1,0 +1,66 @@
+"""Tool stacks, with the ranks that have equal ones taken together."""
+
+import polars as pl
+
+from mpiscope.analysis.query import activity, tables
+from mpiscope.analysis.query.result import QueryResult
+from mpiscope.analysis.query.selection import RANK, Selection
+from mpiscope.recording.snapshot import Snapshot
+
+_SHAPE = ["position", "tool", "kind", "enabled", "options"]
+# One command reaches the ranks at slightly different times.
+_SAME_CHANGE_NS = 10**9
+
+
+def grouped(snapshot: Snapshot, selection: Selection) -> QueryResult:
+    """A row for each layer of each distinct stack. `group` 0 is that of the most ranks."""
+    answer = tables.stacks(snapshot, selection)
+    dropped = tables.ranks(snapshot).table.select(*RANK, "dropped")
+    layers = activity.latest_generation(answer.table).join(dropped, on=RANK, how="left")
+    groups = (
+        layers.group_by("rank")
+        .agg(shape=pl.struct(_SHAPE).sort_by("position").struct.json_encode().str.join())
+        .group_by("shape")
+        .agg(ranks=pl.col("rank").sort())
+        .sort(pl.col("ranks").list.len(), pl.col("ranks").list.first(), descending=[True, False])
+        .with_row_index("group")
+        .select("group", rank="ranks")
+        .explode("rank")
+    )
+    timed = pl.col("self_ns").is_not_null().any()
+    table = (
+        layers.join(groups, on="rank")
+        .group_by("group", *_SHAPE)
+        .agg(
+            pl.sum("calls", "passed_by", "errors", "dropped"),
+            pl.first("origin", "functions"),
+            pl.min("added_ns"),
+            pl.col("traceback").drop_nulls().first(),
+            pl.when(timed).then(pl.sum("self_ns")),
+            ranks=pl.col("rank").sort(),
+        )
+        .sort("group", "position")
+    )
+    return QueryResult(table, answer.gaps)
+
+
+def history(snapshot: Snapshot) -> pl.DataFrame:
+    """Changes of the stacks, newest first, with the ranks that made each."""
+    key = ["generation", "tool", "change"]
+    apart = pl.col("time_ns").diff() > _SAME_CHANGE_NS
+    return (
+        snapshot.table("stack_changes")
+        .sort("time_ns")
+        .with_columns(burst=apart.fill_null(True).cum_sum().over(key))
+        .with_columns(again=pl.int_range(pl.len()).over(*key, "burst", "rank"))
+        .group_by(*key, "burst", "again")
+        .agg(pl.min("time_ns"), ranks=pl.col("rank").sort())
+        .sort("time_ns", "tool", descending=True)
+        .select("time_ns", "tool", "change", "ranks")
+    )
+
+
+def function_names(snapshot: Snapshot) -> list[str]:
+    """The functions that the program has called."""
+    called = snapshot.summary("totals").select(pl.col("function").unique())
+    return snapshot.table("functions").join(called, on="function")["name"].unique().sort().to_list()

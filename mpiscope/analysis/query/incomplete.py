@@ -1,0 +1,129 @@
+"""Saying what an answer lacks."""
+
+from collections.abc import Collection
+
+import polars as pl
+
+from mpiscope._wording import count_text, listing, ranks_text, sentence
+from mpiscope.analysis.query.selection import Extent, Selection
+from mpiscope.recording.snapshot import Snapshot
+
+# The names in `drops` that are not the names of events.
+OWN_NAMES = ("calls", "notes", "sites", "totals", "threads", "requests", "channels", "processes")
+
+_CAUSES = {
+    "ring": "the ring overflowed; raise MPISCOPE_RING_RECORDS",
+    "transport": "the hub was out of reach or behind",
+    "disk": "the recording reached its budget or filled the disk",
+    "event": "no callback was safe enough, or they came too fast; see the Dropped view",
+}
+_LIMITS = {
+    "sites": "call sites, so some calls have no line",
+    "totals": "rows of totals, so some calls are not counted under their own line, peer or region",
+    "threads": "threads, so some calls were not recorded",
+    "requests": "pending requests, so some messages cannot be followed",
+    "channels": "channels, so some messages cannot be paired",
+}
+
+
+def dropped(
+    snapshot: Snapshot, extent: Extent, names: Collection[str], drops: pl.DataFrame | None = None
+) -> tuple[str, ...]:
+    """A sentence for each kind of loss among `names` that touches the selection."""
+    drops = snapshot.table("drops") if drops is None else drops
+    if drops.height:
+        drops = drops.filter(pl.col("name").is_in(list(names)), pl.col("count") > 0)
+    if drops.is_empty():
+        return ()
+    # A limit, once passed, goes on costing detail.
+    lasting = pl.when(~pl.col("name").is_in([*_LIMITS, "processes"])).then("end_ns")
+    touching = extent.overlapping(drops.with_columns(end_ns=lasting))
+    kinds = touching.group_by("name", maintain_order=True).agg(
+        pl.sum("count"), pl.col("rank").drop_nulls().unique(), pl.col("stage").unique().sort()
+    )
+    return tuple(_describe(*kind) for kind in kinds.iter_rows())
+
+
+def _describe(name: str, count: int, ranks: list[int], stages: list[str]) -> str:
+    who = sentence(ranks_text(ranks)) if ranks else "The run"
+    if name == "processes":
+        return f"Processes of a second MPI job or short of memory are not recorded: {count}."
+    if name == "requests":
+        return (
+            f"{who} had {count_text(count, 'request')} that could not be followed (too many were "
+            "pending, a receive was freed, or MPI gave no status), so bytes and pairs are missing."
+        )
+    if name in _LIMITS:
+        return f"{who} passed the limit on {_LIMITS[name]}."
+    noun = {"calls": "call record", "notes": "region or sample record"}.get(name, f"{name} event")
+    causes = listing([_CAUSES.get(stage, stage) for stage in stages])
+    return f"{who} lost {count_text(count, noun)} ({causes})."
+
+
+def damaged(snapshot: Snapshot, *tables: str) -> tuple[str, ...]:
+    """A sentence for each unreadable chunk of these tables. Ask after reading them."""
+    return tuple(str(damage) for damage in snapshot.damage(*tables))
+
+
+def never_closed(snapshot: Snapshot) -> tuple[str, ...]:
+    """A sentence if the writer died, which leaves the present as it last saw it."""
+    if snapshot.live or snapshot.manifest.closed:
+        return ()
+    return (
+        f"The recording was never closed: it stops {snapshot.now_ns / 1e9:.1f} s into the run.",
+    )
+
+
+def cut_short(snapshot: Snapshot, extent: Extent) -> tuple[str, ...]:
+    """Why the selection's last moments may be missing, where no count of them exists."""
+    end_ns = extent.bounds[1]
+    gaps = list(never_closed(snapshot)) if end_ns > snapshot.now_ns else []
+    silent = unreachable(snapshot)
+    if silent.height:
+        silent = silent.filter(extent.selection.has_rank())
+        if (lost := silent.filter(pl.col("seen_ns") < end_ns)).height:
+            gaps.append(f"Contact with {ranks_text(lost['rank'])} was lost, with the latest calls.")
+        if (unseen := silent.filter(pl.col("seen_ns").is_null())).height:
+            gaps.append(f"Nothing of {ranks_text(unseen['rank'])} has reached the hub.")
+    return tuple(gaps)
+
+
+def note_gaps(snapshot: Snapshot, selection: Selection, *tables: str) -> tuple[str, ...]:
+    """Why tables that come from the ranks' notes are incomplete. Ask after reading them."""
+    lost = dropped(snapshot, Extent(snapshot, Selection(selection.ranks)), ["notes"])
+    return (*lost, *damaged(snapshot, *tables))
+
+
+def event_gaps(snapshot: Snapshot, selection: Selection) -> tuple[str, ...]:
+    names = set(snapshot.table("drops")["name"].drop_nulls().unique()) - set(OWN_NAMES)
+    lost = dropped(snapshot, Extent(snapshot, Selection(selection.ranks)), names)
+    return (*lost, *note_gaps(snapshot, selection, "events"))
+
+
+def unreachable(snapshot: Snapshot) -> pl.DataFrame:
+    """The ranks that are out of contact, of any generation."""
+    return snapshot.derive(_unreachable, "ranks")
+
+
+def _unreachable(snapshot: Snapshot) -> pl.DataFrame:
+    ranks = snapshot.table("ranks")
+    # Each refresh asks, and a query would cost more than the look.
+    if not (ranks["state"] == "unreachable").any():
+        return ranks.clear()
+    return ranks.filter(state="unreachable")
+
+
+def stream_gaps(snapshot: Snapshot, extent: Extent, *limits: str) -> tuple[str, ...]:
+    """Why an answer drawn from the stream is incomplete. Ask after reading it."""
+    start_ns, end_ns = extent.bounds
+    unreadable = [
+        str(damage)
+        for damage in snapshot.damage("records")
+        if damage.chunk.end_ns >= start_ns and damage.chunk.start_ns < end_ns
+    ]
+    return (
+        *dropped(snapshot, extent, ("calls", "threads", "processes", *limits)),
+        *unreadable,
+        *damaged(snapshot, "functions", "sites", "contexts", "drops", "open_polls"),
+        *cut_short(snapshot, extent),
+    )

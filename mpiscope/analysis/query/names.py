@@ -1,0 +1,56 @@
+"""Putting names in place of the numbers that a recording stores."""
+
+import numpy as np
+import polars as pl
+
+from mpiscope.recording.snapshot import Snapshot
+
+INITS = ("MPI_Init", "MPI_Init_thread", "MPI_Session_init")
+
+
+def is_function(snapshot: Snapshot, *names: str) -> pl.Expr:
+    """Whether a row's `function`, which is still a number, is one of these."""
+    chosen = snapshot.table("functions").filter(pl.col("name").is_in(names))
+    return pl.col("function").is_in(chosen["function"].implode())
+
+
+def with_function(snapshot: Snapshot, frame: pl.DataFrame) -> pl.DataFrame:
+    """Turn `function` into its name, and add `family`."""
+    found = _look_up(snapshot.derive(_functions, "functions"), frame["function"])
+    named = frame.hstack([found["family"]])
+    return named.replace_column(frame.get_column_index("function"), found["name"].alias("function"))
+
+
+def with_site(snapshot: Snapshot, frame: pl.DataFrame) -> pl.DataFrame:
+    """Add the `file`, `line`, `caller` and `code` of each `site`."""
+    found = _look_up(snapshot.derive(_sites, "sites"), frame["site"])
+    return frame.hstack([found[name] for name in ("file", "line", "caller", "code")])
+
+
+def with_names(snapshot: Snapshot, frame: pl.DataFrame) -> pl.DataFrame:
+    return with_site(snapshot, with_function(snapshot, frame))
+
+
+def _functions(snapshot: Snapshot) -> pl.DataFrame:
+    return _index(snapshot.table("functions"), "function")
+
+
+def _sites(snapshot: Snapshot) -> pl.DataFrame:
+    return _index(snapshot.table("sites"), "site")
+
+
+def _index(definitions: pl.DataFrame, number: str) -> pl.DataFrame:
+    """In the order of their numbers, and then a row of nulls for a number that has none."""
+    ordered = definitions.drop_nulls(number).unique(number, keep="last").sort(number)
+    return pl.concat([ordered, ordered.clear(1)], rechunk=True)
+
+
+def _look_up(index: pl.DataFrame, numbers: pl.Series) -> dict[str, pl.Series]:
+    """A row of `index` for each number. Every refresh does this often, and a join costs more."""
+    known = index[numbers.name].head(-1).to_numpy()
+    wanted = numbers.cast(pl.Int64).to_numpy()
+    rows = np.searchsorted(known, wanted)
+    rows[np.append(known, -1)[rows] != wanted] = len(known)
+    positions = pl.Series(rows.astype(np.uint32))
+    # Unlike `gather`, indexing plans no query.
+    return {column.name: column[positions] for column in index}

@@ -1,0 +1,94 @@
+"""Where MPI's time and traffic go: by line, and between ranks."""
+
+from dataclasses import dataclass, replace
+from math import ceil
+
+import numpy as np
+import polars as pl
+
+from mpiscope.analysis.query import activity, incomplete, totals
+from mpiscope.analysis.query.activity import Floats
+from mpiscope.analysis.query.names import with_names
+from mpiscope.analysis.query.recount import CALLS, SENDS
+from mpiscope.analysis.query.result import QueryResult
+from mpiscope.analysis.query.selection import Extent, Selection
+from mpiscope.recording.snapshot import Snapshot
+
+_SITE = ["function", "family", "file", "line", "code"]
+_MOST_CELLS_A_SIDE = 128
+
+
+def overall(snapshot: Snapshot, selection: Selection) -> tuple[dict[str, int], tuple[str, ...]]:
+    """The selection's calls, time and bytes, and why they are incomplete."""
+    rows, gaps = totals.call_totals(snapshot, Extent(snapshot, selection), bounded=True)
+    return {name: int(rows[name].sum()) for name in CALLS.sums}, gaps
+
+
+def by_site(snapshot: Snapshot, selection: Selection) -> QueryResult:
+    """The profile over all ranks, with the spread of time among the ranks that ran each line."""
+    extent = Extent(snapshot, selection)
+    rows, gaps = totals.call_totals(snapshot, extent, bounded=True)
+    timed = pl.col("total_ns").count() > 0
+    counts = pl.sum("calls", "sent_bytes", "received_bytes")
+    sums = [counts, pl.when(timed).then(pl.sum("total_ns"))]
+    table = (
+        with_names(snapshot, rows.group_by("rank", "function", "site").agg(sums))
+        .lazy()
+        .group_by("rank", *_SITE)
+        .agg(sums)
+        .group_by(_SITE)
+        .agg(
+            *sums,
+            ranks=pl.len(),
+            least_ns=pl.min("total_ns"),
+            mean_ns=pl.mean("total_ns"),
+            most_ns=pl.max("total_ns"),
+            most_rank=pl.col("rank").sort_by("total_ns", "rank").last(),
+        )
+        .with_columns(
+            share=(pl.col("total_ns") / pl.sum("total_ns")).fill_nan(0),
+            bytes=pl.col("sent_bytes") + pl.col("received_bytes"),
+        )
+        .collect(engine="in-memory")
+    )
+    limits = incomplete.dropped(snapshot, extent, ["sites"])
+    return QueryResult(table, (*gaps, *limits, *incomplete.damaged(snapshot, "functions", "sites")))
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """Point-to-point traffic by (sender, receiver), in cells of `ranks_per_cell` ranks a side."""
+
+    ranks: int
+    ranks_per_cell: int
+    messages: Floats
+    bytes: Floats
+    # size_class, min_bytes, max_bytes, messages, bytes: in classes that double.
+    sizes: pl.DataFrame
+    gaps: tuple[str, ...]
+
+
+def matrix(snapshot: Snapshot, selection: Selection) -> Matrix:
+    """The cells are those of all ranks, and the sizes those that the selected ranks sent."""
+    everyone = Extent(snapshot, replace(selection, ranks=None))
+    rows, gaps = totals.send_totals(snapshot, everyone, bounded=True)
+    sizes = _sizes(rows.filter(selection.has_rank()))
+    pairs = rows.select(*SENDS.sums, source="rank", dest="peer").drop_nulls(["source", "dest"])
+    highest = pairs.select(pl.max_horizontal("source", "dest").max()).item() or 0
+    ranks = max(activity.rank_count(snapshot), highest + 1)
+    per_cell = ceil(ranks / _MOST_CELLS_A_SIDE)
+    side = ceil(ranks / per_cell)
+    cells = pairs["source"].to_numpy() // per_cell * side + pairs["dest"].to_numpy() // per_cell
+
+    def grid(column: str) -> Floats:
+        sums = np.bincount(cells, pairs[column].to_numpy(), side * side)
+        return sums.astype(np.float64).reshape(side, side)
+
+    return Matrix(ranks, per_cell, grid("messages"), grid("bytes"), sizes, gaps)
+
+
+def _sizes(rows: pl.DataFrame) -> pl.DataFrame:
+    limit = pl.lit(2, pl.UInt64).pow(pl.col("size_class"))
+    table = rows.group_by("size_class").agg(pl.sum(*SENDS.sums)).sort("size_class")
+    bounds = {"min_bytes": (limit // 2).cast(pl.Int64), "max_bytes": (limit - 1).cast(pl.Int64)}
+    return table.select("size_class", **bounds, messages="messages", bytes="bytes")

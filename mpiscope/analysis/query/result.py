@@ -1,0 +1,13 @@
+"""What an analysis gives back."""
+
+from dataclasses import dataclass
+
+import polars as pl
+
+
+@dataclass(frozen=True)
+class QueryResult:
+    """A table and, in sentences, each reason why it is incomplete."""
+
+    table: pl.DataFrame
+    gaps: tuple[str, ...] = ()

@@ -1,0 +1,1 @@
+"""Time that ranks lost in MPI because another rank was late."""

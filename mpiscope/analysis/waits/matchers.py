@@ -1,0 +1,186 @@
+"""Matching the stream a batch at a time, keeping only the rows whose partners have not come."""
+
+from dataclasses import dataclass
+
+import polars as pl
+
+from mpiscope.analysis.matching import pairing
+from mpiscope.analysis.matching.pairing import CHANNEL, MESSAGE
+from mpiscope.analysis.query.operations import IS_CALL, flagged, is_op
+from mpiscope.analysis.query.selection import RANK, THREAD
+from mpiscope.analysis.waits import wait_states
+from mpiscope.analysis.waits.wait_states import INSTANCE
+from mpiscope.recording.schema import TABLES, Flag, Op
+from mpiscope.recording.snapshot import Snapshot
+
+# Past this many, the oldest open rows are given up: their partners were most likely lost.
+_MOST_OPEN = 500_000
+_MOST_PROBES = 50_000
+
+_COMM = ["generation", "comm"]
+_NOTHING = TABLES["records"].columns.to_frame()
+_NO_MESSAGES = pairing.point_to_point(_NOTHING, sized=False)
+_NO_CHANNELS = pl.DataFrame(schema=dict.fromkeys(CHANNEL, pl.Int32))
+_TIMES = [*THREAD, "seq", "repeats", "start_ns", "end_ns"]
+
+
+@dataclass(frozen=True)
+class Step:
+    """What one batch brought."""
+
+    spans: pl.DataFrame
+    # Waits in operations that are not over on every side. The next step finds them again.
+    provisional: pl.DataFrame
+    # Operations that will never be matched: `generation`, `rank`, `start_ns` and `end_ns`.
+    doubtful: pl.DataFrame
+
+
+class Messages:
+    def __init__(self) -> None:
+        self._rows = _NO_MESSAGES
+        self._probes = _NOTHING
+        self._last_calls = _NOTHING.select(_TIMES)
+        self._absences = pl.DataFrame()
+        # Channels whose numbers have proved to be out of step.
+        self.shifted = _NO_CHANNELS
+
+    def feed(self, snapshot: Snapshot, records: pl.DataFrame) -> Step:
+        self._note_absences(records)
+        # Sizes serve only to catch the shifted channels of late ranks.
+        rows = pairing.point_to_point(records, sized=pairing.any_late(snapshot))
+        rows = pl.concat([self._rows, rows], rechunk=True) if self._rows.height else rows
+        sent = pairing.sends(rows)
+        received = self._with_probes(pairing.receives(rows), records)
+        shifted = pairing.contradicted(snapshot, sent, received)
+        self.shifted = pl.concat([self.shifted, shifted]).unique()
+        sent = pairing.trust(snapshot, sent, self.shifted)
+        theirs = received.select(*MESSAGE, pl.exclude(MESSAGE).name.prefix("r_"))
+        pairs = sent.filter("trusted").join(theirs, on=MESSAGE)
+
+        done = pl.col("done_end_ns").is_not_null()
+        over = pairs.filter(done)
+        untrusted = sent.filter(~pl.col("trusted"), done)
+        racing = received.filter(flagged(Flag.UNCERTAIN))
+        taken = over.select(
+            "generation", rank="dest", request="r_request", thread="r_thread", seq="r_seq"
+        )
+        rows = _without(rows, over, taken, untrusted, racing, rows.filter(_is_void()))
+        self._rows, given_up = _bounded(rows)
+        if self._probes.height:
+            probe = {"rank": "dest", "thread": "r_probe_thread", "seq": "r_probe_seq"}
+            claimed = over.select("generation", **probe)
+            self._probes = self._probes.join(
+                claimed, on=[*THREAD, "seq"], how="anti", maintain_order="left"
+            ).tail(_MOST_PROBES)
+
+        mprobe = snapshot.table("functions").filter(name="MPI_Mprobe")["function"].to_list()
+        late = wait_states.late_messages(over, mprobe)
+        return Step(
+            pl.concat([late, wait_states.no_progress(over, self._absences)]),
+            wait_states.late_messages(pairs.filter(~done), mprobe),
+            _when(untrusted, racing, given_up),
+        )
+
+    def unnumbered(self) -> pl.DataFrame:
+        """Receives that are complete, but wait on an earlier wildcard for their ordinal."""
+        complete = self._rows.filter(is_op(Op.RECEIVE), flagged(Flag.COMPLETES))
+        if not complete["ordinal"].has_nulls():
+            return _when(_NOTHING)
+        return _when(pairing.receives(self._rows).filter(pl.col("ordinal").is_null()))
+
+    def _note_absences(self, records: pl.DataFrame) -> None:
+        calls = pl.concat([self._last_calls, records.select(_TIMES).filter(IS_CALL)], rechunk=True)
+        away, self._last_calls = wait_states.absences(calls)
+        self._absences = pl.concat([self._absences, away], how="diagonal").tail(_MOST_OPEN)
+
+    def _with_probes(self, received: pl.DataFrame, records: pl.DataFrame) -> pl.DataFrame:
+        """Add as `probe_*` the last probe that found a message on a receive's channel, if the
+        program probes."""
+        found = records.filter(is_op(Op.PROBE), ~flagged(Flag.POLL), pl.col("peer").is_not_null())
+        self._probes = pl.concat([self._probes, found])
+        if self._probes.is_empty():
+            return received
+        call = pl.col("thread", "seq", "function", "site", "context", "start_ns", "end_ns")
+        probes = self._probes.select(
+            *_COMM, "tag", call.name.prefix("probe_"), source="peer", dest="rank"
+        )
+        return received.sort("post_start_ns").join_asof(
+            probes.sort("probe_end_ns"),
+            left_on="post_start_ns",
+            right_on="probe_end_ns",
+            by=CHANNEL,
+            check_sortedness=False,
+        )
+
+
+class Collectives:
+    def __init__(self) -> None:
+        self._rows = _NOTHING
+
+    def feed(self, snapshot: Snapshot, records: pl.DataFrame) -> Step:
+        new = records.filter(is_op(Op.COLLECTIVE), flagged(Flag.POSTS | Flag.COMPLETES))
+        numbered = pl.col("ordinal").is_not_null() & ~flagged(Flag.PERSISTENT)
+        known = pairing.on_verified(snapshot) & numbered
+        rows = pl.concat([self._rows, new.filter(known)], rechunk=True)
+        posts = rows.filter(flagged(Flag.POSTS)).select(
+            *INSTANCE, "rank", root="peer", post_function="function", entered_ns="start_ns"
+        )
+        done = rows.filter(flagged(Flag.COMPLETES)).drop("peer")
+        entries = (
+            posts.join(snapshot.derive(_sides, "communicators"), on=[*_COMM, "rank"])
+            .filter(pl.len().over(INSTANCE) == pl.col("size"))
+            .join(done, on=[*INSTANCE, "rank"], how="left")
+            .join(snapshot.derive(wait_states.collective_kinds, "functions"), on="post_function")
+            .with_columns(
+                alike=(pl.min("post_function") == pl.max("post_function")).over(INSTANCE),
+                over=pl.col("end_ns").is_not_null().all().over(INSTANCE),
+            )
+        )
+        over = entries.filter("over")
+        still_open = rows.join(over, on=INSTANCE, how="anti", maintain_order="left")
+        self._rows, given_up = _bounded(still_open)
+        unknown = new.filter(~known, flagged(Flag.POSTS))
+        return Step(
+            wait_states.late_collectives(over.filter("alike")),
+            wait_states.late_collectives(entries.filter("alike", ~pl.col("over"))),
+            _when(unknown, over.filter(~pl.col("alike")), given_up),
+        )
+
+
+def _sides(snapshot: Snapshot) -> pl.DataFrame:
+    """Each member's `side` of its communicator, the side that it `awaits`, and their `size`."""
+    comms = pairing.communicators(snapshot).filter("verified")
+    inter = pl.col("remote").list.len().fill_null(0) > 0
+    groups = pl.concat(
+        comms.select(*_COMM, rank=group, side=pl.lit(side), awaits=inter ^ side)
+        for side, group in ((False, "members"), (True, "remote"))
+    )
+    members = groups.explode("rank", empty_as_null=False, keep_nulls=False)
+    return members.with_columns(size=pl.len().over(_COMM))
+
+
+def _is_void() -> pl.Expr:
+    """Whether a row shows that its operation has no partner to be found."""
+    no_peer = pl.col("peer").is_null()
+    unseen = flagged(Flag.FREED) | (flagged(Flag.COMPLETES) & no_peer)
+    nowhere = is_op(Op.SEND) & flagged(Flag.POSTS) & no_peer
+    return flagged(Flag.CANCELLED) | nowhere | (is_op(Op.RECEIVE) & unseen)
+
+
+def _bounded(rows: pl.DataFrame) -> tuple[pl.DataFrame, pl.DataFrame]:
+    """The rows to keep, and those to give up."""
+    return rows.tail(_MOST_OPEN), rows.head(max(rows.height - _MOST_OPEN, 0))
+
+
+def _when(*operations: pl.DataFrame) -> pl.DataFrame:
+    return pl.concat(rows.select(*RANK, "start_ns", "end_ns") for rows in operations)
+
+
+def _without(rows: pl.DataFrame, *operations: pl.DataFrame) -> pl.DataFrame:
+    """The rows of none of these operations, which are known by their request or else their call."""
+    blocking = pl.col("request").is_null()
+    call = {f"call_{name}": pl.when(blocking).then(name) for name in ("thread", "seq")}
+    gone = pl.concat(each.select(*RANK, "request", **call) for each in operations)
+    keys = rows.select(*RANK, "request", **call).with_row_index()
+    kept = keys.join(gone, on=gone.columns, how="anti", nulls_equal=True, maintain_order="left")
+    return rows[kept["index"]]

@@ -1,0 +1,1 @@
+"""What the process that owns a run uses to start its hub and relay, and to talk to them."""

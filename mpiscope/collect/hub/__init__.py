@@ -1,0 +1,1 @@
+"""The hub: one process for each run, which writes what the relays send into the recording."""

@@ -1,0 +1,34 @@
+"""The banner above every view while the run hangs."""
+
+from markupsafe import Markup
+
+from mpiscope._wording import count_text
+from mpiscope.analysis.finding import Finding, title
+from mpiscope.analysis.hangs.causes import find_hangs
+from mpiscope.dashboard.widgets.markup import muted, tag
+from mpiscope.recording.snapshot import Snapshot
+
+
+def tone(finding: Finding) -> str:
+    return "bad" if finding.certain else "accent" if finding.kind == "straggler" else "warn"
+
+
+def banner(snapshot: Snapshot, can_restart: bool) -> Markup:
+    """The most specific cause of a hang, or nothing."""
+    hangs = find_hangs(snapshot)
+    if not hangs:
+        return Markup()
+    finding = hangs[0].finding
+    more = muted(f" And {count_text(len(hangs) - 1, 'more finding')}.") if hangs[1:] else None
+    message = finding.message.partition("\n")[0]
+    words = tag("div", tag("b", f"{title(finding)}. "), message, more, cls="brief")
+    buttons = [tag("button", "Diagnosis", data_action="open", data_view="diagnosis")]
+    if can_restart and snapshot.live:
+        why = "An interrupt cannot free a rank that is blocked in MPI. Variables will be lost."
+        # The generation keeps a second click, or a second viewer's, from restarting twice.
+        generation = hangs[0].generation
+        buttons.append(
+            tag("button", "Restart", title=why, data_action="restart", data_generation=generation)
+        )
+    actions = tag("div", *buttons, cls="actions")
+    return tag("div", words, actions, cls=f"hang banner notice {tone(finding)}", role="alert")

@@ -1,0 +1,102 @@
+"""Where the parts of a page stand. Nothing that a run brings up moves the view."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jinja2
+import panel as pn
+import panel_material_ui as pmui
+from bokeh.core.templates import get_env
+from bokeh.document import Document
+from markupsafe import Markup
+from panel_material_ui.template.base import ThemeToggle
+
+from mpiscope.dashboard import static
+from mpiscope.dashboard.page import theme
+from mpiscope.dashboard.view import row
+from mpiscope.dashboard.views import VIEWS
+from mpiscope.dashboard.widgets import palette
+from mpiscope.dashboard.widgets.components import Html
+from mpiscope.dashboard.widgets.markup import join, tag
+
+_TEMPLATE: jinja2.Template = get_env().from_string(static.read("page.html"))
+_NAMES = list(VIEWS)
+_SCENES_REM = 3.75
+_WIDE: dict[str, Any] = {"margin": 0, "sizing_mode": "stretch_width"}
+_HEADER_STYLE = {
+    "position": "sticky",
+    "top": "0",
+    "z-index": "100",
+    "padding": "4px 16px 0",
+    "background": "var(--mui-palette-background-paper)",
+    "border-bottom": f"1px solid {palette.IDLE}",
+}
+
+
+class Layout:
+    """It opens at the view, and in the theme, that the page's address names."""
+
+    def __init__(self, on_action: Callable[[dict[str, str]], None]) -> None:
+        self.status = Html(on_action, align="center", styles={"min-width": "0"})
+        self.body = pn.Column(**_WIDE, styles={"min-width": "0"})
+        dark = _argument("theme") == "dark"
+        self.dark: Any = ThemeToggle(value=dark, dark_theme=dark, margin=0, align="center")
+        self.tabs = pmui.TabMenu(
+            items=[view.title for view in VIEWS.values()],
+            active=0,
+            variant="scrollable",
+            sx=theme.TAB_STYLE,
+            visible=False,
+            **_WIDE,
+        )
+        self.open(_argument("view"))
+        self._above = Html(on_action, styles={"flex": "1 1 300px", "min-width": "0"})
+        self._problems = Html(visible=False)
+        self._below = Html()
+
+    @property
+    def view_name(self) -> str:
+        return _NAMES[self.tabs.active or 0]
+
+    def open(self, view_name: str | None) -> None:
+        if view_name in VIEWS:
+            self.tabs.active = _NAMES.index(view_name)
+
+    def tell(self, alerts: Sequence[Markup], problems: Sequence[Markup]) -> None:
+        """Alerts come unasked, so they take the room of the view's sentence, which goes below."""
+        reading = tag("p", VIEWS[self.view_name].reading, cls="reading")
+        self._above.put(tag("div", join(alerts) or reading, cls="alerts"))
+        self._below.put(reading if any(alerts) else "")
+        self._problems.put(join(problems))
+        self._problems.visible = any(problems)
+
+    def serve(self, document: Document, pulse: Any, scenes: Any, *controls: Any) -> None:
+        top = pn.Row(self.status, self.dark, **_WIDE)
+        header = pn.Column(top, self.tabs, pulse, **_WIDE, styles=_HEADER_STYLE)
+        main = pn.Column(
+            scenes,
+            row(self._above, *controls),
+            self._problems,
+            self.body,
+            self._below,
+            **_WIDE,
+            styles={"min-width": "0", "padding": "10px 16px", "gap": "10px"},
+        )
+        scenes.param.watch(lambda shown: self._leave_room(_SCENES_REM * shown.new), "visible")
+        root = pmui.Column(header, main, **_WIDE, theme_config=theme.THEME)
+        # Material UI writes Panel's sum of all the controls' widths over any style of ours.
+        root.stylesheets = [":host, .column { min-width: 0 !important }"]
+        root.server_doc(document, title="mpiscope", location=False)
+        document.template = _TEMPLATE
+        background = theme.BACKGROUNDS["dark" if self.dark.value else "light"]
+        document.template_variables["background"] = background
+
+    def _leave_room(self, rem: float) -> None:
+        """Plots and tables that fill the window take that much less of it."""
+        self.body.styles = self.body.styles | {"--screen": f"calc(100vh - {rem}rem)"}
+
+
+def _argument(name: str) -> str:
+    """A parameter of the page's address."""
+    values = pn.state.session_args.get(name) or [b""]
+    return values[0].decode(errors="replace")

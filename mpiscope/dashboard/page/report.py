@@ -1,0 +1,73 @@
+"""The findings and the main views as one page, which needs no server and no network."""
+
+from collections.abc import Callable, Iterable, Sequence
+
+from markupsafe import Markup
+
+from mpiscope._wording import duration_text
+from mpiscope.analysis import comparison
+from mpiscope.dashboard import static
+from mpiscope.dashboard.page.static_view import draw_once, embed_cards
+from mpiscope.dashboard.page.status_line import status
+from mpiscope.dashboard.views import VIEWS
+from mpiscope.dashboard.widgets.components import STYLE
+from mpiscope.dashboard.widgets.focus import Focus
+from mpiscope.dashboard.widgets.markup import incomplete, join, left_out, notice, table, tag
+from mpiscope.recording.snapshot import Snapshot
+
+_PAGE = Markup(static.read("report.html"))
+_NAMES = ("diagnosis", "overview", "timeline", "messages", "call_sites", "waits", "dropped")
+_MOST_LINES = 40
+_DIFFERENCES = {"Compute": "compute_ns", "Waiting": "wait_ns", "Other MPI": "other_mpi_ns"}
+
+
+def report_page(
+    snapshot: Snapshot, earlier: Snapshot | None, track: Callable[[Sequence[str]], Iterable[str]]
+) -> str:
+    """`track` gives back the views' names one by one, and may show the progress."""
+    views, gaps = zip(*(draw_once(VIEWS[name], snapshot) for name in track(_NAMES)), strict=True)
+    cards, script = embed_cards(views)
+
+    parts = [
+        (view.name, view.title, view.reading, lacks + tag("div", drawn, cls="cards"))
+        for view, lacks, drawn in zip(views, gaps, cards, strict=True)
+    ]
+    if earlier is not None:
+        reading = f"The mean rank's time by line, against {earlier.path.name}."
+        parts.insert(1, ("comparison", "Comparison", reading, _comparison(earlier, snapshot)))
+    unfinished = notice("The run was still going when this was written.") if snapshot.live else ""
+    top = status(snapshot)
+    page = _PAGE.format(
+        title=snapshot.path.name,
+        style=Markup(STYLE),
+        status=top.line(Markup(), still=True),
+        unfinished=join([unfinished, top.silence]),
+        links=join(tag("a", title, href=f"#{name}") for name, title, _, _ in parts),
+        parts=join(
+            tag("article", tag("h1", title), tag("p", reading, cls="reading"), body, id=name)
+            for name, title, reading, body in parts
+        ),
+        script=script,
+    )
+    return str(page)
+
+
+def _comparison(earlier: Snapshot, snapshot: Snapshot) -> Markup:
+    compared, gaps = comparison.compare(earlier, snapshot)
+    rows = []
+    for row in compared.lines.head(_MOST_LINES).iter_rows(named=True):
+        side = "" if row["after_calls"] else "before_"
+        changes = (row[column] for column in _DIFFERENCES.values())
+        rows.append(
+            [
+                Focus().site(row[f"{side}file"], row[f"{side}line"], row["code"]),
+                duration_text(row["before_ns"]) if row["before_calls"] else "new",
+                duration_text(row["after_ns"]) if row["after_calls"] else "gone",
+                *(("+" if ns > 0 else "") + duration_text(ns) for ns in changes),
+            ]
+        )
+    columns = {"Line": "rest"} | dict.fromkeys(("Before", "After", *_DIFFERENCES), "number")
+    lines = table(columns, rows, left_out(compared.lines.height, len(rows), "lines"))
+    settings = compared.changes or ("MPI, cvars, tools and placement are the same.",)
+    card = tag("section", lines, *(tag("p", change) for change in settings), cls="card")
+    return incomplete(gaps) + card

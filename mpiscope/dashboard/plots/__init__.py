@@ -1,0 +1,1 @@
+"""Bokeh figures that several views use."""

@@ -1,0 +1,93 @@
+"""A value for each pair of ranks, as one image."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from bokeh.events import Tap
+from bokeh.models import LinearColorMapper
+from bokeh.palettes import Viridis256
+from markupsafe import Markup
+
+from mpiscope._wording import runs
+from mpiscope.analysis.query.activity import Floats
+from mpiscope.dashboard.plots import figures
+from mpiscope.dashboard.view import Host
+from mpiscope.dashboard.widgets import palette
+from mpiscope.dashboard.widgets.focus import Pick
+from mpiscope.dashboard.widgets.markup import muted, tag
+from mpiscope.dashboard.widgets.rank_text import spell_ranks
+
+_SCALE = Viridis256[30:231]
+_MOST_LABELLED = 6
+_OUTLINE = {"line_color": palette.CHOSEN, "line_width": 3, "fill_color": None}
+
+
+class Heatmap:
+    """`tips` maps labels to the fields that `draw` is given. A click chooses the row's ranks."""
+
+    def __init__(self, host: Host, rows: str, columns: str, tips: dict[str, str]) -> None:
+        self._host = host
+        self._ranks = self._per_cell = 1
+        self._cells = figures.source("image", "side", *tips.values())
+        self._labels = figures.source("x", "y", "text", "color")
+        self._chosen = figures.source("low", "high")
+        self._mapper = LinearColorMapper(palette=_SCALE, low=0, high=1, nan_color=palette.TRACK)
+        self.figure = plot = figures.plot(columns, rows)
+        plot.ygrid.visible = False
+        for axis in (plot.xaxis, plot.yaxis):
+            figures.count_ranks(axis)
+        cells = plot.image(
+            "image", -0.5, -0.5, "side", "side", source=self._cells, color_mapper=self._mapper
+        )
+        plot.text(
+            "x", "y", "text", source=self._labels, text_color="color",
+            text_font_size="1em", text_align="center", text_baseline="middle",
+        )  # fmt: skip
+        for strip in (plot.hstrip, plot.vstrip):
+            strip("low", "high", source=self._chosen, **_OUTLINE)
+        fields = {label: f"@{field}{{0,0}}" for label, field in tips.items()}
+        figures.add_hover(plot, cells, {rows: "$y{0}", columns: "$x{0}", **fields})
+        if host.served:
+            plot.on_event(Tap, self._tapped)
+
+    def draw(
+        self,
+        values: Floats,
+        ranks: int,
+        chosen: Sequence[int],
+        spell: Callable[[float], str],
+        **fields: Floats,
+    ) -> Markup:
+        """`values` is NaN where a cell is unused. Returns the legend."""
+        self._ranks, self._per_cell = ranks, -(-ranks // len(values))
+        used = ~np.isnan(values)
+        self._mapper.high = most = float(values[used].max(initial=1))
+        images = {"image": values.astype(np.float32), **fields}
+        side = len(values) * self._per_cell
+        figures.fill(
+            self._cells, {name: [grid] for name, grid in images.items()} | {"side": [side]}
+        )
+        rows, columns = np.nonzero(used & (ranks <= _MOST_LABELLED))
+        shown = values[rows, columns]
+        labels = {
+            "x": columns.tolist(),
+            "y": rows.tolist(),
+            "text": [spell(value) for value in shown],
+            "color": ["#111" if value > 0.55 * most else "#fff" for value in shown],
+        }
+        figures.fill(self._labels, labels)
+        bands = np.array(runs(rank // self._per_cell for rank in chosen), float).reshape(-1, 2)
+        edges = (bands + np.array([0, 1])) * self._per_cell - 0.5
+        figures.fill(self._chosen, {"low": edges[:, 0].tolist(), "high": edges[:, 1].tolist()})
+        figures.set_range(self.figure.x_range, -0.5, ranks - 0.5)
+        figures.set_range(self.figure.y_range, ranks - 0.5, -0.5)
+        stops = ",".join(_SCALE[::25])
+        ramp = tag("i", cls="ramp", style=f"background:linear-gradient(90deg,{stops})")
+        note = muted(f"A cell holds {self._per_cell} ranks a side.") if self._per_cell > 1 else None
+        return tag("div", tag("span", "0", ramp, spell(most)), note, cls="legend")
+
+    def _tapped(self, event: Any) -> None:
+        if 0 <= (rank := round(event.y)) < self._ranks:
+            first = rank - rank % self._per_cell
+            self._host.pick(Pick(spell_ranks(range(self._ranks)[first : first + self._per_cell])))

@@ -1,0 +1,215 @@
+"""Control variables to browse and to write, and the log of what was written."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import polars as pl
+from markupsafe import Markup
+
+from mpiscope._errors import Error
+from mpiscope._wording import ranks_text
+from mpiscope.analysis.mpit import readings, settings
+from mpiscope.analysis.mpit.readings import CvarFilter
+from mpiscope.analysis.query import activity
+from mpiscope.dashboard.view import Card, Host
+from mpiscope.dashboard.views.facts import why_no_readings
+from mpiscope.dashboard.widgets import controls, markup, units
+from mpiscope.dashboard.widgets.focus import Focus
+from mpiscope.dashboard.widgets.markup import chip, muted, tag
+from mpiscope.dashboard.widgets.rank_text import parse_ranks
+from mpiscope.recording.snapshot import Snapshot
+
+_MOST_CVARS = 60
+_MOST_WRITES = 30
+_MOST_VALUES = 8
+_SCOPES = {"constant": "constant", "readonly": "at launch only", "local": "any ranks"}
+_ONLY = {"All": "", "Changed": "changed", "Differ": "differing"}
+_STATES = {"written": "good", "pending": "warn", "failed": "bad"}
+
+
+@dataclass(frozen=True)
+class Listed:
+    wanted: CvarFilter
+    cvars: pl.DataFrame
+    categories: list[tuple[str, int]]
+    writes: pl.DataFrame
+    exports: str
+    why_none: str
+    live: bool
+    ranks: int
+    gaps: tuple[str, ...]
+
+
+def compute(snapshot: Snapshot, wanted: CvarFilter) -> Listed:
+    cvars = readings.cvar_values(snapshot, wanted)
+    return Listed(
+        wanted, cvars.table, readings.cvar_categories(snapshot), settings.writes(snapshot),
+        settings.export_lines(snapshot), why_no_readings(snapshot), snapshot.live,
+        activity.rank_count(snapshot), cvars.gaps,
+    )  # fmt: skip
+
+
+class CvarCards:
+    def __init__(self, host: Host) -> None:
+        self._host = host
+        self._search = controls.search("Search names and descriptions")
+        self._category = controls.Menu("Category", {"All": ""}, host.refresh, width=170)
+        self._only = controls.OneOf("Which cvars", _ONLY, host.refresh)
+        self._search.param.watch(lambda _: host.refresh(), "value_input")
+        self._shown: dict[str, dict[str, Any]] = {}
+        self._rank_count = 0
+        self._editing: dict[str, Any] | None = None
+        self._choice = controls.Menu("New value", {}, width=260)
+        self._text = controls.search("New value")
+        self._ranks = controls.search("Ranks, such as 0 2; all if empty")
+        write = controls.button("Write", on_click=lambda _: self._write())
+        close = controls.button("Close", on_click=lambda _: self._close())
+        self._editor = Card(
+            "Write", controls=[self._choice.layout, self._text, self._ranks, write, close]
+        )
+        self._editor.visible = False
+        self._cvars = Card(
+            "Control variables",
+            controls=[self._search, self._category.layout, self._only.layout],
+            on_action=self._edit,
+        )
+        self._changes = Card("Changes")
+        self.cards = [self._editor, self._cvars, self._changes]
+
+    @property
+    def wanted(self) -> CvarFilter:
+        search = self._search.value_input or ""
+        return CvarFilter(search, self._category.value or None, self._only.value or None)
+
+    def draw(self, result: Listed, focus: Focus) -> None:
+        self._rank_count = result.ranks
+        self._search.visible = self._category.layout.visible = bool(result.categories)
+        self._only.layout.visible = bool(result.categories)
+        categories = {f"{name} ({count})": name for name, count in result.categories}
+        self._category.offer({"All": "", **categories})
+        self._draw_changes(result)
+        self._shown = {row["name"]: row for row in result.cvars.head(_MOST_CVARS).to_dicts()}
+        if not self._shown:
+            self._cvars.say(_why_empty(result))
+            return
+        writable = result.live and self._host.steer is not None
+        columns = {
+            "Name": "prose third", "Value": "prose fifth", "Description": "prose muted",
+            "Set on": "index",
+        }  # fmt: skip
+        rows = (_cvar(cvar, writable, focus) for cvar in self._shown.values())
+        rest = markup.left_out(result.cvars.height, _MOST_CVARS, "cvars; search for others")
+        self._cvars.show(markup.table(columns, rows, rest))
+
+    def _draw_changes(self, result: Listed) -> None:
+        self._changes.visible = bool(result.writes.height or result.exports)
+        columns = {
+            "When": "number", "Name": "prose third", "Value": "prose fifth", "Ranks": "index",
+            "State": "prose",
+        }  # fmt: skip
+        rows = map(_change, result.writes.head(_MOST_WRITES).to_dicts())
+        rest = markup.left_out(result.writes.height, _MOST_WRITES, "writes")
+        log = markup.table(columns, rows, rest) if result.writes.height else None
+        script = muted("For a job script:", "p") + tag("pre", result.exports)
+        self._changes.show(markup.join([log, script if result.exports else None]))
+
+    def _edit(self, data: dict[str, str]) -> None:
+        if (cvar := self._shown.get(data.get("name", ""))) is None:
+            return
+        self._editing = cvar
+        present = cvar["values"][0]["value"] if cvar["values"] else ""
+        choices = cvar["choices"] or []
+        # A mask of several choices, or a number between them, needs free text.
+        self._choice.layout.visible = present in choices and cvar["datatype"] != "MPI_UNSIGNED"
+        self._text.visible = not self._choice.layout.visible
+        self._ranks.visible = cvar["scope"] == "local"
+        if self._choice.layout.visible:
+            self._choice.offer({choice: choice for choice in choices})
+            self._choice.choose(present)
+        self._text.param.update(value=present, value_input=present)
+        self._ranks.param.update(value="", value_input="")
+        self._editor.visible = True
+        self._tell(Markup())
+
+    def _tell(self, outcome: Markup) -> None:
+        if (cvar := self._editing) is not None:
+            together = "All ranks write it together, between cells." * (cvar["scope"] != "local")
+            self._editor.show(tag("div", tag("code", cvar["name"]), " ", muted(together)) + outcome)
+
+    def _write(self) -> None:
+        if self._editing is None or self._host.steer is None:
+            return
+        name, typed = self._editing["name"], self._ranks.value_input or ""
+        value = self._choice.value if self._choice.layout.visible else self._text.value_input
+        try:
+            ranks = list(parse_ranks(typed, self._rank_count)) or None
+        except Error as error:
+            self._tell(markup.notice(str(error), kind="bad"))
+            return
+        self._host.steer(lambda to: to.set_cvar(name, value, ranks), self._tell)
+
+    def _close(self) -> None:
+        self._editing, self._editor.visible = None, False
+
+
+def _why_empty(result: Listed) -> str:
+    if not result.categories:
+        return result.why_none
+    if result.wanted.search or result.wanted.category:
+        about = f" has “{result.wanted.search}” in its name or description and" * bool(
+            result.wanted.search
+        )
+        return f"No cvar{about} passes the filters."
+    if result.wanted.only == "changed":
+        return "No cvar has been set at launch, written or changed."
+    return "Every cvar has the same value on all ranks."
+
+
+def _code(value: str | None) -> Markup:
+    return tag("code", value) if value else muted("empty")
+
+
+def _cvar(cvar: dict[str, Any], writable: bool, focus: Focus) -> list[markup.Content]:
+    values = cvar["values"] or []
+    parts = [_code(values[0]["value"]) if values else muted("not read")]
+    if len(values) > 1:
+        chosen = set(focus.ranks)
+        shown = sorted(values, key=lambda value: chosen.isdisjoint(value["ranks"]))[:_MOST_VALUES]
+        each = (
+            tag(
+                "div",
+                _code(v["value"]),
+                " ",
+                focus.group(v["ranks"], muted(ranks_text(v["ranks"]))),
+            )
+            for v in shown
+        )
+        parts = [chip(f"{len(values)} values", "warn"), *each]
+    if cvar["changed"]:
+        parts.append(tag("div", chip("changed", "accent")))
+    if cvar["pending"] is not None:
+        parts.append(tag("div", chip("pending", "warn"), " ", _code(cvar["pending"])))
+    scope = muted(_SCOPES.get(cvar["scope"], "all ranks"), "div")
+    if writable and cvar["scope"] not in ("constant", "readonly", None):
+        button = tag("button", "Change", data_action="edit", data_name=cvar["name"])
+        scope += tag("span", button, cls="actions")
+    origin = " · ".join(dict.fromkeys(filter(None, (cvar["provider"], cvar["category"]))))
+    return [
+        tag("code", cvar["name"], data_key=cvar["name"]) + muted(origin, "div"),
+        markup.join(parts),
+        tag("div", cvar["description"], cls="clamp"),
+        scope,
+    ]
+
+
+def _change(write: dict[str, Any]) -> list[markup.Content]:
+    before = write["previous"][0] if len(write["previous"]) == 1 else "several values"
+    return [
+        units.instant(write["time_ns"]),
+        tag("code", write["name"]),
+        markup.join([_code(before), " → ", _code(write["value"])]),
+        units.rank_list(write["ranks"]),
+        markup.join(
+            [chip(write["state"], _STATES.get(write["state"], "")), " ", muted(write["note"])]
+        ),
+    ]

@@ -1,0 +1,27 @@
+"""What several views say of a run's ranks and library."""
+
+from mpiscope.recording.snapshot import Snapshot
+
+
+def is_compiled(snapshot: Snapshot) -> bool:
+    """Whether ranks have reported, and none of them runs mpiscope's Python agent."""
+    ranks = snapshot.table("ranks")
+    return not ranks["agent"].any() and bool((ranks["state"] != "starting").any())
+
+
+def library(snapshot: Snapshot) -> str:
+    """The MPI's name and version, from the start of its own long text."""
+    first = str(snapshot.info.get("mpi") or "").partition("\n")[0].partition(",")[0]
+    return " ".join(first.replace("Version:", "").split())
+
+
+def why_no_readings(snapshot: Snapshot) -> str:
+    """Why the agents have reported nothing of the library."""
+    ranks = snapshot.table("ranks")
+    if ranks.is_empty():
+        return "No rank has reported yet." if snapshot.live else "No rank reported."
+    if is_compiled(snapshot):
+        return "This is read by mpiscope's agent, which runs in Python, and these ranks have none."
+    if snapshot.live:
+        return "This is read once the program has initialized MPI, and none has been read yet."
+    return "The run ended before this could be read from the library."

@@ -1,0 +1,1 @@
+"""HTML fragments and controls that several views use."""

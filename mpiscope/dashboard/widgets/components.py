@@ -1,0 +1,74 @@
+"""The two things that the dashboard needs in the browser and Panel lacks."""
+
+import contextlib
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import msgspec
+import param
+from markupsafe import Markup
+from panel.custom import JSComponent
+from panel.io.state import state
+
+from mpiscope.dashboard import static
+from mpiscope.dashboard.widgets.focus import Pick
+
+STYLE = static.read("style.css")
+
+
+class Html(JSComponent):
+    """Markup that is updated in place, so that scrolling, focus and selected text survive.
+
+    A click on an element with `data-action` calls `on_action` with its `data-` attributes. One
+    on what a `Focus` offers calls `on_pick`.
+    """
+
+    markup = param.String("")
+
+    _esm = static.read("html.js")
+    _stylesheets = [STYLE]  # noqa: RUF012 (Panel's own declaration)
+
+    def __init__(
+        self, on_action: Callable[[dict[str, str]], None] | None = None, **params: Any
+    ) -> None:
+        params = {"margin": 0, "sizing_mode": "stretch_width", **params}
+        super().__init__(**params)  # type: ignore[no-untyped-call]
+        self._on_action = on_action
+        self.on_pick: Callable[[Pick], None] = lambda pick: None
+
+    def put(self, content: Markup | str) -> None:
+        """Plain strings are shown as text; only `Markup` is taken as HTML."""
+        self.markup = str(Markup.escape(content))
+
+    def _handle_msg(self, data: Any) -> None:
+        # Panel may call this without the document's lock, which Bokeh's own models need.
+        state.execute(partial(self._act, data), schedule=True)
+
+    def _act(self, data: Any) -> None:
+        if "pick" in data:
+            with contextlib.suppress(msgspec.DecodeError):
+                self.on_pick(msgspec.json.decode(data["pick"], type=Pick))
+        elif self._on_action is not None:
+            self._on_action(data)
+
+
+class Pulse(JSComponent):
+    """The browser's request for a refresh.
+
+    It asks again after `answer()` or a long silence, and not while its tab is hidden. So a slow
+    browser builds no backlog, and a closed one leaves no timer behind in the server.
+    """
+
+    _esm = static.read("pulse.js")
+    _stylesheets = [STYLE]  # noqa: RUF012 (Panel's own declaration)
+
+    def __init__(self, on_ask: Callable[[], None]) -> None:
+        super().__init__(margin=0, sizing_mode="stretch_width")  # type: ignore[no-untyped-call]
+        self._on_ask = on_ask
+
+    def answer(self, live: bool) -> None:
+        self._send_msg({"live": live})
+
+    def _handle_msg(self, data: Any) -> None:
+        self._on_ask()

@@ -1,0 +1,192 @@
+"""A hang's wait-for graph, as SVG."""
+
+import math
+from collections import defaultdict
+from collections.abc import Hashable
+
+from markupsafe import Markup
+
+from mpiscope._wording import place_text, ranks_text
+from mpiscope.analysis.hangs.causes import Hang
+from mpiscope.analysis.hangs.evidence import State
+from mpiscope.dashboard.widgets import markup, palette
+from mpiscope.dashboard.widgets.focus import Focus, Pick, picking
+from mpiscope.dashboard.widgets.markup import tag
+from mpiscope.dashboard.widgets.rank_text import spell_ranks
+
+_MOST_NODES = 8
+_WIDTH, _RADIUS = 760, 24
+# What fits between a node and the picture's edge.
+_LONGEST_LABEL = 25
+_Point = tuple[float, float]
+
+
+def draw(hang: Hang, focus: Focus) -> Markup:
+    """An arrow leads to a rank that is waited for. Many ranks that are alike share a node."""
+    shown = _groups(hang)
+    height = 90 if len(shown) <= 2 else 130 + 22 * len(shown)
+    places = [_place(index, len(shown), height) for index in range(len(shown))]
+    sets = [frozenset(ranks) for ranks in shown]
+    parts = []
+    for ranks, start in zip(shown, places, strict=True):
+        needs = [need for rank in ranks for need in hang.needs.get(rank, ())]
+        # Ranks in one collective share a need, which may name thousands.
+        needs = list({id(need.ranks): need for need in needs}.values())
+        for others, end in zip(sets, places, strict=True):
+            on_them = [need for need in needs if not need.ranks.isdisjoint(others)]
+            if on_them and end != start:
+                either = all(len(need.ranks) > 1 and not need.every for need in on_them)
+                parts.append(_arrow(start, end, either))
+        if len(ranks) == 1 and any(need.ranks == set(ranks) for need in needs):
+            parts.append(_loop(start))
+    for ranks, place in zip(shown, places, strict=True):
+        # In a crowded ring, arrows leave the top and bottom nodes where their labels would be.
+        outward = (place[1] - height / 2) / 9 if len(shown) > 4 else 0
+        parts.append(_node(hang, ranks, place, place[1] + outward, focus))
+    picture = tag(
+        "svg",
+        *parts,
+        viewBox=f"0 0 {_WIDTH} {height}",
+        cls="graph",
+        role="img",
+        aria_label="Who waits for whom",
+    )
+    key = "Arrows lead to the rank waited for, dashed if any one would do. Bold rings are causes."
+    return picture + markup.muted(key, "p")
+
+
+def doing(hang: Hang, number: int) -> tuple[str, str]:
+    """What a rank is doing, and where."""
+    rank = hang.evidence.ranks[number]
+    row = rank.row
+    if rank.waits:
+        wait = rank.waits[0]
+        return wait.function.removeprefix("MPI_"), place_text(*(wait.site or (None, None)))
+    if row["error"]:
+        kind = row["error"].partition(":")[0].rpartition(".")[2]
+        return f"raised {kind}", place_text(row["error_file"], row["error_line"])
+    if rank.state is State.ENDED:
+        return "died" if rank.died else "finished", ""
+    return "idle" if rank.state is State.IDLE else "computing", ""
+
+
+def _groups(hang: Hang) -> list[list[int]]:
+    culprits = set(hang.finding.culprits)
+    ranks = sorted(culprits | set(hang.finding.ranks))
+    if len(ranks) <= _MOST_NODES:
+        return [[rank] for rank in ranks]
+    alike: dict[Hashable, list[int]] = defaultdict(list)
+    for rank in sorted(ranks, key=lambda rank: rank not in culprits):
+        needed = frozenset(need.ranks for need in hang.needs.get(rank, ()))
+        alike[rank in culprits, doing(hang, rank), needed].append(rank)
+    groups = list(alike.values())
+    if len(groups) <= _MOST_NODES:
+        return groups
+    # One node stands for all the rest, so that a long cycle still closes.
+    named = _MOST_NODES - 1
+    return [*groups[:named], [rank for group in groups[named:] for rank in group]]
+
+
+def _place(index: int, count: int, height: int) -> _Point:
+    # Half a step round, so that no label sits at the top or the bottom of an even ring.
+    angle = math.pi + 2 * math.pi * (index + (0.5 if count % 4 == 0 else 0)) / count
+    return _WIDTH / 2 + 150 * math.cos(angle), height / 2 + (height / 2 - 32) * math.sin(angle)
+
+
+def _node(hang: Hang, ranks: list[int], place: _Point, label_y: float, focus: Focus) -> Markup:
+    x, y = place
+    color = palette.INK if set(hang.finding.culprits).isdisjoint(ranks) else palette.LOSS
+    what, where = doing(hang, ranks[0])
+    if any(doing(hang, rank) != (what, where) for rank in ranks):
+        what, where = "the other ranks", ""
+    chosen = not set(focus.ranks).isdisjoint(ranks)
+    side = -1 if x < _WIDTH / 2 else 1
+    beside = {
+        "x": f"{x + side * (_RADIUS + 10):.0f}",
+        "text_anchor": "end" if side < 0 else "start",
+    }
+    return tag(
+        "g",
+        tag("title", f"{ranks_text(ranks)}: {what} {where}"),
+        tag(
+            "circle",
+            cx=f"{x:.0f}",
+            cy=f"{y:.0f}",
+            r=_RADIUS,
+            fill=palette.MPI if chosen else color,
+            fill_opacity="0.5" if chosen else "0.15",
+            stroke=color,
+            stroke_width=4 if color == palette.LOSS else 1,
+        ),
+        tag(
+            "text",
+            ranks[0] if len(ranks) == 1 else f"{len(ranks)}\u00d7",
+            x=f"{x:.0f}",
+            y=f"{y + 5:.0f}",
+            text_anchor="middle",
+            font_weight="bold",
+            font_size="11" if len(ranks) > 999 else None,
+        ),
+        tag(
+            "text",
+            _label(what),
+            y=f"{label_y + (-3 if where else 5):.0f}",
+            font_weight="bold",
+            **beside,
+        ),
+        tag("text", _label(where), y=f"{label_y + 15:.0f}", opacity="0.75", **beside),
+        cls=None,
+        **(picking(Pick(spell_ranks(ranks))) if focus.offers else {}),
+    )
+
+
+def _label(text: str) -> str:
+    """Cut in the middle, since a place ends with its line."""
+    half = _LONGEST_LABEL // 2
+    return text if len(text) <= _LONGEST_LABEL else f"{text[:half]}…{text[-half:]}"
+
+
+def _loop(place: _Point) -> Markup:
+    """The arrow of a rank that waits for itself, on the side that has no label."""
+    x, y = place
+    side = 1 if x < _WIDTH / 2 else -1
+    return tag(
+        "g",
+        tag(
+            "path",
+            d="M24-11h22a11 11 0 0 1 0 22h-12",
+            fill="none",
+            stroke=palette.INK,
+            stroke_width=2,
+        ),
+        tag("polygon", points="25,11 36,6 36,16", fill=palette.INK),
+        transform=f"translate({x:.0f} {y:.0f}) scale({side} 1)",
+    )
+
+
+def _arrow(start: _Point, end: _Point, dashed: bool) -> Markup:
+    length = math.dist(start, end)
+    along = ((end[0] - start[0]) / length, (end[1] - start[1]) / length)
+
+    def point(distance: float, aside: float = 0) -> str:
+        # Each arrow keeps to its right, so that two opposite ones stay apart.
+        aside += 7
+        x = start[0] + along[0] * distance - along[1] * aside
+        return f"{x:.1f},{start[1] + along[1] * distance + along[0] * aside:.1f}"
+
+    tip = length - _RADIUS - 3
+    return tag(
+        "g",
+        tag(
+            "polyline",
+            points=f"{point(_RADIUS + 2)} {point(tip - 8)}",
+            stroke=palette.INK,
+            stroke_width=2,
+            stroke_dasharray="5 4" if dashed else None,
+        ),
+        tag(
+            "polygon",
+            points=f"{point(tip)} {point(tip - 11, 5)} {point(tip - 11, -5)}",
+            fill=palette.INK,
+        ),
+    )

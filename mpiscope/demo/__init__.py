@@ -1,0 +1,1 @@
+"""The scenes of `mpiscope demo`, and the solver that they run."""

@@ -1,0 +1,1 @@
+"""Starting and watching the engines of an ipyparallel cluster."""

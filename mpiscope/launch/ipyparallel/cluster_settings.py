@@ -1,0 +1,65 @@
+"""Checking what `start` is told about its ipyparallel cluster, before anything is launched."""
+
+import difflib
+import logging
+from collections.abc import Mapping
+from typing import Any
+
+import ipyparallel as ipp
+from ipyparallel.cluster import launcher as launchers
+from traitlets import TraitError
+from traitlets.config import Config
+
+from mpiscope._errors import Error
+from mpiscope.launch.ipyparallel.batch import with_reasons
+from mpiscope.recording.codes import THREAD_LEVELS
+
+
+class _EngineSet(launchers.MPIEngineSetLauncher):  # type: ignore[misc]
+    """Leaves out ipyparallel's --mpi flag, which would always initialize MPI."""
+
+    @property
+    def program(self) -> Any:
+        return self.engine_cmd
+
+
+def thread_environment(thread_level: str | None, init: bool) -> dict[str, str]:
+    if thread_level is None:
+        return {}
+    if thread_level not in THREAD_LEVELS:
+        raise Error(f"thread_level must be one of {THREAD_LEVELS}, not {thread_level!r}.")
+    if not init:
+        raise Error(
+            "With init=False your own code chooses the thread level when it initializes MPI. "
+            "Leave out thread_level."
+        )
+    return {"MPI4PY_RC_THREAD_LEVEL": thread_level}
+
+
+def configure(size: int, options: Mapping[str, Any] | None) -> Any:
+    """An `ipyparallel.Cluster` that has not been started."""
+    if not isinstance(options, Mapping | None):
+        raise Error(f"cluster must be a dict of ipyparallel.Cluster's keywords, not {options!r}.")
+    options = dict(options or {})
+    known = ipp.Cluster.class_trait_names()
+    for name in options:
+        if name not in known:
+            near = difflib.get_close_matches(str(name), known, n=1)
+            hint = f"Did you mean {near[0]!r}?" if near else "See its documentation."
+            raise Error(f"ipyparallel.Cluster has no keyword {name!r}. {hint}")
+    if options.setdefault("n", size) != size:
+        raise Error(f"cluster asks for {options['n']} engines and start for {size}. Leave out n.")
+    if "engines" not in options:
+        options.setdefault("engine_launcher_class", _EngineSet)
+    try:
+        if isinstance(options.get("config"), dict):
+            options["config"] = Config(options["config"])
+        # We close it ourselves at exit, in the right order.
+        cluster = ipp.Cluster(**{"log_level": logging.WARNING, **options, "shutdown_atexit": False})
+    except (TraitError, TypeError, ImportError, ValueError) as error:
+        raise Error(f"ipyparallel.Cluster refuses these cluster settings: {error}") from None
+    if cluster.engine_launcher_class is launchers.MPIEngineSetLauncher:
+        cluster.engine_launcher_class = _EngineSet
+    cluster.engine_launcher_class = with_reasons(cluster.engine_launcher_class)
+    cluster.controller_launcher_class = with_reasons(cluster.controller_launcher_class)
+    return cluster

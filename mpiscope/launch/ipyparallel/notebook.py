@@ -1,0 +1,117 @@
+"""The client's side of cells: their numbers, their sources, and the %%px magic."""
+
+import functools
+import linecache
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import IPython
+
+from mpiscope.rank.cells import CELL_KEY
+
+Sources = dict[str, tuple[str, str]]
+
+
+def _shell() -> Any:
+    return IPython.get_ipython()  # type: ignore[attr-defined, no-untyped-call, unused-ignore]
+
+
+def running_cell() -> Any:
+    """IPython's record of the cell that now runs in this process, if any."""
+    shell = _shell()
+    return None if shell is None else shell.displayhook.exec_result
+
+
+def is_rerun(earlier: Any, now: Any) -> bool:
+    """Whether two records are different runs of one cell, edited or not."""
+    if earlier is None or now is None or earlier is now:
+        return False
+    if earlier.info.cell_id and now.info.cell_id:
+        return bool(earlier.info.cell_id == now.info.cell_id)
+    return bool(earlier.info.raw_cell == now.info.raw_cell)
+
+
+def activate(client: Any, keep_settings: bool = False) -> None:
+    """Point %%px at the client. With `keep_settings`, a magic that already does so stays."""
+    shell = _shell()
+    if shell is None:
+        return
+    magics = getattr(shell.find_cell_magic("px"), "__self__", None)
+    if not keep_settings or getattr(getattr(magics, "view", None), "client", None) is not client:
+        client.activate()
+
+
+class CellOutput:
+    """Says things, from any thread, under the cell that runs now or ran last."""
+
+    def __init__(self) -> None:
+        self._shell = _shell()
+        self._kernel = getattr(self._shell, "kernel", None)
+        self._request = None
+        if self._kernel is not None:
+            self._note_cell()
+            self._shell.events.register("pre_run_cell", self._note_cell)
+
+    def close(self) -> None:
+        if self._kernel is not None:
+            self._shell.events.unregister("pre_run_cell", self._note_cell)
+            self._kernel = None
+
+    def say(self, message: str) -> None:
+        text = f"mpiscope: {message}\n"
+        if (kernel := self._kernel) is None:
+            print(text, end="", file=sys.stderr, flush=True)
+        else:
+            # A thread's print goes under the cell that started the thread.
+            content = {"name": "stderr", "text": text}
+            kernel.session.send(kernel.iopub_socket, "stream", content, parent=self._request)
+
+    def _note_cell(self, info: Any = None) -> None:
+        self._request = self._shell.kernel.get_parent()
+
+
+class Requests:
+    """Until closed, numbers the cells that a client sends, and shares the sources that it runs."""
+
+    def __init__(self, client: Any, add_sources: Callable[[Sources], None]) -> None:
+        self._client = client
+        self._add_sources = add_sources
+        self._shared: dict[str, int] = {}
+        self._count = 0
+        self._code: str | None = None
+        self._receivers: set[bytes | None] = set()
+        client.send_execute_request = functools.partial(self._execute, client.send_execute_request)
+        client.send_apply_request = functools.partial(self._apply, client.send_apply_request)
+
+    def close(self) -> None:
+        del self._client.send_execute_request, self._client.send_apply_request
+
+    def _execute(self, send: Any, socket: Any, code: str, *args: Any, **options: Any) -> Any:
+        number = self._number(code, options.get("ident"))
+        options["metadata"] = {**(options.get("metadata") or {}), CELL_KEY: number}
+        return send(socket, code, *args, **options)
+
+    def _number(self, code: str, receiver: bytes | None) -> int:
+        cell = running_cell()
+        if cell is not None and cell.execution_count is not None:
+            self._count, self._code = cell.execution_count, None
+        elif code != self._code or receiver in self._receivers:
+            # A cell goes out as one request an engine, and has one number on all of them.
+            self._count, self._code, self._receivers = self._count + 1, code, set()
+        self._receivers.add(receiver)
+        return self._count
+
+    def _apply(self, send: Any, *args: Any, **options: Any) -> Any:
+        """An applied function arrives as bytecode, and its engine cannot read the source."""
+        shell = _shell()
+        if shell is not None and shell.compile._filename_map != self._shared:
+            cells = dict(shell.compile._filename_map)
+            self._add_sources(
+                {
+                    filename: (f"cell {number}", "".join(linecache.getlines(filename)))
+                    for filename, number in cells.items() - self._shared.items()
+                }
+            )
+            self._shared = cells
+        return send(*args, **options)

@@ -1,0 +1,1 @@
+"""Running a plain command under the MPI's launcher."""

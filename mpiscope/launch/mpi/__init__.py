@@ -1,0 +1,1 @@
+"""Finding the MPI library and its launcher, and asking them what they offer."""

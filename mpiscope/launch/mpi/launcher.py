@@ -1,0 +1,132 @@
+"""The command and the environment that start ranks on a given MPI."""
+
+import os
+import re
+import shlex
+import shutil
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from mpiscope._errors import Error
+from mpiscope.launch.mpi.library import Mpi, check_launcher, find_mpi, find_mpiexec, is_mpiexec
+from mpiscope.launch.mpi.variables import cvar_environment
+
+# Where an mpiexec finds hosts unasked: in a batch system's allocation, or in a default host file.
+_HOST_LISTS = (
+    "SLURM_JOB_ID",
+    "PBS_NODEFILE",
+    "LSB_JOBID",
+    "PE_HOSTFILE",
+    "COBALT_NODEFILE",
+    "LOADL_HOSTFILE",
+    "HYDRA_HOST_FILE",
+    "I_MPI_HYDRA_HOST_FILE",
+    "OMPI_MCA_orte_default_hostfile",
+    "PRTE_MCA_prte_default_hostfile",
+)
+_HOST_OPTION = re.compile(r"^--?(H|f|rf|app|dvm)(=|$)|host|machine|rankfile|configfile")
+_ENVIRONMENT_LIST = "OMPI_MCA_mca_base_env_list"
+
+
+@dataclass(frozen=True)
+class Launcher:
+    """`command` lacks the number of ranks, and `environment` adds to this process's."""
+
+    mpi: Mpi
+    command: tuple[str, ...]
+    environment: Mapping[str, str]
+    size: int | None
+
+    def command_for(self, program: Sequence[str]) -> list[str]:
+        count = [] if self.size is None else ["-n", str(self.size)]
+        return [*self.command, *count, *program]
+
+    @property
+    def spans_nodes(self) -> bool:
+        """False only where the ranks are known to stay on this node."""
+        if not self._is_mpiexec() or any(os.environ.get(name) for name in _HOST_LISTS):
+            return True
+        return any(map(names_hosts, self.command[1:]))
+
+    def forwarding(self, names: Iterable[str]) -> "Launcher":
+        """One that passes these variables on to other nodes, as only Open MPI must be told to.
+
+        It is given their names alone, since anybody can read a command line.
+        """
+        if self.mpi.abi != "openmpi":
+            return self
+        listed = {**os.environ, **self.environment}.get(_ENVIRONMENT_LIST)
+        # Open MPI 4 refuses both ways at once, and 5 does not heed this variable.
+        if self.mpi.version[0] < 5 and (listed or not self._is_mpiexec()):
+            listed = ";".join(filter(None, [listed, *names]))
+            return replace(self, environment={**self.environment, _ENVIRONMENT_LIST: listed})
+        if not self._is_mpiexec():
+            return self
+        flags = [word for name in names for word in ("-x", name)]
+        return replace(self, command=(self.command[0], *flags, *self.command[1:]))
+
+    def _is_mpiexec(self) -> bool:
+        return is_mpiexec(self.command[0])
+
+
+def names_hosts(word: str) -> bool:
+    """Whether this word of an mpiexec's command line may tell it of other nodes."""
+    return _HOST_OPTION.search(word) is not None
+
+
+def find_launcher(
+    size: int | None,
+    mpi: str | os.PathLike[str] | None = None,
+    launcher: str | Sequence[str] | None = None,
+    cvars: Mapping[str, object] | None = None,
+    tools: Sequence[object] = (),
+    program: str | None = None,
+) -> Launcher:
+    """How to start `size` ranks or, with None, as many as `launcher` itself says."""
+    if size is not None and (isinstance(size, bool) or not isinstance(size, int) or size < 1):
+        raise Error(f"The number of ranks must be a whole number, at least 1, not {size!r}.")
+    found = find_mpi(mpi, program)
+    command = (str(find_mpiexec(found)),) if launcher is None else _own_command(launcher, found)
+    defaults = {k: v for k, v in _permissions(found, size).items() if k not in os.environ}
+    environment = {**found.environment, **defaults, **cvar_environment(found, cvars or {}, tools)}
+    return Launcher(found, command, environment, size)
+
+
+def _own_command(launcher: str | Sequence[str], mpi: Mpi) -> tuple[str, ...]:
+    try:
+        words = shlex.split(launcher) if isinstance(launcher, str) else list(map(str, launcher))
+    except (TypeError, ValueError) as error:
+        raise Error(f"The launcher {launcher!r} is not a command: {error}.") from None
+    if not words:
+        raise Error("The launcher is empty. Give a command such as srun, or leave it out.")
+    program = shutil.which(words[0])
+    if program is None:
+        raise Error(f"The launcher {words[0]!r} was not found. Put it on PATH, or give its path.")
+    check_launcher(Path(program), mpi)
+    return (os.path.abspath(program), *words[1:])
+
+
+def _permissions(mpi: Mpi, size: int | None) -> dict[str, str]:
+    """Open MPI refuses root, and more ranks than cores, unless told otherwise."""
+    if mpi.abi != "openmpi":
+        return {}
+    settings: dict[str, str] = {}
+    if os.geteuid() == 0:
+        settings |= {"OMPI_ALLOW_RUN_AS_ROOT": "1", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1"}
+    # Only where needed, because the permission also changes how ranks are bound.
+    if size is not None and size > _cores():
+        if mpi.version[0] >= 5:
+            settings["PRTE_MCA_rmaps_default_mapping_policy"] = ":oversubscribe"
+        else:
+            settings["OMPI_MCA_rmaps_base_oversubscribe"] = "1"
+    return settings
+
+
+def _cores() -> int:
+    """The cores that this process may use. Open MPI does not count hardware threads."""
+    siblings = "/sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
+    try:
+        return len({Path(siblings.format(cpu)).read_text() for cpu in os.sched_getaffinity(0)})
+    except OSError:
+        return 1

@@ -1,0 +1,1 @@
+"""The messages between mpiscope's processes, each defined once as a type."""

@@ -1,0 +1,72 @@
+"""The variables and events that exist, as rows of the catalog."""
+
+from ctypes import byref, c_int
+from typing import TYPE_CHECKING
+
+from mpiscope import mpit
+from mpiscope.mpit._categories import member_indices
+from mpiscope.mpit._library import Library
+from mpiscope.rank.reports import send
+from mpiscope.recording import Row
+
+if TYPE_CHECKING:
+    from mpiscope.rank.probe import Probe
+
+Item = mpit.Cvar | mpit.Pvar | mpit.Event
+
+
+class Catalog:
+    def __init__(self, probe: "Probe", library: Library) -> None:
+        self._probe, self._library = probe, library
+        self._stamp: tuple[int, ...] = ()
+        self._sent: set[str] = set()
+
+    def read_if_changed(self) -> list[mpit.Cvar] | None:
+        """Reports what is new. If anything is new or gone, returns the cvars."""
+        library, changes = self._library, c_int()
+        library.call("category_changed", byref(changes))
+        stamp = (changes.value, *map(library.count, ("cvar", "pvar", "event")))
+        if stamp == self._stamp:
+            return None
+        self._stamp = stamp
+        cvars = mpit.cvars()
+        items: list[Item] = [*cvars, *mpit.pvars(), *mpit.events()]
+        if self._probe.rank != 0:
+            # The library's are the same on every rank. A tool may be on some only.
+            items = [item for item in items if item.provider not in (library.vendor, "recorder")]
+        new = {repr(row): row for row in rows(library, items)}
+        send(self._probe, "catalog", [row for key, row in new.items() if key not in self._sent])
+        self._sent.update(new)
+        return cvars
+
+
+def rows(library: Library, items: list[Item]) -> list[Row]:
+    categories = {
+        (kind, index): category.name
+        for category in (mpit.categories() if items else ())
+        for kind in ("cvar", "pvar", "event")
+        for index in member_indices(library, category.index, f"{kind}s")
+    }
+    described = []
+    for item in items:
+        row = _particulars(item)
+        row |= {
+            "name": item.name,
+            "binding": item.binding,
+            "category": categories.get((row["kind"], item.index)),
+            "provider": item.provider,
+            "description": item.description,
+        }
+        described.append(row)
+    return described
+
+
+def _particulars(item: Item) -> Row:
+    row: Row = dict.fromkeys(("kind", "name", "var_class", "datatype", "scope", "choices"))
+    if isinstance(item, mpit.Event):
+        fields = ", ".join(f"{name}: {datatype}" for name, datatype in item.fields.items())
+        return row | {"kind": "event", "datatype": fields}
+    row |= {"datatype": item.datatype, "choices": list(item.choices) or None}
+    if isinstance(item, mpit.Cvar):
+        return row | {"kind": "cvar", "scope": item.scope}
+    return row | {"kind": "pvar", "var_class": item.var_class}

@@ -1,0 +1,154 @@
+"""In an ipyparallel engine: tells the probe about each cell and each applied function."""
+
+import contextlib
+import functools
+import itertools
+import linecache
+import os
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+from mpiscope.rank import agent, probe, regions
+
+# The key under which a request carries its cell's number, and the label of our own applies.
+CELL_KEY = "mpiscope_cell"
+OWN_LABEL = "mpiscope"
+
+_hooks: "_Hooks | None" = None
+
+
+def describe() -> dict[str, Any]:
+    """This engine's place in its job, and who watches it. Changes nothing."""
+    attached = _hooks is not None and _hooks.attached
+    return {
+        "world": _world(),
+        "launched": probe.current() is not None and not attached,
+        "host": os.uname().nodename,
+    }
+
+
+def install(owner: str, settings: dict[str, str] | None, initialize: bool = True) -> int:
+    """Watch this engine for `owner`, and give its rank. `settings` brings the probe in."""
+    global _hooks
+    if _hooks is not None:
+        # The last owner may have been killed, and then nobody else will clear up.
+        remove(_hooks.owner)
+    if not initialize:
+        import mpi4py
+
+        mpi4py.rc.initialize = False
+        # A preloaded probe starts when the library arrives.
+        probe.load_mpi()
+    current = probe.current() if settings is None else probe.attach(settings)
+    if current is None:
+        raise RuntimeError("the launcher did not pass LD_PRELOAD and MPISCOPE_* on to this engine")
+    # Should adding them fail half way, the owner's `remove` still finds them.
+    _hooks = _Hooks(current, owner, attached=settings is not None)
+    _hooks.add()
+    return current.rank
+
+
+def remove(owner: str) -> None:
+    """Leave the engine as `install` found it, unless another owner has taken it over."""
+    global _hooks
+    if _hooks is None or _hooks.owner != owner:
+        return
+    hooks, _hooks = _hooks, None
+    hooks.remove()
+    if hooks.attached:
+        probe.detach()
+
+
+def _world() -> tuple[int, int] | None:
+    """Rank and size, if the program has initialized MPI."""
+    mpi = sys.modules.get("mpi4py.MPI")
+    current = probe.current()
+    with contextlib.nullcontext() if current is None else current.internal_calls():
+        if mpi is None or not mpi.Is_initialized() or mpi.Is_finalized():
+            return None
+        return mpi.COMM_WORLD.Get_rank(), mpi.COMM_WORLD.Get_size()
+
+
+class _Hooks:
+    """Wraps the kernel's methods. IPython's events miss silent cells and applied functions."""
+
+    def __init__(self, current: probe.Probe, owner: str, attached: bool) -> None:
+        self.owner = owner
+        self.attached = attached
+        self._probe = current
+        self._shell = sys.modules["IPython"].get_ipython()
+        self._kernel = self._shell.kernel
+        self._undo = contextlib.ExitStack()
+        self._unnumbered = itertools.count(1)
+        self._cell: str | None = None
+
+    def add(self) -> None:
+        # A cell's file name differs from engine to engine, which would split its call sites.
+        for number, filename in enumerate(list(self._shell.compile._filename_map), 1):
+            text = "".join(linecache.getlines(filename))
+            self._probe.name_source(filename, f"earlier cell {number}", text)
+        self._wrap(self._kernel, "do_execute", self._execute)
+        self._wrap(self._kernel, "do_apply", self._apply)
+        self._wrap(self._shell.compile, "cache", self._cache)
+        self._probe.set_state("idle")
+        agent.serve_engine(functools.partial(self._kernel.io_loop.add_callback, agent.on_turn))
+        self._undo.callback(agent.serve_engine, None)
+
+    def remove(self) -> None:
+        self._undo.close()
+
+    def _wrap(self, target: Any, name: str, wrapper: Any) -> None:
+        original = getattr(target, name)
+        if name in vars(target):
+            self._undo.callback(setattr, target, name, original)
+        else:
+            self._undo.callback(delattr, target, name)
+        setattr(target, name, functools.wraps(original)(functools.partial(wrapper, original)))
+
+    def _cache(self, original: Any, text: str, *args: Any, **kwargs: Any) -> str:
+        filename: str = original(text, *args, **kwargs)
+        if self._cell is not None:
+            self._probe.name_source(filename, self._cell, text)
+        return filename
+
+    async def _execute(self, original: Any, *args: Any, **kwargs: Any) -> Any:
+        number = self._kernel.get_parent().get("metadata", {}).get(CELL_KEY)
+        if number is None:
+            # Its numbers are not those of the watching client, and must not be taken for them.
+            number = f"{next(self._unnumbered)} of another client"
+        self._cell = f"cell {number}"
+        try:
+            with self._busy() as errors, regions.region(self._cell):
+                reply = await original(*args, **kwargs)
+                if reply["status"] == "error":
+                    result = self._shell.last_execution_result
+                    errors.append(result.error_before_exec or result.error_in_exec)
+        finally:
+            self._cell = None
+        return reply
+
+    def _apply(self, original: Any, content: Any, buffers: Any, id: str, metadata: Any) -> Any:
+        if metadata.get("label") == OWN_LABEL:
+            return original(content, buffers, id, metadata)
+        with self._busy() as errors:
+            reply, result = original(content, buffers, id, metadata)
+            if reply["status"] == "error":
+                # The kernel has caught it, and showing the traceback left it here.
+                errors.append(getattr(sys, "last_value", None))
+        return reply, result
+
+    @contextlib.contextmanager
+    def _busy(self) -> Iterator[list[BaseException | None]]:
+        """The user's work. The block adds its exception, if any, to the list."""
+        errors: list[BaseException | None] = []
+        agent.on_cell(True)
+        self._probe.set_state("busy")
+        try:
+            yield errors
+        finally:
+            if errors:
+                self._probe.set_state("failed", errors[0])
+            else:
+                self._probe.set_state("idle")
+            agent.on_cell(False)

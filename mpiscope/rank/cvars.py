@@ -1,0 +1,157 @@
+"""A rank's control variables: their values over time, and its part in writing them."""
+
+import os
+import time
+from typing import TYPE_CHECKING
+
+from mpiscope import mpit
+from mpiscope.mpit import _vendors
+from mpiscope.mpit._errors import unknown_name
+from mpiscope.mpit._library import Library
+from mpiscope.mpit._values import spell
+from mpiscope.rank import agent
+from mpiscope.rank.comms import live_comms, open_collectives
+from mpiscope.rank.reports import send
+from mpiscope.recording import Row
+
+if TYPE_CHECKING:
+    from mpiscope.rank.probe import Probe
+
+# The program may write cvars itself, and nothing says when.
+_READ_AGAIN_S = 10.0
+
+
+class Cvars:
+    def __init__(self, probe: "Probe", library: Library) -> None:
+        self._probe, self._library = probe, library
+        self._variables: dict[str, mpit.Cvar] = {}
+        self._handles: dict[str, mpit.CvarHandle] = {}
+        self._values: dict[str, str] = {}
+        self._written: set[str] = set()
+        self._pending: dict[str, tuple[str, str]] = {}
+        self._due = 0.0
+        self._launch_environment = dict(os.environ)
+
+    @property
+    def is_due(self) -> bool:
+        return time.monotonic() >= self._due
+
+    def suspect(self) -> None:
+        """Has the values read again soon."""
+        self._due = 0.0
+
+    def is_known(self, name: str) -> bool:
+        return name in self._variables
+
+    def is_added(self, name: str) -> bool:
+        variable = self._variables.get(name)
+        return variable is not None and variable.provider != self._library.vendor
+
+    def follow(self, variables: list[mpit.Cvar]) -> None:
+        self.release()
+        self._variables = {variable.name: variable for variable in variables}
+        for variable in variables:
+            if variable.binding == "none":
+                try:
+                    self._handles[variable.name] = variable.bind()
+                except mpit.Error:
+                    continue
+        self.read()
+
+    def read(self) -> None:
+        self._due = time.monotonic() + _READ_AGAIN_S
+        ticks, rows = self._probe.ticks(), []
+        for name, handle in self._handles.items():
+            try:
+                value = self._text(handle)
+            except mpit.Error:
+                continue
+            if self._values.get(name) != value:
+                self._values[name] = value
+                rows.append({"time_ticks": ticks, "name": name, "value": value})
+        send(self._probe, "cvars", rows)
+
+    def _text(self, handle: mpit.CvarHandle) -> str:
+        variable = handle.variable
+        is_copy = _vendors.is_copy(variable.provider, variable.datatype)
+        if is_copy and variable.name not in self._written:
+            for name in _vendors.environment_names(variable.provider, variable.name):
+                if name in self._launch_environment:
+                    return os.fsencode(self._launch_environment[name]).decode(errors="replace")
+        return spell(handle.read())
+
+    def _handle(self, name: str) -> mpit.CvarHandle:
+        if name not in self._variables:
+            raise unknown_name("cvar", name, self._variables)
+        if name not in self._handles:
+            raise mpit.NotSupportedError(
+                f"{name} is bound to an MPI object. Write it in the program, with mpiscope.mpit."
+            )
+        return self._handles[name]
+
+    def check(self, name: str, value: object) -> Row:
+        """What a write would do. Changes nothing."""
+        handle = self._handle(name)
+        handle._check_writable()
+        variable = handle.variable
+        return {
+            "value": spell(handle._parse(value)),
+            "ranks": self._probe.size,
+            "scope": variable.scope,
+            "caveat": _vendors.caveat(variable.provider, name, variable.datatype, self._values.get),
+            "engine": agent.is_engine(),
+        }
+
+    def write(self, name: str, value: str, held: bool = False, undo: bool = False) -> str:
+        """Returns the value before. With `held`, only while the engine is kept between cells."""
+        handle, plan = self._handle(name), self.check(name, value)
+        if held and not agent.is_held():
+            raise mpit.NotNowError(f"{name} was not written, because the ranks took too long.")
+        previous, before = self._text(handle), handle.read()
+        if (now := spell(handle.write(value))) != plan["value"]:
+            if now != spell(before):
+                handle.write(before)
+            raise mpit.InvalidValueError(f"{name} read back as {now!r} after writing {value!r}.")
+        self._written.add(name)
+        self._pending.pop(name, None)
+        self._values[name] = now
+        row = {"time_ticks": self._probe.ticks(), "name": name, "value": now}
+        self._probe.rows("cvars", [row])
+        note = "Put back, because another rank could not write it." if undo else plan["caveat"]
+        self._log(name, now, previous, "written", note)
+        return previous
+
+    def defer(self, name: str, value: str, ticket: str, reason: str) -> None:
+        """Shows a write as pending. A later one for the same cvar takes its place."""
+        self._pending[name] = ticket, value
+        self._log(name, value, self._values.get(name), "pending", reason)
+
+    def is_pending(self, name: str, ticket: str) -> bool:
+        return name in self._pending and self._pending[name][0] == ticket
+
+    def explain(self, name: str, ticket: str, reason: str) -> None:
+        if self.is_pending(name, ticket):
+            self._log(name, self._pending[name][1], self._values.get(name), "pending", reason)
+
+    def fail(self, name: str, ticket: str, reason: str) -> None:
+        if self.is_pending(name, ticket):
+            self._log(name, self._pending.pop(name)[1], self._values.get(name), "failed", reason)
+
+    def hold(self, ticket: str, seconds: float) -> Row | None:
+        """Keeps an idle engine between cells, and says how far it has come in its collectives."""
+        if not agent.hold(ticket, seconds) or not seconds:
+            return None
+        comms = {
+            str(comm.key): (comm.collectives, comm.ranks_in_job, comm.key_is_sure)
+            for comm in live_comms(self._library)
+        }
+        return {"comms": comms, "open_collectives": open_collectives(self._library)}
+
+    def _log(self, name: str, value: str, previous: str | None, state: str, note: str) -> None:
+        row = {"name": name, "value": value, "previous": previous, "state": state, "note": note}
+        self._probe.rows("cvar_writes", [{"time_ticks": self._probe.ticks(), **row}])
+
+    def release(self) -> None:
+        handles, self._handles = self._handles, {}
+        for handle in handles.values():
+            handle.free()

@@ -1,0 +1,265 @@
+"""The performance variables that a rank's agent samples."""
+
+import time
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from mpiscope import mpit
+from mpiscope.mpit import _vendors
+from mpiscope.mpit._library import Library
+from mpiscope.rank.comms import live_comms, peers_of
+from mpiscope.rank.reports import send
+from mpiscope.recording import Row
+
+if TYPE_CHECKING:
+    from mpiscope.rank.probe import Probe
+
+_WORLD = "MPI_COMM_WORLD"
+# Of a longer array, elements that have always been zero are left out, the first aside.
+_DENSE_ELEMENTS = 64
+# A value that stands still is repeated, ever more rarely, to show that it is still being read.
+_REPEAT_S = (0.9, 60.0)
+
+Key = tuple[str, str, str | None]
+
+
+@dataclass(frozen=True)
+class Comm:
+    """A communicator that looks to the binding like one of mpi4py, which may not be loaded."""
+
+    handle: int
+
+
+@dataclass(frozen=True)
+class Win:
+    """The same for a window."""
+
+    handle: int
+
+
+def _is_text(variable: mpit.Pvar) -> bool:
+    return variable.datatype == "MPI_CHAR"
+
+
+class _Watch:
+    def __init__(
+        self, handle: mpit.PvarHandle, label: str | None, bound: Comm | Win | None
+    ) -> None:
+        self.handle, self.bound = handle, bound
+        variable = handle.variable
+        self.identity: Row = {
+            "name": variable.name,
+            "var_class": variable.var_class,
+            "object": f"window on {label}" if isinstance(bound, Win) else label,
+        }
+        self._values: dict[int, float] = {}
+        self._read_ticks = self._sent_ticks = 0
+        self._changed_s = self._sent_s = 0.0
+
+    def sample(self, ticks: int, last: bool = False) -> list[Row]:
+        if _is_text(self.handle.variable):
+            return []
+        value, choices = self.handle.read(), self.handle.variable.choices
+        values = {
+            element: number
+            for element, item in enumerate(value if isinstance(value, tuple) else (value,))
+            if (number := float(choices[item] if isinstance(item, str) else item))
+            or element in self._values
+            or element == 0
+            or self.handle.count <= _DENSE_ELEMENTS
+        }
+        now_s, rows = time.monotonic(), []
+        repeat_s = min(max((now_s - self._changed_s) / 8, _REPEAT_S[0]), _REPEAT_S[1])
+        changed = values != self._values
+        if changed:
+            self._changed_s = now_s
+            # Without this, a rate would be spread over all the time that the value stood still.
+            if self._read_ticks != self._sent_ticks:
+                rows += self._rows(self._read_ticks, self._values)
+        if changed or last or now_s - self._sent_s >= repeat_s:
+            rows += self._rows(ticks, values)
+            self._sent_ticks, self._sent_s = ticks, now_s
+        self._values, self._read_ticks = values, ticks
+        return rows
+
+    def _rows(self, ticks: int, values: dict[int, float]) -> list[Row]:
+        return [
+            {**self.identity, "element": element, "time_ticks": ticks, "value": value}
+            for element, value in values.items()
+        ]
+
+
+def check_watchable(variable: mpit.Pvar, force: bool = False) -> None:
+    name = variable.name
+    if variable.binding not in ("none", "comm", "win"):
+        raise mpit.NotSupportedError(
+            f"{name} is bound to an MPI.{variable.binding.capitalize()}, which cannot be named "
+            "from outside. Read it in the program, with mpiscope.mpit."
+        )
+    if not variable.safe and not force:
+        raise mpit.UnsafeError(
+            f"{name} is not known to be safe: a handle for it may crash the ranks or reset "
+            "other counters. To try it all the same, use scope.watch with force=True."
+        )
+
+
+class Pvars:
+    def __init__(self, probe: "Probe", library: Library) -> None:
+        self._probe, self._library = probe, library
+        self._session = mpit.PvarSession()
+        self._watches: dict[Key, _Watch] = {}
+        # Those that are not to be taken up again unasked.
+        self._dismissed: set[Key] = set()
+        self.awaits_world = False
+
+    @property
+    def reads_library(self) -> bool:
+        return any(not self._is_added(watch) for watch in self._watches.values())
+
+    def _is_added(self, watch: _Watch) -> bool:
+        return watch.handle.variable.provider != self._library.vendor
+
+    def _has_world(self) -> bool:
+        return self._library.initialized() and not self._library.finalized()
+
+    def follow_safe(self) -> None:
+        """Watches every safe pvar that needs no object but MPI_COMM_WORLD."""
+        self.awaits_world = not self._library.initialized()
+        bindings = ("none", "comm") if self._has_world() else ("none",)
+        for variable in mpit.pvars():
+            if not variable.safe or variable.binding not in bindings or _is_text(variable):
+                continue
+            label = _WORLD if variable.binding == "comm" else None
+            key = variable.name, variable.var_class, label
+            if key not in self._watches and key not in self._dismissed:
+                try:
+                    self._begin(variable, label, None)
+                except mpit.Error:
+                    self._dismissed.add(key)
+
+    def watch(
+        self,
+        name: str,
+        var_class: str | None = None,
+        comm: Row | None = None,
+        force: bool = False,
+        check: bool = False,
+    ) -> bool:
+        """Returns whether the pvar is safe. With `check`, only raises what watching would."""
+        variable = mpit.pvar(name, var_class)
+        check_watchable(variable, force)
+        if variable.binding == "none" and comm:
+            raise mpit.InvalidValueError(f"{name} is bound to no communicator, so leave comm out.")
+        label = comm["label"] if comm else None if variable.binding == "none" else _WORLD
+        if label:
+            self._bind(variable, label, comm)
+        if not check and (name, variable.var_class, label) not in self._watches:
+            self._begin(variable, label, comm)
+        return variable.safe
+
+    def _find(self, label: str, comm: Row | None) -> Comm:
+        if label in (_WORLD, "MPI_COMM_SELF"):
+            if not self._has_world():
+                raise mpit.InvalidValueError(
+                    f"This program has no {label}. Name one of its communicators with comm."
+                )
+            return Comm(self._library.handles[label])
+        for live in live_comms(self._library):
+            if comm and str(live.key) in comm["keys"]:
+                return Comm(live.handle)
+        raise mpit.InvalidValueError(
+            f"The communicator {label} has been freed, or is not this rank's."
+        )
+
+    def _bind(self, variable: mpit.Pvar, label: str, named: Row | None) -> Comm | Win:
+        """The communicator, or its window, which from now on is not freed without a word."""
+        comm = self._find(label, named)
+        self._probe.guard(comm.handle)
+        if variable.binding != "win":
+            return comm
+        count, window = self._probe.windows_on(comm.handle)
+        if count != 1:
+            raise mpit.InvalidValueError(
+                f"{variable.name} is bound to a window, and {label} has {count}. Name a "
+                "communicator that has exactly one with comm."
+            )
+        return Win(window)
+
+    def _begin(self, variable: mpit.Pvar, label: str | None, named: Row | None) -> None:
+        comm = self._bind(variable, label, named) if label else None
+        handle = mpit.PvarHandle(self._session, variable, comm)
+        watch, began = _Watch(handle, label, comm), self._probe.ticks()
+        try:
+            if not _is_text(variable):
+                handle.start()
+            rows = watch.sample(self._probe.ticks())
+        except mpit.Error:
+            handle.free()
+            raise
+        self._watches[variable.name, variable.var_class, label] = watch
+        peers = None
+        if comm and _vendors.is_per_peer(variable.provider, variable.name):
+            peers = peers_of(self._library, comm.handle)
+        note = None if variable.safe else "Not known to be safe."
+        self._log(
+            watch,
+            began,
+            True,
+            "It holds text, so it has no samples." if _is_text(variable) else note,
+            peers,
+        )
+        send(self._probe, "pvars", rows)
+
+    def unwatch(self, name: str, var_class: str | None = None, comm: Row | None = None) -> int:
+        """Returns how many watches ended."""
+        keys = [
+            key
+            for key in self._watches
+            if key[0] == name
+            and var_class in (None, key[1])
+            and (not comm or comm["label"] == key[2])
+        ]
+        if not keys:
+            mpit.pvar(name, var_class)
+        self._dismissed.update(keys)
+        for key in keys:
+            self._end(key, None)
+        return len(keys)
+
+    def end_comm(self, handle: int) -> None:
+        for key, watch in list(self._watches.items()):
+            if watch.bound is not None and watch.bound.handle == handle:
+                self._dismissed.add(key)
+                what = "window" if isinstance(watch.bound, Win) else "communicator"
+                self._end(key, f"Its {what} was freed.")
+
+    def sample(self, added: bool) -> None:
+        """Reads those that tools have added, or else the library's."""
+        rows = []
+        for key, watch in list(self._watches.items()):
+            if self._is_added(watch) == added:
+                try:
+                    rows += watch.sample(self._probe.ticks())
+                except mpit.Error as error:
+                    self._end(key, str(error))
+        send(self._probe, "pvars", rows, lossy=True)
+
+    def _end(self, key: Key, note: str | None) -> None:
+        watch = self._watches.pop(key)
+        try:
+            send(self._probe, "pvars", watch.sample(self._probe.ticks(), last=True))
+        except mpit.Error as error:
+            note = note or str(error)
+        watch.handle.free()
+        self._log(watch, self._probe.ticks(), False, note, None)
+
+    def _log(
+        self, watch: _Watch, ticks: int, active: bool, note: str | None, peers: list[int] | None
+    ) -> None:
+        row = {"kind": "pvar", **watch.identity, "peers": peers, "active": active, "note": note}
+        self._probe.rows("watches", [{"time_ticks": ticks, **row}])
+
+    def release(self) -> None:
+        for key in list(self._watches):
+            self._end(key, None)
+        self._session.free()

@@ -1,0 +1,168 @@
+"""A look at every thread of this rank, about once a second, for the diagnosis of hangs.
+
+It gives a straggler's stack, and shows whether a waiting rank has a thread that could yet call MPI.
+"""
+
+import ctypes
+import itertools
+import linecache
+import os
+import sys
+import threading
+import time
+import traceback
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+if TYPE_CHECKING:
+    from mpiscope.rank.probe import Probe
+
+_PERIOD_S = 0.9
+_MOST_FRAMES = 20
+# Threads that start in these packages, or have these names, do not run the program's code.
+_SERVICES = {"IPython", "debugpy", "ipykernel", "ipyparallel", "mpiscope", "pydevd", "tqdm", "zmq"}
+_NATIVE_SERVICES = ("ZMQbg/",)
+
+_FUTEX = {"x86_64": "202", "aarch64": "98"}.get(os.uname().machine)
+_FUTEX_PRIVATE = 0x80
+
+_libc = ctypes.PyDLL(None)
+# The GIL lies within the interpreter's static state. The locks that a program makes do not.
+_RUNTIME = ctypes.addressof(ctypes.c_char.in_dll(ctypes.pythonapi, "_PyRuntime"))
+_RUNTIME_BYTES = 1 << 18
+
+
+class _Frame(NamedTuple):
+    file: str
+    line: int | None
+    function: str
+    package: str
+
+
+class _Task(NamedTuple):
+    name: str
+    asleep: bool
+    on_futex: bool
+    # Asleep with no timeout, on a lock that no other process can reach.
+    locked_in: bool
+    cpu_ns: int
+
+
+class Sampler:
+    """Made once MPI is up, when the library's own threads exist."""
+
+    def __init__(self, probe: "Probe") -> None:
+        self._probe = probe
+        self._tasks = _tasks()
+        self._early = set(self._tasks)
+        self._services: set[int] = set()
+        self._due = 0.0
+        self._rested = False
+
+    def tick(self, resting: bool = False) -> None:
+        """Report if it is time to. An engine between cells reports only once."""
+        if time.monotonic() >= self._due and not (resting and self._rested):
+            self._due, self._rested = time.monotonic() + _PERIOD_S, resting
+            self._probe.rows("samples", self._sample(), lossy=True)
+
+    def _sample(self) -> list[dict[str, Any]]:
+        ticks = self._probe.ticks()
+        before, self._tasks = self._tasks, _tasks()
+        # A fresh turn with the GIL, so that the frames are let go before the program runs on.
+        time.sleep(0)
+        threads, stacks = threading.enumerate(), _stacks()
+        python = {each.native_id: (each, stacks.get(each.ident or 0, [])) for each in threads}
+        rows = []
+        for tid, task in self._tasks.items():
+            parked = task.locked_in and before.get(tid) == task
+            row = {"time_ticks": ticks, "tid": tid, "asleep": task.asleep, "parked": parked}
+            thread, stack = python.get(tid, (None, []))
+            # A native thread that calls into Python gets a stand-in, which outlives it.
+            if thread is None or (isinstance(thread, threading._DummyThread) and not stack):
+                about = {"name": task.name, "kind": self._native_kind(tid, task)}
+            elif thread is not threading.main_thread() and _is_service(stack):
+                about = {"name": thread.name, "kind": "service"}
+            else:
+                about = {"name": thread.name, "kind": "python", **self._describe(stack)}
+            rows.append(row | about | {"cpu_ns": task.cpu_ns})
+        return rows
+
+    def _native_kind(self, tid: int, task: _Task) -> str:
+        # A pool's workers compute or wait on a lock; MPI's own threads wait for descriptors.
+        if tid in self._early and task.asleep and not task.on_futex:
+            self._services.add(tid)
+        if tid in self._services or task.name.startswith(_NATIVE_SERVICES):
+            return "service"
+        return "pool" if tid in self._early else "native"
+
+    def _describe(self, stack: list[_Frame]) -> dict[str, Any]:
+        from mpiscope.rank.probe import is_users
+
+        def is_own(frame: _Frame) -> bool:
+            return is_users(frame.file) and frame.package not in _SERVICES
+
+        # What lies outside the program's first frame is only the engine or `threading`.
+        shown = list(itertools.dropwhile(lambda frame: not is_own(frame), stack)) or stack
+        lines = []
+        for frame in shown[-_MOST_FRAMES:]:
+            lines.append(f"  {self._label(frame)}, line {frame.line}, in {frame.function}")
+            if code := linecache.getline(frame.file, frame.line or 0).strip():
+                lines.append(f"    {code[:200]}")
+        own = next(filter(is_own, reversed(stack)), None)
+        place = {} if own is None else {"file": self._label(own), "line": own.line}
+        return {"stack": "\n".join(lines), **place}
+
+    def _label(self, frame: _Frame) -> str:
+        return self._probe.labels.get(frame.file, frame.file)
+
+
+def _is_service(stack: list[_Frame]) -> bool:
+    entry = next((frame for frame in stack if frame.package != "threading"), None)
+    return entry is not None and entry.package in _SERVICES
+
+
+def _stacks() -> dict[int, list[_Frame]]:
+    """Outermost first. No frame is held across a wait, which would keep its variables alive."""
+    return {
+        ident: [
+            _Frame(
+                frame.f_code.co_filename,
+                line,
+                frame.f_code.co_name,
+                str(frame.f_globals.get("__name__")).partition(".")[0],
+            )
+            for frame, line in traceback.walk_stack(innermost)
+        ][::-1]
+        for ident, innermost in sys._current_frames().items()
+    }
+
+
+def _tasks() -> dict[int, _Task]:
+    """The threads of this process, as the kernel shows them."""
+    return {tid: _task(tid) for tid in map(int, os.listdir("/proc/self/task"))}
+
+
+def _task(tid: int) -> _Task:
+    call = _read(tid, "syscall").split()
+    on_futex = call[:1] == [_FUTEX]
+    # We hold the GIL, so a thread that is busy in Python is found waiting for it.
+    wants_gil = on_futex and 0 <= int(call[1], 16) - _RUNTIME < _RUNTIME_BYTES
+    asleep = bool(call) and call[0] not in ("running", "-1") and not wants_gil
+    locked_in = asleep and on_futex and int(call[2], 16) & _FUTEX_PRIVATE != 0 and call[4] == "0x0"
+    try:
+        # The number of a thread's CPU clock, as pthread_getcpuclockid makes it.
+        cpu_ns = time.clock_gettime_ns(~tid << 3 | 6)
+    except OSError:
+        cpu_ns = 0
+    return _Task(_read(tid, "comm"), asleep, on_futex, locked_in, cpu_ns)
+
+
+def _read(tid: int, name: str) -> str:
+    """One of a thread's files, or nothing if it has ended or the system hides it."""
+    # With the GIL kept, as each release of it costs a busy program a switch and this thread 5 ms.
+    file = _libc.open(f"/proc/self/task/{tid}/{name}".encode(), os.O_RDONLY | os.O_CLOEXEC)
+    if file < 0:
+        return ""
+    buffer = ctypes.create_string_buffer(256)
+    _libc.read(file, buffer, len(buffer) - 1)
+    _libc.close(file)
+    return buffer.value.decode(errors="replace").strip()
