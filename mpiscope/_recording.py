@@ -12,8 +12,9 @@ import polars as pl
 from mpiscope._errors import IncompleteWarning
 from mpiscope.analysis import comparison, diagnosis
 from mpiscope.analysis.finding import Finding
+from mpiscope.analysis.matching import messages
 from mpiscope.analysis.mpit import settings
-from mpiscope.analysis.query import clocks, tables
+from mpiscope.analysis.query import clocks, stream, tables, totals
 from mpiscope.analysis.query.activity import rank_count
 from mpiscope.analysis.query.limits import Limits, read_limits
 from mpiscope.analysis.query.result import QueryResult
@@ -67,7 +68,9 @@ class Recording:
     def info(self) -> dict[str, Any]:
         """The MPI, command and settings of the run, and how well its nodes' clocks agreed."""
         snapshot = self._snapshot()
-        return copy.deepcopy(snapshot.info) | {"clock_uncertainty_ns": clocks.worst_ns(snapshot)}
+        return copy.deepcopy(snapshot.info) | {
+            "clock_uncertainty_ns": clocks.worst_uncertainty_ns(snapshot)
+        }
 
     def ranks(self) -> pl.DataFrame:
         """Where each rank runs and what it is doing."""
@@ -75,19 +78,19 @@ class Recording:
 
     def calls(self, **limits: Unpack[Limits]) -> pl.DataFrame:
         """Every call that has returned, trivial queries aside."""
-        return self._ask(tables.calls, limits)
+        return self._ask(stream.calls, limits)
 
     def messages(self, **limits: Unpack[Limits]) -> pl.DataFrame:
         """Point-to-point messages, from the send's start to the receive's return."""
-        return self._ask(tables.messages, limits)
+        return self._ask(messages.messages, limits)
 
     def profile(self, **limits: Unpack[Limits]) -> pl.DataFrame:
         """Calls, time and bytes by rank, function and line. Exact even if records were lost."""
-        return self._ask(tables.profile, limits)
+        return self._ask(totals.profile, limits)
 
     def comm_matrix(self, **limits: Unpack[Limits]) -> pl.DataFrame:
         """Point-to-point traffic by sender and receiver. Exact even if records were lost."""
-        return self._ask(tables.comm_matrix, limits)
+        return self._ask(totals.comm_matrix, limits)
 
     def waits(self, **limits: Unpack[Limits]) -> pl.DataFrame:
         """Time lost in MPI because another rank was late, by line, kind and cause."""

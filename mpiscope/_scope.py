@@ -172,7 +172,7 @@ class Scope(Recording):
             self._collector.expect_end()
             # A restart that failed has left a generation that knows neither.
             if self._carried is None:
-                chosen = settings.chosen(self._reader.snapshot(), at_launch=False)
+                chosen = settings.set_by_user(self._reader.snapshot(), at_launch=False)
                 self._carried = chosen.to_dicts(), self._arrangement()
             written, stacks = self._carried
             self._cluster.stop_engines()

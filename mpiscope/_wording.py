@@ -10,7 +10,7 @@ def listing(words: Sequence[str], joint: str = "and") -> str:
     return f"{', '.join(words[:-1])} {joint} {words[-1]}" if len(words) > 1 else "".join(words)
 
 
-def runs(numbers: Iterable[int]) -> list[tuple[int, int]]:
+def consecutive_ranges(numbers: Iterable[int]) -> list[tuple[int, int]]:
     """The first and last of each unbroken run."""
     every = set(numbers)
     firsts = sorted(number for number in every if number - 1 not in every)
@@ -21,7 +21,7 @@ def runs(numbers: Iterable[int]) -> list[tuple[int, int]]:
 def ranks_text(ranks: Iterable[int], joint: str = "and") -> str:
     """Name ranks as in: rank 2; ranks 0, 1 and 3; ranks 0 to 511 and 513."""
     parts: list[tuple[str, int]] = []
-    for first, last in runs(ranks):
+    for first, last in consecutive_ranges(ranks):
         run = range(first, last + 1)
         if len(run) > 3:
             parts.append((f"{first} to {last}", len(run)))
@@ -34,7 +34,7 @@ def ranks_text(ranks: Iterable[int], joint: str = "and") -> str:
     return f"{'rank' if one else 'ranks'} {listing(words, joint)}"
 
 
-def sentence(text: str) -> str:
+def capitalized(text: str) -> str:
     """Capitalize the first letter and leave the others, unlike `str.capitalize`."""
     return text[:1].upper() + text[1:]
 

@@ -7,7 +7,7 @@ import polars as pl
 
 from mpiscope._wording import count_text, listing
 from mpiscope.analysis.mpit import settings
-from mpiscope.analysis.query import tables
+from mpiscope.analysis.query import totals
 from mpiscope.analysis.query.names import INITS, is_function, with_site
 from mpiscope.analysis.query.operations import IS_CALL
 from mpiscope.analysis.query.selection import RANK, THREAD, newest_generation, region_runs
@@ -75,7 +75,7 @@ def compare(before: Snapshot, after: Snapshot) -> tuple[Comparison, tuple[str, .
 
 def _lines(snapshot: Snapshot) -> tuple[pl.DataFrame, tuple[str, ...]]:
     """Each line's calls in all, and its times on the mean rank."""
-    profile, lost = tables.profile(snapshot), waits(snapshot)
+    profile, lost = totals.profile(snapshot), waits(snapshot)
     timed = profile.table.filter(pl.col("total_ns").is_not_null())
     parts = [
         timed.select(*_PLACE, "calls", "total_ns"),

@@ -8,7 +8,7 @@ from mpiscope.analysis.advice.nonlocal_calls import nonlocal_calls
 from mpiscope.analysis.advice.pickling import pickled_hot_paths
 from mpiscope.analysis.advice.requests import leaked_requests, truncated_receives
 from mpiscope.analysis.finding import Finding
-from mpiscope.analysis.hangs.causes import Hang, find_hangs
+from mpiscope.analysis.hangs.causes import HANGS, Hang, find_hangs
 from mpiscope.analysis.query import incomplete
 from mpiscope.recording.snapshot import Snapshot
 
@@ -37,3 +37,10 @@ def diagnose(snapshot: Snapshot) -> Diagnosis:
     hangs = find_hangs(snapshot)
     advice = [finding for adviser in _ADVISERS for finding in adviser(snapshot)]
     return Diagnosis(hangs, advice, incomplete.damaged(snapshot))
+
+
+def title(finding: Finding) -> str:
+    """A heading for a finding, which says if it is only a suspicion."""
+    words = finding.kind.replace("_", " ")
+    suspected = finding.kind in HANGS and finding.kind != "straggler" and not finding.certain
+    return f"Suspected {words}" if suspected else words.capitalize()

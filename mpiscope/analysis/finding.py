@@ -1,8 +1,10 @@
 """What a diagnosis consists of."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+from mpiscope._wording import place_text
 
 
 class Site(NamedTuple):
@@ -45,12 +47,10 @@ def advice(
     return Finding(kind, False, affected, causes, known, time_ns, message)
 
 
-def title(finding: Finding) -> str:
-    """A heading for a finding, which says if it is only a suspicion."""
-    words = finding.kind.replace("_", " ")
-    suspected = finding.kind in HANGS and finding.kind != "straggler" and not finding.certain
-    return f"Suspected {words}" if suspected else words.capitalize()
+def site_of(row: Mapping[str, Any]) -> Site | None:
+    return Site(row["file"], row["line"]) if row["file"] else None
 
 
-# The kinds of hang, the most specific first.
-HANGS = ("collective_mismatch", "unmatched_message", "missing_rank", "deadlock", "straggler")
+def call_text(function: str | None, site: Site | None) -> str:
+    name = (function or "a call").removeprefix("MPI_")
+    return f"{name} ({place_text(*site)})" if site else name

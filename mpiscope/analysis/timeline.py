@@ -14,7 +14,7 @@ from mpiscope.analysis.query import activity, incomplete, losses
 from mpiscope.analysis.query.activity import Floats
 from mpiscope.analysis.query.names import with_names
 from mpiscope.analysis.query.operations import IS_CALL
-from mpiscope.analysis.query.selection import RANK, THREAD, Extent, Selection
+from mpiscope.analysis.query.selection import RANK, THREAD, BoundSelection, Selection
 from mpiscope.recording import coverage
 from mpiscope.recording.schema import FAMILIES
 from mpiscope.recording.snapshot import Snapshot
@@ -94,14 +94,16 @@ def window(
     per_lane = coverage.group_size(len(ranks), MOST_LANES)
     lane_of = np.zeros(ranks[-1] + 1, np.int64)
     lane_of[ranks] = np.arange(len(ranks)) // per_lane
-    extent = Extent(snapshot, Selection(selection.ranks, start_ns, end_ns, selection.region))
+    selected = BoundSelection(
+        snapshot, Selection(selection.ranks, start_ns, end_ns, selection.region)
+    )
     # The last lane may hold fewer ranks than the others.
     members = np.bincount(lane_of[ranks])[:, None]
     in_flight = _in_flight(snapshot, start_ns, end_ns).filter(selection.has_rank())
-    lost = extent.overlapping(snapshot.table("drops").filter(name="calls"))
+    lost = selected.overlapping(snapshot.table("drops").filter(name="calls"))
 
     def describe(lost: pl.DataFrame, gaps: tuple[str, ...], **calls: Any) -> Window:
-        holes = losses.stretches(lost, (end_ns - start_ns) / bins)
+        holes = losses.merge_nearby(lost, (end_ns - start_ns) / bins)
         return Window(start_ns, end_ns, ranks, per_lane, in_flight, holes, gaps, **calls)
 
     def shares(calls: pl.DataFrame) -> Floats:
@@ -113,7 +115,7 @@ def window(
     records = snapshot.count_records(start_ns, end_ns)
     given_up = "disk" in lost["stage"]
     if records > FEW_RECORDS or given_up:
-        rows, steps = _summary(snapshot, extent)
+        rows, steps = _summary(snapshot, selected)
         # Summaries of a large job tell only groups of ranks apart.
         apart = (rows["ranks"] <= (1 if selection.ranks else per_lane)).all()
         crowded = records > (MOST_RECORDS if steps >= _LEAST_STEPS else _LAST_RESORT_RECORDS)
@@ -122,10 +124,10 @@ def window(
             # Summaries were made before the budget took any record.
             lost = lost.filter(pl.col("stage") != "disk")
             gaps = (
-                *incomplete.dropped(snapshot, extent, ["calls"], lost),
-                *incomplete.dropped(snapshot, extent, ["threads", "processes"]),
+                *incomplete.dropped(snapshot, selected, ["calls"], lost),
+                *incomplete.dropped(snapshot, selected, ["threads", "processes"]),
                 *incomplete.damaged(snapshot, "coverage", "functions", "drops"),
-                *incomplete.cut_short(snapshot, extent),
+                *incomplete.cut_short(snapshot, selected),
             )
             grain_ns = round((end_ns - start_ns) / max(steps, 1))
             return describe(lost, gaps, grain_ns=grain_ns, by_family=shares(rows))
@@ -136,36 +138,36 @@ def window(
             np.add.at(spent, lane_of[added.ranks], added.mpi_ns)
             gaps = (
                 *incomplete.damaged(snapshot, "activity"),
-                *incomplete.cut_short(snapshot, extent),
+                *incomplete.cut_short(snapshot, selected),
             )
             return describe(lost, gaps, in_mpi=spent / members / np.diff(edges_ns))
 
     batches = snapshot.records_in([(start_ns, end_ns - 1)], _CALL)
-    calls = pl.concat(extent.candidates(batch).filter(IS_CALL) for batch in batches)
-    gaps = incomplete.stream_gaps(snapshot, extent)
+    calls = pl.concat(selected.candidates(batch).filter(IS_CALL) for batch in batches)
+    gaps = incomplete.stream_gaps(snapshot, selected)
     count = int(calls["repeats"].sum())
     if calls.height > MOST_CALLS:
         return describe(lost, gaps, count=count, by_family=shares(calls))
     named = _with_slots(snapshot, with_names(snapshot, calls.drop("context", "from_ns", "to_ns")))
-    return describe(lost, gaps, count=count, calls=named, messages=_messages(snapshot, extent))
+    return describe(lost, gaps, count=count, calls=named, messages=_messages(snapshot, selected))
 
 
-def _summary(snapshot: Snapshot, extent: Extent) -> tuple[pl.DataFrame, float]:
+def _summary(snapshot: Snapshot, selected: BoundSelection) -> tuple[pl.DataFrame, float]:
     """The selected rows of `coverage`, each like a run of polls, and how many steps of time they
     tell apart in the span."""
-    span = (extent.start_ns, extent.end_ns - 1)
+    span = (selected.start_ns, selected.end_ns - 1)
     rows = snapshot.summary_within("coverage", span, _MOST_SUMMARY_ROWS)
     if (polls := snapshot.table("open_polls")).height:
         rows = pl.concat([rows, coverage.of_records(polls, 1)])
     start, end = pl.col("start_ns"), pl.col("end_ns")
-    rows = extent.in_region(rows).filter(start <= span[1], end >= span[0])
+    rows = selected.in_region(rows).filter(start <= span[1], end >= span[0])
     # Most calls are in rows of this length. A row of one call has its true times.
     lengths = (rows["end_ns"] - rows["start_ns"]).to_numpy()
     joined = (rows["calls"] - 1).to_numpy()
     grain_ns = float(lengths.astype(np.float64) @ joined) / max(int(joined.sum()), 1)
     steps = (span[1] - span[0]) / grain_ns if grain_ns else float(rows.height)
-    if extent.selection.ranks is not None:
-        rows = rows.filter(extent.selection.has_rank() | (pl.col("ranks") > 1))
+    if selected.selection.ranks is not None:
+        rows = rows.filter(selected.selection.has_rank() | (pl.col("ranks") > 1))
     return rows.with_columns(outside_ns=end - start - pl.col("mpi_ns")), steps
 
 
@@ -235,15 +237,15 @@ def _with_slots(snapshot: Snapshot, calls: pl.DataFrame) -> pl.DataFrame:
     )
 
 
-def _messages(snapshot: Snapshot, extent: Extent) -> pl.DataFrame | None:
+def _messages(snapshot: Snapshot, selected: BoundSelection) -> pl.DataFrame | None:
     """Messages that cross the span, of those that began and ended within its length of it."""
-    start_ns, end_ns = extent.start_ns, extent.end_ns
+    start_ns, end_ns = selected.start_ns, selected.end_ns
     near = (2 * start_ns - end_ns, 2 * end_ns - start_ns)
     if snapshot.count_records(*near) > MOST_RECORDS:
         near = (start_ns, end_ns)
     records = snapshot.records(*near)
-    if extent.selection.ranks is not None:
-        chosen = extent.selection.has_rank()
+    if selected.selection.ranks is not None:
+        chosen = selected.selection.has_rank()
         records = records.filter(
             chosen | pl.col("rank").is_in(pl.col("peer").filter(chosen).implode())
         )
@@ -251,7 +253,7 @@ def _messages(snapshot: Snapshot, extent: Extent) -> pl.DataFrame | None:
         return None
     records = pairing.point_to_point(records)
     paired = pairing.pair(snapshot, pairing.sends(records), pairing.receives(records))
-    crossing = extent.candidates(paired).filter(
+    crossing = selected.candidates(paired).filter(
         pl.col("start_ns") < end_ns, pl.col("received_ns") >= start_ns
     )
     if crossing.height > MOST_ARROWS:

@@ -25,7 +25,7 @@ def report(
     ] = None,
 ) -> None:
     """Print a recording's findings, top call sites, waits and losses."""
-    from mpiscope.analysis.summary import summarize
+    from mpiscope.analysis.report import build_report
     from mpiscope.cli.report_text import print_summary
     from mpiscope.recording.reader import Reader
 
@@ -45,7 +45,7 @@ def report(
             file.write(page.encode(errors="replace"))
         say(f"Wrote {html}.")
         return
-    summary = summarize(snapshot, earlier)
+    summary = build_report(snapshot, earlier)
     if as_json:
         print(json.dumps(summary, indent=2))
     else:

@@ -10,7 +10,7 @@ from mpiscope.analysis.query import incomplete, tables
 from mpiscope.analysis.query.names import with_names
 from mpiscope.analysis.query.operations import IS_CALL
 from mpiscope.analysis.query.result import QueryResult
-from mpiscope.analysis.query.selection import EVERYTHING, THREAD, Extent
+from mpiscope.analysis.query.selection import EVERYTHING, THREAD, BoundSelection
 from mpiscope.analysis.query.stream import describe_calls
 from mpiscope.recording.snapshot import Snapshot
 
@@ -55,7 +55,7 @@ def gaps(snapshot: Snapshot) -> tuple[str, ...]:
     """Why a trace lacks something. Ask after reading the stream."""
     found = [
         *incomplete.stream_gaps(
-            snapshot, Extent(snapshot, EVERYTHING), "sites", "channels", "requests"
+            snapshot, BoundSelection(snapshot, EVERYTHING), "sites", "channels", "requests"
         ),
         *tables.regions(snapshot).gaps,
         *incomplete.damaged(snapshot, "ranks", "threads", "communicators"),

@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable
 from pathlib import Path
 
 from mpiscope._wording import printable
-from mpiscope.analysis.finding import Finding, title
+from mpiscope.analysis.finding import Finding
 
 _PERIOD_S = 0.5
 _MOST_REMEMBERED = 1000
@@ -59,6 +59,8 @@ class Watcher:
             self._say(f"Hangs are no longer watched for: {error}")
 
     def _tell(self, generation: int, finding: Finding) -> None:
+        from mpiscope.analysis.diagnosis import title
+
         # A loop that waits for one slow rank on every turn is told of once.
         where = finding.sites[-1:] if finding.kind == "straggler" else finding.time_ns
         key = (generation, finding.kind, finding.certain, finding.culprits, where)

@@ -9,7 +9,7 @@ from unittest import mock
 
 import pytest
 
-from mpiscope.analysis.finding import HANGS
+from mpiscope.analysis.hangs.causes import HANGS
 from mpiscope.recording.reader import Reader
 
 PROGRAMS = Path(__file__).parents[1] / "programs" / "diagnosis"

@@ -54,7 +54,7 @@ def test_no_moment_of_a_call_counts_twice():
         spans, ["thread", "kind", "caused_by", "since_ns", "until_ns"], orient="row"
     )
     rows = rows.with_columns(pl.col("kind").cast(wait_states.KINDS), generation=0, rank=0, seq=7)
-    shared = wait_states.share_out(rows).select("caused_by", "wait_ns")
+    shared = wait_states.with_wait_ns(rows).select("caused_by", "wait_ns")
     assert shared.rows() == [(2, 50), (1, 20), (5, 30), (6, 5)]
 
 
@@ -95,7 +95,7 @@ def test_the_view_of_waits_stops_where_the_slowest_rank_was_last_seen(tmp_path, 
             del tables["ranks"]
         simulated.give(writer, tables)
         writer.commit(ranks.now_ns)
-    viewed = wait_times.viewed(Reader(tmp_path).snapshot(), EVERYTHING)
+    viewed = wait_times.waits_for_view(Reader(tmp_path).snapshot(), EVERYTHING)
     assert "from 0.40 to 0.60 s" in viewed.gaps[0]
     exact = mpiscope.open(tmp_path).waits(start_ns=400 * MS, end_ns=600 * MS)
     assert viewed.table["wait_ns"].sum() == exact["wait_ns"].sum() > 0

@@ -31,5 +31,5 @@ def test_waits_finer_than_the_clocks_are_left_out_only_between_nodes(tmp_path):
     spans = pl.DataFrame(waits, columns, orient="row").with_columns(
         generation=0, until_ns=pl.col("since_ns") + pl.col("length_ns")
     )
-    assert clocks.resolved(snapshot, spans).equals(spans.filter("told"))
-    assert clocks.worst_ns(snapshot) == 1000
+    assert clocks.drop_uncertain_waits(snapshot, spans).equals(spans.filter("told"))
+    assert clocks.worst_uncertainty_ns(snapshot) == 1000

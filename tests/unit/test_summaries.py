@@ -20,7 +20,7 @@ import mpiscope
 from mpiscope.analysis import timeline
 from mpiscope.analysis.hangs.causes import find_hangs
 from mpiscope.analysis.mpit import settings
-from mpiscope.analysis.query import activity, profiles, recount
+from mpiscope.analysis.query import activity, profiles, span_edges
 from mpiscope.analysis.query.selection import EVERYTHING, Selection
 from mpiscope.analysis.waits import wait_times
 from mpiscope.recording import chunks, coverage, shelves
@@ -76,7 +76,7 @@ def test_sums_over_any_span_are_those_of_its_calls(whole, span):
 def test_a_view_says_when_it_leaves_the_edges_of_a_span_uncounted(whole, monkeypatch):
     selection = Selection(None, *spans(1)[0])
     exact, _ = profiles.overall(whole, selection)
-    monkeypatch.setattr(recount, "_VIEWED_RECORDS", 10)
+    monkeypatch.setattr(span_edges, "_VIEWED_RECORDS", 10)
     sums, [gap] = profiles.overall(whole, selection)
     assert "Too many records" in gap
     assert 0 < exact["calls"] - sums["calls"] <= 2 * JOB.calls_a_round
@@ -153,7 +153,7 @@ def test_the_view_of_waits_names_its_window_and_follows_the_run(tmp_path, monkey
         for _ in range(rounds):
             simulated.give(writer, ranks.work())
             writer.commit(ranks.now_ns)
-        viewed = wait_times.viewed(reader.snapshot(), EVERYTHING)
+        viewed = wait_times.waits_for_view(reader.snapshot(), EVERYTHING)
         assert f"from 0.80 to {ranks.now_ns / 1e9:.2f} s" in viewed.gaps[0]
         most, least = (
             mpiscope.open(tmp_path).waits(start_ns=4 * JOB.round_ns + shift)["wait_ns"].sum()

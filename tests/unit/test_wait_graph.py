@@ -5,8 +5,8 @@ import random
 import pytest
 
 from mpiscope.analysis.hangs import graph
+from mpiscope.analysis.hangs.dependencies import Grip, Need
 from mpiscope.analysis.hangs.evidence import Wait
-from mpiscope.analysis.hangs.needs import Grip, Need
 
 
 def wait(rank, any_of=False):

@@ -4,7 +4,7 @@ from collections import defaultdict
 
 import polars as pl
 
-from mpiscope._wording import count_text, ranks_text, sentence
+from mpiscope._wording import capitalized, count_text, ranks_text
 from mpiscope.analysis.finding import Finding, advice
 from mpiscope.analysis.query.selection import newest_generation
 from mpiscope.recording.snapshot import Snapshot
@@ -44,7 +44,7 @@ def oversubscription(snapshot: Snapshot) -> list[Finding]:
     threads = sum(crowd.values())
     threaded = threads > len(crowd)
     several_hosts = ranks["host"].n_unique() > 1
-    who = f"On {host}, {ranks_text(crowd)}" if several_hosts else sentence(ranks_text(crowd))
+    who = f"On {host}, {ranks_text(crowd)}" if several_hosts else capitalized(ranks_text(crowd))
     message = (
         f"{who} {'has' if len(crowd) == 1 else 'have'} "
         f"{count_text(core_count, 'core')} for {threads} "

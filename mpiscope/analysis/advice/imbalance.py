@@ -4,10 +4,8 @@ from collections.abc import Iterator
 
 import polars as pl
 
-from mpiscope._wording import duration_text, ranks_text, sentence
-from mpiscope.analysis.finding import Finding, advice
-from mpiscope.analysis.hangs.evidence import site_of
-from mpiscope.analysis.hangs.explanation import call_text
+from mpiscope._wording import capitalized, duration_text, ranks_text
+from mpiscope.analysis.finding import Finding, advice, call_text, site_of
 from mpiscope.analysis.query.names import INITS, is_function, with_names
 from mpiscope.analysis.query.selection import newest_generation
 from mpiscope.recording.snapshot import Snapshot
@@ -50,7 +48,7 @@ def imbalance(snapshot: Snapshot) -> Iterator[Finding]:
         .row(-1, named=True)
     )
     message = (
-        f"{sentence(ranks_text(slow['rank']))} computed for {'up to ' * (slow.height > 1)}"
+        f"{capitalized(ranks_text(slow['rank']))} computed for {'up to ' * (slow.height > 1)}"
         f"{duration_text(most_ns)}, against a median of {duration_text(usual_ns)}. Meanwhile the "
         f"others typically spent {duration_text(waited_ns)} in MPI, most of all in "
         f"{call_text(top['function'], site_of(top))}. Share the work out more evenly."

@@ -2,10 +2,8 @@
 
 import polars as pl
 
-from mpiscope._wording import duration_text, ranks_text, sentence
-from mpiscope.analysis.finding import Finding, advice
-from mpiscope.analysis.hangs.evidence import site_of
-from mpiscope.analysis.hangs.explanation import call_text
+from mpiscope._wording import capitalized, duration_text, ranks_text
+from mpiscope.analysis.finding import Finding, advice, call_text, site_of
 from mpiscope.analysis.query.names import INITS, is_function, with_names
 from mpiscope.recording.snapshot import Snapshot
 
@@ -73,7 +71,7 @@ def _finding(waits: pl.DataFrame) -> Finding:
     worst = waits.sort("wait").row(-1, named=True)
     ranks, late = sorted(set(waits["rank"])), worst["rank_late"]
     message = (
-        f"{sentence(ranks_text(ranks))} spent {'up to ' * (waits.height > 1)}"
+        f"{capitalized(ranks_text(ranks))} spent {'up to ' * (waits.height > 1)}"
         f"{duration_text(worst['length'])} in {call_text(worst['function'], site_of(worst))}, and "
         f"returned only once rank {late} had called {worst['function_late']}, "
         f"{duration_text(worst['wait'])} later; there it took {duration_text(worst['length_late'])}"

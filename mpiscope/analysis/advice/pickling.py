@@ -6,14 +6,13 @@ import polars as pl
 
 from mpiscope._wording import (
     bytes_text,
+    capitalized,
     count_text,
     duration_text,
     place_text,
     ranks_text,
-    sentence,
 )
-from mpiscope.analysis.finding import Finding, advice
-from mpiscope.analysis.hangs.evidence import site_of
+from mpiscope.analysis.finding import Finding, advice, site_of
 from mpiscope.analysis.query.names import with_names
 from mpiscope.analysis.query.selection import RANK
 from mpiscope.recording.snapshot import Snapshot
@@ -72,6 +71,6 @@ def pickled_hot_paths(snapshot: Snapshot) -> Iterator[Finding]:
             f"{place_text(row['file'], row['line'])} pickles its data with {name}(): "
             f"{count_text(row['calls'], 'MPI call')}, {bytes_text(row['bytes'])} and "
             f"{duration_text(row['total_ns'])} in MPI on {ranks_text(row['rank'])}, the pickling "
-            f"itself aside. {sentence(name)}() on a NumPy array does no pickling."
+            f"itself aside. {capitalized(name)}() on a NumPy array does no pickling."
         )
         yield advice("pickled_hot_path", row["rank"], [site_of(row)], row["first_ns"], message)

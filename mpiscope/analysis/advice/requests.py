@@ -4,10 +4,8 @@ from collections.abc import Iterator
 
 import polars as pl
 
-from mpiscope._wording import count_text, ranks_text, sentence
-from mpiscope.analysis.finding import Finding, advice
-from mpiscope.analysis.hangs.evidence import site_of
-from mpiscope.analysis.hangs.explanation import call_text
+from mpiscope._wording import capitalized, count_text, ranks_text
+from mpiscope.analysis.finding import Finding, advice, call_text, site_of
 from mpiscope.analysis.matching import pairing
 from mpiscope.analysis.query.names import is_function, with_names
 from mpiscope.analysis.query.operations import flagged, is_op
@@ -42,7 +40,7 @@ def leaked_requests(snapshot: Snapshot) -> Iterator[Finding]:
     )
     for row in leaks.head(_MOST_OF_A_KIND).to_dicts():
         message = (
-            f"{sentence(ranks_text(row['rank']))} reached MPI_Finalize with "
+            f"{capitalized(ranks_text(row['rank']))} reached MPI_Finalize with "
             f"{count_text(len(row['rank']), 'request')} from "
             f"{call_text(row['function'], site_of(row))} never completed. Wait for each request, "
             "and keep its buffer until then: an unfinished one may send or receive nothing."

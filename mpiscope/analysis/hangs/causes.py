@@ -8,17 +8,19 @@ from weakref import WeakKeyDictionary
 
 import networkx as nx
 
-from mpiscope.analysis.finding import HANGS, Finding
+from mpiscope.analysis.finding import Finding
 from mpiscope.analysis.hangs import collectives, graph
 from mpiscope.analysis.hangs.collectives import Mismatch
+from mpiscope.analysis.hangs.dependencies import Grip, Need, Traffic
 from mpiscope.analysis.hangs.evidence import Evidence, Operation, State, gather, may_hang
 from mpiscope.analysis.hangs.explanation import Account, Teller
-from mpiscope.analysis.hangs.needs import Grip, Need, Traffic
 from mpiscope.recording import Row
 from mpiscope.recording.reader import Reader
 from mpiscope.recording.schema import Op
 from mpiscope.recording.snapshot import Snapshot
 
+# The kinds of hang, the most specific first.
+HANGS = ("collective_mismatch", "unmatched_message", "missing_rank", "deadlock", "straggler")
 _DEFAULT_PATIENCE_S = 3.0
 _MANY_RANKS = 256
 _REUSED_NS = 10_000_000_000
@@ -34,23 +36,23 @@ class Hang:
     finding: Finding
     generation: int
     # For each rank that is held up, what it needs.
-    needs: dict[int, list[Need]]
+    dependencies: dict[int, list[Need]]
     evidence: Evidence
 
 
-def patience_ns(snapshot: Snapshot) -> int:
+def hang_after_ns(snapshot: Snapshot) -> int:
     """How long a rank must have waited for that to be a hang."""
     return int(snapshot.info.get("hang_after_s", _DEFAULT_PATIENCE_S) * 1e9)
 
 
 def find_hangs(snapshot: Snapshot) -> list[Hang]:
     """Why ranks of the newest generation have waited for longer than the run's patience."""
-    if not may_hang(snapshot, patience_ns(snapshot)):
+    if not may_hang(snapshot, hang_after_ns(snapshot)):
         return []
     verdict = _verdicts.get(snapshot.reader)
     if verdict is None or not verdict.holds_for(snapshot):
         with _without_collections():
-            hangs = list(_Inquiry(snapshot, patience_ns(snapshot)).hangs())
+            hangs = list(_Inquiry(snapshot, hang_after_ns(snapshot)).hangs())
         hangs.sort(key=lambda hang: (HANGS.index(hang.finding.kind), hang.finding.ranks))
         verdict = _Verdict(hangs, snapshot.version, snapshot.now_ns, _standing(snapshot))
         _verdicts[snapshot.reader] = verdict
@@ -97,9 +99,9 @@ class _Verdict:
 
 
 class _Inquiry:
-    def __init__(self, snapshot: Snapshot, patience_ns: int) -> None:
-        self._patience_ns = patience_ns
-        self._evidence = gather(snapshot, patience_ns)
+    def __init__(self, snapshot: Snapshot, hang_after_ns: int) -> None:
+        self._hang_after_ns = hang_after_ns
+        self._evidence = gather(snapshot, hang_after_ns)
         self._ranks = self._evidence.ranks
         self._traffic = Traffic(self._evidence)
         self._teller = Teller(self._evidence)
@@ -139,7 +141,7 @@ class _Inquiry:
 
     def _lasted(self, ranks: Iterable[int]) -> bool:
         waits = (wait for rank in ranks for wait in self._ranks[rank].waits)
-        return any(wait.waited_ns >= self._patience_ns for wait in waits)
+        return any(wait.waited_ns >= self._hang_after_ns for wait in waits)
 
     def _find_mismatches(self, snapshot: Snapshot) -> list[tuple[Mismatch, set[int]]]:
         """Find ranks that disagree, and give those that wait because of it a hopeless need."""

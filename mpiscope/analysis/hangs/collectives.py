@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import polars as pl
 
-from mpiscope.analysis.finding import Site
-from mpiscope.analysis.hangs.evidence import Evidence, Operation, site_of
+from mpiscope.analysis.finding import Site, site_of
+from mpiscope.analysis.hangs.evidence import Evidence, Operation
 from mpiscope.analysis.query.names import with_names
 from mpiscope.analysis.query.operations import flagged, is_op
 from mpiscope.recording.schema import Flag, Op

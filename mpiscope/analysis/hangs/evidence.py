@@ -9,10 +9,9 @@ from typing import Any, NamedTuple
 
 import polars as pl
 
-from mpiscope.analysis.finding import Site
+from mpiscope.analysis.finding import Site, site_of
 from mpiscope.analysis.hangs.polling import cpu_shares, only_polls
-from mpiscope.analysis.matching import pairing
-from mpiscope.analysis.query.names import with_names
+from mpiscope.analysis.query.names import latest_communicators, with_names
 from mpiscope.analysis.query.selection import newest_generation
 from mpiscope.recording import Row
 from mpiscope.recording.schema import Flag, Op
@@ -102,16 +101,12 @@ class Evidence:
     channels: pl.DataFrame
 
 
-def site_of(row: Row) -> Site | None:
-    return Site(row["file"], row["line"]) if row["file"] else None
-
-
-def may_hang(snapshot: Snapshot, patience_ns: int) -> bool:
+def may_hang(snapshot: Snapshot, hang_after_ns: int) -> bool:
     """A quick look for a call or a run of polls that has lasted, or that a death cut short."""
     threads = snapshot.table("threads")
     since = [threads[name].min() for name in ("start_ns", "polling_since_ns")]
     ranks = snapshot.table("ranks")
-    least = 0 if "dead" in ranks["state"].to_list() else patience_ns
+    least = 0 if "dead" in ranks["state"].to_list() else hang_after_ns
     seen_ns: Any = ranks["seen_ns"].max()
     # Every refresh asks, and this answers nearly all of them without a query.
     if seen_ns is None or all(each is None or seen_ns - each < least for each in since):
@@ -119,11 +114,11 @@ def may_hang(snapshot: Snapshot, patience_ns: int) -> bool:
     ranks = ranks.filter(generation=newest_generation(snapshot))
     threads = threads.join(ranks, on=["generation", "rank"])
     waited = pl.col("seen_ns") - pl.min_horizontal("start_ns", "polling_since_ns")
-    least = 0 if "dead" in ranks["state"].to_list() else patience_ns
+    least = 0 if "dead" in ranks["state"].to_list() else hang_after_ns
     return not threads.filter(waited >= least).is_empty()
 
 
-def gather(snapshot: Snapshot, patience_ns: int) -> Evidence:
+def gather(snapshot: Snapshot, hang_after_ns: int) -> Evidence:
     generation = newest_generation(snapshot)
 
     def by_rank(frame: pl.DataFrame) -> dict[int, list[Row]]:
@@ -148,7 +143,7 @@ def gather(snapshot: Snapshot, patience_ns: int) -> Evidence:
     beginnings = (_since_ns(thread) for rows in threads.values() for thread in rows)
     stall_ns = min(filter(None, beginnings), default=last_seen_ns)
     crashed = _crashed_rank(snapshot, ranks, threads) if over else None
-    settled_ns = min(_SETTLED_NS, patience_ns) if crashed is None else 0
+    settled_ns = min(_SETTLED_NS, hang_after_ns) if crashed is None else 0
     shares = cpu_shares(snapshot, generation)
     for number, rank in ranks.items():
         rank.samples = samples[number]
@@ -175,7 +170,7 @@ def gather(snapshot: Snapshot, patience_ns: int) -> Evidence:
             and wait.waited_ns >= settled_ns
         }
         # A job that hung and was then killed is told of as it hung.
-        stalled = (rank.row["seen_ns"] or 0) - stall_ns >= patience_ns
+        stalled = (rank.row["seen_ns"] or 0) - stall_ns >= hang_after_ns
         rank.died = rank.row["state"] == "dead" and outlived_ns > (
             _TEARDOWN_NS if stalled else _TOGETHER_NS
         )
@@ -184,7 +179,7 @@ def gather(snapshot: Snapshot, patience_ns: int) -> Evidence:
             rank.doubts.append("the only rank outside MPI at the crash, so is taken for its cause")
         _judge(rank, {thread["tid"] for thread in alive}, waits, still)
     _add_doubts_of_record(snapshot, generation, ranks)
-    comms = pairing.communicators(snapshot).filter(generation=generation).to_dicts()
+    comms = latest_communicators(snapshot).filter(generation=generation).to_dicts()
     channels = named("channels").filter(generation=generation)
     return Evidence(generation, over, ranks, {row["comm"]: row for row in comms}, channels)
 

@@ -4,11 +4,11 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 
-from mpiscope._wording import bytes_text, listing, place_text, ranks_text, sentence
-from mpiscope.analysis.finding import Site
+from mpiscope._wording import bytes_text, capitalized, listing, place_text, ranks_text
+from mpiscope.analysis.finding import Site, call_text, site_of
 from mpiscope.analysis.hangs.collectives import Camp, Mismatch
-from mpiscope.analysis.hangs.evidence import Evidence, Operation, Rank, State, Wait, site_of
-from mpiscope.analysis.hangs.needs import Grip, Need
+from mpiscope.analysis.hangs.dependencies import Grip, Need
+from mpiscope.analysis.hangs.evidence import Evidence, Operation, Rank, State, Wait
 from mpiscope.recording import Row
 from mpiscope.recording.schema import Flag, Op
 
@@ -21,11 +21,6 @@ _FRESH_NS = 2_500_000_000
 class Account:
     text: str
     sites: list[Site | None]
-
-
-def call_text(function: str | None, site: Site | None) -> str:
-    name = (function or "a call").removeprefix("MPI_")
-    return f"{name} ({place_text(*site)})" if site else name
 
 
 def current_samples(rank: Rank) -> list[Row]:
@@ -50,7 +45,7 @@ class Teller:
         ordered = sorted(cycle)
         waited = _seconds(min(self._longest(number).waited_ns for number in ordered))
         whom = "itself" if len(cycle) == 1 else "each other"
-        text = f"{sentence(ranks_text(cycle))} {self._have(cycle)} waited {waited} for {whom}: "
+        text = f"{capitalized(ranks_text(cycle))} {self._have(cycle)} waited {waited} for {whom}: "
         clauses = [clause(number) for number in ordered[:_MOST_CLAUSES]]
         text += "; ".join(clauses + ["and so on"] * (len(ordered) > _MOST_CLAUSES)) + "."
         needs = [need for number in ordered for need in unmet[number]]
@@ -77,7 +72,7 @@ class Teller:
         )
         fates = _alike(raised_first, lambda number: self._fate(self._ranks[number], file))
         told = [
-            f"{sentence(ranks_text(ranks))} {failing}: {'each' if ranks[1:] else 'it'} {fate}."
+            f"{capitalized(ranks_text(ranks))} {failing}: {'each' if ranks[1:] else 'it'} {fate}."
             for fate, ranks in list(fates.items())[:_MOST_CLAUSES]
         ]
         raised = [_raised_at(self._ranks[number].row) for number in raised_first]
@@ -97,7 +92,7 @@ class Teller:
         )
         if mismatch.odd_ones != mismatch.ranks:
             odd = "is the odd one out" if len(mismatch.odd_ones) == 1 else "are the odd ones out"
-            text += f" {sentence(ranks_text(mismatch.odd_ones))} {odd}."
+            text += f" {capitalized(ranks_text(mismatch.odd_ones))} {odd}."
         if mismatch.parted_ordinal is not None:
             parted = listing([_camp_at(camp) for camp in mismatch.parted_camps[:_MOST_CLAUSES]])
             text += (
@@ -134,7 +129,7 @@ class Teller:
     def straggler(self, waiters: Collection[int], culprits: Collection[int]) -> Account:
         doings = _alike(sorted(culprits), lambda number: self._doing(self._ranks[number]))
         told = [
-            f"{sentence(ranks_text(ranks))} {self._be(ranks)} {doing}."
+            f"{capitalized(ranks_text(ranks))} {self._be(ranks)} {doing}."
             for doing, ranks in list(doings.items())[:_MOST_CLAUSES]
         ]
         text = " ".join([self._waited(waiters), *told])
@@ -156,7 +151,7 @@ class Teller:
     ) -> str:
         text = account.text
         if queued:
-            text += f" {sentence(ranks_text(queued))} {self._be(queued)} queued behind."
+            text += f" {capitalized(ranks_text(queued))} {self._be(queued)} queued behind."
         if certain:
             return text
         reasons = [
@@ -177,12 +172,12 @@ class Teller:
 
         groups = list(_alike(sorted(waiters), where).items())
         told = [
-            f"{sentence(ranks_text(ranks))} {self._have(ranks)} waited "
+            f"{capitalized(ranks_text(ranks))} {self._have(ranks)} waited "
             f"{_seconds(min(self._longest(number).waited_ns for number in ranks))} {place}."
             for place, ranks in groups[:_MOST_CLAUSES]
         ]
         if rest := [number for _, ranks in groups[_MOST_CLAUSES:] for number in ranks]:
-            told.append(f"{sentence(ranks_text(rest))} {self._be(rest)} waiting elsewhere.")
+            told.append(f"{capitalized(ranks_text(rest))} {self._be(rest)} waiting elsewhere.")
         return " ".join(told)
 
     def _aim(self, number: int, need: Need) -> str:

@@ -5,8 +5,8 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 
 import networkx as nx
 
+from mpiscope.analysis.hangs.dependencies import OPEN, Grip, Need
 from mpiscope.analysis.hangs.evidence import Wait
-from mpiscope.analysis.hangs.needs import OPEN, Grip, Need
 
 Needs = Mapping[int, list[tuple[Wait, list[Need]]]]
 

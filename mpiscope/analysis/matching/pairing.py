@@ -7,11 +7,9 @@ records were lost in between.
 
 import polars as pl
 
-from mpiscope._wording import count_text
-from mpiscope.analysis.query import incomplete
+from mpiscope.analysis.query.names import latest_communicators
 from mpiscope.analysis.query.operations import flagged, is_op, with_own_bytes
-from mpiscope.analysis.query.result import QueryResult
-from mpiscope.analysis.query.selection import EVERYTHING, RANK, Extent, Selection
+from mpiscope.analysis.query.selection import RANK
 from mpiscope.recording.schema import Flag, Op
 from mpiscope.recording.snapshot import Snapshot
 
@@ -20,36 +18,6 @@ MESSAGE = [*CHANNEL, "ordinal"]
 _REQUEST = [*RANK, "request"]
 # What is kept of the call that posts an operation, and of the one that completes it.
 _CALL = ["thread", "seq", "function", "site", "context", "start_ns", "end_ns"]
-
-
-def messages(snapshot: Snapshot, selection: Selection = EVERYTHING) -> QueryResult:
-    """Each message, from when its send began until its receive returned.
-
-    The selection applies to the sender. `received_ns` is null for a message that has not been
-    received, or whose receive cannot be told from others.
-    """
-    extent = Extent(snapshot, selection)
-    start_ns, end_ns = extent.bounds
-    # A channel of a late rank is judged on all its traffic. Else a receive ends after its send
-    # begins, most often soon after, and the rest of the stream is read only for those that do not.
-    late = any_late(snapshot)
-    spans = [(None, None)] if late else [(start_ns, end_ns + 10**8), (start_ns, None)]
-    for span in spans:
-        records = pl.concat(point_to_point(batch) for batch in snapshot.record_batches(*span))
-        sent, received = sends(records), receives(records)
-        paired = extent.calls(pair(snapshot, sent, received))
-        if not paired.filter("trusted")["received_ns"].has_nulls() or end_ns >= snapshot.now_ns:
-            break
-    table = paired.select(*CHANNEL, "bytes", sent_ns="start_ns", received_ns="received_ns")
-    gaps = incomplete.stream_gaps(snapshot, extent, "channels", "requests")
-    gaps += _unpaired(snapshot, paired) + _to_strangers(extent.calls(records))
-    return QueryResult(table.sort("sent_ns", "source"), tuple(dict.fromkeys(gaps)))
-
-
-def _to_strangers(records: pl.DataFrame) -> tuple[str, ...]:
-    count = records.filter(is_op(Op.SEND), flagged(Flag.POSTS), pl.col("peer").is_null()).height
-    what = "Messages to processes whose rank in this job is not known are left out"
-    return (f"{what}: {count:,}.",) if count else ()
 
 
 def point_to_point(records: pl.DataFrame, sized: bool = True) -> pl.DataFrame:
@@ -124,19 +92,9 @@ def _renamed(prefix: str) -> list[pl.Expr]:
     return [pl.col(name).alias(f"{prefix}_{name}") for name in _CALL]
 
 
-def communicators(snapshot: Snapshot) -> pl.DataFrame:
-    """Each communicator as last described."""
-    return snapshot.derive(_communicators, "communicators")
-
-
-def _communicators(snapshot: Snapshot) -> pl.DataFrame:
-    described = snapshot.table("communicators")
-    return described.unique(["generation", "comm"], keep="last", maintain_order=True)
-
-
 def on_verified(snapshot: Snapshot) -> pl.Expr:
     """Whether a row's `comm` is known to be the same communicator on all its ranks."""
-    verified = communicators(snapshot).filter("verified")["comm"]
+    verified = latest_communicators(snapshot).filter("verified")["comm"]
     return pl.col("comm").is_in(verified.implode()).fill_null(False)
 
 
@@ -198,28 +156,4 @@ def pair(snapshot: Snapshot, sent: pl.DataFrame, received: pl.DataFrame) -> pl.D
         .join(ends, on=MESSAGE, how="left")
         .join(unnumbered.with_columns(unnumbered=True), on=CHANNEL, how="left")
         .with_columns(pl.when("trusted").then("received_ns"))
-    )
-
-
-def _unpaired(snapshot: Snapshot, paired: pl.DataFrame) -> tuple[str, ...]:
-    """Why messages that may well have been received have no `received_ns`."""
-    open_ends = paired.filter(pl.col("received_ns").is_null())
-    if open_ends.is_empty():
-        return ()
-    receivers = Selection(
-        ranks=snapshot.table("ranks")
-        .filter(pl.col("rank").is_in(open_ends["dest"].implode()))["rank"]
-        .to_list(),
-        start_ns=open_ends.select(pl.min("start_ns")).item(),
-    )
-    gaps = incomplete.stream_gaps(snapshot, Extent(snapshot, receivers), "channels", "requests")
-    doubtful = open_ends.filter(~pl.col("trusted") | pl.col("unnumbered")).height
-    return (*gaps, *([_unpairable(doubtful)] if doubtful else []))
-
-
-def _unpairable(count: int) -> str:
-    return (
-        f"{count_text(count, 'message')} could not be paired with certainty: threads raced on a "
-        "channel, a wildcard receive is still pending, or the traffic or its communicator is "
-        "older than the recording."
     )

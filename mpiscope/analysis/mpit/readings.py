@@ -32,7 +32,7 @@ def cvar_values(snapshot: Snapshot, wanted: CvarFilter) -> QueryResult:
     and whether it was `changed`: set at launch, written, or no longer as it was first read."""
     described = tables.catalog(snapshot).table.filter(kind="cvar").unique("name")
     values = snapshot.derive(_values_by_name, "cvars")
-    changed = {*values.filter("moved")["name"], *settings.chosen(snapshot)["name"]}
+    changed = {*values.filter("moved")["name"], *settings.set_by_user(snapshot)["name"]}
     pending = settings.writes(snapshot).filter(state="pending").unique("name")
     table = (
         described.join(values.drop("moved"), on="name", how="full", coalesce=True)

@@ -46,7 +46,7 @@ def _present_values(snapshot: Snapshot) -> pl.DataFrame:
     return pl.concat([varied, uniform]).sort(pl.col("ranks").list.first())
 
 
-def chosen(snapshot: Snapshot, at_launch: bool = True) -> pl.DataFrame:
+def set_by_user(snapshot: Snapshot, at_launch: bool = True) -> pl.DataFrame:
     """Each value that such a cvar has now: name, value, ranks, everywhere, and the environment's
     `variable` for it. Without `at_launch`, only those that were written."""
     names = set(snapshot.table("cvar_writes").filter(state="written")["name"])
@@ -69,7 +69,7 @@ def chosen(snapshot: Snapshot, at_launch: bool = True) -> pl.DataFrame:
 def export_lines(snapshot: Snapshot) -> str:
     """Lines for a job script. A value that only some ranks have is a comment."""
     lines = []
-    for row in chosen(snapshot).to_dicts():
+    for row in set_by_user(snapshot).to_dicts():
         line = f"export {row['variable']}={shlex.quote(row['value'])}"
         if not row["everywhere"]:
             line = "\n".join(

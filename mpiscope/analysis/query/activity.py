@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from mpiscope.analysis.query import incomplete, tables
 from mpiscope.analysis.query.result import QueryResult
-from mpiscope.analysis.query.selection import RANK, Extent, Selection
+from mpiscope.analysis.query.selection import RANK, BoundSelection, Selection
 from mpiscope.recording.snapshot import Snapshot
 
 Floats = NDArray[np.float64]
@@ -53,10 +53,10 @@ def rank_count(snapshot: Snapshot) -> int:
 
 def span(snapshot: Snapshot, selection: Selection) -> tuple[int, int]:
     """The part of the run so far that holds the selection."""
-    extent = Extent(snapshot, selection)
-    start_ns, end_ns = extent.bounds
-    if extent.runs is not None and extent.runs.height:
-        first, last = extent.runs.select(pl.min("start_ns"), pl.max("end_ns")).row(0)
+    selected = BoundSelection(snapshot, selection)
+    start_ns, end_ns = selected.bounds
+    if selected.runs is not None and selected.runs.height:
+        first, last = selected.runs.select(pl.min("start_ns"), pl.max("end_ns")).row(0)
         start_ns, end_ns = max(start_ns, first), min(end_ns, last)
     start_ns = max(start_ns, 0)
     return start_ns, max(min(end_ns, snapshot.now_ns), start_ns + 1)
@@ -175,7 +175,7 @@ def over_time(snapshot: Snapshot, selection: Selection, most_steps: int = 160) -
     return QueryResult(pl.DataFrame(table), incomplete.damaged(snapshot, "activity"))
 
 
-def present(snapshot: Snapshot) -> pl.DataFrame:
+def rank_overview(snapshot: Snapshot) -> pl.DataFrame:
     """The current ranks, with `for_ns` in their state and the `mpi_share` of their busy time."""
 
     def gained(name: str) -> pl.Expr:

@@ -7,20 +7,20 @@ from mpiscope.analysis.query.selection import RANK
 from mpiscope.recording.snapshot import Snapshot
 
 
-def worst_ns(snapshot: Snapshot) -> int:
+def worst_uncertainty_ns(snapshot: Snapshot) -> int:
     """The most by which any time may differ from the hub's clock. 0 on one node."""
     return int(snapshot.table("clocks")["uncertainty_ns"].to_numpy().max(initial=0))
 
 
-def sentence(snapshot: Snapshot) -> str | None:
+def caveat(snapshot: Snapshot) -> str | None:
     stated = snapshot.table("clocks")
     if stated.is_empty():
         return None
     latest = stated.group_by("host").agg(pl.last("uncertainty_ns"))["uncertainty_ns"]
     return (
         f"Other nodes' clocks are within {duration_text(int(latest.to_numpy().max()))} of the "
-        f"hub's ({duration_text(worst_ns(snapshot))} at worst). Shorter waits between nodes are "
-        "left out."
+        f"hub's ({duration_text(worst_uncertainty_ns(snapshot))} at worst). Shorter waits between "
+        "nodes are left out."
     )
 
 
@@ -45,12 +45,12 @@ def with_uncertainty(snapshot: Snapshot, rows: pl.DataFrame, rank: str, time: st
     )
 
 
-def resolved(snapshot: Snapshot, spans: pl.DataFrame) -> pl.DataFrame:
+def drop_uncertain_waits(snapshot: Snapshot, spans: pl.DataFrame) -> pl.DataFrame:
     """The spans of waiting but for those that the error of two nodes' clocks could account for."""
     if spans.is_empty() or snapshot.table("clocks").is_empty():
         return spans
     length = spans["until_ns"] - spans["since_ns"]
-    told = length > 2 * worst_ns(snapshot)
+    told = length > 2 * worst_uncertainty_ns(snapshot)
     short = spans.select("generation", "rank", "caused_by", "since_ns", "until_ns").filter(~told)
     waiter = with_uncertainty(snapshot, short, "rank", "since_ns")
     cause = with_uncertainty(snapshot, short, "caused_by", "until_ns")

@@ -4,8 +4,8 @@ from collections.abc import Collection
 
 import polars as pl
 
-from mpiscope._wording import count_text, listing, ranks_text, sentence
-from mpiscope.analysis.query.selection import Extent, Selection
+from mpiscope._wording import capitalized, count_text, listing, ranks_text
+from mpiscope.analysis.query.selection import BoundSelection, Selection
 from mpiscope.recording.snapshot import Snapshot
 
 # The names in `drops` that are not the names of events.
@@ -27,7 +27,10 @@ _LIMITS = {
 
 
 def dropped(
-    snapshot: Snapshot, extent: Extent, names: Collection[str], drops: pl.DataFrame | None = None
+    snapshot: Snapshot,
+    selected: BoundSelection,
+    names: Collection[str],
+    drops: pl.DataFrame | None = None,
 ) -> tuple[str, ...]:
     """A sentence for each kind of loss among `names` that touches the selection."""
     drops = snapshot.table("drops") if drops is None else drops
@@ -37,7 +40,7 @@ def dropped(
         return ()
     # A limit, once passed, goes on costing detail.
     lasting = pl.when(~pl.col("name").is_in([*_LIMITS, "processes"])).then("end_ns")
-    touching = extent.overlapping(drops.with_columns(end_ns=lasting))
+    touching = selected.overlapping(drops.with_columns(end_ns=lasting))
     kinds = touching.group_by("name", maintain_order=True).agg(
         pl.sum("count"), pl.col("rank").drop_nulls().unique(), pl.col("stage").unique().sort()
     )
@@ -45,7 +48,7 @@ def dropped(
 
 
 def _describe(name: str, count: int, ranks: list[int], stages: list[str]) -> str:
-    who = sentence(ranks_text(ranks)) if ranks else "The run"
+    who = capitalized(ranks_text(ranks)) if ranks else "The run"
     if name == "processes":
         return f"Processes of a second MPI job or short of memory are not recorded: {count}."
     if name == "requests":
@@ -74,13 +77,13 @@ def never_closed(snapshot: Snapshot) -> tuple[str, ...]:
     )
 
 
-def cut_short(snapshot: Snapshot, extent: Extent) -> tuple[str, ...]:
+def cut_short(snapshot: Snapshot, selected: BoundSelection) -> tuple[str, ...]:
     """Why the selection's last moments may be missing, where no count of them exists."""
-    end_ns = extent.bounds[1]
+    end_ns = selected.bounds[1]
     gaps = list(never_closed(snapshot)) if end_ns > snapshot.now_ns else []
     silent = unreachable(snapshot)
     if silent.height:
-        silent = silent.filter(extent.selection.has_rank())
+        silent = silent.filter(selected.selection.has_rank())
         if (lost := silent.filter(pl.col("seen_ns") < end_ns)).height:
             gaps.append(f"Contact with {ranks_text(lost['rank'])} was lost, with the latest calls.")
         if (unseen := silent.filter(pl.col("seen_ns").is_null())).height:
@@ -90,13 +93,13 @@ def cut_short(snapshot: Snapshot, extent: Extent) -> tuple[str, ...]:
 
 def note_gaps(snapshot: Snapshot, selection: Selection, *tables: str) -> tuple[str, ...]:
     """Why tables that come from the ranks' notes are incomplete. Ask after reading them."""
-    lost = dropped(snapshot, Extent(snapshot, Selection(selection.ranks)), ["notes"])
+    lost = dropped(snapshot, BoundSelection(snapshot, Selection(selection.ranks)), ["notes"])
     return (*lost, *damaged(snapshot, *tables))
 
 
 def event_gaps(snapshot: Snapshot, selection: Selection) -> tuple[str, ...]:
     names = set(snapshot.table("drops")["name"].drop_nulls().unique()) - set(OWN_NAMES)
-    lost = dropped(snapshot, Extent(snapshot, Selection(selection.ranks)), names)
+    lost = dropped(snapshot, BoundSelection(snapshot, Selection(selection.ranks)), names)
     return (*lost, *note_gaps(snapshot, selection, "events"))
 
 
@@ -113,17 +116,17 @@ def _unreachable(snapshot: Snapshot) -> pl.DataFrame:
     return ranks.filter(state="unreachable")
 
 
-def stream_gaps(snapshot: Snapshot, extent: Extent, *limits: str) -> tuple[str, ...]:
+def stream_gaps(snapshot: Snapshot, selected: BoundSelection, *limits: str) -> tuple[str, ...]:
     """Why an answer drawn from the stream is incomplete. Ask after reading it."""
-    start_ns, end_ns = extent.bounds
+    start_ns, end_ns = selected.bounds
     unreadable = [
         str(damage)
         for damage in snapshot.damage("records")
         if damage.chunk.end_ns >= start_ns and damage.chunk.start_ns < end_ns
     ]
     return (
-        *dropped(snapshot, extent, ("calls", "threads", "processes", *limits)),
+        *dropped(snapshot, selected, ("calls", "threads", "processes", *limits)),
         *unreadable,
         *damaged(snapshot, "functions", "sites", "contexts", "drops", "open_polls"),
-        *cut_short(snapshot, extent),
+        *cut_short(snapshot, selected),
     )

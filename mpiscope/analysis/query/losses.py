@@ -6,7 +6,7 @@ import polars as pl
 
 from mpiscope.analysis.query import tables
 from mpiscope.analysis.query.result import QueryResult
-from mpiscope.analysis.query.selection import RANK, Extent, Selection
+from mpiscope.analysis.query.selection import RANK, BoundSelection, Selection
 from mpiscope.recording.snapshot import Snapshot
 
 
@@ -24,10 +24,10 @@ def count(snapshot: Snapshot) -> Count:
     return Count(calls, int(drops["count"].sum()) - calls)
 
 
-def touching(snapshot: Snapshot, selection: Selection) -> QueryResult:
+def in_selection(snapshot: Snapshot, selection: Selection) -> QueryResult:
     """The losses that may touch the selection, each in full."""
     answer = tables.drops(snapshot, selection)
-    return QueryResult(Extent(snapshot, selection).overlapping(answer.table), answer.gaps)
+    return QueryResult(BoundSelection(snapshot, selection).overlapping(answer.table), answer.gaps)
 
 
 def by_cause(drops: pl.DataFrame) -> pl.DataFrame:
@@ -49,7 +49,7 @@ def event_causes(snapshot: Snapshot, selection: Selection) -> pl.DataFrame:
     `unreported` counts those of the whole run that no dropped handler has been told of.
     """
     key = [*RANK, "name"]
-    spans = touching(snapshot, selection).table.filter(stage="event")
+    spans = in_selection(snapshot, selection).table.filter(stage="event")
     details = snapshot.table("event_drops").filter(selection.has_rank())
     cause = ["name", "origin", "reason"]
     unreported = details.group_by(cause).agg(
@@ -74,7 +74,7 @@ def event_causes(snapshot: Snapshot, selection: Selection) -> pl.DataFrame:
     )
 
 
-def stretches(drops: pl.DataFrame, apart_ns: float) -> pl.DataFrame:
+def merge_nearby(drops: pl.DataFrame, apart_ns: float) -> pl.DataFrame:
     """Each rank's losses of each name, joined where no more than `apart_ns` lies between them."""
     key = ["rank", "name"]
     if drops.is_empty():

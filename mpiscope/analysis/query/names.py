@@ -54,3 +54,13 @@ def _look_up(index: pl.DataFrame, numbers: pl.Series) -> dict[str, pl.Series]:
     positions = pl.Series(rows.astype(np.uint32))
     # Unlike `gather`, indexing plans no query.
     return {column.name: column[positions] for column in index}
+
+
+def latest_communicators(snapshot: Snapshot) -> pl.DataFrame:
+    """Each communicator as last described."""
+    return snapshot.derive(_communicators, "communicators")
+
+
+def _communicators(snapshot: Snapshot) -> pl.DataFrame:
+    described = snapshot.table("communicators")
+    return described.unique(["generation", "comm"], keep="last", maintain_order=True)

@@ -9,9 +9,9 @@ import polars as pl
 from mpiscope.analysis.query import activity, incomplete, totals
 from mpiscope.analysis.query.activity import Floats
 from mpiscope.analysis.query.names import with_names
-from mpiscope.analysis.query.recount import CALLS, SENDS
 from mpiscope.analysis.query.result import QueryResult
-from mpiscope.analysis.query.selection import Extent, Selection
+from mpiscope.analysis.query.selection import BoundSelection, Selection
+from mpiscope.analysis.query.span_edges import CALLS, SENDS
 from mpiscope.recording.snapshot import Snapshot
 
 _SITE = ["function", "family", "file", "line", "code"]
@@ -20,14 +20,14 @@ _MOST_CELLS_A_SIDE = 128
 
 def overall(snapshot: Snapshot, selection: Selection) -> tuple[dict[str, int], tuple[str, ...]]:
     """The selection's calls, time and bytes, and why they are incomplete."""
-    rows, gaps = totals.call_totals(snapshot, Extent(snapshot, selection), bounded=True)
+    rows, gaps = totals.call_totals(snapshot, BoundSelection(snapshot, selection), bounded=True)
     return {name: int(rows[name].sum()) for name in CALLS.sums}, gaps
 
 
 def by_site(snapshot: Snapshot, selection: Selection) -> QueryResult:
     """The profile over all ranks, with the spread of time among the ranks that ran each line."""
-    extent = Extent(snapshot, selection)
-    rows, gaps = totals.call_totals(snapshot, extent, bounded=True)
+    selected = BoundSelection(snapshot, selection)
+    rows, gaps = totals.call_totals(snapshot, selected, bounded=True)
     timed = pl.col("total_ns").count() > 0
     counts = pl.sum("calls", "sent_bytes", "received_bytes")
     sums = [counts, pl.when(timed).then(pl.sum("total_ns"))]
@@ -51,7 +51,7 @@ def by_site(snapshot: Snapshot, selection: Selection) -> QueryResult:
         )
         .collect(engine="in-memory")
     )
-    limits = incomplete.dropped(snapshot, extent, ["sites"])
+    limits = incomplete.dropped(snapshot, selected, ["sites"])
     return QueryResult(table, (*gaps, *limits, *incomplete.damaged(snapshot, "functions", "sites")))
 
 
@@ -70,7 +70,7 @@ class Matrix:
 
 def matrix(snapshot: Snapshot, selection: Selection) -> Matrix:
     """The cells are those of all ranks, and the sizes those that the selected ranks sent."""
-    everyone = Extent(snapshot, replace(selection, ranks=None))
+    everyone = BoundSelection(snapshot, replace(selection, ranks=None))
     rows, gaps = totals.send_totals(snapshot, everyone, bounded=True)
     sizes = _sizes(rows.filter(selection.has_rank()))
     pairs = rows.select(*SENDS.sums, source="rank", dest="peer").drop_nulls(["source", "dest"])

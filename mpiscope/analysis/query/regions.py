@@ -4,7 +4,7 @@ import polars as pl
 
 from mpiscope.analysis.query import incomplete
 from mpiscope.analysis.query.result import QueryResult
-from mpiscope.analysis.query.selection import Extent, Selection, region_runs
+from mpiscope.analysis.query.selection import BoundSelection, Selection, region_runs
 from mpiscope.recording.snapshot import Snapshot
 
 
@@ -25,7 +25,9 @@ def region_durations(snapshot: Snapshot, selection: Selection) -> QueryResult:
     run that has not.
     """
     if selection.by_time or selection.region is not None:
-        table = _by_name(_sums(Extent(snapshot, selection).overlapping(region_runs(snapshot))))
+        table = _by_name(
+            _sums(BoundSelection(snapshot, selection).overlapping(region_runs(snapshot)))
+        )
     elif selection.ranks is not None:
         table = _by_name(_all_sums(snapshot).filter(selection.has_rank()))
     else:

@@ -45,7 +45,7 @@ class Selection:
 EVERYTHING = Selection()
 
 
-class Extent:
+class BoundSelection:
     """A selection, checked against a recording and ready to apply to its tables."""
 
     def __init__(self, snapshot: Snapshot, selection: Selection) -> None:

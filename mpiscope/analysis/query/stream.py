@@ -6,18 +6,18 @@ from mpiscope.analysis.query import incomplete
 from mpiscope.analysis.query.names import with_names
 from mpiscope.analysis.query.operations import IS_CALL, is_op
 from mpiscope.analysis.query.result import QueryResult
-from mpiscope.analysis.query.selection import EVERYTHING, THREAD, Extent, Selection
+from mpiscope.analysis.query.selection import EVERYTHING, THREAD, BoundSelection, Selection
 from mpiscope.recording.schema import Op
 from mpiscope.recording.snapshot import Snapshot
 
 
 def calls(snapshot: Snapshot, selection: Selection = EVERYTHING) -> QueryResult:
     """Every timed call that has returned, in each thread's order."""
-    extent = Extent(snapshot, selection)
-    batches = snapshot.record_batches(*extent.bounds)
-    records = pl.concat(extent.calls(batch.filter(IS_CALL)) for batch in batches)
+    selected = BoundSelection(snapshot, selection)
+    batches = snapshot.record_batches(*selected.bounds)
+    records = pl.concat(selected.calls(batch.filter(IS_CALL)) for batch in batches)
     table = describe_calls(snapshot, records.sort(*THREAD, "seq"))
-    return QueryResult(table, incomplete.stream_gaps(snapshot, extent, "sites"))
+    return QueryResult(table, incomplete.stream_gaps(snapshot, selected, "sites"))
 
 
 def describe_calls(snapshot: Snapshot, records: pl.DataFrame) -> pl.DataFrame:

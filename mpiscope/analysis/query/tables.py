@@ -5,33 +5,11 @@ Those that describe the state of the run are defined here, and heed only the sel
 
 import polars as pl
 
-from mpiscope.analysis.matching import pairing
-from mpiscope.analysis.matching.pairing import messages
 from mpiscope.analysis.query import incomplete
-from mpiscope.analysis.query.names import with_names
+from mpiscope.analysis.query.names import latest_communicators, with_names
 from mpiscope.analysis.query.result import QueryResult
 from mpiscope.analysis.query.selection import EVERYTHING, RANK, Selection, region_runs
-from mpiscope.analysis.query.stream import calls
-from mpiscope.analysis.query.totals import comm_matrix, profile
 from mpiscope.recording.snapshot import Snapshot
-
-__all__ = [
-    "calls",
-    "catalog",
-    "comm_matrix",
-    "communicators",
-    "cvars",
-    "drops",
-    "events",
-    "messages",
-    "profile",
-    "psets",
-    "pvars",
-    "ranks",
-    "regions",
-    "sessions",
-    "stacks",
-]
 
 
 def ranks(snapshot: Snapshot, selection: Selection = EVERYTHING) -> QueryResult:
@@ -58,7 +36,7 @@ def regions(snapshot: Snapshot, selection: Selection = EVERYTHING) -> QueryResul
 
 
 def communicators(snapshot: Snapshot, selection: Selection = EVERYTHING) -> QueryResult:
-    table = pairing.communicators(snapshot).drop("key").sort("generation", "comm")
+    table = latest_communicators(snapshot).drop("key").sort("generation", "comm")
     return QueryResult(table, incomplete.damaged(snapshot, "communicators"))
 
 

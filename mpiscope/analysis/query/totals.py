@@ -9,9 +9,9 @@ import polars as pl
 from mpiscope._wording import ranks_text
 from mpiscope.analysis.query import incomplete
 from mpiscope.analysis.query.names import with_names
-from mpiscope.analysis.query.recount import CALLS, SENDS, recount
 from mpiscope.analysis.query.result import QueryResult
-from mpiscope.analysis.query.selection import EVERYTHING, RANK, Extent, Selection
+from mpiscope.analysis.query.selection import EVERYTHING, RANK, BoundSelection, Selection
+from mpiscope.analysis.query.span_edges import CALLS, SENDS, cut_to_span
 from mpiscope.recording.snapshot import Snapshot
 
 _WHOLE = (pl.col("after_ns") + 1 >= pl.col("from_ns")) & (pl.col("last_ns") < pl.col("to_ns"))
@@ -19,8 +19,8 @@ _WHOLE = (pl.col("after_ns") + 1 >= pl.col("from_ns")) & (pl.col("last_ns") < pl
 
 def profile(snapshot: Snapshot, selection: Selection = EVERYTHING) -> QueryResult:
     """Calls, time and bytes by rank, function and line."""
-    extent = Extent(snapshot, selection)
-    rows, gaps = call_totals(snapshot, extent)
+    selected = BoundSelection(snapshot, selection)
+    rows, gaps = call_totals(snapshot, selected)
     # A sum over untimed queries, or a maximum that is not known, is null rather than 0.
     by_site = rows.group_by(*RANK, "function", "site").agg(
         pl.sum(*CALLS.sums),
@@ -45,34 +45,34 @@ def profile(snapshot: Snapshot, selection: Selection = EVERYTHING) -> QueryResul
             nulls_last=True,
         )
     )
-    limits = incomplete.dropped(snapshot, extent, ["sites"])
+    limits = incomplete.dropped(snapshot, selected, ["sites"])
     return QueryResult(table, (*gaps, *limits, *incomplete.damaged(snapshot, "functions", "sites")))
 
 
 def comm_matrix(snapshot: Snapshot, selection: Selection = EVERYTHING) -> QueryResult:
     """Point-to-point messages by sender and receiver. The selection applies to the sender."""
-    rows, gaps = send_totals(snapshot, Extent(snapshot, selection))
+    rows, gaps = send_totals(snapshot, BoundSelection(snapshot, selection))
     pairs = rows.group_by("generation", source="rank", dest="peer").agg(pl.sum(*SENDS.sums))
     return QueryResult(pairs.sort("generation", "source", "dest"), gaps)
 
 
 def call_totals(
-    snapshot: Snapshot, extent: Extent, bounded: bool = False
+    snapshot: Snapshot, selected: BoundSelection, bounded: bool = False
 ) -> tuple[pl.DataFrame, tuple[str, ...]]:
     """Rows of `totals` cut to the selection. `ceiling_ns` bounds a maximum that is not known.
 
     `bounded` is for views: its work does not grow with the span, and it gives no maxima.
     """
-    if not extent.selection.by_time:
-        rows = extent.candidates(snapshot.summary("totals"))
+    if not selected.selection.by_time:
+        rows = selected.candidates(snapshot.summary("totals"))
         unbounded = pl.Series("ceiling_ns", [None], pl.Int64).new_from_index(0, rows.height)
-        return rows.hstack([unbounded]), _counter_gaps(snapshot, extent, "totals")
-    rows = snapshot.summary("totals", extent.edges if bounded else [extent.bounds])
-    rows = extent.candidates(rows).filter(pl.col("total_ns").is_not_null())
-    gaps = _counter_gaps(snapshot, extent, "totals")
+        return rows.hstack([unbounded]), _counter_gaps(snapshot, selected, "totals")
+    rows = snapshot.summary("totals", selected.edges if bounded else [selected.bounds])
+    rows = selected.candidates(rows).filter(pl.col("total_ns").is_not_null())
+    gaps = _counter_gaps(snapshot, selected, "totals")
     if bounded:
-        rows = _touching(extent, rows, "calls")
-        rows, cut = recount(snapshot, rows, ~pl.col("whole"), CALLS, bounded)
+        rows = _touching(selected, rows, "calls")
+        rows, cut = cut_to_span(snapshot, rows, ~pl.col("whole"), CALLS, bounded)
         return rows.filter(pl.col("calls") > 0).drop("max_ns"), (*gaps, *cut)
     # A row without a maximum holds no call longer than the longest before it.
     so_far = pl.col("max_ns").forward_fill().over(CALLS.key, order_by="last_ns")
@@ -80,10 +80,10 @@ def call_totals(
         max_ns=pl.when(calls=1).then("total_ns").otherwise("max_ns"),
         ceiling_ns=pl.min_horizontal(so_far, "total_ns"),
     )
-    rows = _touching(extent, rows, "calls")
+    rows = _touching(selected, rows, "calls")
     longest = pl.col("max_ns").filter("whole").max().over(*RANK, "function", "site").fill_null(-1)
     wanted = ~pl.col("whole") | (pl.col("ceiling_ns") > longest)
-    rows, cut = recount(snapshot, rows, wanted, CALLS, bounded)
+    rows, cut = cut_to_span(snapshot, rows, wanted, CALLS, bounded)
     rows = rows.with_columns(
         max_ns=pl.when("whole").then(pl.coalesce("max_ns", "longest_ns")).otherwise("longest_ns"),
         ceiling_ns=pl.when(~pl.col("measured")).then("ceiling_ns"),
@@ -92,29 +92,29 @@ def call_totals(
 
 
 def send_totals(
-    snapshot: Snapshot, extent: Extent, bounded: bool = False
+    snapshot: Snapshot, selected: BoundSelection, bounded: bool = False
 ) -> tuple[pl.DataFrame, tuple[str, ...]]:
     """Rows of `traffic` cut to the selection."""
-    by_time = extent.selection.by_time
-    rows = extent.candidates(snapshot.summary("traffic", extent.edges if by_time else ()))
-    gaps = _counter_gaps(snapshot, extent, "traffic")
+    by_time = selected.selection.by_time
+    rows = selected.candidates(snapshot.summary("traffic", selected.edges if by_time else ()))
+    gaps = _counter_gaps(snapshot, selected, "traffic")
     if not by_time:
         return rows, gaps
-    rows = _touching(extent, rows, "messages")
-    rows, cut = recount(snapshot, rows, ~pl.col("whole"), SENDS, bounded)
+    rows = _touching(selected, rows, "messages")
+    rows, cut = cut_to_span(snapshot, rows, ~pl.col("whole"), SENDS, bounded)
     return rows.filter(pl.col("messages") > 0), (*gaps, *cut)
 
 
-def _counter_gaps(snapshot: Snapshot, extent: Extent, table: str) -> tuple[str, ...]:
-    regions = ("contexts", "regions") if extent.selection.region is not None else ()
+def _counter_gaps(snapshot: Snapshot, selected: BoundSelection, table: str) -> tuple[str, ...]:
+    regions = ("contexts", "regions") if selected.selection.region is not None else ()
     gaps = [
-        *incomplete.dropped(snapshot, extent, ["totals", "threads", "requests", "processes"]),
+        *incomplete.dropped(snapshot, selected, ["totals", "threads", "requests", "processes"]),
         *incomplete.damaged(snapshot, table, *regions),
-        *incomplete.cut_short(snapshot, extent),
+        *incomplete.cut_short(snapshot, selected),
     ]
     if regions:
         unplaced = snapshot.summary(table).filter(context=-1)
-        unplaced = extent.overlapping(
+        unplaced = selected.overlapping(
             unplaced.rename({"after_ns": "start_ns", "last_ns": "end_ns"})
         )
         if unplaced.height:
@@ -122,19 +122,19 @@ def _counter_gaps(snapshot: Snapshot, extent: Extent, table: str) -> tuple[str, 
     return tuple(gaps)
 
 
-def _touching(extent: Extent, rows: pl.DataFrame, count: str) -> pl.DataFrame:
+def _touching(selected: BoundSelection, rows: pl.DataFrame, count: str) -> pl.DataFrame:
     """The rows that may hold selected calls, with `whole` set where they hold no others."""
     alone = pl.when(pl.col(count) == 1).then(pl.col("last_ns") - 1)
     rows = rows.with_columns(after_ns=pl.max_horizontal("after_ns", alone))
-    if extent.runs is not None and extent.other_runs is not None:
+    if selected.runs is not None and selected.other_runs is not None:
         # These calls were made in the region, so none began between its runs.
         before = (
-            extent.other_runs.join(extent.runs, on=RANK, suffix="_chosen")
+            selected.other_runs.join(selected.runs, on=RANK, suffix="_chosen")
             .filter(pl.col("start_ns") <= pl.col("start_ns_chosen"))
             .group_by(RANK)
             .agg(earlier_ns=pl.max("end_ns"))
         )
-        starts = extent.runs.join(before, on=RANK, how="left").select(
+        starts = selected.runs.join(before, on=RANK, how="left").select(
             *RANK, "earlier_ns", run_ns="start_ns", first=pl.col("index") == 0
         )
         clear = pl.col("first") | (pl.col("after_ns") >= pl.col("earlier_ns"))

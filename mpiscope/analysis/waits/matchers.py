@@ -6,6 +6,7 @@ import polars as pl
 
 from mpiscope.analysis.matching import pairing
 from mpiscope.analysis.matching.pairing import CHANNEL, MESSAGE
+from mpiscope.analysis.query.names import latest_communicators
 from mpiscope.analysis.query.operations import IS_CALL, flagged, is_op
 from mpiscope.analysis.query.selection import RANK, THREAD
 from mpiscope.analysis.waits import wait_states
@@ -149,7 +150,7 @@ class Collectives:
 
 def _sides(snapshot: Snapshot) -> pl.DataFrame:
     """Each member's `side` of its communicator, the side that it `awaits`, and their `size`."""
-    comms = pairing.communicators(snapshot).filter("verified")
+    comms = latest_communicators(snapshot).filter("verified")
     inter = pl.col("remote").list.len().fill_null(0) > 0
     groups = pl.concat(
         comms.select(*_COMM, rank=group, side=pl.lit(side), awaits=inter ^ side)

@@ -176,7 +176,7 @@ def late_collectives(entries: pl.DataFrame) -> pl.DataFrame:
     )
 
 
-def share_out(spans: pl.DataFrame) -> pl.DataFrame:
+def with_wait_ns(spans: pl.DataFrame) -> pl.DataFrame:
     """Add `wait_ns`, so that no moment of a call counts twice. The last to come is the cause."""
     call = [*THREAD, "seq"]
     spans = spans[ordering.order(spans, *call, "kind", "until_ns")]

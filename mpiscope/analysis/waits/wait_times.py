@@ -12,7 +12,7 @@ from mpiscope.analysis.matching import pairing
 from mpiscope.analysis.query import activity, clocks, incomplete
 from mpiscope.analysis.query.names import with_names
 from mpiscope.analysis.query.result import QueryResult
-from mpiscope.analysis.query.selection import EARLIEST, EVERYTHING, RANK, Extent, Selection
+from mpiscope.analysis.query.selection import EARLIEST, EVERYTHING, RANK, BoundSelection, Selection
 from mpiscope.analysis.waits import matchers, wait_states
 from mpiscope.recording.reader import Reader
 from mpiscope.recording.snapshot import Snapshot
@@ -37,23 +37,23 @@ _lock = threading.Lock()
 
 def waits(snapshot: Snapshot, selection: Selection = EVERYTHING) -> QueryResult:
     """Time lost by rank, kind, line and the rank that caused it, the most first."""
-    extent = Extent(snapshot, selection)
+    selected = BoundSelection(snapshot, selection)
     with _lock:
         # Taken out meanwhile, so that an interrupt cannot leave a half-fed ledger behind.
         shared = ledger = _ledgers.pop(snapshot.reader, None) or _Ledger()
         if shared.version > snapshot.manifest.version:
-            ledger = _Ledger(extent.calls)
+            ledger = _Ledger(selected.calls)
         ledger.catch_up(snapshot)
         _ledgers[snapshot.reader] = shared
-        if selection.by_time and extent.bounds[0] <= ledger.folded_ns:
-            ledger = _Ledger(extent.calls)
+        if selection.by_time and selected.bounds[0] <= ledger.folded_ns:
+            ledger = _Ledger(selected.calls)
             ledger.catch_up(snapshot)
-        return _answer(snapshot, extent, ledger)
+        return _answer(snapshot, selected, ledger)
 
 
-def viewed(snapshot: Snapshot, selection: Selection) -> QueryResult:
+def waits_for_view(snapshot: Snapshot, selection: Selection) -> QueryResult:
     """As `waits`, with bounded work: of a long stream only the last part, and it says so."""
-    extent = Extent(snapshot, selection)
+    selected = BoundSelection(snapshot, selection)
     if snapshot.count_records() <= _VIEWED_WHOLE:
         return waits(snapshot, selection)
     start_ns, end_ns = activity.span(snapshot, selection)
@@ -76,7 +76,7 @@ def viewed(snapshot: Snapshot, selection: Selection) -> QueryResult:
                 ledger.read_window(snapshot, max(since_ns, start_ns), end_ns := until_ns)
         if follows:
             _viewed[snapshot.reader] = ledger
-        answer = _answer(snapshot, extent, ledger)
+        answer = _answer(snapshot, selected, ledger)
     window = (
         f"The run is too long to match for a view, so these are the waits from "
         f"{ledger.since_ns / 1e9:,.2f} to {end_ns / 1e9:,.2f} s, less any that cross either end. "
@@ -85,8 +85,8 @@ def viewed(snapshot: Snapshot, selection: Selection) -> QueryResult:
     return QueryResult(answer.table, (window, *answer.gaps))
 
 
-def _answer(snapshot: Snapshot, extent: Extent, ledger: "_Ledger") -> QueryResult:
-    lines = ledger.lines(snapshot, extent)
+def _answer(snapshot: Snapshot, selected: BoundSelection, ledger: "_Ledger") -> QueryResult:
+    lines = ledger.lines(snapshot, selected)
     line = ["function", "family", "file", "line", "code"]
     table = (
         with_names(snapshot, lines.group_by(_LINE).agg(pl.sum("wait_ns", "calls")))
@@ -95,10 +95,12 @@ def _answer(snapshot: Snapshot, extent: Extent, ledger: "_Ledger") -> QueryResul
         .sort(["wait_ns", *RANK, "caused_by"], descending=[True, False, False, False])
     )
     # A wait needs its partner's records too, and a partner may be any rank.
-    start_ns, end_ns = extent.bounds
-    anyone = Extent(snapshot, Selection(None, min(max(start_ns, ledger.since_ns), end_ns), end_ns))
+    start_ns, end_ns = selected.bounds
+    anyone = BoundSelection(
+        snapshot, Selection(None, min(max(start_ns, ledger.since_ns), end_ns), end_ns)
+    )
     gaps = incomplete.stream_gaps(snapshot, anyone, "sites", "channels", "requests")
-    return QueryResult(table, (*gaps, *ledger.unmatched(extent)))
+    return QueryResult(table, (*gaps, *ledger.unmatched(selected)))
 
 
 class _Ledger:
@@ -145,16 +147,16 @@ class _Ledger:
             self._feed(snapshot, pl.concat(batches, rechunk=True))
         self.version = snapshot.manifest.version
 
-    def lines(self, snapshot: Snapshot, extent: Extent) -> pl.DataFrame:
+    def lines(self, snapshot: Snapshot, selected: BoundSelection) -> pl.DataFrame:
         """A row for each selected call and kind that waited, or for the oldest, their sums."""
-        spans = extent.calls(pl.concat([self._spans, self._provisional]))
-        return pl.concat([*map(extent.calls, self._folded), self._settle(snapshot, spans)])
+        spans = selected.calls(pl.concat([self._spans, self._provisional]))
+        return pl.concat([*map(selected.calls, self._folded), self._settle(snapshot, spans)])
 
-    def unmatched(self, extent: Extent) -> tuple[str, ...]:
+    def unmatched(self, selected: BoundSelection) -> tuple[str, ...]:
         """Why operations whose records are all there could not be matched."""
         doubtful = pl.concat([*self._doubtful, _brief(self._messages.unnumbered())])
         gaps = []
-        if count := int(extent.overlapping(doubtful)["count"].sum()):
+        if count := int(selected.overlapping(doubtful)["count"].sum()):
             gaps.append(
                 f"{count_text(count, 'operation')} could not be matched with certainty: threads "
                 "raced, collectives were persistent or differed, or the traffic is older than the "
@@ -178,8 +180,8 @@ class _Ledger:
             for ends in (["rank", "caused_by"], ["caused_by", "rank"]):
                 own = ["generation", "comm", *ends, "tag"]
                 spans = spans.join(shifted, left_on=own, right_on=pairing.CHANNEL, how="anti")
-        spans = clocks.resolved(snapshot, spans)
-        shared = wait_states.share_out(spans.filter(pairing.on_verified(snapshot)))
+        spans = clocks.drop_uncertain_waits(snapshot, spans)
+        shared = wait_states.with_wait_ns(spans.filter(pairing.on_verified(snapshot)))
         return shared.select(*_LINE, "start_ns", "wait_ns", calls=pl.lit(1, pl.Int64))
 
     def _fold(self, snapshot: Snapshot) -> None:

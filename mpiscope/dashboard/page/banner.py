@@ -3,7 +3,8 @@
 from markupsafe import Markup
 
 from mpiscope._wording import count_text
-from mpiscope.analysis.finding import Finding, title
+from mpiscope.analysis.diagnosis import title
+from mpiscope.analysis.finding import Finding
 from mpiscope.analysis.hangs.causes import find_hangs
 from mpiscope.dashboard.widgets.markup import muted, tag
 from mpiscope.recording.snapshot import Snapshot

@@ -106,7 +106,7 @@ class Holes:
         by_lane = drops.with_columns(first // per_lane * per_lane)
         # Thin lanes need less detail along time, too.
         apart_ns = (span_ns[1] - span_ns[0]) * _APART * (1 if ranks <= MOST_LANES // 4 else 4)
-        boxes = losses.stretches(by_lane, apart_ns).select(
+        boxes = losses.merge_nearby(by_lane, apart_ns).select(
             *_edges(span_ns), "name", "count",
             top=(first - 0.45).fill_null(-0.5),
             bottom=(first + per_lane - 0.55).fill_null(ranks - 0.5),

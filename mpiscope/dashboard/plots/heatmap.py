@@ -9,7 +9,7 @@ from bokeh.models import LinearColorMapper
 from bokeh.palettes import Viridis256
 from markupsafe import Markup
 
-from mpiscope._wording import runs
+from mpiscope._wording import consecutive_ranges
 from mpiscope.analysis.query.activity import Floats
 from mpiscope.dashboard.plots import figures
 from mpiscope.dashboard.view import Host
@@ -77,7 +77,9 @@ class Heatmap:
             "color": ["#111" if value > 0.55 * most else "#fff" for value in shown],
         }
         figures.fill(self._labels, labels)
-        bands = np.array(runs(rank // self._per_cell for rank in chosen), float).reshape(-1, 2)
+        bands = np.array(
+            consecutive_ranges(rank // self._per_cell for rank in chosen), float
+        ).reshape(-1, 2)
         edges = (bands + np.array([0, 1])) * self._per_cell - 0.5
         figures.fill(self._chosen, {"low": edges[:, 0].tolist(), "high": edges[:, 1].tolist()})
         figures.set_range(self.figure.x_range, -0.5, ranks - 0.5)

@@ -9,7 +9,7 @@ from bokeh.models import LinearColorMapper
 from bokeh.models.annotations.arrows import Arrow, VeeHead
 from bokeh.models.tools import PanTool, WheelZoomTool
 
-from mpiscope._wording import runs
+from mpiscope._wording import consecutive_ranges
 from mpiscope.analysis.finding import Site
 from mpiscope.analysis.timeline import Window, at_lines
 from mpiscope.dashboard.plots import figures, raster
@@ -73,7 +73,9 @@ class Lanes:
         holes = window.holes.join(rows, on="rank", how="left").with_columns(rank="row")
         self._holes.draw(holes.with_columns(name=pl.lit("calls")), span_ns, rows.height)
         self._draw_arrows(window, rows, focus)
-        veils = runs(rows.filter(~pl.col("rank").is_in(focus.ranks), bool(focus.ranks))["row"])
+        veils = consecutive_ranges(
+            rows.filter(~pl.col("rank").is_in(focus.ranks), bool(focus.ranks))["row"]
+        )
         edges = {"y0": [low - 0.5 for low, _ in veils], "y1": [high + 0.5 for _, high in veils]}
         figures.fill(self._veils, edges)
 

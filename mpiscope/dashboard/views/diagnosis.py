@@ -7,8 +7,8 @@ import polars as pl
 from markupsafe import Markup
 
 from mpiscope.analysis import diagnosis
-from mpiscope.analysis.finding import Finding, title
-from mpiscope.analysis.hangs.causes import Hang, patience_ns
+from mpiscope.analysis.finding import Finding
+from mpiscope.analysis.hangs.causes import Hang, hang_after_ns
 from mpiscope.analysis.hangs.evidence import Rank, State
 from mpiscope.analysis.hangs.explanation import current_samples
 from mpiscope.analysis.hangs.recent import last_calls
@@ -62,7 +62,7 @@ class Diagnosis(View[Report]):
         chosen = set(selection.ranks or ())
         ranks = dict(sorted(every.items(), key=lambda each: each[0] not in chosen)[:_MOST_RANKS])
         generation = found.hangs[0].generation if found.hangs else 0
-        patience = units.duration(patience_ns(snapshot))
+        patience = units.duration(hang_after_ns(snapshot))
         calm = (
             f"No rank has been waiting for another for {patience} or more."
             if snapshot.live
@@ -99,7 +99,7 @@ class Diagnosis(View[Report]):
 
 
 def _told(finding: Finding, kind: str, focus: Focus, picture: Markup | None = None) -> Markup:
-    heading = focus.found(finding, chip(title(finding), kind))
+    heading = focus.found(finding, chip(diagnosis.title(finding), kind))
     words = tag("p", heading, " ", finding.message.partition("\n")[0])
     return tag("div", words, picture, cls="finding")
 

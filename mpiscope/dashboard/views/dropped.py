@@ -74,7 +74,7 @@ class Dropped(View[Losses]):
 
     @staticmethod
     def compute(snapshot: Snapshot, selection: Selection, settings: None) -> Losses:
-        drops = losses.touching(snapshot, selection)
+        drops = losses.in_selection(snapshot, selection)
         return Losses(
             tables.ranks(snapshot, selection).table.select(pl.sum(*_ACCOUNT)).row(0, named=True),
             losses.by_cause(drops.table.filter(pl.col("stage") != "event")),

@@ -88,7 +88,7 @@ class Overview(View[Summary]):
             snapshot.live,
             is_compiled(snapshot),
             activity.span(snapshot, selection),
-            activity.present(snapshot),
+            activity.rank_overview(snapshot),
             sums,
             steps.table,
             regions.table,

@@ -103,7 +103,9 @@ class Timeline(View[Scene]):
         lanes = _lanes(selection.ranks, activity.rank_count(snapshot))
         window = timeline.window(snapshot, replace(selection, ranks=lanes), *span, _BINS, lines)
         written = writes(snapshot).filter(pl.col("time_ns").is_between(*span), state="written")
-        return Scene(window, snapshot.live, zoom, written, clocks.worst_ns(snapshot), window.gaps)
+        return Scene(
+            window, snapshot.live, zoom, written, clocks.worst_uncertainty_ns(snapshot), window.gaps
+        )
 
     def draw(self, result: Scene) -> None:
         self._live = result.live

@@ -7,7 +7,7 @@ from typing import Any
 import polars as pl
 from markupsafe import Markup
 
-from mpiscope._wording import count_text, ranks_text, sentence
+from mpiscope._wording import capitalized, count_text, ranks_text
 from mpiscope.analysis.mpit import tool_stacks
 from mpiscope.analysis.query.selection import Selection
 from mpiscope.dashboard.view import Card, Host, View
@@ -130,7 +130,7 @@ def _stack(stack: list[Layer], result: Stacks, editable: bool, focus: Focus) -> 
     differs = stack is not result.stacks[0]
     heading = tag(
         "h3",
-        focus.group(stack[0]["ranks"], sentence(ranks_text(stack[0]["ranks"]))),
+        focus.group(stack[0]["ranks"], capitalized(ranks_text(stack[0]["ranks"]))),
         " ",
         chip("differs from the first stack", "warn") if differs else None,
     )

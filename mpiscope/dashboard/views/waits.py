@@ -59,7 +59,7 @@ class Waits(View[Lost]):
 
     @staticmethod
     def compute(snapshot: Snapshot, selection: Selection, settings: None) -> Lost:
-        answer = wait_times.viewed(snapshot, of_all_ranks(selection))
+        answer = wait_times.waits_for_view(snapshot, of_all_ranks(selection))
         table = answer.table.filter(selection.has_rank() | selection.has_rank("caused_by"))
 
         def by(column: str) -> pl.DataFrame:
@@ -67,7 +67,7 @@ class Waits(View[Lost]):
             return sums.sort("wait_ns", column, descending=[True, False])
 
         crowded = (finding.message for finding in oversubscription(snapshot))
-        caveats = tuple(filter(None, (clocks.sentence(snapshot), *crowded)))
+        caveats = tuple(filter(None, (clocks.caveat(snapshot), *crowded)))
         return Lost(wait_times.by_line(table), by("caused_by"), by("kind"), caveats, answer.gaps)
 
     def draw(self, result: Lost) -> None:

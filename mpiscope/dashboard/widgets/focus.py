@@ -8,7 +8,8 @@ import polars as pl
 from markupsafe import Markup
 
 from mpiscope._wording import place_text, ranks_text
-from mpiscope.analysis.finding import Finding, Site, title
+from mpiscope.analysis.diagnosis import title
+from mpiscope.analysis.finding import Finding, Site
 from mpiscope.analysis.query.selection import Selection
 from mpiscope.analysis.timeline import at_lines
 from mpiscope.dashboard.widgets.markup import Content, muted, site, tag

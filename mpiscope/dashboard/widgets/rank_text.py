@@ -4,13 +4,15 @@ import re
 from collections.abc import Iterable
 
 from mpiscope._errors import Error
-from mpiscope._wording import ranks_text, runs
+from mpiscope._wording import consecutive_ranges, ranks_text
 
 _RUN = re.compile(r"([0-9]{1,9})(?:-([0-9]{1,9}))?")
 
 
 def spell_ranks(ranks: Iterable[int]) -> str:
-    return " ".join(str(low) if low == high else f"{low}-{high}" for low, high in runs(ranks))
+    return " ".join(
+        str(low) if low == high else f"{low}-{high}" for low, high in consecutive_ranges(ranks)
+    )
 
 
 def parse_ranks(text: str, rank_count: int) -> tuple[int, ...]:

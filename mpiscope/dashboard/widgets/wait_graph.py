@@ -29,7 +29,7 @@ def draw(hang: Hang, focus: Focus) -> Markup:
     sets = [frozenset(ranks) for ranks in shown]
     parts = []
     for ranks, start in zip(shown, places, strict=True):
-        needs = [need for rank in ranks for need in hang.needs.get(rank, ())]
+        needs = [need for rank in ranks for need in hang.dependencies.get(rank, ())]
         # Ranks in one collective share a need, which may name thousands.
         needs = list({id(need.ranks): need for need in needs}.values())
         for others, end in zip(sets, places, strict=True):
@@ -77,7 +77,7 @@ def _groups(hang: Hang) -> list[list[int]]:
         return [[rank] for rank in ranks]
     alike: dict[Hashable, list[int]] = defaultdict(list)
     for rank in sorted(ranks, key=lambda rank: rank not in culprits):
-        needed = frozenset(need.ranks for need in hang.needs.get(rank, ()))
+        needed = frozenset(need.ranks for need in hang.dependencies.get(rank, ()))
         alike[rank in culprits, doing(hang, rank), needed].append(rank)
     groups = list(alike.values())
     if len(groups) <= _MOST_NODES:

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from mpiscope._errors import Error
-from mpiscope.analysis.query import tables
+from mpiscope.analysis.query import totals
 from mpiscope.launch.job.job import Job
 from mpiscope.launch.mpi.handshake import PAYLOAD
 from mpiscope.launch.mpi.launcher import Launcher, find_launcher
@@ -91,7 +91,7 @@ def _two_ranks(found: Launcher, prefix: Path | None) -> str:
             failure = _failure(job.launch)
         if failure is not None:
             raise Error(_blame(found, failure))
-        matrix = tables.comm_matrix(Reader(job.path).snapshot()).table
+        matrix = totals.comm_matrix(Reader(job.path).snapshot()).table
     recorded = sorted(matrix.select("source", "dest", "messages", "bytes").rows())
     if recorded != [(0, 1, 1, len(PAYLOAD)), (1, 0, 1, len(PAYLOAD))]:
         raise Error(

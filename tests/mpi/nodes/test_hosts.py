@@ -13,7 +13,7 @@ import polars as pl
 import pytest
 
 import mpiscope
-from mpiscope.analysis.finding import HANGS
+from mpiscope.analysis.hangs.causes import HANGS
 from mpiscope.analysis.query import clocks
 from mpiscope.protocol.ticket import Ticket
 

@@ -19,7 +19,7 @@ _MOST_SPANS = 8
 
 
 @dataclass(frozen=True)
-class Counter:
+class CounterTable:
     """A table of counters. The first of its `sums` is a count."""
 
     table: str
@@ -30,8 +30,8 @@ class Counter:
     count: Callable[[pl.DataFrame], pl.DataFrame]
 
 
-def recount(
-    snapshot: Snapshot, rows: pl.DataFrame, wanted: pl.Expr, counter: Counter, bounded: bool
+def cut_to_span(
+    snapshot: Snapshot, rows: pl.DataFrame, wanted: pl.Expr, counter: CounterTable, bounded: bool
 ) -> tuple[pl.DataFrame, tuple[str, ...]]:
     """Look in the stream for the calls of the `wanted` rows, and cut the sums to the span.
 
@@ -103,7 +103,7 @@ def _spans(snapshot: Snapshot, covers: pl.DataFrame, bounded: bool) -> list[Span
 
 
 def _find_calls(
-    snapshot: Snapshot, rows: pl.DataFrame, spans: Sequence[Span], counter: Counter
+    snapshot: Snapshot, rows: pl.DataFrame, spans: Sequence[Span], counter: CounterTable
 ) -> pl.DataFrame:
     """What the stream holds of each row: in all, and inside the span."""
     key, sums = counter.key, counter.sums
@@ -203,12 +203,12 @@ def _count_sends(records: pl.DataFrame) -> pl.DataFrame:
     )
 
 
-CALLS = Counter(
+CALLS = CounterTable(
     "totals",
     [*THREAD, "function", "site", "context"],
     ["calls", "total_ns", "sent_bytes", "received_bytes"],
     _count_calls,
 )
-SENDS = Counter(
+SENDS = CounterTable(
     "traffic", [*THREAD, "peer", "size_class", "context"], ["messages", "bytes"], _count_sends
 )

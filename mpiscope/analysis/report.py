@@ -6,16 +6,15 @@ from typing import Any
 import polars as pl
 
 from mpiscope.analysis import comparison, diagnosis
-from mpiscope.analysis.finding import title
-from mpiscope.analysis.query import losses, tables
+from mpiscope.analysis.query import losses, tables, totals
 from mpiscope.analysis.waits import wait_times
 from mpiscope.recording.snapshot import Snapshot
 
 _MOST_ROWS = 15
 
 
-def summarize(snapshot: Snapshot, earlier: Snapshot | None = None) -> dict[str, Any]:
-    found, profile = diagnosis.diagnose(snapshot), tables.profile(snapshot)
+def build_report(snapshot: Snapshot, earlier: Snapshot | None = None) -> dict[str, Any]:
+    found, profile = diagnosis.diagnose(snapshot), totals.profile(snapshot)
     lost, drops = wait_times.waits(snapshot), tables.drops(snapshot)
     sites = (
         profile.table.filter(pl.col("total_ns").is_not_null())
@@ -30,7 +29,10 @@ def summarize(snapshot: Snapshot, earlier: Snapshot | None = None) -> dict[str, 
         "duration_ns": snapshot.now_ns,
         "findings": [
             dataclasses.asdict(finding)
-            | {"title": title(finding), "sites": [site._asdict() for site in finding.sites]}
+            | {
+                "title": diagnosis.title(finding),
+                "sites": [site._asdict() for site in finding.sites],
+            }
             for finding in found.findings
         ],
         "call_sites": sites.head(_MOST_ROWS).to_dicts(),
