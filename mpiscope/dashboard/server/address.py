@@ -26,4 +26,5 @@ def listening_address(wanted: str | None) -> str:
 
 
 def host_in_links(address: str) -> str:
+    """The host by which a browser reaches a server that listens on `address`."""
     return socket.gethostname() if ipaddress.ip_address(address).is_unspecified else address

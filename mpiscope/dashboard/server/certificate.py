@@ -1,4 +1,4 @@
-"""TLS for a dashboard that others reach, with a key that lives and dies with its process."""
+"""TLS for a dashboard that others reach, with a key that only its process ever holds."""
 
 import datetime
 import ipaddress

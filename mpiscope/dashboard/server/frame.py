@@ -1,4 +1,8 @@
-"""The dashboard in a notebook's cell. Only the browser can tell which way to it is open."""
+"""The frame that shows the dashboard in a notebook's cell.
+
+Only the browser can tell whether it reaches the server directly or through Jupyter's proxy, so
+`static/frame.js` chooses the address.
+"""
 
 import socket
 from urllib.parse import urlsplit
@@ -11,7 +15,7 @@ _FRAME = Markup(static.read("frame.html"))
 _CONNECT = static.read("frame.js")
 
 
-def frame(url: str) -> str:
+def frame_html(url: str) -> str:
     port = urlsplit(url).port
     forward = f"ssh -L {port}:127.0.0.1:{port} {socket.gethostname()}"
     return str(_FRAME.format(url=url, forward=forward, connect=_CONNECT))

@@ -12,6 +12,7 @@ from typing import Any
 from tornado import httpserver, httputil, netutil, routing, web
 
 from mpiscope.dashboard.server.address import LOOPBACK, host_in_links
+from mpiscope.protocol.dashboard import Ready
 
 _HEADERS = {
     # The browser itself then refuses anything from another server.
@@ -26,15 +27,15 @@ _IDLE_S = 60
 
 def listen(
     token: str, application: web.Application, address: str
-) -> tuple[httpserver.HTTPServer, int, str]:
-    """The server, its port and, at any address but the usual one, its certificate's fingerprint."""
+) -> tuple[httpserver.HTTPServer, Ready]:
+    """Listens on a free port of `address`, with TLS unless that is `LOOPBACK`."""
     tls, fingerprint = None, ""
     if address != LOOPBACK:
         from mpiscope.dashboard.server.certificate import self_signed
 
         tls, fingerprint = self_signed(host_in_links(address))
     server = httpserver.HTTPServer(
-        _Gate(token, application),
+        _TokenRouter(token, application),
         ssl_options=tls,
         max_body_size=_LARGEST_BODY_BYTES,
         idle_connection_timeout=_IDLE_S,
@@ -42,10 +43,10 @@ def listen(
     )
     [listener] = netutil.bind_sockets(0, address, socket.AF_INET)
     server.add_socket(listener)
-    return server, listener.getsockname()[1], fingerprint
+    return server, Ready(listener.getsockname()[1], fingerprint)
 
 
-class _Gate(routing.Router):
+class _TokenRouter(routing.Router):
     """Hands `/TOKEN/rest` to `application` as `/rest`, and refuses everything else."""
 
     def __init__(self, token: str, application: web.Application) -> None:
@@ -58,7 +59,7 @@ class _Gate(routing.Router):
     ) -> httputil.HTTPMessageDelegate:
         token, slash, rest = request.path.removeprefix("/").partition("/")
         if not hmac.compare_digest(token.encode(), self._token):
-            return self._application.get_handler_delegate(request, _Refusal)
+            return self._application.get_handler_delegate(request, _Forbidden)
         if not slash:
             return self._application.get_handler_delegate(
                 request, web.RedirectHandler, {"url": f"{token}/", "permanent": False}
@@ -73,7 +74,7 @@ class _Gate(routing.Router):
         return self._application.find_handler(request, **kwargs)
 
 
-class _Refusal(web.RequestHandler):
+class _Forbidden(web.RequestHandler):
     def prepare(self) -> None:
         self.set_status(403)
         self.set_header("Content-Type", "text/plain; charset=utf-8")

@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import logging
 import signal
 import sys
 from pathlib import Path
@@ -16,9 +17,12 @@ from tornado import ioloop
 
 from mpiscope import _processes
 from mpiscope._errors import Error
+from mpiscope._log import log
+from mpiscope.collect.client.hub_client import HubClient
 from mpiscope.dashboard.page.feed import Feed
 from mpiscope.dashboard.page.page import Page
 from mpiscope.dashboard.server.listener import listen
+from mpiscope.protocol.dashboard import RestartRequest, Settings, ToOwner, encode
 from mpiscope.recording.reader import Reader
 
 _OWNER_CHECK_S = 1
@@ -26,19 +30,17 @@ _OWNER_CHECK_S = 1
 _LARGEST_MESSAGE_BYTES = 2**20
 
 
-async def serve(
-    feed: Feed, control_address: str | None, token: str, restarts: bool, address: str
-) -> None:
-    """Print the port and any fingerprint, then serve until SIGTERM or the owner's end."""
-    control = None
-    if control_address is not None:
-        from mpiscope.collect.client.hub_client import HubClient
+async def serve(feed: Feed, settings: Settings) -> None:
+    """Serves pages until SIGTERM or the owner's end."""
+    hub = None if settings.hub_address is None else HubClient(settings.hub_address)
 
-        control = HubClient(control_address)
+    def request_restart(generation: int) -> None:
+        # Only the owner has the engines.
+        _send(RestartRequest(generation))
 
     def open_page() -> Any:
         # Returning nothing leaves the document as the page has filled it.
-        Page(feed, control, _ask_for_restart if restarts else None).serve()
+        Page(feed, hub, request_restart if settings.can_restart else None).serve()
 
     # Whatever the user's environment says, scripts come from this server.
     bokeh_settings.resources = "server"
@@ -50,38 +52,45 @@ async def serve(
         use_index=False,
         websocket_max_message_size_bytes=_LARGEST_MESSAGE_BYTES,
     )
-    http, port, fingerprint = listen(token, application, address)
+    http, ready = listen(settings.token, application, settings.listen_address)
     BaseServer(ioloop.IOLoop.current(), application, http).start()
-    print(port, fingerprint, flush=True)
+    _send(ready)
 
     while _processes.owner_alive():
         await asyncio.sleep(_OWNER_CHECK_S)
 
 
-def _ask_for_restart(generation: int) -> None:
-    """The owner holds the engines, and reads what is printed after the port."""
-    print(f"restart {generation}", flush=True)
+def _send(message: ToOwner) -> None:
+    print(encode(message), flush=True)
+
+
+def _log_library_errors() -> None:
+    """Sends to mpiscope's log what Tornado, Bokeh, Panel and asyncio catch in our callbacks."""
+    for logger in map(logging.getLogger, ("", "bokeh", "panel")):
+        # This also drops Panel's handler, which writes among our messages on standard output.
+        logger.handlers = list(log.handlers)
+        logger.propagate = False
+        # No warnings: anybody who reaches the port can cause those, and could flood the log.
+        logger.setLevel(logging.ERROR)
+    # A line of the access log has the request's path, and so perhaps the token.
+    logging.getLogger("tornado.access").disabled = True
 
 
 def main() -> None:
-    settings = _processes.read_settings()
+    settings = Settings(**_processes.read_settings())
     # Nothing here needs saving, so the default action is the quickest end.
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    _log_library_errors()
     try:
-        feed = Feed(Reader(Path(settings["path"])))
+        feed = Feed(Reader(Path(settings.recording)))
+        # What the imports made stays, and collecting through it would stall a refresh now and then.
+        gc.freeze()
+        asyncio.run(serve(feed, settings))
     except Error as error:
         sys.exit(str(error))
-    # What the imports made stays, and looking through it would stall a refresh now and then.
-    gc.freeze()
-    asyncio.run(
-        serve(
-            feed,
-            settings["control_address"],
-            settings["token"],
-            settings["restarts"],
-            settings["address"],
-        )
-    )
+    except Exception:
+        log.exception("The dashboard's server failed")
+        raise
 
 
 if __name__ == "__main__":

@@ -1,111 +1,125 @@
-"""The dashboard's process, as its owner sees it. This module imports no Panel."""
+"""Starts and stops the dashboard's process, for its owner. This module imports no Panel."""
 
-import contextlib
+import enum
+import logging
 import secrets
-import select
 import subprocess
 import tempfile
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future
 from pathlib import Path
 
-from mpiscope import _processes
+import msgspec
+
+from mpiscope import _log, _processes
 from mpiscope._errors import Error
 from mpiscope.dashboard.server.address import LOOPBACK, host_in_links
-from mpiscope.dashboard.server.frame import frame
+from mpiscope.dashboard.server.frame import frame_html
+from mpiscope.protocol.dashboard import Ready, RestartRequest, Settings, decode
 
 _START_TIMEOUT_S = 90
+
+
+class _ServerState(enum.Enum):
+    STARTING = enum.auto()
+    # It has listened. If it is found dead, another is STARTING.
+    SERVING = enum.auto()
+    CLOSED = enum.auto()
 
 
 class DashboardProcess:
     """Serves one recording on `address`, until it is closed or its owner dies.
 
-    With `control_address`, the pages can also command the ranks. With `restart`, a hang's banner
+    With `hub_address`, the pages can also change the running job. With `restart`, a hang's banner
     has a button that calls it, on a thread of its own, with the generation that hangs.
     """
 
     def __init__(
         self,
         path: Path | str,
-        control_address: str | None = None,
+        hub_address: str | None = None,
         restart: Callable[[int], None] | None = None,
         address: str = LOOPBACK,
     ) -> None:
         self._host = host_in_links(address)
         self._restart = restart
-        self._settings = {
-            "path": str(Path(path).absolute()),
-            "control_address": control_address,
-            "address": address,
-            "restarts": restart is not None,
-        }
-        self._starting = threading.Lock()
+        recording = str(Path(path).absolute())
+        self._settings = Settings(recording, address, "", hub_address, restart is not None)
+        self._lock = threading.Lock()
         # The owner's standard error may be the watched program's.
-        self._log = tempfile.TemporaryFile()  # noqa: SIM115 (it lives until close)
-        # Of the server's certificate, once `url` has been given, if it has one.
+        self._stderr = tempfile.TemporaryFile()  # noqa: SIM115 (it lives until close)
+        # Of the server's certificate, if it has one. Known once `url` has returned.
         self.fingerprint = ""
-        self._url = ""
-        self._process: subprocess.Popen[bytes]
+        self._state = _ServerState.STARTING
         self._spawn()
 
     @property
     def url(self) -> str:
         """The address, with its token. Waits until the server listens, and replaces a dead one."""
-        with self._starting:
-            if self._url and self._process.poll() is not None and not self._log.closed:
+        with self._lock:
+            if self._state is _ServerState.SERVING and self._process.poll() is not None:
+                _log.log.warning("The dashboard ended with status %d", self._process.returncode)
                 _processes.stop(self._process)
                 self._spawn()
-            if not self._url:
-                port, _, self.fingerprint = self._read_greeting().partition(" ")
-                scheme = "https" if self.fingerprint else "http"
-                self._url = f"{scheme}://{self._host}:{int(port)}/{self._token}/"
-                if self._restart is not None:
-                    threading.Thread(
-                        target=self._obey, name="mpiscope restart", daemon=True
-                    ).start()
-            return self._url
+                self._state = _ServerState.STARTING
+            token, started = self._settings.token, self._ready
+        try:
+            ready = started.result(_START_TIMEOUT_S)
+        except TimeoutError:
+            raise Error(
+                f"The dashboard did not start within {_START_TIMEOUT_S} s. The machine or its "
+                f"file system may be overloaded: try again. {_log.hint()}"
+            ) from None
+        with self._lock:
+            if ready is None or self._state is _ServerState.CLOSED:
+                raise Error(self._why_not_serving())
+            if started is self._ready:
+                self._state = _ServerState.SERVING
+        self.fingerprint = ready.fingerprint
+        return f"{'https' if ready.fingerprint else 'http'}://{self._host}:{ready.port}/{token}/"
 
     def html(self) -> str:
         """The dashboard in a frame, for a notebook."""
-        return frame(self.url)
+        return frame_html(self.url)
 
     def close(self) -> None:
-        self._log.close()
+        with self._lock:
+            self._state = _ServerState.CLOSED
+            self._stderr.close()
         _processes.stop(self._process)
 
     def _spawn(self) -> None:
-        # Never an earlier token, which browsers have offered to whoever took the old port.
-        self._token = secrets.token_urlsafe(24)
-        self._url = ""
-        self._process = _processes.spawn(
+        # A new token each time: browsers have sent the last one to whoever took the old port.
+        self._settings = msgspec.structs.replace(self._settings, token=secrets.token_urlsafe(24))
+        self._process: subprocess.Popen[bytes] = _processes.spawn(
             "mpiscope.dashboard.server.main",
-            self._settings | {"token": self._token},
+            msgspec.structs.asdict(self._settings),
             stdout=subprocess.PIPE,
-            stderr=self._log,
+            stderr=self._stderr,
             environment=_processes.KEEP_POLARS_MEMORY,
         )
+        # None if the process ends before it listens.
+        self._ready: Future[Ready | None] = Future()
+        arguments = (self._process.stdout, self._ready)
+        threading.Thread(None, self._receive, "mpiscope dashboard", arguments, daemon=True).start()
 
-    def _obey(self) -> None:
-        assert self._process.stdout is not None
-        assert self._restart is not None
+    def _receive(self, lines: Iterable[bytes], ready: Future[Ready | None]) -> None:
         # `close` closes the pipe under this loop.
-        with contextlib.suppress(ValueError, OSError):
-            for line in self._process.stdout:
-                if line.startswith(b"restart "):
-                    self._restart(int(line.split()[1]))
+        with _log.survive("reading from the dashboard", ValueError, OSError):
+            for line in lines:
+                with _log.survive("decoding a message", msgspec.DecodeError, level=logging.WARNING):
+                    match decode(line):
+                        case Ready() as message:
+                            ready.set_result(message)
+                        case RestartRequest(generation) if self._restart is not None:
+                            self._restart(generation)
+        if not ready.done():
+            ready.set_result(None)
 
-    def _read_greeting(self) -> str:
-        output = self._process.stdout
-        if output is None or self._log.closed:
-            raise Error("This dashboard is closed. mpiscope.open(path) shows its recording again.")
-        if not select.select([output], [], [], _START_TIMEOUT_S)[0]:
-            raise Error(
-                f"The dashboard did not start within {_START_TIMEOUT_S} s. "
-                "The machine or its file system may be overloaded: try again."
-            )
-        line = output.readline()
-        if not line:
-            self._log.seek(0)
-            log = self._log.read().decode(errors="replace").strip()
-            raise Error(f"The dashboard could not start. It said:\n{log[-2000:]}")
-        return line.decode().strip()
+    def _why_not_serving(self) -> str:
+        if self._state is _ServerState.CLOSED:
+            return "This dashboard is closed. mpiscope.open(path) shows its recording again."
+        self._stderr.seek(0)
+        said = self._stderr.read().decode(errors="replace").strip()
+        return f"The dashboard could not start. It said:\n{said[-2000:]}"
