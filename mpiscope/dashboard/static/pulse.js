@@ -5,7 +5,7 @@ const AT_REST_MS = 2000
 const AGAIN_MS = 6000
 const PATIENCE_MS = 12000
 
-export function render({model}) {
+export function render({model, view}) {
   const notice = document.createElement("div")
   notice.className = "notice bad unanswered"
   notice.hidden = true
@@ -14,6 +14,7 @@ export function render({model}) {
     "The dashboard's server does not answer, so this page stands still. " +
     "If the run is over, mpiscope.open(path) or mpiscope view shows its recording."
 
+  let connected = true
   let inSight = true
   // How often it has asked since the last answer.
   let asked = 0
@@ -27,7 +28,8 @@ export function render({model}) {
     }
     if (asked++ * AGAIN_MS >= PATIENCE_MS) notice.hidden = false
     timer = setTimeout(send, AGAIN_MS)
-    model.send_msg({})
+    // Bokeh reports an error for each message that it cannot send.
+    if (connected) model.send_msg({})
   }
 
   function ask() {
@@ -40,6 +42,7 @@ export function render({model}) {
     notice.hidden = true
     timer = setTimeout(ask, live && inSight ? IN_SIGHT_MS : AT_REST_MS)
   })
+  view.model.document.on_event("connection_lost", () => connected = false)
   document.addEventListener("visibilitychange", ask)
   // In a notebook, this tells whether the frame has been scrolled away.
   new IntersectionObserver((entries) => {
