@@ -123,11 +123,6 @@ class Collector(HubClient):
         self.wait_until_ready()
         return super().ask(message, timeout_s)
 
-    def _tell(self, message: wire.FromOwner) -> None:
-        """The program's run does not depend on the hub, so neither does its owner's."""
-        with contextlib.suppress(NoAnswerError):
-            self.ask(message)
-
     @property
     def control_address(self) -> str:
         self.wait_until_ready()
@@ -169,9 +164,6 @@ class Collector(HubClient):
     def add_sources(self, sources: Mapping[str, tuple[str, str]]) -> None:
         """A label and a text for each file name. Only the lines that call MPI are recorded."""
         self._tell(wire.Update(sources=dict(sources)))
-
-    def update_info(self, info: Mapping[str, Any]) -> None:
-        self._tell(wire.Update(info=dict(info)))
 
     def expect_end(self) -> None:
         """Says that the engines are about to be stopped on purpose."""

@@ -1,5 +1,6 @@
 """Asks a run's hub for something, from any process or thread of its owner."""
 
+import contextlib
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -41,6 +42,14 @@ class HubClient:
             "mpiscope's hub does not answer, so nothing more is being recorded. The program is not "
             "affected, and the recording holds what came before."
         )
+
+    def _tell(self, message: wire.FromOwner) -> None:
+        """The program's run does not depend on the hub, so neither does its owner's."""
+        with contextlib.suppress(NoAnswerError):
+            self.ask(message)
+
+    def update_info(self, info: Mapping[str, Any]) -> None:
+        self._tell(wire.Update(info=dict(info)))
 
     def sync(self, timeout_s: float = 5.0) -> list[int]:
         """Has all that happened so far committed. Gives the ranks of which that is not known."""

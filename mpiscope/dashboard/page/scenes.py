@@ -12,7 +12,6 @@ import msgspec
 
 from mpiscope.dashboard.widgets.components import Html
 from mpiscope.dashboard.widgets.markup import muted, tag
-from mpiscope.protocol import wire
 from mpiscope.protocol.demo import REQUESTED_SCENE_KEY, STAGE_KEY, Stage
 from mpiscope.recording.snapshot import Snapshot
 
@@ -79,5 +78,5 @@ class SceneSwitch:
     def _press(self, data: dict[str, str]) -> None:
         scene = data.get("scene")
         if self._control is not None and self._stage is not None and scene in self._stage.scenes:
-            wish = wire.Update(info={REQUESTED_SCENE_KEY: scene})
-            asyncio.get_running_loop().run_in_executor(None, self._control.ask, wish)
+            info = {REQUESTED_SCENE_KEY: scene}
+            asyncio.get_running_loop().run_in_executor(None, self._control.update_info, info)
