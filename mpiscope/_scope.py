@@ -11,9 +11,9 @@ from mpiscope._errors import Error
 from mpiscope._recording import Recording, warn_of
 from mpiscope._wording import ranks_text
 from mpiscope.analysis.mpit import settings
-from mpiscope.control.recipes import AnyTool
-from mpiscope.control.tools import Arrangement, Toolbox
-from mpiscope.control.variables import Outcome, Ranks, Steering
+from mpiscope.control.job import JobControl, Outcome, Ranks
+from mpiscope.control.tool_sources import AnyTool
+from mpiscope.control.tools import Arrangement
 from mpiscope.dashboard.server.address import LOOPBACK
 from mpiscope.dashboard.server.process import DashboardProcess
 from mpiscope.launch.ipyparallel import notebook
@@ -50,7 +50,7 @@ class Scope(Recording):
         self._tools = tools
         self._audience_address = audience_address
         self._audience: DashboardProcess | None = None
-        self._toolbox = Toolbox(self._collector, engines)
+        self._control = JobControl(self._collector, self._snapshot, engines)
         self._cell = notebook.running_cell()
         self._requests = notebook.Requests(engines.client, self._collector.add_sources)
         # A blocked cell holds the main thread, so a restart comes from another.
@@ -91,7 +91,7 @@ class Scope(Recording):
         Returns "written", or "pending" for one that must be equal on all ranks and has to wait
         until they are between cells and level in their collectives. Warns if it needs more.
         """
-        return _tell(self._steering().set_cvar(name, value, ranks))
+        return _tell(self._open_control().set_cvar(name, value, ranks))
 
     def watch(
         self,
@@ -108,7 +108,7 @@ class Scope(Recording):
         variable that is bound to it or to its one window. `force` tries one that is not known to
         be safe.
         """
-        _tell(self._steering().watch(pvar, var_class, comm, force, ranks))
+        _tell(self._open_control().watch(pvar, var_class, comm, force, ranks))
 
     def unwatch(
         self,
@@ -119,16 +119,16 @@ class Scope(Recording):
         ranks: Ranks = None,
     ) -> None:
         """Stop sampling a performance variable: on one communicator, or on all."""
-        self._steering().unwatch(pvar, var_class, comm, ranks)
+        self._open_control().unwatch(pvar, var_class, comm, ranks)
 
     def subscribe(self, event: str, safety: object = "thread_safe", *, ranks: Ranks = None) -> None:
         """Record an event in `events()`, with a callback at "none", "mpi_restricted" or
         "thread_safe". Events that demand more are dropped, and counted in `drops()`."""
-        _tell(self._steering().subscribe(event, safety, ranks))
+        _tell(self._open_control().subscribe(event, safety, ranks))
 
     def unsubscribe(self, event: str, *, ranks: Ranks = None) -> None:
         """Stop recording an event."""
-        self._steering().unsubscribe(event, ranks)
+        self._open_control().unsubscribe(event, ranks)
 
     def add_tool(
         self,
@@ -143,19 +143,19 @@ class Scope(Recording):
 
         Position 1 is right below the recorder. A `Tool` can be added only between cells.
         """
-        self._open_toolbox().add(tool, name, options, position, ranks)
+        self._open_control().tools.add(tool, name, options, position, ranks)
 
     def move_tool(self, name: str, position: int, *, ranks: Ranks = None) -> None:
         """Move a tool, by default on all ranks that have it."""
-        self._open_toolbox().move(name, position, ranks)
+        self._open_control().tools.move(name, position, ranks)
 
     def enable_tool(self, name: str, enabled: bool = True, *, ranks: Ranks = None) -> None:
         """Switch a tool on or off. It keeps its place and its state."""
-        self._open_toolbox().enable(name, enabled, ranks)
+        self._open_control().tools.enable(name, enabled, ranks)
 
     def remove_tool(self, name: str, *, ranks: Ranks = None) -> None:
         """Take a tool out of the stack. Calls in flight finish in it."""
-        self._open_toolbox().remove(name, ranks)
+        self._open_control().tools.remove(name, ranks)
 
     def restart(self) -> None:
         """Replace the engines with new ones, which releases a cell that is blocked in MPI.
@@ -189,7 +189,7 @@ class Scope(Recording):
             self._carried = None
             notebook.activate(self.client)
             try:
-                self._toolbox.restore(self._engines, stacks)
+                self._control.tools.restore(self._engines, stacks)
             except Error as error:
                 self._output.say(f"Not all tools could be put back. {error}")
             for row in written:
@@ -238,7 +238,7 @@ class Scope(Recording):
 
     def _write_again(self, name: str, value: str, ranks: list[int]) -> None:
         try:
-            self._steering().set_cvar(name, value, ranks)
+            self._open_control().set_cvar(name, value, ranks)
         except Error as error:
             self._output.say(f"{name} is no longer {value} on {ranks_text(ranks)}. {error}")
 
@@ -255,16 +255,12 @@ class Scope(Recording):
         if self._closed:
             raise Error("This scope is closed. mpiscope.start(n) starts new engines.")
 
-    def _open_toolbox(self) -> Toolbox:
+    def _open_control(self) -> JobControl:
         self._check_open()
-        return self._toolbox
-
-    def _steering(self) -> Steering:
-        self._check_open()
-        return Steering(self._collector, self._snapshot)
+        return self._control
 
     def _refresh(self) -> tuple[str, ...]:
-        return () if self._closed else self._steering().refresh()
+        return () if self._closed else self._open_control().refresh()
 
     def _snapshot(self) -> Snapshot:
         if not self._closed and (silent := self._collector.sync()):
@@ -291,6 +287,6 @@ def update_info(scope: Scope, info: Mapping[str, Any]) -> None:
 
 
 def _tell(outcome: Outcome) -> str:
-    for note in outcome.notes:
+    for note in outcome.warnings:
         warnings.warn(note, stacklevel=3)
     return outcome.state

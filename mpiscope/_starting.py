@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from mpiscope._errors import Error
-from mpiscope.control.recipes import AnyTool, check_tools, native
+from mpiscope.control.tool_sources import AnyTool, check_tools, native
 from mpiscope.dashboard.server.address import listening_address
 from mpiscope.launch.ipyparallel import notebook
 from mpiscope.launch.ipyparallel.cluster import Cluster
@@ -79,7 +79,7 @@ def start(
         engines = launch_watched(own, recording.collector, specs, _say)
         scope = Scope(recording, engines, own, specs, audience)
         on_failure.callback(scope.close)
-        scope._toolbox.add_listed(tools)
+        scope._control.tools.add_listed(tools)
         on_failure.pop_all()
     return scope
 

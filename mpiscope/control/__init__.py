@@ -1,1 +1,1 @@
-"""Changes to a running job. Python and the dashboard both make them through this package."""
+"""Changes to a running job. Python and the dashboard both make them through `job.JobControl`."""

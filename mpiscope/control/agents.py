@@ -1,57 +1,81 @@
-"""Asking the agents of some ranks, and wording what they refuse."""
+"""Sends commands to the ranks' agents through the hub, and words their refusals."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Generic, Literal, TypeVar
+
+import msgspec
 
 from mpiscope._errors import Error
 from mpiscope._wording import ranks_text
+from mpiscope.protocol import commands
 
+if TYPE_CHECKING:
+    from mpiscope.collect.client.hub_client import HubClient
 
-class Commander(Protocol):
-    def command(
-        self, name: str, args: dict[str, Any], ranks: Any = None, timeout_s: float = 10
-    ) -> Mapping[int, Any]: ...
+R = TypeVar("R")
 
 
 @dataclass(frozen=True)
 class Outcome:
-    """`state` is "written", "pending" or "done". `notes` are for the user to read."""
+    """How a change ended. `warnings` are for the user to read."""
 
-    state: str
-    notes: tuple[str, ...] = ()
-
-
-def checked_name(kind: str, name: object) -> str:
-    if not isinstance(name, str) or len(name) > 1000:
-        raise Error(f"The {kind} must be given by its name, as in catalog(), not as {name!r:.80}.")
-    return name
+    state: Literal["written", "pending", "done"]
+    warnings: tuple[str, ...] = ()
 
 
-def ask(
-    agents: Commander, command: str, args: dict[str, Any], ranks: Sequence[int] | None = None
-) -> dict[int, Any]:
-    """Each rank's answer. Raises if any refuses."""
-    replies = agents.command(command, args, ranks)
-    if refusal := refusal_in(replies):
-        raise Error(refusal)
-    if not replies:
-        raise Error("No rank is running, so there is nothing to change.")
-    return {rank: reply.value for rank, reply in replies.items()}
+@dataclass(frozen=True)
+class Replies(Generic[R]):
+    """By rank: the results of those that carried a command out, and why the others did not."""
+
+    results: dict[int, R]
+    errors: dict[int, str]
 
 
-def refusal_in(replies: Mapping[int, Any]) -> str:
-    return problems_text({rank: reply.error for rank, reply in replies.items()})
+class Agents:
+    """The agents of a job. Where `ranks` is None, a command goes to all that are running."""
+
+    def __init__(self, hub: "HubClient") -> None:
+        self._hub = hub
+
+    def send(
+        self,
+        command: commands.Command[R],
+        ranks: Iterable[int] | None = None,
+        timeout_s: float = 10.0,
+    ) -> Replies[R]:
+        """Each rank's result or refusal."""
+        name, args = commands.encode(command)
+        replies, kind = Replies[R]({}, {}), commands.result_type(command)
+        for rank, reply in self._hub.command(name, args, ranks, timeout_s).items():
+            if reply.error is None:
+                replies.results[rank] = msgspec.convert(reply.value, kind)
+            else:
+                replies.errors[rank] = reply.error
+        return replies
+
+    def ask(self, command: commands.Command[R], ranks: Iterable[int] | None = None) -> dict[int, R]:
+        """Each rank's result. Raises if any refuses, or if none is running."""
+        replies = self.send(command, ranks)
+        raise_refusals(replies.errors)
+        if not replies.results:
+            raise Error("No rank is running, so there is nothing to change.")
+        return replies.results
 
 
-def problems_text(problems: Mapping[int, str | None]) -> str:
-    """A sentence for each problem, with the ranks that have it. Empty if none has one."""
+def refusals_text(errors: Mapping[int, str | None]) -> str:
+    """A sentence for each distinct error, with the ranks that have it. Empty if there is none."""
     by_reason = defaultdict(list)
-    for rank, problem in sorted(problems.items()):
-        if problem is not None:
-            by_reason[problem.rstrip(".")].append(rank)
+    for rank, error in sorted(errors.items()):
+        if error is not None:
+            by_reason[error.rstrip(".")].append(rank)
     return " ".join(
         f"On {ranks_text(ranks)}: {reason}{'' if reason.endswith('?') else '.'}"
         for reason, ranks in by_reason.items()
     )
+
+
+def raise_refusals(errors: Mapping[int, str | None]) -> None:
+    if text := refusals_text(errors):
+        raise Error(text)

@@ -1,123 +1,135 @@
-"""Writing a cvar on all ranks that are asked or on none, and at a moment when that is safe."""
+"""Writes a cvar on all chosen ranks or on none, and at a moment when that is safe."""
 
-import contextlib
 import secrets
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterable
 
 from mpiscope._errors import Error
+from mpiscope._log import survive
 from mpiscope._wording import ranks_text
-from mpiscope.control.agents import Commander, Outcome, ask, checked_name, refusal_in
+from mpiscope.control.agents import Agents, Outcome, Replies, refusals_text
+from mpiscope.protocol.commands import (
+    CheckCvar,
+    DeferWrite,
+    HoldEngine,
+    IsWritePending,
+    Progress,
+    UpdatePendingWrite,
+    WriteCvar,
+)
 
 # The scopes whose variables the standard wants written consistently across processes.
-_TOGETHER = ("group", "group_eq", "all", "all_eq")
-# Longer than the commands that run while engines are held, in case this process dies meanwhile.
+_COLLECTIVE_SCOPES = ("group", "group_eq", "all", "all_eq")
+# A hold expires, in case this process dies. It outlasts the commands that are sent during it.
 _HOLD_S = 35.0
 _RETRY_S = 0.25
 
 
-class CvarWriter:
-    def __init__(self, agents: Commander) -> None:
-        self._agents = agents
+def set_cvar(agents: Agents, name: str, value: object, ranks: list[int] | None) -> Outcome:
+    plans = agents.ask(CheckCvar(name, _sendable(name, value)), ranks)
+    plan = next(iter(plans.values()))
+    caveats = tuple(dict.fromkeys(f"{name}: {p.caveat}" for p in plans.values() if p.caveat))
+    if plan.scope not in _COLLECTIVE_SCOPES:
+        _write_or_undo(agents, WriteCvar(name, plan.value), plans)
+        return Outcome("written", caveats)
+    if len(plans) < plan.job_size:
+        raise Error(
+            f"{name} must be equal on all ranks (its scope is {plan.scope}), so it cannot "
+            f"be written on {ranks_text(plans)} alone. Leave ranks out."
+        )
+    if not all(each.is_engine for each in plans.values()):
+        raise Error(
+            f"{name} must be equal on all ranks, and a running script has no point at which "
+            f"that is safe. Set it at launch: --cvar {name}={plan.value}."
+        )
+    write = _CollectiveWrite(agents, name, plan.value)
+    if (obstacle := write.attempt(deferred=False)) is None:
+        return Outcome("written", caveats)
+    write.defer(obstacle)
+    return Outcome("pending", (f"The write to {name} is pending. {obstacle}", *caveats))
 
-    def set(self, name: str, value: object, chosen: list[int] | None) -> Outcome:
-        args = {"name": checked_name("cvar", name), "value": _plain(name, value)}
-        plans = ask(self._agents, "check_cvar", args, chosen)
-        plan = next(iter(plans.values()))
-        caveats = tuple(dict.fromkeys(p["caveat"] for p in plans.values() if p["caveat"]))
-        notes = tuple(f"{name}: {caveat}" for caveat in caveats)
-        if plan["scope"] not in _TOGETHER:
-            self._write(name, plan["value"], plans, held=False)
-            return Outcome("written", notes)
-        if len(plans) < plan["ranks"]:
-            raise Error(
-                f"{name} must be equal on all ranks (its scope is {plan['scope']}), so it cannot "
-                f"be written on {ranks_text(plans)} alone. Leave ranks out."
-            )
-        if not all(each["engine"] for each in plans.values()):
-            raise Error(
-                f"{name} must be equal on all ranks, and a running script has no point at which "
-                f"that is safe. Set it at launch: --cvar {name}={plan['value']}."
-            )
-        write = {"name": name, "ticket": secrets.token_hex(8)}
-        if (obstacle := self._write_together(write, plan["value"], deferred=False)) is None:
-            return Outcome("written", notes)
-        ask(self._agents, "defer_cvar", {**write, "value": plan["value"], "reason": obstacle})
-        retry = (write, plan["value"], obstacle)
-        threading.Thread(target=self._keep_trying, args=retry, daemon=True).start()
-        return Outcome("pending", (f"The write to {name} is pending. {obstacle}", *notes))
 
-    def _write(self, name: str, value: str, plans: Mapping[int, Any], held: bool) -> None:
-        args = {"name": name, "value": value, "held": held}
-        replies = self._agents.command("write_cvar", args, list(plans))
-        if not (refusal := refusal_in(replies)):
-            return
-        before = defaultdict(list)
-        for rank, reply in replies.items():
-            if reply.error is None:
-                before[reply.value].append(rank)
-        stuck = []
-        for previous, ranks in before.items():
-            undo = {"name": name, "value": previous, "undo": True}
-            undone = self._agents.command("write_cvar", undo, ranks)
-            stuck += [rank for rank, reply in undone.items() if reply.error is not None]
-        if stuck:
-            raise Error(f"{refusal} The old value could not be put back on {ranks_text(stuck)}.")
-        raise Error(refusal)
+def _write_or_undo(agents: Agents, write: WriteCvar, ranks: Iterable[int]) -> None:
+    """If any rank refuses, puts the old values back on the others, and raises."""
+    replies = agents.send(write, ranks)
+    if not replies.errors:
+        return
+    by_old_value = defaultdict(list)
+    for rank, old_value in replies.results.items():
+        by_old_value[old_value].append(rank)
+    stuck: list[int] = []
+    for old_value, written in by_old_value.items():
+        stuck += agents.send(WriteCvar(write.name, old_value, undo=True), written).errors
+    not_undone = f" The old value could not be put back on {ranks_text(stuck)}." if stuck else ""
+    raise Error(refusals_text(replies.errors) + not_undone)
 
-    def _write_together(self, write: dict[str, str], value: str, deferred: bool) -> str | None:
-        """Writes while every engine is kept between cells, or else says what is in the way."""
-        hold = {"ticket": write["ticket"]}
+
+class _CollectiveWrite:
+    """A write that all engines make together, while they are held between cells."""
+
+    def __init__(self, agents: Agents, name: str, value: str) -> None:
+        self._agents, self._name, self._value = agents, name, value
+        self._id = secrets.token_hex(8)
+
+    def attempt(self, deferred: bool) -> str | None:
+        """Writes if that is safe now, and else says what is in the way."""
         try:
-            stands = self._agents.command("hold", {**hold, "seconds": _HOLD_S})
-            if obstacle := _obstacle(stands):
+            held = self._agents.send(HoldEngine(self._id, _HOLD_S))
+            if obstacle := _obstacle(held):
                 return obstacle
-            if not deferred or self._is_pending(write):
-                self._write(write["name"], value, stands, held=True)
+            if not deferred or self._is_pending():
+                write = WriteCvar(self._name, self._value, only_if_held=True)
+                _write_or_undo(self._agents, write, held.results)
             return None
         finally:
-            self._agents.command("hold", {**hold, "seconds": 0})
+            self._agents.send(HoldEngine(self._id, seconds=0))
 
-    def _is_pending(self, write: dict[str, str]) -> bool:
-        """False once a later write, a restart or the end of the run has made it void."""
-        return any(reply.value for reply in self._agents.command("is_cvar_pending", write).values())
+    def defer(self, obstacle: str) -> None:
+        """Records the write as pending, and keeps attempting it on another thread."""
+        self._agents.ask(DeferWrite(self._name, self._id, self._value, obstacle))
+        threading.Thread(target=self._retry, args=(obstacle,), daemon=True).start()
 
-    def _keep_trying(self, write: dict[str, str], value: str, obstacle: str) -> None:
-        # The collector may be closed at any time, and then there is nobody left to tell.
-        with contextlib.suppress(Exception):
-            while self._is_pending(write):
+    def _is_pending(self) -> bool:
+        """False once it is made, or a later write, a restart or the run's end has cancelled it."""
+        return any(self._agents.send(IsWritePending(self._name, self._id)).results.values())
+
+    def _retry(self, obstacle: str) -> None:
+        # The hub may be closed at any time, and then there is nobody left to tell.
+        with survive(f"retrying the write to {self._name}", Exception):
+            while self._is_pending():
                 time.sleep(_RETRY_S)
                 try:
-                    latest = self._write_together(write, value, deferred=True)
+                    latest = self.attempt(deferred=True)
                 except Error as error:
-                    self._agents.command("fail_cvar", {**write, "reason": str(error)})
+                    failure = UpdatePendingWrite(self._name, self._id, str(error), failed=True)
+                    self._agents.send(failure)
                     return
-                if latest not in (None, obstacle):
-                    obstacle = str(latest)
-                    self._agents.command("explain_cvar", {**write, "reason": obstacle})
+                if latest is not None and latest != obstacle:
+                    obstacle = latest
+                    self._agents.send(UpdatePendingWrite(self._name, self._id, obstacle))
 
 
-def _obstacle(stands: Mapping[int, Any]) -> str | None:
+def _obstacle(held: Replies[Progress | None]) -> str | None:
     """Why a write now could leave two ranks in one collective with different settings."""
-    if silent := [rank for rank, reply in stands.items() if reply.error is not None]:
-        return f"There is no answer from {ranks_text(silent)}."
-    if busy := [rank for rank, reply in stands.items() if reply.value is None]:
+    if held.errors:
+        return f"There is no answer from {ranks_text(held.errors)}."
+    idle = {rank: progress for rank, progress in held.results.items() if progress is not None}
+    if busy := held.results.keys() - idle.keys():
         return f"It waits for the end of the cell on {ranks_text(busy)}."
-    if started := [rank for rank, reply in stands.items() if reply.value["open_collectives"]]:
+    if started := [rank for rank, progress in idle.items() if progress.open_collectives]:
         return f"It waits for a collective to complete on {ranks_text(started)}."
     counts: dict[str, dict[int, int]] = defaultdict(dict)
-    expected = {}
-    for rank, reply in stands.items():
-        for key, (collectives, members, sure) in reply.value["comms"].items():
-            counts[key][rank] = collectives
+    members = {}
+    for rank, progress in idle.items():
+        for key, comm in progress.comms.items():
+            counts[key][rank] = comm.collectives
             # One that was there before an attach is known only to the ranks that have used it.
-            if sure or collectives:
-                expected[key] = members
+            if comm.key_is_sure or comm.collectives:
+                members[key] = comm.members
     for key, by_rank in counts.items():
-        if len(by_rank) < expected.get(key, 0):
+        if len(by_rank) < members.get(key, 0):
             return (
                 f"It waits for a communicator of {ranks_text(by_rank)} that its other members have "
                 "not made, have not used as far, or have freed."
@@ -127,12 +139,12 @@ def _obstacle(stands: Mapping[int, Any]) -> str | None:
     return None
 
 
-def _plain(name: str, value: object) -> object:
-    """A value that can travel. Text stands in for numbers that the wire cannot hold."""
+def _sendable(name: str, value: object) -> object:
+    """The value as plain data. A number that a message cannot hold becomes text."""
     if hasattr(value, "tolist"):
         value = value.tolist()
     if isinstance(value, list | tuple):
-        return [_plain(name, item) for item in value]
+        return [_sendable(name, item) for item in value]
     if isinstance(value, int | float) and not -(2**63) <= value < 2**63:
         return str(value)
     if isinstance(value, str) and len(value) > 100_000:

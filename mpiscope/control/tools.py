@@ -1,89 +1,110 @@
-"""Changes to the tool stacks of a scope's engines. Each happens on all of its ranks or on none."""
+"""Changes the ranks' tool stacks, on all chosen ranks or on none."""
 
 import secrets
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Protocol
 
 from mpiscope._errors import Error
 from mpiscope.analysis.query.limits import Ranks, chosen_ranks
-from mpiscope.collect.client.hub_client import HubClient
-from mpiscope.control.agents import ask, problems_text
-from mpiscope.control.recipes import AnyTool, Recipe, recipe_of
-from mpiscope.launch.ipyparallel.engines import Engines
+from mpiscope.control.agents import Agents, raise_refusals
+from mpiscope.control.tool_sources import AnyTool, ToolSource, source_of
 from mpiscope.protocol import tool_specs
+from mpiscope.protocol.commands import (
+    CommitTool,
+    DiscardTool,
+    EnableTool,
+    ListTools,
+    MoveTool,
+    PrepareTool,
+    Refresh,
+    RemoveTool,
+)
 from mpiscope.protocol.tool_layers import Layer, check_position, why_fixed
 from mpiscope.rank.copied_tools import prepare_pickled
 from mpiscope.rank.tool import Tool
 
-# Each rank's layers, as names and whether they are on.
+# Each rank's tools from the top, as their names and whether they are on.
 Arrangement = dict[int, list[tuple[str, bool]]]
 
 
-class Toolbox:
-    def __init__(self, control: HubClient, engines: Engines) -> None:
-        self._control = control
-        self._engines = engines
-        self._recipes: dict[tuple[int, str], Recipe] = {}
+class Engines(Protocol):
+    """The ipyparallel engines of a job, through which a Python tool reaches its ranks."""
+
+    ids: list[int]
+
+    def apply(self, function: Callable[..., Any], *args: Any) -> dict[int, Any]: ...
+
+
+class ToolControl:
+    """The part of `JobControl` that changes tools. It remembers those it added, for a restart."""
+
+    def __init__(
+        self, agents: Agents, rank_count: Callable[[], int], engines: Engines | None
+    ) -> None:
+        self._agents, self._rank_count, self._engines = agents, rank_count, engines
+        # By rank and name.
+        self._added: dict[tuple[int, str], ToolSource] = {}
 
     def add_listed(self, listed: Sequence[AnyTool]) -> None:
-        """Puts the Python tools of a launch's list among the others, which are there already."""
+        """Adds the Python tools of a launch's list. The probe has loaded the others by itself."""
         for position, tool in enumerate(listed, 1):
             if isinstance(tool, Tool):
-                self._add(recipe_of(tool, {}), position, self._ranks(None), "listed at launch")
+                self._add(source_of(tool, {}), position, self._chosen(None), "listed at launch")
 
     def add(
         self,
         tool: AnyTool,
-        name: str | None,
-        options: Mapping[str, Any] | None,
-        position: int | None,
-        ranks: Ranks,
+        name: str | None = None,
+        options: Mapping[str, Any] | None = None,
+        position: int | None = None,
+        ranks: Ranks = None,
     ) -> None:
         if name is not None and not (isinstance(name, str) and 0 < len(name.encode()) < 180):
             raise Error(f"A tool's name must be text of 1 to 179 bytes, not {name!r}.")
         if not isinstance(options or {}, Mapping):
             raise Error(f'options must be a dict, as in options={{"seconds": 1}}, not {options!r}.')
-        recipe = recipe_of(tool, {**(options or {}), **({} if name is None else {"name": name})})
-        chosen = self._ranks(ranks)
+        source = source_of(tool, {**(options or {}), **({} if name is None else {"name": name})})
+        chosen = self._chosen(ranks)
         if position is not None:
-            check_position(position, min(map(len, self._layers(chosen).values())) + 1)
-        self._add(recipe, position, chosen, "added while running")
+            stacks = self._agents.ask(ListTools(), chosen)
+            check_position(position, min(map(len, stacks.values())) + 1)
+        self._add(source, position, chosen, "added while running")
 
-    def move(self, name: str, position: int, ranks: Ranks) -> None:
-        layers = self._having(name, ranks)
-        check_position(position, min(map(len, layers.values())))
-        self._ask("move_tool", list(layers), name=name, position=position)
+    def move(self, name: str, position: int, ranks: Ranks = None) -> None:
+        stacks = self._stacks_with(name, ranks)
+        check_position(position, min(map(len, stacks.values())))
+        self._agents.ask(MoveTool(name, position), stacks)
 
-    def enable(self, name: str, enabled: bool, ranks: Ranks) -> None:
-        self._ask("enable_tool", list(self._having(name, ranks)), name=name, enabled=bool(enabled))
+    def enable(self, name: str, enabled: bool, ranks: Ranks = None) -> None:
+        self._agents.ask(EnableTool(name, bool(enabled)), self._stacks_with(name, ranks))
 
-    def remove(self, name: str, ranks: Ranks) -> None:
-        self._ask("remove_tool", list(self._having(name, ranks)), name=name)
+    def remove(self, name: str, ranks: Ranks = None) -> None:
+        self._agents.ask(RemoveTool(name), self._stacks_with(name, ranks))
 
     def restore(self, engines: Engines, wanted: Arrangement) -> None:
-        """Gives new engines the stacks that the old ones had."""
+        """After a restart, gives the new engines the stacks that the old ones had."""
         self._engines = engines
-        present = self._layers(sorted(wanted))
-        groups: dict[tuple[object, ...], list[int]] = {}
+        present = self._agents.ask(ListTools(), sorted(wanted))
+        alike: dict[tuple[object, ...], list[int]] = {}
         for rank, layers in wanted.items():
-            recipes = [id(self._recipes.get((rank, name))) for name, _ in layers]
-            groups.setdefault((*layers, *recipes), []).append(rank)
-        for ranks in groups.values():
+            sources = [id(self._added.get((rank, name))) for name, _ in layers]
+            alike.setdefault((*layers, *sources), []).append(rank)
+        for ranks in alike.values():
             self._arrange(ranks, present[ranks[0]], wanted[ranks[0]])
 
     def _arrange(
         self, ranks: list[int], present: list[Layer], wanted: list[tuple[str, bool]]
     ) -> None:
-        recipes = {name: self._recipes.get((ranks[0], name)) for name, _ in wanted}
+        sources = {name: self._added.get((ranks[0], name)) for name, _ in wanted}
         launched = {layer.name: layer for layer in present}
         for name in list(launched):
-            if name not in recipes or recipes[name] is not None:
-                self._ask("remove_tool", ranks, name=launched.pop(name).name)
+            if name not in sources or sources[name] is not None:
+                self._agents.ask(RemoveTool(launched.pop(name).name), ranks)
         # A tool that the program itself brought in comes back when the program does so again.
-        kept = [(name, on) for name, on in wanted if name in launched or recipes[name]]
+        kept = [(name, on) for name, on in wanted if name in launched or sources[name]]
         for name, _ in kept:
-            if (recipe := recipes[name]) is not None:
-                named = Recipe(recipe.source, {**recipe.options, "name": name})
+            if (source := sources[name]) is not None:
+                named = ToolSource(source.code, {**source.options, "name": name})
                 self._add(named, None, ranks, "added again at a restart")
         movable = [
             (position, name, on)
@@ -92,56 +113,45 @@ class Toolbox:
         ]
         # From the bottom, each can be lifted to its place without shifting an earlier one.
         for _, name, _ in movable:
-            self._ask("move_tool", ranks, name=name, position=len(kept))
+            self._agents.ask(MoveTool(name, len(kept)), ranks)
         for position, name, on in movable:
-            self._ask("move_tool", ranks, name=name, position=position)
-            self._ask("enable_tool", ranks, name=name, enabled=on)
+            self._agents.ask(MoveTool(name, position), ranks)
+            self._agents.ask(EnableTool(name, on), ranks)
 
-    def _ranks(self, ranks: Ranks) -> list[int]:
-        return chosen_ranks(ranks, len(self._engines.ids))
+    def _chosen(self, ranks: Ranks) -> list[int]:
+        size = self._rank_count() if self._engines is None else len(self._engines.ids)
+        return chosen_ranks(ranks, size)
 
-    def _ask(self, command: str, ranks: list[int], **args: Any) -> dict[int, Any]:
-        return ask(self._control, command, args, ranks)
-
-    def _layers(self, ranks: list[int]) -> dict[int, list[Layer]]:
-        answers = self._ask("list_tools", ranks)
-        return {rank: [Layer(*layer) for layer in layers] for rank, layers in answers.items()}
-
-    def _having(self, name: str, ranks: Ranks) -> dict[int, list[Layer]]:
-        """The stacks to change: those of `ranks`, or else all that have the tool."""
-        stacks = self._layers(self._ranks(ranks))
+    def _stacks_with(self, name: str, ranks: Ranks) -> dict[int, list[Layer]]:
+        """The stacks of `ranks`, or else all that have the tool. Raises unless it may change."""
+        stacks = self._agents.ask(ListTools(), self._chosen(ranks))
         found = {
             rank: next((layer for layer in layers if layer.name == name), None)
             for rank, layers in stacks.items()
         }
         if ranks is None and any(found.values()):
             found = {rank: layer for rank, layer in found.items() if layer is not None}
-        _raise_any({rank: why_fixed(name, layer) for rank, layer in found.items()})
+        raise_refusals({rank: why_fixed(name, layer) for rank, layer in found.items()})
         return {rank: stacks[rank] for rank in found}
 
-    def _add(self, recipe: Recipe, position: int | None, ranks: list[int], origin: str) -> None:
+    def _add(self, source: ToolSource, position: int | None, ranks: list[int], origin: str) -> None:
         key = secrets.token_hex(8)
         try:
-            if isinstance(recipe.source, bytes):
-                # Code goes by ipyparallel's channel, between cells. No pickle crosses our own.
-                work = key, recipe.source, recipe.options, origin, ranks
-                _raise_any(dict(self._engines.apply(prepare_pickled, *work).values()))
-            else:
-                self._ask(
-                    "prepare_tool",
-                    ranks,
-                    key=key,
-                    spec=tool_specs.join(recipe.source, recipe.options),
-                )
+            self._prepare(key, source, ranks, origin)
             # A counter counts from the start of its watch, so that must precede the first call.
-            self._control.command("refresh", {}, ranks, timeout_s=2)
+            self._agents.send(Refresh(), ranks, timeout_s=2)
         except BaseException:
-            self._control.command("discard_tool", {"key": key}, ranks, timeout_s=2)
+            self._agents.send(DiscardTool(key), ranks, timeout_s=2)
             raise
-        names = self._ask("commit_tool", ranks, key=key, position=position)
-        self._recipes |= dict.fromkeys(names.items(), recipe)
+        names = self._agents.ask(CommitTool(key, position), ranks)
+        self._added |= dict.fromkeys(names.items(), source)
 
-
-def _raise_any(problems: Mapping[int, str | None]) -> None:
-    if text := problems_text(problems):
-        raise Error(text)
+    def _prepare(self, key: str, source: ToolSource, ranks: list[int], origin: str) -> None:
+        if isinstance(source.code, str):
+            self._agents.ask(PrepareTool(key, tool_specs.join(source.code, source.options)), ranks)
+        elif self._engines is None:
+            raise Error("A Python tool can be added only through the scope that has the engines.")
+        else:
+            # Code goes by ipyparallel's channel, between cells. No pickle crosses our own.
+            args = key, source.code, source.options, origin, ranks
+            raise_refusals(dict(self._engines.apply(prepare_pickled, *args).values()))

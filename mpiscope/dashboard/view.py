@@ -1,7 +1,7 @@
 """What a view is. To add one, subclass `View` in `views/` and list it in `views.VIEWS`."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Generic, Protocol, TypeVar
 
@@ -10,14 +10,13 @@ from bokeh.layouts import column
 from markupsafe import Markup
 
 from mpiscope.analysis.query.selection import Selection
-from mpiscope.control.variables import Outcome, Steering
+from mpiscope.control.job import JobControl, Outcome
 from mpiscope.dashboard.widgets.components import Html
 from mpiscope.dashboard.widgets.focus import Focus, Pick
 from mpiscope.dashboard.widgets.markup import tag
 from mpiscope.recording.snapshot import Snapshot
 
-Command = Callable[[str, Mapping[str, Any], Sequence[int] | None], None]
-Steer = Callable[[Callable[[Steering], Outcome], Callable[[Markup], None]], None]
+Change = Callable[[JobControl], Outcome | None]
 
 
 class Result(Protocol):
@@ -38,10 +37,11 @@ class Host:
     pick: Callable[[Pick], None] = lambda pick: None
     # False in a still, which has no server to answer a control.
     served: bool = False
-    # Sends (name, arguments, ranks) to the agents. None where the page may change nothing.
-    command: Command | None = None
-    # Makes a change on another thread, and then hands over what to tell the reader. None likewise.
-    steer: Steer | None = None
+    # Shows a notice above the view, in place of the last one.
+    notify: Callable[[Markup], None] = lambda notice: None
+    # Changes the job on another thread, and then hands over what to tell the reader. None where
+    # the page may change nothing.
+    change: Callable[[Change, Callable[[Markup], None]], None] | None = None
 
 
 class Card:

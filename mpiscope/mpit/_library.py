@@ -170,7 +170,7 @@ DESCRIPTION_BYTES = 8192
 _lock = threading.RLock()
 _loaded: Library | None = None
 _ready: Library | None = None
-_borrowed = False
+_agent_uses_it = False
 
 
 def load(path: str) -> Library:
@@ -182,18 +182,18 @@ def load(path: str) -> Library:
         return _loaded
 
 
-def borrow(thread_level: str) -> None:
+def initialize_for_agent(thread_level: str) -> None:
     """Initializes MPI_T for the agent, apart from the program's own use of this package."""
-    global _borrowed
+    global _agent_uses_it
     assert _loaded is not None
     _loaded.initialize(thread_level)
-    _borrowed = True
+    _agent_uses_it = True
 
 
-def give_back() -> None:
-    global _borrowed
-    if _borrowed and _loaded is not None:
-        _borrowed = False
+def finalize_for_agent() -> None:
+    global _agent_uses_it
+    if _agent_uses_it and _loaded is not None:
+        _agent_uses_it = False
         _loaded.finalize_if_needed()
 
 
@@ -202,7 +202,7 @@ def library() -> Library:
     global _ready
     if _ready is not None:
         return _ready
-    if _borrowed and _loaded is not None and _loaded.is_guest():
+    if _agent_uses_it and _loaded is not None and _loaded.is_guest():
         return _loaded
     loaded = _loaded
     if loaded is None:

@@ -1,316 +1,306 @@
 """The agent: a thread in each rank that answers commands and reports what MPI_T and sessions show.
 
-It works in MPI only while the program holds MPI open, and below THREAD_MULTIPLE only
-in turns on the program's own thread. The probe calls the `on_` functions on that thread.
+It calls MPI only while the program has MPI initialized. Below MPI_THREAD_MULTIPLE its own thread
+may not call MPI at all. That work then waits for a turn: a moment on the program's thread, just
+before one of the program's MPI calls or between an engine's cells.
 """
 
 import collections
 import contextlib
-import functools
+import enum
 import json
-import os
+import logging
 import select
 import signal
 import socket
 import threading
 import time
-from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 from mpiscope._errors import Error
+from mpiscope._log import log, survive
+from mpiscope.protocol import commands
+from mpiscope.rank.cell_gate import CellGate
+from mpiscope.rank.core import Probe
+from mpiscope.rank.monitor import Monitor
 from mpiscope.rank.samples import Sampler
+from mpiscope.rank.tool_stack import ToolStack
 
-if TYPE_CHECKING:
-    from mpiscope.rank.monitor import Duties
-    from mpiscope.rank.probe import Probe
-
-TICK_S = 0.5
+_TICK_S = 0.5
 # Well within the time that callers wait, so that a command which timed out is never carried out.
-TURN_WAIT_S = 3.0
-
-_handlers: dict[str, Callable[..., Any]] = {}
-_agent: "_Agent | None" = None
+_TURN_WAIT_S = 3.0
 
 
-class _Job:
+class AgentState(enum.Enum):
+    """The values are the reasons that a refused command gives.
+
+    Initializing MPI, which sessions allow more than once, leads to MONITORING from any state but
+    STOPPED. Finalizing it leads to AFTER_MPI, an exception in the monitor to FAILED, and a detach
+    or the end of the program to STOPPED.
+    """
+
+    BEFORE_MPI = "MPI is not initialized yet"
+    MONITORING = "MPI is initialized"
+    AFTER_MPI = "MPI has been finalized"
+    FAILED = "the agent has failed"
+    STOPPED = "mpiscope has stopped watching"
+
+
+class _Queued(NamedTuple):
     """A command that waits for a turn."""
 
-    def __init__(self, id: Any, work: Callable[[], Any], wait_s: float) -> None:
-        self.id, self.work, self.deadline = id, work, time.monotonic() + wait_s
+    request: int
+    command: commands.Command[Any]
+    deadline_s: float
 
 
-class _Agent:
-    def __init__(self, probe: "Probe") -> None:
+class Agent:
+    """Its public methods are for the program's threads. The rest runs on its own."""
+
+    def __init__(self, probe: Probe) -> None:
         self.probe = probe
-        self.duties: Duties | None = None
-        self.sampler: Sampler | None = None
-        self.why_not = "MPI is not initialized yet"
-        # Held while in MPI, so that finalization and the freeing of objects wait.
-        self.lock = threading.RLock()
-        # Guards the fields below it, and is never held for long.
-        self.changed = threading.Condition()
-        self.jobs: collections.deque[_Job] = collections.deque()
-        self.wake_engine: Callable[[], None] | None = None
-        self.in_cell = False
-        self.held_until, self.holder = 0.0, ""
-        self.stopping, self._stopped = socket.socketpair()
-        self.thread = threading.Thread(target=self._serve, name="mpiscope agent", daemon=True)
+        self.stack = ToolStack(probe)
+        self.cells = CellGate()
+        self.state = AgentState.BEFORE_MPI
+        self._why_refused: str = self.state.value
+        # There is one exactly while the state is MONITORING.
+        self._monitor: Monitor | None = None
+        self._sampler: Sampler | None = None
+        # Held while the agent is in MPI, so that finalization and the freeing of objects wait.
+        self._mpi_lock = threading.RLock()
+        # Guarded by `cells.changed`, so that an engine which is held wakes for a new command.
+        self._queue: collections.deque[_Queued] = collections.deque()
+        self._stop_sender, self._stop_receiver = socket.socketpair()
+        self._thread = threading.Thread(target=self._serve, name="mpiscope agent", daemon=True)
+
+    def start(self) -> None:
+        with self.probe.internal_calls():
+            self._thread.start()
+        self.probe.note({"kind": "agent"})
+
+    def stop(self) -> None:
+        self._stop_sender.close()
+        self._end_monitoring(AgentState.STOPPED)
+        if self._thread is not threading.current_thread():
+            self._thread.join(_TURN_WAIT_S)
+        if not self._thread.is_alive():
+            self._stop_receiver.close()
+
+    def abandon(self) -> None:
+        """Stops in a forked child, which may neither call MPI nor wait for the parent's locks."""
+        self._enter(AgentState.STOPPED)
+        self._stop_sender.close()
+        self.probe.close_commands()
+
+    def on_mpi_up(self) -> None:
+        if self.state is AgentState.STOPPED:
+            return
+        self._sample_threads()
+        with self._guarded():
+            if self.state not in (AgentState.MONITORING, AgentState.STOPPED):
+                monitor = Monitor(self.probe, self.cells)
+                self._enter(AgentState.MONITORING, monitor)
+                monitor.start(time.monotonic())
+
+    def on_mpi_down(self) -> None:
+        self._end_monitoring(AgentState.AFTER_MPI)
+
+    def on_session_end(self, session: int) -> None:
+        with self._guarded() as monitor:
+            if monitor:
+                monitor.psets.end_session(session)
+
+    def on_free(self, handle: int) -> None:
+        """Ends the watches on a communicator or a window that is about to be freed."""
+        with self._guarded() as monitor:
+            if monitor:
+                monitor.pvars.end_watches_on(handle)
+
+    def take_turn(self) -> None:
+        """Does the work that has waited for the program's thread."""
+        if self.state is AgentState.STOPPED or not self._needs_turns():
+            return
+        with self._guarded() as monitor:
+            if monitor:
+                monitor.read_library(time.monotonic())
+        while True:
+            with self.cells.changed:
+                if not self._queue:
+                    return
+                queued = self._queue.popleft()
+            self._answer(queued.request, queued.command)
+
+    def begin_cell(self) -> None:
+        """Waits while the engine is held, and takes turns meanwhile."""
+        while self.state is not AgentState.STOPPED:
+            if self._queue:
+                self.take_turn()
+            with self.cells.changed:
+                wait_s = self.cells.held_until_s - time.monotonic()
+                if wait_s <= 0:
+                    self.cells.in_cell = True
+                    return
+                if not self._queue:
+                    self.cells.changed.wait(wait_s)
+
+    def end_cell(self) -> None:
+        if self._queue:
+            self.take_turn()
+        self.cells.in_cell = False
+        # The cell may have written cvars itself.
+        if monitor := self._monitor:
+            monitor.cvars.mark_stale()
+
+    def _enter(self, state: AgentState, monitor: Monitor | None = None, why: str = "") -> None:
+        if self.state is not AgentState.STOPPED:
+            self.state, self._monitor, self._why_refused = state, monitor, why or state.value
+
+    def _end_monitoring(self, state: AgentState) -> None:
+        with self._mpi_lock:
+            with self._guarded() as monitor:
+                if monitor:
+                    monitor.cvars.mark_stale()
+                    monitor.refresh(time.monotonic())
+                    monitor.release()
+            self._enter(state)
 
     @contextlib.contextmanager
-    def working(self) -> Iterator[None]:
-        """Whatever fails in here, the program must not hear of it."""
-        with self.lock, self.probe.internal_calls():
+    def _guarded(self) -> Iterator[Monitor | None]:
+        """A block that may call MPI. An exception ends monitoring, unseen by the program."""
+        with self._mpi_lock, self.probe.internal_calls():
             try:
-                yield
+                yield self._monitor
             except Exception as error:
-                self.why_not = f"the agent has failed ({type(error).__name__}: {error})"
-                duties, self.duties = self.duties, None
-                complain(self.probe, f"Variables and psets are no longer read: {self.why_not}.")
-                if duties:
-                    with contextlib.suppress(Exception):
-                        duties.release()
+                log.warning("The agent has failed", exc_info=True)
+                why = f"{AgentState.FAILED.value} ({type(error).__name__}: {error})"
+                monitor = self._monitor
+                self._enter(AgentState.FAILED, why=why)
+                self.probe.tell_user(f"Variables and psets are no longer read: {why}.")
+                if monitor:
+                    with survive("freeing MPI_T's handles", Exception, level=logging.WARNING):
+                        monitor.release()
+
+    def _needs_turns(self) -> bool:
+        return self.probe.thread_level != "multiple"
+
+    def _ask_for_turn(self) -> None:
+        if (wake := self.cells.wake) and not self.cells.in_cell:
+            wake()
+        self.probe.request_turn()
 
     def _serve(self) -> None:
         # Signals must go on reaching the threads that they reach in an unwatched program.
         signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
-        commands, unread = None, b""
+        relay, unread = None, b""
         # select() fails on the high descriptors of a program with many files.
         poller = select.poll()
-        poller.register(self._stopped, select.POLLIN)
-        due = 0.0
+        poller.register(self._stop_receiver, select.POLLIN)
+        tick_due_s = 0.0
         while True:
-            # Again and again, since another thread may be in the middle of replacing a dead relay.
-            if commands is None and (commands := self.probe.commands()) is not None:
-                poller.register(commands, select.POLLIN)
-            ready = dict(poller.poll(max(0.0, due - time.monotonic()) * 1000))
-            if self._stopped.fileno() in ready:
+            # In every round, since another thread may be in the middle of replacing a dead relay.
+            if relay is None and (relay := self.probe.open_commands()) is not None:
+                poller.register(relay, select.POLLIN)
+            ready = dict(poller.poll(max(0.0, tick_due_s - time.monotonic()) * 1000))
+            if self._stop_receiver.fileno() in ready:
                 return
-            if ready and commands is not None:
+            if ready and relay is not None:
                 try:
-                    received = commands.recv(1 << 16)
+                    received = relay.recv(1 << 16)
                 except BlockingIOError:
                     continue
                 except OSError:
+                    log.debug("The connection to the relay has broken", exc_info=True)
                     received = b""
                 if not received:
                     poller.unregister(next(iter(ready)))
-                    commands, unread = None, b""
+                    relay, unread = None, b""
                 *lines, unread = (unread + received).split(b"\n")
                 for line in lines:
-                    self._dispatch(**json.loads(line))
-            if time.monotonic() >= due:
-                self._tick()
-                due = time.monotonic() + TICK_S
+                    self._receive(line, time.monotonic())
+            if time.monotonic() >= tick_due_s:
+                self._tick(time.monotonic())
+                tick_due_s = time.monotonic() + _TICK_S
 
-    def sample(self) -> None:
+    def _sample_threads(self) -> None:
         """Outside the lock: this makes no MPI call, and matters most when all else is stuck."""
         # A diagnosis does without a sample, and says so.
-        with contextlib.suppress(Exception):
-            self.sampler = self.sampler or Sampler(self.probe)
-            self.sampler.tick(resting=bool(self.wake_engine) and not self.in_cell)
+        with survive("sampling the threads", Exception):
+            self._sampler = self._sampler or Sampler(self.probe)
+            self._sampler.tick(time.monotonic(), idle=self.cells.is_idle)
 
-    def _tick(self) -> None:
-        if self.sampler:
-            self.sample()
-        with self.changed:
-            late = [job for job in self.jobs if job.deadline < time.monotonic()]
-            self.jobs = collections.deque(job for job in self.jobs if job not in late)
-        for job in late:
-            self.probe.reply(
-                job.id,
-                error=f"MPI runs at THREAD_{str(self.probe.thread_level).upper()}, where mpiscope "
-                "must wait for the program's next MPI call or the end of its cell, and neither "
-                "came. Try again, or use THREAD_MULTIPLE",
-            )
-        with self.working():
-            if not self.duties:
+    def _tick(self, now_s: float) -> None:
+        if self._sampler:
+            self._sample_threads()
+        self._refuse_overdue(now_s)
+        with self._guarded() as monitor:
+            if not monitor:
                 return
-            self.duties.outside_mpi()
-            if self._is_free():
-                self.duties.inside_mpi()
-            elif self.duties.wants_mpi():
+            monitor.read_tools()
+            if not self._needs_turns():
+                monitor.read_library(now_s)
+            elif monitor.is_library_due(now_s):
                 self._ask_for_turn()
 
-    def _is_free(self) -> bool:
-        return self.probe.thread_level == "multiple"
+    def _refuse_overdue(self, now_s: float) -> None:
+        with self.cells.changed:
+            while self._queue and self._queue[0].deadline_s < now_s:
+                self.probe.reply(
+                    self._queue.popleft().request,
+                    error=f"MPI runs at THREAD_{str(self.probe.thread_level).upper()}, where "
+                    "mpiscope must wait for the program's next MPI call or the end of its cell, "
+                    "and neither came. Try again, or use THREAD_MULTIPLE",
+                )
 
-    def _ask_for_turn(self) -> None:
-        if self.wake_engine and not self.in_cell:
-            self.wake_engine()
-        self.probe.request_turn()
-
-    def _dispatch(self, id: Any, name: str, args: dict[str, Any]) -> None:
-        if name in _handlers:
-            self._answer(id, functools.partial(_handlers[name], **args))
+    def _receive(self, line: bytes, now_s: float) -> None:
+        """Answers a command from the relay, or queues it for a turn."""
+        message = json.loads(line)
+        request = message["id"]
+        try:
+            command = commands.decode(message["name"], message["args"])
+        except (Error, TypeError) as error:
+            self.probe.reply(request, error=str(error))
             return
-        work = functools.partial(self._carry_out, name, args)
-        duties = self.duties
-        if self._is_free() or not duties or not duties.needs_mpi(name, args):
-            self._answer(id, work)
+        if not self._must_wait(command):
+            self._answer(request, command)
             return
-        if name == "refresh":
-            # A table is asked for: give what is known rather than keep its reader waiting.
-            with self.working():
-                duties.outside_mpi()
-            if self.in_cell or not self.wake_engine:
-                self.probe.reply(id)
+        if isinstance(command, commands.Refresh):
+            # Someone is waiting for a table: give what is known, unless a turn will come at once.
+            with self._guarded() as monitor:
+                if monitor:
+                    monitor.read_tools()
+            if not self.cells.is_idle:
+                self.probe.reply(request)
                 return
-        with self.changed:
-            self.jobs.append(_Job(id, work, TURN_WAIT_S))
-            self.changed.notify_all()
+        with self.cells.changed:
+            self._queue.append(_Queued(request, command, now_s + _TURN_WAIT_S))
+            self.cells.changed.notify_all()
         self._ask_for_turn()
 
-    def _carry_out(self, name: str, args: dict[str, Any]) -> Any:
-        with self.lock, self.probe.internal_calls():
-            if self.duties:
-                return self.duties.command(name, args)
-        if name != "refresh":
-            raise Error(self.why_not)
-        return None
-
-    def _answer(self, id: Any, work: Callable[[], Any]) -> None:
-        try:
-            self.probe.reply(id, work())
-        except Error as error:
-            self.probe.reply(id, error=str(error))
-        except Exception as error:
-            self.probe.reply(id, error=f"{type(error).__name__}: {error}")
-
-    def take_turn(self) -> None:
-        if self._is_free():
-            return
-        with self.working():
-            if self.duties:
-                self.duties.inside_mpi()
-        while True:
-            with self.changed:
-                if not self.jobs:
-                    return
-                job = self.jobs.popleft()
-            self._answer(job.id, job.work)
-
-    def finish(self, why: str) -> None:
-        with self.working():
-            if self.duties:
-                self.duties.cvars.suspect()
-                self.duties.refresh()
-                self.duties.release()
-            self.duties, self.why_not = None, why
-
-
-def complain(probe: "Probe", message: str) -> None:
-    """Tells the user what no command is waiting to hear. All ranks would say the same."""
-    if probe.rank == 0:
-        with contextlib.suppress(OSError):
-            os.write(2, f"mpiscope: {message}\n".encode(errors="replace"))
-
-
-def handle(name: str, function: Callable[..., Any]) -> None:
-    """Has `function(**args)` answer a command, on the agent's thread, with a JSON value."""
-    _handlers[name] = function
-
-
-def start(probe: "Probe") -> None:
-    global _agent
-    _agent = _Agent(probe)
-    _agent.thread.start()
-
-
-def stop() -> None:
-    global _agent
-    agent, _agent = _agent, None
-    if agent is None:
-        return
-    agent.stopping.close()
-    agent.finish("mpiscope has stopped watching")
-    if agent.thread is not threading.current_thread():
-        agent.thread.join(TURN_WAIT_S)
-    if not agent.thread.is_alive():
-        agent._stopped.close()
-
-
-def on_mpi_up() -> None:
-    if agent := _agent:
-        agent.sample()
-        with agent.working():
-            if agent.duties is None:
-                from mpiscope.rank.monitor import Duties
-
-                agent.duties = Duties(agent.probe)
-                agent.duties.begin()
-
-
-def on_mpi_down() -> None:
-    if agent := _agent:
-        agent.finish("MPI has been finalized")
-
-
-def on_session_end(session: int) -> None:
-    if agent := _agent:
-        with agent.working():
-            if agent.duties:
-                agent.duties.psets.end_session(session)
-
-
-def on_free(comm: int) -> None:
-    if agent := _agent:
-        with agent.working():
-            if agent.duties:
-                agent.duties.pvars.end_comm(comm)
-
-
-def on_turn() -> None:
-    if agent := _agent:
-        agent.take_turn()
-
-
-def serve_engine(wake: Callable[[], None] | None) -> None:
-    """Says that this rank runs cells. `wake`, from any thread, has it call `on_turn` when idle."""
-    if agent := _agent:
-        agent.wake_engine = wake
-
-
-def on_cell(running: bool) -> None:
-    """An engine begins or ends the user's work. Beginning waits while the engine is held."""
-    agent = _agent
-    while agent:
-        if agent.jobs:
-            agent.take_turn()
-        with agent.changed:
-            wait_s = agent.held_until - time.monotonic()
-            if not running or wait_s <= 0:
-                agent.in_cell = running
-                break
-            if not agent.jobs:
-                agent.changed.wait(wait_s)
-    if agent and not running and (duties := agent.duties):
-        duties.cvars.suspect()
-
-
-def is_engine() -> bool:
-    return bool(_agent and _agent.wake_engine)
-
-
-def hold(ticket: str, seconds: float) -> bool:
-    """Keeps an idle engine from beginning a cell for so long. False if it is busy or taken."""
-    if not (agent := _agent):
-        return False
-    with agent.changed:
-        if agent.in_cell or not is_engine() or (is_held() and agent.holder != ticket):
+    def _must_wait(self, command: commands.Command[Any]) -> bool:
+        monitor = self._monitor
+        if monitor is None or not isinstance(command, commands.MpitCommand):
             return False
-        agent.held_until, agent.holder = time.monotonic() + seconds, ticket
-        agent.changed.notify_all()
-    return True
+        return self._needs_turns() and monitor.calls_mpi(command)
 
+    def _answer(self, request: int, command: commands.Command[Any]) -> None:
+        try:
+            self.probe.reply(request, self._carry_out(command))
+        except Error as error:
+            self.probe.reply(request, error=str(error))
+        except Exception as error:
+            log.warning("%s has failed", command, exc_info=True)
+            self.probe.reply(request, error=f"{type(error).__name__}: {error}")
 
-def is_held() -> bool:
-    return bool(_agent and _agent.held_until > time.monotonic())
-
-
-def _forget() -> None:
-    """A forked child has no agent, and its exit must not touch the parent's MPI."""
-    global _agent
-    _agent = None
-
-
-os.register_at_fork(after_in_child=_forget)
+    def _carry_out(self, command: commands.Command[Any]) -> object:
+        if isinstance(command, commands.StackCommand):
+            return self.stack.handle(command)
+        assert isinstance(command, commands.MpitCommand)
+        with self._mpi_lock, self.probe.internal_calls():
+            if monitor := self._monitor:
+                monitor.update_catalog_for(command, time.monotonic())
+                return monitor.handle(command, time.monotonic())
+        # Without MPI there is nothing new to report, which is no error.
+        if not isinstance(command, commands.Refresh):
+            raise Error(self._why_refused)
+        return None

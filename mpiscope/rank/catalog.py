@@ -1,22 +1,19 @@
 """The variables and events that exist, as rows of the catalog."""
 
 from ctypes import byref, c_int
-from typing import TYPE_CHECKING
 
 from mpiscope import mpit
 from mpiscope.mpit._categories import member_indices
 from mpiscope.mpit._library import Library
+from mpiscope.rank.core import Probe
 from mpiscope.rank.reports import send
 from mpiscope.recording import Row
-
-if TYPE_CHECKING:
-    from mpiscope.rank.probe import Probe
 
 Item = mpit.Cvar | mpit.Pvar | mpit.Event
 
 
 class Catalog:
-    def __init__(self, probe: "Probe", library: Library) -> None:
+    def __init__(self, probe: Probe, library: Library) -> None:
         self._probe, self._library = probe, library
         self._stamp: tuple[int, ...] = ()
         self._sent: set[str] = set()

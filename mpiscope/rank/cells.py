@@ -7,9 +7,12 @@ import linecache
 import os
 import sys
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from mpiscope.rank import agent, probe, regions
+from mpiscope.rank import probe, regions
+
+if TYPE_CHECKING:
+    from mpiscope.rank.agent import Agent
 
 # The key under which a request carries its cell's number, and the label of our own applies.
 CELL_KEY = "mpiscope_cell"
@@ -40,13 +43,14 @@ def install(owner: str, settings: dict[str, str] | None, initialize: bool = True
         mpi4py.rc.initialize = False
         # A preloaded probe starts when the library arrives.
         probe.load_mpi()
-    current = probe.current() if settings is None else probe.attach(settings)
-    if current is None:
+    if settings is not None:
+        probe.attach(settings)
+    if (agent := probe.current_agent()) is None:
         raise RuntimeError("the launcher did not pass LD_PRELOAD and MPISCOPE_* on to this engine")
     # Should adding them fail half way, the owner's `remove` still finds them.
-    _hooks = _Hooks(current, owner, attached=settings is not None)
+    _hooks = _Hooks(agent, owner, attached=settings is not None)
     _hooks.add()
-    return current.rank
+    return agent.probe.rank
 
 
 def remove(owner: str) -> None:
@@ -73,10 +77,10 @@ def _world() -> tuple[int, int] | None:
 class _Hooks:
     """Wraps the kernel's methods. IPython's events miss silent cells and applied functions."""
 
-    def __init__(self, current: probe.Probe, owner: str, attached: bool) -> None:
+    def __init__(self, agent: "Agent", owner: str, attached: bool) -> None:
         self.owner = owner
         self.attached = attached
-        self._probe = current
+        self._agent, self._probe = agent, agent.probe
         self._shell = sys.modules["IPython"].get_ipython()
         self._kernel = self._shell.kernel
         self._undo = contextlib.ExitStack()
@@ -92,8 +96,9 @@ class _Hooks:
         self._wrap(self._kernel, "do_apply", self._apply)
         self._wrap(self._shell.compile, "cache", self._cache)
         self._probe.set_state("idle")
-        agent.serve_engine(functools.partial(self._kernel.io_loop.add_callback, agent.on_turn))
-        self._undo.callback(agent.serve_engine, None)
+        cells = self._agent.cells
+        cells.wake = functools.partial(self._kernel.io_loop.add_callback, self._agent.take_turn)
+        self._undo.callback(setattr, cells, "wake", None)
 
     def remove(self) -> None:
         self._undo.close()
@@ -142,7 +147,7 @@ class _Hooks:
     def _busy(self) -> Iterator[list[BaseException | None]]:
         """The user's work. The block adds its exception, if any, to the list."""
         errors: list[BaseException | None] = []
-        agent.on_cell(True)
+        self._agent.begin_cell()
         self._probe.set_state("busy")
         try:
             yield errors
@@ -151,4 +156,4 @@ class _Hooks:
                 self._probe.set_state("failed", errors[0])
             else:
                 self._probe.set_state("idle")
-            agent.on_cell(False)
+            self._agent.end_cell()

@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from mpiscope._errors import Error
-from mpiscope.rank.probe import describe_error
-from mpiscope.rank.tools import current_stack
+from mpiscope.rank import probe
+from mpiscope.rank.core import describe_error
 
 
 class _Globals(dict[str, Any]):
@@ -34,8 +34,9 @@ def prepare_pickled(
     key: str, pickled: bytes, options: Mapping[str, Any], origin: str, ranks: list[int]
 ) -> tuple[int, str | None]:
     """In an engine, between cells. Gives the rank, and why it refuses the tool if it does."""
-    stack = current_stack()
-    rank = stack.probe.rank
+    agent = probe.current_agent()
+    assert agent is not None
+    stack, rank = agent.stack, agent.probe.rank
     try:
         if rank in ranks:
             stack.layers()

@@ -1,53 +1,48 @@
 """A rank's control variables: their values over time, and its part in writing them."""
 
 import os
-import time
-from typing import TYPE_CHECKING
 
 from mpiscope import mpit
 from mpiscope.mpit import _vendors
 from mpiscope.mpit._errors import unknown_name
 from mpiscope.mpit._library import Library
 from mpiscope.mpit._values import spell
-from mpiscope.rank import agent
+from mpiscope.protocol.commands import CommProgress, CvarPlan, Progress, WriteCvar
+from mpiscope.rank.cell_gate import CellGate
 from mpiscope.rank.comms import live_comms, open_collectives
+from mpiscope.rank.core import Probe
 from mpiscope.rank.reports import send
-from mpiscope.recording import Row
-
-if TYPE_CHECKING:
-    from mpiscope.rank.probe import Probe
 
 # The program may write cvars itself, and nothing says when.
 _READ_AGAIN_S = 10.0
 
 
 class Cvars:
-    def __init__(self, probe: "Probe", library: Library) -> None:
-        self._probe, self._library = probe, library
+    def __init__(self, probe: Probe, library: Library, cells: CellGate) -> None:
+        self._probe, self._library, self._cells = probe, library, cells
         self._variables: dict[str, mpit.Cvar] = {}
         self._handles: dict[str, mpit.CvarHandle] = {}
         self._values: dict[str, str] = {}
         self._written: set[str] = set()
         self._pending: dict[str, tuple[str, str]] = {}
-        self._due = 0.0
+        self._due_s = 0.0
         self._launch_environment = dict(os.environ)
 
-    @property
-    def is_due(self) -> bool:
-        return time.monotonic() >= self._due
+    def is_due(self, now_s: float) -> bool:
+        return now_s >= self._due_s
 
-    def suspect(self) -> None:
+    def mark_stale(self) -> None:
         """Has the values read again soon."""
-        self._due = 0.0
+        self._due_s = 0.0
 
     def is_known(self, name: str) -> bool:
         return name in self._variables
 
-    def is_added(self, name: str) -> bool:
+    def is_added_by_tool(self, name: str) -> bool:
         variable = self._variables.get(name)
         return variable is not None and variable.provider != self._library.vendor
 
-    def follow(self, variables: list[mpit.Cvar]) -> None:
+    def track(self, variables: list[mpit.Cvar], now_s: float) -> None:
         self.release()
         self._variables = {variable.name: variable for variable in variables}
         for variable in variables:
@@ -56,10 +51,10 @@ class Cvars:
                     self._handles[variable.name] = variable.bind()
                 except mpit.Error:
                     continue
-        self.read()
+        self.read(now_s)
 
-    def read(self) -> None:
-        self._due = time.monotonic() + _READ_AGAIN_S
+    def read(self, now_s: float) -> None:
+        self._due_s = now_s + _READ_AGAIN_S
         ticks, rows = self._probe.ticks(), []
         for name, handle in self._handles.items():
             try:
@@ -89,26 +84,21 @@ class Cvars:
             )
         return self._handles[name]
 
-    def check(self, name: str, value: object) -> Row:
-        """What a write would do. Changes nothing."""
+    def check(self, name: str, value: object) -> CvarPlan:
         handle = self._handle(name)
         handle._check_writable()
         variable = handle.variable
-        return {
-            "value": spell(handle._parse(value)),
-            "ranks": self._probe.size,
-            "scope": variable.scope,
-            "caveat": _vendors.caveat(variable.provider, name, variable.datatype, self._values.get),
-            "engine": agent.is_engine(),
-        }
+        caveat = _vendors.caveat(variable.provider, name, variable.datatype, self._values.get)
+        text = spell(handle._parse(value))
+        return CvarPlan(text, variable.scope, caveat, self._probe.size, self._cells.is_engine)
 
-    def write(self, name: str, value: str, held: bool = False, undo: bool = False) -> str:
-        """Returns the value before. With `held`, only while the engine is kept between cells."""
+    def write(self, command: WriteCvar, now_s: float) -> str:
+        name, value = command.name, command.value
         handle, plan = self._handle(name), self.check(name, value)
-        if held and not agent.is_held():
+        if command.only_if_held and not self._cells.is_held(now_s):
             raise mpit.NotNowError(f"{name} was not written, because the ranks took too long.")
         previous, before = self._text(handle), handle.read()
-        if (now := spell(handle.write(value))) != plan["value"]:
+        if (now := spell(handle.write(value))) != plan.value:
             if now != spell(before):
                 handle.write(before)
             raise mpit.InvalidValueError(f"{name} read back as {now!r} after writing {value!r}.")
@@ -117,37 +107,35 @@ class Cvars:
         self._values[name] = now
         row = {"time_ticks": self._probe.ticks(), "name": name, "value": now}
         self._probe.rows("cvars", [row])
-        note = "Put back, because another rank could not write it." if undo else plan["caveat"]
+        note = "Put back, because another rank could not write it." if command.undo else plan.caveat
         self._log(name, now, previous, "written", note)
         return previous
 
-    def defer(self, name: str, value: str, ticket: str, reason: str) -> None:
-        """Shows a write as pending. A later one for the same cvar takes its place."""
-        self._pending[name] = ticket, value
+    def defer(self, name: str, write_id: str, value: str, reason: str) -> None:
+        self._pending[name] = write_id, value
         self._log(name, value, self._values.get(name), "pending", reason)
 
-    def is_pending(self, name: str, ticket: str) -> bool:
-        return name in self._pending and self._pending[name][0] == ticket
+    def is_pending(self, name: str, write_id: str) -> bool:
+        return name in self._pending and self._pending[name][0] == write_id
 
-    def explain(self, name: str, ticket: str, reason: str) -> None:
-        if self.is_pending(name, ticket):
-            self._log(name, self._pending[name][1], self._values.get(name), "pending", reason)
+    def update_pending(self, name: str, write_id: str, reason: str, failed: bool) -> None:
+        if self.is_pending(name, write_id):
+            _, value = self._pending.pop(name) if failed else self._pending[name]
+            state = "failed" if failed else "pending"
+            self._log(name, value, self._values.get(name), state, reason)
 
-    def fail(self, name: str, ticket: str, reason: str) -> None:
-        if self.is_pending(name, ticket):
-            self._log(name, self._pending.pop(name)[1], self._values.get(name), "failed", reason)
-
-    def hold(self, ticket: str, seconds: float) -> Row | None:
-        """Keeps an idle engine between cells, and says how far it has come in its collectives."""
-        if not agent.hold(ticket, seconds) or not seconds:
+    def hold(self, write_id: str, seconds: float, now_s: float) -> Progress | None:
+        if not self._cells.hold(write_id, seconds, now_s) or not seconds:
             return None
         comms = {
-            str(comm.key): (comm.collectives, comm.ranks_in_job, comm.key_is_sure)
+            str(comm.key): CommProgress(comm.collectives, comm.ranks_in_job, bool(comm.key_is_sure))
             for comm in live_comms(self._library)
         }
-        return {"comms": comms, "open_collectives": open_collectives(self._library)}
+        return Progress(comms, open_collectives(self._library))
 
-    def _log(self, name: str, value: str, previous: str | None, state: str, note: str) -> None:
+    def _log(
+        self, name: str, value: str, previous: str | None, state: str, note: str | None
+    ) -> None:
         row = {"name": name, "value": value, "previous": previous, "state": state, "note": note}
         self._probe.rows("cvar_writes", [{"time_ticks": self._probe.ticks(), **row}])
 

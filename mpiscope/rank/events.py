@@ -6,18 +6,16 @@ import math
 import struct
 from collections.abc import Iterator
 from ctypes import byref, c_int, c_uint64, c_void_p
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from mpiscope import mpit
 from mpiscope.mpit import _abi
 from mpiscope.mpit._library import Library
 from mpiscope.mpit._registrations import silence
 from mpiscope.mpit._safety import python_level
+from mpiscope.rank.core import Probe
 from mpiscope.rank.reports import send
 from mpiscope.recording import Row
-
-if TYPE_CHECKING:
-    from mpiscope.rank.probe import Probe
 
 # Of one type of event between two reports, which are half a second apart.
 MOST_WAITING = 5000
@@ -97,21 +95,20 @@ class _Drops(ctypes.Structure):
 
 
 class Events:
-    def __init__(self, probe: "Probe", library: Library) -> None:
+    def __init__(self, probe: Probe, library: Library) -> None:
         self._probe, self._registry = probe, library.registry
         self._subscriptions: dict[str, _Subscription] = {}
         self._sources: dict[int, str] = {}
         self._since_ticks = probe.ticks()
 
-    def subscribe(self, name: str, safety: str = "thread_safe", check: bool = False) -> str | None:
-        """Returns a warning, if one is due. With `check`, only raises what subscribing would."""
+    def subscribe(self, name: str, safety: str, check_only: bool) -> str | None:
         event, level = mpit.event(name), python_level(safety)
         if event.binding != "none":
             raise mpit.NotSupportedError(
                 f"{name} is bound to an MPI object. Register for it with mpiscope.mpit."
             )
         warning = silence(event, level) if level < event.demands else None
-        if check:
+        if check_only:
             return warning
         self._sources = {source.index: source.name for source in mpit.sources()}
         if name in self._subscriptions:
@@ -127,7 +124,7 @@ class Events:
         else:
             mpit.event(name)
 
-    def end_retired(self) -> None:
+    def end_removed(self) -> None:
         """After MPI_T's lists have changed."""
         self._sources = {source.index: source.name for source in mpit.sources()}
         listed = {event.index for event in mpit.events()}

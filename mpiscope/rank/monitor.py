@@ -1,121 +1,131 @@
-"""What the agent does while MPI is up, and the commands that change it."""
+"""Reads a rank's MPI_T variables, events and psets, and carries out the commands about them."""
 
-import json
 import os
-import time
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from mpiscope import mpit
 from mpiscope._errors import Error
 from mpiscope.mpit import _library
-from mpiscope.rank import agent
+from mpiscope.protocol import commands
 from mpiscope.rank.catalog import Catalog
+from mpiscope.rank.cell_gate import CellGate
+from mpiscope.rank.core import Probe
 from mpiscope.rank.cvars import Cvars
 from mpiscope.rank.events import Events
 from mpiscope.rank.psets import Psets
 from mpiscope.rank.pvars import Pvars
 
-if TYPE_CHECKING:
-    from mpiscope.rank.probe import Probe
-
-# How often the lists of variables and of psets are read again.
+# How often the catalog of variables and the lists of psets are read again.
 _LISTS_S = 2.0
 
 
-class Duties:
-    """The agent's lock is held in every method but `needs_mpi`."""
+class Monitor:
+    """Exists while MPI is initialized. The agent holds its lock in all methods but `calls_mpi`."""
 
-    def __init__(self, probe: "Probe") -> None:
+    def __init__(self, probe: Probe, cells: CellGate) -> None:
         self._probe = probe
         # On the program's thread: this registers Open MPI's components and reads the environment,
         # and neither may happen while the program runs on.
         library = _library.load(probe.libmpi)
         library.use_registry(probe.core_path)
-        _library.borrow(probe.thread_level or "single")
+        _library.initialize_for_agent(probe.thread_level or "single")
         self._catalog = Catalog(probe, library)
-        self.cvars = Cvars(probe, library)
+        self.cvars = Cvars(probe, library, cells)
         self.pvars = Pvars(probe, library)
         self.events = Events(probe, library)
         self.psets = Psets(probe, library)
-        self._lists_due = 0.0
-        self._commands: dict[str, Callable[..., Any]] = {
-            "refresh": self.refresh,
-            "check_cvar": self.cvars.check,
-            "write_cvar": self.cvars.write,
-            "defer_cvar": self.cvars.defer,
-            "explain_cvar": self.cvars.explain,
-            "fail_cvar": self.cvars.fail,
-            "hold": self.cvars.hold,
-            "is_cvar_pending": self.cvars.is_pending,
-            "watch": self.pvars.watch,
-            "unwatch": self.pvars.unwatch,
-            "subscribe": self.events.subscribe,
-            "unsubscribe": self.events.unsubscribe,
-        }
+        self._lists_due_s = 0.0
 
-    def begin(self) -> None:
-        """What must be in place before the program goes on. The rest waits for the first tick."""
-        self.pvars.follow_safe()
-        for command in ("watch", "subscribe"):
-            for args in json.loads(os.environ.get(f"MPISCOPE_{command.upper()}", "[]")):
-                try:
-                    self._commands[command](**args)
-                except Error as error:
-                    agent.complain(self._probe, f"--{command}: {error}")
+    def start(self, now_s: float) -> None:
+        """Starts the watches and subscriptions that must be there before the program goes on."""
+        self.pvars.watch_safe()
+        for command in commands.from_environment(os.environ):
+            try:
+                self.handle(command, now_s)
+            except Error as error:
+                self._probe.tell_user(f"--{type(command).__name__.lower()}: {error}")
         for name in filter(None, os.environ.get("MPISCOPE_UNCHECKED_CVARS", "").split(",")):
             try:
                 mpit.cvar(name)
             except Error as error:
-                agent.complain(self._probe, f"A value at launch was ignored. {error}")
+                self._probe.tell_user(f"A value at launch was ignored. {error}")
 
-    def needs_mpi(self, name: str, args: dict[str, Any]) -> bool:
-        """Whether a command calls the library, and so may have to wait for a turn."""
-        if name == "check_cvar":
-            return not self.cvars.is_known(args["name"])
-        if name == "write_cvar":
-            return not self.cvars.is_added(args["name"])
-        return name in ("refresh", "watch", "unwatch", "subscribe", "unsubscribe")
+    def handle(self, command: commands.MpitCommand[Any], now_s: float) -> object:
+        """Carries out a command, and returns its result."""
+        match command:
+            case commands.Refresh():
+                self.refresh(now_s)
+            case commands.CheckCvar(name, value):
+                return self.cvars.check(name, value)
+            case commands.WriteCvar():
+                return self.cvars.write(command, now_s)
+            case commands.HoldEngine(write_id, seconds):
+                return self.cvars.hold(write_id, seconds, now_s)
+            case commands.DeferWrite(name, write_id, value, reason):
+                self.cvars.defer(name, write_id, value, reason)
+            case commands.IsWritePending(name, write_id):
+                return self.cvars.is_pending(name, write_id)
+            case commands.UpdatePendingWrite(name, write_id, reason, failed):
+                self.cvars.update_pending(name, write_id, reason, failed)
+            case commands.Watch():
+                return self.pvars.watch(command)
+            case commands.Unwatch(name, var_class, comm_label):
+                self.pvars.unwatch(name, var_class, comm_label)
+            case commands.Subscribe(name, safety, check_only):
+                return self.events.subscribe(name, safety, check_only)
+            case commands.Unsubscribe(name):
+                self.events.unsubscribe(name)
+            case _:
+                raise NotImplementedError(command)
+        return None
 
-    def command(self, name: str, args: dict[str, Any]) -> Any:
-        if name not in self._commands:
-            raise Error(f"the agent has no command {name!r}")
-        if self.needs_mpi(name, args) or (
-            name == "check_cvar" and self._probe.thread_level == "multiple"
-        ):
-            self._read_lists()
-        return self._commands[name](**args)
+    def calls_mpi(self, command: commands.MpitCommand[Any]) -> bool:
+        """Whether a command enters the MPI library. For a cvar that depends on which it is."""
+        match command:
+            case commands.CheckCvar(name):
+                return not self.cvars.is_known(name)
+            case commands.WriteCvar(name):
+                return not self.cvars.is_added_by_tool(name)
+        return command.calls_mpi
 
-    def outside_mpi(self) -> None:
-        """The work that never enters the library."""
-        self.pvars.sample(added=True)
+    def update_catalog_for(self, command: commands.MpitCommand[Any], now_s: float) -> None:
+        """A command may name what a tool has just added. Looks for that, if MPI may be called."""
+        is_check = isinstance(command, commands.CheckCvar)
+        if self.calls_mpi(command) or (is_check and self._probe.thread_level == "multiple"):
+            self._update_catalog(now_s)
+
+    def read_tools(self) -> None:
+        """Reports the pvars that tools have added, and buffered events. Makes no MPI call."""
+        self.pvars.sample(added_by_tools=True)
         self.events.report()
 
-    def wants_mpi(self) -> bool:
-        return self.pvars.reads_library or self.cvars.is_due or time.monotonic() >= self._lists_due
+    def is_library_due(self, now_s: float) -> bool:
+        """Whether `read_library` has anything to do."""
+        return self.pvars.reads_library or self.cvars.is_due(now_s) or now_s >= self._lists_due_s
 
-    def inside_mpi(self) -> None:
-        if time.monotonic() >= self._lists_due:
-            self._lists_due = time.monotonic() + _LISTS_S
-            self._read_lists()
+    def read_library(self, now_s: float) -> None:
+        """Reports what can only be learned by calling the MPI library."""
+        if now_s >= self._lists_due_s:
+            self._lists_due_s = now_s + _LISTS_S
+            self._update_catalog(now_s)
             self.psets.read()
-        if self.cvars.is_due:
-            self.cvars.read()
-        self.pvars.sample(added=False)
+        if self.cvars.is_due(now_s):
+            self.cvars.read(now_s)
+        self.pvars.sample(added_by_tools=False)
 
-    def refresh(self) -> None:
-        """Reports what a table that is asked for should have. Reading every cvar is too slow."""
-        self._lists_due = 0.0
-        self.inside_mpi()
-        self.outside_mpi()
+    def refresh(self, now_s: float) -> None:
+        """Reports everything now, but the cvars only if they are due: reading all is slow."""
+        self._lists_due_s = 0.0
+        self.read_library(now_s)
+        self.read_tools()
 
-    def _read_lists(self) -> None:
+    def _update_catalog(self, now_s: float) -> None:
         if (cvars := self._catalog.read_if_changed()) is not None:
-            self.cvars.follow(cvars)
-            self.pvars.follow_safe()
-            self.events.end_retired()
+            self.cvars.track(cvars, now_s)
+            self.pvars.watch_safe()
+            self.events.end_removed()
         elif self.pvars.awaits_world:
-            self.pvars.follow_safe()
+            self.pvars.watch_safe()
 
     def release(self) -> None:
         """Frees all that the agent holds in MPI."""
@@ -126,4 +136,4 @@ class Duties:
         finally:
             # A session that is left open fails the job.
             self.psets.release()
-            _library.give_back()
+            _library.finalize_for_agent()

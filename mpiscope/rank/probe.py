@@ -1,199 +1,39 @@
-"""The Python side of the probe, in a rank: its notes, its switches and its calls to the agent."""
+"""Starts and stops the Python side of the probe in a rank, and receives the C core's events."""
 
 import atexit
-import contextlib
 import ctypes
 import gc
-import json
 import os
-import socket
 import sys
 import threading
-import traceback
 from _ctypes import CFuncPtr
-from collections.abc import Iterator, Mapping
-from ctypes import c_bool, c_char_p, c_int, c_long, c_size_t, c_uint32, c_uint64, c_void_p
-from typing import Any
+from collections.abc import Mapping
+from ctypes import c_char_p, c_long, c_void_p
+from typing import TYPE_CHECKING
 
 from mpiscope._errors import Error
-from mpiscope.probe import files, layout
-from mpiscope.recording.codes import THREAD_LEVELS
+from mpiscope._log import survive
+from mpiscope.probe import files
+from mpiscope.rank.core import Probe
 
-_INTERNAL_DIRECT, _INTERNAL_THROUGH_TOOLS = 1, 2
-_LONGEST_TEXT = 100_000
+if TYPE_CHECKING:
+    from mpiscope.rank.agent import Agent
 
-_SIGNATURES: dict[str, tuple[Any, ...]] = {
-    "enter_context": (None, c_uint32, c_void_p),
-    "function": (c_void_p, c_int, c_bool),
-    "guard_comm": (None, c_uint64),
-    "header": (c_void_p,),
-    "label_source": (None, c_char_p, c_char_p),
-    "libmpi": (c_char_p,),
-    "note": (c_bool, c_char_p, c_size_t, c_bool),
-    "sessions": (c_int, c_void_p, c_int),
-    "ticks": (c_uint64,),
-    "windows_on": (c_int, c_uint64, c_void_p),
-}
-
-_current: "Probe | None" = None
-_finding = threading.RLock()
+_agent: "Agent | None" = None
+_starting = threading.RLock()
 # Only a process that was launched under the probe can have one without `attach`.
 _may_be_preloaded = "MPISCOPE_RELAY" in os.environ
 
 
-def _header_field(header: int, wanted: str) -> ctypes.c_int32:
-    return ctypes.c_int32.from_address(header + layout.offset_of("header", wanted))
+def _start_agent(core_path: str) -> "Agent":
+    global _agent
+    # Not before, so that an unwatched program which uses `region` does not pay for the import.
+    from mpiscope.rank.agent import Agent
 
-
-class Probe:
-    """The probe of this process, for as long as it is attached."""
-
-    def __init__(self, path: str) -> None:
-        self.core_path = path
-        # These calls are short and wait for nothing in Python, so they keep the GIL.
-        self.core = ctypes.PyDLL(path)
-        for name, (result, *arguments) in _SIGNATURES.items():
-            function = getattr(self.core, f"mpiscope_{name}")
-            function.restype, function.argtypes = result, arguments
-        header = self.core.mpiscope_header()
-        if header is None:
-            raise Error("The probe could not reach its relay, so this process runs unwatched.")
-        self.core.mpiscope_join()
-        self._rank, self._size = _header_field(header, "rank"), _header_field(header, "size")
-        self._phase = _header_field(header, "phase")
-        self._level = _header_field(header, "thread_level")
-        self.libmpi = os.fsdecode(self.core.mpiscope_libmpi())
-        self._commands: socket.socket | None = None
-        self.labels: dict[str, str] = {}
-
-    @property
-    def rank(self) -> int:
-        return self._rank.value
-
-    @property
-    def size(self) -> int:
-        return self._size.value
-
-    @property
-    def mpi_up(self) -> bool:
-        return self._phase.value == layout.Phase.UP
-
-    @property
-    def thread_level(self) -> str | None:
-        return THREAD_LEVELS[self._level.value] if self._level.value >= 0 else None
-
-    def ticks(self) -> int:
-        now: int = self.core.mpiscope_ticks()
-        return now
-
-    def sessions(self) -> dict[int, int]:
-        """The handles of the program's open sessions, by their numbers."""
-        capacity = self.core.mpiscope_sessions(None, 0)
-        pairs = (c_uint64 * (2 * capacity))()
-        count = min(capacity, self.core.mpiscope_sessions(pairs, capacity))
-        return {pairs[2 * i]: pairs[2 * i + 1] for i in range(count)}
-
-    def note(self, note: Mapping[str, Any], lossy: bool = False) -> bool:
-        """Tells the relay something, in order and without waiting. False if there was no room."""
-        line = json.dumps(note, ensure_ascii=False).encode(errors="replace") + b"\n"
-        sent: bool = self.core.mpiscope_note(line, len(line), lossy)
-        return sent
-
-    def rows(self, table: str, rows: list[dict[str, Any]], lossy: bool = False) -> bool:
-        """Adds to a table of the recording. A key X_ticks becomes the column X_ns."""
-        return self.note({"kind": "rows", "table": table, "rows": rows}, lossy)
-
-    def commands(self) -> socket.socket | None:
-        """The relay's commands, a line of JSON each. It never blocks.
-
-        Ask again when it ends: that replaces a relay which has died. None while there is no other.
-        """
-        self._release()
-        number = self.core.mpiscope_relay_socket()
-        self._commands = None if number < 0 else socket.socket(fileno=os.dup(number))
-        return self._commands
-
-    def reply(self, id: Any, value: Any = None, error: str | None = None) -> None:
-        self.note({"kind": "reply", "id": id, "value": value, "error": error})
-        self.core.mpiscope_wake_relay()
-
-    @contextlib.contextmanager
-    def internal_calls(self, through_tools: bool = False) -> Iterator[None]:
-        """This thread's MPI calls in the block are not the program's, and are not recorded."""
-        before = self.core.mpiscope_set_internal(
-            _INTERNAL_THROUGH_TOOLS if through_tools else _INTERNAL_DIRECT
-        )
-        try:
-            yield
-        finally:
-            self.core.mpiscope_set_internal(before)
-
-    def request_turn(self) -> None:
-        """Has the program's next timed call run `agent.on_turn` first."""
-        self.core.mpiscope_request_turn()
-
-    def guard(self, comm: int) -> None:
-        """Has the freeing of a communicator, or of a window on it, run `agent.on_free` first."""
-        self.core.mpiscope_guard_comm(comm)
-
-    def windows_on(self, comm: int) -> tuple[int, int]:
-        """How many windows a communicator has, and the handle of one."""
-        window = c_uint64()
-        return self.core.mpiscope_windows_on(comm, ctypes.byref(window)), window.value
-
-    def name_source(self, filename: str, label: str, text: str) -> None:
-        """Sites in code that was compiled under `filename` show as `label` from now on."""
-        self.labels[filename] = label
-        text = text[: 10 * _LONGEST_TEXT]
-        self.note({"kind": "source", "file": filename, "label": label, "text": text})
-        self.core.mpiscope_label_source(
-            filename.encode(errors="surrogatepass"), label.encode(errors="replace")
-        )
-
-    def set_state(self, state: str, error: BaseException | None = None) -> None:
-        """`state` is "busy", "idle", "failed" or, at the end of a script, "exiting"."""
-        note = {"kind": "state", "state": state, "ticks": self.ticks()}
-        self.note(note if error is None else note | describe_error(error))
-        self.core.mpiscope_wake_relay()
-
-    def _release(self) -> None:
-        if self._commands is not None:
-            self._commands.close()
-
-
-def is_users(filename: str) -> bool:
-    installed = (
-        "/site-packages/",
-        "/dist-packages/",
-        os.path.dirname(os.__file__) + "/",
-        "<frozen",
-    )
-    return not any(place in filename for place in installed)
-
-
-def describe_error(error: BaseException) -> dict[str, Any]:
-    """An exception's text and traceback, and the innermost line of the user's own code in it."""
-    described = traceback.TracebackException.from_exception(error)
-    frames = [frame for frame in described.stack if is_users(frame.filename)] or described.stack
-    return {
-        "error": "".join(described.format_exception_only()).strip()[:_LONGEST_TEXT],
-        "error_file": frames[-1].filename if frames else None,
-        "error_line": frames[-1].lineno if frames else None,
-        "traceback": "".join(described.format())[-_LONGEST_TEXT:],
-    }
-
-
-def _begin(path: str) -> Probe:
-    global _current
-    from mpiscope.rank import agent, tools
-
-    probe = _current = Probe(path)
+    agent = _agent = Agent(Probe(core_path))
     atexit.register(_on_exit)
-    tools.start(probe)
-    with probe.internal_calls():
-        agent.start(probe)
-    probe.note({"kind": "agent"})
-    return probe
+    agent.start()
+    return agent
 
 
 def _core_path(boot: ctypes.CDLL) -> str | None:
@@ -204,17 +44,24 @@ def _core_path(boot: ctypes.CDLL) -> str | None:
     return None if path is None else os.fsdecode(path)
 
 
+def current_agent() -> "Agent | None":
+    """The agent, if this process has loaded MPI and is being watched. The first call starts it."""
+    global _may_be_preloaded
+    if _agent is None and _may_be_preloaded:
+        with _starting:
+            path = _core_path(ctypes.PyDLL(None))
+            if _agent is None and _may_be_preloaded and path is not None:
+                _may_be_preloaded = False
+                # If it has no relay, the core has told the user why.
+                with survive("starting the agent", Error):
+                    _start_agent(path)
+    return _agent
+
+
 def current() -> Probe | None:
     """The probe, if this process has loaded MPI and is being watched."""
-    global _may_be_preloaded
-    if _current is None and _may_be_preloaded:
-        with _finding:
-            path = _core_path(ctypes.PyDLL(None))
-            if _current is None and _may_be_preloaded and path is not None:
-                _may_be_preloaded = False
-                with contextlib.suppress(Error):  # The core has said why.
-                    _begin(path)
-    return _current
+    agent = current_agent()
+    return None if agent is None else agent.probe
 
 
 def load_mpi() -> None:
@@ -229,7 +76,10 @@ def load_mpi() -> None:
 
 
 def _repoint_ctypes(probe: Probe, to_wrappers: bool) -> None:
-    """A ctypes function keeps the address that it looked up, where the loader cannot see it."""
+    """Points ctypes' MPI functions at the wrappers, or back at the library.
+
+    Each keeps the address that it once looked up, in a place that the core cannot patch.
+    """
     numbers = {function.symbol: function.function for function in files.functions()}
     for each in gc.get_objects():
         if not issubclass(type(each), CFuncPtr):
@@ -243,12 +93,10 @@ def _repoint_ctypes(probe: Probe, to_wrappers: bool) -> None:
 
 def attach(settings: Mapping[str, str]) -> Probe:
     """Brings the probe into this running process."""
-    from mpiscope.rank import agent
-
     load_mpi()
     boot = ctypes.CDLL(str(files.boot_library()), os.RTLD_GLOBAL)
     boot.mpiscope_attach.restype = c_char_p
-    # The ticket ends with the Python that is to run the relay, and the owner's may not be here.
+    # The ticket's last field is the Python that runs the relay. The owner's may not exist here.
     name, secrets, _ = settings["MPISCOPE_RELAY"].split(":", 2)
     problem = boot.mpiscope_attach(
         os.fsencode(f"{name}:{secrets}:{sys.executable}"),
@@ -258,47 +106,40 @@ def attach(settings: Mapping[str, str]) -> Probe:
     path = _core_path(boot)
     if problem is not None or path is None:
         raise Error(f"This process cannot be watched: {problem.decode(errors='replace')}.")
-    probe = _begin(path)
-    _repoint_ctypes(probe, to_wrappers=True)
-    if probe.mpi_up:
+    agent = _start_agent(path)
+    _repoint_ctypes(agent.probe, to_wrappers=True)
+    if agent.probe.mpi_up:
         agent.on_mpi_up()
-    return probe
+    return agent.probe
 
 
 def detach() -> None:
     """Leaves the process as `attach` found it."""
-    global _current
-    from mpiscope.rank import agent
-
-    probe = _current
-    if probe is None:
+    global _agent
+    if (agent := _agent) is None:
         return
     agent.stop()
     atexit.unregister(_on_exit)
-    _repoint_ctypes(probe, to_wrappers=False)
-    # Without the GIL: tools are told that they go, and may wait for threads of their own.
-    ctypes.CDLL(probe.core_path).mpiscope_detach()
-    _current = None
-    probe._release()
+    _repoint_ctypes(agent.probe, to_wrappers=False)
+    # Without the GIL: tools are told that they are removed, and may wait for their own threads.
+    ctypes.CDLL(agent.probe.core_path).mpiscope_detach()
+    _agent = None
+    agent.probe.close_commands()
 
 
 def _on_exit() -> None:
-    from mpiscope.rank import agent
-
-    if _current is None:
+    if (agent := _agent) is None:
         return
     # The interpreter leaves a script's uncaught exception here. An engine reports its own.
-    error = None if agent.is_engine() else getattr(sys, "last_value", None)
-    _current.set_state("exiting" if error is None else "failed", error)
+    error = None if agent.cells.is_engine else getattr(sys, "last_value", None)
+    agent.probe.set_state("exiting" if error is None else "failed", error)
     agent.stop()
-    _current._release()
+    agent.probe.close_commands()
 
 
 def on_event(event: str, number: int, text: str | None) -> None:
-    """What the core calls, on the program's thread."""
-    from mpiscope.rank import agent, tools
-
-    if current() is None:
+    """The C core calls this on the program's thread. It finds it by this module's name."""
+    if (agent := current_agent()) is None:
         return
     match event:
         case "mpi_up":
@@ -310,19 +151,19 @@ def on_event(event: str, number: int, text: str | None) -> None:
         case "free":
             agent.on_free(number)
         case "turn":
-            agent.on_turn()
+            agent.take_turn()
         case "stack_changed":
-            tools.on_stack_change(number)
+            agent.stack.on_change(number)
         case "load_tool":
-            tools.load_at_launch(text or "", position=number)
+            agent.stack.load_at_launch(text or "", position=number)
 
 
-def _forget() -> None:
-    """A forked child is no rank."""
-    global _current, _may_be_preloaded
-    if _current is not None:
-        _current._release()
-    _current, _may_be_preloaded = None, False
+def _after_fork() -> None:
+    """A forked child is no rank, and its exit must not touch the parent's MPI."""
+    global _agent, _may_be_preloaded
+    if _agent is not None:
+        _agent.abandon()
+    _agent, _may_be_preloaded = None, False
 
 
-os.register_at_fork(after_in_child=_forget)
+os.register_at_fork(after_in_child=_after_fork)

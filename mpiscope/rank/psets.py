@@ -5,15 +5,13 @@ import ctypes
 import json
 from collections.abc import Iterator
 from ctypes import byref, c_int
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from mpiscope.mpit import _vendors
 from mpiscope.mpit._library import Library
+from mpiscope.rank.core import Probe
 from mpiscope.rank.reports import send
 from mpiscope.recording import Row
-
-if TYPE_CHECKING:
-    from mpiscope.rank.probe import Probe
 
 _WORLD = b"mpi://WORLD"
 # On Open MPI, using a group that was made from any other pset can crash.
@@ -27,7 +25,7 @@ class Psets:
     the agent's own, because the program's may make errors fatal. That one is listed too, as session
     None, while the program has none."""
 
-    def __init__(self, probe: "Probe", library: Library) -> None:
+    def __init__(self, probe: Probe, library: Library) -> None:
         self._probe, self._library = probe, library
         # These calls can wait for a lock of MPI's or for the launcher, so they release the GIL.
         self._mpi = ctypes.CDLL(probe.libmpi)

@@ -1,18 +1,17 @@
 """The performance variables that a rank's agent samples."""
 
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from mpiscope import mpit
 from mpiscope.mpit import _vendors
 from mpiscope.mpit._library import Library
+from mpiscope.protocol.commands import Watch
 from mpiscope.rank.comms import live_comms, peers_of
+from mpiscope.rank.core import Probe
 from mpiscope.rank.reports import send
 from mpiscope.recording import Row
-
-if TYPE_CHECKING:
-    from mpiscope.rank.probe import Probe
 
 _WORLD = "MPI_COMM_WORLD"
 # Of a longer array, elements that have always been zero are left out, the first aside.
@@ -41,7 +40,7 @@ def _is_text(variable: mpit.Pvar) -> bool:
     return variable.datatype == "MPI_CHAR"
 
 
-class _Watch:
+class _Sampled:
     def __init__(
         self, handle: mpit.PvarHandle, label: str | None, bound: Comm | Win | None
     ) -> None:
@@ -104,10 +103,10 @@ def check_watchable(variable: mpit.Pvar, force: bool = False) -> None:
 
 
 class Pvars:
-    def __init__(self, probe: "Probe", library: Library) -> None:
+    def __init__(self, probe: Probe, library: Library) -> None:
         self._probe, self._library = probe, library
         self._session = mpit.PvarSession()
-        self._watches: dict[Key, _Watch] = {}
+        self._watches: dict[Key, _Sampled] = {}
         # Those that are not to be taken up again unasked.
         self._dismissed: set[Key] = set()
         self.awaits_world = False
@@ -116,13 +115,13 @@ class Pvars:
     def reads_library(self) -> bool:
         return any(not self._is_added(watch) for watch in self._watches.values())
 
-    def _is_added(self, watch: _Watch) -> bool:
+    def _is_added(self, watch: _Sampled) -> bool:
         return watch.handle.variable.provider != self._library.vendor
 
     def _has_world(self) -> bool:
         return self._library.initialized() and not self._library.finalized()
 
-    def follow_safe(self) -> None:
+    def watch_safe(self) -> None:
         """Watches every safe pvar that needs no object but MPI_COMM_WORLD."""
         self.awaits_world = not self._library.initialized()
         bindings = ("none", "comm") if self._has_world() else ("none",)
@@ -133,31 +132,24 @@ class Pvars:
             key = variable.name, variable.var_class, label
             if key not in self._watches and key not in self._dismissed:
                 try:
-                    self._begin(variable, label, None)
+                    self._begin(variable, label, ())
                 except mpit.Error:
                     self._dismissed.add(key)
 
-    def watch(
-        self,
-        name: str,
-        var_class: str | None = None,
-        comm: Row | None = None,
-        force: bool = False,
-        check: bool = False,
-    ) -> bool:
-        """Returns whether the pvar is safe. With `check`, only raises what watching would."""
-        variable = mpit.pvar(name, var_class)
-        check_watchable(variable, force)
-        if variable.binding == "none" and comm:
+    def watch(self, command: Watch) -> bool:
+        name, label = command.name, command.comm_label
+        variable = mpit.pvar(name, command.var_class)
+        check_watchable(variable, command.force)
+        if variable.binding != "none":
+            label = label or _WORLD
+            self._bind(variable, label, command.comm_keys)
+        elif label:
             raise mpit.InvalidValueError(f"{name} is bound to no communicator, so leave comm out.")
-        label = comm["label"] if comm else None if variable.binding == "none" else _WORLD
-        if label:
-            self._bind(variable, label, comm)
-        if not check and (name, variable.var_class, label) not in self._watches:
-            self._begin(variable, label, comm)
+        if not command.check_only and (name, variable.var_class, label) not in self._watches:
+            self._begin(variable, label, command.comm_keys)
         return variable.safe
 
-    def _find(self, label: str, comm: Row | None) -> Comm:
+    def _find(self, label: str, keys: Sequence[str]) -> Comm:
         if label in (_WORLD, "MPI_COMM_SELF"):
             if not self._has_world():
                 raise mpit.InvalidValueError(
@@ -165,15 +157,15 @@ class Pvars:
                 )
             return Comm(self._library.handles[label])
         for live in live_comms(self._library):
-            if comm and str(live.key) in comm["keys"]:
+            if str(live.key) in keys:
                 return Comm(live.handle)
         raise mpit.InvalidValueError(
             f"The communicator {label} has been freed, or is not this rank's."
         )
 
-    def _bind(self, variable: mpit.Pvar, label: str, named: Row | None) -> Comm | Win:
+    def _bind(self, variable: mpit.Pvar, label: str, keys: Sequence[str]) -> Comm | Win:
         """The communicator, or its window, which from now on is not freed without a word."""
-        comm = self._find(label, named)
+        comm = self._find(label, keys)
         self._probe.guard(comm.handle)
         if variable.binding != "win":
             return comm
@@ -185,10 +177,10 @@ class Pvars:
             )
         return Win(window)
 
-    def _begin(self, variable: mpit.Pvar, label: str | None, named: Row | None) -> None:
-        comm = self._bind(variable, label, named) if label else None
+    def _begin(self, variable: mpit.Pvar, label: str | None, keys: Sequence[str]) -> None:
+        comm = self._bind(variable, label, keys) if label else None
         handle = mpit.PvarHandle(self._session, variable, comm)
-        watch, began = _Watch(handle, label, comm), self._probe.ticks()
+        watch, began = _Sampled(handle, label, comm), self._probe.ticks()
         try:
             if not _is_text(variable):
                 handle.start()
@@ -210,34 +202,30 @@ class Pvars:
         )
         send(self._probe, "pvars", rows)
 
-    def unwatch(self, name: str, var_class: str | None = None, comm: Row | None = None) -> int:
-        """Returns how many watches ended."""
+    def unwatch(self, name: str, var_class: str | None, label: str | None) -> None:
         keys = [
             key
             for key in self._watches
-            if key[0] == name
-            and var_class in (None, key[1])
-            and (not comm or comm["label"] == key[2])
+            if key[0] == name and var_class in (None, key[1]) and label in (None, key[2])
         ]
         if not keys:
             mpit.pvar(name, var_class)
         self._dismissed.update(keys)
         for key in keys:
             self._end(key, None)
-        return len(keys)
 
-    def end_comm(self, handle: int) -> None:
+    def end_watches_on(self, handle: int) -> None:
         for key, watch in list(self._watches.items()):
             if watch.bound is not None and watch.bound.handle == handle:
                 self._dismissed.add(key)
                 what = "window" if isinstance(watch.bound, Win) else "communicator"
                 self._end(key, f"Its {what} was freed.")
 
-    def sample(self, added: bool) -> None:
+    def sample(self, added_by_tools: bool) -> None:
         """Reads those that tools have added, or else the library's."""
         rows = []
         for key, watch in list(self._watches.items()):
-            if self._is_added(watch) == added:
+            if self._is_added(watch) == added_by_tools:
                 try:
                     rows += watch.sample(self._probe.ticks())
                 except mpit.Error as error:
@@ -254,7 +242,7 @@ class Pvars:
         self._log(watch, self._probe.ticks(), False, note, None)
 
     def _log(
-        self, watch: _Watch, ticks: int, active: bool, note: str | None, peers: list[int] | None
+        self, watch: _Sampled, ticks: int, active: bool, note: str | None, peers: list[int] | None
     ) -> None:
         row = {"kind": "pvar", **watch.identity, "peers": peers, "active": active, "note": note}
         self._probe.rows("watches", [{"time_ticks": ticks, **row}])

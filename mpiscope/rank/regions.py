@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from mpiscope.probe.layout import UNKNOWN_CONTEXT
 from mpiscope.rank import probe as probes
+from mpiscope.rank.core import Probe
 
 _LONGEST_NAME = 1000
 
@@ -24,7 +25,7 @@ class _Run(NamedTuple):
 class _Regions:
     """Regions belong to the process, so they cover the calls of all its threads."""
 
-    def __init__(self, probe: probes.Probe) -> None:
+    def __init__(self, probe: Probe) -> None:
         self.probe = probe
         self._lock = threading.RLock()
         self._open: list[_Run] = []

@@ -1,18 +1,13 @@
 """Rows on their way from the agent to the recording."""
 
-from typing import TYPE_CHECKING
-
+from mpiscope.rank.core import Probe
 from mpiscope.recording import Row
-
-if TYPE_CHECKING:
-    from mpiscope.rank.probe import Probe
-
 
 # JSON may take six bytes for a character, and a note holds 256 KiB.
 _BATCH_CHARACTERS = 40_000
 
 
-def send(probe: "Probe", table: str, rows: list[Row], lossy: bool = False) -> None:
+def send(probe: Probe, table: str, rows: list[Row], lossy: bool = False) -> None:
     """Sends any number of rows, in notes that fit."""
     first = characters = 0
     for number, row in enumerate(rows):

@@ -11,10 +11,9 @@ import sys
 import threading
 import time
 import traceback
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
-if TYPE_CHECKING:
-    from mpiscope.rank.probe import Probe
+from mpiscope.rank.core import Probe, is_users
 
 _PERIOD_S = 0.9
 _MOST_FRAMES = 20
@@ -50,18 +49,18 @@ class _Task(NamedTuple):
 class Sampler:
     """Made once MPI is up, when the library's own threads exist."""
 
-    def __init__(self, probe: "Probe") -> None:
+    def __init__(self, probe: Probe) -> None:
         self._probe = probe
         self._tasks = _tasks()
         self._early = set(self._tasks)
         self._services: set[int] = set()
-        self._due = 0.0
-        self._rested = False
+        self._due_s = 0.0
+        self._was_idle = False
 
-    def tick(self, resting: bool = False) -> None:
+    def tick(self, now_s: float, idle: bool) -> None:
         """Report if it is time to. An engine between cells reports only once."""
-        if time.monotonic() >= self._due and not (resting and self._rested):
-            self._due, self._rested = time.monotonic() + _PERIOD_S, resting
+        if now_s >= self._due_s and not (idle and self._was_idle):
+            self._due_s, self._was_idle = now_s + _PERIOD_S, idle
             self._probe.rows("samples", self._sample(), lossy=True)
 
     def _sample(self) -> list[dict[str, Any]]:
@@ -95,8 +94,6 @@ class Sampler:
         return "pool" if tid in self._early else "native"
 
     def _describe(self, stack: list[_Frame]) -> dict[str, Any]:
-        from mpiscope.rank.probe import is_users
-
         def is_own(frame: _Frame) -> bool:
             return is_users(frame.file) and frame.package not in _SERVICES
 

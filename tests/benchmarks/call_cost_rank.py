@@ -10,7 +10,8 @@ from measuring import serve
 from mpi4py import MPI
 
 import mpiscope
-from mpiscope.rank import probe, tools
+from mpiscope.protocol.commands import RemoveTool
+from mpiscope.rank import probe
 
 BURST, THREADS, PENDING, COMMUNICATORS = 2000, 4, 10_000, 1000
 world = MPI.COMM_WORLD
@@ -96,9 +97,9 @@ class Passing(mpiscope.Tool):
 
 
 def set_layers(layers):
-    stack = tools._stack
+    stack = probe.current_agent().stack
     for layer in stack.layers():
-        stack.remove(layer.name)
+        stack.handle(RemoveTool(layer.name))
     for layer in layers:
         if layer == "python":
             stack.prepared["layer"] = stack.prepare_python(Passing(), {}, "benchmark")

@@ -12,6 +12,7 @@ import mpiscope
 from mpiscope.analysis import timeline
 from mpiscope.analysis.query import activity
 from mpiscope.analysis.query.selection import EVERYTHING, Selection
+from mpiscope.control.job import JobControl
 from mpiscope.dashboard.page.feed import Feed
 from mpiscope.dashboard.plots import raster
 from mpiscope.dashboard.views import VIEWS
@@ -158,8 +159,7 @@ def test_ranks_with_equal_stacks_are_drawn_once(mpi, tmp_path, wait_until, draw)
     run = mpi.start("until_told.py", 3, [tmp_path / "stop"], tools=["delay:seconds=0.00001"])
     wait_until(lambda: run.recording.stacks().filter(tool="delay").height == 3, 90)
     wait_until(lambda: run.recording.ranks()["agent"].fill_null(False).all(), 90)
-    off = {"name": "delay", "enabled": False}
-    assert run.collector.command("enable_tool", off, [1])[1].error is None
+    JobControl(run.collector, run.recording._snapshot).tools.enable("delay", False, ranks=1)
     wait_until(lambda: not run.recording.stacks()["enabled"].all())
     shown = draw(run.path, "tool_stack")
     assert [[layer["enabled"] for layer in stack] for stack in shown.result.stacks] == [

@@ -2,7 +2,7 @@
 
 import asyncio
 import traceback
-from collections.abc import Callable, Coroutine, Mapping, Sequence
+from collections.abc import Callable, Coroutine
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -13,7 +13,6 @@ from markupsafe import Markup
 from panel.io.state import set_curdoc
 
 from mpiscope.analysis.query.selection import Selection
-from mpiscope.control.variables import Outcome, Steering
 from mpiscope.dashboard.page import changes
 from mpiscope.dashboard.page.banner import banner
 from mpiscope.dashboard.page.chooser import Chooser
@@ -22,7 +21,7 @@ from mpiscope.dashboard.page.filter import Choice, Filter
 from mpiscope.dashboard.page.layout import Layout
 from mpiscope.dashboard.page.scenes import SceneSwitch, read_stage
 from mpiscope.dashboard.page.status_line import Status, status
-from mpiscope.dashboard.view import Host, Result, View, row
+from mpiscope.dashboard.view import Change, Host, Result, View, row
 from mpiscope.dashboard.views import VIEWS
 from mpiscope.dashboard.widgets.components import Pulse
 from mpiscope.dashboard.widgets.focus import Focus
@@ -61,8 +60,8 @@ class Page:
             self._filter.set_span,
             self._chooser.pick,
             served=True,
-            command=None if control is None else self._command,
-            steer=None if control is None else self._steer,
+            notify=self._notify,
+            change=None if control is None else self._change,
         )
         self._views: dict[str, tuple[View[Any], pn.Row]] = {}
         self._drawn: tuple[Result, Focus] | None = None
@@ -195,18 +194,14 @@ class Page:
         self._run_alerts = top.hang, top.status.silence
         self._scenes.draw(top.stage)
 
-    def _command(self, name: str, args: Mapping[str, Any], ranks: Sequence[int] | None) -> None:
-        async def send() -> None:
-            assert self._control is not None
-            self._refusal = await changes.command(self._control, name, args, ranks)
-            self._refresh()
+    def _notify(self, refusal: Markup) -> None:
+        self._refusal = refusal
+        self._refresh()
 
-        self._start(send())
-
-    def _steer(self, change: Callable[[Steering], Outcome], tell: Callable[[Markup], None]) -> None:
+    def _change(self, change: Change, tell: Callable[[Markup], None]) -> None:
         async def make() -> None:
             assert self._control is not None
-            self._later(partial(tell, await changes.steer(self._control, self._feed, change)))
+            self._later(partial(tell, await changes.make(self._control, self._feed, change)))
             self._refresh()
 
         self._start(make())

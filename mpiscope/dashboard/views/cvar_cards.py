@@ -92,7 +92,7 @@ class CvarCards:
         if not self._shown:
             self._cvars.say(_why_empty(result))
             return
-        writable = result.live and self._host.steer is not None
+        writable = result.live and self._host.change is not None
         columns = {
             "Name": "prose third", "Value": "prose fifth", "Description": "prose muted",
             "Set on": "index",
@@ -137,7 +137,7 @@ class CvarCards:
             self._editor.show(tag("div", tag("code", cvar["name"]), " ", muted(together)) + outcome)
 
     def _write(self) -> None:
-        if self._editing is None or self._host.steer is None:
+        if self._editing is None or self._host.change is None:
             return
         name, typed = self._editing["name"], self._ranks.value_input or ""
         value = self._choice.value if self._choice.layout.visible else self._text.value_input
@@ -146,7 +146,7 @@ class CvarCards:
         except Error as error:
             self._tell(markup.notice(str(error), kind="bad"))
             return
-        self._host.steer(lambda to: to.set_cvar(name, value, ranks), self._tell)
+        self._host.change(lambda to: to.set_cvar(name, value, ranks), self._tell)
 
     def _close(self) -> None:
         self._editing, self._editor.visible = None, False

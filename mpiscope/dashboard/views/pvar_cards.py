@@ -150,9 +150,9 @@ class PvarCards:
     def _about(self, result: Plotted, key: Pvar) -> Markup:
         assert result.chosen is not None
         pvar, button = result.chosen, None
-        if self._host.steer and result.live and pvar["ranks"]:
+        if self._host.change and result.live and pvar["ranks"]:
             button = tag("button", "Stop watching", data_action="unwatch")
-        elif self._host.steer and result.live:
+        elif self._host.change and result.live:
             provider = pvar["provider"]
             safe = provider not in _vendors.VENDORS or _vendors.is_safe(
                 provider, pvar["name"], pvar["binding"]
@@ -172,14 +172,14 @@ class PvarCards:
         return line + self._told
 
     def _act(self, data: dict[str, str]) -> None:
-        if self._host.steer is None or self.chosen is None:
+        if self._host.change is None or self.chosen is None:
             return
         name, var_class, bound = str(self.chosen[0]), *self.chosen[1:]
         if data["action"] == "unwatch":
-            self._host.steer(lambda to: to.unwatch(name, var_class, bound), self._tell)
+            self._host.change(lambda to: to.unwatch(name, var_class, bound), self._tell)
         else:
             force = data["action"] == "force"
-            self._host.steer(lambda to: to.watch(name, var_class, bound, force), self._tell)
+            self._host.change(lambda to: to.watch(name, var_class, bound, force), self._tell)
 
     def _tell(self, outcome: Markup) -> None:
         self._told = outcome

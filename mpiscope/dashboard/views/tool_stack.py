@@ -84,7 +84,7 @@ class ToolStack(View[Stacks]):
         self._function.offer({"Any function": _ANY} | {f: f for f in result.functions})
         self._stacks = result.stacks
         if result.stacks:
-            editable = result.live and self.host.command is not None
+            editable = result.live and self.host.change is not None
             drawn = (
                 _stack(stack, result, editable and not result.compiled, self.focus)
                 for stack in result.stacks[:_MOST_STACKS]
@@ -108,16 +108,17 @@ class ToolStack(View[Stacks]):
 
     def _change(self, data: dict[str, str]) -> None:
         """Carry out a layer's button, on the ranks that share its stack."""
-        for layer in (layer for stack in self._stacks for layer in stack):
-            clicked = _key(layer) == data.get("layer") and layer["kind"] not in _FIXED
-            if not clicked or self.host.command is None:
-                continue
-            tool, ranks = {"name": layer["tool"]}, layer["ranks"]
-            if data["action"] in ("on", "off"):
-                self.host.command("enable_tool", tool | {"enabled": data["action"] == "on"}, ranks)
-            else:
-                position = layer["position"] + (-1 if data["action"] == "up" else 1)
-                self.host.command("move_tool", tool | {"position": position}, ranks)
+        layers = {_key(layer): layer for stack in self._stacks for layer in stack}
+        layer = layers.get(data.get("layer", ""))
+        if layer is None or self.host.change is None:
+            return
+        name, ranks, action = layer["tool"], layer["ranks"], data["action"]
+        notify = self.host.notify
+        if action in ("on", "off"):
+            self.host.change(lambda job: job.tools.enable(name, action == "on", ranks), notify)
+        else:
+            position = layer["position"] + (-1 if action == "up" else 1)
+            self.host.change(lambda job: job.tools.move(name, position, ranks), notify)
 
 
 def _key(layer: Layer) -> str:

@@ -68,17 +68,17 @@ class Variables(View[Readings]):
             "Name": "prose third", "Description": "prose muted", "Kept": "number",
             "Subscribed": "prose fifth",
         }  # fmt: skip
-        steers = result.cvars.live and self.host.steer is not None
+        steers = result.cvars.live and self.host.change is not None
         rows = (_event(event, steers) for event in result.events.to_dicts())
         self._events.show(self._told + markup.table(columns, rows))
 
     def _act(self, data: dict[str, str]) -> None:
-        if self.host.steer is None:
+        if self.host.change is None:
             return
         if data["action"] == "subscribe":
-            self.host.steer(lambda to: to.subscribe(data["name"]), self._tell)
+            self.host.change(lambda to: to.subscribe(data["name"]), self._tell)
         else:
-            self.host.steer(lambda to: to.unsubscribe(data["name"]), self._tell)
+            self.host.change(lambda to: to.unsubscribe(data["name"]), self._tell)
 
     def _tell(self, outcome: Markup) -> None:
         self._told = outcome

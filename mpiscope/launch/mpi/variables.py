@@ -11,6 +11,7 @@ from typing import Any
 
 from mpiscope._errors import Error
 from mpiscope.launch.mpi.library import Mpi
+from mpiscope.protocol.commands import Subscribe, Watch, to_environment
 
 _ADDING_NOTHING = ("delay", "sync_sends", "expose_mpit")
 _SURVEY_S = 60
@@ -89,8 +90,6 @@ def follow_environment(
     # Where MPI does not start alone, the ranks check the names themselves.
     with contextlib.suppress(SurveyError):
         survey(mpi, environment, initialize=True, names=names, lenient=_may_add_names(tools))
-    watches = [dict(zip(("name", "var_class"), pvar.split(":", 1), strict=False)) for pvar in watch]
-    return {
-        "MPISCOPE_WATCH": json.dumps(watches),
-        "MPISCOPE_SUBSCRIBE": json.dumps([{"name": event} for event in subscribe]),
-    }
+    parts = (pvar.partition(":") for pvar in watch)
+    watches = [Watch(name, var_class or None) for name, _, var_class in parts]
+    return to_environment([*watches, *map(Subscribe, subscribe)])

@@ -8,7 +8,7 @@ import polars as pl
 import pytest
 
 import mpiscope
-from mpiscope.control.variables import Steering
+from mpiscope.control.job import JobControl
 from mpiscope.dashboard.views import VIEWS
 
 SHORT = "from mpi4py import MPI\nMPI.COMM_WORLD.Barrier()\nprint(MPI.Query_thread())\n"
@@ -171,10 +171,10 @@ def test_vars_lists_what_a_run_has(mpi):
 def test_a_script_refuses_a_write_that_all_must_share(mpi, tmp_path, wait_until):
     run = mpi.start(mpi.script(BLOCKED), args=[tmp_path])
     wait_until(lambda: run.recording.cvars()["rank"].n_unique() == 2)
-    steering = Steering(run.collector, run.recording._snapshot)
+    control = JobControl(run.collector, run.recording._snapshot)
     with pytest.raises(mpiscope.Error, match="Set it at launch: --cvar"):
-        steering.set_cvar(*choice_cvar(mpi))
-    assert steering.set_cvar("mpiscope_min_call_ns", 5).state == "written"
+        control.set_cvar(*choice_cvar(mpi))
+    assert control.set_cvar("mpiscope_min_call_ns", 5).state == "written"
 
 
 def test_sessions_alone_work_in_every_view_and_a_wait_is_found(

@@ -9,7 +9,9 @@ import psutil
 import pytest
 
 import mpiscope
+from mpiscope.control.agents import Agents
 from mpiscope.protocol import wire
+from mpiscope.protocol.commands import Refresh
 
 pytestmark = pytest.mark.any_mpi
 
@@ -58,8 +60,8 @@ def assert_all_kept_or_counted(recording, turns):
 
 
 def is_steered(collector):
-    replies = collector.command("refresh", {}, timeout_s=2)
-    return bool(replies) and not any(reply.error for reply in replies.values())
+    replies = Agents(collector).send(Refresh(), timeout_s=2)
+    return bool(replies.results) and not replies.errors
 
 
 def test_a_stopped_relay_or_hub_holds_nothing_up_and_the_gap_is_counted(mpi, wait_until):

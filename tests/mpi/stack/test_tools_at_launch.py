@@ -193,7 +193,8 @@ def test_mpi_t_calls_pass_through_every_tool(mpi, tracer, trace):
 REORDER = """
 import random, threading
 from mpi4py import MPI
-from mpiscope.engine import tools
+from mpiscope.protocol.commands import MoveTool
+from mpiscope.rank import probe
 
 def call(comm):
     while not done:
@@ -206,7 +207,8 @@ for thread in threads:
     thread.start()
 random.seed(1)
 for _ in range(600):
-    tools._stack.move(random.choice(["a", "b", "c", "passing"]), random.randint(1, 4))
+    move = MoveTool(random.choice(["a", "b", "c", "passing"]), random.randint(1, 4))
+    probe.current_agent().stack.handle(move)
     called.wait()
     called.clear()
 done = True

@@ -10,17 +10,21 @@ from typing import Any
 
 from mpiscope._errors import Error
 from mpiscope.probe import files
-from mpiscope.protocol import tool_specs
+from mpiscope.protocol import commands, tool_specs
 from mpiscope.protocol.tool_layers import Layer, check_position, why_fixed
-from mpiscope.rank import agent
-from mpiscope.rank.probe import Probe, describe_error
+from mpiscope.rank.core import Probe, describe_error
 from mpiscope.rank.tool import Tool, hooks_of, name_of, publish_additions
 
 _KINDS = ("builtin", "c", "pmpi", "python")
 _PROBLEM_BYTES = 1024
 
+# Never freed: a call in flight may reach a hook long after its tool was removed.
+_all_hooks: list[object] = []
 
-class Stack:
+
+class ToolStack:
+    """The tool stack of this rank. The core holds it, and knows each tool by a number."""
+
     def __init__(self, probe: Probe) -> None:
         self.probe = probe
         # These calls run tools' code and wait for the stack's lock, so they release the GIL.
@@ -31,6 +35,30 @@ class Stack:
         # Instances that wait for every other rank to accept theirs, by the request's key.
         self.prepared: dict[str, int] = {}
 
+    def handle(self, command: commands.StackCommand[Any]) -> object:
+        """Carries out a command, and returns its result."""
+        match command:
+            case commands.ListTools():
+                return self.layers()
+            case commands.PrepareTool(key, spec):
+                self.prepare(key, spec)
+            case commands.CommitTool(key, position):
+                return self.commit(key, position)
+            case commands.DiscardTool(key):
+                if key in self.prepared:
+                    self._withdraw_additions(self.prepared.pop(key))
+            case commands.MoveTool(name, position):
+                number = self._changeable(name)
+                check_position(position, len(self.layers()))
+                self.core.mpiscope_place_tool(number, position)
+            case commands.EnableTool(name, enabled):
+                self.core.mpiscope_enable_tool(self._changeable(name), enabled)
+            case commands.RemoveTool(name):
+                self.core.mpiscope_remove_tool(self._changeable(name))
+            case _:
+                raise NotImplementedError(command)
+        return None
+
     def layers(self) -> list[Layer]:
         self.core.mpiscope_bring_up_tools()
         found: list[Layer] = []
@@ -39,12 +67,13 @@ class Stack:
             found.append(Layer(os.fsdecode(name), facts[0], _KINDS[facts[1]], bool(facts[2])))
         return found
 
-    def movable(self, name: str) -> Layer:
+    def _changeable(self, name: str) -> int:
+        """The number of a tool. Raises unless it may be moved, switched or removed."""
         layer = next((layer for layer in self.layers() if layer.name == name), None)
         if (problem := why_fixed(name, layer)) is not None:
             raise Error(problem)
         assert layer is not None
-        return layer
+        return layer.number
 
     def prepare(self, key: str, spec: str) -> None:
         self.layers()
@@ -75,12 +104,11 @@ class Stack:
         )
         self.python_tools[_checked(number, problem)] = tool
         hooks[None] = functools.partial(self.switch_off, number)
-        # A call in flight may reach a hook long after its tool was removed.
         _all_hooks.append(hooks)
         try:
             publish_additions(tool, self.core, self._name_of(number))
         except Error:
-            self._retire(number)
+            self._withdraw_additions(number)
             raise
         return int(number)
 
@@ -88,7 +116,7 @@ class Stack:
         self.core.mpiscope_tool_name.restype = ctypes.c_char_p
         return os.fsdecode(self.core.mpiscope_tool_name(number))
 
-    def _retire(self, number: int) -> None:
+    def _withdraw_additions(self, number: int) -> None:
         """Takes back what an instance that never got its place has added to MPI_T."""
         self.core.mpiscope_retire(os.fsencode(self._name_of(number)))
 
@@ -108,78 +136,40 @@ class Stack:
     def commit(self, key: str, position: int | None) -> str:
         number = self.prepared.pop(key)
         if not self.core.mpiscope_place_tool(number, position or 0):
-            self._retire(number)
+            self._withdraw_additions(number)
             raise Error("The stack is full. Remove a tool first.")
         return next(layer.name for layer in self.layers() if layer.number == number)
 
-    def discard(self, key: str) -> None:
-        if key in self.prepared:
-            self._retire(self.prepared.pop(key))
+    def on_change(self, number: int) -> None:
+        """Tells a Python tool that the stack has changed."""
+        if (tool := self.python_tools.get(number)) is not None:
+            try:
+                tool.stack_changed()
+            except Exception as error:
+                self.switch_off(number, error)
 
-    def move(self, name: str, position: int) -> None:
-        number = self.movable(name).number
-        check_position(position, len(self.layers()))
+    def load_at_launch(self, spec: str, position: int) -> None:
+        """Adds the one tool that a Python file defines. Ends the process if it is refused."""
+        path, options = tool_specs.split(spec)
+        try:
+            defined = runpy.run_path(path, run_name=path).values()
+            classes = [
+                each
+                for each in defined
+                if isinstance(each, type) and issubclass(each, Tool) and each.__module__ == path
+            ]
+            if len(classes) != 1:
+                raise Error(f"it must define one subclass of mpiscope.Tool, not {len(classes)}.")
+            number = self.prepare_python(classes[0](), options, "listed at launch")
+        except Exception as error:
+            why = error if isinstance(error, Error) else describe_error(error)["error"]
+            print(f"mpiscope: the tool {path} is refused: {why}", file=sys.stderr, flush=True)
+            # We are inside the program's first MPI call, which no exception can leave.
+            os._exit(2)
         self.core.mpiscope_place_tool(number, position)
-
-    def enable(self, name: str, enabled: bool) -> None:
-        self.core.mpiscope_enable_tool(self.movable(name).number, bool(enabled))
-
-    def remove(self, name: str) -> None:
-        self.core.mpiscope_remove_tool(self.movable(name).number)
-
-
-_stack: Stack | None = None
-_all_hooks: list[object] = []
 
 
 def _checked(number: int, problem: ctypes.Array[ctypes.c_char]) -> int:
     if number < 0:
         raise Error(os.fsdecode(problem.value) + ".")
     return number
-
-
-def start(probe: Probe) -> None:
-    global _stack
-    stack = _stack = Stack(probe)
-    agent.handle("list_tools", stack.layers)
-    agent.handle("prepare_tool", stack.prepare)
-    agent.handle("commit_tool", stack.commit)
-    agent.handle("discard_tool", stack.discard)
-    agent.handle("move_tool", stack.move)
-    agent.handle("enable_tool", stack.enable)
-    agent.handle("remove_tool", stack.remove)
-
-
-def current_stack() -> Stack:
-    assert _stack is not None
-    return _stack
-
-
-def on_stack_change(number: int) -> None:
-    if _stack is not None and (tool := _stack.python_tools.get(number)) is not None:
-        try:
-            tool.stack_changed()
-        except Exception as error:
-            _stack.switch_off(number, error)
-
-
-def load_at_launch(spec: str, position: int) -> None:
-    """Puts in the one tool that a Python file defines."""
-    stack = current_stack()
-    path, options = tool_specs.split(spec)
-    try:
-        defined = runpy.run_path(path, run_name=path).values()
-        classes = [
-            each
-            for each in defined
-            if isinstance(each, type) and issubclass(each, Tool) and each.__module__ == path
-        ]
-        if len(classes) != 1:
-            raise Error(f"it must define one subclass of mpiscope.Tool, not {len(classes)}.")
-        number = stack.prepare_python(classes[0](), options, "listed at launch")
-    except Exception as error:
-        why = error if isinstance(error, Error) else describe_error(error)["error"]
-        print(f"mpiscope: the tool {path} is refused: {why}", file=sys.stderr, flush=True)
-        # We are inside the program's first MPI call, which no exception can leave.
-        os._exit(2)
-    stack.core.mpiscope_place_tool(number, position)

@@ -1,4 +1,4 @@
-"""What a user gives as a tool, checked and put in a form that can be sent to engines."""
+"""Checks what a user gives as a tool, and puts it in a form that can be sent to ranks."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -15,36 +15,37 @@ AnyTool = str | os.PathLike[str] | Tool
 
 
 @dataclass(frozen=True)
-class Recipe:
-    """How to make a tool again: a spec's source, or a Python tool as it was when it was added."""
+class ToolSource:
+    """What a rank makes a tool from. It is kept, so that a restart can make the tool again."""
 
-    source: str | bytes
+    # A built-in's name, a library's path, or a Python tool, pickled as it was when it was added.
+    code: str | bytes
     options: Mapping[str, Any]
 
 
 def check_tools(given: Sequence[AnyTool]) -> tuple[AnyTool, ...]:
-    """Refuses what is known to be wrong before anything starts."""
+    """Raises for a list of tools that is sure to be refused, before anything is launched."""
     if isinstance(given, str) or not isinstance(given, Sequence):
         raise Error(f"tools must be a list, as in tools=[{given!r}].")
     for tool in given:
-        recipe_of(tool, {})
+        source_of(tool, {})
     return tuple(given)
 
 
 def native(given: Sequence[AnyTool]) -> list[str]:
-    """The tools that the probe loads by itself, as specs."""
+    """The specs of the tools that the probe loads by itself: all but instances of `Tool`."""
     return [tool_specs.resolve(tool) for tool in given if not isinstance(tool, Tool)]
 
 
-def recipe_of(tool: AnyTool, options: Mapping[str, Any]) -> Recipe:
+def source_of(tool: AnyTool, options: Mapping[str, Any]) -> ToolSource:
     if isinstance(tool, type) and issubclass(tool, Tool):
         raise Error(f"Give an instance of the tool, as in {tool.__name__}(), not its class.")
     if not isinstance(tool, Tool):
         source, own = tool_specs.split(tool_specs.resolve(tool))
-        return Recipe(source, {**own, **options})
+        return ToolSource(source, {**own, **options})
     hooks_of(tool)
     try:
-        return Recipe(cloudpickle.dumps(tool), options)
+        return ToolSource(cloudpickle.dumps(tool), options)
     except Exception as error:
         raise Error(
             f"The tool {name_of(tool)} cannot be copied to the engines: {error}. Make that object "

@@ -1,0 +1,252 @@
+"""The commands that a rank's agent carries out. Ranks import this: the standard library only.
+
+To add one, define its type here, and give it a case in `Monitor.handle` (rank/monitor.py) or in
+`ToolStack.handle` (rank/tool_stack.py). The hub and the relay pass on only its name and its
+arguments, so fields and results must be what JSON can hold.
+"""
+
+import json
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, Generic, NamedTuple, TypeVar, get_args
+
+from mpiscope._errors import Error
+from mpiscope.protocol.tool_layers import Layer
+
+R = TypeVar("R")
+
+
+class Command(Generic[R]):
+    """A request to one rank, whose result has the type R."""
+
+
+class MpitCommand(Command[R]):
+    """A command about MPI_T. It is refused unless MPI is initialized."""
+
+    # Below MPI_THREAD_MULTIPLE, a command that calls MPI has to wait for the program's thread.
+    calls_mpi: ClassVar[bool] = True
+
+
+class StackCommand(Command[R]):
+    """A command about the tool stack. It is carried out at once, whatever the state of MPI."""
+
+
+class CvarPlan(NamedTuple):
+    """What writing a cvar would do on one rank."""
+
+    # As it would be read back.
+    value: str
+    scope: str
+    # What else is needed before the write has an effect.
+    caveat: str | None
+    job_size: int
+    is_engine: bool
+
+
+class CommProgress(NamedTuple):
+    """How many collectives a rank has made on one communicator."""
+
+    collectives: int
+    members: int
+    # False for one from before an attach, which only the ranks that have used it know.
+    key_is_sure: bool
+
+
+class Progress(NamedTuple):
+    """How far a rank has come in its collectives. Communicators are listed by their keys."""
+
+    comms: dict[str, CommProgress]
+    open_collectives: int
+
+
+@dataclass(frozen=True)
+class Refresh(MpitCommand[None]):
+    """Report variables, events and psets now, instead of at the next tick."""
+
+
+@dataclass(frozen=True)
+class CheckCvar(MpitCommand[CvarPlan]):
+    """Say what a write would do, or refuse it. Changes nothing."""
+
+    name: str
+    value: Any
+
+
+@dataclass(frozen=True)
+class WriteCvar(MpitCommand[str]):
+    """Write a cvar and read it back. The result is the value before."""
+
+    name: str
+    value: str
+    # Refuse unless a `HoldEngine` is still in force.
+    only_if_held: bool = False
+    # This puts an old value back, because another rank refused the new one.
+    undo: bool = False
+
+
+@dataclass(frozen=True)
+class HoldEngine(MpitCommand[Progress | None]):
+    """Keep an idle engine from beginning a cell, or with 0 seconds let it go.
+
+    The result is None if the engine is running a cell, or is held for another write.
+    """
+
+    calls_mpi = False
+    write_id: str
+    seconds: float
+
+
+@dataclass(frozen=True)
+class DeferWrite(MpitCommand[None]):
+    """Record a write as pending. It replaces any earlier pending write of the same cvar."""
+
+    calls_mpi = False
+    name: str
+    write_id: str
+    value: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class IsWritePending(MpitCommand[bool]):
+    """Say whether a deferred write is still to be made."""
+
+    calls_mpi = False
+    name: str
+    write_id: str
+
+
+@dataclass(frozen=True)
+class UpdatePendingWrite(MpitCommand[None]):
+    """Record a new reason why a deferred write waits, or why it has failed for good."""
+
+    calls_mpi = False
+    name: str
+    write_id: str
+    reason: str
+    failed: bool = False
+
+
+@dataclass(frozen=True)
+class Watch(MpitCommand[bool]):
+    """Start sampling a pvar. The result is whether it is known to be safe."""
+
+    name: str
+    var_class: str | None = None
+    # The communicator as the recording names it, and the keys by which ranks know it.
+    comm_label: str | None = None
+    comm_keys: Sequence[str] = ()
+    force: bool = False
+    check_only: bool = False
+
+
+@dataclass(frozen=True)
+class Unwatch(MpitCommand[None]):
+    """Stop sampling a pvar: on one communicator, or on all."""
+
+    name: str
+    var_class: str | None = None
+    comm_label: str | None = None
+
+
+@dataclass(frozen=True)
+class Subscribe(MpitCommand[str | None]):
+    """Start recording an event. The result is a warning, if its occurrences will be dropped."""
+
+    name: str
+    safety: str = "thread_safe"
+    check_only: bool = False
+
+
+@dataclass(frozen=True)
+class Unsubscribe(MpitCommand[None]):
+    """Stop recording an event."""
+
+    name: str
+
+
+@dataclass(frozen=True)
+class ListTools(StackCommand[list[Layer]]):
+    """List the layers below the recorder, from the top."""
+
+
+@dataclass(frozen=True)
+class PrepareTool(StackCommand[None]):
+    """Load and initialize a tool, and keep it under `key` for `CommitTool` or `DiscardTool`."""
+
+    key: str
+    spec: str
+
+
+@dataclass(frozen=True)
+class CommitTool(StackCommand[str]):
+    """Put a prepared tool in the stack, by default at the bottom. The result is its name."""
+
+    key: str
+    position: int | None
+
+
+@dataclass(frozen=True)
+class DiscardTool(StackCommand[None]):
+    """Drop a prepared tool, if this rank has one under `key`."""
+
+    key: str
+
+
+@dataclass(frozen=True)
+class MoveTool(StackCommand[None]):
+    """Move a tool. Position 1 is right below the recorder."""
+
+    name: str
+    position: int
+
+
+@dataclass(frozen=True)
+class EnableTool(StackCommand[None]):
+    """Switch a tool on or off."""
+
+    name: str
+    enabled: bool
+
+
+@dataclass(frozen=True)
+class RemoveTool(StackCommand[None]):
+    """Take a tool out of the stack."""
+
+    name: str
+
+
+TYPES: dict[str, type[Command[Any]]] = {
+    kind.__name__: kind for family in Command.__subclasses__() for kind in family.__subclasses__()
+}
+_AT_LAUNCH = {"MPISCOPE_WATCH": Watch, "MPISCOPE_SUBSCRIBE": Subscribe}
+
+
+def encode(command: Command[Any]) -> tuple[str, dict[str, Any]]:
+    """The name and the arguments under which a command travels."""
+    return type(command).__name__, dict(vars(command))
+
+
+def decode(name: str, args: Mapping[str, Any]) -> Command[Any]:
+    if name not in TYPES:
+        raise Error(f"the agent has no command {name!r}")
+    return TYPES[name](**args)
+
+
+def result_type(command: Command[Any]) -> Any:
+    """The R that the command's class declares."""
+    return get_args(vars(type(command))["__orig_bases__"][0])[0]
+
+
+def to_environment(commands: Sequence[Watch | Subscribe]) -> dict[str, str]:
+    """The environment variables that have each rank carry out commands when MPI is initialized."""
+    return {
+        variable: json.dumps([vars(command) for command in commands if isinstance(command, kind)])
+        for variable, kind in _AT_LAUNCH.items()
+    }
+
+
+def from_environment(environment: Mapping[str, str]) -> Iterable[Watch | Subscribe]:
+    for variable, kind in _AT_LAUNCH.items():
+        for args in json.loads(environment.get(variable, "[]")):
+            yield kind(**args)

@@ -1,0 +1,180 @@
+"""The calls that a rank's Python makes to the probe's C core."""
+
+import contextlib
+import ctypes
+import json
+import os
+import socket
+import traceback
+from collections.abc import Iterator, Mapping
+from ctypes import c_bool, c_char_p, c_int, c_size_t, c_uint32, c_uint64, c_void_p
+from typing import Any
+
+from mpiscope._errors import Error
+from mpiscope._log import survive
+from mpiscope.probe import layout
+from mpiscope.recording.codes import THREAD_LEVELS
+
+_INTERNAL_DIRECT, _INTERNAL_THROUGH_TOOLS = 1, 2
+_LONGEST_TEXT = 100_000
+
+_SIGNATURES: dict[str, tuple[Any, ...]] = {
+    "enter_context": (None, c_uint32, c_void_p),
+    "function": (c_void_p, c_int, c_bool),
+    "guard_comm": (None, c_uint64),
+    "header": (c_void_p,),
+    "label_source": (None, c_char_p, c_char_p),
+    "libmpi": (c_char_p,),
+    "note": (c_bool, c_char_p, c_size_t, c_bool),
+    "sessions": (c_int, c_void_p, c_int),
+    "ticks": (c_uint64,),
+    "windows_on": (c_int, c_uint64, c_void_p),
+}
+
+
+def _header_field(header: int, wanted: str) -> ctypes.c_int32:
+    return ctypes.c_int32.from_address(header + layout.offset_of("header", wanted))
+
+
+class Probe:
+    """The probe of this process, for as long as it is attached."""
+
+    def __init__(self, path: str) -> None:
+        self.core_path = path
+        # These calls are short and wait for nothing in Python, so they keep the GIL.
+        self.core = ctypes.PyDLL(path)
+        for name, (result, *arguments) in _SIGNATURES.items():
+            function = getattr(self.core, f"mpiscope_{name}")
+            function.restype, function.argtypes = result, arguments
+        header = self.core.mpiscope_header()
+        if header is None:
+            raise Error("The probe could not reach its relay, so this process runs unwatched.")
+        self.core.mpiscope_join()
+        self._rank, self._size = _header_field(header, "rank"), _header_field(header, "size")
+        self._phase = _header_field(header, "phase")
+        self._level = _header_field(header, "thread_level")
+        self.libmpi = os.fsdecode(self.core.mpiscope_libmpi())
+        self._commands: socket.socket | None = None
+        self.labels: dict[str, str] = {}
+
+    @property
+    def rank(self) -> int:
+        return self._rank.value
+
+    @property
+    def size(self) -> int:
+        return self._size.value
+
+    @property
+    def mpi_up(self) -> bool:
+        return self._phase.value == layout.Phase.UP
+
+    @property
+    def thread_level(self) -> str | None:
+        return THREAD_LEVELS[self._level.value] if self._level.value >= 0 else None
+
+    def ticks(self) -> int:
+        now: int = self.core.mpiscope_ticks()
+        return now
+
+    def sessions(self) -> dict[int, int]:
+        """The handles of the program's open sessions, by their numbers."""
+        capacity = self.core.mpiscope_sessions(None, 0)
+        pairs = (c_uint64 * (2 * capacity))()
+        count = min(capacity, self.core.mpiscope_sessions(pairs, capacity))
+        return {pairs[2 * i]: pairs[2 * i + 1] for i in range(count)}
+
+    def note(self, note: Mapping[str, Any], lossy: bool = False) -> bool:
+        """Tells the relay something, in order and without waiting. False if there was no room."""
+        line = json.dumps(note, ensure_ascii=False).encode(errors="replace") + b"\n"
+        sent: bool = self.core.mpiscope_note(line, len(line), lossy)
+        return sent
+
+    def rows(self, table: str, rows: list[dict[str, Any]], lossy: bool = False) -> bool:
+        """Adds to a table of the recording. A key X_ticks becomes the column X_ns."""
+        return self.note({"kind": "rows", "table": table, "rows": rows}, lossy)
+
+    def open_commands(self) -> socket.socket | None:
+        """The relay's commands, a line of JSON each. It never blocks.
+
+        Ask again when it ends: that replaces a relay which has died. None while there is no other.
+        """
+        self.close_commands()
+        number = self.core.mpiscope_relay_socket()
+        self._commands = None if number < 0 else socket.socket(fileno=os.dup(number))
+        return self._commands
+
+    def reply(self, id: Any, value: Any = None, error: str | None = None) -> None:
+        self.note({"kind": "reply", "id": id, "value": value, "error": error})
+        self.core.mpiscope_wake_relay()
+
+    @contextlib.contextmanager
+    def internal_calls(self, through_tools: bool = False) -> Iterator[None]:
+        """This thread's MPI calls in the block are not the program's, and are not recorded."""
+        before = self.core.mpiscope_set_internal(
+            _INTERNAL_THROUGH_TOOLS if through_tools else _INTERNAL_DIRECT
+        )
+        try:
+            yield
+        finally:
+            self.core.mpiscope_set_internal(before)
+
+    def request_turn(self) -> None:
+        """Has the program's next timed call run `Agent.take_turn` first."""
+        self.core.mpiscope_request_turn()
+
+    def guard(self, comm: int) -> None:
+        """Has the freeing of a communicator, or of a window on it, run `Agent.on_free` first."""
+        self.core.mpiscope_guard_comm(comm)
+
+    def windows_on(self, comm: int) -> tuple[int, int]:
+        """How many windows a communicator has, and the handle of one."""
+        window = c_uint64()
+        return self.core.mpiscope_windows_on(comm, ctypes.byref(window)), window.value
+
+    def name_source(self, filename: str, label: str, text: str) -> None:
+        """Sites in code that was compiled under `filename` show as `label` from now on."""
+        self.labels[filename] = label
+        text = text[: 10 * _LONGEST_TEXT]
+        self.note({"kind": "source", "file": filename, "label": label, "text": text})
+        self.core.mpiscope_label_source(
+            filename.encode(errors="surrogatepass"), label.encode(errors="replace")
+        )
+
+    def set_state(self, state: str, error: BaseException | None = None) -> None:
+        """`state` is "busy", "idle", "failed" or, at the end of a script, "exiting"."""
+        note = {"kind": "state", "state": state, "ticks": self.ticks()}
+        self.note(note if error is None else note | describe_error(error))
+        self.core.mpiscope_wake_relay()
+
+    def tell_user(self, message: str) -> None:
+        """Prints a problem that belongs to no command. Only rank 0 does, as all would say it."""
+        if self.rank == 0:
+            with survive("writing to standard error", OSError):
+                os.write(2, f"mpiscope: {message}\n".encode(errors="replace"))
+
+    def close_commands(self) -> None:
+        if self._commands is not None:
+            self._commands.close()
+
+
+def is_users(filename: str) -> bool:
+    installed = (
+        "/site-packages/",
+        "/dist-packages/",
+        os.path.dirname(os.__file__) + "/",
+        "<frozen",
+    )
+    return not any(place in filename for place in installed)
+
+
+def describe_error(error: BaseException) -> dict[str, Any]:
+    """An exception's text and traceback, and the innermost line of the user's own code in it."""
+    described = traceback.TracebackException.from_exception(error)
+    frames = [frame for frame in described.stack if is_users(frame.filename)] or described.stack
+    return {
+        "error": "".join(described.format_exception_only()).strip()[:_LONGEST_TEXT],
+        "error_file": frames[-1].filename if frames else None,
+        "error_line": frames[-1].lineno if frames else None,
+        "traceback": "".join(described.format())[-_LONGEST_TEXT:],
+    }
