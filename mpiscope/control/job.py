@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING
 
 from mpiscope._errors import Error
 from mpiscope._wording import ranks_text
-from mpiscope.analysis.matching import pairing
 from mpiscope.analysis.query import activity
 from mpiscope.analysis.query.limits import Ranks, chosen_ranks
+from mpiscope.analysis.query.names import latest_communicators
 from mpiscope.control import cvars
 from mpiscope.control.agents import Agents, Outcome, refusals_text
 from mpiscope.control.tools import Engines, ToolControl
@@ -99,7 +99,7 @@ class JobControl:
             comm = int(comm.split()[1])
         if isinstance(comm, bool) or not isinstance(comm, str | numbers.Integral):
             raise Error(f"comm is a number or a name from communicators(), not {comm!r}.")
-        known = activity.latest_generation(pairing.communicators(self._snapshot())).to_dicts()
+        known = activity.latest_generation(latest_communicators(self._snapshot())).to_dicts()
         found = [row for row in known if comm in (row["name"], row["comm"])]
         if not found and isinstance(comm, str):
             names = {row["name"] for row in known if row["name"]}

@@ -20,7 +20,7 @@ from typing import Any, NamedTuple
 
 from mpiscope._errors import Error
 from mpiscope._log import log, survive
-from mpiscope.protocol import commands
+from mpiscope.protocol import commands, notes
 from mpiscope.rank.cell_gate import CellGate
 from mpiscope.rank.core import Probe
 from mpiscope.rank.monitor import Monitor
@@ -77,7 +77,7 @@ class Agent:
     def start(self) -> None:
         with self.probe.internal_calls():
             self._thread.start()
-        self.probe.note({"kind": "agent"})
+        self.probe.note(notes.AgentNote())
 
     def stop(self) -> None:
         self._stop_sender.close()
@@ -199,7 +199,7 @@ class Agent:
         tick_due_s = 0.0
         while True:
             # In every round, since another thread may be in the middle of replacing a dead relay.
-            if relay is None and (relay := self.probe.open_commands()) is not None:
+            if relay is None and (relay := self.probe.commands()) is not None:
                 poller.register(relay, select.POLLIN)
             ready = dict(poller.poll(max(0.0, tick_due_s - time.monotonic()) * 1000))
             if self._stop_receiver.fileno() in ready:

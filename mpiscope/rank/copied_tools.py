@@ -46,5 +46,5 @@ def prepare_pickled(
     except Error as error:
         return rank, str(error)
     except Exception as error:
-        return rank, f"The tool cannot be rebuilt in the engine: {describe_error(error)['error']}"
+        return rank, f"The tool cannot be rebuilt in the engine: {describe_error(error).message}"
     return rank, None

@@ -2,17 +2,18 @@
 
 import contextlib
 import ctypes
-import json
 import os
 import socket
 import traceback
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from ctypes import c_bool, c_char_p, c_int, c_size_t, c_uint32, c_uint64, c_void_p
-from typing import Any
+from typing import Any, NamedTuple
 
 from mpiscope._errors import Error
 from mpiscope._log import survive
 from mpiscope.probe import layout
+from mpiscope.protocol import notes
+from mpiscope.recording import Row
 from mpiscope.recording.codes import THREAD_LEVELS
 
 _INTERNAL_DIRECT, _INTERNAL_THROUGH_TOOLS = 1, 2
@@ -84,17 +85,17 @@ class Probe:
         count = min(capacity, self.core.mpiscope_sessions(pairs, capacity))
         return {pairs[2 * i]: pairs[2 * i + 1] for i in range(count)}
 
-    def note(self, note: Mapping[str, Any], lossy: bool = False) -> bool:
+    def note(self, note: notes.PythonNote, lossy: bool = False) -> bool:
         """Tells the relay something, in order and without waiting. False if there was no room."""
-        line = json.dumps(note, ensure_ascii=False).encode(errors="replace") + b"\n"
+        line = notes.encode(note)
         sent: bool = self.core.mpiscope_note(line, len(line), lossy)
         return sent
 
-    def rows(self, table: str, rows: list[dict[str, Any]], lossy: bool = False) -> bool:
+    def rows(self, table: str, rows: list[Row], lossy: bool = False) -> bool:
         """Adds to a table of the recording. A key X_ticks becomes the column X_ns."""
-        return self.note({"kind": "rows", "table": table, "rows": rows}, lossy)
+        return self.note(notes.RowsNote(table, rows), lossy)
 
-    def open_commands(self) -> socket.socket | None:
+    def commands(self) -> socket.socket | None:
         """The relay's commands, a line of JSON each. It never blocks.
 
         Ask again when it ends: that replaces a relay which has died. None while there is no other.
@@ -104,8 +105,8 @@ class Probe:
         self._commands = None if number < 0 else socket.socket(fileno=os.dup(number))
         return self._commands
 
-    def reply(self, id: Any, value: Any = None, error: str | None = None) -> None:
-        self.note({"kind": "reply", "id": id, "value": value, "error": error})
+    def reply(self, request: int, value: object = None, error: str | None = None) -> None:
+        self.note(notes.ReplyNote(request, value, error))
         self.core.mpiscope_wake_relay()
 
     @contextlib.contextmanager
@@ -136,15 +137,16 @@ class Probe:
         """Sites in code that was compiled under `filename` show as `label` from now on."""
         self.labels[filename] = label
         text = text[: 10 * _LONGEST_TEXT]
-        self.note({"kind": "source", "file": filename, "label": label, "text": text})
+        self.note(notes.SourceNote(filename, label, text))
         self.core.mpiscope_label_source(
             filename.encode(errors="surrogatepass"), label.encode(errors="replace")
         )
 
-    def set_state(self, state: str, error: BaseException | None = None) -> None:
-        """`state` is "busy", "idle", "failed" or, at the end of a script, "exiting"."""
-        note = {"kind": "state", "state": state, "ticks": self.ticks()}
-        self.note(note if error is None else note | describe_error(error))
+    def set_state(self, state: notes.PythonState, error: BaseException | None = None) -> None:
+        """Reports what Python does from now on, and the exception if it has failed."""
+        self.note(
+            notes.StateNote(state, self.ticks(), *(() if error is None else describe_error(error)))
+        )
         self.core.mpiscope_wake_relay()
 
     def tell_user(self, message: str) -> None:
@@ -168,13 +170,21 @@ def is_users(filename: str) -> bool:
     return not any(place in filename for place in installed)
 
 
-def describe_error(error: BaseException) -> dict[str, Any]:
-    """An exception's text and traceback, and the innermost line of the user's own code in it."""
+class ErrorDescription(NamedTuple):
+    """An exception as text, with the innermost line of the user's own code in its traceback."""
+
+    message: str
+    file: str | None
+    line: int | None
+    traceback: str
+
+
+def describe_error(error: BaseException) -> ErrorDescription:
     described = traceback.TracebackException.from_exception(error)
     frames = [frame for frame in described.stack if is_users(frame.filename)] or described.stack
-    return {
-        "error": "".join(described.format_exception_only()).strip()[:_LONGEST_TEXT],
-        "error_file": frames[-1].filename if frames else None,
-        "error_line": frames[-1].lineno if frames else None,
-        "traceback": "".join(described.format())[-_LONGEST_TEXT:],
-    }
+    return ErrorDescription(
+        "".join(described.format_exception_only()).strip()[:_LONGEST_TEXT],
+        frames[-1].filename if frames else None,
+        frames[-1].lineno if frames else None,
+        "".join(described.format())[-_LONGEST_TEXT:],
+    )

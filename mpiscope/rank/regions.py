@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from mpiscope.probe.layout import UNKNOWN_CONTEXT
+from mpiscope.protocol import notes
 from mpiscope.rank import probe as probes
 from mpiscope.rank.core import Probe
 
@@ -46,7 +47,7 @@ class _Regions:
             self._open.remove(run)
             ticks, calls, mpi_ticks = self._enter([])
             self._report(
-                [*run[:3], ticks, calls - run.calls_before, mpi_ticks - run.mpi_ticks_before]
+                (*run[:3], ticks, calls - run.calls_before, mpi_ticks - run.mpi_ticks_before)
             )
 
     def _enter(self, more: list[str]) -> tuple[int, int, int]:
@@ -54,7 +55,7 @@ class _Regions:
         context = self._contexts.get(names)
         if context is None:
             context = len(self._contexts)
-            note = {"kind": "context", "context": context, "names": sorted(names)}
+            note = notes.ContextNote(context, sorted(names))
             if context < UNKNOWN_CONTEXT and self.probe.note(note):
                 self._contexts[names] = context
             else:
@@ -62,10 +63,9 @@ class _Regions:
         self.probe.core.mpiscope_enter_context(context, self._sums)
         return self._sums[0], self._sums[1], self._sums[2]
 
-    def _report(self, ended: list[object] | None) -> None:
-        # Each note has all that are open, so that a lost one leaves none open for ever.
+    def _report(self, ended: notes.EndedRegion | None) -> None:
         still_open = [run[:3] for run in self._open]
-        self.probe.note({"kind": "regions", "open": still_open, "ended": ended}, lossy=True)
+        self.probe.note(notes.RegionsNote(still_open, ended), lossy=True)
 
 
 _regions: _Regions | None = None

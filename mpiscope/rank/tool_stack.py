@@ -10,7 +10,7 @@ from typing import Any
 
 from mpiscope._errors import Error
 from mpiscope.probe import files
-from mpiscope.protocol import commands, tool_specs
+from mpiscope.protocol import commands, notes, tool_specs
 from mpiscope.protocol.tool_layers import Layer, check_position, why_fixed
 from mpiscope.rank.core import Probe, describe_error
 from mpiscope.rank.tool import Tool, hooks_of, name_of, publish_additions
@@ -89,7 +89,7 @@ class ToolStack:
             with self.probe.internal_calls():
                 tool.initialize()
         except Exception as error:
-            why = describe_error(error)["error"]
+            why = describe_error(error).message
             raise Error(f"The tool {name_of(tool)} is refused: initialize raised {why}") from None
         wrapped = [each.function for each in files.functions() if each.symbol in hooks]
         problem = ctypes.create_string_buffer(_PROBLEM_BYTES)
@@ -121,14 +121,14 @@ class ToolStack:
         self.core.mpiscope_retire(os.fsencode(self._name_of(number)))
 
     def switch_off(self, number: int, error: BaseException) -> None:
-        described = describe_error(error)
-        self.probe.note({"kind": "tool_error", "tool": number, "traceback": described["traceback"]})
+        traceback = describe_error(error).traceback
+        self.probe.note(notes.ToolErrorNote(number, traceback))
         layer = next((each for each in self.layers() if each.number == number), None)
         if layer is not None and layer.enabled:
             self.core.mpiscope_enable_tool(number, False)
             print(
                 f"mpiscope: the tool {layer.name} raised on rank {self.probe.rank}, and is "
-                f"switched off there.\n{described['traceback']}",
+                f"switched off there.\n{traceback}",
                 end="",
                 file=sys.stderr,
             )
@@ -162,7 +162,7 @@ class ToolStack:
                 raise Error(f"it must define one subclass of mpiscope.Tool, not {len(classes)}.")
             number = self.prepare_python(classes[0](), options, "listed at launch")
         except Exception as error:
-            why = error if isinstance(error, Error) else describe_error(error)["error"]
+            why = error if isinstance(error, Error) else describe_error(error).message
             print(f"mpiscope: the tool {path} is refused: {why}", file=sys.stderr, flush=True)
             # We are inside the program's first MPI call, which no exception can leave.
             os._exit(2)

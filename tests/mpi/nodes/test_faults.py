@@ -100,7 +100,7 @@ def test_a_new_relay_takes_over_from_one_that_is_killed_with_batches_under_way(m
 OUTRUN = """
 import os, time
 from mpi4py import MPI
-from mpiscope.engine import probe
+from mpiscope.rank import probe
 ask, refusals = probe.current().commands, [None]
 probe.current().commands = lambda: refusals.pop() if refusals else ask()
 open("ready", "w").close()

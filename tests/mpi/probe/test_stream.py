@@ -202,15 +202,15 @@ def test_nothing_is_lost_when_the_hub_is_behind_at_the_end(mpi):
 
 SLOW_AGENT = """
 import os, time
-from mpiscope.engine import agent
+from mpiscope.rank.agent import Agent
 
-def start(start=agent.on_mpi_up):
+def start(agent, start=Agent.on_mpi_up):
     open("starting", "w").close()
     while not os.path.exists("go"):
         time.sleep(0.01)
-    start()
+    start(agent)
 
-agent.on_mpi_up = start
+Agent.on_mpi_up = start
 from mpi4py import MPI
 """
 
