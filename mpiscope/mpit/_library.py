@@ -148,9 +148,9 @@ class Library:
         if self.vendor == "Open MPI" and self._pid == os.getpid() and not self.finalized():
             self.function("finalize")()
 
-    def is_guest(self) -> bool:
+    def is_internal_call(self) -> bool:
         """Whether this thread works for mpiscope just now, and not for the program."""
-        return bool(self.registry and self.registry.mpiscope_is_guest())
+        return bool(self.registry and self.registry.mpiscope_is_internal())
 
 
 class Text:
@@ -202,7 +202,7 @@ def library() -> Library:
     global _ready
     if _ready is not None:
         return _ready
-    if _agent_uses_it and _loaded is not None and _loaded.is_guest():
+    if _agent_uses_it and _loaded is not None and _loaded.is_internal_call():
         return _loaded
     loaded = _loaded
     if loaded is None:
