@@ -15,7 +15,7 @@ from mpiscope.analysis.query.activity import Floats
 from mpiscope.analysis.query.names import with_names
 from mpiscope.analysis.query.operations import IS_CALL
 from mpiscope.analysis.query.selection import RANK, THREAD, BoundSelection, Selection
-from mpiscope.recording import coverage
+from mpiscope.recording import call_bins
 from mpiscope.recording.schema import FAMILIES
 from mpiscope.recording.snapshot import Snapshot
 
@@ -91,7 +91,7 @@ def window(
 ) -> Window:
     """The calls that overlap a span. The selection limits them to its ranks and region."""
     ranks = sorted(set(selection.ranks or ())) or range(max(activity.rank_count(snapshot), 1))
-    per_lane = coverage.group_size(len(ranks), MOST_LANES)
+    per_lane = call_bins.group_size(len(ranks), MOST_LANES)
     lane_of = np.zeros(ranks[-1] + 1, np.int64)
     lane_of[ranks] = np.arange(len(ranks)) // per_lane
     selected = BoundSelection(
@@ -158,7 +158,7 @@ def _summary(snapshot: Snapshot, selected: BoundSelection) -> tuple[pl.DataFrame
     span = (selected.start_ns, selected.end_ns - 1)
     rows = snapshot.summary_within("coverage", span, _MOST_SUMMARY_ROWS)
     if (polls := snapshot.table("open_polls")).height:
-        rows = pl.concat([rows, coverage.of_records(polls, 1)])
+        rows = pl.concat([rows, call_bins.of_records(polls, 1)])
     start, end = pl.col("start_ns"), pl.col("end_ns")
     rows = selected.in_region(rows).filter(start <= span[1], end >= span[0])
     # Most calls are in rows of this length. A row of one call has its true times.

@@ -1,34 +1,31 @@
-"""Rows to files and back.
+"""Encoding rows as the bytes of a chunk, and decoding them.
 
 A commit's few rows go into Arrow streams, which cost next to nothing to write. Many rows, and
 merged chunks, go into Parquet, where `records` holds differences so that it compresses, and
 leaves out the columns that have one value, which would take as long to write as any other.
 """
 
-import functools
 import io
 import zlib
-from collections.abc import Iterable
+from collections.abc import Mapping
 from pathlib import Path
 
 import msgspec
 import polars as pl
 
-from mpiscope.recording import unpacking
 from mpiscope.recording.manifest import Chunk, read_file
 from mpiscope.recording.schema import TABLES
-
-# Every stored row says which commit added it, so a snapshot can outlive a merge of its chunks.
-COMMIT = "commit"
+from mpiscope.recording.table import COMMIT
 
 _RISING = ("seq", "ordinal", "request")
 _TIMES = ("start_ns", "end_ns")
 # The key in Parquet's metadata under which the columns left out have their values, as JSON.
 _CONSTANTS = "constants"
-# The most that the check of headers can charge for an integer.
-_CHARGED_BYTES = 32
 # A chunk that unpacks to more than this many times its size is not read.
 _MOST_EXPANSION = 1024
+_VALUE_BYTES = 8
+# Format 1 lets a reader also count Parquet's pages, so the writer allows this much for a value.
+_PADDED_VALUE_BYTES = 32
 # The last three come of a constant that is no number of its column's type.
 _PARSE_ERRORS = (
     pl.exceptions.PolarsError,
@@ -41,12 +38,27 @@ _PARSE_ERRORS = (
 
 
 class DamagedError(Exception):
-    """A chunk is not what the manifest says."""
+    """A chunk is not what the manifest says, or not what its table's definition says."""
 
 
-@functools.cache
-def stored_schema(table: str) -> pl.Schema:
-    return pl.Schema([*TABLES[table].columns.items(), (COMMIT, pl.Int64())])
+def with_commit(frame: pl.DataFrame, version: int) -> pl.DataFrame:
+    """The rows as they are stored, with the commit that adds them."""
+    return frame.hstack([_constant(COMMIT, version, pl.Int64(), frame.height)])
+
+
+def without_commit(stored: pl.DataFrame) -> pl.DataFrame:
+    """Unlike `drop`, this plans no query."""
+    frame = stored.clone()
+    frame.drop_in_place(COMMIT)
+    return frame
+
+
+def conform(frame: pl.DataFrame, schema: pl.Schema) -> pl.DataFrame:
+    """The frame in these columns and types. A column that it lacks is null."""
+    # `frame.schema` would take several times as long.
+    if frame.columns == schema.names() and frame.dtypes == schema.dtypes():
+        return frame
+    return _completed(frame, schema, {}).cast(schema)
 
 
 def encode(table: str, frame: pl.DataFrame, suffix: str) -> bytes:
@@ -54,6 +66,9 @@ def encode(table: str, frame: pl.DataFrame, suffix: str) -> bytes:
     if suffix == "arrow":
         frame.write_ipc_stream(buffer, compression="uncompressed")
         return buffer.getvalue()
+    least_bytes = (
+        _count_values(frame) * _PADDED_VALUE_BYTES + _text_bytes(frame)
+    ) // _MOST_EXPANSION
     constants: dict[str, object] = {}
     if table == "records":
         frame = _to_differences(frame)
@@ -68,7 +83,7 @@ def encode(table: str, frame: pl.DataFrame, suffix: str) -> bytes:
         data_page_size=1 << 24,
         metadata={_CONSTANTS: msgspec.json.encode(constants).decode()} if constants else None,
     )
-    return _padded(buffer.getvalue(), frame, len(constants))
+    return _padded(buffer.getvalue(), least_bytes + 1)
 
 
 def _is_constant(column: pl.Series) -> bool:
@@ -77,82 +92,75 @@ def _is_constant(column: pl.Series) -> bool:
     return bool(column[0] == column[-1] and column.min() == column.max())
 
 
-def _padded(parquet: bytes, frame: pl.DataFrame, constants: int = 0) -> bytes:
+def _padded(parquet: bytes, least_bytes: int) -> bytes:
     """Rows that are nearly all alike would pass for a decompression bomb. Parquet allows a gap."""
-    ceiling = frame.height * (frame.width + constants) * _CHARGED_BYTES
-    if ceiling < _MOST_EXPANSION * len(parquet) and all(t.is_integer() for t in frame.dtypes):
+    if len(parquet) >= least_bytes:
         return parquet
-    needed = max(
-        unpacking.unpacked_bytes(parquet, frame.height, parquet=True),
-        _text_bytes(frame),
-        _restored_bytes(frame.height, frame.width + constants),
-    )
-    gap = bytes(max(needed // _MOST_EXPANSION + 1 - len(parquet), 0))
-    footer = unpacking.parquet_footer_start(parquet)
-    return parquet[:footer] + gap + parquet[footer:] if gap else parquet
+    # The file ends with its footer, the footer's length and "PAR1".
+    footer = len(parquet) - 8 - int.from_bytes(parquet[-8:-4], "little")
+    return parquet[:footer] + bytes(least_bytes - len(parquet)) + parquet[footer:]
 
 
-def _restored_bytes(rows: int, columns: int) -> int:
-    return rows * columns * 8
+def _count_values(frame: pl.DataFrame) -> int:
+    return sum(len(c.explode() if c.dtype == pl.List else c) for c in frame.iter_columns())
 
 
 def _text_bytes(frame: pl.DataFrame) -> int:
     """Rows can share one long string in a file, and no longer do once they are used."""
-    columns = [c.explode() if c.dtype == pl.List(pl.String) else c for c in frame.iter_columns()]
+    columns = [c.explode() if c.dtype == pl.List else c for c in frame.iter_columns()]
     lengths = [c.str.len_bytes().cast(pl.Int64) for c in columns if c.dtype == pl.String]
     return sum(int(each.sum()) for each in lengths)
 
 
+def load(directory: Path, table: str, chunk: Chunk) -> pl.DataFrame:
+    """Reads a chunk. Raises FileNotFoundError if it has gone, else DamagedError on any fault."""
+    try:
+        return decode(table, chunk, read_file(directory / chunk.file, chunk.bytes))
+    except FileNotFoundError:
+        raise
+    except OSError as error:
+        raise DamagedError(f"it cannot be read: {error.strerror}") from None
+
+
 def decode(table: str, chunk: Chunk, data: bytes) -> pl.DataFrame:
-    """Trusts nothing: whoever made the file also made its checksum."""
+    """The chunk's rows in the table's stored columns, which are found by name.
+
+    The checksum only shows accidents: whoever forges a file also makes its checksum.
+    """
     if len(data) != chunk.bytes:
         raise DamagedError(f"it has {len(data)} bytes, not {chunk.bytes}")
     if zlib.crc32(data) != chunk.crc32:
         raise DamagedError("its checksum is wrong")
-    parquet = chunk.file.endswith(".parquet")
+    # From memory: Polars would take a path for a glob or a URL.
+    parse = _parse_parquet if chunk.file.endswith(".parquet") else _parse_arrow
     try:
-        _check_expansion(unpacking.unpacked_bytes(data, chunk.rows, parquet), data)
-        frame = _parse(table, data, parquet)
-    except unpacking.HeaderError as error:
-        raise DamagedError(str(error)) from None
+        return parse(table, chunk.rows, data)
     except _PARSE_ERRORS as error:
         raise DamagedError(f"it does not parse: {error}") from None
-    if frame.height != chunk.rows:
-        raise DamagedError(f"it has not {chunk.rows} rows")
-    if not parquet:
-        return frame
-    _check_expansion(_text_bytes(frame), data)
-    return _from_differences(frame) if table == "records" else frame
 
 
-def _check_expansion(unpacked_bytes: int, data: bytes) -> None:
-    if unpacked_bytes > _MOST_EXPANSION * len(data):
-        raise DamagedError(f"it unpacks to over {_MOST_EXPANSION:,} times its size")
+def _parse_arrow(table: str, rows: int, data: bytes) -> pl.DataFrame:
+    schema = TABLES[table].stored_columns
+    frame = pl.read_ipc_stream(io.BytesIO(data))
+    _check_rows(frame.height, rows)
+    known = _known_columns(schema, frame.schema)
+    _check_expansion(rows * len(known) * _VALUE_BYTES, data)
+    return conform(frame, schema)
 
 
-def _parse(table: str, data: bytes, parquet: bool) -> pl.DataFrame:
-    # From memory: Polars would take a path for a glob or a URL.
-    schema = stored_schema(table)
-    if not parquet:
-        frame = pl.read_ipc_stream(io.BytesIO(data))
-        _check_schema(table, frame.schema.items(), schema.items())
-        return frame
+def _parse_parquet(table: str, rows: int, data: bytes) -> pl.DataFrame:
+    schema = TABLES[table].stored_columns
     constants = _constants(data) if table == "records" else {}
-    # Before any value is read, because the size of one depends on its type.
-    stored = [(name, dtype) for name, dtype in schema.items() if name not in constants]
-    _check_schema(table, pl.read_parquet_schema(io.BytesIO(data)).items(), stored)
-    frame = pl.read_parquet(io.BytesIO(data))
-    if not constants:
-        return frame
-    _check_expansion(_restored_bytes(frame.height, len(schema)), data)
-    return pl.DataFrame(
-        [
-            pl.Series(name, [constants[name]], dtype).new_from_index(0, frame.height)
-            if name in constants
-            else frame[name]
-            for name, dtype in schema.items()
-        ]
-    )
+    # What the footer alone tells is checked before any value is read.
+    scan = pl.scan_parquet(io.BytesIO(data))
+    known = _known_columns(schema, scan.collect_schema())
+    _check_rows(scan.select(pl.len()).collect().item(), rows)
+    _check_expansion(rows * len(schema.keys() & {*known, *constants}) * _VALUE_BYTES, data)
+    frame = scan.select(known).collect()
+    _check_rows(frame.height, rows)
+    _check_expansion(max(_count_values(frame) * _VALUE_BYTES, _text_bytes(frame)), data)
+    frame = _completed(frame, schema, constants)
+    return _from_differences(frame) if table == "records" else frame
 
 
 def _constants(data: bytes) -> dict[str, int | None]:
@@ -160,19 +168,42 @@ def _constants(data: bytes) -> dict[str, int | None]:
     return msgspec.json.decode(text, type=dict[str, int | None])
 
 
-def _check_schema(table: str, found: Iterable[object], expected: Iterable[object]) -> None:
-    if list(found) != list(expected):
-        raise DamagedError(f"it has not the columns of the table {table}")
+def _known_columns(schema: pl.Schema, found: pl.Schema) -> list[str]:
+    """The columns of `schema` among those `found`, which must have the right types."""
+    known = [name for name in schema if name in found]
+    for name in known:
+        if found[name] != schema[name]:
+            raise DamagedError(f"its column {name} is not of the type {schema[name]}")
+    return known
 
 
-def load(directory: Path, table: str, chunk: Chunk) -> pl.DataFrame:
-    """Read a chunk. Raises FileNotFoundError if it has gone, else DamagedError on any fault."""
-    try:
-        return decode(table, chunk, read_file(directory / chunk.file, chunk.bytes))
-    except FileNotFoundError:
-        raise
-    except OSError as error:
-        raise DamagedError(f"it cannot be read: {error.strerror}") from None
+def _check_rows(found: int, rows: int) -> None:
+    if found != rows:
+        raise DamagedError(f"it has not {rows} rows")
+
+
+def _check_expansion(unpacked_bytes: int, data: bytes) -> None:
+    if unpacked_bytes > _MOST_EXPANSION * len(data):
+        raise DamagedError(f"it unpacks to over {_MOST_EXPANSION:,} times its size")
+
+
+def _completed(
+    frame: pl.DataFrame, schema: pl.Schema, constants: Mapping[str, int | None]
+) -> pl.DataFrame:
+    """The columns of `schema`. Each that the frame lacks holds its constant, or else null."""
+    given = {column.name: column for column in frame.get_columns()}
+    return pl.DataFrame(
+        [
+            given[name]
+            if name in given
+            else _constant(name, constants.get(name), dtype, len(frame))
+            for name, dtype in schema.items()
+        ]
+    )
+
+
+def _constant(name: str, value: int | None, dtype: pl.DataType, rows: int) -> pl.Series:
+    return pl.Series(name, [value], dtype).new_from_index(0, rows)
 
 
 def _to_differences(records: pl.DataFrame) -> pl.DataFrame:

@@ -9,10 +9,11 @@ import msgspec
 
 from mpiscope._errors import Error
 from mpiscope.recording.directory import MANIFEST
+from mpiscope.recording.schema import SUMMARY, TABLES
 
 MAGIC = "mpiscope recording"
 FORMAT = 1
-# The writer holds a lock on this file for as long as it lives.
+# The manifest's writer holds a lock on this file for as long as it lives.
 LOCK = "writer.lock"
 
 _Count = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
@@ -26,19 +27,27 @@ _MOST_RANKS = 2**22
 class Chunk(msgspec.Struct, frozen=True, omit_defaults=True):
     """One file of a table, holding the rows that commits `first` to `last` added."""
 
-    file: Annotated[str, msgspec.Meta(pattern=r"\A[a-z_]+-[0-9]+\.(arrow|parquet)\Z")]
+    file: Annotated[str, msgspec.Meta(pattern=r"\A[a-z_]+-[0-9]{1,30}\.(arrow|parquet)\Z")]
     rows: _Count
     bytes: Annotated[int, msgspec.Meta(ge=0, le=_LARGEST_CHUNK_BYTES)]
     crc32: _Count
     first: _Count
     last: _Count
-    # How many times its rows have been merged.
+    # How many times its rows have been merged. In a summary, its scale.
     tier: _Count = 0
-    # The span of time that a chunk of `records` touches.
+    # The time that it spans, if its table has a `span`.
     start_ns: _Time = 0
     end_ns: _Time = 0
     # Its rows with an MPI error, so that finding those does not mean reading every chunk.
     errors: _Count = 0
+
+    @property
+    def table(self) -> str:
+        return self.file.partition("-")[0]
+
+    @property
+    def number(self) -> int:
+        return int(self.file.partition("-")[2].partition(".")[0])
 
 
 class Manifest(msgspec.Struct, frozen=True):
@@ -70,7 +79,7 @@ class _Header(msgspec.Struct):
 
 
 def read_file(path: Path, most_bytes: int) -> bytes:
-    """Read a regular file. A link or a device could lead out of someone else's recording."""
+    """Reads a regular file. A link or a device could lead out of someone else's recording."""
     with open(os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb") as file:
         status = os.fstat(file.fileno())
         if not stat.S_ISREG(status.st_mode):
@@ -81,8 +90,8 @@ def read_file(path: Path, most_bytes: int) -> bytes:
 
 
 def write_file(path: Path, data: bytes) -> None:
-    """Make a file that only this user can read appear whole, or not at all."""
-    draft = path.with_name(".draft")
+    """Makes a file that only this user can read appear whole, or not at all."""
+    draft = path.with_name(f".{path.name}.draft")
     try:
         with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as file:
             file.write(data)
@@ -90,6 +99,10 @@ def write_file(path: Path, data: bytes) -> None:
     except OSError:
         draft.unlink(missing_ok=True)
         raise
+
+
+def write(directory: Path, manifest: Manifest) -> None:
+    write_file(directory / MANIFEST, msgspec.json.encode(manifest, enc_hook=str))
 
 
 def read_text(directory: Path) -> bytes:
@@ -110,8 +123,10 @@ def read_text(directory: Path) -> bytes:
 
 
 def parse(directory: Path, text: bytes) -> Manifest:
+    """The manifest, without the tables that this version of mpiscope does not know."""
     try:
-        header = msgspec.json.decode(text, type=_Header)
+        given = msgspec.json.decode(text)
+        header = msgspec.convert(given, _Header)
         if header.magic != MAGIC:
             raise msgspec.ValidationError("another program wrote it")
         if header.format > FORMAT:
@@ -119,10 +134,13 @@ def parse(directory: Path, text: bytes) -> Manifest:
                 f"{directory} has recording format {header.format}, and this mpiscope reads up "
                 f"to format {FORMAT}. Upgrade mpiscope to open it."
             )
-        listing = msgspec.json.decode(text, type=Manifest)
-        msgspec.convert(listing.info, _Info)
-        _check_names(listing)
-        return listing
+        if isinstance(tables := given.get("tables"), dict):
+            known = (name for name in tables if name.removesuffix(SUMMARY) in TABLES)
+            given["tables"] = {name: tables[name] for name in known}
+        manifest = msgspec.convert(given, Manifest)
+        msgspec.convert(manifest.info, _Info)
+        _check_names(manifest)
+        return manifest
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise Error(
             f"{directory} is not an mpiscope recording, or its {MANIFEST} is damaged ({error}). "
@@ -130,9 +148,9 @@ def parse(directory: Path, text: bytes) -> Manifest:
         ) from None
 
 
-def _check_names(listing: Manifest) -> None:
+def _check_names(manifest: Manifest) -> None:
     """A file that is listed twice would count twice, or be taken for another table's."""
-    for table, listed in listing.tables.items():
-        files = {chunk.file for chunk in listed if chunk.file.partition("-")[0] == table}
+    for table, listed in manifest.tables.items():
+        files = {chunk.file for chunk in listed if chunk.table == table}
         if len(files) < len(listed):
             raise msgspec.ValidationError(f"{table!r} lists a file twice, or another table's")

@@ -3,60 +3,49 @@
 import bisect
 import itertools
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import polars as pl
 
-from mpiscope.recording import chunks, summaries
+from mpiscope.recording import summaries
+from mpiscope.recording.cache import ATTEMPTS, Damage, ReadCache
+from mpiscope.recording.chunks import without_commit
 from mpiscope.recording.manifest import Chunk, Manifest
-from mpiscope.recording.schema import SUMMARIZED, SUMMARY, TABLES
-
-if TYPE_CHECKING:
-    from mpiscope.recording.reader import Reader
+from mpiscope.recording.schema import SUMMARY, TABLES
+from mpiscope.recording.table import COMMIT
 
 T = TypeVar("T")
 # From a time to a time, both included.
 Span = tuple[int, int]
 
-# How often a reader tries again when the writer has replaced a file under it.
-ATTEMPTS = 5
 # Opening a chunk takes about as long as reading this many of its rows.
 _ROWS_A_FILE = 4000
-
-
-@dataclass(frozen=True)
-class Damage:
-    """A chunk whose rows are missing from what was read."""
-
-    table: str
-    chunk: Chunk
-    reason: str
-
-    def __str__(self) -> str:
-        rows = f"{self.chunk.rows:,} rows of {self.table}"
-        return f"{self.chunk.file} is damaged ({self.reason}), so {rows} are missing."
 
 
 class Snapshot:
     """All tables as of one commit. Rows are read when first asked for."""
 
-    def __init__(self, reader: "Reader", listing: Manifest, live: bool) -> None:
-        self.reader = reader
-        self.path = reader.path
-        self.manifest = listing
+    def __init__(
+        self,
+        cache: ReadCache,
+        manifest: Manifest,
+        live: bool,
+        latest: dict[str, list[pl.DataFrame]],
+    ) -> None:
+        self.reader: Any = cache
+        self.path = cache.path
+        self.manifest = manifest
         self.live = live
         # A writer's death is a change too, though it commits nothing.
-        self.version = listing.version + (not live and not listing.closed)
-        self.now_ns = listing.now_ns
-        self.info: dict[str, Any] = listing.info
-        self._overtaken: dict[str, Damage] = {}
-        self._present = {
-            name: [reader.load(name, chunk) for chunk in self._chunks(name)]
-            for name, table in TABLES.items()
-            if table.latest
-        }
+        self.version = manifest.version + (not live and not manifest.closed)
+        self.now_ns = manifest.now_ns
+        self.info: dict[str, Any] = manifest.info
+        self._cache = cache
+        # The chunks of the tables that are replaced whole.
+        self._latest = latest
+        # Chunks that the budget took after this commit. Later snapshots count them in `drops`.
+        self._dropped_since: dict[str, Damage] = {}
 
     def _chunks(self, table: str) -> list[Chunk]:
         return self.manifest.tables.get(table, [])
@@ -68,45 +57,48 @@ class Snapshot:
         return self._derive(name, lambda: self._whole(name), name)
 
     def _whole(self, name: str) -> pl.DataFrame:
-        if name in self._present:
-            return _join(name, [frame for frame in self._present[name] if frame is not None])
+        if name in self._latest:
+            return _join(name, self._latest[name])
         listed = self._chunks(name)
-        if name in SUMMARIZED:
+        if TABLES[name].summary:
             listed = summaries.choose(self._scales(name), lambda chunk: True)
         return _join(name, list(self._read(name, listed)))
 
-    def digest(self, name: str, reduce: Callable[[pl.DataFrame], pl.DataFrame]) -> pl.DataFrame:
-        """`reduce` of each chunk of a long table, end to end. A chunk is reduced only once."""
+    def reduce_chunks(
+        self, name: str, reduce: Callable[[pl.DataFrame], pl.DataFrame]
+    ) -> pl.DataFrame:
+        """Concatenates `reduce` of each chunk of a long table. A chunk is reduced only once."""
 
         def make() -> pl.DataFrame:
-            known, parts = self.reader.digests.get((name, reduce), {}), {}
+            known, parts = self._cache.reduced.get((name, reduce), {}), {}
             for chunk in self._chunks(name):
                 if chunk.file in known:
                     parts[chunk.file] = known[chunk.file]
                 else:
                     for frame in self._read(name, [chunk]):
-                        parts[chunk.file] = reduce(_plain(frame))
-                    self.reader.demote(chunk)
-            self.reader.digests[name, reduce] = parts
+                        parts[chunk.file] = reduce(without_commit(frame))
+                    self._cache.evict_first(chunk)
+            self._cache.reduced[name, reduce] = parts
             return pl.concat(parts.values(), rechunk=True) if parts else reduce(_join(name, []))
 
         return self._derive((name, reduce), make, name)
 
     def derive(self, function: Callable[["Snapshot"], T], *tables: str) -> T:
-        """`function(self)`, which later snapshots share for as long as these tables stand still."""
+        """`function(self)`, which later snapshots share until one of these tables changes."""
         return self._derive(function, lambda: function(self), *tables)
 
     def carried(self, kind: type[T]) -> T:
         """The one `kind()` that all snapshots of this reader share, for an incremental analysis."""
-        state: T = self.reader.carried.get(kind) or self.reader.carried.setdefault(kind, kind())
+        carried = self._cache.carried
+        state: T = carried[kind] if kind in carried else carried.setdefault(kind, kind())
         return state
 
     def _derive(self, key: Hashable, make: Callable[[], T], *tables: str) -> T:
         sources = [self._chunks(name + suffix) for name in tables for suffix in ("", SUMMARY)]
-        known = self.reader.derived.get(key)
+        known = self._cache.derived.get(key)
         value: T = known[1] if known is not None and known[0] == sources else make()
-        if not self._overtaken:
-            self.reader.derived[key] = sources, value
+        if not self._dropped_since:
+            self._cache.derived[key] = sources, value
         return value
 
     def summary(
@@ -161,12 +153,12 @@ class Snapshot:
         """The complete records that commits after `version` added, a chunk at a time."""
         newer = [chunk for chunk in self._chunks("records") if chunk.last > version]
         for frame in self._read("records", newer):
-            yield frame.filter(pl.col(chunks.COMMIT) > version).drop(chunks.COMMIT)
+            yield frame.filter(pl.col(COMMIT) > version).drop(COMMIT)
 
     def recent_records(self, limit: int) -> Iterator[pl.DataFrame]:
         """Chunks of complete records, newest first, until they have held `limit` rows."""
         for frame in self._read("records", self._chunks("records")[::-1]):
-            yield frame.drop(chunks.COMMIT)
+            yield frame.drop(COMMIT)
             if (limit := limit - frame.height) <= 0:
                 return
 
@@ -209,38 +201,38 @@ class Snapshot:
 
     def damage(self, *tables: str) -> list[Damage]:
         """The chunks of these tables, or of all, that have been found unreadable so far."""
-        found = [*self.reader.damage(), *self._overtaken.values()]
+        found = [*self._cache.damage(), *self._dropped_since.values()]
         return [damage for damage in found if not tables or damage.table in tables]
 
     def _read(self, table: str, wanted: list[Chunk]) -> Iterator[pl.DataFrame]:
         for chunk in wanted:
             try:
-                frame = self.reader.load(table, chunk)
+                frame = self._cache.load(table, chunk)
             except FileNotFoundError:
-                frame = self._follow(table, chunk)
+                frame = self._read_merged(table, chunk)
             if frame is not None:
                 yield frame
 
-    def _follow(self, table: str, chunk: Chunk) -> pl.DataFrame | None:
-        """Find a chunk's rows in the one that the writer has since merged it into."""
+    def _read_merged(self, table: str, chunk: Chunk) -> pl.DataFrame | None:
+        """Finds the rows of a deleted chunk in the one that the writer has merged it into."""
         for _ in range(ATTEMPTS):
-            newest = self.reader.snapshot()
-            if chunk in newest._chunks(table) or chunk in newest._chunks(table + SUMMARY):
+            newest = self._cache.newest_manifest().tables
+            if chunk in newest.get(chunk.table, ()):
                 break
-            heirs = newest._chunks(table)
-            heir = next((c for c in heirs if c.first <= chunk.first and chunk.last <= c.last), None)
+            covering = (c for c in newest.get(table, ()) if c.first <= chunk.first <= c.last)
+            merged = next((c for c in covering if chunk.last <= c.last), None)
             try:
-                frame = None if heir is None else self.reader.load(table, heir)
+                frame = None if merged is None else self._cache.load(table, merged)
             except FileNotFoundError:
-                continue
-            ours = pl.col(chunks.COMMIT).is_between(chunk.first, chunk.last)
+                continue  # That one has been merged in turn.
+            ours = pl.col(COMMIT).is_between(chunk.first, chunk.last)
             rows = None if frame is None else frame.filter(ours)
-            if heir is None or (rows is not None and rows.height != chunk.rows):
+            if merged is None or (rows is not None and rows.height != chunk.rows):
                 reason = "it went to keep the budget while it was being read"
-                self._overtaken[chunk.file] = Damage(table, chunk, reason)
+                self._dropped_since[chunk.file] = Damage(table, chunk, reason)
                 return None
             return rows
-        self.reader.note_damage(table, chunk, "it is missing")
+        self._cache.note_damage(table, chunk, "it is missing")
         return None
 
 
@@ -255,11 +247,4 @@ def _touches(chunk: Chunk, spans: Sequence[Span]) -> bool:
 def _join(table: str, frames: list[pl.DataFrame]) -> pl.DataFrame:
     if not frames:
         return TABLES[table].columns.to_frame()
-    return _plain(pl.concat(frames, rechunk=len(frames) > 1))
-
-
-def _plain(stored: pl.DataFrame) -> pl.DataFrame:
-    """Without the commit. Unlike `drop`, this plans no query."""
-    frame = stored.clone()
-    frame.drop_in_place(chunks.COMMIT)
-    return frame
+    return without_commit(pl.concat(frames, rechunk=len(frames) > 1))

@@ -9,46 +9,41 @@ from collections.abc import Callable, Sequence
 
 import polars as pl
 
-from mpiscope.recording import coverage
-from mpiscope.recording.chunks import COMMIT
+from mpiscope.recording import call_bins
+from mpiscope.recording.chunks import with_commit
 from mpiscope.recording.manifest import Chunk
+from mpiscope.recording.table import COMMIT, Samples, Sums, Table
 
 STEP = 8
 
-_THREAD = ("generation", "rank", "thread")
+
+def coarsen(table: Table, frame: pl.DataFrame) -> pl.DataFrame:
+    """Fewer rows that stand for these stored rows of a summarized table."""
+    match table.summary:
+        case Sums() as sums:
+            return _add_neighbours(table, sums, frame)
+        case Samples(counters):
+            turn = pl.int_range(pl.len()).over("generation", "rank")
+            from_last = pl.int_range(pl.len()).reverse().over("generation", "rank")
+            # A rank's first sample says when watching began.
+            opening = pl.all_horizontal(turn == 0, pl.col(counters) == 0)
+            return frame.filter(opening | (from_last % STEP == 0))
+        case _:
+            return with_commit(call_bins.coarsen(frame, STEP), frame[COMMIT][-1])
 
 
-def coarsen(table: str, frame: pl.DataFrame) -> pl.DataFrame:
-    """Combine each key's neighbouring rows of a stored table: less resolution, the same sums."""
-    if table == "coverage":
-        last = pl.lit(frame[COMMIT][-1], pl.Int64).alias(COMMIT)
-        return coverage.coarsen(frame, STEP).with_columns(last)
-    if table == "activity":
-        turn = pl.int_range(pl.len()).over("generation", "rank")
-        from_last = pl.int_range(pl.len()).reverse().over("generation", "rank")
-        # A rank's first sample says when watching began.
-        opening = (turn == 0) & (pl.col("calls") == 0) & (pl.col("mpi_ns") == 0)
-        return frame.filter(opening | (from_last % STEP == 0))
-    keys: tuple[str, ...]
-    cover = [pl.min("after_ns"), pl.max("last_ns")]
-    if table == "totals":
-        keys = (*_THREAD, "function", "site", "context")
-        timed = pl.col("total_ns").count() > 0
-        values = [
-            *cover,
-            pl.sum("calls", "sent_bytes", "received_bytes"),
-            pl.when(timed).then(pl.sum("total_ns")),
-            pl.max("max_ns"),
-        ]
-    elif table == "traffic":
-        keys = (*_THREAD, "peer", "size_class", "context")
-        values = [*cover, pl.sum("messages", "bytes")]
-    else:
-        keys = (*_THREAD, "stage", "name")
-        values = [pl.sum("count"), pl.min("start_ns"), pl.max("end_ns")]
-    run = (pl.col(COMMIT).cum_count().over(keys) - 1) // STEP
-    combined = frame.group_by(*keys, run=run, maintain_order=True).agg(*values, pl.max(COMMIT))
-    return combined.select(frame.columns)
+def _add_neighbours(table: Table, sums: Sums, frame: pl.DataFrame) -> pl.DataFrame:
+    assert table.span
+    start, end = table.span
+    values = {
+        # The sum of nothing but nulls is unknown, not 0.
+        **{name: pl.when(pl.count(name) > 0).then(pl.sum(name)) for name in sums.added},
+        **{name: pl.max(name) for name in (*sums.maximized, end, COMMIT)},
+        start: pl.min(start),
+    }
+    keys = [name for name in frame.columns if name not in values]
+    run = ((pl.col(COMMIT).cum_count().over(keys) - 1) // STEP).alias("run of neighbours")
+    return frame.group_by(*keys, run, maintain_order=True).agg(**values).select(frame.columns)
 
 
 def scales(detail: Sequence[Chunk], summary: Sequence[Chunk]) -> list[list[Chunk]]:
@@ -64,8 +59,11 @@ def choose(
     wanted: Callable[[Chunk], bool],
     fits: Callable[[list[Chunk]], bool] = lambda chunks: True,
 ) -> list[Chunk]:
-    """Chunks that hold each commit once: the coarsest, with the `wanted` ones replaced by finer
-    ones for as long as those exist and the result `fits`."""
+    """Picks chunks that together hold each commit once.
+
+    It starts from the coarsest, and replaces the `wanted` ones by finer ones for as long as those
+    exist and the result `fits`.
+    """
     chosen: list[Chunk] = []
     refining = True
     for finer in filter(None, reversed(by_scale)):
@@ -79,7 +77,7 @@ def choose(
 
 
 def _fill(coarse: list[Chunk], finer: list[Chunk]) -> list[Chunk]:
-    """Add the finer chunks whose commits the coarse ones lack."""
+    """Adds the finer chunks whose commits the coarse ones lack."""
     lasts = [chunk.last for chunk in coarse]
 
     def is_held(chunk: Chunk) -> bool:

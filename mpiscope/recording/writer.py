@@ -1,11 +1,10 @@
-"""The one writer of a recording."""
+"""The writer that keeps a recording's manifest, and with it the budget."""
 
-import contextlib
 import fcntl
+import logging
 import os
 import socket
 import sys
-import time
 from collections import defaultdict, deque
 from pathlib import Path
 from typing import Any
@@ -13,63 +12,96 @@ from typing import Any
 import msgspec
 import polars as pl
 
-from mpiscope.recording import budget, chunks, coverage, summaries
-from mpiscope.recording.directory import MANIFEST
+from mpiscope._log import log, survive
+from mpiscope.recording import budget, call_bins, chunks, manifest, summaries
+from mpiscope.recording.chunk_files import AFTER_OWNER, FILES_A_WRITER, OWNER, ChunkWriter
+from mpiscope.recording.chunk_lists import ChunkList, SummarizedChunkList
 from mpiscope.recording.manifest import FORMAT, LOCK, MAGIC, Chunk, Manifest, write_file
-from mpiscope.recording.schema import SUMMARIZED, SUMMARY, TABLES
-from mpiscope.recording.shelves import Files, Shelf, SummarizedShelf
+from mpiscope.recording.schema import TABLES
 
+# While the disk takes nothing, a summarized table is coarsened when this many frames wait.
 _HELD_FRAMES = 16
-# Nearly every answer reads all of `drops`, so past this many rows only coarser ones are kept.
-_MOST_DROPS = 200_000
 # A reader that has just read the manifest must still find the files that it names.
-_GRACE_S = 1.0
-# Space held back, so that a full disk still has room for the account of what it cost.
+_GRACE_NS = 10**9
+# Space held back, so that a full disk still has room for the count of what was lost.
 _RESERVE = "reserve"
 _RESERVE_BYTES = 1 << 20
 
 
 class Writer:
-    """Collects rows, and makes them visible to readers all at once on each `commit`."""
+    """Collects rows and others' chunks, and shows them to readers all at once on each `commit`."""
 
     def __init__(self, path: Path, info: dict[str, Any], budget_bytes: int) -> None:
         self._path = path
         self._info = dict(info)
         self._version = 0
-        self._files = Files(path, budget_bytes)
-        self._summarized = {name: SummarizedShelf(name, self._files) for name in SUMMARIZED}
-        self._shelves = {
-            name: self._summarized.get(name) or Shelf(name, self._files)
-            for name in TABLES
-            if not name.endswith(SUMMARY)
+        self._files = ChunkWriter(path, OWNER, budget_bytes)
+        # Chunks that the next manifest leaves out.
+        self._replaced: list[Chunk] = []
+        self._lists = {
+            name: (SummarizedChunkList if table.summary else ChunkList)(
+                name, self._files, self._replaced
+            )
+            for name, table in TABLES.items()
         }
+        self._summarized = [c for c in self._lists.values() if isinstance(c, SummarizedChunkList)]
+        self._droppable = [each for each in self._lists.values() if each.table.loss]
         self._unwritten: dict[str, list[pl.DataFrame]] = defaultdict(list)
         self._latest: dict[str, pl.DataFrame] = {}
-        # Files that are no longer listed, and wait for their readers.
-        self._expiring: deque[tuple[float, list[Chunk]]] = deque()
+        # For each other writer, the number of its last file that was adopted.
+        self._adopted: dict[int, int] = {}
+        # Chunks that are no longer listed, and since when. Their files wait for late readers.
+        self._expiring: deque[tuple[int, Chunk]] = deque()
         self._warned = False
         self._lock: int | None = os.open(path / LOCK, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
-        with contextlib.suppress(OSError):  # Without locks, readers go by the manifest's age.
+        with survive("locking the recording, so readers go by the manifest's age", OSError):
             fcntl.flock(self._lock, fcntl.LOCK_EX)
         self.commit(0)
-        with contextlib.suppress(OSError):
+        with survive("reserving room on the disk", OSError, level=logging.WARNING):
             write_file(path / _RESERVE, os.urandom(min(_RESERVE_BYTES, budget_bytes // 16)))
 
     def append(self, table: str, frame: pl.DataFrame) -> None:
+        """Adds rows to a table that grows. A column that they lack is null."""
         if frame.height:
-            self._unwritten[table].append(_conform(table, frame))
+            self._unwritten[table].append(chunks.conform(frame, TABLES[table].columns))
 
     def replace(self, table: str, frame: pl.DataFrame) -> None:
-        frame = _conform(table, frame)
+        """Gives all the rows of a table that is replaced whole."""
+        frame = chunks.conform(frame, TABLES[table].columns)
         if table not in self._latest or not frame.equals(self._latest[table]):
             self._latest[table] = frame
             self._unwritten[table] = [frame]
+
+    def add_writer(self) -> int:
+        """A new number, for the `ChunkWriter` of another process."""
+        number = max(self._adopted, default=AFTER_OWNER) + 1
+        self._adopted[number] = -1
+        return number
+
+    def adopt(self, chunk: Chunk) -> None:
+        """Lists another writer's chunk from the next commit on. One that comes again is ignored.
+
+        From now on this writer merges and deletes it like its own. A large chunk is not read.
+        Raises as `chunks.load` does, and ValueError for a chunk that no writer of ours can have.
+        """
+        writer, listed = chunk.number // FILES_A_WRITER, self._lists.get(chunk.table)
+        if writer not in self._adopted or listed is None or listed.table.latest:
+            raise ValueError(f"{chunk.file} is of an unknown writer, or of no table that grows")
+        if chunk.number <= self._adopted[writer]:
+            return
+        # A version adds at most one chunk to a table, so each adopted chunk gets its own.
+        version, rows = self._version + 1, None
+        if listed.needs_rows(chunk):
+            stored = chunks.load(self._path, listed.name, chunk)
+            rows = chunks.with_commit(chunks.without_commit(stored), version)
+        listed.add(msgspec.structs.replace(chunk, first=version, last=version), rows)
+        self._version, self._adopted[writer] = version, chunk.number
 
     def update_info(self, info: dict[str, Any]) -> None:
         self._info.update(info)
 
     def commit(self, now_ns: int) -> None:
-        """Publish all that was given. A disk that refuses costs detail, and raises nothing."""
+        """Publishes all that was given. A disk that refuses costs detail, and raises nothing."""
         self._commit(now_ns, closing=False)
 
     def close(self, now_ns: int) -> None:
@@ -77,25 +109,26 @@ class Writer:
             return
         self._remove(_RESERVE)
         self._commit(now_ns, closing=True)
-        self._expire(0.0)
+        self._expire(now_ns)
         self._remove(LOCK)
         os.close(self._lock)
         self._lock = None
 
     def _commit(self, now_ns: int, closing: bool) -> None:
-        self._cover_records()
+        self._bin_records()
         try:
             self._write_rows()
             self._keep_budget()
-            for shelf in self._shelves.values():
-                shelf.tidy(closing)
+            for listed in self._lists.values():
+                listed.compact(closing)
             self._write_manifest(now_ns, closing)
         except OSError as error:
             self._recover(error, now_ns, closing)
-        self._expire(_GRACE_S)
+        self._expire(now_ns - _GRACE_NS)
 
     def _recover(self, error: OSError, now_ns: int, closing: bool) -> None:
-        """Make the space that the recording has now its budget, and go on within that."""
+        """Lowers the budget to less than the disk has taken so far, and commits within that."""
+        log.log(logging.DEBUG if self._warned else logging.WARNING, "Cannot commit: %s", error)
         if not self._warned:
             self._warned = True
             print(
@@ -104,43 +137,40 @@ class Writer:
                 file=sys.stderr,
             )
         self._remove(_RESERVE)
-        self._expire(0.0)
-        for table in budget.DETAIL:
-            if frames := self._unwritten.pop(table, None):
-                self.append("drops", budget.count_loss(table, pl.concat(frames)))
-        self._files.budget_bytes = min(self._files.budget_bytes, self._size() * 3 // 4)
+        self._expire(now_ns)
+        for listed in self._droppable:
+            if frames := self._unwritten.pop(listed.name, None):
+                self.append("drops", budget.count_loss(listed.table, pl.concat(frames)))
+        self._files.budget_bytes = min(self._files.budget_bytes, self._size_bytes() * 3 // 4)
         while self._is_over_budget() and self._drop_oldest():
             pass
-        try:
-            self._write_rows()
-            self._write_manifest(now_ns, closing)
-        except OSError:
+        if not self._try_to_publish(now_ns, closing):
             # Deleting the dropped detail ahead of the manifest is the only way left to make room.
-            for chunk in self._files.replaced:
-                if chunk.file.startswith(budget.DETAIL):
+            for chunk in self._replaced:
+                if any(chunk.table == listed.name for listed in self._droppable):
                     self._remove(chunk.file)
             self._shrink_unwritten()
-            with contextlib.suppress(OSError):  # The next commit tries again.
-                self._write_rows()
-                self._write_manifest(now_ns, closing)
-        self._expire(0.0)
+            self._try_to_publish(now_ns, closing)
+        self._expire(now_ns)
+
+    def _try_to_publish(self, now_ns: int, closing: bool) -> bool:
+        with survive("committing to a disk that has refused before", OSError):
+            self._write_rows()
+            self._write_manifest(now_ns, closing)
+            return True
+        return False
 
     def _shrink_unwritten(self) -> None:
-        """Keep memory bounded for as long as the disk takes nothing."""
-        for table in SUMMARIZED:
-            if len(self._unwritten.get(table, ())) >= _HELD_FRAMES:
-                rows = self._stamp(pl.concat(self._unwritten[table]))
-                self._unwritten[table] = [summaries.coarsen(table, rows).drop(chunks.COMMIT)]
+        """Keeps memory bounded for as long as the disk takes nothing."""
+        for listed in self._summarized:
+            if len(frames := self._unwritten.get(listed.name, [])) >= _HELD_FRAMES:
+                rows = chunks.with_commit(pl.concat(frames), self._version)
+                frames[:] = [chunks.without_commit(summaries.coarsen(listed.table, rows))]
 
-    def _stamp(self, frame: pl.DataFrame) -> pl.DataFrame:
-        commit = pl.Series(chunks.COMMIT, [self._version], pl.Int64)
-        return frame.hstack([commit.new_from_index(0, frame.height)])
-
-    def _cover_records(self) -> None:
+    def _bin_records(self) -> None:
         if frames := self._unwritten.get("records"):
-            records = pl.concat(frames, rechunk=True)
-            self._unwritten["records"] = [records]
-            self.append("coverage", coverage.of_records(records, self._job_size()))
+            frames[:] = [pl.concat(frames, rechunk=True)]
+            self.append("coverage", call_bins.of_records(frames[0], self._job_size()))
 
     def _job_size(self) -> int:
         ranks = self._latest.get("ranks")
@@ -150,82 +180,67 @@ class Writer:
 
     def _write_rows(self) -> None:
         # A version adds at most one chunk to a table.
-        self._version += 1
+        self._version = version = self._version + 1
         for table, frames in list(self._unwritten.items()):
-            self._shelves[table].add(self._stamp(pl.concat(frames, rechunk=True)), self._version)
+            rows = chunks.with_commit(pl.concat(frames, rechunk=True), version)
+            self._lists[table].add(self._files.store(table, rows, version, version, tier=0), rows)
             del self._unwritten[table]
 
     def _is_over_budget(self) -> bool:
-        return self._size() > self._files.budget_bytes
+        return self._size_bytes() > self._files.budget_bytes
 
-    def _size(self) -> int:
-        return sum(shelf.size() for shelf in self._shelves.values())
+    def _size_bytes(self) -> int:
+        return sum(listed.size_bytes() for listed in self._lists.values())
 
     def _keep_budget(self) -> None:
-        drops = self._summarized["drops"]
-        while drops.rows() > _MOST_DROPS and drops.thin():
-            pass
+        for listed in self._summarized:
+            while listed.has_too_many_rows() and listed.drop_summarized():
+                pass
         if not self._is_over_budget():
             return
-        sums = self._summarized.values()
-        while sum(shelf.size() for shelf in sums) > self._files.budget_bytes // 2:
-            if not any(shelf.thin() for shelf in sorted(sums, key=Shelf.size, reverse=True)):
+        while sum(each.size_bytes() for each in self._summarized) > self._files.budget_bytes // 2:
+            largest_first = sorted(self._summarized, key=ChunkList.size_bytes, reverse=True)
+            if not any(listed.drop_summarized() for listed in largest_first):
                 break
         while self._is_over_budget() and self._drop_oldest():
             pass
         self._write_rows()
 
     def _drop_oldest(self) -> bool:
-        """Give up the oldest chunk of the largest table of detail. False if there is none."""
-        table = max(budget.DETAIL, key=lambda name: self._shelves[name].size())
-        # Small tables would free nothing worth what they say.
-        if self._shelves[table].size() < self._files.budget_bytes // 8:
-            table = "records"
-        for chunk in self._shelves[table].listed:
-            try:
-                frame = chunks.load(self._path, table, chunk)
-            except (chunks.DamagedError, FileNotFoundError):
-                continue  # Its rows cannot be counted, so it stays listed for readers to warn of.
-            self.append("drops", budget.count_loss(table, frame))
-            self._shelves[table].remove(chunk)
-            return True
+        """Removes the oldest chunk of the largest table that may lose. False if there is none."""
+        largest = max(self._droppable, key=ChunkList.size_bytes)
+        # A small table is worth more than the room that it would free.
+        if largest.size_bytes() < self._files.budget_bytes // 8:
+            largest = self._lists["records"]
+        for chunk in largest.listed:
+            # Rows that cannot be read cannot be counted, so they stay for readers to warn of.
+            with survive(f"dropping {chunk.file}", chunks.DamagedError, FileNotFoundError):
+                frame = chunks.load(self._path, largest.name, chunk)
+                self.append("drops", budget.count_loss(largest.table, frame))
+                largest.remove(chunk)
+                return True
         return False
 
     def _write_manifest(self, now_ns: int, closed: bool) -> None:
-        manifest = Manifest(
-            MAGIC,
-            FORMAT,
-            self._version,
-            now_ns,
-            closed,
-            socket.gethostname(),
-            self._info,
-            {
-                table: listed
-                for shelf in self._shelves.values()
-                for table, listed in shelf.listing().items()
-                if listed
-            },
+        tables = {
+            name: entries
+            for listed in self._lists.values()
+            for name, entries in listed.manifest_entries().items()
+            if entries
+        }
+        host = socket.gethostname()
+        manifest.write(
+            self._path,
+            Manifest(MAGIC, FORMAT, self._version, now_ns, closed, host, self._info, tables),
         )
-        write_file(self._path / MANIFEST, msgspec.json.encode(manifest, enc_hook=str))
-        self._expiring.append((time.monotonic(), self._files.replaced))
-        self._files.replaced = []
+        self._expiring.extend((now_ns, chunk) for chunk in self._replaced)
+        self._replaced.clear()
 
-    def _expire(self, age_s: float) -> None:
-        while self._expiring and time.monotonic() - self._expiring[0][0] >= age_s:
-            for chunk in self._expiring.popleft()[1]:
-                self._remove(chunk.file)
+    def _expire(self, until_ns: int) -> None:
+        """Deletes the files that left the manifest at `until_ns` or before."""
+        while self._expiring and self._expiring[0][0] <= until_ns:
+            self._remove(self._expiring.popleft()[1].file)
 
     def _remove(self, name: str) -> None:
-        with contextlib.suppress(OSError):
-            (self._path / name).unlink()
-
-
-def _conform(table: str, frame: pl.DataFrame) -> pl.DataFrame:
-    """The frame in its table's columns and types. A column that it lacks is null."""
-    schema = TABLES[table].columns
-    # `frame.schema` would take several times as long.
-    if frame.columns == schema.names() and frame.dtypes == schema.dtypes():
-        return frame
-    absent = dict.fromkeys(schema.keys() - set(frame.columns))
-    return frame.with_columns(**absent).select(schema.names()).cast(schema)
+        with survive(f"deleting {name}", OSError):
+            (self._path / name).unlink(missing_ok=True)

@@ -51,9 +51,12 @@ def ask_everything(path):
 
 def test_every_chunk_of_every_table_is_read(path):
     listing = Reader(path).snapshot().manifest
-    assert listing.tables.keys() == TABLES.keys()
+    assert listing.tables.keys() == {*TABLES, *(name + SUMMARY for name in SUMMARIZED)}
     for table, listed in listing.tables.items():
-        assert sum(chunks.load(path, table, chunk).height for chunk in listed) > 0, table
+        assert (
+            sum(chunks.load(path, table.removesuffix(SUMMARY), chunk).height for chunk in listed)
+            > 0
+        ), table
     assert {file.suffix for file in path.iterdir()} == {".json", ".arrow", ".parquet"}
 
 
@@ -120,7 +123,9 @@ def test_no_file_that_it_names_is_opened(path, tmp_path_factory):
     manifest = json.loads((path / "manifest.json").read_text())
     for table, listed in Reader(path).snapshot().manifest.tables.items():
         for chunk, entry in zip(listed, manifest["tables"][table], strict=True):
-            if names := {"file", "error_file", "origin"} & set(TABLES[table].columns):
+            if names := {"file", "error_file", "origin"} & set(
+                TABLES[table.removesuffix(SUMMARY)].columns
+            ):
                 named = dict.fromkeys(names, pl.lit(str(outside)))
                 frame = chunks.load(path, table, chunk).with_columns(**named)
                 data = chunks.encode(table, frame, chunk.file.partition(".")[2])

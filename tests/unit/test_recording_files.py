@@ -12,7 +12,7 @@ import pytest
 from polars.testing import assert_frame_equal
 
 import mpiscope
-from mpiscope.recording import directory, writer
+from mpiscope.recording import chunk_files, directory, manifest, writer
 from mpiscope.recording.reader import Reader
 from mpiscope.recording.schema import TABLES
 from mpiscope.recording.writer import Writer
@@ -57,7 +57,7 @@ def step_totals(step):
 
 @pytest.fixture(autouse=True)
 def _no_grace(monkeypatch):
-    monkeypatch.setattr(writer, "_GRACE_S", 0.0)
+    monkeypatch.setattr(writer, "_GRACE_NS", 0)
 
 
 def test_every_snapshot_holds_exactly_what_was_committed_before_it(tmp_path):
@@ -165,7 +165,8 @@ def test_a_full_disk_warns_once_and_is_counted(tmp_path, monkeypatch, capsys):
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
         write_file(path, data)
 
-    monkeypatch.setattr(writer, "write_file", write_to_small_disk)
+    for module in (writer, chunk_files, manifest):
+        monkeypatch.setattr(module, "write_file", write_to_small_disk)
     assert_all_accounted_for(tmp_path, 80, *fill(Writer(tmp_path, {}, GIB), 80))
     [warning] = capsys.readouterr().err.splitlines()
     assert "No space left" in warning
@@ -221,8 +222,8 @@ def test_the_rest_opens_when_a_chunk_is_damaged(tmp_path, harm):
 )
 def test_a_manifest_that_is_not_ours_is_refused(tmp_path, change, message):
     Writer(tmp_path, {}, GIB).close(0)
-    manifest = tmp_path / "manifest.json"
-    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | change))
+    file = tmp_path / "manifest.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | change))
     with pytest.raises(mpiscope.Error, match=message):
         mpiscope.open(tmp_path)
 

@@ -23,7 +23,7 @@ from mpiscope.analysis.mpit import settings
 from mpiscope.analysis.query import activity, profiles, span_edges
 from mpiscope.analysis.query.selection import EVERYTHING, Selection
 from mpiscope.analysis.waits import wait_times
-from mpiscope.recording import chunks, coverage, shelves
+from mpiscope.recording import call_bins, chunk_lists, chunks
 from mpiscope.recording.manifest import Chunk
 from mpiscope.recording.reader import Reader
 from mpiscope.recording.writer import Writer
@@ -35,8 +35,8 @@ END_NS = ROUNDS * JOB.round_ns
 
 def record(path, job=JOB, rounds=ROUNDS, **options):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(shelves, "_SUMMARIZED_ROWS", 10)
-        patch.setattr(shelves, "_SEALED_ROWS", 10_000)
+        patch.setattr(chunk_lists, "_SUMMARIZED_ROWS", 10)
+        patch.setattr(chunk_lists, "_SEALED_ROWS", 10_000)
         simulated.record(path, job, rounds, **options)
     return Reader(path).snapshot()
 
@@ -173,10 +173,10 @@ def test_coverage_keeps_places_apart_and_calls_within_their_rows():
         repeats=generator.integers(1, 4, count), outside_ns=1,
     )  # fmt: skip
     spent = records.with_columns(calls="repeats", mpi_ns=pl.col("end_ns") - pl.col("start_ns") - 1)
-    rows = coverage.of_records(records, 3)
+    rows = call_bins.of_records(records, 3)
     facts = [pl.sum("calls", "mpi_ns"), pl.min("start_ns"), pl.max("end_ns")]
     expected = spent.group_by("rank", *place).agg(facts)
-    for brief in (rows, coverage.coarsen(rows, 8)):
+    for brief in (rows, call_bins.coarsen(rows, 8)):
         found = brief.group_by("rank", *place).agg(facts)
         assert_frame_equal(found, expected, check_row_order=False)
     assert rows.height < count / 8

@@ -21,7 +21,7 @@ def pset_groups(snapshot: Snapshot) -> QueryResult:
 
 
 def _pset_groups(snapshot: Snapshot) -> QueryResult:
-    listed = snapshot.digest("psets", _with_set_numbers)
+    listed = snapshot.reduce_chunks("psets", _with_set_numbers)
     sets = listed.select("set", "members").drop_nulls().unique("set")
     present = listed.drop("members").unique([*RANK, "session", "name"], keep="last")
     psets = activity.latest_generation(present)

@@ -76,7 +76,7 @@ def _followed(snapshot: Snapshot, kind: str) -> pl.DataFrame:
 def pvar_choices(snapshot: Snapshot) -> pl.DataFrame:
     """Every pvar, once for each object that it was watched on, with how far it has `moved`."""
     described = tables.catalog(snapshot).table.filter(kind="pvar")
-    extremes = snapshot.digest("pvars", _extremes)
+    extremes = snapshot.reduce_chunks("pvars", _extremes)
     sampled = extremes.group_by(PVAR).agg(moved=pl.max("most") - pl.min("least"))
     return (
         described.select("name", "var_class", "binding", "provider", "description")
@@ -150,7 +150,7 @@ def pvar_by_peer(snapshot: Snapshot, pvar: Pvar, end_ns: int) -> pl.DataFrame:
 
 def event_types(snapshot: Snapshot) -> QueryResult:
     """Every type of event, with the `ranks` that subscribe, its `count` and its `last` fields."""
-    counts = snapshot.digest("events", _count_events).sort("time_ns")
+    counts = snapshot.reduce_chunks("events", _count_events).sort("time_ns")
     seen = counts.group_by("name").agg(pl.sum("count"), pl.last("last"))
     table = (
         tables.catalog(snapshot)

@@ -25,7 +25,7 @@ def _by_value(cvars: pl.DataFrame) -> pl.DataFrame:
 
 def _present_values(snapshot: Snapshot) -> pl.DataFrame:
     chunk = (pl.col("group") == 0).cum_sum()
-    read = snapshot.digest("cvars", _by_value).with_columns(chunk=chunk)
+    read = snapshot.reduce_chunks("cvars", _by_value).with_columns(chunk=chunk)
     read = activity.latest_generation(read)
     varies = pl.col("value").n_unique().over("name") > 1
     varied = (

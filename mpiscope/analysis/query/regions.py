@@ -52,11 +52,11 @@ def _sums(runs: pl.DataFrame) -> pl.DataFrame:
 
 
 def _all_sums(snapshot: Snapshot) -> pl.DataFrame:
-    ended, still_open = snapshot.digest("regions", _sums), snapshot.table("open_regions")
+    ended, still_open = snapshot.reduce_chunks("regions", _sums), snapshot.table("open_regions")
     if still_open.is_empty():
         return ended
     # The table of the present can lag behind the news of a run's end.
-    last = snapshot.digest("regions", _last_runs)
+    last = snapshot.reduce_chunks("regions", _last_runs)
     still_open = still_open.join(last, on=["generation", "rank", "name", "index"], how="anti")
     no_end = pl.lit(None, pl.Int64)
     return pl.concat([ended, _sums(still_open.with_columns(end_ns=no_end, mpi_ns=no_end))])

@@ -7,17 +7,21 @@ from pathlib import Path
 import msgspec
 import polars as pl
 
-from mpiscope.recording import chunks
-from mpiscope.recording.directory import MANIFEST
-from mpiscope.recording.manifest import write_file
+from mpiscope.recording import chunks, manifest
+from mpiscope.recording.chunk_files import AFTER_OWNER, ChunkWriter
 from mpiscope.recording.reader import Reader
-from mpiscope.recording.shelves import Files
+from mpiscope.recording.schema import TABLES
 
 
 def count_unrecorded(path: Path, streamed: Iterable[tuple[int, int, int]], end_ns: int) -> None:
-    """`streamed` has a generation, a rank and how many calls it has put in its rings."""
+    """Adds to `drops` the calls that were made, and are neither recorded nor counted as lost.
+
+    `streamed` has, for each generation and rank, how many calls it has put in its rings.
+    """
     snapshot = Reader(path).snapshot()
-    listing, version = snapshot.manifest, snapshot.manifest.version + 1
+    last, version = snapshot.manifest, snapshot.manifest.version + 1
+    if last.closed:
+        return
     missing = Counter({(generation, rank): calls for generation, rank, calls in streamed})
     counted = snapshot.table("drops").filter(name="calls").rename({"count": "repeats"})
     for batches in ([counted], snapshot.record_batches()):
@@ -26,19 +30,15 @@ def count_unrecorded(path: Path, streamed: Iterable[tuple[int, int, int]], end_n
             missing.subtract({(generation, rank): n for generation, rank, n in sums.iter_rows()})
     seen = snapshot.table("ranks").select("generation", "rank", "seen_ns").rows()
     seen_ns = {(generation, rank): time_ns for generation, rank, time_ns in seen}
-    loss = {"stage": "transport", "name": "calls", "end_ns": end_ns, chunks.COMMIT: version}
+    loss = {"stage": "transport", "name": "calls", "end_ns": end_ns}
     rows = [
         {"generation": key[0], "rank": key[1], "count": count, "start_ns": seen_ns.get(key) or 0}
         | loss
         for key, count in (+missing).items()
     ]
-    if listing.closed or not rows:
-        return
-    used = [int(each.stem.rpartition("-")[2]) for each in path.glob("*-[0-9]*.*")]
-    files = Files(path, budget_bytes=2**62, first_number=max(used, default=0) + 1)
-    frame = pl.from_dicts(rows, schema=chunks.stored_schema("drops"))
-    drops = [*listing.tables.get("drops", []), files.store("drops", frame, version, version, 0)]
-    amended = msgspec.structs.replace(
-        listing, version=version, tables=listing.tables | {"drops": drops}
-    )
-    write_file(path / MANIFEST, msgspec.json.encode(amended))
+    if rows:
+        frame = chunks.with_commit(pl.from_dicts(rows, schema=TABLES["drops"].columns), version)
+        files = ChunkWriter(path, AFTER_OWNER, budget_bytes=2**62)
+        drops = [*last.tables.get("drops", []), files.store("drops", frame, version, version, 0)]
+        tables = last.tables | {"drops": drops}
+        manifest.write(path, msgspec.structs.replace(last, version=version, tables=tables))

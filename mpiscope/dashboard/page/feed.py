@@ -56,7 +56,7 @@ class Feed:
     async def _await_round(self) -> None:
         # The least of the last rounds, so that one page's loading holds up nobody.
         await asyncio.sleep(max(self._began + round_s(min(self._costs_s)) - time.monotonic(), 0))
-        while (mark := self._reader.mark()) == self._mark:
+        while (mark := self._reader.commit_stamp()) == self._mark:
             if (waited_s := time.monotonic() - self._began) > _QUIET_S:
                 break
             await asyncio.sleep(_QUICK_LOOK_S if waited_s < _SOON_S else _SLOW_LOOK_S)

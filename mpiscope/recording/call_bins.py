@@ -1,4 +1,4 @@
-"""The stream in brief: where and when its calls took their time, in few rows.
+"""Sums up calls by rank, function, site and bin of time, for the table `coverage`.
 
 This runs on every record, so it is written in NumPy, which takes a quarter of Polars' time here.
 """
@@ -11,18 +11,19 @@ from mpiscope.recording.schema import TABLES
 
 Integers = NDArray[np.int64]
 
-PLACE = ("rank", "ranks", "function", "site", "context")
+_KEY = ("rank", "ranks", "function", "site", "context")
 _MOST_GROUPS = 128
 _RECORDS_A_ROW = 48
 _MOST_LENGTHS = 2**20
 
 
 def group_size(ranks: int, most_groups: int = _MOST_GROUPS) -> int:
-    """A power of two, so that a smaller group always lies within a larger one."""
+    """How many ranks share a row. A power of two, so that a small group lies within a large one."""
     return 1 << max((ranks - 1) // most_groups, 0).bit_length()
 
 
 def of_records(records: pl.DataFrame, job_size: int) -> pl.DataFrame:
+    """The rows of `coverage` that stand for these records."""
     size = group_size(job_size)
     columns = _arrays(records, "rank", "function", "site", "context", "start_ns", "end_ns")
     repeats, outside_ns = _arrays(records, "repeats", "outside_ns").values()
@@ -32,11 +33,11 @@ def of_records(records: pl.DataFrame, job_size: int) -> pl.DataFrame:
     spent_ns *= repeats > 0
     columns |= {"calls": repeats, "mpi_ns": spent_ns, "rank": columns["rank"] & -size}
     columns["ranks"] = np.full(records.height, size, np.int32)
-    return _condense(columns, _RECORDS_A_ROW)
+    return _bin(columns, _RECORDS_A_ROW)
 
 
 def coarsen(rows: pl.DataFrame, factor: int) -> pl.DataFrame:
-    return _condense(_arrays(rows, *TABLES["coverage"].columns), factor)
+    return _bin(_arrays(rows, *TABLES["coverage"].columns), factor)
 
 
 def _arrays(frame: pl.DataFrame, *names: str) -> dict[str, Integers]:
@@ -44,19 +45,21 @@ def _arrays(frame: pl.DataFrame, *names: str) -> dict[str, Integers]:
     return {c.name: (c.fill_null(0) if c.has_nulls() else c).to_numpy() for c in columns}
 
 
-def _condense(columns: dict[str, Integers], factor: int) -> pl.DataFrame:
-    """Join the rows of a place that begin in the same bin of time and are about as long."""
+def _bin(columns: dict[str, Integers], factor: int) -> pl.DataFrame:
+    """Joins the rows of one key that begin in the same bin of time and are about as long."""
     start_ns, end_ns = columns["start_ns"], columns["end_ns"]
-    places, count = _number(np.zeros(len(start_ns), np.int64), 1, *map(columns.__getitem__, PLACE))
-    bins = max(len(places) // (factor * count), 1)
+    groups, count = _split_groups(
+        np.zeros(len(start_ns), np.int64), 1, *map(columns.__getitem__, _KEY)
+    )
+    bins = max(len(groups) // (factor * count), 1)
     offsets_ns = start_ns - start_ns.min()
     width_ns = int(offsets_ns.max()) // bins + 1
     lengths = np.minimum((end_ns - start_ns) // (2 * width_ns), _MOST_LENGTHS)
-    cells, count = _number(places, count, offsets_ns // width_ns, lengths)
+    cells, count = _split_groups(groups, count, offsets_ns // width_ns, lengths)
 
     example = np.empty(count, np.int64)
     example[cells] = np.arange(len(cells))
-    joined = {name: columns[name][example] for name in (*PLACE, "start_ns", "end_ns")}
+    joined = {name: columns[name][example] for name in (*_KEY, "start_ns", "end_ns")}
     np.minimum.at(joined["start_ns"], cells, start_ns)
     np.maximum.at(joined["end_ns"], cells, end_ns)
     for name in ("calls", "mpi_ns"):
@@ -66,21 +69,22 @@ def _condense(columns: dict[str, Integers], factor: int) -> pl.DataFrame:
     return pl.DataFrame([pl.Series(name, values[called]) for name, values in joined.items()])
 
 
-def _number(numbers: Integers, count: int, *keys: Integers) -> tuple[Integers, int]:
-    """Split `count` numbered groups by further keys, in place, and number the parts from 0."""
+def _split_groups(numbers: Integers, count: int, *keys: Integers) -> tuple[Integers, int]:
+    """Splits `count` numbered groups by further keys, in place, and numbers the parts from 0."""
     for key in keys:
         least = int(key.min())
         if (spread := int(key.max()) - least + 1) > 1:
             if count * spread >= 2**62:
-                numbers, count = _close_up(numbers, count)
+                numbers, count = _renumber(numbers, count)
             numbers *= spread
             numbers += key
             numbers -= least
             count *= spread
-    return _close_up(numbers, count)
+    return _renumber(numbers, count)
 
 
-def _close_up(numbers: Integers, count: int) -> tuple[Integers, int]:
+def _renumber(numbers: Integers, count: int) -> tuple[Integers, int]:
+    """Numbers the groups that occur from 0, without gaps, and says how many there are."""
     if count > 8 * len(numbers):
         used, closed = np.unique(numbers, return_inverse=True)
         return closed, len(used)
