@@ -16,11 +16,11 @@ from mpiscope.control.tool_sources import AnyTool
 from mpiscope.control.tools import Arrangement
 from mpiscope.dashboard.server.address import LOOPBACK
 from mpiscope.dashboard.server.process import DashboardProcess
+from mpiscope.launch.hang_reporter import HangReporter
 from mpiscope.launch.ipyparallel import notebook
 from mpiscope.launch.ipyparallel.cluster import Cluster
 from mpiscope.launch.ipyparallel.engines import Engines, launch_watched
-from mpiscope.launch.output import Output
-from mpiscope.launch.watcher import Watcher
+from mpiscope.launch.new_recording import NewRecording
 from mpiscope.recording.snapshot import Snapshot
 
 _WAY_OUT = (
@@ -36,7 +36,7 @@ class Scope(Recording):
 
     def __init__(
         self,
-        output: Output,
+        output: NewRecording,
         engines: Engines,
         cluster: Cluster | None,
         tools: Sequence[str] = (),
@@ -52,7 +52,7 @@ class Scope(Recording):
         self._audience: DashboardProcess | None = None
         self._control = JobControl(self._collector, self._snapshot, engines)
         self._cell = notebook.running_cell()
-        self._requests = notebook.Requests(engines.client, self._collector.add_sources)
+        self._requests = notebook.CellLabeler(engines.client, self._collector.add_sources)
         # A blocked cell holds the main thread, so a restart comes from another.
         self._lifecycle = threading.RLock()
         self._closed = False
@@ -60,7 +60,8 @@ class Scope(Recording):
         # The written cvars and the stacks, from a restart's start until new engines are up.
         self._carried: tuple[list[dict[str, Any]], Arrangement] | None = None
         self._output = notebook.CellOutput()
-        self._watcher = Watcher(self.path, self._output.say, None if cluster is None else _WAY_OUT)
+        self._watcher = HangReporter(self._output.say, None if cluster is None else _WAY_OUT)
+        self._watcher.start(self.path)
         notebook.activate(engines.client, keep_settings=cluster is None)
         open_scopes.append(self)
         atexit.register(self.close)
@@ -202,7 +203,7 @@ class Scope(Recording):
         """Stop started engines, or leave attached ones as they were. The tables stay readable."""
         if self._cluster is not None:
             # A restart from the dashboard holds the lock for as long as its job is queued.
-            self._cluster.give_up()
+            self._cluster.cancel_start()
         with self._lifecycle, contextlib.ExitStack() as steps:
             if self._closed:
                 return
@@ -216,9 +217,9 @@ class Scope(Recording):
             if self._audience is not None:
                 steps.callback(self._audience.close)
             steps.callback(self._collector.close)
-            steps.callback(self._engines.release if self._cluster is None else self._cluster.close)
+            steps.callback(self._cluster.close if self._cluster else self._engines.uninstall)
             steps.callback(self._output.close)
-            steps.callback(self._watcher.close)
+            steps.callback(self._watcher.stop)
             steps.callback(self._collector.expect_end)
             self._requests.close()
 

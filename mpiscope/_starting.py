@@ -14,7 +14,7 @@ from mpiscope.launch.ipyparallel.cluster import Cluster
 from mpiscope.launch.ipyparallel.engines import Engines, launch_watched
 from mpiscope.launch.mpi.launcher import find_launcher
 from mpiscope.launch.mpi.library import check_platform
-from mpiscope.launch.output import DEFAULT_BUDGET, Output, launch_info
+from mpiscope.launch.new_recording import DEFAULT_BUDGET, NewRecording, launch_info
 
 if TYPE_CHECKING:
     from mpiscope._scope import Scope
@@ -60,16 +60,15 @@ def start(
     specs = native(check_tools(tools))
     audience = listening_address(audience_address)
     found = find_launcher(n, mpi, launcher, cvars, specs)
-    own = Cluster(found, init, thread_level, cluster, own_launcher=launcher is not None)
+    own = Cluster(found, init, thread_level, cluster, user_launcher=launcher is not None)
     info = launch_info(own.command, specs, cvars)
-    recording = Output(output, budget, n, info, hub_address, own.leaves_node)
-    own.reached_at = recording.collector.listens_on
+    recording = NewRecording(output, budget, n, info, hub_address, own.spans_nodes)
     with contextlib.ExitStack() as on_failure:
         on_failure.callback(recording.discard)
         on_failure.callback(own.close)
         # A bad tool must not cost the user the engines of the cell's last run.
         recording.collector.rank_environment(specs)
-        own.launch_controller()
+        own.launch_controller(recording.collector.listens_on)
         # Polars and the rest take as long to load as the controller takes to come up.
         from mpiscope._scope import Scope, open_scopes
 
@@ -105,15 +104,15 @@ def attach(
     engines = Engines(client)
     engines.check(launched=False)
     size, info = len(engines.ids), {"attached": True}
-    recording = Output(output, budget, size, info, hub_address, engines.are_elsewhere())
+    recording = NewRecording(output, budget, size, info, hub_address, engines.span_nodes())
     with contextlib.ExitStack() as on_failure:
         on_failure.callback(recording.discard)
         for earlier in list(open_scopes):
             if earlier.client is client:
                 _replace(earlier)
-        on_failure.callback(engines.release)
-        engines.watch(recording.collector.attach_settings())
-        engines.warn_if_out_of_reach(recording.collector)
+        on_failure.callback(engines.uninstall)
+        engines.install(recording.collector.attach_settings())
+        engines.warn_of_unreached_nodes(recording.collector)
         scope = Scope(recording, engines, None, audience_address=audience)
         on_failure.callback(scope.close)
         for tool in tools:

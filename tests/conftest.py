@@ -165,7 +165,7 @@ class Mpi:
                 stdout=out,
                 stderr=err,
             )
-            reaper.guard(process.pid)
+            reaper.track_process(process.pid)
             with contextlib.suppress(subprocess.TimeoutExpired):
                 process.wait(timeout_s)
             out.seek(0)

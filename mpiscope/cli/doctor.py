@@ -16,11 +16,11 @@ def doctor(
 ) -> None:
     """Name the MPI and what it offers, and check that two ranks can be watched."""
     from mpiscope.cli.terminal import interrupt_on_termination
-    from mpiscope.launch.job.checkup import PROBLEM, check_up
+    from mpiscope.launch.job.doctor import PROBLEM, run_checks
 
     interrupt_on_termination()
     healthy = True
-    for check in check_up(mpi, launcher):
+    for check in run_checks(mpi, launcher):
         healthy &= check.state != PROBLEM
         head = f"{check.state:<9}{check.subject:<11}"
         typer.echo(head + check.text.strip().replace("\n", "\n" + " " * len(head)))

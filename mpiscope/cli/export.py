@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from mpiscope.cli import options
-from mpiscope.cli.terminal import interrupt_on_termination, say
+from mpiscope.cli.terminal import interrupt_on_termination, progress_bar, say
 
 
 class Format(enum.StrEnum):
@@ -23,7 +23,7 @@ def export(
 ) -> None:
     """Write a recording's calls, messages and regions as a trace for another viewer."""
     from mpiscope._wording import count_text, printable
-    from mpiscope.cli.saving import new_file, progress_bar
+    from mpiscope.export.new_file import new_file
     from mpiscope.export.perfetto import write_trace
     from mpiscope.recording.reader import Reader
 

@@ -9,7 +9,7 @@ import typer
 
 from mpiscope._errors import Error
 from mpiscope.cli import options
-from mpiscope.cli.terminal import interrupt_on_termination, say
+from mpiscope.cli.terminal import interrupt_on_termination, progress_bar, say
 
 
 def report(
@@ -34,7 +34,7 @@ def report(
     snapshot = Reader(directory.absolute()).snapshot()
     earlier = None if against is None else Reader(against.absolute()).snapshot()
     if html is not None:
-        from mpiscope.cli.saving import new_file, progress_bar
+        from mpiscope.export.new_file import new_file
 
         interrupt_on_termination()
         with new_file(html) as file, progress_bar() as bar:

@@ -4,19 +4,19 @@ import contextlib
 import enum
 import shlex
 import threading
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from mpiscope._errors import Error
+from mpiscope._log import hint
+from mpiscope._wording import ranks_text
 from mpiscope.cli import options
 from mpiscope.cli.terminal import interrupt_on_termination, say
 
 if TYPE_CHECKING:
-    from mpiscope.dashboard.server.process import DashboardProcess
-
-
-_HANG_STATUS = 86
+    from mpiscope.launch.job.job import Job
 
 
 class OnHang(enum.StrEnum):
@@ -72,11 +72,9 @@ def run(
     ] = OnHang.REPORT,
 ) -> None:
     """Run an MPI program, watched."""
-    from mpiscope.dashboard.server.process import DashboardProcess
     from mpiscope.launch.job.foreground import exit_like, run_in_foreground
     from mpiscope.launch.job.job import Job
-    from mpiscope.launch.output import DEFAULT_BUDGET
-    from mpiscope.launch.watcher import Watcher
+    from mpiscope.launch.new_recording import DEFAULT_BUDGET
 
     if ranks is None and launcher is None:
         raise Error('Say how many ranks to start: -n 4, or --launcher "srun -n 512".')
@@ -96,39 +94,34 @@ def run(
         launcher=launcher,
         hub_address=hub_address,
     )
-    aborted = threading.Event()
-
-    def end_hang() -> None:
-        if on_hang is OnHang.ABORT and not aborted.is_set():
-            aborted.set()
-            say("Ending the job, as --on-hang abort asks.")
-            job.abort()
-
-    with job, contextlib.ExitStack() as stack:
+    with job:
         if hang_after is not None:
             job.collector.update_info({"hang_after_s": hang_after})
-        stack.callback(Watcher(job.path, say, on_certain=end_hang).close)
-        if not no_dashboard:
-            dashboard = DashboardProcess(job.path, job.collector.control_address)
-            ended = threading.Event()
-            stack.callback(dashboard.close)
-            stack.callback(ended.set)
-            # The program does not wait for its dashboard.
-            threading.Thread(target=_announce, args=(dashboard, ended), daemon=True).start()
-        status = run_in_foreground(job)
-    if job.saw_ranks():
+        with contextlib.nullcontext() if no_dashboard else _dashboard(job):
+            status = run_in_foreground(job, say, abort_on_hang=on_hang is OnHang.ABORT)
+    _print_outcome(job, status)
+    exit_like(status)
+
+
+def _print_outcome(job: "Job", status: int) -> None:
+    if hosts := job.rank_hosts():
         say(f"To see the recording: mpiscope view {shlex.quote(str(job.path))}")
     elif status != 0:
         ending = f"with status {status}" if status > 0 else f"by signal {-status}"
         say(
             f"The launcher ended {ending} before any rank was watched, so there is no "
-            f"recording. The command was: {shlex.join(job.command)}"
+            f"recording. The command was: {shlex.join(job.command)}\n{hint()}"
         )
+        return
     else:
-        say(f"The recording in {job.path} is empty: no MPI call of this job was seen.")
-    if job.path.exists() and (advice := job.unreached()):
-        say(advice)
-    exit_like(_HANG_STATUS if aborted.is_set() else status)
+        say(f"The recording in {job.path} is empty: no MPI call of this job was seen. {hint()}")
+    unseen = [rank for rank, host in hosts.items() if host is None]
+    if job.collector.listens_on is not None and (unseen or not hosts):
+        say(
+            f"Nothing of {ranks_text(unseen) if unseen else 'the job'} reached the hub. The "
+            "launcher must pass LD_PRELOAD and MPISCOPE_* on to other nodes, and these must reach "
+            "this one, at the address that --hub-address chooses."
+        )
 
 
 def _assignment(text: str) -> tuple[str, str]:
@@ -138,10 +131,24 @@ def _assignment(text: str) -> tuple[str, str]:
     return name, value
 
 
-def _announce(dashboard: "DashboardProcess", ended: threading.Event) -> None:
+@contextlib.contextmanager
+def _dashboard(job: "Job") -> Iterator[None]:
+    """Serves the dashboard. A thread prints its address, so that the program need not wait."""
+    from mpiscope.dashboard.server.process import DashboardProcess
+
+    def announce() -> None:
+        try:
+            message = f"The dashboard is at {dashboard.url}"
+        except (Error, OSError, ValueError) as error:
+            message = f"The program runs on without a dashboard. {error}"
+        if not ended.is_set():
+            say(message)
+
+    ended = threading.Event()
+    dashboard = DashboardProcess(job.path, job.collector.control_address)
     try:
-        message = f"The dashboard is at {dashboard.url}"
-    except (Error, OSError, ValueError) as error:
-        message = f"The program runs on without a dashboard. {error}"
-    if not ended.is_set():
-        say(message)
+        threading.Thread(target=announce, daemon=True).start()
+        yield
+    finally:
+        ended.set()
+        dashboard.close()

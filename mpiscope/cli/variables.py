@@ -1,8 +1,6 @@
 """`mpiscope vars`."""
 
-import fnmatch
 import json
-import re
 from typing import Annotated, Any
 
 import typer
@@ -24,32 +22,23 @@ def variables(
 ) -> None:
     """List the MPI's control variables, performance variables and events, and mpiscope's."""
     from mpiscope.launch.mpi.library import find_mpi
-    from mpiscope.launch.mpi.variables import SurveyError, survey
+    from mpiscope.launch.mpi.variables import list_variables, matches
     from mpiscope.mpit._errors import unknown_name
 
-    found = find_mpi(mpi)
-    try:
-        rows = survey(found, {}, initialize=True)["rows"]
-    except SurveyError:
-        rows = survey(found, {}, initialize=False)["rows"]
+    listed = list_variables(find_mpi(mpi))
+    if not listed.initialized:
         say("MPI_Init fails here, so some of the library's pvars and events are missing.")
-    rows.sort(key=lambda row: (row["kind"], row["name"].lower()))
-    matches = [row for row in rows if pattern is None or _matches(row, pattern.lower())]
+    rows = sorted(listed.rows, key=lambda row: (row["kind"], row["name"].lower()))
+    shown = [row for row in rows if pattern is None or matches(row, pattern)]
     if as_json:
-        typer.echo(json.dumps(matches, indent=1))
-    elif matches:
-        typer.echo("\n".join(map(_entry, matches)))
+        typer.echo(json.dumps(shown, indent=1))
+    elif shown:
+        typer.echo("\n".join(map(_entry, shown)))
     else:
         names = (row["name"] for row in rows)
         raise unknown_name(
             "variable or event", str(pattern), names, "Leave out the pattern to list all."
         )
-
-
-def _matches(row: dict[str, Any], pattern: str) -> bool:
-    if re.search(r"[*?]", pattern):
-        return fnmatch.fnmatchcase(row["name"].lower(), pattern)
-    return pattern in f"{row['name']}\n{row['description']}".lower()
 
 
 def _entry(row: dict[str, Any]) -> str:

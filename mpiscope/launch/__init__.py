@@ -1,1 +1,1 @@
-"""Finding the MPI and its launcher, and starting clusters and plain jobs."""
+"""Finding the MPI and its launcher, and starting clusters, plain jobs and the lessons."""

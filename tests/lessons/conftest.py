@@ -39,11 +39,12 @@ class Lesson:
 
 @pytest.fixture
 def run_all(mpi, tmp_path):
-    def run(number):
+    def run(number, dashboard=False):
         [path] = LESSONS.glob(f"{number:02}-*.ipynb")
         notebook = nbformat.read(path, as_version=4)
-        where = {"metadata": {"path": str(tmp_path)}}
-        nbclient.NotebookClient(notebook, timeout=180, resources=where).execute()
+        # A scope that is shown as text starts no dashboard, which takes seconds to load.
+        options = [] if dashboard else ["--DisplayFormatter.active_types=text/plain"]
+        nbclient.execute(notebook, cwd=str(tmp_path), timeout=180, extra_arguments=options)
         return Lesson(notebook, tmp_path)
 
     return run

@@ -22,7 +22,8 @@ def calls(run, region, rank):
 
 
 def test_quickstart(run_all):
-    lesson = run_all(1)
+    lesson = run_all(1, dashboard=True)
+    assert "<iframe" in lesson.outputs["start"][-1]["data"]["text/html"]
     [run] = lesson.recordings
     assert traffic(run, "ring") == [(rank, (rank + 1) % 4, 40, 320) for rank in range(4)]
     # A rank sleeps for 2 s, and waits while the other three do.

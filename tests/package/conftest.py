@@ -60,15 +60,15 @@ class Laptop:
         """`mpiscope lab`, confined. Gives the address of Jupyter's port, the one way in."""
         with contextlib.ExitStack() as endings:
             # Not in the home folder, since a socket's path has at most 107 bytes.
-            door = Path(endings.enter_context(tempfile.TemporaryDirectory())) / "jupyter"
-            command = [self.bin / "mpiscope", "lab", "--no-browser", f"--sock={door}"]
+            sock = Path(endings.enter_context(tempfile.TemporaryDirectory())) / "jupyter"
+            command = [self.bin / "mpiscope", "lab", "--no-browser", f"--sock={sock}"]
             environment = self.environment | {"JUPYTER_TOKEN": self.token}
             server = subprocess.Popen([*CONFINED, *command], cwd=self.home, env=environment)
             endings.enter_context(server)
             endings.callback(end, server)
-            self._wait_until(lambda: door.exists() or server.poll() is not None, 120, "JupyterLab")
+            self._wait_until(lambda: sock.exists() or server.poll() is not None, 120, "JupyterLab")
             assert server.poll() is None
-            yield f"http://127.0.0.1:{endings.enter_context(published(door))}"
+            yield f"http://127.0.0.1:{endings.enter_context(published(sock))}"
 
     def check(self):
         """`mpiscope demo` and `mpiscope lab` work, with no network and little shared memory."""
@@ -101,7 +101,7 @@ def end(server):
 
 
 @contextlib.contextmanager
-def published(door):
+def published(sock):
     """A port on loopback that leads to a Unix socket, as `docker run -p` leads to a port."""
 
     def copy(source, sink):
@@ -113,7 +113,7 @@ def published(door):
     class Forward(socketserver.BaseRequestHandler):
         def handle(self):
             with socket.socket(socket.AF_UNIX) as inner:
-                inner.connect(str(door))
+                inner.connect(str(sock))
                 threading.Thread(target=copy, args=(self.request, inner), daemon=True).start()
                 copy(inner, self.request)
 

@@ -72,7 +72,7 @@ def assert_whole(path, generations=1):
 
 def test_run_in_an_allocation(site, srun, tmp_path):
     options = ("--no-dashboard", "-o", tmp_path, "--launcher", f"{srun} -n 2")
-    program = (sys.executable, "-m", "mpiscope.launch.mpi.handshake")
+    program = (sys.executable, "-m", "mpiscope.launch.job.two_ranks")
     done = site.run(*ALLOCATION, sys.executable, "-m", "mpiscope", "run", *options, "--", *program)
     assert done.stderr.count("mpiscope:") == 1
     assert_whole(tmp_path)

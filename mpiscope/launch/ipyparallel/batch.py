@@ -1,16 +1,16 @@
-"""Jobs that ipyparallel gives to a batch system, which it submits and then knows nothing about."""
+"""Checking, submitting and following batch jobs. ipyparallel itself only submits them."""
 
 import os
 import shlex
 import shutil
 import subprocess
-import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from ipyparallel.cluster import launcher as launchers
 
 from mpiscope._errors import Error
+from mpiscope.launch.subprocesses import capture
 
 _COMMAND_S = 30
 # A site's scheduler serves everybody, so it is asked ever more rarely.
@@ -33,8 +33,8 @@ def is_batch(launcher: Any) -> bool:
     return isinstance(launcher, launchers.BatchSystemLauncher)
 
 
-def with_reasons(launcher_class: Any) -> Any:
-    """Keeps what a batch system says when it refuses a job, which a notebook would not show."""
+def quoting_refusals(launcher_class: Any) -> Any:
+    """A launcher class whose errors quote a batch system's refusal, which a notebook would hide."""
     if not issubclass(launcher_class, launchers.BatchSystemLauncher):
         return launcher_class
     run_command = launcher_class._run_command
@@ -46,25 +46,25 @@ def with_reasons(launcher_class: Any) -> Any:
             said = (error.stdout + error.stderr).decode(errors="replace").strip()
             raise Error(f"{command[0]} refused the job. It said:\n{said}") from None
 
-    # Under the same name, by which both its settings and its cluster's file know it.
+    # It keeps the name, since the user's settings and the cluster's file refer to it by that.
     members = {"_run_command": _run_command, "__module__": launcher_class.__module__}
     return type(launcher_class.__name__, (launcher_class,), members)
 
 
-def check(configured: Any, own_launcher: bool) -> None:
-    """Refuse now what would fail only after the wait in the queue."""
+def check(configured: Any, user_launcher: bool) -> None:
+    """Refuses now what would fail only after the wait in the queue."""
     name = type(configured).__name__
     if shutil.which(configured.submit_command[0]) is None:
         raise Error(
             f"{name} submits with {configured.submit_command[0]!r}, which is not on PATH. "
             "Run this on a node that can submit jobs."
         )
-    own_script = configured.batch_template or configured.batch_template_file
-    if own_script and own_launcher:
+    user_script = configured.batch_template or configured.batch_template_file
+    if user_script and user_launcher:
         raise Error(
             f"{name}'s batch template says how the engines are launched. Leave out launcher."
         )
-    if not own_script and not isinstance(configured, launchers.SlurmLauncher):
+    if not user_script and not isinstance(configured, launchers.SlurmLauncher):
         raise Error(
             f"{name}'s own script does not start the engines as one MPI job. Give it a "
             "batch_template that ends in `mpiexec -n {n} {program_and_args}`, as "
@@ -94,28 +94,23 @@ def cancel_command(launcher: Any) -> list[str]:
 
 
 class QueuedJob:
-    """A submitted job's state, told to `say` when it changes. Only Slurm is asked for it."""
+    """A submitted job's state, given to `say` when it changes. Only Slurm is asked for it."""
 
-    def __init__(self, launcher: Any, say: Callable[[str], None]) -> None:
+    def __init__(self, launcher: Any, say: Callable[[str], None], now: float) -> None:
         self._id: str = launcher.job_id
         self._say = say
-        self._askable = isinstance(launcher, launchers.SlurmLauncher)
-        self._submitted = self._due = time.monotonic()
-        self._told = ""
+        self._is_slurm = isinstance(launcher, launchers.SlurmLauncher)
+        self._submitted = self._due = now
+        self._last_said = ""
         self.state = "PENDING"
-
-    @property
-    def running(self) -> bool:
-        return self.state == "RUNNING"
 
     @property
     def ended(self) -> bool:
         return self.state in _ENDINGS
 
-    def refresh(self) -> None:
-        """Ask the scheduler, if it is time to."""
-        now = time.monotonic()
-        if not self._askable or now < self._due:
+    def refresh(self, now: float) -> None:
+        """Asks the scheduler, if it is time to."""
+        if not self._is_slurm or now < self._due:
             return
         self._due = now + min(
             max((now - self._submitted) / 10, _SHORTEST_PAUSE_S), _LONGEST_PAUSE_S
@@ -123,25 +118,20 @@ class QueuedJob:
         if (answer := self._ask()) is None:
             return
         self.state, reason, start = answer
-        news = f"Job {self._id} is {self.state}"
+        text = f"Job {self._id} is {self.state}"
         if self.state == "PENDING":
-            news += "" if reason == "None" else f" ({reason})"
-            news += "" if start == "N/A" else f", and expected to start at {start}"
-        if news != self._told and not self.ended:
-            self._told = news
-            self._say(f"{news}.")
+            text += "" if reason == "None" else f" ({reason})"
+            text += "" if start == "N/A" else f", and expected to start at {start}"
+        if text != self._last_said and not self.ended:
+            self._last_said = text
+            self._say(f"{text}.")
 
     def _ask(self) -> list[str] | None:
         """State, reason and expected start. None if the scheduler is too busy to say."""
         command = ["squeue", "--noheader", "--states=all", "--format=%T|%r|%S", "--jobs", self._id]
         # The user's own defaults could filter the job out.
-        env = {name: value for name, value in os.environ.items() if not name.startswith("SQUEUE_")}
-        try:
-            done = subprocess.run(
-                command, env=env, capture_output=True, text=True, timeout=_COMMAND_S
-            )
-        except (OSError, subprocess.TimeoutExpired):
-            return None
+        unset = {name: None for name in os.environ if name.startswith("SQUEUE_")}
+        done = capture(command, unset, _COMMAND_S)
         if "Invalid job id" in done.stderr:
             return ["GONE", "", ""]
         fields = done.stdout.partition("\n")[0].split("|")

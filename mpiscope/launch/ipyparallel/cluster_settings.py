@@ -2,7 +2,9 @@
 
 import difflib
 import logging
+import re
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import ipyparallel as ipp
@@ -11,8 +13,13 @@ from traitlets import TraitError
 from traitlets.config import Config
 
 from mpiscope._errors import Error
-from mpiscope.launch.ipyparallel.batch import with_reasons
+from mpiscope.launch.ipyparallel.batch import quoting_refusals
 from mpiscope.recording.codes import THREAD_LEVELS
+
+# An engine counts as registered only after two heartbeats, which are 3 s apart by default. These
+# beat faster and allow more misses, so that a silent peer is given up no sooner than by default.
+FAST_HEARTBEAT = ("--ping=250", "--HeartMonitor.max_heartmonitor_misses=132")
+FAST_HEARTBEAT_OF_ENGINES = "--IPEngine.max_heartbeat_misses=234"
 
 
 class _EngineSet(launchers.MPIEngineSetLauncher):  # type: ignore[misc]
@@ -34,6 +41,20 @@ def thread_environment(thread_level: str | None, init: bool) -> dict[str, str]:
             "Leave out thread_level."
         )
     return {"MPI4PY_RC_THREAD_LEVEL": thread_level}
+
+
+def has_option(cluster: Any, controller: Any, word: str) -> bool:
+    """Whether the user gives the controller an option such as --ip or --IPController.engine_ip."""
+    arguments = [*cluster.controller_args, *controller.controller_args]
+    return any(re.match(rf"--(.*[._])?{word}", each) for each in arguments)
+
+
+def has_usual_heartbeat(cluster: Any, controller: Any, engines: Any) -> bool:
+    """False if the user may have set the heartbeat, in an option or in the IPython profile."""
+    words = [*cluster.controller_args, *controller.controller_args, *engines.engine_args]
+    profile = Path(cluster.profile_dir)
+    files = [*profile.glob("ipcontroller_config.*"), *profile.glob("ipengine_config.*")]
+    return not files and not any(re.match(r"--(ping|.*[Hh]eart)", word) for word in words)
 
 
 def configure(size: int, options: Mapping[str, Any] | None) -> Any:
@@ -60,6 +81,6 @@ def configure(size: int, options: Mapping[str, Any] | None) -> Any:
         raise Error(f"ipyparallel.Cluster refuses these cluster settings: {error}") from None
     if cluster.engine_launcher_class is launchers.MPIEngineSetLauncher:
         cluster.engine_launcher_class = _EngineSet
-    cluster.engine_launcher_class = with_reasons(cluster.engine_launcher_class)
-    cluster.controller_launcher_class = with_reasons(cluster.controller_launcher_class)
+    cluster.engine_launcher_class = quoting_refusals(cluster.engine_launcher_class)
+    cluster.controller_launcher_class = quoting_refusals(cluster.controller_launcher_class)
     return cluster

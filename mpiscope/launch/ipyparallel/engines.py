@@ -1,6 +1,5 @@
 """mpiscope's own requests to a client's engines, which never show as the user's work."""
 
-import contextlib
 import os
 import secrets
 import warnings
@@ -10,6 +9,7 @@ from typing import Any
 import ipyparallel as ipp
 
 from mpiscope._errors import Error
+from mpiscope._log import hint, survive
 from mpiscope._wording import listing
 from mpiscope.collect.client.collector import Collector
 from mpiscope.launch.ipyparallel.cluster import Cluster, Say
@@ -36,14 +36,14 @@ class Engines:
         self.client = client
         self.ids: list[int] = list(client.ids)
         self._owner = secrets.token_hex(8)
-        # By engine id, once `check` and `watch` have asked.
+        # By engine id, once `check` and `install` have asked.
         self.hosts: dict[int, str] = {}
         self.ranks: dict[int, int] = {}
 
     def apply(
         self, function: Callable[..., Any], *args: Any, timeout_s: float | None = None
     ) -> dict[int, Any]:
-        """Run one of mpiscope's functions between cells. Answers are by engine id, not rank."""
+        """Runs one of mpiscope's functions between cells. Answers are by engine id, not rank."""
         timeout_s = timeout_s or _ANSWER_TIMEOUT_S
         ids = [engine for engine in self.ids if engine in self.client.ids]
         results = {engine: self._submit(engine, function, args) for engine in ids}
@@ -56,7 +56,7 @@ class Engines:
         return {engine: _answer(engine, result) for engine, result in results.items()}
 
     def check(self, launched: bool) -> None:
-        """Refuse engines that are not the ranks of one job, or that another scope started."""
+        """Refuses engines that are not the ranks of one job, or that another scope started."""
         # New engines are not busy, but may be slow to answer on a loaded machine.
         timeout_s = _INSTALL_TIMEOUT_S if launched else None
         described = self.apply(cells.describe, timeout_s=timeout_s)
@@ -74,25 +74,25 @@ class Engines:
                 "as Cluster(engines='mpi') does, and wait for all of them."
             )
 
-    def watch(self, settings: dict[str, str] | None = None, initialize: bool = True) -> None:
-        """Follow cells from now on. `settings` brings the probe into engines that lack it."""
+    def install(self, settings: dict[str, str] | None = None, initialize: bool = True) -> None:
+        """Records cells from now on. With `settings`, loads the probe into engines that lack it."""
         self.ranks = self.apply(
             cells.install, self._owner, settings, initialize, timeout_s=_INSTALL_TIMEOUT_S
         )
 
-    def are_elsewhere(self) -> bool:
+    def span_nodes(self) -> bool:
         return any(host != os.uname().nodename for host in self.hosts.values())
 
-    def warn_if_out_of_reach(self, collector: Collector) -> None:
-        """Name the nodes whose relays have not reached the hub."""
-        unseen = set(collector.unseen_ranks()) if self.are_elsewhere() else set()
+    def warn_of_unreached_nodes(self, collector: Collector) -> None:
+        """Names the nodes whose relays have not reached the hub."""
+        unseen = set(collector.unseen_ranks()) if self.span_nodes() else set()
         hosts = sorted({self.hosts[each] for each, rank in self.ranks.items() if rank in unseen})
         if hosts:
             nodes = f"{'Nodes' if hosts[1:] else 'Node'} {listing(hosts)}"
             warnings.warn(collector.ticket.no_contact(nodes), stacklevel=4)
 
-    def release(self) -> None:
-        """Leave the engines as they were before `watch`."""
+    def uninstall(self) -> None:
+        """Leaves the engines as they were before `install`."""
         if self.client._closed:
             warnings.warn(
                 "The client was closed first, so the probe stays in its engines.", stacklevel=4
@@ -108,7 +108,7 @@ class Engines:
         view.label = cells.OWN_LABEL
         result = view.apply_async(function, *args)
         # client.get_result(-1) must still be the user's last request.
-        with contextlib.suppress(ValueError):
+        with survive("removing a request from the client's history", ValueError):
             self.client.history.remove(result.msg_ids[0])
         return result
 
@@ -120,12 +120,12 @@ def launch_watched(
     say: Say,
     cvars: Mapping[str, str] | None = None,
 ) -> Engines:
-    """Start a cluster's engines with the probe in them, and follow their cells."""
+    """Starts a cluster's engines with the probe in them, and records their cells."""
     cluster.start_engines({**(cvars or {}), **collector.rank_environment(tools)}, say)
     engines = Engines(cluster.client)
     engines.check(launched=True)
-    engines.watch(initialize=cluster.init)
-    engines.warn_if_out_of_reach(collector)
+    engines.install(initialize=cluster.init)
+    engines.warn_of_unreached_nodes(collector)
     return engines
 
 
@@ -137,4 +137,5 @@ def _answer(engine: int, result: Any) -> Any:
             raise Error(
                 f"Engine {engine} cannot import mpiscope. Install it in the engines' environment."
             ) from None
-        raise Error(f"Engine {engine} cannot be watched: {error.ename}: {error.evalue}") from error
+        problem = f"Engine {engine} cannot be watched: {error.ename}: {error.evalue}"
+        raise Error(f"{problem}\n{hint()}") from error

@@ -33,7 +33,7 @@ def is_rerun(earlier: Any, now: Any) -> bool:
 
 
 def activate(client: Any, keep_settings: bool = False) -> None:
-    """Point %%px at the client. With `keep_settings`, a magic that already does so stays."""
+    """Points %%px at the client. With `keep_settings`, a magic that already does so stays."""
     shell = _shell()
     if shell is None:
         return
@@ -43,19 +43,19 @@ def activate(client: Any, keep_settings: bool = False) -> None:
 
 
 class CellOutput:
-    """Says things, from any thread, under the cell that runs now or ran last."""
+    """Prints messages, from any thread, under the cell that runs now or ran last."""
 
     def __init__(self) -> None:
         self._shell = _shell()
         self._kernel = getattr(self._shell, "kernel", None)
         self._request = None
         if self._kernel is not None:
-            self._note_cell()
-            self._shell.events.register("pre_run_cell", self._note_cell)
+            self._remember_cell()
+            self._shell.events.register("pre_run_cell", self._remember_cell)
 
     def close(self) -> None:
         if self._kernel is not None:
-            self._shell.events.unregister("pre_run_cell", self._note_cell)
+            self._shell.events.unregister("pre_run_cell", self._remember_cell)
             self._kernel = None
 
     def say(self, message: str) -> None:
@@ -67,12 +67,12 @@ class CellOutput:
             content = {"name": "stderr", "text": text}
             kernel.session.send(kernel.iopub_socket, "stream", content, parent=self._request)
 
-    def _note_cell(self, info: Any = None) -> None:
+    def _remember_cell(self, info: Any = None) -> None:
         self._request = self._shell.kernel.get_parent()
 
 
-class Requests:
-    """Until closed, numbers the cells that a client sends, and shares the sources that it runs."""
+class CellLabeler:
+    """Until closed, numbers the cells that a client sends, and records the notebook's sources."""
 
     def __init__(self, client: Any, add_sources: Callable[[Sources], None]) -> None:
         self._client = client

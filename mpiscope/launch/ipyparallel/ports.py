@@ -9,26 +9,29 @@ import random
 import socket
 from pathlib import Path
 
+from mpiscope._log import survive
+
 _LOWEST = 20000
 _BLOCK = 32
 _ATTEMPTS = 20
 
 
-def reserve(held: contextlib.ExitStack) -> str | None:
-    """A range below the ephemeral ports. The port before it stays bound, to keep others like us
-    away until `held` is closed."""
-    try:
+def reserve(held: contextlib.ExitStack) -> list[str]:
+    """The controller's option for a free range below the ephemeral ports, if there is one.
+
+    The port before the range stays bound until `held` is closed, to keep other clusters off it.
+    """
+    ephemeral = 0
+    with survive("reading the range of ephemeral ports", OSError):
         ephemeral = int(Path("/proc/sys/net/ipv4/ip_local_port_range").read_text().split()[0])
-    except OSError:
-        return None
     blocks = range(_LOWEST, ephemeral - _BLOCK, _BLOCK)
     # Not from the shared generator, which the user may have seeded.
     for first in random.SystemRandom().sample(blocks, min(_ATTEMPTS, len(blocks))):
-        with contextlib.suppress(OSError), contextlib.ExitStack() as claim:
+        with survive("reserving ports", OSError), contextlib.ExitStack() as claim:
             claim.enter_context(socket.socket()).bind(("127.0.0.1", first))
             for port in range(first + 1, first + _BLOCK):
                 with socket.socket() as trial:
                     trial.bind(("127.0.0.1", port))
             held.push(claim.pop_all())
-            return f"{first + 1}-{first + _BLOCK - 1}"
-    return None
+            return [f"--ports={first + 1}-{first + _BLOCK - 1}"]
+    return []

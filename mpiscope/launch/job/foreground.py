@@ -1,13 +1,16 @@
-"""Standing between a shell and a launcher without changing what signals do."""
+"""Running a job from a shell, so that signals and the exit status work as they do unwatched."""
 
-import contextlib
 import os
 import resource
 import signal
 import sys
+import threading
 import time
+from collections.abc import Callable
 from typing import NoReturn
 
+from mpiscope._log import survive
+from mpiscope.launch.hang_reporter import HangReporter
 from mpiscope.launch.job.job import Job
 
 _FORWARDED = {
@@ -19,12 +22,32 @@ _FORWARDED = {
     signal.SIGUSR2,
 }
 _SI_KERNEL = 0x80
+_HANG_STATUS = 86
 
 
-def run_in_foreground(job: Job) -> int:
-    """Run the job on our streams, and give its status. Each signal reaches the launcher once.
+def run_in_foreground(job: Job, say: Callable[[str], None], abort_on_hang: bool) -> int:
+    """Runs the job on our streams, reports its hangs to `say`, and returns the exit status."""
+    aborted = threading.Event()
 
-    A second Ctrl-C makes launchers quit without clearing up, so none may arrive twice. On a
+    def abort() -> None:
+        if abort_on_hang and not aborted.is_set():
+            aborted.set()
+            say("Ending the job, as --on-hang abort asks.")
+            job.abort()
+
+    reporter = HangReporter(say, on_certain=abort)
+    reporter.start(job.path)
+    try:
+        status = _forward_signals_until_exit(job)
+    finally:
+        reporter.stop()
+    return _HANG_STATUS if aborted.is_set() else status
+
+
+def _forward_signals_until_exit(job: Job) -> int:
+    """Launches the job, and returns its status. Each signal reaches the launcher once.
+
+    A second Ctrl-C makes launchers quit without cleaning up, so none may arrive twice. On a
     terminal the launcher shares our process group, as it must to read from it, and gets the
     terminal's signals itself. Elsewhere it has its own group, and gets all of them from us.
     The signals stay blocked afterwards, so that they do not cut short the closing of the job.
@@ -38,13 +61,13 @@ def run_in_foreground(job: Job) -> int:
         signal.signal(number, lambda number, _: process.send_signal(number))
     awaited = {*forwarded, signal.SIGCHLD}
     signal.pthread_sigmask(signal.SIG_BLOCK, awaited)
-    # A typed Ctrl-C or a crash gives no notice. MPI makes its segments early, so we look ever
-    # more rarely.
+    # A typed Ctrl-C or a crash gives no notice, so MPI's shared memory must be tracked beforehand.
+    # MPI makes it early, so we look ever more rarely.
     started, next_look = time.monotonic(), 0.0
     while process.poll() is None:
         got = signal.sigtimedwait(awaited, 0.25)
         if (age_s := time.monotonic() - started) > next_look or got is not None:
-            job.note_segments()
+            job.track_shared_memory()
             next_look = age_s * 1.2
         if got is None or got.si_signo == signal.SIGCHLD:
             continue
@@ -55,12 +78,12 @@ def run_in_foreground(job: Job) -> int:
 
 
 def exit_like(status: int) -> NoReturn:
-    """End as the launcher did: with its exit status, or by its signal."""
+    """Ends this process as the launcher ended: with its exit status, or by its signal."""
     if status >= 0:
         sys.exit(status)
     # A core of this process would only mislead.
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    with contextlib.suppress(OSError):
+    with survive("restoring a signal's default action", OSError):
         signal.signal(-status, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, {-status})
     signal.raise_signal(-status)

@@ -1,20 +1,28 @@
 """A plain job: a command under the MPI's launcher, watched."""
 
+import enum
 import os
 import subprocess
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
 from mpiscope._errors import Error
-from mpiscope._wording import ranks_text
 from mpiscope.launch.mpi.launcher import find_launcher
-from mpiscope.launch.mpi.variables import follow_environment
-from mpiscope.launch.output import DEFAULT_BUDGET, Output, launch_info
+from mpiscope.launch.mpi.variables import watch_environment
+from mpiscope.launch.new_recording import DEFAULT_BUDGET, NewRecording, launch_info
 from mpiscope.launch.reaper import JobReaper
 
 
+class JobState(enum.Enum):
+    """`launch` leads from PREPARED to LAUNCHED, and `close` from either to CLOSED."""
+
+    PREPARED = enum.auto()
+    LAUNCHED = enum.auto()
+    CLOSED = enum.auto()
+
+
 class Job:
-    """Everything but the launch happens at once, so that bad input starts no rank."""
+    """Making one checks the settings and starts the recording, so bad input starts no rank."""
 
     def __init__(
         self,
@@ -32,76 +40,60 @@ class Job:
         hub_address: str | None = None,
     ) -> None:
         found = find_launcher(size, mpi, launcher, cvars, tools, command[0])
-        followed = follow_environment(found.mpi, found.environment, watch, subscribe, tools)
+        watches = watch_environment(found.mpi, found.environment, watch, subscribe, tools)
         self.command = found.command_for(command)
         info = launch_info(self.command, tools, cvars)
-        self._output = Output(output, budget, size, info, hub_address, found.spans_nodes)
-        self.path = self._output.path
-        self.collector = self._output.collector
-        self._process: subprocess.Popen[bytes] | None = None
-        self._closed = False
+        self._recording = NewRecording(output, budget, size, info, hub_address, found.spans_nodes)
+        self.path, self.collector = self._recording.path, self._recording.collector
+        self._state = JobState.PREPARED
         try:
-            added = {**followed, **self.collector.rank_environment(tools)}
+            added = {**watches, **self.collector.rank_environment(tools)}
             if self.collector.listens_on is not None:
                 found = found.forwarding({**found.environment, **added})
-            self._launched = found.command_for(command)
+            self._full_command = found.command_for(command)
             self._environment = {**found.environment, **added}
             self._reaper = JobReaper()
         except BaseException:
-            self._output.discard()
+            self._recording.discard()
             raise
 
     def launch(self, **popen_options: Any) -> subprocess.Popen[bytes]:
-        """Start the launcher, by default on this process's standard streams."""
+        """Starts the launcher, by default on this process's standard streams."""
+        assert self._state is JobState.PREPARED
         try:
-            self._process = subprocess.Popen(
-                self._launched, env=os.environ | self._environment, **popen_options
+            self._process: subprocess.Popen[bytes] = subprocess.Popen(
+                self._full_command, env=os.environ | self._environment, **popen_options
             )
         except OSError as error:
             raise Error(f"Cannot run the launcher {self.command[0]}: {error.strerror}.") from None
-        self._reaper.guard(self._process.pid)
+        self._state = JobState.LAUNCHED
+        self._reaper.track_process(self._process.pid)
         return self._process
 
-    def note_segments(self) -> None:
-        """Have `close` remove the shared memory that MPI has now, should the ranks be killed."""
-        self._reaper.note_segments()
+    def track_shared_memory(self) -> None:
+        """Has `close` remove the shared memory that MPI has now, should the ranks be killed."""
+        self._reaper.track_shared_memory()
 
     def abort(self) -> None:
-        """End the ranks and their launcher now. Any thread may call this."""
-        self._reaper.end()
+        """Ends the ranks and their launcher now. Any thread may call this."""
+        self._reaper.end_processes()
 
     def close(self) -> None:
-        """End the job if it still runs, and finish its recording. A failed launch leaves none."""
-        if self._closed:
-            return
-        self._closed = True
-        self._reaper.close()
-        if self._process is None:
-            self._output.discard()
-            return
-        status = self._process.wait()
-        self.collector.update_info({"exit_status": status})
-        self.collector.close()
-        if status != 0 and not self.saw_ranks():
-            self._output.discard()
+        """Ends the job if it still runs, and finishes its recording or removes a useless one."""
+        before, self._state = self._state, JobState.CLOSED
+        if before is JobState.PREPARED:
+            self._reaper.close()
+            self._recording.discard()
+        elif before is JobState.LAUNCHED:
+            self._reaper.close()
+            status = self._process.wait()
+            self.collector.update_info({"exit_status": status})
+            self.collector.close()
+            if status != 0 and not self.rank_hosts():
+                self._recording.discard()
 
-    def saw_ranks(self) -> bool:
-        """Whether any process of the job has reached the recording."""
-        return bool(self._hosts())
-
-    def unreached(self) -> str | None:
-        """Advice, if ranks that may have been on other nodes have not reached the recording."""
-        hosts = self._hosts()
-        if self.collector.listens_on is None or (hosts and None not in hosts.values()):
-            return None
-        unseen = [rank for rank, host in hosts.items() if host is None]
-        return (
-            f"Nothing of {ranks_text(unseen) if unseen else 'the job'} reached the hub. The "
-            "launcher must pass LD_PRELOAD and MPISCOPE_* on to other nodes, and these must reach "
-            "this one, at the address that --hub-address chooses."
-        )
-
-    def _hosts(self) -> dict[int, str | None]:
+    def rank_hosts(self) -> dict[int, str | None]:
+        """Empty if no rank was recorded. Else each rank's host, or None if it was never seen."""
         from mpiscope.recording.reader import Reader
 
         if not self.path.exists():

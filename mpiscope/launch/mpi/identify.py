@@ -1,6 +1,7 @@
 """Run as a script: describe the MPI library that is named, else the one that mpi4py loads.
 
-MPI is not initialized. The interpreter may be the watched program's, so nothing of ours is used.
+MPI is not initialized. The interpreter may be the watched program's, which need not have mpiscope,
+so this file imports none of it and defines its own output.
 """
 
 import ctypes
@@ -8,9 +9,19 @@ import json
 import os
 import re
 import sys
+from typing import NamedTuple
 
 # MPI_MAX_LIBRARY_VERSION_STRING in the ABI where it is largest.
 _VERSION_BYTES = 8192
+
+
+class Identity(NamedTuple):
+    """What this script prints, as a JSON object."""
+
+    library: str
+    abi: str
+    vendor: str
+    version: tuple[int, ...]
 
 
 class _SymbolInfo(ctypes.Structure):
@@ -60,8 +71,7 @@ def main() -> None:
     info = _SymbolInfo()
     ctypes.CDLL(None).dladdr(library.PMPI_Get_version, ctypes.byref(info))
     path = os.fsdecode(info.file)
-    answer = {"library": path, "abi": _abi_of(library, path), "vendor": vendor, "version": version}
-    print(json.dumps(answer))
+    print(json.dumps(Identity(path, _abi_of(library, path), vendor, version)._asdict()))
 
 
 if __name__ == "__main__":

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from mpiscope._errors import Error
+from mpiscope._log import survive
 from mpiscope.launch.mpi.library import Mpi, check_launcher, find_mpi, find_mpiexec, is_mpiexec
 from mpiscope.launch.mpi.variables import cvar_environment
 
@@ -31,7 +32,7 @@ _ENVIRONMENT_LIST = "OMPI_MCA_mca_base_env_list"
 
 @dataclass(frozen=True)
 class Launcher:
-    """`command` lacks the number of ranks, and `environment` adds to this process's."""
+    """How to start ranks. `command` lacks their number; `environment` adds to this process's."""
 
     mpi: Mpi
     command: tuple[str, ...]
@@ -45,29 +46,26 @@ class Launcher:
     @property
     def spans_nodes(self) -> bool:
         """False only where the ranks are known to stay on this node."""
-        if not self._is_mpiexec() or any(os.environ.get(name) for name in _HOST_LISTS):
+        if not is_mpiexec(self.command[0]) or any(os.environ.get(name) for name in _HOST_LISTS):
             return True
         return any(map(names_hosts, self.command[1:]))
 
     def forwarding(self, names: Iterable[str]) -> "Launcher":
-        """One that passes these variables on to other nodes, as only Open MPI must be told to.
+        """A launcher that passes these variables on to other nodes. Only Open MPI must be told to.
 
-        It is given their names alone, since anybody can read a command line.
+        It is given their names and not their values, since anybody can read a command line.
         """
         if self.mpi.abi != "openmpi":
             return self
         listed = {**os.environ, **self.environment}.get(_ENVIRONMENT_LIST)
         # Open MPI 4 refuses both ways at once, and 5 does not heed this variable.
-        if self.mpi.version[0] < 5 and (listed or not self._is_mpiexec()):
+        if self.mpi.version[0] < 5 and (listed or not is_mpiexec(self.command[0])):
             listed = ";".join(filter(None, [listed, *names]))
             return replace(self, environment={**self.environment, _ENVIRONMENT_LIST: listed})
-        if not self._is_mpiexec():
+        if not is_mpiexec(self.command[0]):
             return self
         flags = [word for name in names for word in ("-x", name)]
         return replace(self, command=(self.command[0], *flags, *self.command[1:]))
-
-    def _is_mpiexec(self) -> bool:
-        return is_mpiexec(self.command[0])
 
 
 def names_hosts(word: str) -> bool:
@@ -87,13 +85,13 @@ def find_launcher(
     if size is not None and (isinstance(size, bool) or not isinstance(size, int) or size < 1):
         raise Error(f"The number of ranks must be a whole number, at least 1, not {size!r}.")
     found = find_mpi(mpi, program)
-    command = (str(find_mpiexec(found)),) if launcher is None else _own_command(launcher, found)
-    defaults = {k: v for k, v in _permissions(found, size).items() if k not in os.environ}
+    command = (str(find_mpiexec(found)),) if launcher is None else _user_command(launcher, found)
+    defaults = {k: v for k, v in _open_mpi_permissions(found, size).items() if k not in os.environ}
     environment = {**found.environment, **defaults, **cvar_environment(found, cvars or {}, tools)}
     return Launcher(found, command, environment, size)
 
 
-def _own_command(launcher: str | Sequence[str], mpi: Mpi) -> tuple[str, ...]:
+def _user_command(launcher: str | Sequence[str], mpi: Mpi) -> tuple[str, ...]:
     try:
         words = shlex.split(launcher) if isinstance(launcher, str) else list(map(str, launcher))
     except (TypeError, ValueError) as error:
@@ -107,7 +105,7 @@ def _own_command(launcher: str | Sequence[str], mpi: Mpi) -> tuple[str, ...]:
     return (os.path.abspath(program), *words[1:])
 
 
-def _permissions(mpi: Mpi, size: int | None) -> dict[str, str]:
+def _open_mpi_permissions(mpi: Mpi, size: int | None) -> dict[str, str]:
     """Open MPI refuses root, and more ranks than cores, unless told otherwise."""
     if mpi.abi != "openmpi":
         return {}
@@ -126,7 +124,6 @@ def _permissions(mpi: Mpi, size: int | None) -> dict[str, str]:
 def _cores() -> int:
     """The cores that this process may use. Open MPI does not count hardware threads."""
     siblings = "/sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
-    try:
+    with survive("counting cores", OSError):
         return len({Path(siblings.format(cpu)).read_text() for cpu in os.sched_getaffinity(0)})
-    except OSError:
-        return 1
+    return 1

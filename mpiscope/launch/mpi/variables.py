@@ -1,53 +1,72 @@
-"""The cvars, watches and subscriptions that a run starts with, checked before it does."""
+"""Listing the variables of an MPI, and checking those that a run starts with before it does."""
 
-import contextlib
+import fnmatch
 import json
 import os
 import re
-import subprocess
 import sys
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
+
+import msgspec
 
 from mpiscope._errors import Error
+from mpiscope._log import hint, survive
 from mpiscope.launch.mpi.library import Mpi
+from mpiscope.launch.subprocesses import capture
 from mpiscope.protocol.commands import Subscribe, Watch, to_environment
+from mpiscope.protocol.mpit_query import (
+    BadVariable,
+    CheckedVariables,
+    CheckVariables,
+    ListVariables,
+    Query,
+    VariableList,
+    encode,
+)
 
-_ADDING_NOTHING = ("delay", "sync_sends", "expose_mpit")
-_SURVEY_S = 60
+_TOOLS_WITHOUT_VARIABLES = ("delay", "sync_sends", "expose_mpit")
+_QUERY_S = 60
+_Reply = TypeVar("_Reply", VariableList, CheckedVariables)
 
 
-class SurveyError(Error):
+class MpiStartError(Error):
     """MPI would not run in a process of its own, as on some login nodes."""
 
 
-def survey(mpi: Mpi, environment: Mapping[str, str], **request: Any) -> dict[str, Any]:
+def _ask(mpi: Mpi, query: Query, reply: type[_Reply], environment: Mapping[str, str]) -> _Reply:
     # Open MPI would start a daemon for a lone process.
     alone = {"OMPI_MCA_ess_singleton_isolated": "1"} if mpi.version[0] < 5 else {}
-    try:
-        child = subprocess.run(
-            [sys.executable, "-P", "-m", "mpiscope.launch.mpi.survey"],
-            input=json.dumps(request),
-            env={**os.environ, **mpi.environment, **alone, **environment},
-            capture_output=True,
-            text=True,
-            errors="replace",
-            timeout=_SURVEY_S,
-        )
-    except subprocess.TimeoutExpired:
-        raise SurveyError(f"{mpi} did not start within {_SURVEY_S} s on this node.") from None
-    answers = [line for line in child.stdout.splitlines() if line.startswith('{"')]
-    if not answers:
-        raise SurveyError(f"{mpi} does not start on this node. It said: {child.stderr.strip()}")
-    answer: dict[str, Any] = json.loads(answers[-1])
-    if "error" in answer:
-        raise Error(answer["error"])
+    command = [sys.executable, "-P", "-m", "mpiscope.launch.mpi.mpit_query"]
+    text = encode(query)
+    child = capture(command, {**mpi.environment, **alone, **environment}, _QUERY_S, text)
+    lines = [line for line in child.stdout.splitlines() if line.startswith('{"type"')]
+    if not lines:
+        said = child.stderr.strip()
+        raise MpiStartError(f"{mpi} does not start on this node. It said: {said}\n{hint()}")
+    answer: _Reply | BadVariable = msgspec.convert(json.loads(lines[-1]), reply | BadVariable)
+    if isinstance(answer, BadVariable):
+        raise Error(answer.message)
     return answer
 
 
-def _may_add_names(tools: Sequence[object]) -> bool:
-    own = all(str(tool).partition(":")[0] in _ADDING_NOTHING for tool in tools)
-    return not own or any(os.environ.get(name) for name in ("MPISCOPE_TOOLS", "MPI_TOOL_INIT"))
+def list_variables(mpi: Mpi) -> VariableList:
+    """All cvars, pvars and events or, where MPI_Init fails, those that exist before it."""
+    with survive("listing variables after MPI_Init", MpiStartError):
+        return _ask(mpi, ListVariables(initialize=True), VariableList, {})
+    return _ask(mpi, ListVariables(initialize=False), VariableList, {})
+
+
+def matches(row: Mapping[str, Any], pattern: str) -> bool:
+    """Whether a variable's name fits a pattern with * or ?, or its text holds one without."""
+    if re.search(r"[*?]", pattern):
+        return fnmatch.fnmatchcase(row["name"].lower(), pattern.lower())
+    return pattern.lower() in f"{row['name']}\n{row['description']}".lower()
+
+
+def _may_add_variables(tools: Sequence[object]) -> bool:
+    known = all(str(tool).partition(":")[0] in _TOOLS_WITHOUT_VARIABLES for tool in tools)
+    return not known or any(os.environ.get(name) for name in ("MPISCOPE_TOOLS", "MPI_TOOL_INIT"))
 
 
 def cvar_environment(
@@ -63,33 +82,31 @@ def cvar_environment(
             raise Error(f"The value of cvar {name} must be a number or text, not {value!r}.")
     if not cvars:
         return {}
-    names = [("cvar", name) for name in cvars]
-    answer = survey(
-        mpi, {}, initialize=False, names=names, cvars=dict(cvars), lenient=_may_add_names(tools)
-    )
-    environment: dict[str, str] = answer["environment"]
-    if unknown := answer["unknown"]:
-        environment["MPISCOPE_UNCHECKED_CVARS"] = ",".join(unknown)
-    for name in unknown:
+    query = CheckVariables(False, _may_add_variables(tools), cvars=dict(cvars))
+    checked = _ask(mpi, query, CheckedVariables, {})
+    environment = checked.environment
+    if checked.unknown:
+        environment["MPISCOPE_UNCHECKED_CVARS"] = ",".join(checked.unknown)
+    for name in checked.unknown:
         value = cvars[name]
         environment[f"MPISCOPE_CVAR_{name}"] = str(int(value) if isinstance(value, bool) else value)
     return environment
 
 
-def follow_environment(
+def watch_environment(
     mpi: Mpi,
     environment: Mapping[str, str],
-    watch: Sequence[str],
-    subscribe: Sequence[str],
+    pvars: Sequence[str],
+    events: Sequence[str],
     tools: Sequence[object],
 ) -> dict[str, str]:
-    """What has the agents watch pvars, given as NAME or NAME:CLASS, and subscribe to events."""
-    names = [*(("pvar", name) for name in watch), *(("event", name) for name in subscribe)]
-    if not names:
+    """The environment that has ranks watch pvars (NAME or NAME:CLASS) and subscribe to events."""
+    if not pvars and not events:
         return {}
+    query = CheckVariables(True, _may_add_variables(tools), pvars=[*pvars], events=[*events])
     # Where MPI does not start alone, the ranks check the names themselves.
-    with contextlib.suppress(SurveyError):
-        survey(mpi, environment, initialize=True, names=names, lenient=_may_add_names(tools))
-    parts = (pvar.partition(":") for pvar in watch)
+    with survive("checking the names of pvars and events", MpiStartError):
+        _ask(mpi, query, CheckedVariables, environment)
+    parts = (pvar.partition(":") for pvar in pvars)
     watches = [Watch(name, var_class or None) for name, _, var_class in parts]
-    return to_environment([*watches, *map(Subscribe, subscribe)])
+    return to_environment([*watches, *map(Subscribe, events)])

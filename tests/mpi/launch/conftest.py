@@ -38,7 +38,7 @@ class Kernel:
         self.pid = self.manager.provisioner.pid
         self.run("%colors nocolor\n%xmode plain")
 
-    def run(self, code, fails=False):
+    def run(self, code, fails=False, on_output=lambda text: None):
         """Run a cell, and give its execution count and all that it printed."""
         text = []
 
@@ -47,6 +47,7 @@ class Kernel:
             text.append(content.get("text", ""))
             text.append(content.get("data", {}).get("text/plain", ""))
             text.extend(content.get("traceback", ()))
+            on_output("".join(text))
 
         reply = self._client.execute_interactive(code, output_hook=collect, timeout=120)["content"]
         assert (reply["status"] != "ok") == fails, "".join(text)

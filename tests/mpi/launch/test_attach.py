@@ -8,6 +8,7 @@ import pytest
 
 import mpiscope
 from mpiscope.launch.ipyparallel import engines
+from mpiscope.launch.ipyparallel.cluster_settings import FAST_HEARTBEAT, FAST_HEARTBEAT_OF_ENGINES
 from mpiscope.launch.mpi.launcher import find_launcher
 from mpiscope.launch.reaper import JobReaper
 
@@ -50,22 +51,23 @@ def client(mpi):
     launcher = find_launcher(2)
     # Ids that run against the ranks, since nothing promises that they agree.
     reverse = 'exec "$@" --IPEngine.id=$((9 - ${PMIX_RANK:-$PMI_RANK}))'
-    cluster = ipp.Cluster(engines="mpi", n=2)
+    cluster = ipp.Cluster(engines="mpi", n=2, controller_args=list(FAST_HEARTBEAT))
     with contextlib.ExitStack() as stack:
         reaper = stack.enter_context(contextlib.closing(JobReaper()))
         stack.callback(cluster.stop_cluster_sync)
         cluster.start_controller_sync()
-        reaper.guard(cluster.controller.pid)
+        reaper.track_process(cluster.controller.pid)
         cluster.start_engines_sync(
             mpi_cmd=list(launcher.command),
             mpi_args=["sh", "-c", reverse, "sh"],
+            engine_args=[FAST_HEARTBEAT_OF_ENGINES],
             environment=dict(launcher.environment),
         )
-        reaper.guard(cluster.engine_set.pid)
+        reaper.track_process(cluster.engine_set.pid)
         client = stack.enter_context(contextlib.closing(cluster.connect_client_sync()))
         client.wait_for_engines(2, timeout=90, interactive=False)
         client[:].execute(SETUP).get(30)
-        reaper.note_segments()
+        reaper.track_shared_memory()
         yield client
 
 
@@ -105,7 +107,7 @@ def test_a_second_attach_takes_over(client, tmp_path):
 
 
 def test_busy_engines_are_named_and_left_alone(client, tmp_path, monkeypatch):
-    monkeypatch.setattr(engines, "_ANSWER_TIMEOUT_S", 1)
+    monkeypatch.setattr(engines, "_ANSWER_TIMEOUT_S", 0.2)
     before = client[:].apply_sync(condition)
     go = tmp_path / "go"
     exists = f"__import__('os').path.exists({str(go)!r})"

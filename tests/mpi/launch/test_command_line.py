@@ -83,10 +83,11 @@ def test_a_script_behaves_as_it_does_unwatched(mpi, cli, tmp_path):
     assert {path: path.stat().st_mtime_ns for path in run.path.rglob("*")} == before
 
 
+@pytest.mark.any_mpi
 def test_a_launcher_may_give_the_number_of_ranks_itself(mpi, cli, tmp_path):
-    program = mpi.script("from mpi4py import MPI\nMPI.COMM_WORLD.Barrier()\n")
+    python = [sys.executable, mpi.script("from mpi4py import MPI\nMPI.COMM_WORLD.Barrier()\n")]
     launcher = f"{mpi.mpiexec} -n 1"
-    done = cli("run", "--launcher", launcher, "-o", "run", sys.executable, program)
+    done = cli("run", "--launcher", launcher, "-o", "run", "--no-dashboard", *python)
     assert (done.returncode, done.stdout) == (0, "")
     assert mpiscope.open(tmp_path / "run").ranks()["state"].to_list() == ["finished"]
 
@@ -97,37 +98,23 @@ def test_a_failed_launch_shows_the_launchers_words_and_leaves_no_recording(cli, 
     assert done.returncode != 0
     assert "no-such-program" in done.stdout + launchers
     assert "there is no recording" in ours
+    assert "MPISCOPE_LOG" in ours
     assert list(tmp_path.iterdir()) == []
-
-
-@pytest.mark.parametrize(
-    ("words", "message"),
-    [
-        (["run", "true"], "Say how many ranks"),
-        (["run", "-n", "2", "--cvar", "name", "true"], "NAME=VALUE"),
-        (["view", "."], "not an mpiscope recording"),
-        (["view", "nowhere"], "nowhere"),
-        (["demo", "--duration", "0"], "above zero"),
-        (["demo", "--scene", "sunny"], "The scenes are: healthy, "),
-    ],
-    ids=str,
-)
-@pytest.mark.any_mpi
-def test_bad_input_gets_one_line(cli, words, message):
-    done = cli(*words)
-    assert (done.returncode, done.stdout) == (2, "")
-    assert re.fullmatch(f"mpiscope: .*{message}.*\n", done.stderr)
 
 
 @pytest.mark.parametrize("ending", ["Ctrl-C", "SIGTERM", "SIGKILL"])
 def test_nothing_outlives_a_hung_run(mpi, cli, ending, tmp_path, footprint, wait_until):
-    words = ("run", "-n", 2, "-o", "run", sys.executable, mpi.script(HANG))
+    # SIGTERM closes a dashboard by the same code as Ctrl-C.
+    options = ["--no-dashboard"] if ending == "SIGTERM" else []
+    words = ("run", "-n", 2, "-o", "run", *options, sys.executable, mpi.script(HANG))
     keyboard, terminal = pty.openpty()
     on_terminal = {"stdin": terminal, "preexec_fn": lambda: fcntl.ioctl(0, termios.TIOCSCTTY, 0)}
     process = cli.start(*words, **(on_terminal if ending == "Ctrl-C" else {}))
     assert process.stdout.readline() == "waiting\n"
-    url = next(line for line in process.stderr if "The dashboard is at" in line).split()[-1]
-    assert urllib.request.urlopen(url, timeout=60).status == 200
+    if ending == "SIGKILL":
+        url = next(line for line in process.stderr if "The dashboard is at" in line).split()[-1]
+        assert urllib.request.urlopen(url, timeout=60).status == 200
+    wait_until((tmp_path / "run" / "manifest.json").exists)
     run = mpiscope.open(tmp_path / "run")
     wait_until(lambda: run.ranks()["function"].to_list() == ["MPI_Recv"] * 2)
     running = footprint(process.pid)
@@ -149,6 +136,7 @@ def test_nothing_outlives_a_hung_run(mpi, cli, ending, tmp_path, footprint, wait
     os.close(terminal)
 
 
+@pytest.mark.any_mpi
 def test_the_demo_solves_and_view_replays_it(cli, tmp_path, footprint):
     done = cli("demo", "--duration", 1, "-o", "demo")
     assert done.returncode == 0, done.stderr

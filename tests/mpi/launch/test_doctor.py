@@ -19,13 +19,6 @@ def test_names_the_mpi_and_checks_two_ranks(mpi, cli, tmp_path):
 
 
 @pytest.mark.any_mpi
-def test_a_prefix_without_an_mpi_gets_a_fix(cli, tmp_path):
-    done = cli("doctor", "--mpi", tmp_path)
-    assert done.returncode == 1
-    assert re.search(r"PROBLEM +MPI +There is no MPI library .* Give the prefix", done.stdout)
-
-
-@pytest.mark.any_mpi
 def test_a_broken_launcher_is_told_from_a_fault_of_ours(cli):
     done = cli("doctor", "--launcher", "sh -c 'echo no allocation; exit 3'")
     assert done.returncode == 1

@@ -7,8 +7,6 @@ from collections import defaultdict
 import pytest
 from perfetto.protos.perfetto.trace.perfetto_trace_pb2 import Trace, TrackEvent
 
-from mpiscope.cli.saving import new_file
-
 pytestmark = pytest.mark.any_mpi
 
 EXCHANGE = """
@@ -131,9 +129,3 @@ def test_no_file_is_overwritten(exchange, cli, tmp_path, words):
     done = cli(words[0], exchange.path, words[1], "kept")
     assert (done.returncode, (tmp_path / "kept").read_text()) == (2, "mine")
     assert "kept already exists" in done.stderr
-
-
-def test_an_interrupt_leaves_no_half_of_a_file(tmp_path):
-    with pytest.raises(KeyboardInterrupt), new_file(tmp_path / "half"):
-        raise KeyboardInterrupt
-    assert not (tmp_path / "half").exists()

@@ -33,6 +33,7 @@ def test_the_librarys_own_mpiexec_wins_over_one_on_path(mpi, debian_mpiexec, mon
     assert find_launcher(2).command == (str(mpi.mpiexec),)
 
 
+@pytest.mark.any_mpi
 def test_finding_leaves_the_library_out_of_this_process(mpi):
     code = (
         "from mpiscope.launch.mpi.launcher import find_launcher; find_launcher(2);"
@@ -72,6 +73,7 @@ def test_a_library_without_a_launcher(mpi, debian_mpiexec, tmp_path, monkeypatch
         find_launcher(2, mpi=tmp_path)
 
 
+@pytest.mark.any_mpi
 def test_no_mpi(cli, tmp_path):
     done = cli("run", "-n", 2, "true", env={"MPI4PY_LIBMPI": str(tmp_path / "libmpi.so")})
     assert done.returncode == 2
@@ -121,6 +123,7 @@ def test_bad_settings_start_nothing(mpi, settings, message, tmp_path, monkeypatc
     ],
     ids=["fails", "starts singletons"],
 )
+@pytest.mark.any_mpi
 def test_a_bad_launch_of_engines_leaves_nothing(mpi, script, message, tmp_path, footprint):
     launcher = tmp_path / "launch"
     launcher.write_text(f"#!/bin/sh\n{script}\n")

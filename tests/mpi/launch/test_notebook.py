@@ -9,21 +9,31 @@ import mpiscope
 
 START = "import mpiscope\nscope = mpiscope.start(2)"
 HANG = "%%px\nMPI.COMM_WORLD.Recv(bytearray(1))"
-RESTART_WHEN_HUNG = """
-import threading, time
+RESTART_ON_REQUEST = """
+import os, threading, time
 
-def restart_when_hung():
-    while scope.ranks()["function"].to_list() != ["MPI_Recv"] * 2:
+def restart_on_request():
+    global found
+    while not os.path.exists({request!r}):
         time.sleep(0.05)
+    found = scope.diagnose()[0]
     scope.restart()
 
-restarter = threading.Thread(target=restart_when_hung)
+restarter = threading.Thread(target=restart_on_request)
 restarter.start()
 """
+RAISES_ON_ONE = """%%px --out blocked
+from mpi4py import MPI
+1 / (MPI.COMM_WORLD.rank - 1)
+MPI.COMM_WORLD.Allreduce(MPI.IN_PLACE, bytearray(1), MPI.BOR)
+"""
+
+pytestmark = pytest.mark.any_mpi
 
 
 @pytest.fixture(scope="module")
 def kernel(start_kernel, tmp_path_factory):
+    """The last test kills it."""
     with start_kernel(tmp_path_factory.mktemp("notebook")) as kernel:
         kernel.run(START)
         yield kernel
@@ -54,11 +64,26 @@ def test_an_applied_function_shows_the_cell_that_defined_it(kernel):
     ]
 
 
-def test_restart_releases_the_blocked_cell_and_px_goes_on(kernel):
-    kernel.run(RESTART_WHEN_HUNG)
-    kernel.run(HANG.replace("%%px", "%%px --out blocked"), fails=True)
+def test_the_blocked_cell_shows_the_finding_and_a_restart_releases_it(kernel, tmp_path):
+    def restart_once_reported(text):
+        if "missing rank" in text:
+            (tmp_path / "restart").touch()
+
+    kernel.run(RESTART_ON_REQUEST.format(request=str(tmp_path / "restart")))
+    number, text = kernel.run(RAISES_ON_ONE, fails=True, on_output=restart_once_reported)
+    assert "mpiscope: Suspected missing rank. Rank 0 has waited" in text
+    assert (
+        f"in Allreduce (cell {number}, line 3). Rank 1 never got there: it raised "
+        "ZeroDivisionError (division by zero) at line 2."
+    ) in text
     kernel.run("restarter.join()")
-    assert kernel.value("[each[0] for each in blocked.exception().elist]") == ["EngineError"] * 2
+    errors = kernel.value("sorted(each[0] for each in blocked.exception().elist)")
+    assert errors == ["EngineError", "ZeroDivisionError"]
+    assert kernel.value("found.certain, found.ranks, found.culprits") == (False, (0,), (1,))
+
+    kernel.run("%%px\nMPI.COMM_WORLD.Barrier()")
+    assert "missing_rank" not in kernel.value("[each.kind for each in scope.diagnose()]")
+    assert 1 in kernel.value("set(scope.waits()['generation'])")
     _, text = kernel.run("%%px\nprint('size', MPI.COMM_WORLD.size)")
     assert text.count("size 2") == 2
 
@@ -72,16 +97,15 @@ def test_running_the_start_cell_again_leaks_no_cluster(kernel, footprint):
     assert text.count("size 2") == 2
 
 
-def test_nothing_outlives_a_killed_kernel(start_kernel, tmp_path, footprint, wait_until):
-    with start_kernel(tmp_path) as kernel:
-        kernel.run(f"{START}\nscope")
-        run = mpiscope.open(kernel.value("str(scope.path)"))
-        files = kernel.value("list(scope.client.cluster.controller.connection_files.values())")
-        kernel.begin(HANG)
-        wait_until(lambda: run.ranks()["function"].to_list() == ["MPI_Recv"] * 2)
-        running = footprint(kernel.pid)
-        assert running.remains()
-        os.kill(kernel.pid, signal.SIGKILL)
-        wait_until(lambda: not running.remains(), what="the cluster and its segments to go")
+def test_nothing_outlives_a_killed_kernel(kernel, footprint, wait_until):
+    kernel.run("scope")
+    run = mpiscope.open(kernel.value("str(scope.path)"))
+    files = kernel.value("list(scope.client.cluster.controller.connection_files.values())")
+    kernel.begin(HANG)
+    wait_until(lambda: run.ranks()["function"].to_list()[-2:] == ["MPI_Recv"] * 2)
+    running = footprint(kernel.pid)
+    assert running.remains()
+    os.kill(kernel.pid, signal.SIGKILL)
+    wait_until(lambda: not running.remains(), what="the cluster and its segments to go")
     assert not any(map(os.path.exists, files))
     assert not run._snapshot().live

@@ -87,7 +87,9 @@ def test_no_secret_is_on_a_command_line_or_in_the_recording(scope):
         with contextlib.suppress(psutil.Error):
             seen += process.cmdline()
     assert "ipyparallel.engine" in seen
+    dashboard = psutil.Process(scope._dashboard._process.pid)
     scope.close()
+    assert not dashboard.is_running()
     for path in scope.path.iterdir():
         seen.append(path.read_bytes().decode("latin-1"))
         if path.suffix == ".parquet":

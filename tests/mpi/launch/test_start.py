@@ -12,7 +12,13 @@ SETUP = "from mpi4py import MPI\ncomm = MPI.COMM_WORLD"
 
 
 @pytest.fixture(scope="module")
-def scope(mpi, tmp_path_factory):
+def earlier_processes(footprint):
+    return footprint(os.getpid()).processes
+
+
+@pytest.fixture(scope="module")
+def scope(mpi, tmp_path_factory, earlier_processes):
+    """The last test that uses it restarts and closes it."""
     output = tmp_path_factory.mktemp("start")
     with mpiscope.start(2, output=output, thread_level="serialized") as scope:
         scope.client[:].execute(SETUP).get(30)
@@ -71,13 +77,16 @@ def test_an_applied_function_shows_its_own_line(scope):
 def test_states_follow_the_users_work(scope, kind, tmp_path, wait_until):
     code = (
         "import os, time\n"
+        f"os.mkdir({str(tmp_path)!r} + f'/began {{comm.rank}}')\n"
         f"while not os.path.exists({str(tmp_path / 'go')!r}): time.sleep(0.01)\n"
         "1 / comm.rank"
     )
     view = scope.client[:]
     result = view.execute(code) if kind == "cell" else view.apply_async(_run, code)
-    wait_until(lambda: states(scope) == ["computing"] * 2)
+    wait_until(lambda: len(list(tmp_path.glob("began *"))) == 2)
+    during = states(scope)
     (tmp_path / "go").touch()
+    assert during == ["computing"] * 2
     result.wait(30)
     assert states(scope) == ["failed", "idle"]
     assert "ZeroDivisionError" in scope._snapshot().table("ranks").sort("rank")["error"][0]
@@ -94,32 +103,30 @@ def _run(code):
 
 
 def test_restart_frees_a_blocked_cell_and_close_leaves_nothing(
-    mpi, tmp_path, capsys, footprint, wait_until
+    scope, earlier_processes, capsys, footprint, wait_until
 ):
-    before = footprint(os.getpid()).processes
-    with mpiscope.start(2, output=tmp_path, thread_level="funneled") as scope:
-        client, url = scope.client, scope.url
-        hang = f"{SETUP}\ncomm.Barrier()\ncomm.Recv(bytearray(1))"
-        blocked = client[:].execute(hang)
-        wait_until(lambda: scope.ranks()["function"].to_list() == ["MPI_Recv"] * 2)
-        first = footprint(os.getpid(), without=before)
+    def hang(generation):
+        cell = client[:].execute(f"{SETUP}\ncomm.Bcast(bytearray(1))\ncomm.Recv(bytearray(1))")
+        functions = lambda: scope.ranks().filter(generation=generation)["function"]  # noqa: E731
+        wait_until(lambda: functions().to_list() == ["MPI_Recv"] * 2)
+        return cell, footprint(os.getpid(), without=earlier_processes)
 
-        scope.restart()
-        with pytest.raises(ipp.CompositeError, match="EngineError"):
-            blocked.get(30)
-        assert "variables and imports are gone" in capsys.readouterr().err
-        assert (scope.client, scope.url) == (client, url)
-        check = "facts = 'comm' in dir(), MPI.Query_thread() == MPI.THREAD_FUNNELED"
-        client[:].execute(check).get(30)
-        assert client[:]["facts"] == [(False, True)] * 2
+    client = scope.client
+    blocked, first = hang(generation=0)
+    scope.restart()
+    with pytest.raises(ipp.CompositeError, match="EngineError"):
+        blocked.get(30)
+    assert "variables and imports are gone" in capsys.readouterr().err
+    assert scope.client is client
+    check = "facts = 'comm' in dir(), MPI.Query_thread() == MPI.THREAD_SERIALIZED"
+    client[:].execute(check).get(30)
+    assert client[:]["facts"] == [(False, True)] * 2
 
-        client[:].execute(hang)
-        latest = lambda: scope.ranks().filter(generation=1)["function"].to_list()  # noqa: E731
-        wait_until(lambda: latest() == ["MPI_Recv"] * 2)
-        second = footprint(os.getpid(), without=before)
+    _, second = hang(generation=1)
+    scope.close()
     assert first.remains() + second.remains() == []
-    barriers = scope.profile().filter(function="MPI_Barrier").select("generation", "rank", "calls")
-    assert sorted(barriers.rows()) == [(0, 0, 1), (0, 1, 1), (1, 0, 1), (1, 1, 1)]
+    calls = scope.profile().filter(function="MPI_Bcast").select("generation", "rank", "calls")
+    assert sorted(calls.rows()) == [(0, 0, 1), (0, 1, 1), (1, 0, 1), (1, 1, 1)]
     with pytest.raises(mpiscope.Error, match="closed"):
         scope.restart()
 

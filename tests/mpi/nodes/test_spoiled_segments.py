@@ -9,6 +9,7 @@ import socket
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 
 from mpiscope.collect.clock import Clock, calibrate
@@ -35,7 +36,7 @@ def sample(mpi, wait_until):
         run.collector._relay.send_signal(signal.SIGSTOP)
         try:
             wait_until((run.path.parent / "turn").exists, 60)
-            family = run.job._reaper._processes[0].children(recursive=True)
+            family = psutil.Process(run.process.pid).children(recursive=True)
             files = [file for each in family for file in Path(f"/proc/{each.pid}/fd").iterdir()]
             (file,) = (each for each in files if "memfd:mpiscope " in os.path.realpath(each))
             data = file.read_bytes()

@@ -1,36 +1,29 @@
 """`mpiscope lab`. tests/ui/test_quickstart.py has it open JupyterLab."""
 
-import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
-LESSONS = Path(__file__).parents[2] / "notebooks"
-WITHOUT_JUPYTERLAB = """
-import sys
-sys.modules["jupyterlab"] = None
-from mpiscope.cli.main import main
-main()
-"""
+LESSONS = Path(__file__).parents[3] / "notebooks"
 
 
-def lab(folder, *words):
-    command = [sys.executable, "-c", WITHOUT_JUPYTERLAB, "lab", *words]
-    return subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=60)
+@pytest.fixture(autouse=True)
+def _without_jupyterlab(monkeypatch):
+    monkeypatch.setitem(sys.modules, "jupyterlab", None)
 
 
-def test_lessons_are_copied_but_never_over_a_readers_own(tmp_path):
+def test_lessons_are_copied_but_never_over_a_readers_own(command, tmp_path):
     folder = tmp_path / "mes leçons" / "mpi"
-    assert lab(tmp_path, folder, "--copy-only").returncode == 0
+    assert command("lab", folder, "--copy-only")[0] == 0
     shipped = {file.name: file.read_bytes() for file in LESSONS.glob("*.ipynb")}
     assert {file.name: file.read_bytes() for file in folder.iterdir()} == shipped
 
     edited, deleted, *_ = sorted(folder.iterdir())
     edited.write_bytes(b"mine")
     deleted.unlink()
-    again = lab(tmp_path, folder, "--copy-only")
-    assert f"Kept your own {edited.name}. " in again.stderr
+    _, _, err = command("lab", folder, "--copy-only")
+    assert f"Kept your own {edited.name}. " in err
     now = {file.name: file.read_bytes() for file in folder.iterdir()}
     assert now == shipped | {edited.name: b"mine"}
 
@@ -44,9 +37,9 @@ def test_lessons_are_copied_but_never_over_a_readers_own(tmp_path):
     ],
     ids=str,
 )
-def test_a_refusal_names_the_fix_and_changes_nothing(tmp_path, words, message):
+def test_a_refusal_names_the_fix_and_changes_nothing(command, tmp_path, words, message):
     (tmp_path / "taken").write_text("mine")
-    done = lab(tmp_path, *words)
-    assert done.returncode == 2
-    assert message in done.stderr
+    status, _, err = command("lab", *words)
+    assert status == 2
+    assert message in err
     assert [file.read_text() for file in tmp_path.iterdir()] == ["mine"]

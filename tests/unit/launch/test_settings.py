@@ -3,11 +3,13 @@
 import platform
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 
 import mpiscope
-from mpiscope.launch.output import parse_budget
+from mpiscope.launch.ipyparallel.cluster_settings import has_usual_heartbeat
+from mpiscope.launch.new_recording import parse_budget
 
 
 @pytest.mark.parametrize(
@@ -29,6 +31,24 @@ def test_other_platforms_are_told_what_is_supported(begin, monkeypatch):
     monkeypatch.setattr(platform, "system", lambda: "Darwin")
     with pytest.raises(mpiscope.Error, match=r"on Linux .* This is Darwin"):
         begin()
+
+
+@pytest.mark.parametrize(
+    ("controller_args", "engine_args", "file", "usual"),
+    [
+        (["--ip=*"], ["--mpi"], "ipython_config.py", True),
+        (["--ping=9000"], [], "ipython_config.py", False),
+        (["--HeartMonitor.period=9000"], [], "ipython_config.py", False),
+        ([], ["--IPEngine.max_heartbeat_misses=0"], "ipython_config.py", False),
+        ([], [], "ipcontroller_config.py", False),
+        ([], [], "ipengine_config.json", False),
+    ],
+)
+def test_the_users_heartbeat_is_left_alone(tmp_path, controller_args, engine_args, file, usual):
+    (tmp_path / file).touch()
+    cluster = SimpleNamespace(controller_args=controller_args, profile_dir=tmp_path)
+    launcher = SimpleNamespace(controller_args=[], engine_args=engine_args)
+    assert has_usual_heartbeat(cluster, launcher, launcher) == usual
 
 
 def test_help_loads_no_large_library():

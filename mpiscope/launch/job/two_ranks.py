@@ -1,4 +1,4 @@
-"""Run as a script on two ranks: exchange one message each way."""
+"""Run as a script on two ranks by `mpiscope doctor`: exchange one message each way."""
 
 import sys
 

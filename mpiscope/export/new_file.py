@@ -1,4 +1,4 @@
-"""Writing a result to a file: never over another, and never half of it."""
+"""Writing a result to a new file, which is either complete or absent."""
 
 import contextlib
 import os
@@ -6,15 +6,12 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
-from rich.console import Console
-from rich.progress import Progress
-
 from mpiscope._errors import Error
 
 
 @contextlib.contextmanager
 def new_file(path: Path) -> Iterator[BinaryIO]:
-    """Create `path`, and remove it again unless the block runs to its end."""
+    """Creates `path`, and removes it again unless the block runs to its end."""
     try:
         with contextlib.ExitStack() as on_failure:
             with open(path, "xb", opener=_private) as file:
@@ -28,11 +25,5 @@ def new_file(path: Path) -> Iterator[BinaryIO]:
 
 
 def _private(path: str, flags: int) -> int:
-    """It holds what the recording does, which is the user's alone."""
+    """Only the user may read the file, as with the recording that it is made from."""
     return os.open(path, flags, 0o600)
-
-
-def progress_bar() -> Progress:
-    """It shows only on a terminal, and goes when the work is done."""
-    console = Console(stderr=True)
-    return Progress(console=console, transient=True, disable=not console.is_terminal)

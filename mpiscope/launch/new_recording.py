@@ -1,4 +1,4 @@
-"""A new recording with its collector, and taking both back when a launch fails."""
+"""Creating a recording with its collector, and removing both when a launch fails."""
 
 import os
 import re
@@ -8,13 +8,15 @@ from pathlib import Path
 from typing import Any
 
 from mpiscope._errors import Error
+from mpiscope._log import survive
+from mpiscope.collect.client.collector import Collector
 from mpiscope.recording import directory
 
 DEFAULT_BUDGET = "2GiB"
 
 
-class Output:
-    """The directory at `path`, and the `collector` that fills it."""
+class NewRecording:
+    """Creates the directory `path`, and starts the `collector` that fills it."""
 
     def __init__(
         self,
@@ -25,8 +27,6 @@ class Output:
         hub_address: str | None = None,
         spans_nodes: bool = False,
     ) -> None:
-        from mpiscope.collect.client.collector import Collector
-
         budget_bytes = parse_budget(budget)
         wanted = None if path is None else Path(path).expanduser().absolute()
         self._existed = wanted is not None and wanted.exists()
@@ -40,22 +40,20 @@ class Output:
             raise
 
     def discard(self) -> None:
-        """End the collector, and leave the disk as it was."""
+        """Ends the collector, and leaves the disk as it was before."""
         try:
             self.collector.close()
         finally:
             self._remove()
 
     def _remove(self) -> None:
-        if not self._existed:
-            shutil.rmtree(self.path, ignore_errors=True)
-            return
-        # The user's own directory stays. It was empty, so all that it holds is ours.
-        for entry in self.path.iterdir():
-            if entry.is_dir():
-                shutil.rmtree(entry, ignore_errors=True)
-            else:
-                entry.unlink()
+        # A directory that the user made stays. It was empty, so all that it holds is ours.
+        for entry in self.path.iterdir() if self._existed else [self.path]:
+            with survive(f"removing {entry}", OSError):
+                if entry.is_dir():
+                    shutil.rmtree(entry)
+                else:
+                    entry.unlink()
 
 
 def parse_budget(budget: int | str) -> int:

@@ -1,6 +1,6 @@
-"""Run as a script: answer questions about MPI_T in a process of its own, before any rank starts.
+"""Run as a script: answer a query about MPI_T, so that the asker need not load MPI.
 
-The request comes as JSON on standard input, and the answer is the last line of standard output.
+The query comes on standard input, and the answer is the last line of standard output.
 """
 
 import ctypes
@@ -9,10 +9,21 @@ import re
 import sys
 from typing import Any
 
+import msgspec
+
 from mpiscope import mpit
 from mpiscope.mpit import _library, _vendors
 from mpiscope.mpit._values import spell
 from mpiscope.probe import files
+from mpiscope.protocol.mpit_query import (
+    BadVariable,
+    CheckedVariables,
+    CheckVariables,
+    ListVariables,
+    Query,
+    VariableList,
+    encode,
+)
 from mpiscope.rank import catalog
 from mpiscope.rank.pvars import check_watchable
 
@@ -28,7 +39,6 @@ def _open(initialize: bool) -> _library.Library:
     assert library.registry is not None
     library.registry.mpiscope_survey(ctypes.c_void_p(library.c._handle))
     if initialize:
-        # Most pvars and events come into being only now.
         MPI.Init_thread()
     return _library.library()
 
@@ -49,45 +59,49 @@ def _setting(library: _library.Library, name: str, value: Any) -> tuple[str, str
     return _vendors.environment_names(variable.provider, name)[0], text
 
 
-def _check(library: _library.Library, request: dict[str, Any]) -> dict[str, Any]:
-    environment, unknown = {}, []
-    for kind, name in request["names"]:
-        try:
-            if kind == "cvar":
-                variable, text = _setting(library, name, request["cvars"][name])
-                environment[variable] = text
-            elif kind == "pvar":
-                check_watchable(mpit.pvar(*name.split(":", 1)))
-            else:
-                mpit.event(name)
-        except mpit.UnknownNameError:
-            if not request["lenient"]:
-                raise
-            unknown.append(name)
-    return {"environment": environment, "unknown": unknown}
+def _check(library: _library.Library, query: CheckVariables) -> CheckedVariables:
+    checked = CheckedVariables({}, [])
+    for names in (query.cvars, query.pvars, query.events):
+        for name in names:
+            try:
+                if names is query.cvars:
+                    variable, text = _setting(library, name, query.cvars[name])
+                    checked.environment[variable] = text
+                elif names is query.pvars:
+                    check_watchable(mpit.pvar(*name.split(":", 1)))
+                else:
+                    mpit.event(name)
+            except mpit.UnknownNameError:
+                if not query.allow_unknown:
+                    raise
+                checked.unknown.append(name)
+    return checked
 
 
-def _listing(library: _library.Library) -> list[dict[str, Any]]:
+def _list(library: _library.Library, query: ListVariables) -> VariableList:
     cvars = mpit.cvars()
     values = {each.name: spell(each.read()) for each in cvars if each.binding == "none"}
     rows = catalog.rows(library, [*cvars, *mpit.pvars(), *mpit.events()])
     for row in rows:
         row["value"] = values.get(row["name"]) if row["kind"] == "cvar" else None
-    return rows
+    return VariableList(rows, hasattr(library.c, "MPI_Session_init"), query.initialize)
 
 
 def main() -> None:
-    request = json.load(sys.stdin)
-    library = _open(request["initialize"])
-    answer: dict[str, Any]
+    query: Query = msgspec.convert(json.load(sys.stdin), Query)
+    library = _open(query.initialize)
+    answer: msgspec.Struct
     try:
-        answer = _check(library, request) if "names" in request else {"rows": _listing(library)}
+        match query:
+            case ListVariables():
+                answer = _list(library, query)
+            case CheckVariables():
+                answer = _check(library, query)
     except mpit.Error as error:
-        answer = {"error": str(error)}
-    answer["sessions"] = hasattr(library.c, "MPI_Session_init")
-    if request["initialize"]:
+        answer = BadVariable(str(error))
+    if query.initialize:
         library.c.MPI_Finalize()
-    print(f"\n{json.dumps(answer)}")
+    print(f"\n{encode(answer)}")
 
 
 if __name__ == "__main__":

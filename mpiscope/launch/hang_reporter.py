@@ -1,0 +1,77 @@
+"""Telling the user why a run hangs, as soon as its recording shows it."""
+
+import signal
+import threading
+from collections.abc import Callable, Hashable
+from pathlib import Path
+
+from mpiscope._log import log
+from mpiscope._wording import printable
+from mpiscope.analysis.finding import Finding
+
+_PERIOD_S = 0.5
+_MOST_REMEMBERED = 1000
+
+
+class HangReporter:
+    """Calls `say` once for each hang, with `advice` on how to end it, and `on_certain` after."""
+
+    def __init__(
+        self,
+        say: Callable[[str], None],
+        advice: str | None = None,
+        on_certain: Callable[[], None] = lambda: None,
+    ) -> None:
+        self._say, self._advice, self._on_certain = say, advice, on_certain
+        self._reported: dict[Hashable, None] = {}
+        self._stopping = threading.Event()
+
+    def start(self, path: Path) -> None:
+        """Follows a recording on a thread of its own, until `stop`."""
+        self._thread = threading.Thread(
+            target=self._follow, args=(path,), name="mpiscope hang reporter", daemon=True
+        )
+        self._thread.start()
+
+    def stop(self) -> None:
+        self._stopping.set()
+        self._thread.join()
+
+    def report(self, hangs: list[tuple[int, Finding]]) -> None:
+        """Takes the present hangs, each with its generation."""
+        from mpiscope.analysis.diagnosis import title
+
+        for generation, finding in hangs:
+            straggler = finding.kind == "straggler"
+            # A loop that waits for one slow rank on every turn is reported once.
+            where = finding.sites[-1:] if straggler else finding.time_ns
+            key = (generation, finding.kind, finding.certain, finding.culprits, where)
+            if key not in self._reported and not self._stopping.is_set():
+                self._reported[key] = None
+                if len(self._reported) > _MOST_REMEMBERED:
+                    del self._reported[next(iter(self._reported))]
+                advice = f"\n{self._advice}" if self._advice and not straggler else ""
+                self._say(f"{title(finding)}. {printable(finding.message)}{advice}")
+        if any(finding.certain for _, finding in hangs):
+            self._on_certain()
+
+    def _follow(self, path: Path) -> None:
+        # Signals are the main thread's, and the threads of Polars inherit this mask.
+        signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+        # A short job ends before it has paid for these imports.
+        if self._stopping.wait(2 * _PERIOD_S):
+            return
+        from mpiscope.analysis.hangs.causes import find_hangs
+        from mpiscope.recording.reader import Reader
+
+        try:
+            reader, version = Reader(path), None
+            while not self._stopping.wait(_PERIOD_S):
+                snapshot = reader.snapshot()
+                if snapshot.version != version and snapshot.live:
+                    version = snapshot.version
+                    hangs = [hang for hang in find_hangs(snapshot) if not hang.evidence.over]
+                    self.report([(hang.generation, hang.finding) for hang in hangs])
+        except Exception as error:
+            log.warning("Failed while looking for hangs", exc_info=True)
+            self._say(f"Hangs are no longer watched for: {error}")
