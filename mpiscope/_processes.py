@@ -10,6 +10,8 @@ import time
 from collections.abc import Mapping
 from typing import IO, Any
 
+from mpiscope._log import log
+
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 # The environment of a process that uses Polars again and again. Its allocator would return freed
 # memory within half a second, only to fault it in again.
@@ -57,23 +59,27 @@ def read_settings() -> dict[str, Any]:
     return settings
 
 
-def keep_freed_memory() -> None:
-    """For a process that handles megabytes of records many times a second. glibc would return each
-    array to the system, and faulting the next one in costs more than all the work on it."""
+def prepare_to_collect() -> None:
+    """Sets up the process of a hub or a relay."""
     import ctypes
 
+    def report(kind: type[BaseException], error: BaseException, trace: Any) -> None:
+        log.error("%s has crashed", sys.argv[0], exc_info=error)
+        sys.__excepthook__(kind, error, trace)
+
+    sys.excepthook = report
+    # It handles megabytes of records many times a second. glibc would return each array to the
+    # system, and faulting the next one in costs more than all the work on it.
     mallopt = getattr(ctypes.CDLL(None), "mallopt", lambda *_: 0)
     mallopt(_M_MMAP_THRESHOLD, 32 << 20)
     mallopt(_M_TRIM_THRESHOLD, 128 << 20)
-
-
-def allow_all_descriptors() -> None:
+    # Each rank or node costs descriptors, and so does anybody who merely connects.
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
 
 
 def cpu_ns(pid: int) -> int:
-    """By the process's clock, numbered as by clock_getcpuclockid. /proc counts whole ticks."""
+    """A process's CPU time, from the clock that clock_getcpuclockid gives. /proc is coarser."""
     return time.clock_gettime_ns(~pid << 3 | 2)
 
 
@@ -90,6 +96,7 @@ def stop(process: subprocess.Popen[bytes], grace_s: float = 5) -> None:
     try:
         process.wait(grace_s)
     except subprocess.TimeoutExpired:
+        log.warning("Killing %s, which has outlived SIGTERM by %g s", process.args, grace_s)
         process.kill()
         process.wait()
     for stream in (process.stdout, process.stderr):

@@ -7,7 +7,8 @@ import re
 import shutil
 import subprocess
 
-from mpiscope.protocol.wire import Site
+from mpiscope._log import log, survive
+from mpiscope.protocol.batch import SiteDefinition
 
 _LONGEST_LINE = 500
 
@@ -27,7 +28,7 @@ def line_in_file(path: str, line: int | None) -> str | None:
     return line_of(linecache.getline(path, line), 1)
 
 
-def _as_in_source(function: str) -> str:
+def _demangle_fortran(function: str) -> str:
     """addr2line demangles C++, but not Fortran's module procedures and main program."""
     if function == "MAIN__":
         return "main program"
@@ -39,24 +40,27 @@ def _as_in_source(function: str) -> str:
 
 
 def _compiled_line(path: str, line: int | None) -> str | None:
-    """Such a source declares no encoding, and a stray byte in a comment must not hide its lines."""
+    """C and Fortran declare no encoding, and a stray byte in a comment must not hide a line."""
     if line is None or not os.path.isabs(path) or not os.path.isfile(path):
         return None
-    try:
-        with open(path, encoding="utf-8-sig", errors="replace") as file:
-            return line_of(next(itertools.islice(file, line - 1, None), ""), 1)
-    except OSError:
-        return None
+    with (
+        survive(f"reading {path}", OSError),
+        open(path, encoding="utf-8-sig", errors="replace") as file,
+    ):
+        return line_of(next(itertools.islice(file, line - 1, None), ""), 1)
+    return None
 
 
-def _native_site(file: str, line: int | None, caller: str) -> Site:
+def _native_site(file: str, line: int | None, caller: str) -> SiteDefinition:
     """Where the source is not to be had, the calling function stands in for it."""
-    return Site(file, line, caller, _compiled_line(file, line) or f"in {caller}"[:_LONGEST_LINE])
+    return SiteDefinition(
+        file, line, caller, _compiled_line(file, line) or f"in {caller}"[:_LONGEST_LINE]
+    )
 
 
-def native_sites(library: str, offsets: list[int]) -> list[Site]:
+def native_sites(binary: str, offsets: list[int]) -> list[SiteDefinition]:
     """The sites of return addresses. Without debug information, a site has no line."""
-    name = os.path.basename(library)
+    name = os.path.basename(binary)
     sites = [_native_site(name, None, f"{name}+{offset:#x}") for offset in offsets]
     program = shutil.which("addr2line")
     if program is None:
@@ -65,18 +69,19 @@ def native_sites(library: str, offsets: list[int]) -> list[Site]:
     addresses = "".join(f"{offset - 1:#x}\n" for offset in offsets)
     try:
         output = subprocess.run(
-            [program, "--functions", "--demangle", f"--exe={library}"],
+            [program, "--functions", "--demangle", f"--exe={binary}"],
             input=addresses,
             capture_output=True,
             errors="replace",
             timeout=5,
         ).stdout.splitlines()
     except (OSError, subprocess.TimeoutExpired):
+        log.warning("addr2line failed on %s", binary, exc_info=True)
         return sites
     for index, caller, place in zip(range(len(sites)), output[::2], output[1::2], strict=False):
         match = re.match(r"(?!\?\?)(.*):([1-9]\d*)", place)
         if match is not None:
-            sites[index] = _native_site(match[1], int(match[2]), _as_in_source(caller))
+            sites[index] = _native_site(match[1], int(match[2]), _demangle_fortran(caller))
         elif caller != "??":
-            sites[index] = _native_site(name, None, _as_in_source(caller))
+            sites[index] = _native_site(name, None, _demangle_fortran(caller))
     return sites

@@ -10,11 +10,11 @@ import msgspec
 from mpiscope.protocol import wire
 
 VARIABLE = "MPISCOPE_RELAY"
-# Ends the socket name of the relay that the run's owner keeps on its own node.
-RESIDENT = "-resident"
+# Ends the socket name of the relay that the run's owner starts itself, as in probe/relay.c.
+PRESTARTED_SUFFIX = "-resident"
 
 
-class Remote(msgspec.Struct, array_like=True, frozen=True):
+class RemoteHub(msgspec.Struct, array_like=True, frozen=True):
     """The way to the hub over the network. The keys are CURVE's, as text."""
 
     addresses: list[str]
@@ -25,14 +25,14 @@ class Remote(msgspec.Struct, array_like=True, frozen=True):
 
 
 class Ticket(msgspec.Struct, array_like=True, frozen=True):
-    """It holds a secret, so it travels in the environment and never on a command line."""
+    """Admits a node to the run. It holds a secret, so it never goes on a command line."""
 
     # Of the abstract socket on which each node's relay listens.
     name: str
     hub_host: str
     # Of the hub's socket for the relay on its own node.
     path: str
-    remote: Remote | None = None
+    remote: RemoteHub | None = None
     version: int = wire.VERSION
 
     def to_text(self) -> str:

@@ -22,12 +22,20 @@ from viewer import Viewer, peak_mib, print_growth, timed_ms
 
 import mpiscope
 from mpiscope.collect.client.collector import Collector
-from mpiscope.collect.hub.intake import NULLS
-from mpiscope.collect.relay.outbox import Amender, Outbox, pack
+from mpiscope.collect.relay.batch_builder import DeltaEncoder, pack
+from mpiscope.collect.relay.hub_socket import HubSocket
 from mpiscope.collect.relay.uplink import Uplink
 from mpiscope.dashboard.server.process import DashboardProcess
 from mpiscope.dashboard.views import VIEWS
-from mpiscope.protocol import wire
+from mpiscope.protocol.batch import (
+    NULLS,
+    Batch,
+    CommDefinition,
+    LibraryInfo,
+    PackedRows,
+    SiteDefinition,
+)
+from mpiscope.protocol.relay_hub import RankClaim
 from mpiscope.recording.schema import TABLES
 
 NODES = (7, 64)
@@ -42,29 +50,30 @@ class Node:
     def __init__(self, ticket, job, number, poller):
         first = number * simulated.RANKS_A_NODE
         self.ranks = range(first, first + simulated.RANKS_A_NODE)
-        self.uplink = Uplink(msgspec.structs.replace(ticket, path="/nowhere/relay"), poller)
-        self.uplink.claim([wire.Claim(f"simulated {rank}", 0, rank) for rank in self.ranks])
-        self._job, self._amender = job, Amender()
+        elsewhere = msgspec.structs.replace(ticket, path="/nowhere/relay")
+        self.uplink = Uplink(HubSocket(elsewhere, poller), time.monotonic())
+        self.uplink.claims = [RankClaim(f"simulated {rank}", 0, rank) for rank in self.ranks]
+        self._job, self._deltas = job, DeltaEncoder()
 
     def introduce(self, now_ns):
-        batch = wire.Batch(now_ns, library=wire.Library("Simulated ranks", "mpich", self._job.size))
+        batch = Batch(now_ns, library=LibraryInfo("Simulated ranks", "mpich", self._job.size))
         sites = self._job.definitions()["sites"].drop("site").rows()
-        batch.sites = [wire.Site(*site) for site in sites]
-        batch.comms = [wire.Comm(1, 0, 1, "MPI_COMM_WORLD", members=[(0, self._job.size, 1)])]
+        batch.sites = [SiteDefinition(*site) for site in sites]
+        batch.comms = [CommDefinition(1, 0, 1, "MPI_COMM_WORLD", members=[(0, self._job.size, 1)])]
         for table, rows in simulated.Ranks(self._job, self.ranks, now_ns).readings().items():
             if table != "catalog" or 0 in self.ranks:
-                batch.appended[table] = wire.Rows(values=rows.to_dict(as_series=False))
-        self.uplink.claim([])
+                batch.appended[table] = PackedRows(lists=rows.to_dict(as_series=False))
+        self.uplink.claims = []
         self.uplink.send(batch)
 
     def send(self, tables, now_ns):
-        batch = Outbox(now_ns, whole=True).batch
+        batch = Batch(now_ns)
         for table, (ranks, columns) in tables.items():
             own = slice(*np.searchsorted(ranks, [self.ranks.start, self.ranks.stop]))
             part = {name: column[own] for name, column in columns.items()}
-            rows = pack([part]) if table in _ARRAYS else wire.Rows(values=part)
+            rows = pack([part]) if table in _ARRAYS else PackedRows(lists=part)
             if TABLES[table].latest:
-                batch.latest[table] = self._amender.shorten(table, rows)
+                batch.latest[table] = self._deltas.shorten(table, rows)
             else:
                 batch.appended[table] = rows
         self.uplink.send(batch)
@@ -84,35 +93,35 @@ def replay(ticket, job, pipe):
     poller = zmq.Poller()
     nodes = [Node(ticket, job, n, poller) for n in range(job.size // simulated.RANKS_A_NODE)]
 
-    def tend_until(condition):
+    def step_until(condition):
         while True:
             for node in nodes:
-                node.uplink.tend()
+                node.uplink.step(time.monotonic())
             if condition():
                 return
             poller.poll(20)
 
-    tend_until(lambda: all(node.uplink.clock and node.uplink.grants for node in nodes))
+    step_until(lambda: all(node.uplink.clock and node.uplink.assignments for node in nodes))
     now_ns = nodes[0].uplink.clock.now_ns
     for node in nodes:
         node.introduce(now_ns())
-        tend_until(lambda node=node: node.uplink.taken == node.uplink.sent)
-    ranks, orders, rounds, behind_ns = simulated.Ranks(job, range(job.size), now_ns()), [], 0, 0
+        step_until(lambda node=node: node.uplink.acked == node.uplink.sent)
+    ranks, told, rounds, behind_ns = simulated.Ranks(job, range(job.size), now_ns()), [], 0, 0
     pipe.send("begun")
-    while "stop" not in orders:
+    while "stop" not in told:
         if pipe.poll():
-            orders.append(pipe.recv())
+            told.append(pipe.recv())
             pipe.send(time.monotonic() + (ranks.now_ns - now_ns()) / 1e9 + HANG_AFTER_S)
-        rounds += not orders
-        tables = ranks.hang() if orders else ranks.work()
+        rounds += not told
+        tables = ranks.hang() if told else ranks.work()
         tables = {table: as_sent(table, rows) for table, rows in tables.items()}
-        tend_until(lambda: now_ns() >= ranks.now_ns and all(n.uplink.has_room() for n in nodes))
+        step_until(lambda: now_ns() >= ranks.now_ns and all(n.uplink.has_room() for n in nodes))
         behind_ns = max(behind_ns, now_ns() - ranks.now_ns)
         for node in nodes:
             node.send(tables, ranks.now_ns)
     for node in nodes:
-        node.uplink.send(wire.Batch(now_ns(), last=True))
-    tend_until(lambda: all(node.uplink.taken == node.uplink.sent for node in nodes))
+        node.uplink.send(Batch(now_ns(), last=True))
+    step_until(lambda: all(node.uplink.acked == node.uplink.sent for node in nodes))
     pipe.send((rounds, behind_ns))
 
 

@@ -1,14 +1,10 @@
 """The latest steps of the shares of time, where ranks have been sampled at different moments."""
 
-from types import SimpleNamespace
-
 import polars as pl
 import pytest
 
 from mpiscope.analysis.query import activity
 from mpiscope.analysis.query.selection import EVERYTHING
-from mpiscope.collect.relay.notes import Notes
-from mpiscope.collect.relay.rank_state import Status, _spent_ns
 from mpiscope.recording.reader import Reader
 from mpiscope.recording.schema import TABLES
 from mpiscope.recording.writer import Writer
@@ -55,22 +51,3 @@ def test_shares_end_where_a_node_has_yet_to_report(tmp_path):
 def test_a_rank_that_is_gone_or_long_silent_holds_nothing_up(tmp_path, other, closed):
     table = steps(tmp_path, ("in_mpi", 10, 10), other, closed=closed)
     assert table.select("end_ns", "mpi").row(-1) == (10 * S, 1)
-
-
-def test_a_cell_is_not_spread_over_the_rest_before_it():
-    clock, rows = SimpleNamespace(time_ns=int), []
-    visitor = SimpleNamespace(pid=0, segment=SimpleNamespace(header={"start_ticks": 0}))
-    out = SimpleNamespace(append=lambda table, more: rows.extend(more))
-    notes = Notes({}, None, clock, None)
-    status = Status(visitor, {}, notes, [], clock)
-    for seen_ns, changes in {1: {"idle": 0}, 20: {}, 30: {}, 40: {"busy": 32, "idle": 37}}.items():
-        for state, ticks in changes.items():
-            notes.read([f'{{"kind":"state","state":"{state}","ticks":{ticks}}}'], out)
-        status.seen_ns = seen_ns
-        status._sample(out, final=False)
-    assert [(r["time_ns"], r["idle_ns"]) for r in rows] == [(0, 0), (1, 1), (30, 30), (40, 35)]
-
-
-@pytest.mark.parametrize(("last_end_ns", "spent_ns"), [(None, 90), (5, 90), (30, 20)])
-def test_a_call_in_flight_counts_only_until_mpi_has_returned(last_end_ns, spent_ns):
-    assert _spent_ns({"start_ns": 10, "last_end_ns": last_end_ns}, now_ns=100) == spent_ns

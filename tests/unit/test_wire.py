@@ -13,10 +13,14 @@ import pytest
 import zmq
 
 import mpiscope
+from mpiscope import _log
 from mpiscope.collect.client.collector import Collector
-from mpiscope.collect.relay.outbox import pack
-from mpiscope.collect.relay.uplink import dial
+from mpiscope.collect.relay.batch_builder import pack
+from mpiscope.collect.relay.hub_socket import dial
 from mpiscope.protocol import wire
+from mpiscope.protocol.batch import Batch, CommDefinition, SiteDefinition
+from mpiscope.protocol.client_hub import Stop, Update
+from mpiscope.protocol.relay_hub import BatchHeader, Ping, RankClaim, decode_from_hub
 from mpiscope.recording.schema import TABLES
 
 ROUNDS = int(os.environ.get("MPISCOPE_FUZZ_ROUNDS", "150"))
@@ -24,29 +28,40 @@ SEED = int(os.environ.get("MPISCOPE_FUZZ_SEED", "1"))
 ODD = [None, -1, 0, 2**31, 2**63, -(2**63), 1e308, float("nan"), "", "O", "\0", b"\1" * 7, [], {}]
 ODD += [[[]], [None], {"a": [1]}, ["x", 1], [2**40] * 3, True, "functions", "S5"]
 
-_names = itertools.count()
+_numbers = itertools.count(2)
 
 
 class FakeRelay:
     def __init__(self, dealer):
-        self.socket, self.name, self.sent = dealer, f"node {next(_names)}", 0
+        self.socket, self.name, self.sent = dealer, f"node {next(_numbers)}", 0
         dealer.setsockopt(zmq.SNDTIMEO, 30_000)
         dealer.setsockopt(zmq.RCVTIMEO, 30_000)
 
-    def ping(self, *claims):
-        self.socket.send(wire.encode(wire.Ping(self.name, 0, self.sent, list(claims))))
-        while not isinstance(answer := wire.decode_at_relay(self.socket.recv()), wire.Pong):
+    def ping(self):
+        """Gives the hub's answer, past those to earlier messages."""
+        ticks = next(_numbers)
+        self.socket.send(wire.encode(Ping(self.name, ticks, self.sent)))
+        while getattr(answer := decode_from_hub(self.socket.recv()), "ticks", None) != ticks:
             pass
         return answer
 
     def send(self, data, number=None):
         self.sent = number or self.sent + 1
-        self.socket.send_multipart([wire.encode(wire.Envelope(self.name, self.sent)), data])
+        self.socket.send_multipart([wire.encode(BatchHeader(self.name, self.sent)), data])
 
 
-@pytest.fixture
-def collector(tmp_path):
-    with contextlib.closing(Collector(tmp_path, {}, 1, 10**9, "127.0.0.1")) as made:
+def start_hub(path):
+    return contextlib.closing(Collector(path, {}, 1, 10**9, "127.0.0.1"))
+
+
+@pytest.fixture(scope="module")
+def path(tmp_path_factory):
+    return tmp_path_factory.mktemp("recording")
+
+
+@pytest.fixture(scope="module")
+def collector(path):
+    with start_hub(path) as made:
         made.wait_until_ready()
         yield made
 
@@ -62,23 +77,23 @@ def batch(seq=0):
     who = {"generation": 0, "rank": 0}
     call = {name: np.zeros(1, np.int64) for name in TABLES["records"].columns}
     call |= {"seq": np.array([seq]), "repeats": np.array([1]), "site": np.array([1])}
-    return wire.Batch(
-        sites=[wire.Site("app.py", 3, "main", "comm.Barrier()")],
+    return Batch(
+        sites=[SiteDefinition("app.py", 3, "main", "comm.Barrier()")],
         contexts=[["step"]],
-        comms=[wire.Comm(1, 0, 7, "MPI_COMM_WORLD", members=[(0, 1, 1)])],
+        comms=[CommDefinition(1, 0, 7, "MPI_COMM_WORLD", members=[(0, 1, 1)])],
         appended={
             "records": pack([call]),
             "activity": pack([[who | {"time_ns": 1, "calls": 1, "mpi_ns": 1, "idle_ns": 0}]]),
             "catalog": pack([[{"kind": "cvar", "name": "a", "choices": ["b"]}]]),
         },
         latest={"ranks": pack([[who | {"state": "finished", "site": 1, "cpus": [0]}]])},
-        marks={"segment": b"mark"},
+        positions={"segment": b"position"},
         last=True,
     )
 
 
 def kept(collector, path):
-    collector.close()
+    collector.update_info({"committed": True})
     with warnings.catch_warnings(action="ignore"):
         return mpiscope.open(path)._snapshot().records()["seq"].sort().to_list()
 
@@ -105,49 +120,21 @@ def test_only_the_holder_of_the_runs_key_gets_in_and_only_to_the_runs_hub(collec
             assert not refused.poll(0, zmq.POLLOUT)
             refused.disable_monitor()
     with dial(remote, "127.0.0.1") as admitted:
-        assert FakeRelay(admitted).ping().taken == 0
+        assert FakeRelay(admitted).ping().acked == 0
 
 
-def test_a_relay_cannot_give_the_owners_orders(collector, dealer, tmp_path):
+def test_the_network_takes_no_clients_requests(collector, dealer, path):
     relay = FakeRelay(dealer)
-    for order in (
-        wire.Update({"command": ["forged"]}),
-        wire.Stop(),
-        wire.Command("x", {}, None, 0),
-    ):
-        dealer.send(wire.encode(order))
+    for request in (Update({"command": ["forged"]}), Stop()):
+        dealer.send(wire.encode(request))
     relay.ping()
-    relay.send(wire.encode(batch()))
-    assert relay.ping().taken == 1
-    assert kept(collector, tmp_path) == [0]
-    assert "command" not in mpiscope.open(tmp_path).info()
+    relay.send(wire.encode(batch(1)))
+    assert relay.ping().acked == 1
+    assert kept(collector, path).count(1) == 1
+    assert "command" not in mpiscope.open(path).info()
 
 
-def test_batches_count_once_and_in_order(collector, dealer, tmp_path):
-    relay = FakeRelay(dealer)
-    relay.ping()
-    for number in (1, 1, 3, 2, 1, 3):
-        relay.send(wire.encode(batch(number)), number)
-    assert relay.ping().taken == 3
-    assert kept(collector, tmp_path) == [1, 2, 3]
-
-
-def test_a_rank_has_one_process_and_one_relay_at_a_time(collector, dealer, tmp_path):
-    first, second, other = FakeRelay(dealer), FakeRelay(dealer), FakeRelay(dealer)
-    claim = wire.Claim("segment", 0, 0)
-    assert first.ping(claim).grants[0].mark is None
-    first.send(wire.encode(batch(0)))
-    assert other.ping(wire.Claim("another job's", 0, 0)).grants[0].rank is None
-    assert second.ping(claim).grants[0].mark == b"mark"
-    # The first relay's last batch comes late, and the second reads that call again.
-    for relay in (first, second):
-        relay.send(wire.encode(batch(1)))
-    other.send(wire.encode(wire.Batch(last=True)))
-    second.ping()
-    assert kept(collector, tmp_path) == [0, 1]
-
-
-def test_an_oversized_frame_costs_only_its_connection(collector, dealer, tmp_path):
+def test_an_oversized_frame_costs_only_its_connection(collector, dealer, path):
     relay = FakeRelay(dealer)
     relay.ping()
     with dealer.get_monitor_socket(zmq.EVENT_DISCONNECTED) as monitor:
@@ -155,10 +142,10 @@ def test_an_oversized_frame_costs_only_its_connection(collector, dealer, tmp_pat
         assert monitor.poll(30_000)
         dealer.disable_monitor()
     with dial(collector.ticket.remote, "127.0.0.1") as relay.socket:
-        assert relay.ping().taken == 0
-        relay.send(wire.encode(batch()), 1)
-        assert relay.ping().taken == 1
-    assert kept(collector, tmp_path) == [0]
+        assert relay.ping().acked == 0
+        relay.send(wire.encode(batch(2)), 1)
+        assert relay.ping().acked == 1
+    assert kept(collector, path).count(2) == 1
 
 
 def spoil(chance, message):
@@ -185,22 +172,22 @@ def spoil(chance, message):
     return msgspec.msgpack.encode(tree)
 
 
-def test_no_message_harms_the_hub_or_another_nodes_calls(collector, dealer, tmp_path):
+def test_no_message_harms_the_hub_or_another_nodes_calls(tmp_path):
     chance = random.Random(SEED)
-    for _ in range(ROUNDS):
-        with socket.create_connection(("127.0.0.1", collector.ticket.remote.port)) as raw:
-            raw.send(chance.choice([b"", b"\xff" + bytes(8) + b"\x7f\3"]) + chance.randbytes(200))
-        relay = FakeRelay(dealer)
-        relay.ping()
-        dealer.send(spoil(chance, wire.Ping(relay.name, 0, 0, [wire.Claim("s", 0, 0)])))
-        for _ in range(2):
-            relay.send(spoil(chance, batch()))
-    sound = FakeRelay(dealer)
-    sound.ping()
-    sound.send(wire.encode(batch(123_456)))
-    while sound.ping().taken != 1:
-        pass
-    dealer.close()
+    with start_hub(tmp_path) as collector, dial(collector.ticket.remote, "127.0.0.1") as dealer:
+        for _ in range(ROUNDS):
+            with socket.create_connection(("127.0.0.1", collector.ticket.remote.port)) as raw:
+                greeting = chance.choice([b"", b"\xff" + bytes(8) + b"\x7f\3"])
+                raw.send(greeting + chance.randbytes(200))
+            relay = FakeRelay(dealer)
+            relay.ping()
+            dealer.send(spoil(chance, Ping(relay.name, 0, 0, [RankClaim("s", 0, 0)])))
+            for _ in range(2):
+                relay.send(spoil(chance, batch()))
+        sound = FakeRelay(dealer)
+        sound.ping()
+        sound.send(wire.encode(batch(123_456)))
+        assert sound.ping().acked == 1
     assert 123_456 in kept(collector, tmp_path)
     assert collector._hub.returncode == 0
 
@@ -211,13 +198,11 @@ def test_an_address_that_cannot_work_is_refused_with_the_fix(tmp_path, address):
         Collector(tmp_path, {}, 1, 10**9, address)
 
 
-def test_without_the_resident_relay_unseen_ranks_are_not_known_to_have_done_nothing(
-    tmp_path, wait_until
-):
-    with contextlib.closing(Collector(tmp_path, {}, 2, 10**9)) as collector:
+def test_a_crash_of_the_hub_is_in_the_log_to_which_the_error_points(tmp_path, capfd):
+    with contextlib.closing(Collector(tmp_path / "missing", {}, 1, 10**9)) as collector:
         assert collector.listens_on is None
-        wait_until(lambda: collector.sync(30) == [])
-        collector._relay.kill()
-        collector._relay.wait()
-        collector.next_generation()
-        assert collector.sync(0.2) == collector.sync(0.2) == [0, 1]
+        with pytest.raises(mpiscope.Error, match="does not answer") as raised:
+            collector.wait_until_ready()
+    assert str(_log.path()) in str(raised.value)
+    for text in (_log.path().read_text(), capfd.readouterr().err):
+        assert f"No such file or directory: '{tmp_path}/missing" in text

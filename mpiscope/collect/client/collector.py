@@ -1,26 +1,30 @@
 """Starts and ends a run's hub and relay, and tells ranks how to reach them."""
 
 import contextlib
+import enum
 import json
+import logging
 import os
 import secrets
 import shutil
 import socket
-import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from subprocess import TimeoutExpired
 from typing import Any
 
 from mpiscope import _processes
 from mpiscope._errors import Error
+from mpiscope._log import hint, survive
 from mpiscope.collect.client import network
 from mpiscope.collect.client.hub_client import HubClient, NoAnswerError
 from mpiscope.probe import files
-from mpiscope.protocol import tool_specs, wire
-from mpiscope.protocol.ticket import RESIDENT, VARIABLE, Ticket
+from mpiscope.protocol import tool_specs
+from mpiscope.protocol.client_hub import ExpectEnd, Request, Response, Stop, Sync, Update
+from mpiscope.protocol.ticket import PRESTARTED_SUFFIX, VARIABLE, Ticket
 
 _RING_RECORDS = range(16, 2**24 + 1)
 _START_S = 60.0
@@ -30,8 +34,16 @@ _FIRST_CONTACT_S = 8.0
 _SILENCE_S = 20.0
 # A Unix socket's path has room for 107 bytes.
 _LONGEST_TEMPORARY_DIRECTORY = 70
-# Polars would otherwise take every core at once, from ranks too.
-_HUB_ENVIRONMENT = {"POLARS_MAX_THREADS": "1", **_processes.KEEP_POLARS_MEMORY}
+# Polars and NumPy would otherwise take every core at once, from ranks too.
+_HUB_ENVIRONMENT = {"POLARS_MAX_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
+_HUB_ENVIRONMENT |= _processes.KEEP_POLARS_MEMORY
+
+
+class _State(enum.Enum):
+    # The hub has yet to respond, and the recording may not exist.
+    STARTING = enum.auto()
+    READY = enum.auto()
+    CLOSED = enum.auto()
 
 
 def _ring_setting() -> dict[str, str]:
@@ -47,14 +59,14 @@ def _ring_setting() -> dict[str, str]:
 
 
 def _private_directory() -> Path:
-    """At a path that suits both a socket and LD_PRELOAD."""
+    """Makes one, at a path that suits both a socket and LD_PRELOAD."""
     usual = tempfile.gettempdir()
     fits = len(os.fsencode(usual)) <= _LONGEST_TEMPORARY_DIRECTORY and not {" ", ":"} & set(usual)
     return Path(tempfile.mkdtemp(prefix="mpiscope-", dir=usual if fits else "/tmp"))
 
 
 class Collector(HubClient):
-    """Hub and relay end by themselves, and close the recording, if this process dies.
+    """Owns a hub and a relay, which close the recording and end if this process dies.
 
     The hub listens on a network only if the job `spans_nodes`, or if `hub_address` is given.
     """
@@ -72,13 +84,13 @@ class Collector(HubClient):
         self._boot_library = files.boot_library()
         self._size = size
         self._generation = 0
-        self._ready = self._closed = False
+        self._state = _State.STARTING
         listener = network.listen(hub_address, spans_nodes)
         # An address, "*" for all, or None.
         self.listens_on = None if listener is None else listener.host
         self._directory = _private_directory()
         super().__init__(f"ipc://{self._directory}/hub", lambda: self._hub.poll() is None)
-        self._path, self._tally_path = path, self._directory / "tally"
+        self._path, self._counts_path = path, self._directory / "counts"
         self._origin_ns = time.monotonic_ns()
         started = time.strftime("%Y-%m-%dT%H:%M:%S%z")
         remote, for_hub = (None, None) if listener is None else network.make_keys(listener)
@@ -89,7 +101,7 @@ class Collector(HubClient):
             "info": {"started": started, "size": size, "budget_bytes": budget_bytes, **info},
             "size": size,
             "budget_bytes": budget_bytes,
-            "control_address": self._address,
+            "client_address": self._address,
             "relay_address": f"ipc://{self.ticket.path}",
             "network": for_hub,
             "origin_ns": self._origin_ns,
@@ -101,25 +113,26 @@ class Collector(HubClient):
                 "mpiscope.collect.hub.main", hub, pass_fds=ports, environment=_HUB_ENVIRONMENT
             )
         # Listening here lets ranks hand over their segments before the relay is up.
-        with socket.socket(socket.AF_UNIX) as door:
-            door.bind(f"\0{name}{RESIDENT}")
-            door.listen(socket.SOMAXCONN)
+        with socket.socket(socket.AF_UNIX) as server:
+            server.bind(f"\0{name}{PRESTARTED_SUFFIX}")
+            server.listen(socket.SOMAXCONN)
             relay = {
-                "listener": door.fileno(),
+                "server": server.fileno(),
                 "ticket": self.ticket.to_text(),
-                "tally_path": str(self._tally_path),
+                "counts_path": str(self._counts_path),
             }
             self._relay = _processes.spawn(
-                "mpiscope.collect.relay.main", relay, pass_fds=(door.fileno(),)
+                "mpiscope.collect.relay.main", relay, pass_fds=(server.fileno(),)
             )
 
     def wait_until_ready(self) -> None:
         """Returns once the recording can be opened."""
-        if not self._ready:
-            super().ask(wire.Update(), _START_S)
-            self._ready = True
+        if self._state is _State.STARTING:
+            super().ask(Update(), _START_S)
+            # Another thread may have closed it meanwhile.
+            self._state = _State.READY if self._state is _State.STARTING else self._state
 
-    def ask(self, message: wire.FromOwner, timeout_s: float = 0.0) -> wire.Answer:
+    def ask(self, message: Request, timeout_s: float = 0.0) -> Response:
         self.wait_until_ready()
         return super().ask(message, timeout_s)
 
@@ -129,7 +142,7 @@ class Collector(HubClient):
         return self._address
 
     def attach_settings(self) -> dict[str, str]:
-        """For `engine.probe.attach`, in a process that already runs."""
+        """What a process that already runs needs to attach the probe."""
         generation = str(self._generation)
         return {VARIABLE: self.ticket.to_text(), "MPISCOPE_GENERATION": generation, **self._ring}
 
@@ -139,7 +152,7 @@ class Collector(HubClient):
         if {" ", ":"} & set(str(preload)):
             # The loader splits its list at both, and knows no quoting.
             preload = self._directory / preload.name
-            with contextlib.suppress(FileExistsError):
+            if not preload.is_symlink():
                 preload.symlink_to(self._boot_library)
         listed = tools or [each for each in os.environ.get("MPISCOPE_TOOLS", "").split(",") if each]
         return self.attach_settings() | {
@@ -149,54 +162,54 @@ class Collector(HubClient):
         }
 
     def sync(self, timeout_s: float = 5.0) -> list[int]:
-        try:
+        with survive("syncing the recording", NoAnswerError):
             return super().sync(timeout_s)
-        except NoAnswerError:
-            return list(range(self._size or 1))
+        return list(range(self._size or 1))
 
     def unseen_ranks(self) -> list[int]:
         """Those that no relay has reported, after waiting for new ones to call."""
-        try:
-            return self.ask(wire.Sync(_FIRST_CONTACT_S), _FIRST_CONTACT_S).unseen
-        except NoAnswerError:
-            return []
+        with survive("asking for the unseen ranks", NoAnswerError):
+            return self.ask(Sync(_FIRST_CONTACT_S), _FIRST_CONTACT_S).unseen
+        return []
 
     def add_sources(self, sources: Mapping[str, tuple[str, str]]) -> None:
         """A label and a text for each file name. Only the lines that call MPI are recorded."""
-        self._tell(wire.Update(sources=dict(sources)))
+        self._tell(Update(sources=dict(sources)))
 
     def expect_end(self) -> None:
         """Says that the engines are about to be stopped on purpose."""
-        self._tell(wire.ExpectEnd())
-        self._tell(wire.Sync(1.0))
+        self._tell(ExpectEnd())
+        self._tell(Sync(1.0))
 
     def next_generation(self) -> None:
         self._generation += 1
-        self._tell(wire.Update(generation=self._generation))
+        self._tell(Update(generation=self._generation))
 
     def close(self) -> None:
         """Returns once all is read and the recording is closed."""
-        if self._closed:
+        before, self._state = self._state, _State.CLOSED
+        if before is _State.CLOSED:
             return
-        self._closed = True
+        timeout_s = _SILENCE_S + (_START_S if before is _State.STARTING else 0)
         if self._hub.poll() is not None:
-            print("mpiscope: the hub has died, so the recording stops early.", file=sys.stderr)
+            problem = "the hub has died, so the recording stops early."
+            print(f"mpiscope: {problem} {hint()}", file=sys.stderr)
         try:
-            with contextlib.suppress(NoAnswerError, subprocess.TimeoutExpired):
-                self.ask(wire.Stop(_SILENCE_S, self._relay.poll() is None), _SILENCE_S)
+            with survive("stopping the hub", NoAnswerError, TimeoutExpired, level=logging.WARNING):
+                self.ask(Stop(_SILENCE_S, self._relay.poll() is None), timeout_s)
                 self._hub.wait(_CLOSE_S + _SILENCE_S)
         finally:
             _processes.stop(self._relay)
             _processes.stop(self._hub, 1.0)
-            self._count_gap()
+            self._count_lost_calls()
             shutil.rmtree(self._directory, ignore_errors=True)
 
-    def _count_gap(self) -> None:
-        """Without a tally or a disk that takes it, the recording still says that it stops early."""
+    def _count_lost_calls(self) -> None:
+        """Adds what a dead hub missed to `drops`. Even without, readers warn of an early end."""
         if self._hub.returncode == 0:
             return
         from mpiscope.collect.client.unrecorded import count_unrecorded
 
-        with contextlib.suppress(Error, OSError, ValueError):
-            tally = json.loads(self._tally_path.read_text())
-            count_unrecorded(self._path, tally, time.monotonic_ns() - self._origin_ns)
+        with survive("counting lost calls", Error, OSError, ValueError, level=logging.WARNING):
+            counts = json.loads(self._counts_path.read_text())
+            count_unrecorded(self._path, counts, time.monotonic_ns() - self._origin_ns)

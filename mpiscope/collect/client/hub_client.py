@@ -1,19 +1,19 @@
-"""Asks a run's hub for something, from any process or thread of its owner."""
+"""Sends requests to a run's hub, from any thread or process of the user on its node."""
 
-import contextlib
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import zmq
 
 from mpiscope._errors import Error
-from mpiscope.protocol import wire
-from mpiscope.protocol.wire import Reply
+from mpiscope._log import hint, survive
+from mpiscope.protocol import client_hub, wire
+from mpiscope.protocol.client_hub import Reply
 
 __all__ = ["HubClient", "NoAnswerError", "Reply"]
 
 # On top of the time that the hub is told to wait for others.
-_HUB_S = 5.0
+_MARGIN_S = 5.0
 
 
 class NoAnswerError(Error):
@@ -25,35 +25,36 @@ class HubClient:
         self._address = address
         self._hub_may_answer = hub_may_answer
 
-    def ask(self, message: wire.FromOwner, timeout_s: float = 0.0) -> wire.Answer:
-        # A socket for each question, so that neither threads nor late answers get mixed up.
+    def ask(self, message: client_hub.Request, timeout_s: float = 0.0) -> client_hub.Response:
+        # A socket for each request, so that neither threads nor late responses get mixed up.
         socket: zmq.Socket[bytes]
         with zmq.Context.instance().socket(zmq.DEALER) as socket:
             socket.setsockopt(zmq.LINGER, 0)
             socket.setsockopt(zmq.RECONNECT_IVL, 10)
             socket.connect(self._address)
             socket.send(wire.encode(message))
-            for _ in range(round((timeout_s + _HUB_S) * 10)):
+            for _ in range(round((timeout_s + _MARGIN_S) * 10)):
                 if socket.poll(100):
-                    return wire.decode_answer(socket.recv())
+                    return client_hub.decode_response(socket.recv())
                 if not self._hub_may_answer():
                     break
         raise NoAnswerError(
             "mpiscope's hub does not answer, so nothing more is being recorded. The program is not "
-            "affected, and the recording holds what came before."
+            f"affected, and the recording holds what came before. {hint()}"
         )
 
-    def _tell(self, message: wire.FromOwner) -> None:
-        """The program's run does not depend on the hub, so neither does its owner's."""
-        with contextlib.suppress(NoAnswerError):
+    def _tell(self, message: client_hub.Request) -> None:
+        """Goes on if the hub is dead, as the program does."""
+        with survive(f"sending the hub a {type(message).__name__}", NoAnswerError):
             self.ask(message)
 
     def update_info(self, info: Mapping[str, Any]) -> None:
-        self._tell(wire.Update(info=dict(info)))
+        """Adds to the recording's `info()`, and commits."""
+        self._tell(client_hub.Update(info=dict(info)))
 
     def sync(self, timeout_s: float = 5.0) -> list[int]:
-        """Has all that happened so far committed. Gives the ranks of which that is not known."""
-        return sorted(set(self.ask(wire.Sync(timeout_s), timeout_s).silent))
+        """Commits all that has happened so far. Gives the ranks whose part may be missing."""
+        return sorted(set(self.ask(client_hub.Sync(timeout_s), timeout_s).silent))
 
     def command(
         self,
@@ -64,4 +65,5 @@ class HubClient:
     ) -> dict[int, Reply]:
         """Has agents carry out a command. What it changed is committed on return."""
         chosen = None if ranks is None else list(ranks)
-        return self.ask(wire.Command(name, dict(args), chosen, timeout_s), timeout_s).replies
+        request = client_hub.RunCommand(name, dict(args), chosen, timeout_s)
+        return self.ask(request, timeout_s).replies

@@ -11,7 +11,7 @@ import psutil
 import zmq
 
 from mpiscope._errors import Error
-from mpiscope.protocol.ticket import Remote
+from mpiscope.protocol.ticket import RemoteHub
 
 _VARIABLE = "MPISCOPE_HUB_ADDRESS"
 _EVERYWHERE = ("", "*", "0.0.0.0", "::")
@@ -19,7 +19,7 @@ _ADDRESS = re.compile(r"(?:\[(?P<bracketed>[^\]]+)\]|(?P<host>[^:\s]*))(?::(?P<p
 
 
 @dataclass(frozen=True)
-class Listener:
+class ListeningPort:
     server: socket.socket
     # An address, or "*" for all.
     host: str
@@ -27,21 +27,21 @@ class Listener:
     addresses: list[str]
 
 
-def make_keys(listener: Listener) -> tuple[Remote, dict[str, Any]]:
-    """New keys for one run: what relays need, and the arguments of `Ports.open_to_network`."""
+def make_keys(listener: ListeningPort) -> tuple[RemoteHub, dict[str, Any]]:
+    """New keys for one run: what relays need, and the arguments of `HubSockets.open_to_network`."""
     hub_public, hub_secret = (key.decode() for key in zmq.curve_keypair())
     relay_public, relay_secret = (key.decode() for key in zmq.curve_keypair())
     port = listener.server.getsockname()[1]
     for_hub = {
-        "listener": listener.server.fileno(),
-        "number": port,
+        "server": listener.server.fileno(),
+        "port": port,
         "secret_key": hub_secret,
         "relay_key": relay_public,
     }
-    return Remote(listener.addresses, port, hub_public, relay_public, relay_secret), for_hub
+    return RemoteHub(listener.addresses, port, hub_public, relay_public, relay_secret), for_hub
 
 
-def listen(address: str | None, spans_nodes: bool) -> Listener | None:
+def listen(address: str | None, spans_nodes: bool) -> ListeningPort | None:
     """None for a run that needs no network."""
     if address is None and spans_nodes:
         address = os.environ.get(_VARIABLE, "")
@@ -58,11 +58,11 @@ def listen(address: str | None, spans_nodes: bool) -> Listener | None:
         if host in _EVERYWHERE:
             own = [each for addresses in interfaces.values() for each in addresses]
             outside = [each for each in own if not ipaddress.ip_address(each).is_loopback]
-            both = socket.has_dualstack_ipv6() and any(":" in each for each in outside)
-            server = _server("::" if both else "0.0.0.0", port, both)
-            return Listener(server, "*", outside or ["127.0.0.1"])
+            dual_stack = socket.has_dualstack_ipv6() and any(":" in each for each in outside)
+            server = _server("::" if dual_stack else "0.0.0.0", port, dual_stack)
+            return ListeningPort(server, "*", outside or ["127.0.0.1"])
         found = (interfaces.get(host) or [_resolve(host)])[0]
-        return Listener(_server(found, port, False), found, [found])
+        return ListeningPort(_server(found, port, False), found, [found])
     except (OSError, UnicodeError) as error:
         choices = ", ".join(f"{name} ({each[0]})" for name, each in interfaces.items() if each)
         raise Error(
@@ -104,10 +104,10 @@ def _resolve(host: str) -> str:
     return str(min(found, key=lambda each: each[0] != socket.AF_INET)[4][0])
 
 
-def _server(address: str, port: int, both: bool) -> socket.socket:
+def _server(address: str, port: int, dual_stack: bool) -> socket.socket:
     family = socket.AF_INET6 if ":" in address else socket.AF_INET
     server = socket.create_server(
-        (address, port), family=family, backlog=socket.SOMAXCONN, dualstack_ipv6=both
+        (address, port), family=family, backlog=socket.SOMAXCONN, dualstack_ipv6=dual_stack
     )
     server.setblocking(False)
     return server

@@ -8,13 +8,13 @@ import math
 from typing import NamedTuple
 
 from mpiscope.collect.clock import Clock
-from mpiscope.protocol.wire import Line
+from mpiscope.protocol.relay_hub import TickMapping
 
-# Until exchanges tell: how far the rates of two nodes' clocks may differ.
+# How far the rates of two nodes' clocks may differ, until exchanges have measured it.
 _DRIFT = 200e-6
 # How far a rate may stray, with the temperature, over the exchanges that are kept.
 _WANDER = 1e-6
-_KEPT = 32
+_KEPT_EXCHANGES = 32
 _SHORTEST_SLEW_NS = 2e9
 # A correction changes the length of a call by no more than this.
 _STEEPEST_SLEW = 1e-3
@@ -23,6 +23,8 @@ _AHEAD_NS = 1e6
 
 
 class Exchange(NamedTuple):
+    """A ping and its pong."""
+
     sent_ticks: int
     hub_ns: int
     received_ticks: int
@@ -40,18 +42,18 @@ class Alignment:
         self._exchanges = [first]
         self._slowest, self._fastest = ns_per_tick * (1 - _DRIFT), ns_per_tick * (1 + _DRIFT)
         middle = (first.sent_ticks + first.received_ticks) // 2
-        self.clock = Clock(Line(middle, first.hub_ns, ns_per_tick))
+        self.clock = Clock(TickMapping(middle, first.hub_ns, ns_per_tick))
         self._worst_ns = 0
         self._stated_ns = self._checked_ns = 0
 
     def add(self, exchange: Exchange, now_ticks: int) -> None:
-        self._exchanges = [*self._exchanges[1 - _KEPT :], exchange]
+        self._exchanges = [*self._exchanges[1 - _KEPT_EXCHANGES :], exchange]
         self._bound_rate()
         self._worst_ns = max(self._worst_ns, self.error_ns(now_ticks))
         self._steer(now_ticks + int(_AHEAD_NS / self._own_rate))
 
     def _bound_rate(self) -> None:
-        """By the new exchange and each earlier one. A clock that has changed pace starts anew."""
+        """Pairs the new exchange with each earlier one, back to where the clock changed pace."""
         *earlier, new = self._exchanges
         slowest, fastest = 0.0, math.inf
         for index, old in reversed(list(enumerate(earlier))):
@@ -83,20 +85,20 @@ class Alignment:
         return math.ceil(max(abs(time_ns - bound) for bound in self._bounds_ns(ticks)))
 
     def _steer(self, ticks: int) -> None:
-        """Towards the middle of the bounds, and then on at the most likely rate."""
+        """Slews the clock to the middle of the bounds, and on from there at the likeliest rate."""
         rate = (self._slowest + self._fastest) / 2
         behind_ns = sum(self._bounds_ns(ticks)) / 2 - self.clock.time_ns(ticks)
         slew_ticks = int(max(_SHORTEST_SLEW_NS, abs(behind_ns) / _STEEPEST_SLEW) / rate)
-        self.clock.bend(ticks, rate + behind_ns / slew_ticks)
-        self.clock.bend(ticks + slew_ticks, rate)
+        self.clock.change_rate(ticks, rate + behind_ns / slew_ticks)
+        self.clock.change_rate(ticks + slew_ticks, rate)
 
     def cover(self, ticks: int) -> None:
-        """Have the next statement hold from this earlier tick on, where a rank began."""
+        """Has the next uncertainty hold from this earlier tick on, at which a rank began."""
         self._worst_ns = max(self._worst_ns, self.error_ns(ticks))
         self._checked_ns = min(self._checked_ns or 2**62, self.clock.time_ns(ticks))
         self._stated_ns = 0
 
-    def statement(self, now_ticks: int) -> tuple[int, int] | None:
+    def new_uncertainty(self, now_ticks: int) -> tuple[int, int] | None:
         """A time, and the uncertainty from then until now. None if the last one still holds."""
         now_ns, error_ns = self.clock.time_ns(now_ticks), self.error_ns(now_ticks)
         worst_ns, self._worst_ns = max(self._worst_ns, error_ns), error_ns

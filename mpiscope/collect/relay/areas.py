@@ -14,6 +14,8 @@ _ATTEMPTS = 20
 
 @dataclass(frozen=True)
 class Gap:
+    """Calls that the ring overwrote before they were read."""
+
     calls: int
     # 0 if nothing was kept before it.
     after_ticks: int
@@ -26,7 +28,8 @@ def unwrap(low_bits: Array, latest: int) -> Array:
     return latest - behind.astype(np.int64)
 
 
-def _is_whole(slots: Array) -> Array:
+def _is_intact(slots: Array) -> Array:
+    """False for a slot that was copied in mid-update: its last word is the sum of the others."""
     words = slots.view(np.uint64).reshape(len(slots), -1)
     return words[:, :-1].sum(axis=1) == words[:, -1]  # type: ignore[no-any-return]
 
@@ -43,17 +46,17 @@ class AreaReader:
         self._totals_read_at = (0, 0)
         # When the call began that was in flight at the reading of the totals, and at the one
         # before. 0 if there was none.
-        self._flying_ticks = self.uncounted_ticks = 0
+        self._in_flight_ticks = self.uncounted_ticks = 0
 
-    def place(self) -> tuple[int, ...]:
+    def position(self) -> tuple[int, ...]:
         """With `totals`, all that another relay needs to `resume` from here."""
-        return self._tail, self.kept, self.dropped, self._last_end, self._flying_ticks
+        return self._tail, self.kept, self.dropped, self._last_end, self._in_flight_ticks
 
-    def resume(self, place: tuple[int, ...], totals: Array) -> None:
-        self._tail, self.kept, self.dropped, self._last_end, self._flying_ticks = place
+    def resume(self, position: tuple[int, ...], totals: Array) -> None:
+        self._tail, self.kept, self.dropped, self._last_end, self._in_flight_ticks = position
         self.totals = totals
 
-    def look(self) -> None:
+    def _copy_header(self) -> None:
         """Sets `now` to a copy of the area's header, from between two updates if one can be had."""
         for _ in range(_ATTEMPTS):
             self.now = now = copy_of(self.area.header)[0]
@@ -65,9 +68,9 @@ class AreaReader:
 
     def take_totals(self, final: bool) -> tuple[Array, Array]:
         """The slots that have changed, as they were at the last reading and as they are."""
-        self.look()
-        self.uncounted_ticks = self._flying_ticks
-        self._flying_ticks = int(self.now["current"]["start"]) if self.now["depth"] else 0
+        self._copy_header()
+        self.uncounted_ticks = self._in_flight_ticks
+        self._in_flight_ticks = int(self.now["current"]["start"]) if self.now["depth"] else 0
         progress = int(self.now["made"]), int(self.now["depth"])
         if progress == self._totals_read_at and not final:
             return self.totals[:0], self.totals[:0]
@@ -77,12 +80,12 @@ class AreaReader:
         slots = copy_of(live)
         before = np.zeros_like(slots)
         before[: len(self.totals)] = self.totals[: len(slots)]
-        torn = np.flatnonzero(~_is_whole(slots))
+        torn = np.flatnonzero(~_is_intact(slots))
         for _ in range(_ATTEMPTS):
             if len(torn) == 0:
                 break
             slots[torn] = live[torn]
-            torn = torn[~_is_whole(slots[torn])]
+            torn = torn[~_is_intact(slots[torn])]
         # Their thread has stopped in mid-update. It is read again next time, if there is one.
         if not final:
             slots[torn] = before[torn]
@@ -93,7 +96,7 @@ class AreaReader:
 
     def take_records(self) -> tuple[Array, Gap | None]:
         """The whole calls that are new in the ring, and those before them that were overwritten."""
-        self.look()
+        self._copy_header()
         ring, head = self.area.ring, int(self.now["head"])
         self.area.header["most_unread"] = max(int(self.now["most_unread"]), head - self._tail)
         first = min(max(self._tail, head - len(ring)), head)

@@ -7,11 +7,11 @@ import numpy as np
 
 from mpiscope.collect.clock import Clock
 from mpiscope.collect.relay.areas import AreaReader, unwrap
-from mpiscope.collect.relay.notes import Notes
-from mpiscope.collect.relay.outbox import Columns
+from mpiscope.collect.relay.batch_builder import Columns
+from mpiscope.collect.relay.notes import NoteReader
 from mpiscope.collect.relay.segment import Array
 from mpiscope.probe import layout
-from mpiscope.protocol.wire import NO_TIME
+from mpiscope.protocol.batch import NO_TIME
 from mpiscope.recording import Row
 from mpiscope.recording.codes import Flag
 
@@ -53,16 +53,16 @@ class Converter:
     """For one reading of one rank. `requests` is above the number of every request in it."""
 
     identity: Row
-    notes: Notes
+    notes: NoteReader
     clock: Clock
     requests: int
 
-    def _start(self, count: int, **more: int) -> Columns:
+    def _identity_columns(self, count: int, **more: int) -> Columns:
         return {
             name: np.full(count, value, np.int32) for name, value in (self.identity | more).items()
         }
 
-    def _places(self, keys: Array) -> Columns:
+    def _key_columns(self, keys: Array) -> Columns:
         return {
             "function": keys.astype(np.uint16),
             "site": self.notes.sites.many(keys >> 32),
@@ -94,11 +94,11 @@ class Converter:
             outside_ns = self.clock.durations_ns(fields["detail"] * is_poll)
             capacity_bytes = capacity_bytes * ~is_poll
         columns = {
-            **self._start(1, thread=thread),
+            **self._identity_columns(1, thread=thread),
             "seq": unwrap(fields["seq"], streamed),
             **{
                 name: column.take(slots, mode="clip")
-                for name, column in self._places(slot_keys).items()
+                for name, column in self._key_columns(slot_keys).items()
             },
             "start_ns": self.clock.times_ns(records["start"]),
             "end_ns": self.clock.times_ns(records["end"]),
@@ -116,16 +116,16 @@ class Converter:
         }
 
     def increments(
-        self, before: Array, after: Array, area: AreaReader, looked_ns: tuple[int, int]
+        self, before: Array, after: Array, area: AreaReader, span_ns: tuple[int, int]
     ) -> tuple[Columns, Columns]:
-        """Rows of totals and of traffic. `looked_ns` is when the relay looked last, and now."""
+        """Rows of totals and of traffic. `span_ns` runs from the last full reading to this one."""
         clock, keys = self.clock, after["key"]
         timed = after["last_start"] != 0
         first = before["last_start"] == 0
-        last_ns = np.where(timed, clock.times_ns(after["last_start"]), looked_ns[1])
-        after_ns = np.where(timed & ~first, clock.times_ns(before["last_start"]), looked_ns[0])
-        # A first call ended after the last look, or was the one that showed as in flight then: MPI
-        # may have returned from that long before the recorder got to count it.
+        last_ns = np.where(timed, clock.times_ns(after["last_start"]), span_ns[1])
+        after_ns = np.where(timed & ~first, clock.times_ns(before["last_start"]), span_ns[0])
+        # A first call ended after the last reading, or was the one that showed as in flight then:
+        # MPI may have returned from that long before the recorder got to count it.
         longest_ns = clock.durations_ns(after["max_ticks"])
         earliest_ns = np.minimum(after_ns - longest_ns, last_ns)
         if area.uncounted_ticks:
@@ -135,16 +135,16 @@ class Converter:
         def rise(field: str) -> Array:
             return (after[field] - before[field]).astype(np.int64)  # type: ignore[no-any-return]
 
-        places = self._places(keys)
-        common = self._start(len(keys), thread=area.number) | {
-            "context": places["context"],
+        key_columns = self._key_columns(keys)
+        common = self._identity_columns(len(keys), thread=area.number) | {
+            "context": key_columns["context"],
             "after_ns": after_ns,
             "last_ns": last_ns,
         }
         total_ns = clock.durations_ns(after["ticks"]) - clock.durations_ns(before["ticks"])
         totals = (
             common
-            | places
+            | key_columns
             | {
                 "calls": rise("calls"),
                 "total_ns": np.where(timed, total_ns, NO_TIME),
@@ -159,7 +159,7 @@ class Converter:
             "messages": rise("calls"),
             "bytes": rise("sent_bytes"),
         }
-        is_traffic = places["function"] >= layout.TRAFFIC
+        is_traffic = key_columns["function"] >= layout.TRAFFIC
         return _select(totals, ~is_traffic), _select(traffic, is_traffic)
 
     def pending(self, pending: Array, call_starts: Array) -> Columns:
@@ -169,11 +169,11 @@ class Converter:
         posted = np.where(
             pending["posted"] != 0, pending["posted"], call_starts.take(waiter, mode="clip")
         )
-        places = self._places(pending["key"])
+        key_columns = self._key_columns(pending["key"])
         return {
-            **self._start(len(pending)),
-            "function": places["function"],
-            "site": places["site"],
+            **self._identity_columns(len(pending)),
+            "function": key_columns["function"],
+            "site": key_columns["site"],
             "posted_ns": self._times(posted),
             **self._operations(_fields(pending["operation"])),
             "bytes": pending["bytes"].view(np.int64),
@@ -182,14 +182,14 @@ class Converter:
         }
 
     def channels(self, channels: Array) -> Columns:
-        places = self._places(channels["key"])
+        key_columns = self._key_columns(channels["key"])
         has_sent = channels["key"] != 0
         return {
-            **self._start(len(channels)),
+            **self._identity_columns(len(channels)),
             "comm": self.notes.comms.many(channels["comm"]),
             "peer": self.notes.peers.many(channels["peer"]),
             **{name: channels[name] for name in ("tag", "sent", "received")},
-            "function": np.where(has_sent, places["function"].astype(np.int32), -1),
-            "site": places["site"],
+            "function": np.where(has_sent, key_columns["function"].astype(np.int32), -1),
+            "site": key_columns["site"],
             "unverified": channels["unverified"],
         }

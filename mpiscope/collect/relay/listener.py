@@ -1,6 +1,7 @@
 """A relay's connections to the processes of its node."""
 
-import contextlib
+import enum
+import logging
 import os
 import socket
 import struct
@@ -8,108 +9,128 @@ import struct
 import psutil
 import zmq
 
-from mpiscope.collect.relay.checkpoint import Ledger
-from mpiscope.collect.relay.peers import launch_of
+from mpiscope._log import log, survive
+from mpiscope.collect.relay.checkpoint import Checkpoint
 from mpiscope.collect.relay.segment import BadSegmentError, Segment
 from mpiscope.probe.layout import Phase
-from mpiscope.protocol.wire import MOST_RANKS, Claim
+from mpiscope.protocol.probe_notes import SpawnedNote, spawn_notes
+from mpiscope.protocol.relay_hub import RankClaim, WorldPart
+from mpiscope.protocol.wire import MOST_RANKS
 
-# What a process sends when its program has ended, as in probe/relay.c.
-_PARTING = b"x"
-# What it sends if it could make no segment.
-_UNWATCHED = b"u"
+# What a process sends when its program has ended, and if it could make no segment: probe/relay.c.
+_EXITING, _UNWATCHED = b"x", b"u"
 
 
-class Visitor:
-    """A process that has loaded MPI. Its segment and ledger come with its first message."""
+class Connection(enum.Enum):
+    OPEN = enum.auto()
+    # The program has ended, and its process waits to hear that the hub has its calls.
+    EXITING = enum.auto()
+    HUNG_UP = enum.auto()
+
+
+class RankProcess:
+    """A process that has loaded MPI. Its segment and checkpoint come with its first message."""
 
     segment: Segment
-    ledger: Ledger
+    checkpoint: Checkpoint
 
     def __init__(self, link: socket.socket, pid: int) -> None:
         self.link, self.pid = link, pid
-        # No other segment of the run has this name. Empty until it has come.
+        self.connection = Connection.OPEN
+        # No other segment of the run has this name. Empty until the segment has come.
         self.name = ""
         self.generation = 0
-        self.hung_up = self._closed = False
-        # It waits to be released before it exits.
-        self.parting = False
         self._unsent = bytearray()
 
-    def take_memory(self, segment: Segment, ledger: Ledger) -> None:
-        self.segment, self.ledger = segment, ledger
+    def take_memory(self, segment: Segment, checkpoint: Checkpoint) -> None:
+        self.segment, self.checkpoint = segment, checkpoint
         self.name = f"{socket.gethostname()} {self.pid} {segment.header['start_ticks']}"
         self.generation = max(int(segment.header["generation"]), 0)
 
-    def claim(self) -> Claim | None:
+    def claim(self) -> RankClaim | None:
         """None for a process that has loaded MPI but never begun to initialize it."""
         rank, spawned = int(self.segment.header["rank"]), bool(self.segment.header["spawned"])
         if not 0 <= rank < MOST_RANKS:
             return None
-        world = None
+        return RankClaim(
+            self.name, self.generation, rank, spawned, self._world() if spawned else None
+        )
+
+    def _world(self) -> WorldPart | None:
         # A program that writes to stray addresses can spoil its notes.
-        with contextlib.suppress(Exception):
-            world = launch_of(self.segment.notes()[0], socket.gethostname()) if spawned else None
-        return Claim(self.name, self.generation, rank, spawned, world)
+        with survive("reading a spawned process's notes", Exception, level=logging.WARNING):
+            for note in spawn_notes(self.segment.notes()[0]):
+                if isinstance(note, SpawnedNote) and note.size > 0:
+                    if note.on_node is None:
+                        return WorldPart(note.name, note.size, note.size)
+                    return WorldPart(f"{socket.gethostname()} {note.name}", note.size, note.on_node)
+        return None
 
     def is_alive(self) -> bool:
         if self.segment.header["phase"] == Phase.DETACHED:
             return False
+        if self.connection is not Connection.HUNG_UP:
+            return True
+        # A program may close our connection and run on.
         try:
-            # A program may close our connection and run on.
-            return not self.hung_up or psutil.Process(self.pid).status() != psutil.STATUS_ZOMBIE
+            return psutil.Process(self.pid).status() != psutil.STATUS_ZOMBIE
         except psutil.Error:
             return False
 
-    def dismiss(self) -> None:
-        if self.name and not self._closed:
-            self.ledger.dismiss()
-
     def close(self) -> None:
         """Be done with its memory, for good. The connection stays until the process ends it."""
-        self.dismiss()
-        self._closed = True
+        self.checkpoint.forbid_successor()
         self.segment.close()
-        self.ledger.close()
-        del self.segment, self.ledger
+        self.checkpoint.close()
+        del self.segment, self.checkpoint
 
-    def tell(self, line: bytes = b"") -> None:
+    def send(self, line: bytes = b"") -> None:
         """Sends as much as the process takes now. Later calls send the rest."""
         self._unsent += line
-        with contextlib.suppress(OSError):
-            del self._unsent[: self.link.send(self._unsent) if self._unsent else 0]
+        if self._unsent:
+            with survive("sending a command to a rank", OSError):
+                del self._unsent[: self.link.send(self._unsent)]
 
-    def release(self) -> None:
-        self.parting = False
-        with contextlib.suppress(OSError):
-            self.link.shutdown(socket.SHUT_WR)
+    def allow_exit(self) -> None:
+        if self.connection is Connection.EXITING:
+            self.connection = Connection.OPEN
+            with survive("letting a rank exit", OSError):
+                self.link.shutdown(socket.SHUT_WR)
 
 
-class Doorway:
-    def __init__(self, listener: socket.socket, poller: zmq.Poller) -> None:
-        self._listener, self._poller = listener, poller
-        listener.setblocking(False)
-        poller.register(listener.fileno(), zmq.POLLIN)
-        self.visitors: dict[int, Visitor] = {}
+class RankListener:
+    """Accepts the processes of this user, and registers its sockets with `poller`."""
+
+    def __init__(self, server: socket.socket, poller: zmq.Poller) -> None:
+        self._server, self._poller = server, poller
+        server.setblocking(False)
+        poller.register(server.fileno(), zmq.POLLIN)
+        # Those that are connected, by descriptor.
+        self.processes: dict[int, RankProcess] = {}
         # For the relay to take away: those whose segments have come, and what went wrong.
-        self.arrivals: list[Visitor] = []
-        self.complaints: list[str] = []
+        self.arrivals: list[RankProcess] = []
+        self.warnings: list[str] = []
         self.unwatched = 0
 
-    def serve(self, descriptor: int) -> Visitor | None:
-        """Deals with a descriptor that is ready. Gives the visitor that has stirred, if any."""
-        if descriptor == self._listener.fileno():
+    def exiting(self) -> list[RankProcess]:
+        return [each for each in self.processes.values() if each.connection is Connection.EXITING]
+
+    def serve(self, descriptor: int) -> RankProcess | None:
+        """Deals with a descriptor that is ready. Gives the process that woke the relay, if any."""
+        if descriptor == self._server.fileno():
             self.accept()
             return None
-        visitor = self.visitors[descriptor]
-        self._receive(visitor)
-        return visitor
+        process = self.processes[descriptor]
+        self._receive(process)
+        return process
 
     def accept(self) -> None:
         while True:
             try:
-                link, _ = self._listener.accept()
-            except OSError:
+                link, _ = self._server.accept()
+            except OSError as error:
+                if not isinstance(error, BlockingIOError):
+                    log.debug("Cannot accept a process: %s", error)
                 return
             credentials = link.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
             pid, uid, _ = struct.unpack("iII", credentials)
@@ -117,40 +138,42 @@ class Doorway:
                 link.close()
                 continue
             link.setblocking(False)
-            visitor = self.visitors[link.fileno()] = Visitor(link, pid)
+            process = self.processes[link.fileno()] = RankProcess(link, pid)
             self._poller.register(link.fileno(), zmq.POLLIN)
-            self._receive(visitor)
+            self._receive(process)
 
-    def _receive(self, visitor: Visitor) -> None:
+    def _receive(self, process: RankProcess) -> None:
         try:
-            data, descriptors, _, _ = socket.recv_fds(visitor.link, 4096, 2)
+            data, descriptors, _, _ = socket.recv_fds(process.link, 4096, 2)
         except BlockingIOError:
             return
-        except OSError:
+        except OSError as error:
+            log.debug("The connection to process %d is broken: %s", process.pid, error)
             data, descriptors = b"", []
-        visitor.parting |= _PARTING in data
+        if _EXITING in data:
+            process.connection = Connection.EXITING
         if data == _UNWATCHED:
             self.unwatched += 1
-            self.complaints.append(
+            self.warnings.append(
                 "some processes run unwatched, because they got no shared memory to record in. "
                 "See ulimit -f and -v, and the job's limit on memory."
             )
-        if len(descriptors) == 2 and not visitor.name:
-            self._welcome(visitor, *descriptors)
+        if len(descriptors) == 2 and not process.name:
+            self._map_memory(process, *descriptors)
         else:
             for descriptor in descriptors:
                 os.close(descriptor)
         if not data:
-            visitor.hung_up, visitor.parting = True, False
-            self._poller.unregister(visitor.link.fileno())
-            del self.visitors[visitor.link.fileno()]
-            visitor.link.close()
+            process.connection = Connection.HUNG_UP
+            self._poller.unregister(process.link.fileno())
+            del self.processes[process.link.fileno()]
+            process.link.close()
 
-    def _welcome(self, visitor: Visitor, segment: int, ledger: int) -> None:
+    def _map_memory(self, process: RankProcess, segment: int, checkpoint: int) -> None:
         try:
-            visitor.take_memory(Segment(segment), Ledger(ledger))
+            process.take_memory(Segment(segment), Checkpoint(checkpoint))
         except (BadSegmentError, OSError) as error:
-            os.close(ledger)
-            self.complaints.append(f"process {visitor.pid} is not recorded: {error}.")
+            os.close(checkpoint)
+            self.warnings.append(f"process {process.pid} is not recorded: {error}.")
         else:
-            self.arrivals.append(visitor)
+            self.arrivals.append(process)

@@ -1,34 +1,23 @@
 """Turns the numbers that one process has for others into ranks in the job.
 
-They differ only where something was spawned: see probe/recorder/spawns.h and worlds.py.
+They differ only where something was spawned: see probe/recorder/spawns.h and hub/worlds.py.
 """
 
 import hashlib
-import json
-from collections.abc import Iterable, Sequence
-from typing import Any
 
 import numpy as np
 
 from mpiscope.collect.clock import Clock
 from mpiscope.collect.relay.segment import Array
-from mpiscope.protocol.wire import Birth, Kin, Question, Runs, Spawned, Spawning, World, expand
-
-KINDS_OF_SPAWNING = ("spawned", "parents", "spawning", "children")
-_STARTS = tuple(f'{{"kind":"{kind}"' for kind in KINDS_OF_SPAWNING)
-
-
-def _spawn_notes(lines: Iterable[str]) -> list[dict[str, Any]]:
-    return [json.loads(line) for line in lines if line.startswith(_STARTS)]
-
-
-def launch_of(lines: Iterable[str], host: str) -> World | None:
-    """What a spawned process's first notes say of its MPI_COMM_WORLD."""
-    for note in _spawn_notes(lines):
-        if note["kind"] == "spawned" and note["size"] > 0:
-            name = f"{host} {note['name']}" if "on_node" in note else note["name"]
-            return World(name, note["size"], note.get("on_node", note["size"]))
-    return None
+from mpiscope.protocol import relay_hub
+from mpiscope.protocol.probe_notes import (
+    ChildrenNote,
+    ParentsNote,
+    SpawnedNote,
+    SpawningNote,
+    spawn_notes,
+)
+from mpiscope.protocol.wire import RankRange, expand
 
 
 def combined_key(*parts: object) -> int:
@@ -36,73 +25,75 @@ def combined_key(*parts: object) -> int:
     return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest())
 
 
-def _as_runs(ranks: list[int]) -> Runs:
-    runs: Runs = []
+def _as_ranges(ranks: list[int]) -> list[RankRange]:
+    ranges: list[RankRange] = []
     for rank in ranks:
-        first, count, step = runs[-1] if runs else (0, 0, 0)
+        first, count, step = ranges[-1] if ranges else (0, 0, 0)
         if count == 1 or (count > 1 and rank == first + count * step):
-            runs[-1] = first, count + 1, (rank - first) // count
+            ranges[-1] = first, count + 1, (rank - first) // count
         else:
-            runs.append((rank, 1, 0))
-    return runs
+            ranges.append((rank, 1, 0))
+    return ranges
 
 
-class Peers:
-    """`first_rank` is where the process's own MPI_COMM_WORLD begins in the job."""
+class PeerRanks:
+    """Of one process, whose MPI_COMM_WORLD of `size` begins at `first_rank` in the job."""
 
     def __init__(self, generation: int, first_rank: int, size: int, clock: Clock) -> None:
-        self._generation, self.first_rank, self._clock = generation, first_rank, clock
+        self._generation, self.first_rank = generation, first_rank
+        self._size, self._clock = size, clock
         # By the process's number. The last entry is for -1. None while there is nothing to change.
         self._ranks: Array | None = None
         if first_rank:
             self._define(0, size, [(first_rank, size, 1)])
-        self._birth: dict[str, Any] = {}
-        self._answers: dict[str, Runs] = {}
+        self._spawned: SpawnedNote | None = None
+        self._answers: dict[str, list[RankRange]] = {}
         # What the hub must answer before the process's notes and calls can be read on.
-        self.questions: dict[str, Question] = {}
-        self._size = size
+        self.questions: dict[str, relay_hub.SpawnQuestion] = {}
 
-    def study(self, lines: list[str]) -> bool:
-        """Whether all is known that these notes need. If not, try again after `hear`."""
-        for note in _spawn_notes(lines):
-            if note["kind"] == "spawned":
-                self._birth = note
+    def resolve(self, lines: list[str]) -> bool:
+        """Learns the ranks that these notes name. False until `questions` have their answers."""
+        for note in spawn_notes(lines):
+            if isinstance(note, SpawnedNote):
+                self._spawned = note
                 continue
-            if self.questions and max(expand(note.get("parents", ())), default=0) >= self._size:
+            parents = [] if isinstance(note, ParentsNote) else expand(note.parents)
+            # A parent outside its own world may be one that an open question is about.
+            if self.questions and max(parents, default=0) >= self._size:
                 break
             question = self._question(note)
             if question.name not in self._answers:
                 self.questions[question.name] = question
-            elif "first" in note:
-                self._define(note["first"], note["count"], self._answers[question.name])
+            elif not isinstance(note, SpawningNote):
+                self._define(note.first, note.count, self._answers[question.name])
         return not self.questions
 
-    def hear(self, kin: Kin) -> None:
-        if self.questions.pop(kin.question, None) is not None:
-            self._answers[kin.question] = kin.ranks
+    def take_answer(self, answer: relay_hub.SpawnRanks) -> None:
+        if self.questions.pop(answer.question, None) is not None:
+            self._answers[answer.question] = answer.ranks
 
-    def _question(self, note: dict[str, Any]) -> Question:
-        generation, kind = self._generation, note["kind"]
-        if kind == "parents":
-            birth = self._birth
-            time_ns = self._clock.time_ns(birth["ticks"])
+    def _question(self, note: ParentsNote | SpawningNote | ChildrenNote) -> relay_hub.SpawnQuestion:
+        generation, time_ns = self._generation, self._clock.time_ns
+        if isinstance(note, ParentsNote):
+            if (start := self._spawned) is None:
+                raise ValueError("a process that was not spawned has parents")
             name = f"{generation} parents of {self.first_rank}"
-            facts = birth.get("root"), birth.get("command", "")
-            return Birth(name, generation, time_ns, self.first_rank, *facts)
-        parents = self.runs(note["parents"])
-        call = combined_key(note["call"], expand(parents))
-        common = f"{generation} {kind} {call}", generation, self._clock.time_ns(note["ticks"]), call
-        if kind == "children":
-            return Spawned(*common, note["count"])
-        return Spawning(*common, tuple(parents), note["root"], note.get("arguments", ""))
+            facts = self.first_rank, start.root, start.command
+            return relay_hub.WorldStarted(name, generation, time_ns(start.ticks), *facts)
+        parents = self.ranges(note.parents)
+        call = combined_key(note.call, expand(parents))
+        common = f"{generation} {note.kind} {call}", generation, time_ns(note.ticks), call
+        if isinstance(note, ChildrenNote):
+            return relay_hub.SpawnReturned(*common, note.count)
+        return relay_hub.SpawnBegan(*common, tuple(parents), note.root, note.arguments)
 
-    def _define(self, first: int, count: int, runs: Runs) -> None:
+    def _define(self, first: int, count: int, ranges: list[RankRange]) -> None:
         if self._ranks is None:
             # Whoever lies between the world and `first` is defined by another note.
             self._ranks = np.append(np.arange(first, dtype=np.int32), np.int32(-1))
         if (missing := first + count + 1 - len(self._ranks)) > 0:
             self._ranks = np.append(self._ranks, np.full(missing, -1, np.int32))
-        ranks = expand(runs)
+        ranks = expand(ranges)
         self._ranks[first : first + count] = ranks if len(ranks) == count else -1
 
     def many(self, numbers: Array) -> Array:
@@ -115,7 +106,7 @@ class Peers:
         rank = number if self._ranks is None else int(self.many(np.array(number)))
         return rank if rank >= 0 else None
 
-    def runs(self, runs: Iterable[Sequence[int]]) -> Runs:
+    def ranges(self, ranges: list[RankRange]) -> list[RankRange]:
         if self._ranks is None:
-            return [(first, count, step) for first, count, step in runs]
-        return _as_runs(self.many(np.array(expand(runs), np.int32)).tolist())
+            return ranges
+        return _as_ranges(self.many(np.array(expand(ranges), np.int32)).tolist())

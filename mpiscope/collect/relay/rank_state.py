@@ -5,11 +5,12 @@ import socket
 from typing import Any
 
 from mpiscope import _processes
+from mpiscope._log import survive
 from mpiscope.collect.clock import Clock
 from mpiscope.collect.relay.areas import AreaReader
-from mpiscope.collect.relay.listener import Visitor
-from mpiscope.collect.relay.notes import Notes
-from mpiscope.collect.relay.outbox import Outbox
+from mpiscope.collect.relay.batch_builder import BatchBuilder
+from mpiscope.collect.relay.listener import RankProcess
+from mpiscope.collect.relay.notes import NoteReader
 from mpiscope.probe import layout
 from mpiscope.probe.layout import Lost, Phase
 from mpiscope.recording import Row
@@ -19,19 +20,24 @@ _IDLE_SAMPLE_NS = 2_000_000_000
 
 
 def _spent_ns(thread: Row, now_ns: int) -> int:
-    """In its call in flight, from which MPI may have returned while the recorder is not done."""
+    """The time of a thread's call in flight. MPI may have returned before the recorder is done."""
     start_ns: int = thread["start_ns"]
     end_ns: int = thread["last_end_ns"] or 0
     return max((end_ns if end_ns > start_ns else now_ns) - start_ns, 0)
 
 
-class Status:
+class StateTracker:
     """`identity`, `notes` and `areas` are those that the rank's reader keeps up to date."""
 
     def __init__(
-        self, visitor: Visitor, identity: Row, notes: Notes, areas: list[AreaReader], clock: Clock
+        self,
+        process: RankProcess,
+        identity: Row,
+        notes: NoteReader,
+        areas: list[AreaReader],
+        clock: Clock,
     ) -> None:
-        self._visitor, self._pid = visitor, visitor.pid
+        self._process, self._pid = process, process.pid
         self.identity, self.notes, self._areas, self._clock = identity, notes, areas, clock
         self.first_ns = self.seen_ns = clock.time_ns(int(self._header["start_ticks"]))
         self.state = "starting"
@@ -41,27 +47,25 @@ class Status:
         self._cpu_ns: int | None = None
         self._mpi_ns = 0
         self._sampled: tuple[int, tuple[Any, ...]] = (0, ())
-        # The latest sample of a resting engine, if it was left out for saying nothing new.
+        # The latest sample of an idle engine, if it was left out for saying nothing new.
         self._left_out: list[Row] = []
 
     @property
     def _header(self) -> Any:
-        return self._visitor.segment.header
+        return self._process.segment.header
 
     def resume(self, sampled_ns: int) -> None:
-        """An earlier relay has sent the activity so far."""
+        """Carries on after the last sample of activity that an earlier relay has sent."""
         self._sampled = sampled_ns, (None,)
 
-    def look(self) -> bool:
-        """Notes what the system knows of the process. False if it has ended."""
-        if not self._visitor.is_alive():
-            return False
-        try:
-            self._cpu_ns = _processes.cpu_ns(self._pid)
-            self._cpus = sorted(os.sched_getaffinity(self._pid))
-        except OSError:
-            return False
-        return True
+    def poll_process(self) -> bool:
+        """Reads the process's CPU time and affinity. False if it has ended."""
+        if self._process.is_alive():
+            with survive("reading a rank's CPU time", OSError):
+                self._cpu_ns = _processes.cpu_ns(self._pid)
+                self._cpus = sorted(os.sched_getaffinity(self._pid))
+                return True
+        return False
 
     def _thread_row(self, area: AreaReader, requests: int) -> Row:
         now, clock = area.now, self._clock
@@ -97,7 +101,7 @@ class Status:
     def _state(self, final: bool, in_mpi: bool) -> str:
         said, phase = self.notes.state, self._header["phase"]
         if final:
-            stopped = self.end_expected and self.notes.is_engine and said != "busy"
+            stopped = self.end_expected and self.notes.is_between_cells
             if said == "failed" and (stopped or not self.notes.is_engine):
                 return "failed"
             orderly = phase in (Phase.FINALIZED, Phase.DETACHED) or said == "exiting" or stopped
@@ -126,16 +130,16 @@ class Status:
         }
 
     def describe(
-        self, out: Outbox, final: bool, requests: int, lost: list[int]
+        self, out: BatchBuilder, final: bool, requests: int, lost: list[int]
     ) -> dict[str, list[Row]]:
         """Gives the rank's rows of the tables of the present, and appends its activity."""
         threads = [self._thread_row(area, requests) for area in self._areas]
-        flying = [row for row in threads if row["start_ns"] is not None]
-        shown = min(flying, key=lambda row: row["start_ns"], default=None) or max(
+        in_flight = [row for row in threads if row["start_ns"] is not None]
+        shown = min(in_flight, key=lambda row: row["start_ns"], default=None) or max(
             threads, key=lambda row: row["last_end_ns"] or 0, default={}
         )
-        state = self._state(final, bool(flying))
-        if state == "in_mpi" or (state == "dead" and flying):
+        state = self._state(final, bool(in_flight))
+        if state == "in_mpi" or (state == "dead" and in_flight):
             since_ns = shown["start_ns"]
         elif state == "failed":
             since_ns = self.notes.state_ns
@@ -144,7 +148,9 @@ class Status:
         # The time of a dead rank's last call ends when the rank was last seen.
         end_ns = max([self.seen_ns, since_ns, *(row["last_end_ns"] or 0 for row in threads)])
         completed = sum(int(area.now["mpi_ticks"]) for area in self._areas)
-        mpi_ns = self._clock.duration_ns(completed) + sum(_spent_ns(row, end_ns) for row in flying)
+        mpi_ns = self._clock.duration_ns(completed) + sum(
+            _spent_ns(row, end_ns) for row in in_flight
+        )
         self._mpi_ns = max(self._mpi_ns, mpi_ns)
         self.seen_ns, self.state = end_ns, state
         level, counts = int(self._header["thread_level"]), self._counts(lost[Lost.THREADS])
@@ -169,13 +175,12 @@ class Status:
                 "agent": self.notes.has_agent,
             }
         )
-        self._sample(out, final)
+        self._sample_activity(out, final)
         return {"ranks": [row], "threads": threads, "stacks": self._stack_rows(counts["made"])}
 
-    def _sample(self, out: Outbox, final: bool) -> None:
+    def _sample_activity(self, out: BatchBuilder, final: bool) -> None:
         calls = sum(int(area.now["progress"] + area.now["failed_polls"]) for area in self._areas)
         last_ns, last = self._sampled
-        resting = self.notes.is_engine and self.notes.state != "busy"
         sample = calls, self._mpi_ns, self.notes.state_ns
         sums = {
             "calls": calls,
@@ -186,9 +191,9 @@ class Status:
         if not last:
             rows.insert(0, {"time_ns": self.first_ns, "calls": 0, "mpi_ns": 0, "idle_ns": 0})
         elif sample != last:
-            # Or what has changed would be spread over the rest that came before it.
+            # Without it, the change would be spread over the idle time before it.
             rows = self._left_out + rows
-        elif resting and self.seen_ns - last_ns < _IDLE_SAMPLE_NS and not final:
+        elif self.notes.is_between_cells and self.seen_ns - last_ns < _IDLE_SAMPLE_NS and not final:
             self._left_out = rows
             return
         out.append("activity", [self.identity | row for row in rows])

@@ -1,6 +1,5 @@
 """A rank's segment as NumPy arrays. The rank goes on writing to it while we read."""
 
-import functools
 import mmap
 import os
 from dataclasses import dataclass
@@ -18,7 +17,6 @@ class BadSegmentError(Exception):
     """The memory is not what this version of the probe writes."""
 
 
-@functools.cache
 def dtype_of(kind: str) -> np.dtype[Any]:
     if kind not in layout.STRUCTURES:
         return np.dtype(kind)
@@ -85,7 +83,7 @@ class Segment:
         )
 
     def notes(self) -> tuple[list[str], int]:
-        """The notes that have not been released, and the place after them."""
+        """The notes that have not been released, and the position after them."""
         head, tail = int(self.header["notes_head"]), int(self.header["notes_tail"])
         if not 0 <= head - tail <= layout.NOTES_BYTES:
             raise BadSegmentError("its notes are longer than their space")
@@ -95,8 +93,8 @@ class Segment:
         # Names come from the program as bytes.
         return text.decode(errors="replace").split("\n")[:-1], head
 
-    def release_notes(self, place: int) -> None:
-        self.header["notes_tail"] = place
+    def release_notes(self, position: int) -> None:
+        self.header["notes_tail"] = position
 
     def pending(self) -> Array:
         rows = copy_of(self._pending[: self.header["pending_used"]])

@@ -10,7 +10,7 @@ import pytest
 
 import mpiscope
 from mpiscope.control.agents import Agents
-from mpiscope.protocol import wire
+from mpiscope.protocol import relay_hub
 from mpiscope.protocol.commands import Refresh
 
 pytestmark = pytest.mark.any_mpi
@@ -67,7 +67,7 @@ def is_steered(collector):
 def test_a_stopped_relay_or_hub_holds_nothing_up_and_the_gap_is_counted(mpi, wait_until):
     ring = Ring(mpi, wait_until, env=SMALL_RING)
     # A relay that is slow to wake puts a whole ring in each of the batches that may be under way.
-    for process, rings in ((ring.collector._relay, 2), (ring.collector._hub, wire.WINDOW + 2)):
+    for process, rings in ((ring.collector._relay, 2), (ring.collector._hub, relay_hub.WINDOW + 2)):
         before = ring.recording.drops()["count"].sum()
         process.send_signal(signal.SIGSTOP)
         try:

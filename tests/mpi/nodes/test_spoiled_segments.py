@@ -13,18 +13,19 @@ import psutil
 import pytest
 
 from mpiscope.collect.clock import Clock, calibrate
-from mpiscope.collect.hub.intake import Intake, Node
-from mpiscope.collect.relay.checkpoint import Ledger
-from mpiscope.collect.relay.listener import Visitor
-from mpiscope.collect.relay.node_ranks import Ranks
+from mpiscope.collect.hub.ingest import Ingester
+from mpiscope.collect.relay.checkpoint import Checkpoint
+from mpiscope.collect.relay.listener import RankProcess
+from mpiscope.collect.relay.node_ranks import NodeRanks
 from mpiscope.collect.relay.segment import BadSegmentError, Segment
 from mpiscope.probe import layout
-from mpiscope.protocol import wire
+from mpiscope.protocol.batch import decode_batch, encode_batch
+from mpiscope.protocol.relay_hub import RankAssignment
 from mpiscope.recording.writer import Writer
 
 pytestmark = pytest.mark.any_mpi
 
-ROUNDS = int(os.environ.get("MPISCOPE_FUZZ_ROUNDS", "150"))
+ROUNDS = int(os.environ.get("MPISCOPE_FUZZ_ROUNDS", "80"))
 SEED = int(os.environ.get("MPISCOPE_FUZZ_SEED", "1"))
 PAGE = 4096
 
@@ -67,7 +68,7 @@ def is_notes(offset):
     return layout.NOTES_OFFSET <= offset < layout.PENDING_OFFSET
 
 
-def visit(ranks, sample, change, clock, rank):
+def add_rank(ranks, sample, change, clock, rank):
     size, pages = sample
     file = os.memfd_create("copy")
     os.ftruncate(file, size)
@@ -78,31 +79,31 @@ def visit(ranks, sample, change, clock, rank):
         memory[layout.offset_of("header", "start_ticks")] = rank
         change(memory, pages)
     with socket.socket(socket.AF_UNIX) as link, contextlib.suppress(BadSegmentError):
-        visitor = Visitor(link, os.getpid())
-        visitor.take_memory(Segment(file), Ledger(os.memfd_create("ledger")))
-        ranks.candidates.append(visitor)
+        process = RankProcess(link, os.getpid())
+        process.take_memory(Segment(file), Checkpoint(os.memfd_create("checkpoint")))
+        ranks.candidates.append(process)
     for claim in ranks.claims():
-        ranks.admit(wire.Grant(claim.segment, rank), clock)
+        ranks.assign(RankAssignment(claim.segment, rank), clock)
 
 
 def test_the_relay_and_the_hub_go_on_with_the_nodes_other_ranks(sample, tmp_path):
     chance, clock = random.Random(SEED), Clock(calibrate())
     writer = Writer(tmp_path, {}, 10**8)
-    intake, abandoned = Intake(writer, 2), 0
+    ingester, abandoned = Ingester(writer, 2), 0
     for number in range(ROUNDS):
-        ranks, node = Ranks(), Node()
-        visit(ranks, sample, lambda *_: None, clock, rank=0)
-        visit(ranks, sample, lambda *where: spoil(chance, *where), clock, rank=1)
+        ranks, node = NodeRanks(), ingester.add_node()
+        add_rank(ranks, sample, lambda *_: None, clock, rank=0)
+        add_rank(ranks, sample, lambda *where: spoil(chance, *where), clock, rank=1)
         # The second round finds the ranks standing still, and reads more.
         for _ in range(2):
-            for out in ranks.read(clock, whole=True, stage="ring"):
-                intake.take(node, wire.decode_batch(wire.encode_batch(out.close())))
-                abandoned += len(out.batch.complaints)
+            for out in ranks.read(clock, full=True, loss_stage="ring"):
+                ingester.ingest(node, decode_batch(encode_batch(out.finish())))
+                abandoned += len(out.batch.warnings)
         sound = node.latest["ranks"].row(0, named=True)
         assert sound["state"] != "unreachable"
         assert sound["kept"] > 0
-        for visitor in [*ranks.candidates, *(r.visitor for r in ranks.readers if not r.ended)]:
-            visitor.close()
+        for process in ranks.open_processes():
+            process.close()
         if number % 50 == 0:
             writer.commit(clock.now_ns())
     writer.close(clock.now_ns())

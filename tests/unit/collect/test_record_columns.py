@@ -7,14 +7,17 @@ import numpy as np
 import polars as pl
 import pytest
 
-from mpiscope.collect.clock import Clock, Line
-from mpiscope.collect.hub.intake import Node
+from mpiscope.collect.clock import Clock
+from mpiscope.collect.hub.unpack import NodeTables
+from mpiscope.collect.numbering import Translation
 from mpiscope.collect.relay.areas import AreaReader
+from mpiscope.collect.relay.batch_builder import pack
 from mpiscope.collect.relay.columns import Converter
-from mpiscope.collect.relay.numbering import Translation
-from mpiscope.collect.relay.outbox import pack
+from mpiscope.collect.relay.rank_state import _spent_ns
 from mpiscope.collect.relay.segment import ThreadArea, dtype_of
 from mpiscope.protocol import wire
+from mpiscope.protocol.batch import PackedRows
+from mpiscope.protocol.relay_hub import TickMapping
 from mpiscope.recording.codes import Flag
 
 COUNT = 1100
@@ -23,7 +26,7 @@ COUNT = 1100
 def converter(rank):
     numbers = {name: Translation() for name in ("sites", "contexts", "comms")}
     notes = SimpleNamespace(**numbers, peers=SimpleNamespace(many=lambda ranks: ranks))
-    return Converter({"generation": 0, "rank": rank}, notes, Clock(Line(0, 0, 1.0)), 10)
+    return Converter({"generation": 0, "rank": rank}, notes, Clock(TickMapping(0, 0, 1.0)), 10)
 
 
 def table_of(*parts):
@@ -32,8 +35,8 @@ def table_of(*parts):
         converter(rank).records(records, 0, np.array([5, 6], np.uint64), 2 * COUNT)
         for rank, records in enumerate(parts)
     ]
-    sent = msgspec.msgpack.decode(wire.encode(pack(columns)), type=wire.Rows)
-    return Node().frame("records", sent)
+    sent = msgspec.msgpack.decode(wire.encode(pack(columns)), type=PackedRows)
+    return NodeTables().unpack("records", sent)
 
 
 def alike():
@@ -84,3 +87,8 @@ def test_totals_cover_a_call_that_had_returned_and_was_not_counted_yet():
         [99],
         [300],
     ]
+
+
+@pytest.mark.parametrize(("last_end_ns", "spent_ns"), [(None, 90), (5, 90), (30, 20)])
+def test_a_call_in_flight_counts_only_until_mpi_has_returned(last_end_ns, spent_ns):
+    assert _spent_ns({"start_ns": 10, "last_end_ns": last_end_ns}, now_ns=100) == spent_ns

@@ -1,32 +1,37 @@
-"""One number for each site, context and communicator, whichever of a node's ranks it comes from."""
+"""Gives each site, context and communicator one number, whoever reports it.
+
+A relay does this for the ranks of its node, and the hub again for all relays.
+"""
 
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from mpiscope.collect.relay.segment import Array
-from mpiscope.protocol.wire import Batch, Comm, Site, checked
+from mpiscope.protocol.batch import Batch, CommDefinition, SiteDefinition
+from mpiscope.protocol.wire import checked
 
 _MOST_NUMBERS = 1 << 26
 
 
 class Translation:
-    """From the numbers that one process gave to the shared ones. Unknown ones give `other`."""
+    """From one sender's own numbers to the shared ones. One that is not defined gives `unknown`."""
 
-    def __init__(self, other: int = 0) -> None:
-        self._other = other
+    def __init__(self, unknown: int = 0) -> None:
+        self._unknown = unknown
         # The last entry is never defined, and stands for all beyond it.
-        self._table = np.full(64, other, np.int32)
+        self._table = np.full(64, unknown, np.int32)
         self._table[0] = 0
+        self.highest = 0
 
     def define(self, local: int, shared: int) -> None:
         if not 0 <= local < _MOST_NUMBERS:
             raise ValueError(f"{local} is not the number of a site, context or communicator")
         while local >= len(self._table) - 1:
-            self._table = np.concatenate([self._table, np.full_like(self._table, self._other)])
-        self._table[local] = shared
+            self._table = np.concatenate([self._table, np.full_like(self._table, self._unknown)])
+        self._table[local], self.highest = shared, max(self.highest, local)
 
-    def many(self, local: Array) -> Array:
+    def many(self, local: NDArray[Any]) -> NDArray[Any]:
         return self._table.take(local, mode="clip")
 
     def one(self, local: int) -> int:
@@ -34,14 +39,14 @@ class Translation:
 
 
 class Numbering:
-    """What is new goes into the batch that is given."""
+    """Each method gives the shared number, and adds a definition that is new to `batch`."""
 
     def __init__(self) -> None:
-        self._sites: dict[Site, int] = {}
+        self._sites: dict[SiteDefinition, int] = {}
         self._contexts: dict[tuple[str, ...], int] = {}
-        self._comms: dict[tuple[int, int], Comm] = {}
+        self._comms: dict[tuple[int, int], CommDefinition] = {}
 
-    def site(self, batch: Batch, site: Site) -> int:
+    def site(self, batch: Batch, site: SiteDefinition) -> int:
         if site not in self._sites:
             self._sites[checked(site)] = len(self._sites) + 1
             batch.sites.append(site)
@@ -54,17 +59,17 @@ class Numbering:
             self._contexts[key] = len(self._contexts) + 1
         return self._contexts[key]
 
-    def comm(self, batch: Batch, generation: int, key: int, **facts: Any) -> Comm:
-        """The first word on a communicator stands, but for a new name and for doubt."""
+    def comm(self, batch: Batch, generation: int, key: int, **facts: Any) -> int:
+        """Later facts can only rename a communicator, or make it unverified."""
         comm = self._comms.get((generation, key))
         if comm is None:
-            comm = checked(Comm(len(self._comms) + 1, generation, key, **facts))
+            comm = checked(CommDefinition(len(self._comms) + 1, generation, key, **facts))
             self._comms[generation, key] = comm
         else:
             name = facts.get("name") or comm.name
             verified = comm.verified and facts.get("verified", True)
             if (name, verified) == (comm.name, comm.verified):
-                return comm
-            comm.name, comm.verified = checked((name, verified), tuple[str | None, bool])
+                return comm.number
+            comm.name, comm.verified = name, verified
         batch.comms.append(comm)
-        return comm
+        return comm.number

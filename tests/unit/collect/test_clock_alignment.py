@@ -38,7 +38,7 @@ def test_times_are_within_what_is_stated_and_in_the_end_within_the_round_trip(se
     for second in [*range(2, 100, 2), *range(130, 300, 2)]:
         exchange, now_ns = node.exchange(second * SECOND)
         alignment.add(exchange, exchange.received_ticks)
-        stated += filter(None, [alignment.statement(node.ticks(now_ns + SECOND))])
+        stated += filter(None, [alignment.new_uncertainty(node.ticks(now_ns + SECOND))])
         converted[now_ns] = alignment.clock.time_ns(node.ticks(now_ns))
 
     true_ns = np.linspace(0, 299 * SECOND, 3000)

@@ -1,0 +1,160 @@
+"""Turns the batches of all relays into the recording's tables."""
+
+import functools
+
+import numpy as np
+import polars as pl
+from msgspec.structs import asdict, replace
+
+from mpiscope.collect import sources
+from mpiscope.collect.hub.unpack import BadBatchError, NodeTables, constant_column
+from mpiscope.collect.numbering import Numbering
+from mpiscope.probe import files
+from mpiscope.protocol import wire
+from mpiscope.protocol.batch import Batch
+from mpiscope.recording import Row
+from mpiscope.recording.schema import SUMMARIZED, SUMMARY, TABLES
+from mpiscope.recording.writer import Writer
+
+_RUNNING = ("starting", "computing", "in_mpi", "idle", "failed")
+# Tables that the hub fills itself.
+_HUB_TABLES: tuple[str, ...] = ("functions", "sites", "contexts", "communicators", "coverage")
+_HUB_TABLES += tuple(name + SUMMARY for name in SUMMARIZED)
+_KEY = ["generation", "rank"]
+
+
+def _from_rows(table: str, rows: list[Row]) -> pl.DataFrame:
+    return pl.from_dicts(rows, schema=TABLES[table].columns, strict=False)
+
+
+def _members(ranges: list[wire.RankRange]) -> list[int | None]:
+    return [rank if 0 <= rank < wire.MOST_RANKS else None for rank in wire.expand(ranges)]
+
+
+class Ingester:
+    def __init__(self, writer: Writer, size: int | None) -> None:
+        self._writer = writer
+        self.size = size
+        self.generation = 0
+        self._nodes: list[NodeTables] = []
+        self._constant_column = functools.lru_cache(maxsize=64)(constant_column)
+        # The cells of the client's own notebook, where applied functions come from.
+        self.sources: dict[str, tuple[str, str]] = {}
+        self._numbering = Numbering()
+        self._catalog: set[tuple[str | None, ...]] = set()
+        self._changed: set[str] = set()
+        plain = [each._asdict() for each in files.functions() if each.symbol == each.name]
+        writer.append("functions", _from_rows("functions", plain))
+
+    def add_node(self) -> NodeTables:
+        self._nodes.append(NodeTables(self._constant_column))
+        return self._nodes[-1]
+
+    def ingest(self, node: NodeTables, batch: Batch) -> None:
+        """Takes all of the batch or, if this raises, none of its rows."""
+        self._define(node, batch)
+        for parts, latest in ((batch.appended, False), (batch.latest, True)):
+            for table in parts:
+                if table in _HUB_TABLES or table not in TABLES or TABLES[table].latest != latest:
+                    raise BadBatchError(f"there is no such table as {table[:40]!r}")
+        appended = {table: node.unpack(table, part) for table, part in batch.appended.items()}
+        present = {table: node.unpack(table, part) for table, part in batch.latest.items()}
+        for table, frame in appended.items():
+            self._writer.append(table, self._new_in_catalog(frame) if table == "catalog" else frame)
+        node.latest |= present
+        self._changed |= present.keys()
+        if "ranks" in present and not batch.latest["ranks"].is_delta:
+            for predecessor in node.predecessors:
+                self._remove_ranks(predecessor, present["ranks"].select(_KEY))
+        if batch.library is not None:
+            self.size = batch.library.size if self.size is None else self.size
+            self._writer.update_info(asdict(batch.library))
+
+    def _remove_ranks(self, node: NodeTables, ranks: pl.DataFrame) -> None:
+        for table, frame in node.latest.items():
+            node.latest[table] = frame.join(ranks, on=_KEY, how="anti")
+            self._changed.add(table)
+
+    def _new_in_catalog(self, rows: pl.DataFrame) -> pl.DataFrame:
+        new = []
+        for key in rows.select("kind", "name", "var_class", "provider").iter_rows():
+            new.append(key not in self._catalog)
+            self._catalog.add(key)
+        return rows.filter(pl.Series(new, dtype=pl.Boolean))
+
+    def _define(self, node: NodeTables, batch: Batch) -> None:
+        """Gives the relay's new sites, contexts and communicators the recording's numbers."""
+        new = Batch()
+        sites, contexts = [], []
+        for site in batch.sites:
+            if site.file in self.sources:
+                label, text = self.sources[site.file]
+                site = replace(site, file=label, code=sources.line_of(text, site.line))
+            number = self._numbering.site(new, site)
+            node.numbers["site"].define(node.numbers["site"].highest + 1, number)
+            if new.sites:
+                sites.append({"site": number, **asdict(new.sites.pop())})
+        for names in batch.contexts:
+            number = self._numbering.context(new, names)
+            node.numbers["context"].define(node.numbers["context"].highest + 1, number)
+            if new.contexts:
+                contexts += [{"context": number, "name": name} for name in new.contexts.pop()]
+        for comm in batch.comms:
+            if comm.number > node.numbers["comm"].highest + 1:
+                raise BadBatchError("a communicator is out of turn")
+            facts = asdict(comm) | {"parent": node.numbers["comm"].one(comm.parent)}
+            node.numbers["comm"].define(facts.pop("number"), self._numbering.comm(new, **facts))
+        comms = [
+            asdict(comm)
+            | {
+                "comm": comm.number,
+                "parent": comm.parent or None,
+                "members": _members(comm.members),
+                "remote": None if comm.remote is None else _members(comm.remote),
+            }
+            for comm in new.comms
+        ]
+        for table, rows in (("sites", sites), ("contexts", contexts), ("communicators", comms)):
+            if rows:
+                self._writer.append(table, _from_rows(table, rows))
+
+    def set_reachable(self, node: NodeTables, reachable: bool) -> None:
+        if node.reachable != reachable:
+            node.reachable = reachable
+            self._changed.add("ranks")
+
+    def running_ranks(self, node: NodeTables) -> list[int]:
+        ranks = node.latest.get("ranks")
+        if ranks is None:
+            return []
+        running = (pl.col("generation") == self.generation) & pl.col("state").is_in(_RUNNING)
+        return ranks.filter(running)["rank"].to_list()
+
+    def _ranks(self, closing: bool) -> pl.DataFrame:
+        lost = pl.when(pl.col("state").is_in(_RUNNING[:-1])).then(pl.lit("unreachable"))
+        unreachable = lost.otherwise("state").alias("state")
+        ranks = pl.concat(
+            (
+                frame if node.reachable else frame.with_columns(unreachable)
+                for node in self._nodes
+                if (frame := node.latest.get("ranks")) is not None
+            ),
+            rechunk=True,
+        )
+        seen = ranks["rank"].filter(ranks["generation"] == self.generation)
+        # A job of which no rank has come may not be an MPI job at all.
+        if seen.is_empty() or (seen < (self.size or 0)).sum() == (self.size or 0):
+            return ranks
+        unseen = np.setdiff1d(np.arange(self.size or 0), seen.to_numpy())
+        rest = {"generation": self.generation, "state": "unreachable" if closing else "starting"}
+        rows = [rest | {"rank": rank} for rank in unseen.tolist()]
+        return pl.concat([ranks, _from_rows("ranks", rows)])
+
+    def publish(self, closing: bool = False) -> None:
+        """Hands the tables of the present to the writer."""
+        for table in self._changed | ({"ranks"} if closing else set()):
+            frames = [node.latest[table] for node in self._nodes if table in node.latest]
+            if frames:
+                whole = self._ranks(closing) if table == "ranks" else pl.concat(frames)
+                self._writer.replace(table, whole)
+        self._changed = set()

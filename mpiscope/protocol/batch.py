@@ -1,0 +1,116 @@
+"""A batch: what a relay has read from its ranks, on its way to the hub."""
+
+from typing import Any
+
+import msgspec
+
+from mpiscope._log import survive
+from mpiscope.protocol import wire
+from mpiscope.protocol.client_hub import Reply
+from mpiscope.protocol.wire import Int31, Int63, Name, RankCount, RankRange
+
+NO_TIME = -(2**63)
+# What stands for null in each column that may hold one, since an array cannot.
+NULLS = {
+    **dict.fromkeys(("peer", "tag", "waiter", "function"), -1),
+    **dict.fromkeys(("comm", "ordinal", "request"), 0),
+    **dict.fromkeys(("total_ns", "max_ns", "posted_ns", "polled_ns"), NO_TIME),
+}
+
+# The id of a command, a rank, and its reply.
+RankReply = tuple[int, int, Reply]
+
+
+class PackedArray(msgspec.Struct, array_like=True):
+    dtype: str
+    data: memoryview
+
+
+class PackedRows(msgspec.Struct, omit_defaults=True):
+    """Part of a table, by column: many rows as `arrays`, or a few as `lists`.
+
+    In records, an array of one value stands for all rows. A column that `lists` lacks is null or,
+    if `is_delta`, as last sent. A site, context or comm has the number that its relay gave it.
+    """
+
+    arrays: dict[str, PackedArray] = {}
+    lists: dict[str, list[Any]] = {}
+    is_delta: bool = False
+
+
+class SiteDefinition(msgspec.Struct, frozen=True):
+    file: str | None
+    line: Int31 | None
+    caller: str | None
+    code: str | None
+
+
+class CommDefinition(msgspec.Struct):
+    """A communicator. It is sent again if it gets a name, or turns out to be unverified."""
+
+    number: Int31
+    generation: Int31
+    key: int
+    name: str | None = None
+    parent: Int31 = 0
+    pset: str | None = None
+    session: Int63 | None = None
+    made_by: str | None = None
+    members: list[RankRange] = []
+    remote: list[RankRange] | None = None
+    verified: bool = True
+
+    def __post_init__(self) -> None:
+        if sum(count for _, count, _ in [*self.members, *(self.remote or ())]) > wire.MOST_RANKS:
+            raise ValueError("a communicator has too many members")
+
+
+class LibraryInfo(msgspec.Struct):
+    mpi: str
+    abi: str
+    size: RankCount
+
+
+class Batch(msgspec.Struct, omit_defaults=True):
+    """What a relay has read since its last batch. New sites and contexts take the next numbers."""
+
+    now_ns: Int63 = 0
+    # It ends a full round. False if more follow, or if only the rings were read.
+    full: bool = True
+    sites: list[SiteDefinition] = []
+    contexts: list[list[str]] = []
+    comms: list[CommDefinition] = []
+    # By table: rows to add, and rows that replace the relay's part of a table of the present.
+    appended: dict[str, PackedRows] = {}
+    latest: dict[str, PackedRows] = {}
+    library: LibraryInfo | None = None
+    # For each segment, how far it has now been read. The hub only keeps it for the next relay.
+    positions: dict[Name, bytes] = {}
+    replies: list[RankReply] = []
+    # The ids of the Sync requests that came before this round began.
+    synced: list[int] = []
+    # For the hub to print.
+    warnings: list[str] = []
+    # The relay has nothing more to send, unless another rank comes.
+    last: bool = False
+
+
+decode_batch = msgspec.msgpack.Decoder(Batch).decode
+
+
+def encode_batch(batch: Batch) -> bytes:
+    """A value that MessagePack cannot hold, as from a spoiled segment, becomes null."""
+    try:
+        return wire.encode(batch)
+    except (OverflowError, UnicodeEncodeError):
+        for rows in [*batch.appended.values(), *batch.latest.values()]:
+            rows.lists = {name: list(map(_or_null, each)) for name, each in rows.lists.items()}
+        batch.replies = [reply for reply in batch.replies if _or_null(reply) is not None]
+        return wire.encode(batch)
+
+
+def _or_null(value: object) -> object:
+    with survive("encoding a value of a batch", OverflowError, UnicodeEncodeError):
+        wire.encode(value)
+        return value
+    return None
