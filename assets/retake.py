@@ -46,7 +46,7 @@ class Camera:
         # A tab's ripple fades, and a plot that was hidden is laid out.
         self._page.wait_for_timeout(1200)
 
-    def still(self, file: str) -> None:
+    def save_picture(self, file: str) -> None:
         self._take().save(HERE / file, optimize=True)
 
     def film(self, frames: int, hold_ms: int = 0) -> None:
@@ -82,22 +82,22 @@ def tour(page: Page, stop_file: Path) -> None:
     camera.press("1 s", "An arrow is")
     camera.film(12)
     camera.open("Overview", "Ranks now")
-    camera.still("overview.png")
+    camera.save_picture("overview.png")
     camera.film(7)
     camera.open("Waits", "Chief cause")
     camera.film(2, hold_ms=1200)
     camera.press("rank 2", "waits of and for rank 2")
     camera.film(1, hold_ms=800)
     camera.open("Timeline", "An arrow is")
-    camera.still("timeline.png")
+    camera.save_picture("timeline.png")
     camera.film(6)
     camera.press("Clear rank 2", "An arrow is")
 
     page.get_by_role("button", name="Toggle theme").click()
     camera.open("Call sites", "Least to most")
-    camera.still("call-sites.png")
+    camera.save_picture("call-sites.png")
     camera.open("Tool stack", "differs from the first stack")
-    camera.still("tool-stack.png")
+    camera.save_picture("tool-stack.png")
     page.get_by_role("button", name="Toggle theme").click()
 
     camera.open("Timeline", "An arrow is")
@@ -105,7 +105,7 @@ def tour(page: Page, stop_file: Path) -> None:
     camera.film(3)
     camera.wait_for("Deadlock.")
     camera.open("Diagnosis", "Arrows lead")
-    camera.still("diagnosis.png")
+    camera.save_picture("diagnosis.png")
     camera.film(1, hold_ms=3500)
     camera.save_film("demo.webp")
 

@@ -147,7 +147,7 @@ class Recording:
         return self._ask(tables.drops)
 
     def view(self, name: str, **limits: Unpack[Limits]) -> "StaticView":
-        """One view of the dashboard, as a still that stays in a saved notebook."""
+        """One view of the dashboard, as a static view that stays in a saved notebook."""
         from mpiscope.dashboard.page.static_view import StaticView
 
         if name in ("variables", "sessions", "dropped"):

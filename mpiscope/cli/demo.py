@@ -50,7 +50,7 @@ def demo(
     if scene not in SCENES:
         raise Error(f"There is no scene {scene!r}. The scenes are: {', '.join(SCENES)}.")
     import mpiscope
-    from mpiscope.demo.director import Director
+    from mpiscope.demo.runner import SceneRunner
 
     interrupt_on_termination()
     os.environ["MPISCOPE_RING_RECORDS"] = str(RING_RECORDS)
@@ -68,10 +68,10 @@ def demo(
         ) as scope,
     ):
         url = scope.url
-        director = Director(scope, Path(scratch, "stop"), scene)
+        runner = SceneRunner(scope, Path(scratch, "stop"), scene)
         print(url, flush=True)
         say("Open that address in a browser. Ctrl-C stops the demo.")
         if audience_address is not None:
             say(f"The audience's link is {scope.audience_url}")
-        director.play(time.monotonic() + (duration or math.inf))
+        runner.run_until(time.monotonic() + (duration or math.inf))
         say(f"The engines made {scope.profile()['calls'].sum():,} MPI calls.")

@@ -1,1 +1,1 @@
-"""The dashboard's server and its views."""
+"""The dashboard. Imports point one way: server, page, views, plots, widgets, static."""

@@ -13,7 +13,11 @@ RING_RECORDS = 4096
 
 @dataclass(frozen=True)
 class Scene:
-    """`tools` has the keywords of `add_tool` under each tool's name."""
+    """A cell to run, what pages say of it, and the view that they open for it.
+
+    `tools` has the keywords of `add_tool` under each tool's name. A scene that `hangs` can be
+    ended only by a restart.
+    """
 
     caption: str
     view: str

@@ -19,8 +19,8 @@ from viewer import Viewer, peak_mib, print_growth, timed_ms
 import mpiscope
 from mpiscope.analysis.query.selection import Selection
 from mpiscope.dashboard.server.process import DashboardProcess
-from mpiscope.dashboard.view import Host
 from mpiscope.dashboard.views import VIEWS
+from mpiscope.dashboard.views.base import PageActions
 from mpiscope.recording.reader import Reader
 
 JOB = simulated.Job(4, 1667, 10**9)
@@ -52,7 +52,7 @@ async def browse(path, seconds, figures):
 def filter_views(path, seconds, figures):
     reader = Reader(path)
     for name in ("overview", "messages", "call_sites", "waits"):
-        view = VIEWS[name](Host())
+        view = VIEWS[name](PageActions())
         for start_s, end_s in spans_s(seconds * 0.9, FILTERS, 1):
             selection = Selection(None, int(start_s * 1e9) + len(name), int(end_s * 1e9))
             start = time.monotonic()

@@ -43,8 +43,10 @@ class Viewer:
         self._socket.close()
 
     async def refresh(self):
-        """Ask as the page's pulse does, and return the changes."""
-        await self._raise("data_event", model=self._models["Pulse"], data={"type": "map"})
+        """Ask for a refresh as a page does, and return the changes."""
+        await self._raise(
+            "data_event", model=self._models["RefreshRequester"], data={"type": "map"}
+        )
         return await self._receive('"esm_event"')
 
     async def zoom(self, start_s, end_s):

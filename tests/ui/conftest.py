@@ -17,8 +17,8 @@ import pytest
 
 from mpiscope.analysis.query.selection import EVERYTHING
 from mpiscope.dashboard.server.process import DashboardProcess
-from mpiscope.dashboard.view import Host
 from mpiscope.dashboard.views import VIEWS
+from mpiscope.dashboard.views.base import PageActions
 from mpiscope.dashboard.widgets.focus import Focus
 from mpiscope.recording.reader import Reader
 
@@ -85,13 +85,15 @@ def draw():
     """`draw(path, name, selection, focus)` gives the `view`, its `result` and its `text`."""
 
     def drawn(path, name, selection=EVERYTHING, focus=None):
-        view = VIEWS[name](Host())
+        view = VIEWS[name](PageActions())
         view.focus = focus or Focus()
         selection = replace(selection, ranks=view.focus.ranks or None)
         result = view.compute(Reader(path).snapshot(), selection, view.settings())
         view.draw(result)
         parts = (
-            html.escape(card.title) + " " + card.body.markup for card in view.cards if card.visible
+            html.escape(card.title) + " " + card.body.markup
+            for card in view.cards
+            if card.layout.visible
         )
         words = html.unescape(re.sub(r"<[^>]*>", " ", " ".join(parts))).split()
         return SimpleNamespace(view=view, result=result, text=" ".join(words))

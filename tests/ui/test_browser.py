@@ -22,7 +22,7 @@ PLACES = "parts => parts.map((part) => part.getBoundingClientRect()).map(({x, y}
 def open_view(page, title):
     page.get_by_role("tab", name=title).click()
     view = next(view for view in VIEWS.values() if view.title == title)
-    expect(page.get_by_text(view.reading)).to_be_visible()
+    expect(page.get_by_text(view.help_text)).to_be_visible()
 
 
 def choose(page, option):

@@ -10,7 +10,7 @@ import pytest
 from playwright.sync_api import expect
 
 import mpiscope
-from mpiscope.protocol.demo import REQUESTED_SCENE_KEY
+from mpiscope.protocol.demo import SceneRequest
 
 pytestmark = pytest.mark.filterwarnings("ignore::mpiscope.IncompleteWarning")
 
@@ -82,7 +82,7 @@ def test_the_teacher_switches_scenes_and_the_audience_cannot(demo, page, tmp_pat
     # Once the server has answered a later click, it has dealt with that one.
     audience.locator(".badge").click()
     shows(audience, "dropping", "Dropped")
-    assert run.info()[REQUESTED_SCENE_KEY] == "dropping"
+    assert SceneRequest.from_info(run.info()) == SceneRequest("dropping")
 
     switch("Healthy", "Timeline", "healthy, take 2")
     shows(audience, "healthy, take 2", "Timeline")

@@ -9,10 +9,10 @@ from mpiscope.analysis import timeline
 from mpiscope.analysis.finding import Site
 from mpiscope.dashboard.views import VIEWS
 from mpiscope.dashboard.widgets.focus import Focus, Pick
-from mpiscope.dashboard.widgets.rank_text import parse_ranks, spell_ranks
+from mpiscope.dashboard.widgets.rank_text import format_ranks, parse_ranks
 from mpiscope.recording.schema import FAMILIES
 
-RANK_1 = Focus((1,), offers=True)
+RANK_1 = Focus((1,), clickable=True)
 
 
 @pytest.fixture(scope="module")
@@ -32,7 +32,7 @@ def marked(view):
 )
 def test_typed_ranks(typed, ranks, spelled):
     assert parse_ranks(typed, 8) == ranks
-    assert spell_ranks(ranks) == spelled
+    assert format_ranks(ranks) == spelled
 
 
 @pytest.mark.parametrize(
@@ -46,12 +46,12 @@ def test_ranks_that_cannot_be_chosen(typed, error):
 
 def test_a_second_pick_lets_go_and_leaves_the_rest():
     lines = (Site("a.py", 3),)
-    found = Focus().after(Pick("0-1", lines, "Deadlock"), 4)
+    found = Focus().with_pick(Pick("0-1", lines, "Deadlock"), 4)
     assert found == Focus((0, 1), lines, "Deadlock")
-    assert found.after(Pick("0-1", lines, "Deadlock"), 4) == Focus()
-    assert found.after(Pick("2"), 4) == Focus((2,), lines)
-    assert found.after(Pick("0-1"), 4) == Focus((), lines)
-    assert found.after(Pick(lines=lines), 4) == Focus((0, 1))
+    assert found.with_pick(Pick("0-1", lines, "Deadlock"), 4) == Focus()
+    assert found.with_pick(Pick("2"), 4) == Focus((2,), lines)
+    assert found.with_pick(Pick("0-1"), 4) == Focus((), lines)
+    assert found.with_pick(Pick(lines=lines), 4) == Focus((0, 1))
 
 
 def test_a_rank_limits_the_sums_and_is_marked(showcase, draw):
@@ -79,7 +79,7 @@ def test_a_view_names_the_chosen_rank(showcase, draw, name):
 
 @pytest.mark.parametrize("name", ["call_sites", "waits"])
 def test_a_line_is_marked_or_said_to_be_missing(showcase, draw, barrier, name):
-    shown = draw(showcase.path, name, focus=Focus(lines=(barrier, Site("b.py", 1)), offers=True))
+    shown = draw(showcase.path, name, focus=Focus(lines=(barrier, Site("b.py", 1)), clickable=True))
     assert marked(shown.view) == [f"showcase.py, line {barrier.line}"]
     assert "Not here: b.py, line 1." in shown.text
 

@@ -21,7 +21,7 @@ def test_the_banner_explains_a_hang_and_restarts_the_engines(mpi, page, tmp_path
         cell = scope.client[:].execute(HANG, block=False)
         banner = page.get_by_role("alert")
         expect(banner).to_contain_text("it raised ValueError (<img src=x>) at line 4")
-        expect(page.get_by_text(VIEWS["overview"].reading)).to_be_visible()
+        expect(page.get_by_text(VIEWS["overview"].help_text)).to_be_visible()
         banner.get_by_role("button", name="Diagnosis").click()
         expect(page.locator(".graph circle")).to_have_count(2)
         expect(page.locator(".graph polygon")).to_have_count(1)

@@ -63,10 +63,10 @@ def test_numbers_rise_while_a_cell_blocks(lesson_url, page, tmp_path):
     (tmp_path / "enough").touch()
     finish("ring")
 
-    for name in names[names.index("ring") + 1 : names.index("still") + 1]:
+    for name in names[names.index("ring") + 1 : names.index("static-view") + 1]:
         start(name)
         finish(name)
-    still = cell("still").frame_locator("iframe")
+    still = cell("static-view").frame_locator("iframe")
     expect(still.get_by_text("9,000 messages")).to_be_visible()
     expect(still.locator(".bk-Figure")).to_have_count(2)
     start("close")

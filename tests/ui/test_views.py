@@ -13,7 +13,7 @@ from mpiscope.analysis import timeline
 from mpiscope.analysis.query import activity
 from mpiscope.analysis.query.selection import EVERYTHING, Selection
 from mpiscope.control.job import JobControl
-from mpiscope.dashboard.page.feed import Feed
+from mpiscope.dashboard.page.shared_reader import SharedReader
 from mpiscope.dashboard.plots import raster
 from mpiscope.dashboard.views import VIEWS
 from mpiscope.dashboard.widgets import palette
@@ -42,7 +42,9 @@ def lossy(mpi):
 def test_every_card_of_an_empty_recording_says_something(tmp_path, name, draw):
     Writer(tmp_path, {}, 2**20).close(0)
     shown = draw(tmp_path, name)
-    assert all(re.search(r">[^<]+<", card.body.markup) for card in shown.view.cards if card.visible)
+    assert all(
+        re.search(r">[^<]+<", card.body.markup) for card in shown.view.cards if card.layout.visible
+    )
 
 
 @pytest.mark.parametrize("name", VIEWS)
@@ -171,7 +173,7 @@ def test_ranks_with_equal_stacks_are_drawn_once(mpi, tmp_path, wait_until, draw)
 
 
 def test_an_answer_is_computed_once_for_all_pages(showcase):
-    feed, asked = Feed(Reader(showcase.path)), []
+    feed, asked = SharedReader(Reader(showcase.path)), []
 
     def compute(snapshot, question):
         asked.append(question)
@@ -179,7 +181,7 @@ def test_an_answer_is_computed_once_for_all_pages(showcase):
 
     async def ask(*questions):
         return await asyncio.gather(
-            *(feed.run(lambda snapshot, q=q: feed.once(compute, snapshot, q)) for q in questions)
+            *(feed.run(lambda snapshot, q=q: feed.cached(compute, snapshot, q)) for q in questions)
         )
 
     first, second, other = asyncio.run(ask("a", "a", "b"))
@@ -203,8 +205,8 @@ def test_an_unknown_view_lists_the_known_ones(showcase):
 
 @pytest.mark.parametrize("view", VIEWS.values())
 def test_one_sentence_says_how_to_read_a_view(view):
-    assert view.reading.endswith(".")
-    assert view.reading.count(".") == 1
+    assert view.help_text.endswith(".")
+    assert view.help_text.count(".") == 1
 
 
 def test_a_rank_that_waits_for_itself_has_an_arrow_and_a_label_that_fits(mpi, draw, wait_until):

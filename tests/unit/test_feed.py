@@ -4,13 +4,13 @@ import asyncio
 
 import pytest
 
-from mpiscope.dashboard.page import feed
+from mpiscope.dashboard.page import shared_reader as feed
 from mpiscope.recording.reader import Reader
 from mpiscope.recording.writer import Writer
 
 
 def test_thirty_pages_wait_for_a_commit_and_share_one_answer(tmp_path, monkeypatch):
-    monkeypatch.setattr(feed, "_QUIET_S", 3600)
+    monkeypatch.setattr(feed, "_COMMIT_TIMEOUT_S", 3600)
     writer, computed = Writer(tmp_path, {}, 2**30), []
 
     def compute(snapshot):
@@ -18,8 +18,8 @@ def test_thirty_pages_wait_for_a_commit_and_share_one_answer(tmp_path, monkeypat
         return object()
 
     async def page(shared):
-        await shared.news()
-        return await shared.run(lambda snapshot: shared.once(compute, snapshot))
+        await shared.next_round()
+        return await shared.run(lambda snapshot: shared.cached(compute, snapshot))
 
     async def follow(shared):
         await page(shared)
@@ -29,7 +29,7 @@ def test_thirty_pages_wait_for_a_commit_and_share_one_answer(tmp_path, monkeypat
         writer.close(7)
         return await asyncio.wait_for(pages, 60)
 
-    assert len(set(asyncio.run(follow(feed.Feed(Reader(tmp_path)))))) == 1
+    assert len(set(asyncio.run(follow(feed.SharedReader(Reader(tmp_path)))))) == 1
     assert computed == [0, 7]
 
 

@@ -4,25 +4,20 @@ from markupsafe import Markup
 
 from mpiscope._wording import count_text
 from mpiscope.analysis.diagnosis import title
-from mpiscope.analysis.finding import Finding
 from mpiscope.analysis.hangs.causes import find_hangs
-from mpiscope.dashboard.widgets.markup import muted, tag
+from mpiscope.dashboard.widgets.markup import finding_tone, muted, tag
 from mpiscope.recording.snapshot import Snapshot
 
 
-def tone(finding: Finding) -> str:
-    return "bad" if finding.certain else "accent" if finding.kind == "straggler" else "warn"
-
-
-def banner(snapshot: Snapshot, can_restart: bool) -> Markup:
-    """The most specific cause of a hang, or nothing."""
+def hang_banner(snapshot: Snapshot, can_restart: bool) -> Markup:
+    """Names the most specific cause of a hang. It is empty if nothing hangs."""
     hangs = find_hangs(snapshot)
     if not hangs:
         return Markup()
     finding = hangs[0].finding
     more = muted(f" And {count_text(len(hangs) - 1, 'more finding')}.") if hangs[1:] else None
     message = finding.message.partition("\n")[0]
-    words = tag("div", tag("b", f"{title(finding)}. "), message, more, cls="brief")
+    text = tag("div", tag("b", f"{title(finding)}. "), message, more, cls="summary")
     buttons = [tag("button", "Diagnosis", data_action="open", data_view="diagnosis")]
     if can_restart and snapshot.live:
         why = "An interrupt cannot free a rank that is blocked in MPI. Variables will be lost."
@@ -32,4 +27,6 @@ def banner(snapshot: Snapshot, can_restart: bool) -> Markup:
             tag("button", "Restart", title=why, data_action="restart", data_generation=generation)
         )
     actions = tag("div", *buttons, cls="actions")
-    return tag("div", words, actions, cls=f"hang banner notice {tone(finding)}", role="alert")
+    return tag(
+        "div", text, actions, cls=f"hang banner notice {finding_tone(finding)}", role="alert"
+    )

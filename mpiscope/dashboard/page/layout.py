@@ -1,4 +1,4 @@
-"""Where the parts of a page stand. Nothing that a run brings up moves the view."""
+"""Arranges a page's header, alerts and view, so that an alert that appears moves nothing."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -13,9 +13,9 @@ from panel_material_ui.template.base import ThemeToggle
 
 from mpiscope.dashboard import static
 from mpiscope.dashboard.page import theme
-from mpiscope.dashboard.view import row
 from mpiscope.dashboard.views import VIEWS
 from mpiscope.dashboard.widgets import palette
+from mpiscope.dashboard.widgets.card import row
 from mpiscope.dashboard.widgets.components import Html
 from mpiscope.dashboard.widgets.markup import join, tag
 
@@ -34,12 +34,12 @@ _HEADER_STYLE = {
 
 
 class Layout:
-    """It opens at the view, and in the theme, that the page's address names."""
+    """Opens with the view and the theme that the page's address names."""
 
     def __init__(self, on_action: Callable[[dict[str, str]], None]) -> None:
         self.status = Html(on_action, align="center", styles={"min-width": "0"})
         self.body = pn.Column(**_WIDE, styles={"min-width": "0"})
-        dark = _argument("theme") == "dark"
+        dark = _query_parameter("theme") == "dark"
         self.dark: Any = ThemeToggle(value=dark, dark_theme=dark, margin=0, align="center")
         self.tabs = pmui.TabMenu(
             items=[view.title for view in VIEWS.values()],
@@ -49,7 +49,7 @@ class Layout:
             visible=False,
             **_WIDE,
         )
-        self.open(_argument("view"))
+        self.open(_query_parameter("view"))
         self._above = Html(on_action, styles={"flex": "1 1 300px", "min-width": "0"})
         self._problems = Html(visible=False)
         self._below = Html()
@@ -62,20 +62,23 @@ class Layout:
         if view_name in VIEWS:
             self.tabs.active = _NAMES.index(view_name)
 
-    def tell(self, alerts: Sequence[Markup], problems: Sequence[Markup]) -> None:
-        """Alerts come unasked, so they take the room of the view's sentence, which goes below."""
-        reading = tag("p", VIEWS[self.view_name].reading, cls="reading")
-        self._above.put(tag("div", join(alerts) or reading, cls="alerts"))
-        self._below.put(reading if any(alerts) else "")
+    def show_notices(self, alerts: Sequence[Markup], problems: Sequence[Markup]) -> None:
+        """Alerts appear at any time, so they take the place of the help text, which moves below.
+
+        Problems follow from what the user did, or from a failed refresh, and may move the view.
+        """
+        help_text = tag("p", VIEWS[self.view_name].help_text, cls="help")
+        self._above.put(tag("div", join(alerts) or help_text, cls="alerts"))
+        self._below.put(help_text if any(alerts) else "")
         self._problems.put(join(problems))
         self._problems.visible = any(problems)
 
-    def serve(self, document: Document, pulse: Any, scenes: Any, *controls: Any) -> None:
+    def serve(self, document: Document, requester: Any, scenes: Any, *inputs: Any) -> None:
         top = pn.Row(self.status, self.dark, **_WIDE)
-        header = pn.Column(top, self.tabs, pulse, **_WIDE, styles=_HEADER_STYLE)
+        header = pn.Column(top, self.tabs, requester, **_WIDE, styles=_HEADER_STYLE)
         main = pn.Column(
             scenes,
-            row(self._above, *controls),
+            row(self._above, *inputs),
             self._problems,
             self.body,
             self._below,
@@ -84,7 +87,7 @@ class Layout:
         )
         scenes.param.watch(lambda shown: self._leave_room(_SCENES_REM * shown.new), "visible")
         root = pmui.Column(header, main, **_WIDE, theme_config=theme.THEME)
-        # Material UI writes Panel's sum of all the controls' widths over any style of ours.
+        # Material UI writes Panel's sum of all the inputs' widths over any style of ours.
         root.stylesheets = [":host, .column { min-width: 0 !important }"]
         root.server_doc(document, title="mpiscope", location=False)
         document.template = _TEMPLATE
@@ -92,11 +95,10 @@ class Layout:
         document.template_variables["background"] = background
 
     def _leave_room(self, rem: float) -> None:
-        """Plots and tables that fill the window take that much less of it."""
+        """Makes the plots and tables that fill the window `rem` lower."""
         self.body.styles = self.body.styles | {"--screen": f"calc(100vh - {rem}rem)"}
 
 
-def _argument(name: str) -> str:
-    """A parameter of the page's address."""
+def _query_parameter(name: str) -> str:
     values = pn.state.session_args.get(name) or [b""]
     return values[0].decode(errors="replace")

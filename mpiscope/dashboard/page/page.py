@@ -1,175 +1,192 @@
-"""One browser tab: what its reader has chosen, and the refreshes of whichever view is open."""
+"""One browser tab: what its user has chosen, and the refreshes of whichever view is open."""
 
 import asyncio
+import enum
+import logging
 import traceback
 from collections.abc import Callable, Coroutine
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import panel as pn
 from bokeh.document import Document
 from markupsafe import Markup
 from panel.io.state import set_curdoc
 
+from mpiscope._errors import Error
+from mpiscope._log import log
 from mpiscope.analysis.query.selection import Selection
-from mpiscope.dashboard.page import changes
-from mpiscope.dashboard.page.banner import banner
-from mpiscope.dashboard.page.chooser import Chooser
-from mpiscope.dashboard.page.feed import Feed
-from mpiscope.dashboard.page.filter import Choice, Filter
+from mpiscope.collect.client.hub_client import HubClient
+from mpiscope.control.job import JobControl
+from mpiscope.dashboard.page.banner import hang_banner
+from mpiscope.dashboard.page.filter import Filter, FilterValue
+from mpiscope.dashboard.page.focus_input import FocusInput
 from mpiscope.dashboard.page.layout import Layout
-from mpiscope.dashboard.page.scenes import SceneSwitch, read_stage
-from mpiscope.dashboard.page.status_line import Status, status
-from mpiscope.dashboard.view import Change, Host, Result, View, row
+from mpiscope.dashboard.page.scene_switch import SceneSwitch, read_scenes
+from mpiscope.dashboard.page.shared_reader import SharedReader
+from mpiscope.dashboard.page.status_line import StatusLine, read_status_line
 from mpiscope.dashboard.views import VIEWS
-from mpiscope.dashboard.widgets.components import Pulse
+from mpiscope.dashboard.views.base import Change, PageActions, View, ViewData
+from mpiscope.dashboard.widgets.card import row
+from mpiscope.dashboard.widgets.components import RefreshRequester
 from mpiscope.dashboard.widgets.focus import Focus
-from mpiscope.dashboard.widgets.markup import folded, incomplete, notice
-from mpiscope.protocol.demo import Stage
+from mpiscope.dashboard.widgets.markup import folded, incomplete, join, notice
+from mpiscope.protocol.demo import CurrentScene
 from mpiscope.recording.snapshot import Snapshot
-
-if TYPE_CHECKING:
-    from mpiscope.collect.client.hub_client import HubClient
 
 
 @dataclass(frozen=True)
-class _Top:
-    """What stands above every view."""
+class _Header:
+    """What a page shows above every view."""
 
-    status: Status
+    status: StatusLine
     hang: Markup
-    stage: tuple[Stage, str] | None
+    scenes: tuple[CurrentScene, str] | None
+
+
+class _RefreshState(enum.Enum):
+    # The browser is still building the page, and Panel would discard any change.
+    LOADING = enum.auto()
+    IDLE = enum.auto()
+    RUNNING = enum.auto()
+    # Another refresh was wanted meanwhile, and follows the one that runs.
+    RUNNING_STALE = enum.auto()
 
 
 class Page:
-    """Refreshes when its browser asks or a control changes, and one refresh at a time."""
+    """Refreshes when its browser asks or an input changes, and one refresh at a time."""
 
     def __init__(
-        self, feed: Feed, control: "HubClient | None", restart: Callable[[int], None] | None = None
+        self,
+        reader: SharedReader,
+        hub: HubClient | None,
+        restart: Callable[[int], None] | None = None,
     ) -> None:
         assert pn.state.curdoc is not None
         self._document: Document = pn.state.curdoc
-        self._feed = feed
-        self._control = control
+        self._reader = reader
+        self._hub = hub
         self._restart = restart
-        self._filter = Filter(self._refilter)
-        self._chooser = Chooser(self._refresh)
-        self._host = Host(
+        self._filter = Filter(self._on_filter_change)
+        self._focus_input = FocusInput(self._refresh)
+        self._actions = PageActions(
             self._refresh,
             self._filter.set_span,
-            self._chooser.pick,
-            served=True,
+            self._focus_input.pick,
             notify=self._notify,
-            change=None if control is None else self._change,
+            change=None if hub is None else self._change,
         )
         self._views: dict[str, tuple[View[Any], pn.Row]] = {}
-        self._drawn: tuple[Result, Focus] | None = None
-        self._refusal = Markup()
+        self._drawn: tuple[ViewData, Focus] | None = None
+        self._notice = Markup()
         self._run_alerts: tuple[Markup, ...] = ()
-        self._ready = self._busy = self._again = self._asked = False
+        self._state = _RefreshState.LOADING
+        self._browser_waits = False
+        self._logged_error = ""
         self._live = True
         self._tasks: set[asyncio.Task[None]] = set()
 
-        self._layout = Layout(self._act)
-        self._layout.status.on_pick = self._chooser.pick
+        self._layout = Layout(self._on_action)
+        self._layout.status.on_pick = self._focus_input.pick
         # Panel may call a watcher without the document's lock, which Bokeh's own models need.
-        self._layout.dark.param.watch(lambda _: self._later(self._retheme), "value")
-        self._layout.tabs.param.watch(lambda _: self._open(), "active")
-        self._scenes = SceneSwitch(control, self._filter.set_region, self._layout.open)
-        self._pulse = Pulse(self._ask)
+        self._layout.dark.param.watch(lambda _: self._with_lock(self._on_theme_change), "value")
+        self._layout.tabs.param.watch(lambda _: self._open_view(), "active")
+        self._scenes = SceneSwitch(hub, self._filter.set_region, self._layout.open)
+        self._requester = RefreshRequester(self._on_refresh_request)
 
     def serve(self) -> None:
-        """Put the page into its session's document."""
-        self._open()
-        controls = self._filter.layout, self._chooser.field
-        self._layout.serve(self._document, self._pulse, self._scenes.layout, *controls)
-        pn.state.onload(self._loaded)
+        """Puts the page into its session's document."""
+        self._open_view()
+        inputs = self._filter.layout, self._focus_input.field
+        self._layout.serve(self._document, self._requester, self._scenes.layout, *inputs)
+        pn.state.onload(self._on_load)
 
     @property
     def _view(self) -> View[Any]:
         return self._views[self._layout.view_name][0]
 
-    def _open(self) -> None:
+    def _open_view(self) -> None:
         name = self._layout.view_name
         # A view is built on its first visit and then only hidden, so it keeps its zoom and text.
         if name not in self._views:
-            view = VIEWS[name](self._host)
+            view = VIEWS[name](self._actions)
             view.theme_changed(self._layout.dark.value)
-            cards = row(*(card.layout(self._chooser.pick) for card in view.cards), gap="12px")
+            for card in view.cards:
+                card.body.on_pick = self._focus_input.pick
+            cards = row(*(card.layout for card in view.cards), gap="12px")
             self._views[name] = (view, cards)
             self._layout.body.append(cards)
         for other, (_, cards) in self._views.items():
             cards.visible = other == name
-        self._layout.tell(self._run_alerts, ())
+        self._layout.show_notices(self._run_alerts, ())
         self._filter.layout.visible = self._view.filtered
-        self._drawn, self._refusal = None, Markup()
+        self._drawn, self._notice = None, Markup()
         self._refresh()
 
-    def _retheme(self) -> None:
+    def _on_theme_change(self) -> None:
         for view, _ in self._views.values():
             view.theme_changed(self._layout.dark.value)
 
-    def _refilter(self) -> None:
+    def _on_filter_change(self) -> None:
         for view, _ in self._views.values():
             view.filter_changed()
         self._refresh()
 
-    def _act(self, data: dict[str, str]) -> None:
+    def _on_action(self, data: dict[str, str]) -> None:
         self._layout.open(data.get("view"))
         if self._restart is not None and data.get("action") == "restart":
             self._restart(int(data["generation"]))
 
-    def _ask(self) -> None:
-        async def refresh_on_news() -> None:
-            await self._feed.news()
-            self._asked = True
+    def _on_refresh_request(self) -> None:
+        async def refresh_in_next_round() -> None:
+            await self._reader.next_round()
+            self._browser_waits = True
             self._refresh()
 
-        self._start(refresh_on_news())
+        self._start_task(refresh_in_next_round())
 
-    def _loaded(self) -> None:
-        self._ready = self._layout.tabs.visible = True
+    def _on_load(self) -> None:
+        self._layout.tabs.visible = True
+        self._state = _RefreshState.IDLE
         self._refresh()
 
     def _refresh(self) -> None:
-        # Panel discards changes that are made while the browser is still building the page.
-        if not self._ready:
-            return
-        if self._busy:
-            self._again = True
-        else:
-            self._busy = True
-            self._start(self._compute())
+        if self._state is _RefreshState.IDLE:
+            self._state = _RefreshState.RUNNING
+            self._start_task(self._compute())
+        elif self._state is _RefreshState.RUNNING:
+            self._state = _RefreshState.RUNNING_STALE
 
     async def _compute(self) -> None:
-        self._again = False
-        view, once = self._view, self._feed.once
-        view.focus = focus = self._chooser.focus
-        choice = self._filter.choice if view.filtered else Choice(Selection())
+        # The inputs are read only now, so this refresh serves all that were wanted so far.
+        self._state = _RefreshState.RUNNING
+        view, cached = self._view, self._reader.cached
+        view.focus = focus = self._focus_input.focus
+        limits = self._filter.value if view.filtered else FilterValue(Selection())
         settings = view.settings()
 
-        def answer(now: Snapshot) -> tuple[_Top, Result | Exception]:
-            hang = once(banner, now, self._restart is not None)
-            top = _Top(once(status, now), hang, read_stage(now))
-            selection = replace(choice.selection(now), ranks=focus.ranks or None)
+        def compute(now: Snapshot) -> tuple[_Header, ViewData | Exception]:
+            hang = cached(hang_banner, now, self._restart is not None)
+            header = _Header(cached(read_status_line, now), hang, read_scenes(now))
+            selection = replace(limits.selection(now), ranks=focus.ranks or None)
             try:
-                return top, once(view.compute, now, selection, settings)
+                return header, cached(view.compute, now, selection, settings)
             except Exception as error:
-                return top, error
+                return header, error
 
         try:
-            self._later(partial(self._show, view, *await self._feed.run(answer)))
+            self._with_lock(partial(self._show, view, *await self._reader.run(compute)))
         except Exception as error:
-            self._later(partial(self._show, view, None, error))
+            self._with_lock(partial(self._show, view, None, error))
 
-    def _show(self, view: View[Any], top: _Top | None, outcome: Result | Exception) -> None:
-        mistakes = [self._chooser.problem, self._filter.problem if view.filtered else None]
-        problems = [self._refusal, *(notice(mistake) for mistake in mistakes if mistake)]
+    def _show(self, view: View[Any], header: _Header | None, outcome: ViewData | Exception) -> None:
+        mistakes = [self._focus_input.problem, self._filter.problem if view.filtered else None]
+        problems = [self._notice, *(notice(mistake) for mistake in mistakes if mistake)]
         gaps = Markup()
         try:
-            if top is not None:
-                self._show_top(top)
+            if header is not None:
+                self._show_header(header)
             if isinstance(outcome, Exception):
                 raise outcome
             if self._drawn is None or outcome is not self._drawn[0] or view.focus != self._drawn[1]:
@@ -178,41 +195,64 @@ class Page:
             gaps = incomplete(outcome.gaps)
         except Exception as error:
             summary = f"This view could not be refreshed, so it may be out of date: {error}"
-            problems.append(notice(folded(summary, traceback.format_exc()), kind="bad"))
-        self._busy = False
-        self._layout.tell((*self._run_alerts, gaps), problems)
-        if self._asked:
-            self._asked = False
-            self._pulse.answer(self._live)
-        if self._again:
+            problems.append(notice(folded(summary, traceback.format_exc()), tone="bad"))
+            # A fault that stays would be logged at every refresh.
+            if summary != self._logged_error:
+                log.warning("The view %s could not be refreshed", view.name, exc_info=True)
+                self._logged_error = summary
+        stale = self._state is _RefreshState.RUNNING_STALE
+        self._state = _RefreshState.IDLE
+        self._layout.show_notices((*self._run_alerts, gaps), problems)
+        if self._browser_waits:
+            self._browser_waits = False
+            self._requester.answer(self._live)
+        if stale:
             self._refresh()
 
-    def _show_top(self, top: _Top) -> None:
-        self._live, self._chooser.rank_count = top.status.live, top.status.ranks
-        self._layout.status.put(top.status.line(self._chooser.focus.chips()))
-        self._filter.update(top.status.regions, top.status.now_ns)
-        self._run_alerts = top.hang, top.status.silence
-        self._scenes.draw(top.stage)
+    def _show_header(self, header: _Header) -> None:
+        self._live, self._focus_input.rank_count = header.status.live, header.status.ranks
+        self._layout.status.put(header.status.draw(self._focus_input.focus.chips()))
+        self._filter.update(header.status.regions, header.status.now_ns)
+        self._run_alerts = header.hang, header.status.no_contact
+        self._scenes.draw(header.scenes)
 
-    def _notify(self, refusal: Markup) -> None:
-        self._refusal = refusal
-        self._refresh()
+    def _notify(self, message: Markup) -> None:
+        self._notice = message
 
-    def _change(self, change: Change, tell: Callable[[Markup], None]) -> None:
-        async def make() -> None:
-            assert self._control is not None
-            self._later(partial(tell, await changes.make(self._control, self._feed, change)))
+    def _change(self, change: Change, on_outcome: Callable[[Markup], None]) -> None:
+        def finish(outcome: Markup) -> None:
+            on_outcome(outcome)
+            self._drawn = None
             self._refresh()
 
-        self._start(make())
+        async def change_and_finish() -> None:
+            self._with_lock(partial(finish, await self._apply(change)))
 
-    def _start(self, work: Coroutine[Any, Any, None]) -> None:
+        self._start_task(change_and_finish())
+
+    async def _apply(self, change: Change) -> Markup:
+        """Changes the job on another thread, and returns what to tell the user."""
+        assert self._hub is not None
+        try:
+            snapshot = await self._reader.run(lambda now: now)
+            outcome = await asyncio.to_thread(change, JobControl(self._hub, lambda: snapshot))
+        except Exception as error:
+            level = logging.DEBUG if isinstance(error, Error) else logging.WARNING
+            log.log(level, "A page's change to the job failed", exc_info=True)
+            return notice(str(error), tone="bad")
+        if outcome is None:
+            return Markup()
+        written = outcome.state == "written"
+        done = notice("Written, and read back.", tone="good") if written else None
+        return join([done, *map(notice, outcome.warnings)])
+
+    def _start_task(self, work: Coroutine[Any, Any, None]) -> None:
         task = asyncio.get_running_loop().create_task(work)
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
 
-    def _later(self, change: Callable[[], None]) -> None:
-        """Run `change` under the document's lock, and send its effects as one message."""
+    def _with_lock(self, change: Callable[[], None]) -> None:
+        """Runs `change` under the document's lock, and sends its effects as one message."""
 
         def apply() -> None:
             with set_curdoc(self._document), pn.io.hold(self._document):

@@ -8,7 +8,7 @@ from mpiscope._wording import duration_text
 from mpiscope.analysis import comparison
 from mpiscope.dashboard import static
 from mpiscope.dashboard.page.static_view import draw_once, embed_cards
-from mpiscope.dashboard.page.status_line import status
+from mpiscope.dashboard.page.status_line import read_status_line
 from mpiscope.dashboard.views import VIEWS
 from mpiscope.dashboard.widgets.components import STYLE
 from mpiscope.dashboard.widgets.focus import Focus
@@ -16,7 +16,7 @@ from mpiscope.dashboard.widgets.markup import incomplete, join, left_out, notice
 from mpiscope.recording.snapshot import Snapshot
 
 _PAGE = Markup(static.read("report.html"))
-_NAMES = ("diagnosis", "overview", "timeline", "messages", "call_sites", "waits", "dropped")
+_VIEW_NAMES = ("diagnosis", "overview", "timeline", "messages", "call_sites", "waits", "dropped")
 _MOST_LINES = 40
 _DIFFERENCES = {"Compute": "compute_ns", "Waiting": "wait_ns", "Other MPI": "other_mpi_ns"}
 
@@ -24,28 +24,30 @@ _DIFFERENCES = {"Compute": "compute_ns", "Waiting": "wait_ns", "Other MPI": "oth
 def report_page(
     snapshot: Snapshot, earlier: Snapshot | None, track: Callable[[Sequence[str]], Iterable[str]]
 ) -> str:
-    """`track` gives back the views' names one by one, and may show the progress."""
-    views, gaps = zip(*(draw_once(VIEWS[name], snapshot) for name in track(_NAMES)), strict=True)
+    """The report's HTML. `track` wraps the loop over the views' names, as a progress bar does."""
+    views, gaps = zip(
+        *(draw_once(VIEWS[name], snapshot) for name in track(_VIEW_NAMES)), strict=True
+    )
     cards, script = embed_cards(views)
 
     parts = [
-        (view.name, view.title, view.reading, lacks + tag("div", drawn, cls="cards"))
-        for view, lacks, drawn in zip(views, gaps, cards, strict=True)
+        (view.name, view.title, view.help_text, alert + tag("div", drawn, cls="cards"))
+        for view, alert, drawn in zip(views, gaps, cards, strict=True)
     ]
     if earlier is not None:
-        reading = f"The mean rank's time by line, against {earlier.path.name}."
-        parts.insert(1, ("comparison", "Comparison", reading, _comparison(earlier, snapshot)))
+        help_text = f"The mean rank's time by line, against {earlier.path.name}."
+        parts.insert(1, ("comparison", "Comparison", help_text, _comparison(earlier, snapshot)))
     unfinished = notice("The run was still going when this was written.") if snapshot.live else ""
-    top = status(snapshot)
+    status = read_status_line(snapshot)
     page = _PAGE.format(
         title=snapshot.path.name,
         style=Markup(STYLE),
-        status=top.line(Markup(), still=True),
-        unfinished=join([unfinished, top.silence]),
+        status=status.draw(Markup(), static=True),
+        unfinished=join([unfinished, status.no_contact]),
         links=join(tag("a", title, href=f"#{name}") for name, title, _, _ in parts),
         parts=join(
-            tag("article", tag("h1", title), tag("p", reading, cls="reading"), body, id=name)
-            for name, title, reading, body in parts
+            tag("article", tag("h1", title), tag("p", help_text, cls="help"), body, id=name)
+            for name, title, help_text, body in parts
         ),
         script=script,
     )

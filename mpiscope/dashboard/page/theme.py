@@ -1,4 +1,4 @@
-"""The look of Material UI's controls, to match `static/style.css`."""
+"""The look of Material UI's inputs, to match `static/style.css`."""
 
 from typing import Any
 
@@ -24,7 +24,7 @@ THEME: dict[str, Any] = {
 }
 TAB_STYLE = {
     "minHeight": "38px",
-    # They come and go with the width, which shifts the tabs. The keys still scroll.
+    # They come and go with the width, which shifts the tabs. The arrow keys scroll anyway.
     "& .MuiTabs-scrollButtons": {"display": "none"},
     "& .MuiTab-root": {
         "textTransform": "none",

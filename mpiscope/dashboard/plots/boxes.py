@@ -1,4 +1,4 @@
-"""Calls and losses as rectangles in ranks' lanes, with what they say when pointed at."""
+"""Calls and lost records as rectangles, with tooltips, in a plot that has a row for each rank."""
 
 from typing import Any
 
@@ -15,27 +15,31 @@ from mpiscope.dashboard.widgets.focus import Focus
 from mpiscope.recording.schema import FAMILIES
 
 _BOX = {"left": "left", "right": "right", "top": "top", "bottom": "bottom"}
-_TOLD = [
+_TOOLTIP_COLUMNS = [
     "function", "family", "file", "line", "code", "repeats", "peer", "tag", "sent_bytes",
     "received_bytes",
 ]  # fmt: skip
 # Losses that lie closer than this part of the span are drawn as one.
-_APART = 1 / 200
-_LOOK_UP = "return stories.data[format][value]"
-_DURATION = """
+_MERGE_GAP = 1 / 200
+_TOOLTIP_JS = "return tooltips.data[format][value]"
+_DURATION_JS = """
 const units = [["s", 1e9], ["ms", 1e6], ["µs", 1e3]]
 const [unit, scale] = units.find(([, ns]) => value >= ns) ?? ["ns", 1]
 return `${(value / scale).toLocaleString("en", {maximumSignificantDigits: 3})} ${unit}`
 """
 
 
-class Boxes:
-    """Only numbers are sent for each call. Its words are a `story` that equal calls share."""
+class CallBoxes:
+    """Calls that have `returned`, or else hatched ones in flight.
+
+    To keep updates small, a box has only numbers. `tooltip` is a row in a table of texts, which
+    equal calls share.
+    """
 
     def __init__(self, plot: Any, colors: Any, returned: bool) -> None:
         self._returned = returned
-        self._boxes = figures.source(*_BOX, "fill", "edge", "story", "rank", "began", "lasted_ns")
-        self._stories = figures.source("call", "where", "code")
+        self._boxes = figures.source(*_BOX, "fill", "edge", "tooltip", "rank", "began", "lasted_ns")
+        self._tooltips = figures.source("call", "where", "code")
         edge = Field("edge", transform=colors)
         hatch = {} if returned else {"hatch_pattern": "\\", "hatch_color": edge, "hatch_weight": 3}
         # The outline keeps a call that is shorter than a pixel in sight.
@@ -44,12 +48,13 @@ class Boxes:
             line_color=edge, **hatch,
         )  # fmt: skip
         tips = {
-            "call": "@story{call}", "rank": "@rank", "at": "@story{where}", "code": "@story{code}",
-            "began": "@began{0.000000} s", "lasted" if returned else "so far": "@lasted_ns{ns}",
+            "call": "@tooltip{call}", "rank": "@rank", "at": "@tooltip{where}",
+            "code": "@tooltip{code}", "began": "@began{0.000000} s",
+            "lasted" if returned else "so far": "@lasted_ns{ns}",
         }  # fmt: skip
         formatters = {
-            "@story": CustomJSHover(args={"stories": self._stories}, code=_LOOK_UP),
-            "@lasted_ns": CustomJSHover(code=_DURATION),
+            "@tooltip": CustomJSHover(args={"tooltips": self._tooltips}, code=_TOOLTIP_JS),
+            "@lasted_ns": CustomJSHover(code=_DURATION_JS),
         }
         figures.add_hover(plot, quads, tips, formatters=formatters, limit=2)
 
@@ -58,36 +63,36 @@ class Boxes:
         if calls.is_empty():
             figures.clear(self._boxes)
             return
-        told = [name for name in _TOLD if name in calls.columns]
-        stories = calls.select(told).unique().sort(told).with_row_index("story")
-        calls = calls.join(stories, on=told, nulls_equal=True, maintain_order="left")
-        lane = pl.col("height") if "height" in calls.columns else pl.lit(raster.FILL)
-        top = pl.col("row") - lane / 2 + pl.col("slot") * lane / pl.col("slots")
+        columns = [name for name in _TOOLTIP_COLUMNS if name in calls.columns]
+        tooltips = calls.select(columns).unique().sort(columns).with_row_index("tooltip")
+        calls = calls.join(tooltips, on=columns, nulls_equal=True, maintain_order="left")
+        height = pl.col("height") if "height" in calls.columns else pl.lit(raster.FILL)
+        top = pl.col("row") - height / 2 + pl.col("slot") * height / pl.col("slots")
         kind = pl.col("family").replace_strict(
             FAMILIES, range(len(FAMILIES)), default=FAMILIES.index("other")
         )
         if focus.lines:
-            kind = pl.when(at_lines(focus.lines)).then(kind).otherwise(raster.ELSEWHERE)
+            kind = pl.when(at_lines(focus.lines)).then(kind).otherwise(raster.OTHER_LINES)
         pale = pl.col("repeats") > 1 if self._returned else pl.lit(True)
         boxes = calls.select(
-            *_edges(span_ns), "story", "rank",
-            top=top, bottom=top + lane / pl.col("slots"),
+            *_edges(span_ns), "tooltip", "rank",
+            top=top, bottom=top + height / pl.col("slots"),
             fill=raster.shade(kind, pl.when(pale).then(0.4).otherwise(0.85)),
             edge=raster.shade(kind, pl.lit(1.0)),
             began=pl.col("start_ns") / 1e9, lasted_ns=pl.col("end_ns") - pl.col("start_ns"),
         )  # fmt: skip
-        rows = stories.to_dicts()
-        words = {
+        rows = tooltips.to_dicts()
+        texts = {
             "call": [_call_text(call) for call in rows],
             "where": [place_text(call["file"], call["line"]) for call in rows],
             "code": [call["code"] or "" for call in rows],
         }
-        figures.fill(self._stories, words)
+        figures.fill(self._tooltips, texts)
         figures.fill(self._boxes, figures.columns(boxes))
 
 
-class Holes:
-    """Where records are missing. A loss with no rank covers all lanes."""
+class LossBoxes:
+    """Hatches the spans in which records were lost. A loss with no rank covers all rows."""
 
     def __init__(self, plot: Any) -> None:
         self._boxes = figures.source(*_BOX, "name", "count")
@@ -101,21 +106,21 @@ class Holes:
         if drops.is_empty():
             figures.clear(self._boxes)
             return
-        per_lane = -(-ranks // MOST_LANES)
+        per_row = -(-ranks // MOST_LANES)
         first = pl.col("rank")
-        by_lane = drops.with_columns(first // per_lane * per_lane)
-        # Thin lanes need less detail along time, too.
-        apart_ns = (span_ns[1] - span_ns[0]) * _APART * (1 if ranks <= MOST_LANES // 4 else 4)
-        boxes = losses.merge_nearby(by_lane, apart_ns).select(
+        by_row = drops.with_columns(first // per_row * per_row)
+        # Thin rows need less detail along time, too.
+        gap_ns = (span_ns[1] - span_ns[0]) * _MERGE_GAP * (1 if ranks <= MOST_LANES // 4 else 4)
+        boxes = losses.merge_nearby(by_row, gap_ns).select(
             *_edges(span_ns), "name", "count",
             top=(first - 0.45).fill_null(-0.5),
-            bottom=(first + per_lane - 0.55).fill_null(ranks - 0.5),
+            bottom=(first + per_row - 0.55).fill_null(ranks - 0.5),
         )  # fmt: skip
         figures.fill(self._boxes, figures.columns(boxes))
 
 
 def _edges(span_ns: tuple[int, int]) -> list[pl.Expr]:
-    """Cut to the neighbourhood of the span, as a canvas cannot draw a shape of any size."""
+    """A box's left and right, clipped near the span, since a canvas cannot draw a huge shape."""
     length_ns = span_ns[1] - span_ns[0]
     near = (span_ns[0] - 10 * length_ns, span_ns[1] + 10 * length_ns)
     return [

@@ -10,14 +10,14 @@ from bokeh.plotting import figure
 
 TIME_LABEL = "time since the start (s)"
 
-_FEWEST_LANES = 3
+_FEWEST_ROWS = 3
 
 # As many decimals as tell the ticks apart, however far the axis is zoomed.
-_SECONDS = """
+_SECONDS_TICKS_JS = """
 const step = ticks.length > 1 ? ticks[1] - ticks[0] : 1
 return tick.toFixed(Math.min(9, Math.max(0, Math.ceil(-Math.log10(step) - 1e-3))))
 """
-_COMPACT = """
+_COMPACT_TICKS_JS = """
 return tick.toLocaleString("en", {notation: "compact", maximumSignificantDigits: 6})
     .replace("K", "k").replace("B", "G")
 """
@@ -48,25 +48,25 @@ def plot(x_label: str, y_label: str) -> Any:
     made.axis.minor_tick_line_color = None
     made.xgrid.visible = False
     made.yaxis.ticker.desired_num_ticks = 4
-    made.yaxis.formatter = CustomJSTickFormatter(code=_COMPACT)
+    made.yaxis.formatter = CustomJSTickFormatter(code=_COMPACT_TICKS_JS)
     return made
 
 
 def time_plot(y_label: str) -> Any:
     made = plot(TIME_LABEL, y_label)
-    made.xaxis.formatter = CustomJSTickFormatter(code=_SECONDS)
+    made.xaxis.formatter = CustomJSTickFormatter(code=_SECONDS_TICKS_JS)
     return made
 
 
-def count_ranks(axis: Any) -> None:
-    """Put an axis's ticks on whole numbers, written in full."""
+def use_integer_ticks(axis: Any) -> None:
+    """Puts an axis's ticks on whole numbers, written in full."""
     axis.ticker = AdaptiveTicker(min_interval=1, num_minor_ticks=0, desired_num_ticks=8)
     axis.formatter = CustomJSTickFormatter(code="return tick.toFixed(0)")
 
 
-def lay_lanes(target: Any, ranks: Sequence[int]) -> None:
-    """Give each of `ranks` a lane, from the top. A few lanes do not swell to fill the plot."""
-    spare = max(_FEWEST_LANES - len(ranks), 0) / 2
+def set_rank_rows(target: Any, ranks: Sequence[int]) -> None:
+    """Gives each of `ranks` a row, from the top. One or two rows do not grow to fill the plot."""
+    spare = max(_FEWEST_ROWS - len(ranks), 0) / 2
     set_range(target.y_range, len(ranks) - 0.5 + spare, -0.5 - spare)
     names = dict.fromkeys((-2, -1, len(ranks), len(ranks) + 1), "")
     names |= {row: str(rank) for row, rank in enumerate(ranks) if row != rank}
@@ -97,7 +97,7 @@ def source(*names: str) -> Any:
 
 
 def fill(target: ColumnDataSource, data: dict[str, Any]) -> None:
-    """Replace a source's data, but send nothing where it stays the same."""
+    """Replaces a source's data, but sends the browser nothing if it is the same."""
     if not all(_same(target.data[name], values) for name, values in data.items()):
         target.data = data
 

@@ -12,11 +12,10 @@ from markupsafe import Markup
 from mpiscope._wording import consecutive_ranges
 from mpiscope.analysis.query.activity import Floats
 from mpiscope.dashboard.plots import figures
-from mpiscope.dashboard.view import Host
 from mpiscope.dashboard.widgets import palette
 from mpiscope.dashboard.widgets.focus import Pick
 from mpiscope.dashboard.widgets.markup import muted, tag
-from mpiscope.dashboard.widgets.rank_text import spell_ranks
+from mpiscope.dashboard.widgets.rank_text import format_ranks
 
 _SCALE = Viridis256[30:231]
 _MOST_LABELLED = 6
@@ -24,10 +23,15 @@ _OUTLINE = {"line_color": palette.CHOSEN, "line_width": 3, "fill_color": None}
 
 
 class Heatmap:
-    """`tips` maps labels to the fields that `draw` is given. A click chooses the row's ranks."""
+    """`rows` and `columns` label the axes, and `tips` maps a tooltip's labels to `draw`'s fields.
 
-    def __init__(self, host: Host, rows: str, columns: str, tips: dict[str, str]) -> None:
-        self._host = host
+    A click calls `on_pick` with the ranks of its row.
+    """
+
+    def __init__(
+        self, on_pick: Callable[[Pick], None] | None, rows: str, columns: str, tips: dict[str, str]
+    ) -> None:
+        self._on_pick = on_pick
         self._ranks = self._per_cell = 1
         self._cells = figures.source("image", "side", *tips.values())
         self._labels = figures.source("x", "y", "text", "color")
@@ -36,7 +40,7 @@ class Heatmap:
         self.figure = plot = figures.plot(columns, rows)
         plot.ygrid.visible = False
         for axis in (plot.xaxis, plot.yaxis):
-            figures.count_ranks(axis)
+            figures.use_integer_ticks(axis)
         cells = plot.image(
             "image", -0.5, -0.5, "side", "side", source=self._cells, color_mapper=self._mapper
         )
@@ -48,15 +52,15 @@ class Heatmap:
             strip("low", "high", source=self._chosen, **_OUTLINE)
         fields = {label: f"@{field}{{0,0}}" for label, field in tips.items()}
         figures.add_hover(plot, cells, {rows: "$y{0}", columns: "$x{0}", **fields})
-        if host.served:
-            plot.on_event(Tap, self._tapped)
+        if on_pick is not None:
+            plot.on_event(Tap, self._on_tap)
 
     def draw(
         self,
         values: Floats,
         ranks: int,
         chosen: Sequence[int],
-        spell: Callable[[float], str],
+        format_value: Callable[[float], str],
         **fields: Floats,
     ) -> Markup:
         """`values` is NaN where a cell is unused. Returns the legend."""
@@ -73,7 +77,7 @@ class Heatmap:
         labels = {
             "x": columns.tolist(),
             "y": rows.tolist(),
-            "text": [spell(value) for value in shown],
+            "text": [format_value(value) for value in shown],
             "color": ["#111" if value > 0.55 * most else "#fff" for value in shown],
         }
         figures.fill(self._labels, labels)
@@ -87,9 +91,9 @@ class Heatmap:
         stops = ",".join(_SCALE[::25])
         ramp = tag("i", cls="ramp", style=f"background:linear-gradient(90deg,{stops})")
         note = muted(f"A cell holds {self._per_cell} ranks a side.") if self._per_cell > 1 else None
-        return tag("div", tag("span", "0", ramp, spell(most)), note, cls="legend")
+        return tag("div", tag("span", "0", ramp, format_value(most)), note, cls="legend")
 
-    def _tapped(self, event: Any) -> None:
-        if 0 <= (rank := round(event.y)) < self._ranks:
+    def _on_tap(self, event: Any) -> None:
+        if self._on_pick and 0 <= (rank := round(event.y)) < self._ranks:
             first = rank - rank % self._per_cell
-            self._host.pick(Pick(spell_ranks(range(self._ranks)[first : first + self._per_cell])))
+            self._on_pick(Pick(format_ranks(range(self._ranks)[first : first + self._per_cell])))

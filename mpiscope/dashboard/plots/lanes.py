@@ -13,25 +13,26 @@ from mpiscope._wording import consecutive_ranges
 from mpiscope.analysis.finding import Site
 from mpiscope.analysis.timeline import Window, at_lines
 from mpiscope.dashboard.plots import figures, raster
-from mpiscope.dashboard.plots.boxes import Boxes, Holes
+from mpiscope.dashboard.plots.boxes import CallBoxes, LossBoxes
 from mpiscope.dashboard.widgets import palette
 from mpiscope.dashboard.widgets.focus import Focus, Pick
-from mpiscope.dashboard.widgets.rank_text import spell_ranks
+from mpiscope.dashboard.widgets.rank_text import format_ranks
 from mpiscope.recording.schema import FAMILIES
 
-# The width of the plot that a click may miss a call by.
-_NEAR = 1 / 400
+# By how much of the plot's width a click may miss a call.
+_CLICK_TOLERANCE = 1 / 400
 # More would hide the calls.
 _MOST_BOLD_ARROWS = 100
 
 
 class Lanes:
     def __init__(self) -> None:
-        # Those in sight.
+        # The families of the calls that are drawn, for the legend.
         self.families: set[str] = set()
         self._window: Window | None = None
         self._image = figures.source("image", "x", "y", "dw", "dh")
         self._arrows = figures.source("x_start", "y_start", "x_end", "y_end")
+        # A track lies behind each lane, and a veil dims the lanes that are not chosen.
         self._tracks, self._veils = figures.source("y0", "y1"), figures.source("y0", "y1")
 
         self.figure = plot = figures.time_plot("rank")
@@ -41,14 +42,14 @@ class Lanes:
         wheel = WheelZoomTool(dimensions="width", maintain_focus=False, speed=1 / 300)
         plot.add_tools(pan, wheel)
         plot.toolbar.active_drag, plot.toolbar.active_scroll = pan, wheel
-        figures.count_ranks(plot.yaxis)
+        figures.use_integer_ticks(plot.yaxis)
 
         plot.hstrip("y0", "y1", source=self._tracks, color=palette.TRACK, line_color=None)
         mapper = LinearColorMapper(palette=raster.COLORS, low=-0.5, high=len(raster.COLORS) - 0.5)
         plot.image("image", "x", "y", "dw", "dh", source=self._image, color_mapper=mapper)
-        self._calls = Boxes(plot, mapper, returned=True)
-        self._in_flight = Boxes(plot, mapper, returned=False)
-        self._holes = Holes(plot)
+        self._calls = CallBoxes(plot, mapper, returned=True)
+        self._in_flight = CallBoxes(plot, mapper, returned=False)
+        self._loss_boxes = LossBoxes(plot)
         veil = plot.hstrip("y0", "y1", source=self._veils, fill_alpha=0.72, line_color=None)
         self._veil = veil.glyph
         ends = {name: name for name in self._arrows.column_names}
@@ -58,7 +59,7 @@ class Lanes:
 
     def draw(self, window: Window, focus: Focus) -> None:
         if self._window is None or window.ranks != self._window.ranks:
-            self._make_room(window.ranks)
+            self._set_ranks(window.ranks)
         self._window = window
         self._draw_image(window)
         span_ns, per_lane = (window.start_ns, window.end_ns), window.ranks_per_lane
@@ -70,8 +71,8 @@ class Lanes:
         for boxes in (calls, in_flight):
             coloured = boxes.filter(at_lines(focus.lines)) if focus.lines else boxes
             self.families.update(coloured["family"].unique())
-        holes = window.holes.join(rows, on="rank", how="left").with_columns(rank="row")
-        self._holes.draw(holes.with_columns(name=pl.lit("calls")), span_ns, rows.height)
+        lost = window.holes.join(rows, on="rank", how="left").with_columns(rank="row")
+        self._loss_boxes.draw(lost.with_columns(name=pl.lit("calls")), span_ns, rows.height)
         self._draw_arrows(window, rows, focus)
         veils = consecutive_ranges(
             rows.filter(~pl.col("rank").is_in(focus.ranks), bool(focus.ranks))["row"]
@@ -80,16 +81,16 @@ class Lanes:
         figures.fill(self._veils, edges)
 
     def recolor(self, dark: bool) -> None:
-        self._arrow.line_color = ink = palette.TEXT_COLORS[dark]
-        self._arrow.end.update(fill_color=ink, line_color=ink)
+        self._arrow.line_color = color = palette.TEXT_COLORS[dark]
+        self._arrow.end.update(fill_color=color, line_color=color)
         self._veil.fill_color = palette.PAPER_COLORS[dark]
 
     def pick_at(self, time_ns: float, row: int) -> Pick | None:
-        """The line of the call at a point, or else the ranks of its lane."""
+        """What a click chooses: the line of the call that it hits, or else its lane's ranks."""
         window = self._window
         if window is None or not 0 <= row < len(window.ranks):
             return None
-        near_ns = (window.end_ns - window.start_ns) * _NEAR
+        near_ns = (window.end_ns - window.start_ns) * _CLICK_TOLERANCE
         away_ns = pl.max_horizontal(pl.col("start_ns") - time_ns, time_ns - pl.col("end_ns"), 0)
         for calls in (window.calls, window.in_flight):
             if calls is not None and window.ranks_per_lane == 1:
@@ -97,11 +98,11 @@ class Lanes:
                 if hit.height:
                     return Pick(lines=(Site(*hit.sort(away_ns)["file", "line"].row(0)),))
         first = row - row % window.ranks_per_lane
-        return Pick(spell_ranks(window.ranks[first : first + window.ranks_per_lane]))
+        return Pick(format_ranks(window.ranks[first : first + window.ranks_per_lane]))
 
-    def _make_room(self, ranks: Sequence[int]) -> None:
-        figures.lay_lanes(self.figure, ranks)
-        middles = np.arange(len(ranks) * (len(ranks) <= raster.MOST_BARRED_LANES), dtype=float)
+    def _set_ranks(self, ranks: Sequence[int]) -> None:
+        figures.set_rank_rows(self.figure, ranks)
+        middles = np.arange(len(ranks) * (len(ranks) <= raster.MOST_LANES_WITH_BARS), dtype=float)
         self._tracks.data = {"y0": middles - raster.FILL / 2, "y1": middles + raster.FILL / 2}
 
     def _draw_arrows(self, window: Window, rows: pl.DataFrame, focus: Focus) -> None:

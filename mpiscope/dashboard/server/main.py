@@ -19,8 +19,8 @@ from mpiscope import _processes
 from mpiscope._errors import Error
 from mpiscope._log import log
 from mpiscope.collect.client.hub_client import HubClient
-from mpiscope.dashboard.page.feed import Feed
 from mpiscope.dashboard.page.page import Page
+from mpiscope.dashboard.page.shared_reader import SharedReader
 from mpiscope.dashboard.server.listener import listen
 from mpiscope.protocol.dashboard import RestartRequest, Settings, ToOwner, encode
 from mpiscope.recording.reader import Reader
@@ -30,7 +30,7 @@ _OWNER_CHECK_S = 1
 _LARGEST_MESSAGE_BYTES = 2**20
 
 
-async def serve(feed: Feed, settings: Settings) -> None:
+async def serve(reader: SharedReader, settings: Settings) -> None:
     """Serves pages until SIGTERM or the owner's end."""
     hub = None if settings.hub_address is None else HubClient(settings.hub_address)
 
@@ -40,7 +40,7 @@ async def serve(feed: Feed, settings: Settings) -> None:
 
     def open_page() -> Any:
         # Returning nothing leaves the document as the page has filled it.
-        Page(feed, hub, request_restart if settings.can_restart else None).serve()
+        Page(reader, hub, request_restart if settings.can_restart else None).serve()
 
     # Whatever the user's environment says, scripts come from this server.
     bokeh_settings.resources = "server"
@@ -82,10 +82,10 @@ def main() -> None:
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     _log_library_errors()
     try:
-        feed = Feed(Reader(Path(settings.recording)))
+        reader = SharedReader(Reader(Path(settings.recording)))
         # What the imports made stays, and collecting through it would stall a refresh now and then.
         gc.freeze()
-        asyncio.run(serve(feed, settings))
+        asyncio.run(serve(reader, settings))
     except Error as error:
         sys.exit(str(error))
     except Exception:

@@ -1,19 +1,20 @@
-// The body of the empty frame's onload handler, in which a bare `URL` is the document's address.
+// Points the frame at the first address that reaches the dashboard: direct, or Jupyter's proxy.
+// This runs as the empty frame's onload attribute, in which a bare `URL` is the document's address.
 this.onload = null
 const frame = this
 const [link, advice] = ["a", "[role=alert]"].map((part) => frame.parentNode.querySelector(part))
 const direct = new window.URL(link.href)
-const ways = [{url: direct.href, mode: "no-cors"}]
+const routes = [{url: direct.href, mode: "no-cors"}]
 
 const jupyter = frame.ownerDocument.getElementById("jupyter-config-data")
 const base = jupyter ? JSON.parse(jupyter.textContent).baseUrl : frame.ownerDocument.body.dataset.baseUrl
 if (base) {
-  ways.push({url: `${base}proxy/${direct.port}${direct.pathname}`, mode: "cors"})
+  routes.push({url: `${base}proxy/${direct.port}${direct.pathname}`, mode: "cors"})
   // A Jupyter on loopback is most often on this very machine. Any other is not.
-  if (!["localhost", "127.0.0.1", "[::1]"].includes(window.location.hostname)) ways.reverse()
+  if (!["localhost", "127.0.0.1", "[::1]"].includes(window.location.hostname)) routes.reverse()
 }
 
-async function answers({url, mode}) {
+async function isReachable({url, mode}) {
   try {
     const reply = await fetch(`${url}static/js/bokeh.min.js`, {method: "HEAD", mode, cache: "no-store"})
     return reply.ok || reply.type === "opaque"
@@ -23,13 +24,13 @@ async function answers({url, mode}) {
 }
 
 async function connect() {
-  let open
-  for (const way of ways) {
-    if (!open && await answers(way)) open = way.url
+  let reachable
+  for (const route of routes) {
+    if (!reachable && await isReachable(route)) reachable = route.url
   }
-  if (open) frame.src = link.href = open
-  frame.style.display = open ? "" : "none"
-  advice.hidden = Boolean(open)
+  if (reachable) frame.src = link.href = reachable
+  frame.style.display = reachable ? "" : "none"
+  advice.hidden = Boolean(reachable)
 }
 
 advice.querySelector("button").onclick = connect

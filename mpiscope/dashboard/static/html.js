@@ -1,4 +1,7 @@
-// What makes two nodes the same thing at two moments. A row is known by the first part that is.
+// Shows the markup of an Html component, and sends its clicks and choices to the server.
+
+// The key by which an old node is matched with a new one. A table row takes that of its first
+// descendant that has one.
 function identity(node) {
   if (node.nodeType !== Node.ELEMENT_NODE) return node.nodeName
   const part = node.nodeName === "TR" ? node.querySelector("[data-key], [data-pick]") : null
@@ -6,25 +9,25 @@ function identity(node) {
 }
 
 // Makes the children of `shown` equal to those of `wanted`, touching only what differs.
-function morph(shown, wanted) {
-  const spare = new Map()
+function patch(shown, wanted) {
+  const unmatched = new Map()
   for (const old of shown.childNodes) {
     const key = identity(old)
-    if (!spare.has(key)) spare.set(key, [])
-    spare.get(key).push(old)
+    if (!unmatched.has(key)) unmatched.set(key, [])
+    unmatched.get(key).push(old)
   }
   const nodes = [...wanted.childNodes].map((node) => {
-    const old = spare.get(identity(node))?.shift()
+    const old = unmatched.get(identity(node))?.shift()
     if (old === undefined) return node
     if (node.nodeType !== Node.ELEMENT_NODE) {
       if (old.nodeValue !== node.nodeValue) old.nodeValue = node.nodeValue
     } else if (!old.isEqualNode(node)) {
       copyAttributes(old, node)
-      morph(old, node)
+      patch(old, node)
     }
     return old
   })
-  for (const old of [...spare.values()].flat()) old.remove()
+  for (const old of [...unmatched.values()].flat()) old.remove()
   nodes.forEach((node, index) => {
     const there = shown.childNodes[index] ?? null
     if (there !== node) shown.insertBefore(node, there)
@@ -33,7 +36,7 @@ function morph(shown, wanted) {
 
 function copyAttributes(shown, wanted) {
   for (const name of shown.getAttributeNames()) {
-    // `open` is the reader's choice, on a <details>.
+    // `open` is the user's choice, on a <details>.
     if (name !== "open" && !wanted.hasAttribute(name)) shown.removeAttribute(name)
   }
   for (const {name, value} of wanted.attributes) {
@@ -48,18 +51,18 @@ export function render({model}) {
   let serial
 
   function update() {
-    // What is under a pressed pointer stays there, so a click hits what the reader saw.
+    // What is under a pressed pointer stays there, so a click hits what the user saw.
     if (pressed) return
     const focused = root.getRootNode().activeElement
     const chosen = root.querySelector("select")?.value
     template.innerHTML = model.markup
-    morph(root, template.content)
+    patch(root, template.content)
     const menu = root.querySelector("select")
     if (menu !== null) {
       menu.value = serial === menu.dataset.serial ? chosen : menu.dataset.value
       serial = menu.dataset.serial
     }
-    // An element loses the keyboard when its row moves.
+    // An element loses the keyboard focus when its row moves.
     if (root.contains(focused) && root.getRootNode().activeElement !== focused) {
       focused.focus({preventScroll: true})
     }

@@ -9,14 +9,15 @@ from mpiscope._wording import bytes_text, count_text
 from mpiscope.analysis.query import profiles
 from mpiscope.analysis.query.result import QueryResult
 from mpiscope.analysis.query.selection import Selection
-from mpiscope.dashboard.view import Card, Host, View
-from mpiscope.dashboard.widgets import controls, markup, palette, units
+from mpiscope.dashboard.views.base import PageActions, View
+from mpiscope.dashboard.widgets import inputs, markup, palette, units
+from mpiscope.dashboard.widgets.card import Card
 from mpiscope.dashboard.widgets.focus import Focus
 from mpiscope.dashboard.widgets.markup import muted, tag
 from mpiscope.recording.snapshot import Snapshot
 
 _MOST_SITES = 60
-_ORDERS = {"By time": "total_ns", "By calls": "calls", "By bytes": "bytes"}
+_SORT_COLUMNS = {"By time": "total_ns", "By calls": "calls", "By bytes": "bytes"}
 _COLUMNS = {
     "Call and line": "rest",
     "Time, summed": "meter",
@@ -26,22 +27,22 @@ _COLUMNS = {
 }
 
 
-class CallSites(View[QueryResult]):
+class CallSitesView(View[QueryResult]):
     name = "call_sites"
     title = "Call sites"
-    reading = (
+    help_text = (
         "The costliest lines come first, and a wide spread means that "
         "some ranks wait there much longer than others."
     )
 
-    def __init__(self, host: Host) -> None:
-        super().__init__(host)
-        self._order = controls.OneOf("Order", _ORDERS, host.refresh)
-        self._card = Card("By line", controls=[self._order.layout])
+    def __init__(self, page: PageActions) -> None:
+        super().__init__(page)
+        self._sort_by = inputs.RadioButtons("Order", _SORT_COLUMNS, page.refresh)
+        self._card = Card("By line", inputs=[self._sort_by.layout])
         self.cards = [self._card]
 
     def settings(self) -> str:
-        return self._order.value
+        return self._sort_by.value
 
     @staticmethod
     def compute(snapshot: Snapshot, selection: Selection, settings: str) -> QueryResult:
@@ -51,14 +52,14 @@ class CallSites(View[QueryResult]):
 
     def draw(self, result: QueryResult) -> None:
         sites, focus = result.table, self.focus
-        self._card.retitle(f"Calls that have returned, on {focus.whose}")
+        self._card.set_title(f"Calls that have returned, on {focus.ranks_text}")
         if sites.is_empty():
-            self._card.say("No MPI call has returned in this part of the run.")
+            self._card.show_empty("No MPI call has returned in this part of the run.")
             return
         shown = focus.first_rows(sites, _MOST_SITES)
         rows = (_cells(site, focus) for site in shown.to_dicts())
         rest = markup.left_out(sites.height, shown.height, "call sites; profile() has them all")
-        missed = focus.missed(shown, "No call from there has returned.")
+        missed = focus.missing_lines(shown, "No call from there has returned.")
         self._card.show(missed + markup.table(_COLUMNS, rows, rest))
 
 
@@ -82,11 +83,11 @@ def _cells(site: dict[str, Any], focus: Focus) -> list[markup.Content]:
 def _spread(site: dict[str, Any], color: str, focus: Focus) -> Markup:
     """The range of time among ranks, on a track from zero to the most."""
     least, most = site["least_ns"], site["most_ns"]
-    slowest = focus.mention(site["most_rank"])
+    slowest_rank = focus.mention(site["most_rank"])
     if site["ranks"] == 1:
-        return muted(slowest + " only")
+        return muted(slowest_rank + " only")
     left = least / most if most else 0
     line = tag("i", style=f"right:0;width:{1 - left:.1%};background:{color}")
-    words = f"{units.duration(least)} to {units.duration(most)} (" + slowest + ")"
+    words = f"{units.duration(least)} to {units.duration(most)} (" + slowest_rank + ")"
     mean = f"mean {units.duration(site['mean_ns'])} over {count_text(site['ranks'], 'rank')}"
     return tag("div", tag("div", line, cls="track"), muted(words), title=mean)

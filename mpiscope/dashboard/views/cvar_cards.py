@@ -11,9 +11,10 @@ from mpiscope._wording import ranks_text
 from mpiscope.analysis.mpit import readings, settings
 from mpiscope.analysis.mpit.readings import CvarFilter
 from mpiscope.analysis.query import activity
-from mpiscope.dashboard.view import Card, Host
-from mpiscope.dashboard.views.facts import why_no_readings
-from mpiscope.dashboard.widgets import controls, markup, units
+from mpiscope.dashboard.views.base import PageActions
+from mpiscope.dashboard.views.run_info import why_no_mpit_data
+from mpiscope.dashboard.widgets import inputs, markup, units
+from mpiscope.dashboard.widgets.card import Card
 from mpiscope.dashboard.widgets.focus import Focus
 from mpiscope.dashboard.widgets.markup import chip, muted, tag
 from mpiscope.dashboard.widgets.rank_text import parse_ranks
@@ -28,86 +29,86 @@ _STATES = {"written": "good", "pending": "warn", "failed": "bad"}
 
 
 @dataclass(frozen=True)
-class Listed:
-    wanted: CvarFilter
+class CvarData:
+    cvar_filter: CvarFilter
     cvars: pl.DataFrame
     categories: list[tuple[str, int]]
     writes: pl.DataFrame
     exports: str
-    why_none: str
+    why_no_cvars: str
     live: bool
     ranks: int
     gaps: tuple[str, ...]
 
 
-def compute(snapshot: Snapshot, wanted: CvarFilter) -> Listed:
-    cvars = readings.cvar_values(snapshot, wanted)
-    return Listed(
-        wanted, cvars.table, readings.cvar_categories(snapshot), settings.writes(snapshot),
-        settings.export_lines(snapshot), why_no_readings(snapshot), snapshot.live,
+def compute(snapshot: Snapshot, cvar_filter: CvarFilter) -> CvarData:
+    cvars = readings.cvar_values(snapshot, cvar_filter)
+    return CvarData(
+        cvar_filter, cvars.table, readings.cvar_categories(snapshot), settings.writes(snapshot),
+        settings.export_lines(snapshot), why_no_mpit_data(snapshot), snapshot.live,
         activity.rank_count(snapshot), cvars.gaps,
     )  # fmt: skip
 
 
 class CvarCards:
-    def __init__(self, host: Host) -> None:
-        self._host = host
-        self._search = controls.search("Search names and descriptions")
-        self._category = controls.Menu("Category", {"All": ""}, host.refresh, width=170)
-        self._only = controls.OneOf("Which cvars", _ONLY, host.refresh)
-        self._search.param.watch(lambda _: host.refresh(), "value_input")
+    def __init__(self, page: PageActions) -> None:
+        self._page = page
+        self._search = inputs.text("Search names and descriptions")
+        self._category = inputs.Menu("Category", {"All": ""}, page.refresh, width=170)
+        self._only = inputs.RadioButtons("Which cvars", _ONLY, page.refresh)
+        self._search.param.watch(lambda _: page.refresh(), "value_input")
         self._shown: dict[str, dict[str, Any]] = {}
         self._rank_count = 0
         self._editing: dict[str, Any] | None = None
-        self._choice = controls.Menu("New value", {}, width=260)
-        self._text = controls.search("New value")
-        self._ranks = controls.search("Ranks, such as 0 2; all if empty")
-        write = controls.button("Write", on_click=lambda _: self._write())
-        close = controls.button("Close", on_click=lambda _: self._close())
+        self._choice = inputs.Menu("New value", {}, width=260)
+        self._text = inputs.text("New value")
+        self._ranks = inputs.text("Ranks, such as 0 2; all if empty")
+        write = inputs.button("Write", on_click=lambda _: self._write())
+        close = inputs.button("Close", on_click=lambda _: self._close())
         self._editor = Card(
-            "Write", controls=[self._choice.layout, self._text, self._ranks, write, close]
+            "Write", inputs=[self._choice.layout, self._text, self._ranks, write, close]
         )
-        self._editor.visible = False
+        self._editor.layout.visible = False
         self._cvars = Card(
             "Control variables",
-            controls=[self._search, self._category.layout, self._only.layout],
+            inputs=[self._search, self._category.layout, self._only.layout],
             on_action=self._edit,
         )
         self._changes = Card("Changes")
         self.cards = [self._editor, self._cvars, self._changes]
 
     @property
-    def wanted(self) -> CvarFilter:
+    def cvar_filter(self) -> CvarFilter:
         search = self._search.value_input or ""
         return CvarFilter(search, self._category.value or None, self._only.value or None)
 
-    def draw(self, result: Listed, focus: Focus) -> None:
+    def draw(self, result: CvarData, focus: Focus) -> None:
         self._rank_count = result.ranks
         self._search.visible = self._category.layout.visible = bool(result.categories)
         self._only.layout.visible = bool(result.categories)
         categories = {f"{name} ({count})": name for name, count in result.categories}
-        self._category.offer({"All": "", **categories})
+        self._category.set_options({"All": "", **categories})
         self._draw_changes(result)
         self._shown = {row["name"]: row for row in result.cvars.head(_MOST_CVARS).to_dicts()}
         if not self._shown:
-            self._cvars.say(_why_empty(result))
+            self._cvars.show_empty(_why_empty(result))
             return
-        writable = result.live and self._host.change is not None
+        writable = result.live and self._page.change is not None
         columns = {
             "Name": "prose third", "Value": "prose fifth", "Description": "prose muted",
             "Set on": "index",
         }  # fmt: skip
-        rows = (_cvar(cvar, writable, focus) for cvar in self._shown.values())
+        rows = (_cvar_cells(cvar, writable, focus) for cvar in self._shown.values())
         rest = markup.left_out(result.cvars.height, _MOST_CVARS, "cvars; search for others")
         self._cvars.show(markup.table(columns, rows, rest))
 
-    def _draw_changes(self, result: Listed) -> None:
-        self._changes.visible = bool(result.writes.height or result.exports)
+    def _draw_changes(self, result: CvarData) -> None:
+        self._changes.layout.visible = bool(result.writes.height or result.exports)
         columns = {
             "When": "number", "Name": "prose third", "Value": "prose fifth", "Ranks": "index",
             "State": "prose",
         }  # fmt: skip
-        rows = map(_change, result.writes.head(_MOST_WRITES).to_dicts())
+        rows = map(_write_cells, result.writes.head(_MOST_WRITES).to_dicts())
         rest = markup.left_out(result.writes.height, _MOST_WRITES, "writes")
         log = markup.table(columns, rows, rest) if result.writes.height else None
         script = muted("For a job script:", "p") + tag("pre", result.exports)
@@ -117,50 +118,50 @@ class CvarCards:
         if (cvar := self._shown.get(data.get("name", ""))) is None:
             return
         self._editing = cvar
-        present = cvar["values"][0]["value"] if cvar["values"] else ""
+        current = cvar["values"][0]["value"] if cvar["values"] else ""
         choices = cvar["choices"] or []
         # A mask of several choices, or a number between them, needs free text.
-        self._choice.layout.visible = present in choices and cvar["datatype"] != "MPI_UNSIGNED"
+        self._choice.layout.visible = current in choices and cvar["datatype"] != "MPI_UNSIGNED"
         self._text.visible = not self._choice.layout.visible
         self._ranks.visible = cvar["scope"] == "local"
         if self._choice.layout.visible:
-            self._choice.offer({choice: choice for choice in choices})
-            self._choice.choose(present)
-        self._text.param.update(value=present, value_input=present)
+            self._choice.set_options({choice: choice for choice in choices})
+            self._choice.choose(current)
+        self._text.param.update(value=current, value_input=current)
         self._ranks.param.update(value="", value_input="")
-        self._editor.visible = True
-        self._tell(Markup())
+        self._editor.layout.visible = True
+        self._show_outcome(Markup())
 
-    def _tell(self, outcome: Markup) -> None:
+    def _show_outcome(self, outcome: Markup) -> None:
         if (cvar := self._editing) is not None:
             together = "All ranks write it together, between cells." * (cvar["scope"] != "local")
             self._editor.show(tag("div", tag("code", cvar["name"]), " ", muted(together)) + outcome)
 
     def _write(self) -> None:
-        if self._editing is None or self._host.change is None:
+        if self._editing is None or self._page.change is None:
             return
         name, typed = self._editing["name"], self._ranks.value_input or ""
         value = self._choice.value if self._choice.layout.visible else self._text.value_input
         try:
             ranks = list(parse_ranks(typed, self._rank_count)) or None
         except Error as error:
-            self._tell(markup.notice(str(error), kind="bad"))
+            self._show_outcome(markup.notice(str(error), tone="bad"))
             return
-        self._host.change(lambda to: to.set_cvar(name, value, ranks), self._tell)
+        self._page.change(lambda job: job.set_cvar(name, value, ranks), self._show_outcome)
 
     def _close(self) -> None:
-        self._editing, self._editor.visible = None, False
+        self._editing, self._editor.layout.visible = None, False
 
 
-def _why_empty(result: Listed) -> str:
+def _why_empty(result: CvarData) -> str:
     if not result.categories:
-        return result.why_none
-    if result.wanted.search or result.wanted.category:
-        about = f" has “{result.wanted.search}” in its name or description and" * bool(
-            result.wanted.search
+        return result.why_no_cvars
+    if result.cvar_filter.search or result.cvar_filter.category:
+        about = f" has “{result.cvar_filter.search}” in its name or description and" * bool(
+            result.cvar_filter.search
         )
         return f"No cvar{about} passes the filters."
-    if result.wanted.only == "changed":
+    if result.cvar_filter.only == "changed":
         return "No cvar has been set at launch, written or changed."
     return "Every cvar has the same value on all ranks."
 
@@ -169,7 +170,7 @@ def _code(value: str | None) -> Markup:
     return tag("code", value) if value else muted("empty")
 
 
-def _cvar(cvar: dict[str, Any], writable: bool, focus: Focus) -> list[markup.Content]:
+def _cvar_cells(cvar: dict[str, Any], writable: bool, focus: Focus) -> list[markup.Content]:
     values = cvar["values"] or []
     parts = [_code(values[0]["value"]) if values else muted("not read")]
     if len(values) > 1:
@@ -202,10 +203,10 @@ def _cvar(cvar: dict[str, Any], writable: bool, focus: Focus) -> list[markup.Con
     ]
 
 
-def _change(write: dict[str, Any]) -> list[markup.Content]:
+def _write_cells(write: dict[str, Any]) -> list[markup.Content]:
     before = write["previous"][0] if len(write["previous"]) == 1 else "several values"
     return [
-        units.instant(write["time_ns"]),
+        units.timestamp(write["time_ns"]),
         tag("code", write["name"]),
         markup.join([_code(before), " → ", _code(write["value"])]),
         units.rank_list(write["ranks"]),

@@ -13,9 +13,9 @@ from mpiscope.analysis.hangs.evidence import Rank, State
 from mpiscope.analysis.hangs.explanation import current_samples
 from mpiscope.analysis.hangs.recent import last_calls
 from mpiscope.analysis.query.selection import Selection
-from mpiscope.dashboard.page.banner import tone
-from mpiscope.dashboard.view import Card, Host, View
+from mpiscope.dashboard.views.base import PageActions, View
 from mpiscope.dashboard.widgets import markup, python_stack, units, wait_graph
+from mpiscope.dashboard.widgets.card import Card
 from mpiscope.dashboard.widgets.focus import Focus
 from mpiscope.dashboard.widgets.markup import chip, join, muted, tag
 from mpiscope.recording.snapshot import Snapshot
@@ -27,89 +27,96 @@ _CALL_COLUMNS = {"Began": "number", "Call": "index", "With": "index", "Line": "r
 
 
 @dataclass(frozen=True)
-class Report:
+class DiagnosisData:
     found: diagnosis.Diagnosis
     # The ranks that are shown in detail, the causes first, each with its hang.
     ranks: dict[int, Hang]
     calls: pl.DataFrame
-    calm: str
+    no_hang_text: str
     gaps: tuple[str, ...]
 
 
-class Diagnosis(View[Report]):
+class DiagnosisView(View[DiagnosisData]):
     name = "diagnosis"
     title = "Diagnosis"
-    reading = (
+    help_text = (
         "A finding is certain unless it is called suspected, or a straggler, which is only slow: "
         "choose one to follow it through the other views."
     )
     filtered = False
 
-    def __init__(self, host: Host) -> None:
-        super().__init__(host)
+    def __init__(self, page: PageActions) -> None:
+        super().__init__(page)
         self._hangs = Card("Who waits for whom")
         self._ranks = Card("Last calls and stacks")
         self._advice = Card("Advice")
         self.cards = [self._hangs, self._ranks, self._advice]
 
     @staticmethod
-    def compute(snapshot: Snapshot, selection: Selection, settings: None) -> Report:
+    def compute(snapshot: Snapshot, selection: Selection, settings: None) -> DiagnosisData:
         found = diagnosis.diagnose(snapshot)
-        every: dict[int, Hang] = {}
+        hang_by_rank: dict[int, Hang] = {}
         for hang in found.hangs:
             for rank in (*hang.finding.culprits, *hang.finding.ranks):
-                every.setdefault(rank, hang)
+                hang_by_rank.setdefault(rank, hang)
         chosen = set(selection.ranks or ())
-        ranks = dict(sorted(every.items(), key=lambda each: each[0] not in chosen)[:_MOST_RANKS])
-        generation = found.hangs[0].generation if found.hangs else 0
-        patience = units.duration(hang_after_ns(snapshot))
-        calm = (
-            f"No rank has been waiting for another for {patience} or more."
-            if snapshot.live
-            else f"When the run ended, no rank had been waiting for another for {patience} or more."
+        ranks = dict(
+            sorted(hang_by_rank.items(), key=lambda each: each[0] not in chosen)[:_MOST_RANKS]
         )
+        generation = found.hangs[0].generation if found.hangs else 0
+        threshold = units.duration(hang_after_ns(snapshot))
+        subject = "No rank has" if snapshot.live else "When the run ended, no rank had"
+        no_hang_text = f"{subject} been waiting for another for {threshold} or more."
         calls = last_calls(snapshot, generation, ranks, _LAST_CALLS)
-        return Report(found, ranks, calls, calm, found.gaps)
+        return DiagnosisData(found, ranks, calls, no_hang_text, found.gaps)
 
-    def draw(self, result: Report) -> None:
+    def draw(self, result: DiagnosisData) -> None:
         hangs, focus = result.found.hangs, self.focus
-        self._ranks.visible = bool(hangs)
+        self._ranks.layout.visible = bool(hangs)
         if hangs:
             rest = markup.left_out(len(hangs), _MOST_HANGS, "findings; diagnose() has them all")
             drawn = (
-                _told(each.finding, tone(each.finding), focus, wait_graph.draw(each, focus))
+                _finding(
+                    each.finding,
+                    markup.finding_tone(each.finding),
+                    focus,
+                    wait_graph.draw(each, focus),
+                )
                 for each in hangs[:_MOST_HANGS]
             )
             self._hangs.show(join(drawn) + muted(rest))
             involved = {
                 rank for each in hangs for rank in (*each.finding.ranks, *each.finding.culprits)
             }
-            boxes = (_rank(hang, rank, result.calls, focus) for rank, hang in result.ranks.items())
+            boxes = (
+                _rank_details(hang, rank, result.calls, focus)
+                for rank, hang in result.ranks.items()
+            )
             rest = markup.left_out(len(involved), len(result.ranks), "ranks")
             self._ranks.show(tag("div", *boxes, cls="ranks") + muted(rest))
         else:
-            self._hangs.say(result.calm)
+            self._hangs.show_empty(result.no_hang_text)
         if result.found.advice:
-            self._advice.show(join(_told(finding, "", focus) for finding in result.found.advice))
+            self._advice.show(join(_finding(finding, "", focus) for finding in result.found.advice))
         else:
-            self._advice.say(
+            self._advice.show_empty(
                 "There is no sign of pickled hot paths, leaked requests, truncated receives, "
                 "uneven work or shared cores."
             )
 
 
-def _told(finding: Finding, kind: str, focus: Focus, picture: Markup | None = None) -> Markup:
-    heading = focus.found(finding, chip(diagnosis.title(finding), kind))
+def _finding(finding: Finding, tone: str, focus: Focus, picture: Markup | None = None) -> Markup:
+    heading = focus.finding_button(finding, chip(diagnosis.title(finding), tone))
     words = tag("p", heading, " ", finding.message.partition("\n")[0])
     return tag("div", words, picture, cls="finding")
 
 
-def _rank(hang: Hang, number: int, calls: pl.DataFrame, focus: Focus) -> Markup:
+def _rank_details(hang: Hang, number: int, calls: pl.DataFrame, focus: Focus) -> Markup:
     rank = hang.evidence.ranks[number]
-    what, where = wait_graph.doing(hang, number)
+    what, where = wait_graph.activity_text(hang, number)
     waited = f" for {units.duration(rank.waits[0].waited_ns)}" if rank.waits else ""
     cause = chip("cause", "bad") if number in hang.finding.culprits else None
-    rows = [_call(call, focus) for call in calls.filter(rank=number).iter_rows(named=True)]
+    rows = [_call_cells(call, focus) for call in calls.filter(rank=number).iter_rows(named=True)]
     stacks = (
         [rank.row["traceback"]]
         if rank.row["traceback"]
@@ -137,12 +144,12 @@ def _why_no_stack(rank: Rank) -> str:
     return "none was read in the last seconds, as when a rank holds the GIL or gets no CPU time"
 
 
-def _call(call: dict[str, Any], focus: Focus) -> list[markup.Content]:
-    facts = {"rank": call["peer"], "root": call["root"], "tag": call["tag"]}
-    partner = ", ".join(f"{name} {value}" for name, value in facts.items() if value is not None)
+def _call_cells(call: dict[str, Any], focus: Focus) -> list[markup.Content]:
+    arguments = {"rank": call["peer"], "root": call["root"], "tag": call["tag"]}
+    partner = ", ".join(f"{name} {value}" for name, value in arguments.items() if value is not None)
     repeats = f" \u00d7{call['repeats']:,}" if call["repeats"] > 1 else ""
     return [
-        units.instant(call["start_ns"]),
+        units.timestamp(call["start_ns"]),
         markup.function(call["function"], call["family"]) + repeats,
         partner,
         focus.site(call["file"], call["line"], call["code"]),

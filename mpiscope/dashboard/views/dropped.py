@@ -8,13 +8,14 @@ import polars as pl
 from mpiscope.analysis.query import activity, losses, tables
 from mpiscope.analysis.query.selection import EVERYTHING, Selection
 from mpiscope.dashboard.plots import figures
-from mpiscope.dashboard.plots.boxes import Holes
-from mpiscope.dashboard.view import Card, Host, View, screen_height
+from mpiscope.dashboard.plots.boxes import LossBoxes
+from mpiscope.dashboard.views.base import PageActions, View
 from mpiscope.dashboard.widgets import markup, units
+from mpiscope.dashboard.widgets.card import Card, screen_height
 from mpiscope.dashboard.widgets.focus import of_all_ranks
 from mpiscope.recording.snapshot import Snapshot
 
-_ACCOUNT = {
+_CALL_COUNTS = {
     "made": "calls made",
     "kept": "kept",
     "filtered": "only counted",
@@ -39,12 +40,13 @@ _CAUSES = {
         "Raise budget, or make room.",
     ),
 }
+# The losses that mean that one of the probe's tables was full.
 _LIMITS = ("sites", "totals", "threads", "requests", "channels")
 
 
 @dataclass(frozen=True)
-class Losses:
-    account: dict[str, int]
+class DroppedData:
+    call_counts: dict[str, int]
     causes: pl.DataFrame
     events: pl.DataFrame
     drops: pl.DataFrame
@@ -54,29 +56,31 @@ class Losses:
     gaps: tuple[str, ...]
 
 
-class Dropped(View[Losses]):
+class DroppedView(View[DroppedData]):
     name = "dropped"
     title = "Dropped"
-    reading = (
+    help_text = (
         "mpiscope drops records rather than slow the program, and counts them: "
         "a dropped call is missing from the timeline, but not from the totals."
     )
 
-    def __init__(self, host: Host) -> None:
-        super().__init__(host)
+    def __init__(self, page: PageActions) -> None:
+        super().__init__(page)
         plot = figures.time_plot("rank")
-        figures.count_ranks(plot.yaxis)
-        self._holes = Holes(plot)
-        self._account = Card("Every call")
+        figures.use_integer_ticks(plot.yaxis)
+        self._loss_boxes = LossBoxes(plot)
+        self._call_counts = Card("Every call")
         self._causes = Card("Where")
         self._times = Card("When", plot, height=screen_height(200, 420, 540))
-        self.cards = [self._account, self._causes, self._times]
+        self.cards = [self._call_counts, self._causes, self._times]
 
     @staticmethod
-    def compute(snapshot: Snapshot, selection: Selection, settings: None) -> Losses:
+    def compute(snapshot: Snapshot, selection: Selection, settings: None) -> DroppedData:
         drops = losses.in_selection(snapshot, selection)
-        return Losses(
-            tables.ranks(snapshot, selection).table.select(pl.sum(*_ACCOUNT)).row(0, named=True),
+        return DroppedData(
+            tables.ranks(snapshot, selection)
+            .table.select(pl.sum(*_CALL_COUNTS))
+            .row(0, named=True),
             losses.by_cause(drops.table.filter(pl.col("stage") != "event")),
             losses.event_causes(snapshot, selection),
             drops.table,
@@ -86,15 +90,17 @@ class Dropped(View[Losses]):
             drops.gaps,
         )
 
-    def draw(self, result: Losses) -> None:
-        account = {label: f"{result.account[name]:,}" for name, label in _ACCOUNT.items()}
-        self._account.retitle(f"Every call of the whole run, on {self.focus.whose}")
-        self._account.show(markup.tiles(account))
+    def draw(self, result: DroppedData) -> None:
+        call_counts = {
+            label: f"{result.call_counts[name]:,}" for name, label in _CALL_COUNTS.items()
+        }
+        self._call_counts.set_title(f"Every call of the whole run, on {self.focus.ranks_text}")
+        self._call_counts.show(markup.tiles(call_counts))
         if result.causes.is_empty() and result.events.is_empty():
-            where = f" on {self.focus.whose}" if self.focus.ranks else ""
+            where = f" on {self.focus.ranks_text}" if self.focus.ranks else ""
             within = "" if result.whole_run else " within the filter"
-            self._causes.say(f"Nothing has been dropped{where}{within}.")
-            self._times.say("A loss would show here, and as a hatched gap in the Timeline.")
+            self._causes.show_empty(f"Nothing has been dropped{where}{within}.")
+            self._times.show_empty("A loss would show here, and as a hatched gap in the Timeline.")
             return
         columns = {
             "Stage": "index prose", "What": "index prose", "Count": "number prose",
@@ -103,18 +109,18 @@ class Dropped(View[Losses]):
         }  # fmt: skip
         note = "" if result.whole_run else "A loss that touches the filter is counted in full."
         rows = [
-            *map(_cause, result.causes.to_dicts()),
-            *map(_event_cause, result.events.to_dicts()),
+            *map(_cause_cells, result.causes.to_dicts()),
+            *map(_event_cause_cells, result.events.to_dicts()),
         ]
         self._causes.show(markup.table(columns, rows, note))
-        self._holes.draw(result.drops, result.span_ns, result.ranks)
+        self._loss_boxes.draw(result.drops, result.span_ns, result.ranks)
         plot = self._times.figure
         figures.set_range(plot.x_range, result.span_ns[0] / 1e9, result.span_ns[1] / 1e9)
-        figures.lay_lanes(plot, range(result.ranks))
+        figures.set_rank_rows(plot, range(result.ranks))
         self._times.show()
 
 
-def _row(
+def _cells(
     stage: str, loss: dict[str, Any], source: str, reason: markup.Content, remedy: str
 ) -> list[markup.Content]:
     return [
@@ -123,14 +129,14 @@ def _row(
         f"{loss['count']:,}",
         units.rank_list(loss["ranks"]),
         markup.join(
-            [units.instant(loss["start_ns"]), markup.tag("div", units.instant(loss["end_ns"]))]
+            [units.timestamp(loss["start_ns"]), markup.tag("div", units.timestamp(loss["end_ns"]))]
         ),
         reason,
         remedy,
     ]
 
 
-def _cause(loss: dict[str, Any]) -> list[markup.Content]:
+def _cause_cells(loss: dict[str, Any]) -> list[markup.Content]:
     name = loss["name"]
     source, reason, remedy = _CAUSES.get(loss["stage"], ("an unknown stage", "", ""))
     if name == "processes":
@@ -147,19 +153,21 @@ def _cause(loss: dict[str, Any]) -> list[markup.Content]:
             "Regions, samples or events came faster than they were read.",
         )
         remedy = "Mark fewer, longer regions, or subscribe to fewer events."
-    return _row(loss["stage"], loss, source, reason, remedy)
+    return _cells(loss["stage"], loss, source, reason, remedy)
 
 
-def _event_cause(loss: dict[str, Any]) -> list[markup.Content]:
+def _event_cause_cells(loss: dict[str, Any]) -> list[markup.Content]:
     if loss["reason"] == "buffer":
         fast = "They came faster than the agent fetches them."
-        return _row("event", loss, loss["origin"], fast, "Subscribe for a shorter part of the run.")
+        return _cells(
+            "event", loss, loss["origin"], fast, "Subscribe for a shorter part of the run."
+        )
     level = loss["demanded"]
-    told = markup.chip("reported to the tool", "good")
+    reported = markup.chip("reported to the tool", "good")
     if loss["unreported"] > 0:
-        told = markup.chip(f"{loss['unreported']:,} not reported to the tool", "bad")
-    reason = markup.join([f"No callback was at {level} or above. ", told])
+        reported = markup.chip(f"{loss['unreported']:,} not reported to the tool", "bad")
+    reason = markup.join([f"No callback was at {level} or above. ", reported])
     remedy = f"Register a callback at {level}"
     if level != "ASYNC_SIGNAL_SAFE":
         remedy += f', or subscribe with safety="{level.lower()}"'
-    return _row("event", loss, loss["origin"], reason, f"{remedy}.")
+    return _cells("event", loss, loss["origin"], reason, f"{remedy}.")

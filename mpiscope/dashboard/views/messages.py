@@ -13,8 +13,9 @@ from mpiscope.analysis.query.profiles import Matrix
 from mpiscope.analysis.query.selection import EVERYTHING, Selection
 from mpiscope.dashboard.plots import figures
 from mpiscope.dashboard.plots.heatmap import Heatmap
-from mpiscope.dashboard.view import Card, Host, View, screen_height
-from mpiscope.dashboard.widgets import controls, markup, palette
+from mpiscope.dashboard.views.base import PageActions, View
+from mpiscope.dashboard.widgets import inputs, markup, palette
+from mpiscope.dashboard.widgets.card import Card, screen_height
 from mpiscope.dashboard.widgets.focus import of_all_ranks
 from mpiscope.dashboard.widgets.markup import tag
 from mpiscope.recording.snapshot import Snapshot
@@ -29,7 +30,7 @@ return `${2 ** (tick - 1 - 10 * unit)} ${["B", "KiB", "MiB", "GiB", "TiB", "PiB"
 
 
 @dataclass(frozen=True)
-class Traffic:
+class MessagesData:
     matrix: Matrix
     sizes: pl.DataFrame
     measure: str
@@ -37,19 +38,19 @@ class Traffic:
     gaps: tuple[str, ...]
 
 
-class Messages(View[Traffic]):
+class MessagesView(View[MessagesData]):
     name = "messages"
     title = "Messages"
-    reading = (
+    help_text = (
         "Each cell is what the rank of its row sent to the rank of its column, point to point."
     )
 
-    def __init__(self, host: Host) -> None:
-        super().__init__(host)
+    def __init__(self, page: PageActions) -> None:
+        super().__init__(page)
         measures = {"Bytes": "bytes", "Messages": "messages"}
-        self._measure = controls.OneOf("Measure", measures, host.refresh)
+        self._measure = inputs.RadioButtons("Measure", measures, page.refresh)
         self._cells = Heatmap(
-            host, "sender", "receiver", {"messages": "messages", "bytes": "bytes"}
+            page.pick, "sender", "receiver", {"messages": "messages", "bytes": "bytes"}
         )
         self._bars = figures.source("left", "right", "messages", "sizes", "bytes")
         self._matrix = Card(
@@ -60,7 +61,7 @@ class Messages(View[Traffic]):
 
     def _size_plot(self) -> Any:
         plot = figures.plot("size of a message", "messages")
-        figures.count_ranks(plot.xaxis)
+        figures.use_integer_ticks(plot.xaxis)
         plot.xaxis.ticker.desired_num_ticks = 5
         plot.xaxis.formatter = CustomJSTickFormatter(code=_SIZE_TICKS)
         plot.yaxis.ticker.min_interval = 1
@@ -77,20 +78,22 @@ class Messages(View[Traffic]):
         return self._measure.value
 
     @staticmethod
-    def compute(snapshot: Snapshot, selection: Selection, settings: str) -> Traffic:
+    def compute(snapshot: Snapshot, selection: Selection, settings: str) -> MessagesData:
         matrix = profiles.matrix(snapshot, selection)
         whole_run = of_all_ranks(selection) == EVERYTHING
-        return Traffic(matrix, matrix.sizes, settings, whole_run, matrix.gaps)
+        return MessagesData(matrix, matrix.sizes, settings, whole_run, matrix.gaps)
 
-    def draw(self, result: Traffic) -> None:
+    def draw(self, result: MessagesData) -> None:
         where = "has been recorded" if result.whole_run else "was sent within the filter"
         if result.matrix.messages.any():
             self._draw_matrix(result.matrix, result.measure)
         else:
-            self._matrix.say(f"No point-to-point message {where}. Collectives are in Call sites.")
-        self._sizes.retitle(f"Sizes sent by {self.focus.whose}")
+            self._matrix.show_empty(
+                f"No point-to-point message {where}. Collectives are in Call sites."
+            )
+        self._sizes.set_title(f"Sizes sent by {self.focus.ranks_text}")
         if result.sizes.is_empty():
-            self._sizes.say("There are no messages to measure.")
+            self._sizes.show_empty("There are no messages to measure.")
         else:
             self._draw_sizes(result.sizes)
 

@@ -11,9 +11,10 @@ from mpiscope.analysis.query import activity, profiles
 from mpiscope.analysis.query.regions import region_durations
 from mpiscope.analysis.query.selection import Selection
 from mpiscope.dashboard.plots import figures
-from mpiscope.dashboard.view import Card, Host, View, screen_height
-from mpiscope.dashboard.views.facts import is_compiled
+from mpiscope.dashboard.views.base import PageActions, View
+from mpiscope.dashboard.views.run_info import is_compiled
 from mpiscope.dashboard.widgets import markup, palette, rank_table, units
+from mpiscope.dashboard.widgets.card import Card, screen_height
 from mpiscope.dashboard.widgets.markup import chip, muted, tag
 from mpiscope.recording.snapshot import Snapshot
 
@@ -22,7 +23,7 @@ _MOST_REGIONS = 50
 
 
 @dataclass(frozen=True)
-class Summary:
+class OverviewData:
     live: bool
     compiled: bool
     span_ns: tuple[int, int]
@@ -33,16 +34,16 @@ class Summary:
     gaps: tuple[str, ...]
 
 
-class Overview(View[Summary]):
+class OverviewView(View[OverviewData]):
     name = "overview"
     title = "Overview"
-    reading = (
+    help_text = (
         "A rank is either computing or in MPI, "
         "and much time in MPI usually means that it waits for another."
     )
 
-    def __init__(self, host: Host) -> None:
-        super().__init__(host)
+    def __init__(self, page: PageActions) -> None:
+        super().__init__(page)
         self._steps = figures.source(
             "start", "end", "mpi", "busy", "compute", "idle", "calls_per_s"
         )
@@ -80,11 +81,11 @@ class Overview(View[Summary]):
         return plot
 
     @staticmethod
-    def compute(snapshot: Snapshot, selection: Selection, settings: None) -> Summary:
+    def compute(snapshot: Snapshot, selection: Selection, settings: None) -> OverviewData:
         sums, gaps = profiles.overall(snapshot, selection)
         steps = activity.over_time(snapshot, selection)
         regions = region_durations(snapshot, selection)
-        return Summary(
+        return OverviewData(
             snapshot.live,
             is_compiled(snapshot),
             activity.span(snapshot, selection),
@@ -95,36 +96,38 @@ class Overview(View[Summary]):
             (*gaps, *steps.gaps, *regions.gaps),
         )
 
-    def draw(self, result: Summary) -> None:
+    def draw(self, result: OverviewData) -> None:
         tiles = {
             "MPI calls": f"{result.sums['calls']:,}",
             "in MPI": units.duration(result.sums["total_ns"]),
             "sent": bytes_text(result.sums["sent_bytes"]),
             "received": bytes_text(result.sums["received_bytes"]),
         }
-        note = f"Calls that have returned, summed over {self.focus.whose}"
+        note = f"Calls that have returned, summed over {self.focus.ranks_text}"
         self._tiles.show(markup.tiles(tiles, note))
         if result.ranks.is_empty():
-            self._ranks.say("No rank has reported yet." if result.live else "No rank reported.")
+            self._ranks.show_empty(
+                "No rank has reported yet." if result.live else "No rank reported."
+            )
         else:
             self._ranks.show(rank_table.draw(result.ranks, self.focus, result.live))
         if result.regions.is_empty() and result.compiled:
-            self._regions.say("Regions are marked from Python, and these ranks run none.")
+            self._regions.show_empty("Regions are marked from Python, and these ranks run none.")
         elif result.regions.is_empty():
-            self._regions.say(
+            self._regions.show_empty(
                 "No region here. Each run of a %%px cell is one, "
                 'and so is a block under "with mpiscope.region(name)".'
             )
         else:
-            self._regions.show(_regions(result.regions, result.live))
-        self._shares.retitle(f"Where the time goes, on {self.focus.whose}")
-        self._rate.retitle(f"Call rate of {self.focus.whose}")
+            self._regions.show(_region_table(result.regions, result.live))
+        self._shares.set_title(f"Where the time goes, on {self.focus.ranks_text}")
+        self._rate.set_title(f"Call rate of {self.focus.ranks_text}")
         self._draw_steps(result)
 
-    def _draw_steps(self, result: Summary) -> None:
+    def _draw_steps(self, result: OverviewData) -> None:
         if result.steps.is_empty():
             for card in (self._shares, self._rate):
-                card.say("No rank was sampled twice in this span.")
+                card.show_empty("No rank was sampled twice in this span.")
             return
         steps = figures.columns(result.steps)
         data = {name: 100 * steps[name] for name in ("mpi", "compute", "idle")}
@@ -142,7 +145,7 @@ class Overview(View[Summary]):
         self._rate.show(tag("div", muted(note), cls="legend"))
 
 
-def _regions(regions: pl.DataFrame, live: bool) -> Markup:
+def _region_table(regions: pl.DataFrame, live: bool) -> Markup:
     def cells(region: dict[str, Any]) -> list[markup.Content]:
         share, open_ns = region["mpi_share"], region["open_ns"]
         state = f"running for {units.duration(open_ns)}" if live else "never ended"

@@ -11,9 +11,10 @@ from mpiscope._wording import count_text, ranks_text
 from mpiscope.analysis.mpit import process_sets
 from mpiscope.analysis.query import activity
 from mpiscope.analysis.query.selection import Selection
-from mpiscope.dashboard.view import Card, Host, View
-from mpiscope.dashboard.views.facts import why_no_readings
+from mpiscope.dashboard.views.base import PageActions, View
+from mpiscope.dashboard.views.run_info import why_no_mpit_data
 from mpiscope.dashboard.widgets import markup, palette, units
+from mpiscope.dashboard.widgets.card import Card
 from mpiscope.dashboard.widgets.markup import chip, muted, tag
 from mpiscope.recording import Row
 from mpiscope.recording.snapshot import Snapshot
@@ -26,7 +27,7 @@ _MOST_COMMS = 200
 
 
 @dataclass(frozen=True)
-class Sets:
+class SessionsData:
     ranks: int
     now_ns: int
     psets: pl.DataFrame
@@ -36,24 +37,24 @@ class Sets:
     gaps: tuple[str, ...]
 
 
-class Sessions(View[Sets]):
+class SessionsView(View[SessionsData]):
     name = "sessions"
     title = "Sessions"
-    reading = (
+    help_text = (
         "A process set (pset) is a named group of ranks that a session can build a communicator "
         "from, and one name can mean a different set on each rank."
     )
     filtered = False
 
-    def __init__(self, host: Host) -> None:
-        super().__init__(host)
+    def __init__(self, page: PageActions) -> None:
+        super().__init__(page)
         self._psets = Card("Process sets")
         self._sessions = Card("The program's sessions")
         self._tree = Card("From session to communicator")
         self.cards = [self._psets, self._sessions, self._tree]
 
     @staticmethod
-    def compute(snapshot: Snapshot, selection: Selection, settings: None) -> Sets:
+    def compute(snapshot: Snapshot, selection: Selection, settings: None) -> SessionsData:
         def among(column: str) -> pl.Expr:
             if selection.ranks is None:
                 return pl.lit(True)
@@ -61,13 +62,13 @@ class Sessions(View[Sets]):
 
         psets = process_sets.pset_groups(snapshot)
         sessions = process_sets.session_groups(snapshot)
-        why = why_no_readings(snapshot)
+        why = why_no_mpit_data(snapshot)
         if snapshot.table("catalog").height:
             why = (
                 "No process set has been read. The library must have MPI 4 sessions, "
                 "and a rank below MPI_THREAD_MULTIPLE reads them only between its calls."
             )
-        return Sets(
+        return SessionsData(
             activity.rank_count(snapshot),
             snapshot.now_ns,
             _fold_own_sets(psets.table.filter(among("ranks"))),
@@ -77,25 +78,28 @@ class Sessions(View[Sets]):
             (*psets.gaps, *sessions.gaps),
         )
 
-    def draw(self, result: Sets) -> None:
+    def draw(self, result: SessionsData) -> None:
         chosen = self.focus.ranks
-        whose = f" of {self.focus.whose}" if chosen else ""
-        self._psets.retitle(f"Process sets{whose}")
-        self._sessions.retitle(f"Sessions{whose}" if chosen else "The program's sessions")
+        whose = f" of {self.focus.ranks_text}" if chosen else ""
+        self._psets.set_title(f"Process sets{whose}")
+        self._sessions.set_title(f"Sessions{whose}" if chosen else "The program's sessions")
         if result.psets.is_empty():
-            self._psets.say(result.why_no_psets)
+            self._psets.show_empty(result.why_no_psets)
         else:
             columns = {
                 "Name": "index", "Listed by ranks": "prose", "Members": "prose", "Size": "number",
                 "First seen": "prose", "Info": "prose",
             }  # fmt: skip
             rows = (
-                _pset(row, result.ranks, chosen) for row in result.psets.head(_MOST_ROWS).to_dicts()
+                _pset_cells(row, result.ranks, chosen)
+                for row in result.psets.head(_MOST_ROWS).to_dicts()
             )
             rest = markup.left_out(result.psets.height, _MOST_ROWS, "sets; psets() has them all")
             self._psets.show(markup.table(columns, rows, rest))
         if result.sessions.is_empty():
-            self._sessions.say("The program has opened no session: MPI.Session.Init() opens one.")
+            self._sessions.show_empty(
+                "The program has opened no session: MPI.Session.Init() opens one."
+            )
         else:
             columns = {
                 "Session": "index", "Ranks": "index", "Thread level": "word",
@@ -103,18 +107,19 @@ class Sessions(View[Sets]):
             }  # fmt: skip
             rest = markup.left_out(result.sessions.height, _MOST_ROWS, "sessions")
             rows = (
-                _session(row, result.now_ns) for row in result.sessions.head(_MOST_ROWS).to_dicts()
+                _session_cells(row, result.now_ns)
+                for row in result.sessions.head(_MOST_ROWS).to_dicts()
             )
             self._sessions.show(markup.table(columns, rows, rest))
         if result.comms.is_empty():
-            self._tree.say("No communicator has been made from a pset's group.")
+            self._tree.show_empty("No communicator has been made from a pset's group.")
         else:
             rest = markup.left_out(result.comms.height, _MOST_COMMS, "communicators")
             self._tree.show(_tree(result.comms.head(_MOST_COMMS).to_dicts()) + muted(rest, "p"))
 
 
 def _fold_own_sets(psets: pl.DataFrame) -> pl.DataFrame:
-    """Where many ranks list a set of themselves alone, one row stands for them: it is `own`."""
+    """Merges the rows of a pset like mpi://SELF, if they are many, into one with `own` true."""
     alone = (pl.col("members") == pl.col("ranks")).fill_null(False) & (pl.col("size") == 1)
     own = alone & (alone.sum().over("name") > _MOST_OWN_SETS)
     every = ("ranks", "seen_ns")
@@ -130,7 +135,7 @@ def _fold_own_sets(psets: pl.DataFrame) -> pl.DataFrame:
     )
 
 
-def _pset(pset: Row, ranks: int, chosen: Sequence[int]) -> list[markup.Content]:
+def _pset_cells(pset: Row, ranks: int, chosen: Sequence[int]) -> list[markup.Content]:
     listed = _squares(pset["ranks"], ranks, palette.COMPUTE, chosen)
     if pset["unlisted_by"]:
         missing = muted(f" not listed by {ranks_text(pset['unlisted_by'])}")
@@ -148,15 +153,16 @@ def _pset(pset: Row, ranks: int, chosen: Sequence[int]) -> list[markup.Content]:
 
 def _first_seen(pset: Row) -> Markup:
     if not pset["appeared"]:
-        return tag("span", units.instant(min(pset["seen_ns"])), cls="key")
+        return tag("span", units.timestamp(min(pset["seen_ns"])), cls="key")
     times = sorted(zip(pset["seen_ns"], pset["ranks"], strict=True))
-    lines = [f"rank {rank} at {units.instant(seen_ns)}" for seen_ns, rank in times]
+    lines = [f"rank {rank} at {units.timestamp(seen_ns)}" for seen_ns, rank in times]
     if len(lines) > _MOST_TIMES:
         lines = [f"first on {lines[0]}", f"last on {lines[-1]}"]
     return chip("appeared", "accent") + markup.join(tag("div", line, cls="key") for line in lines)
 
 
 def _squares(inside: list[int], ranks: int, color: str, chosen: Sequence[int]) -> Markup:
+    """Lists the ranks `inside`. In a small run, each rank also gets a square."""
     squares = (
         tag("i", cls="cell on" if rank in chosen else "cell", title=rank,
             style=f"background:{color if rank in inside else palette.IDLE}")
@@ -170,15 +176,15 @@ def _info(text: str | None) -> Markup:
     return markup.join(tag("div", tag("code", f"{k}={v}"), cls="muted") for k, v in pairs.items())
 
 
-def _session(session: Row, now_ns: int) -> list[markup.Content]:
+def _session_cells(session: Row, now_ns: int) -> list[markup.Content]:
     start_ns, end_ns = session["first_start_ns"], now_ns if session["open"] else session["end_ns"]
     whole = max(now_ns, end_ns, 1)
     place = f"left:{start_ns / whole:.1%};width:{(end_ns - start_ns) / whole:.1%}"
     track = tag("div", tag("i", style=f"{place};background:{palette.MPI}"), cls="track lifetime")
-    began = f"from {units.instant(start_ns)}"
-    if units.instant(session["last_start_ns"]) != units.instant(start_ns):
-        began += f" (last rank {units.instant(session['last_start_ns'])})"
-    ended: markup.Content = f"to {units.instant(end_ns)}"
+    began = f"from {units.timestamp(start_ns)}"
+    if units.timestamp(session["last_start_ns"]) != units.timestamp(start_ns):
+        began += f" (last rank {units.timestamp(session['last_start_ns'])})"
+    ended: markup.Content = f"to {units.timestamp(end_ns)}"
     if session["open"]:
         partly = len(session["open"]) < len(session["ranks"])
         ended = chip(f"open on {ranks_text(session['open'])}" if partly else "open", "accent")
@@ -197,9 +203,9 @@ def _branch(label: Markup, children: list[Markup]) -> Markup:
 
 def _tree(comms: list[Row]) -> Markup:
     def communicator(comm: Row) -> Markup:
-        facts = f" {comm['made_by']}, {ranks_text(comm['members'])}"
+        details = f" {comm['made_by']}, {ranks_text(comm['members'])}"
         name = comm["name"] and tag("code", comm["name"])
-        label = markup.join([chip(f"communicator {comm['comm']}"), " ", name, muted(facts)])
+        label = markup.join([chip(f"communicator {comm['comm']}"), " ", name, muted(details)])
         made = (
             each for each in comms if each["parent"] == comm["comm"] and each["session"] is None
         )
@@ -212,8 +218,8 @@ def _tree(comms: list[Row]) -> Markup:
             groups.setdefault(tuple(comm["members"]), []).append(communicator(comm))
 
     def group(members: tuple[int, ...], made: list[Markup]) -> Markup:
-        facts = muted(f" {count_text(len(members), 'member')}: {ranks_text(members)}")
-        return _branch(chip("group") + facts, made)
+        details = muted(f" {count_text(len(members), 'member')}: {ranks_text(members)}")
+        return _branch(chip("group") + details, made)
 
     def pset(name: str, groups: dict[tuple[int, ...], list[Markup]]) -> Markup:
         label = markup.join([chip("pset"), " ", tag("code", name)])

@@ -16,20 +16,21 @@ from mpiscope.analysis.query.selection import EVERYTHING, Selection
 from mpiscope.analysis.timeline import Window
 from mpiscope.dashboard.plots import figures, raster
 from mpiscope.dashboard.plots.lanes import Lanes
-from mpiscope.dashboard.view import Card, Host, View, screen_height
-from mpiscope.dashboard.widgets import controls, markup, palette, units
-from mpiscope.dashboard.widgets.controls import segment, segments
+from mpiscope.dashboard.views.base import PageActions, View
+from mpiscope.dashboard.widgets import inputs, markup, palette, units
+from mpiscope.dashboard.widgets.card import Card, screen_height
 from mpiscope.dashboard.widgets.focus import of_all_ranks
+from mpiscope.dashboard.widgets.inputs import button_group, group_button
 from mpiscope.recording.snapshot import Snapshot
 
-# No more than a notebook has pixels for, or some would not be drawn.
+# Columns of the image. No more than a notebook has pixels for, or some would not be drawn.
 _BINS = 720
 _ALL = 0
 _LENGTHS_NS = {"100 ms": 10**8, "1 s": 10**9, "10 s": 10**10, "All": _ALL}
 _LIVE_LENGTH_NS = _LENGTHS_NS["10 s"]
 _SHORTEST_NS, _LONGEST_NS = 100, 10**17
 _NEIGHBOURS = 2
-# By a button's sign: its name, how far it shifts the span, and how it scales it.
+# By a button's label: its name, how far it shifts the span, and how it scales it.
 _MOVES = {
     "\u2039": ("Earlier", -0.5, 1),
     "\u2212": ("Zoom out", 0, 4),
@@ -37,13 +38,13 @@ _MOVES = {
     "\u203a": ("Later", 0.5, 1),
 }
 
-# A fixed span, the length to follow, or None until the reader has chosen either.
+# A fixed span, the length to follow, or None until the user has chosen either.
 Zoom = tuple[int, int] | int | None
 Settings = tuple[Zoom, tuple[Site, ...]]
 
 
 @dataclass(frozen=True)
-class Scene:
+class TimelineData:
     window: Window
     live: bool
     zoom: Zoom
@@ -52,16 +53,16 @@ class Scene:
     gaps: tuple[str, ...]
 
 
-class Timeline(View[Scene]):
+class TimelineView(View[TimelineData]):
     name = "timeline"
     title = "Timeline"
-    reading = (
+    help_text = (
         "Each lane is a rank, coloured while it is in MPI: "
         "scroll to zoom, drag to move, and click to choose a call's line or a lane."
     )
 
-    def __init__(self, host: Host) -> None:
-        super().__init__(host)
+    def __init__(self, page: PageActions) -> None:
+        super().__init__(page)
         self._zoom: Zoom = None
         self._shown_ns = (0, 1)
         self._lanes = Lanes()
@@ -71,15 +72,15 @@ class Timeline(View[Scene]):
             x="x", source=self._writes, line_color=palette.MPI, line_width=2, line_dash="dashed"
         )
         figures.add_hover(plot, marks, {"cvar written": "@write", "on": "@ranks"})
-        if host.served:
-            plot.on_event(PanStart, lambda: self._hold(*self._shown_ns))
-            plot.on_event(RangesUpdate, self._moved)
-            plot.on_event(Tap, self._tapped)
+        if page.pick is not None:
+            plot.on_event(PanStart, lambda: self._pause_at(*self._shown_ns))
+            plot.on_event(RangesUpdate, self._on_range_change)
+            plot.on_event(Tap, self._on_tap)
 
         self._live = False
         self._followed_ns = _LIVE_LENGTH_NS
-        self._tools = controls.toolbar(self._press)
-        self._card = Card("Calls", plot, [self._tools], height=screen_height(300, 900, 290))
+        self._toolbar = inputs.toolbar(self._on_button)
+        self._card = Card("Calls", plot, [self._toolbar], height=screen_height(300, 900, 290))
         self.cards = [self._card]
 
     def settings(self) -> Settings:
@@ -92,7 +93,7 @@ class Timeline(View[Scene]):
         self._set_zoom(_ALL)
 
     @staticmethod
-    def compute(snapshot: Snapshot, selection: Selection, settings: Settings) -> Scene:
+    def compute(snapshot: Snapshot, selection: Selection, settings: Settings) -> TimelineData:
         zoom, lines = settings
         if zoom is None:
             whole_run = of_all_ranks(selection) == EVERYTHING
@@ -100,14 +101,14 @@ class Timeline(View[Scene]):
         span = (
             zoom if isinstance(zoom, tuple) else timeline.latest(snapshot, selection, zoom or None)
         )
-        lanes = _lanes(selection.ranks, activity.rank_count(snapshot))
+        lanes = _ranks_to_show(selection.ranks, activity.rank_count(snapshot))
         window = timeline.window(snapshot, replace(selection, ranks=lanes), *span, _BINS, lines)
         written = writes(snapshot).filter(pl.col("time_ns").is_between(*span), state="written")
-        return Scene(
+        return TimelineData(
             window, snapshot.live, zoom, written, clocks.worst_uncertainty_ns(snapshot), window.gaps
         )
 
-    def draw(self, result: Scene) -> None:
+    def draw(self, result: TimelineData) -> None:
         self._live = result.live
         self._set_zoom(result.zoom if self._zoom is None else self._zoom)
         rows = result.writes.to_dicts()
@@ -121,7 +122,7 @@ class Timeline(View[Scene]):
 
     def _draw_window(self, result: Window, uncertainty_ns: int) -> None:
         self._lanes.draw(result, self.focus)
-        # Once the reader has taken hold of the axis, only they move it.
+        # Once the user has moved or paused the axis, refreshes leave it alone.
         if not isinstance(self._zoom, tuple):
             self._show_span(result.start_ns, result.end_ns)
         keys = {
@@ -132,15 +133,15 @@ class Timeline(View[Scene]):
         if result.in_mpi is not None:
             keys["in MPI, any call"] = palette.MPI
         elif self.focus.lines:
-            keys["other lines"] = palette.ELSEWHERE
+            keys["other lines"] = palette.OTHER_LINES
         if result.in_flight.height:
-            keys["not yet returned"] = palette.hatched(palette.INK, 45)
+            keys["not yet returned"] = palette.hatched(palette.NEUTRAL, 45)
         if result.holes.height:
             keys["records dropped"] = palette.hatched(palette.LOSS, -45)
         if self._writes.data["x"]:
             keys["cvar written"] = palette.hatched(palette.MPI, 0)
-        zoom = "Zoom in" if self.host.served else "Give start_ns and end_ns"
-        caption = _caption(result, zoom)
+        how_to_zoom = "Zoom in" if self.page.pick else "Give start_ns and end_ns"
+        caption = _caption(result, how_to_zoom)
         if uncertainty_ns:
             caption += f" Other nodes' times may be off by {units.duration(uncertainty_ns)}."
         self._card.show(markup.muted(caption, "div") + markup.legend(keys))
@@ -149,14 +150,15 @@ class Timeline(View[Scene]):
         self._shown_ns = (start_ns, end_ns)
         figures.set_range(self._lanes.figure.x_range, start_ns / 1e9, end_ns / 1e9)
 
-    def _moved(self, event: Any) -> None:
-        self._hold(round(event.x0 * 1e9), round(event.x1 * 1e9))
+    def _on_range_change(self, event: Any) -> None:
+        self._pause_at(round(event.x0 * 1e9), round(event.x1 * 1e9))
 
-    def _tapped(self, event: Any) -> None:
-        if (pick := self._lanes.pick_at(event.x * 1e9, round(event.y))) is not None:
-            self.host.pick(pick)
+    def _on_tap(self, event: Any) -> None:
+        pick = self._lanes.pick_at(event.x * 1e9, round(event.y))
+        if pick is not None and self.page.pick is not None:
+            self.page.pick(pick)
 
-    def _press(self, data: dict[str, str]) -> None:
+    def _on_button(self, data: dict[str, str]) -> None:
         label = data.get("action")
         start_ns, end_ns = self._shown_ns
         if label in _LENGTHS_NS:
@@ -165,16 +167,17 @@ class Timeline(View[Scene]):
             _, shift, factor = _MOVES[label]
             middle = (start_ns + end_ns) / 2 + (end_ns - start_ns) * shift
             half = min((end_ns - start_ns) * factor, _LONGEST_NS) / 2
-            self._hold(round(middle - half), round(middle + half))
+            self._pause_at(round(middle - half), round(middle + half))
             self._show_span(*self._shown_ns)
         elif label == "Follow":
             self._follow(self._followed_ns)
         elif label == "Pause":
-            self._hold(start_ns, end_ns)
+            self._pause_at(start_ns, end_ns)
         else:
-            self.host.filter_span(start_ns, end_ns)
+            self.page.filter_span(start_ns, end_ns)
 
-    def _hold(self, start_ns: int, end_ns: int) -> None:
+    def _pause_at(self, start_ns: int, end_ns: int) -> None:
+        """Stops following the run, and stays on this span."""
         span = (start_ns, max(end_ns, start_ns + _SHORTEST_NS))
         if isinstance(self._zoom, tuple):
             self._shown_ns = span
@@ -182,39 +185,42 @@ class Timeline(View[Scene]):
             # A refresh that was already on its way may have moved the axis once more.
             self._show_span(*span)
         self._set_zoom(span)
-        self.host.refresh()
+        self.page.refresh()
 
     def _follow(self, length_ns: int) -> None:
         self._set_zoom(length_ns)
-        self.host.refresh()
+        self.page.refresh()
 
     def _set_zoom(self, zoom: Zoom) -> None:
         self._zoom = zoom
         if isinstance(zoom, int):
             self._followed_ns = zoom
-        lengths = (segment(label, ns == zoom) for label, ns in _LENGTHS_NS.items())
-        moves = (segment(sign, title=name, aria_label=name) for sign, (name, *_) in _MOVES.items())
-        pause = segment("Follow" if isinstance(zoom, tuple) else "Pause", data_key="pause")
-        groups = (
-            segments("Length", *lengths),
-            segments("Move", *moves, *([pause] if self._live else [])),
-            segments("Filter", segment("Filter to this")),
+        lengths = (group_button(label, ns == zoom) for label, ns in _LENGTHS_NS.items())
+        moves = (
+            group_button(sign, title=name, aria_label=name) for sign, (name, *_) in _MOVES.items()
         )
-        self._tools.put(markup.tag("div", *groups, cls="toolbar"))
+        pause = group_button("Follow" if isinstance(zoom, tuple) else "Pause", data_key="pause")
+        groups = (
+            button_group("Length", *lengths),
+            button_group("Move", *moves, *([pause] if self._live else [])),
+            button_group("Filter", group_button("Filter to this")),
+        )
+        self._toolbar.put(markup.tag("div", *groups, cls="toolbar"))
 
 
-def _lanes(chosen: Sequence[int] | None, ranks: int) -> tuple[int, ...] | None:
-    """All ranks, if they are few. Otherwise the chosen ones, with neighbours if there is room."""
-    if not chosen or ranks <= raster.MOST_BARRED_LANES:
+def _ranks_to_show(chosen: Sequence[int] | None, ranks: int) -> tuple[int, ...] | None:
+    """None for all ranks, if they are few. Else the chosen ones, and neighbours if they fit."""
+    if not chosen or ranks <= raster.MOST_LANES_WITH_BARS:
         return None
-    reach = _NEIGHBOURS if len(chosen) * (2 * _NEIGHBOURS + 1) <= raster.MOST_BARRED_LANES else 0
+    reach = _NEIGHBOURS if len(chosen) * (2 * _NEIGHBOURS + 1) <= raster.MOST_LANES_WITH_BARS else 0
     near = {other for rank in chosen for other in range(rank - reach, rank + reach + 1)}
     return tuple(sorted(rank for rank in near if 0 <= rank < ranks or rank in chosen))
 
 
 def _caption(window: Window, zoom: str) -> str:
+    """Says what the plot is drawn from. `zoom` begins the sentence on how to see more."""
     lanes = f" A lane holds {window.ranks_per_lane} ranks." if window.ranks_per_lane > 1 else ""
-    mark = "height" if len(window.ranks) <= raster.MOST_BARRED_LANES else "shade"
+    mark = "height" if len(window.ranks) <= raster.MOST_LANES_WITH_BARS else "shade"
     if window.grain_ns is not None:
         return (
             f"From summaries, good to about {units.duration(window.grain_ns)}: a column's {mark} "

@@ -10,9 +10,10 @@ from markupsafe import Markup
 from mpiscope._wording import capitalized, count_text, ranks_text
 from mpiscope.analysis.mpit import tool_stacks
 from mpiscope.analysis.query.selection import Selection
-from mpiscope.dashboard.view import Card, Host, View
-from mpiscope.dashboard.views.facts import is_compiled, library
-from mpiscope.dashboard.widgets import controls, markup, python_stack, units
+from mpiscope.dashboard.views.base import PageActions, View
+from mpiscope.dashboard.views.run_info import is_compiled, library_name
+from mpiscope.dashboard.widgets import inputs, markup, python_stack, units
+from mpiscope.dashboard.widgets.card import Card
 from mpiscope.dashboard.widgets.focus import Focus
 from mpiscope.dashboard.widgets.markup import chip, muted, tag
 from mpiscope.recording.snapshot import Snapshot
@@ -35,7 +36,7 @@ Layer = dict[str, Any]
 
 
 @dataclass(frozen=True)
-class Stacks:
+class ToolStackData:
     live: bool
     compiled: bool
     library: str
@@ -46,20 +47,20 @@ class Stacks:
     gaps: tuple[str, ...]
 
 
-class ToolStack(View[Stacks]):
+class ToolStackView(View[ToolStackData]):
     name = "tool_stack"
     title = "Tool stack"
-    reading = (
+    help_text = (
         "Every MPI call goes down from the program through these layers to the library, "
         "passing by those that are off or do not wrap it."
     )
     filtered = False
 
-    def __init__(self, host: Host) -> None:
-        super().__init__(host)
-        self._function = controls.Menu("Path of", {"Any function": _ANY}, host.refresh)
+    def __init__(self, page: PageActions) -> None:
+        super().__init__(page)
+        self._function = inputs.Menu("Path of", {"Any function": _ANY}, page.refresh)
         self._stacks: list[list[Layer]] = []
-        self._layers = Card("Layers", controls=[self._function.layout], on_action=self._change)
+        self._layers = Card("Layers", inputs=[self._function.layout], on_action=self._change)
         self._history = Card("Changes")
         self.cards = [self._layers, self._history]
 
@@ -67,24 +68,24 @@ class ToolStack(View[Stacks]):
         return str(self._function.value)
 
     @staticmethod
-    def compute(snapshot: Snapshot, selection: Selection, settings: str) -> Stacks:
-        answer = tool_stacks.grouped(snapshot, selection)
-        return Stacks(
+    def compute(snapshot: Snapshot, selection: Selection, settings: str) -> ToolStackData:
+        stacks = tool_stacks.grouped(snapshot, selection)
+        return ToolStackData(
             snapshot.live,
             is_compiled(snapshot),
-            library(snapshot) or "The MPI library",
-            [stack.to_dicts() for stack in answer.table.partition_by("group")],
+            library_name(snapshot) or "The MPI library",
+            [stack.to_dicts() for stack in stacks.table.partition_by("group")],
             tool_stacks.history(snapshot),
             tool_stacks.function_names(snapshot),
             settings,
-            answer.gaps,
+            stacks.gaps,
         )
 
-    def draw(self, result: Stacks) -> None:
-        self._function.offer({"Any function": _ANY} | {f: f for f in result.functions})
+    def draw(self, result: ToolStackData) -> None:
+        self._function.set_options({"Any function": _ANY} | {f: f for f in result.functions})
         self._stacks = result.stacks
         if result.stacks:
-            editable = result.live and self.host.change is not None
+            editable = result.live and self.page.change is not None
             drawn = (
                 _stack(stack, result, editable and not result.compiled, self.focus)
                 for stack in result.stacks[:_MOST_STACKS]
@@ -94,12 +95,12 @@ class ToolStack(View[Stacks]):
                 rest += " Changing the stack needs mpiscope's agent, which runs in Python."
             self._layers.show(tag("div", *drawn, cls="stacks") + muted(rest, "div"))
         else:
-            self._layers.say("No rank has reported its stack.")
+            self._layers.show_empty("No rank has reported its stack.")
         if result.history.is_empty():
-            self._history.say("No tool has been added, moved or switched.")
+            self._history.show_empty("No tool has been added, moved or switched.")
             return
         rows = (
-            [units.instant(time_ns), tool, change, units.rank_list(ranks)]
+            [units.timestamp(time_ns), tool, change, units.rank_list(ranks)]
             for time_ns, tool, change, ranks in result.history.head(_MOST_CHANGES).rows()
         )
         columns = {"When": "number", "Tool": "prose", "Change": "prose", "Ranks": "prose"}
@@ -107,27 +108,27 @@ class ToolStack(View[Stacks]):
         self._history.show(markup.table(columns, rows, rest))
 
     def _change(self, data: dict[str, str]) -> None:
-        """Carry out a layer's button, on the ranks that share its stack."""
+        """Does what a layer's button says, on the ranks that share its stack."""
         layers = {_key(layer): layer for stack in self._stacks for layer in stack}
         layer = layers.get(data.get("layer", ""))
-        if layer is None or self.host.change is None:
+        if layer is None or self.page.change is None:
             return
         name, ranks, action = layer["tool"], layer["ranks"], data["action"]
-        notify = self.host.notify
+        notify = self.page.notify
         if action in ("on", "off"):
-            self.host.change(lambda job: job.tools.enable(name, action == "on", ranks), notify)
+            self.page.change(lambda job: job.tools.enable(name, action == "on", ranks), notify)
         else:
             position = layer["position"] + (-1 if action == "up" else 1)
-            self.host.change(lambda job: job.tools.move(name, position, ranks), notify)
+            self.page.change(lambda job: job.tools.move(name, position, ranks), notify)
 
 
 def _key(layer: Layer) -> str:
-    """Names a layer so that a click on a picture that has since changed matches nothing."""
+    """Identifies a layer with its stack, so that a click on an outdated drawing does nothing."""
     return json.dumps([layer["ranks"][0], len(layer["ranks"]), layer["position"], layer["tool"]])
 
 
-def _stack(stack: list[Layer], result: Stacks, editable: bool, focus: Focus) -> Markup:
-    usual = {_shape(layer) for layer in result.stacks[0]}
+def _stack(stack: list[Layer], result: ToolStackData, editable: bool, focus: Focus) -> Markup:
+    first_stack = {_compared_fields(layer) for layer in result.stacks[0]}
     differs = stack is not result.stacks[0]
     heading = tag(
         "h3",
@@ -138,7 +139,7 @@ def _stack(stack: list[Layer], result: Stacks, editable: bool, focus: Focus) -> 
     boxes = [
         tag("div", "The program" if result.function == _ANY else result.function, cls="end"),
         *(
-            _layer(layer, result.function, _shape(layer) not in usual,
+            _layer(layer, result.function, _compared_fields(layer) not in first_stack,
                    _buttons(layer, len(stack)) if editable else None)
             for layer in stack
         ),
@@ -147,7 +148,7 @@ def _stack(stack: list[Layer], result: Stacks, editable: bool, focus: Focus) -> 
     return tag("div", heading, tag("div", "↓", cls="flow").join(boxes), cls="stack")
 
 
-def _shape(layer: Layer) -> tuple[Any, ...]:
+def _compared_fields(layer: Layer) -> tuple[Any, ...]:
     return layer["position"], layer["tool"], layer["kind"], layer["enabled"], layer["options"]
 
 
@@ -172,23 +173,23 @@ def _layer(layer: Layer, function: str, differs: bool, buttons: Markup | None) -
     )
     if layer["passed_by"]:
         seen.append(f"{layer['passed_by']:,} too large for it")
-    facts: dict[str, markup.Content] = {
+    details: dict[str, markup.Content] = {
         "Seen": ", ".join(seen),
         "Wraps": "every function" if recorder else _functions(functions),
         "Origin": ", ".join(filter(None, [layer["origin"], _when(layer["added_ns"])])),
         "Options": tag("code", layer["options"]) if layer["options"] else None,
     }
-    listed = (muted(term, "dt") + tag("dd", fact) for term, fact in facts.items() if fact)
+    listed = (muted(term, "dt") + tag("dd", detail) for term, detail in details.items() if detail)
     failure = None
     if layer["traceback"]:
         frames = python_stack.draw(layer["traceback"])
-        failure = markup.notice(markup.folded("It raised", frames), kind="bad")
+        failure = markup.notice(markup.folded("It raised", frames), tone="bad")
     state = "layer" if wraps and layer["enabled"] else "layer skipped"
     return tag("div", header, tag("dl", *listed), failure, cls=state, data_key=layer["tool"])
 
 
 def _when(time_ns: int | None) -> str:
-    return "" if time_ns is None else f"since {units.instant(time_ns)}"
+    return "" if time_ns is None else f"since {units.timestamp(time_ns)}"
 
 
 def _functions(names: list[str]) -> markup.Content:

@@ -10,8 +10,9 @@ from mpiscope.analysis.advice.cores import oversubscription
 from mpiscope.analysis.query import clocks
 from mpiscope.analysis.query.selection import Selection
 from mpiscope.analysis.waits import wait_times
-from mpiscope.dashboard.view import Card, Host, View
+from mpiscope.dashboard.views.base import PageActions, View
 from mpiscope.dashboard.widgets import markup, palette, units
+from mpiscope.dashboard.widgets.card import Card
 from mpiscope.dashboard.widgets.focus import Focus, of_all_ranks
 from mpiscope.dashboard.widgets.markup import tag
 from mpiscope.recording.snapshot import Snapshot
@@ -37,7 +38,7 @@ _LINE_COLUMNS = {
 
 
 @dataclass(frozen=True)
-class Lost:
+class WaitsData:
     lines: pl.DataFrame
     causes: pl.DataFrame
     kinds: pl.DataFrame
@@ -45,41 +46,43 @@ class Lost:
     gaps: tuple[str, ...]
 
 
-class Waits(View[Lost]):
+class WaitsView(View[WaitsData]):
     name = "waits"
     title = "Waits"
-    reading = "A wait is time that a rank spent in MPI only because another rank was late."
+    help_text = "A wait is time that a rank spent in MPI only because another rank was late."
 
-    def __init__(self, host: Host) -> None:
-        super().__init__(host)
+    def __init__(self, page: PageActions) -> None:
+        super().__init__(page)
         self._causes = Card("By the rank that caused it", width_px=340)
         self._kinds = Card("By kind", width_px=440)
         self._lines = Card("By line")
         self.cards = [self._causes, self._kinds, self._lines]
 
     @staticmethod
-    def compute(snapshot: Snapshot, selection: Selection, settings: None) -> Lost:
-        answer = wait_times.waits_for_view(snapshot, of_all_ranks(selection))
-        table = answer.table.filter(selection.has_rank() | selection.has_rank("caused_by"))
+    def compute(snapshot: Snapshot, selection: Selection, settings: None) -> WaitsData:
+        waits = wait_times.waits_for_view(snapshot, of_all_ranks(selection))
+        table = waits.table.filter(selection.has_rank() | selection.has_rank("caused_by"))
 
         def by(column: str) -> pl.DataFrame:
             sums = table.group_by(column).agg(pl.sum("wait_ns"))
             return sums.sort("wait_ns", column, descending=[True, False])
 
-        crowded = (finding.message for finding in oversubscription(snapshot))
-        caveats = tuple(filter(None, (clocks.caveat(snapshot), *crowded)))
-        return Lost(wait_times.by_line(table), by("caused_by"), by("kind"), caveats, answer.gaps)
-
-    def draw(self, result: Lost) -> None:
-        focus = self.focus
-        self._lines.retitle(
-            f"By line: waits of and for {focus.whose}" if focus.ranks else "By line"
+        oversubscribed = (finding.message for finding in oversubscription(snapshot))
+        caveats = tuple(filter(None, (clocks.caveat(snapshot), *oversubscribed)))
+        return WaitsData(
+            wait_times.by_line(table), by("caused_by"), by("kind"), caveats, waits.gaps
         )
-        self._causes.visible = self._kinds.visible = not result.lines.is_empty()
+
+    def draw(self, result: WaitsData) -> None:
+        focus = self.focus
+        self._lines.set_title(
+            f"By line: waits of and for {focus.ranks_text}" if focus.ranks else "By line"
+        )
+        self._causes.layout.visible = self._kinds.layout.visible = not result.lines.is_empty()
         caveats = markup.join(markup.muted(caveat, "p") for caveat in result.caveats)
         if result.lines.is_empty():
             why = "No call that has returned in this part of the run waited for a rank."
-            self._lines.say(why, above=caveats)
+            self._lines.show_empty(why, above=caveats)
             return
         total_ns = result.lines.select(pl.sum("wait_ns")).item()
 
@@ -102,7 +105,7 @@ class Waits(View[Lost]):
         shown = focus.first_rows(result.lines, _MOST_LINES)
         lines = [_cells(line, bar(line["wait_ns"]), focus) for line in shown.to_dicts()]
         rest = markup.left_out(result.lines.height, shown.height, "lines; waits() has them all")
-        missed = focus.missed(shown, "No call that returned from there had waited.")
+        missed = focus.missing_lines(shown, "No call that returned from there had waited.")
         self._lines.show(missed + markup.table(_LINE_COLUMNS, lines, rest) + caveats)
 
 

@@ -1,1 +1,1 @@
-"""HTML fragments and controls that several views use."""
+"""HTML fragments and inputs that several views use."""

@@ -1,6 +1,6 @@
-"""The two things that the dashboard needs in the browser and Panel lacks."""
+"""Two components that Panel lacks. Their JavaScript is in `static/`."""
 
-import contextlib
+import logging
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -11,6 +11,7 @@ from markupsafe import Markup
 from panel.custom import JSComponent
 from panel.io.state import state
 
+from mpiscope._log import survive
 from mpiscope.dashboard import static
 from mpiscope.dashboard.widgets.focus import Pick
 
@@ -21,7 +22,7 @@ class Html(JSComponent):
     """Markup that is updated in place, so that scrolling, focus and selected text survive.
 
     A click on an element with `data-action` calls `on_action` with its `data-` attributes. One
-    on what a `Focus` offers calls `on_pick`.
+    on a rank or line that a `Focus` drew calls `on_pick`.
     """
 
     markup = param.String("")
@@ -43,32 +44,32 @@ class Html(JSComponent):
 
     def _handle_msg(self, data: Any) -> None:
         # Panel may call this without the document's lock, which Bokeh's own models need.
-        state.execute(partial(self._act, data), schedule=True)
+        state.execute(partial(self._dispatch, data), schedule=True)
 
-    def _act(self, data: Any) -> None:
+    def _dispatch(self, data: Any) -> None:
         if "pick" in data:
-            with contextlib.suppress(msgspec.DecodeError):
+            with survive("decoding a click", msgspec.DecodeError, level=logging.WARNING):
                 self.on_pick(msgspec.json.decode(data["pick"], type=Pick))
         elif self._on_action is not None:
             self._on_action(data)
 
 
-class Pulse(JSComponent):
-    """The browser's request for a refresh.
+class RefreshRequester(JSComponent):
+    """Has the browser request each refresh, and tell the user when the server does not answer.
 
     It asks again after `answer()` or a long silence, and not while its tab is hidden. So a slow
     browser builds no backlog, and a closed one leaves no timer behind in the server.
     """
 
-    _esm = static.read("pulse.js")
+    _esm = static.read("refresh.js")
     _stylesheets = [STYLE]  # noqa: RUF012 (Panel's own declaration)
 
-    def __init__(self, on_ask: Callable[[], None]) -> None:
+    def __init__(self, on_request: Callable[[], None]) -> None:
         super().__init__(margin=0, sizing_mode="stretch_width")  # type: ignore[no-untyped-call]
-        self._on_ask = on_ask
+        self._on_request = on_request
 
     def answer(self, live: bool) -> None:
         self._send_msg({"live": live})
 
     def _handle_msg(self, data: Any) -> None:
-        self._on_ask()
+        self._on_request()

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from markupsafe import Markup
 
+from mpiscope.analysis.finding import Finding
 from mpiscope.dashboard.widgets import palette
 
 Content = Markup | str | int | None
@@ -53,13 +54,13 @@ def muted(text: Content, element: str = "span") -> Markup:
     return tag(element, text, cls="muted")
 
 
-def chip(text: Content, kind: str = "") -> Markup:
-    """`kind` is "good", "warn", "bad", "accent" or nothing."""
-    return tag("span", text, cls=f"chip {kind}")
+def chip(text: Content, tone: str = "") -> Markup:
+    """A small rounded label. `tone` is "good", "warn", "bad", "accent" or nothing."""
+    return tag("span", text, cls=f"chip {tone}")
 
 
-def notice(*content: Content, kind: str = "warn") -> Markup:
-    return tag("div", *content, cls=f"notice {kind}")
+def notice(*content: Content, tone: str = "warn") -> Markup:
+    return tag("div", *content, cls=f"notice {tone}")
 
 
 def alert(title: str, text: str) -> Markup:
@@ -68,10 +69,15 @@ def alert(title: str, text: str) -> Markup:
 
 
 def incomplete(gaps: Sequence[str]) -> Markup:
-    """The mark on an answer that lacks something; nothing if there are no gaps."""
+    """The alert that says why a result is incomplete. It is empty if there are no gaps."""
     if not gaps:
         return Markup()
     return alert("Incomplete", " ".join(dict.fromkeys(gaps)))
+
+
+def finding_tone(finding: Finding) -> str:
+    """The tone of the chip or notice that shows a hang's finding."""
+    return "bad" if finding.certain else "accent" if finding.kind == "straggler" else "warn"
 
 
 def swatch(color: str, label: Content) -> Markup:
@@ -88,6 +94,7 @@ def bar(share: float, color: str, label: Content) -> Markup:
 
 
 def tiles(values: Mapping[str, Content], note: str = "") -> Markup:
+    """Large figures side by side, each above its label."""
     each = (
         tag("div", tag("b", value, data_tile=label), muted(label), cls="tile")
         for label, value in values.items()
@@ -96,7 +103,7 @@ def tiles(values: Mapping[str, Content], note: str = "") -> Markup:
 
 
 def folded(summary: Content, text: Markup | str) -> Markup:
-    """A plain string keeps its lines."""
+    """Hides `text` until `summary` is clicked. A plain string keeps its line breaks."""
     inside = text if isinstance(text, Markup) else tag("pre", text)
     return tag("details", tag("summary", summary), inside)
 

@@ -29,12 +29,12 @@ IDLE = "#94a3b833"
 # Always hatched or worded too, so that it never rests on colour alone.
 LOSS = "#e5484d"
 # For marks that are drawn on both themes' backgrounds.
-INK = "#7d8590"
+NEUTRAL = "#7d8590"
 # Behind the marks of a lane or a cell.
 TRACK = "#8888881a"
-# Around what the reader has chosen, and for calls that they have not.
+# Around what the user has chosen, and for calls from the other lines.
 CHOSEN = "#a78bfa"
-ELSEWHERE = "#94a3b84d"
+OTHER_LINES = "#94a3b84d"
 # By whether the theme is dark.
 PAPER_COLORS = {False: "#ffffff", True: "#1a1e26"}
 TEXT_COLORS = {False: "#1c1f26", True: "#e8eaf0"}

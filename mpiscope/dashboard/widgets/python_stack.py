@@ -1,6 +1,5 @@
 """A Python stack or traceback, with the frames that are not the user's folded away."""
 
-import functools
 import itertools
 import re
 
@@ -19,8 +18,6 @@ _PACKAGE = re.compile(
 _MOST_PACKAGES = 3
 
 
-# A rank that hangs has the same stack at every refresh.
-@functools.lru_cache(maxsize=64)
 def draw(text: str) -> Markup:
     runs = itertools.groupby(_PART.finditer(text), lambda part: _package(part) is None)
     parts = (_text(list(run)) if own else _fold(list(run)) for own, run in runs)

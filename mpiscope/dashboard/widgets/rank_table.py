@@ -7,14 +7,14 @@ from markupsafe import Markup
 
 from mpiscope._wording import count_text, place_text, ranks_text
 from mpiscope.dashboard.widgets import markup, palette, python_stack, units
-from mpiscope.dashboard.widgets.focus import Focus, Pick, picking
+from mpiscope.dashboard.widgets.focus import Focus, Pick, pick_attributes
 from mpiscope.dashboard.widgets.markup import chip, muted, tag
-from mpiscope.dashboard.widgets.rank_text import spell_ranks
+from mpiscope.dashboard.widgets.rank_text import format_ranks
 
 _MOST_ROWS = 16
 _MOST_CELLS = 128
 _MOST_ERRORS = 3
-# Label, kind of chip, and colour among many ranks. The most urgent state comes first.
+# Label, tone of chip, and colour among many ranks. The most urgent state comes first.
 _STATES = {
     "dead": ("dead", "bad", palette.LOSS),
     "failed": ("failed", "bad", palette.LOSS),
@@ -26,7 +26,7 @@ _STATES = {
     "finished": ("finished", "", palette.IDLE),
 }
 _URGENCY = pl.col("state").replace_strict(list(_STATES), range(len(_STATES)), default=len(_STATES))
-_DOING = ["state", "function", "family", "file", "line", "code", "in_flight"]
+_GROUP_BY = ["state", "function", "family", "file", "line", "code", "in_flight"]
 _COLUMNS = {
     "Rank": "index", "State": "word", "For": "number", "Call": "call", "Line": "rest",
     "In MPI, of all busy time": "meter",
@@ -47,7 +47,7 @@ def draw(ranks: pl.DataFrame, focus: Focus, live: bool) -> Markup:
     if ranks.height <= _MOST_ROWS:
         rows = ([focus.rank(row["rank"]), *_cells(row, focus)] for row in ranks.to_dicts())
         return markup.join([markup.table(_COLUMNS, rows), *errors])
-    groups = tag("div", _groups(ranks, focus), cls="steady" if live else None)
+    groups = tag("div", _groups(ranks, focus), cls="fixed-height" if live else None)
     return markup.join([_strip(ranks, focus), groups, *errors])
 
 
@@ -55,7 +55,7 @@ def _groups(ranks: pl.DataFrame, focus: Focus) -> Markup:
     """Ranks that do the same share a row, and the chosen ones come first."""
     groups = (
         ranks.with_columns(pl.col("in_flight") > 0)
-        .group_by(*_DOING, chosen=pl.col("rank").is_in(focus.ranks))
+        .group_by(*_GROUP_BY, chosen=pl.col("rank").is_in(focus.ranks))
         .agg(pl.max("for_ns"), pl.mean("mpi_share"), ranks="rank")
         .sort(~pl.col("chosen"), _URGENCY, "file", "line", "function", "in_flight")
     )
@@ -71,7 +71,7 @@ def _groups(ranks: pl.DataFrame, focus: Focus) -> Markup:
 
 
 def _cells(rank: dict[str, Any], focus: Focus) -> list[markup.Content]:
-    label, kind, _ = _STATES.get(rank["state"], (rank["state"], "", ""))
+    label, tone, _ = _STATES.get(rank["state"], (rank["state"], "", ""))
     call = line = None
     if rank["function"] is not None:
         line = focus.site(rank["file"], rank["line"], rank["code"]) if rank["file"] else None
@@ -80,7 +80,7 @@ def _cells(rank: dict[str, Any], focus: Focus) -> list[markup.Content]:
             call = muted(f"after {rank['function']}")
     share = rank["mpi_share"]
     return [
-        chip(label, kind),
+        chip(label, tone),
         None if rank["state"] in ("finished", "dead") else units.duration(rank["for_ns"]),
         call,
         line,
@@ -89,7 +89,10 @@ def _cells(rank: dict[str, Any], focus: Focus) -> list[markup.Content]:
 
 
 def _strip(ranks: pl.DataFrame, focus: Focus) -> Markup:
-    """The ranks in order. One that others wait for shows as a dip, even where it shares a cell."""
+    """A bar chart of the ranks' time in MPI, in which a rank that others wait for is a dip.
+
+    Where ranks share a bar, it shows the least of them, so that the dip stays.
+    """
     counts = dict(ranks["state"].value_counts().iter_rows())
     keys = {
         f"{count_text(counts[state], 'rank')} {label}": color
@@ -111,11 +114,11 @@ def _strip(ranks: pl.DataFrame, focus: Focus) -> Markup:
 
     def cell(state: str, share: float, low: int, high: int, chosen: bool) -> Markup:
         color = _STATES[state][2] if state in _STATES else palette.IDLE
-        own = spell_ranks(range(low, high + 1))
+        own = format_ranks(range(low, high + 1))
         return tag(
             "span", tag("i", style=f"height:{share:.0%}"), cls="cell on" if chosen else "cell",
             style=f"border-color:{color}", title=f"{own}: {units.percent(share)} in MPI",
-            **(picking(Pick(own)) if focus.offers else {}),
+            **(pick_attributes(Pick(own)) if focus.clickable else {}),
         )  # fmt: skip
 
     strip = tag("div", *(cell(*row) for row in cells.drop("cell").rows()), cls="strip")
@@ -132,4 +135,4 @@ def _error(rank: dict[str, Any]) -> Markup:
     where = place_text(rank["error_file"], rank["error_line"])
     summary = f"Rank {rank['rank']} raised {rank['error']} ({where})"
     frames = python_stack.draw(rank["traceback"] or "")
-    return markup.notice(markup.folded(summary, frames), kind="bad")
+    return markup.notice(markup.folded(summary, frames), tone="bad")

@@ -1,4 +1,4 @@
-"""Ranks as a reader types them, and as a click sends them: 0 2 4-7."""
+"""Ranks as a user types them, and as a click sends them: 0 2 4-7."""
 
 import re
 from collections.abc import Iterable
@@ -9,7 +9,7 @@ from mpiscope._wording import consecutive_ranges, ranks_text
 _RUN = re.compile(r"([0-9]{1,9})(?:-([0-9]{1,9}))?")
 
 
-def spell_ranks(ranks: Iterable[int]) -> str:
+def format_ranks(ranks: Iterable[int]) -> str:
     return " ".join(
         str(low) if low == high else f"{low}-{high}" for low, high in consecutive_ranges(ranks)
     )

@@ -1,4 +1,4 @@
-"""Figures for tables and tiles, beyond those of `analysis.wording`."""
+"""Numbers and ranks as text for tables and tiles, beyond what `_wording` has."""
 
 from collections.abc import Iterable, Sequence
 
@@ -12,7 +12,7 @@ def duration(ns: float | None) -> str:
     return duration_text(ns) if ns else "0 s"
 
 
-def instant(ns: float | None) -> str:
+def timestamp(ns: float | None) -> str:
     """A time since the run's start."""
     return "" if ns is None else f"{ns / 1e9:,.3f} s"
 
@@ -26,11 +26,11 @@ def percent(share: float) -> str:
 
 
 def rank_list(ranks: Iterable[int]) -> str:
-    """Ranks under a heading that already says so."""
+    """Like `ranks_text` without the word "ranks", for a column that has it as its heading."""
     return ranks_text(ranks).partition(" ")[2]
 
 
 def few_ranks(ranks: Sequence[int]) -> str:
-    """The same for a narrow column: their number, where the list is long."""
+    """Like `rank_list`, for a narrow column: a long list becomes a count."""
     listed = rank_list(ranks)
     return listed if len(listed) <= len("1024 to 4095") else count_text(len(ranks), "rank")

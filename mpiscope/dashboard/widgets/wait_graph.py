@@ -10,9 +10,9 @@ from mpiscope._wording import place_text, ranks_text
 from mpiscope.analysis.hangs.causes import Hang
 from mpiscope.analysis.hangs.evidence import State
 from mpiscope.dashboard.widgets import markup, palette
-from mpiscope.dashboard.widgets.focus import Focus, Pick, picking
+from mpiscope.dashboard.widgets.focus import Focus, Pick, pick_attributes
 from mpiscope.dashboard.widgets.markup import tag
-from mpiscope.dashboard.widgets.rank_text import spell_ranks
+from mpiscope.dashboard.widgets.rank_text import format_ranks
 
 _MOST_NODES = 8
 _WIDTH, _RADIUS = 760, 24
@@ -25,24 +25,24 @@ def draw(hang: Hang, focus: Focus) -> Markup:
     """An arrow leads to a rank that is waited for. Many ranks that are alike share a node."""
     shown = _groups(hang)
     height = 90 if len(shown) <= 2 else 130 + 22 * len(shown)
-    places = [_place(index, len(shown), height) for index in range(len(shown))]
+    positions = [_position(index, len(shown), height) for index in range(len(shown))]
     sets = [frozenset(ranks) for ranks in shown]
     parts = []
-    for ranks, start in zip(shown, places, strict=True):
+    for ranks, start in zip(shown, positions, strict=True):
         needs = [need for rank in ranks for need in hang.dependencies.get(rank, ())]
         # Ranks in one collective share a need, which may name thousands.
         needs = list({id(need.ranks): need for need in needs}.values())
-        for others, end in zip(sets, places, strict=True):
+        for others, end in zip(sets, positions, strict=True):
             on_them = [need for need in needs if not need.ranks.isdisjoint(others)]
             if on_them and end != start:
                 either = all(len(need.ranks) > 1 and not need.every for need in on_them)
                 parts.append(_arrow(start, end, either))
         if len(ranks) == 1 and any(need.ranks == set(ranks) for need in needs):
             parts.append(_loop(start))
-    for ranks, place in zip(shown, places, strict=True):
+    for ranks, position in zip(shown, positions, strict=True):
         # In a crowded ring, arrows leave the top and bottom nodes where their labels would be.
-        outward = (place[1] - height / 2) / 9 if len(shown) > 4 else 0
-        parts.append(_node(hang, ranks, place, place[1] + outward, focus))
+        outward = (position[1] - height / 2) / 9 if len(shown) > 4 else 0
+        parts.append(_node(hang, ranks, position, position[1] + outward, focus))
     picture = tag(
         "svg",
         *parts,
@@ -55,7 +55,7 @@ def draw(hang: Hang, focus: Focus) -> Markup:
     return picture + markup.muted(key, "p")
 
 
-def doing(hang: Hang, number: int) -> tuple[str, str]:
+def activity_text(hang: Hang, number: int) -> tuple[str, str]:
     """What a rank is doing, and where."""
     rank = hang.evidence.ranks[number]
     row = rank.row
@@ -71,6 +71,7 @@ def doing(hang: Hang, number: int) -> tuple[str, str]:
 
 
 def _groups(hang: Hang) -> list[list[int]]:
+    """The ranks of each node."""
     culprits = set(hang.finding.culprits)
     ranks = sorted(culprits | set(hang.finding.ranks))
     if len(ranks) <= _MOST_NODES:
@@ -78,7 +79,7 @@ def _groups(hang: Hang) -> list[list[int]]:
     alike: dict[Hashable, list[int]] = defaultdict(list)
     for rank in sorted(ranks, key=lambda rank: rank not in culprits):
         needed = frozenset(need.ranks for need in hang.dependencies.get(rank, ()))
-        alike[rank in culprits, doing(hang, rank), needed].append(rank)
+        alike[rank in culprits, activity_text(hang, rank), needed].append(rank)
     groups = list(alike.values())
     if len(groups) <= _MOST_NODES:
         return groups
@@ -87,17 +88,17 @@ def _groups(hang: Hang) -> list[list[int]]:
     return [*groups[:named], [rank for group in groups[named:] for rank in group]]
 
 
-def _place(index: int, count: int, height: int) -> _Point:
+def _position(index: int, count: int, height: int) -> _Point:
     # Half a step round, so that no label sits at the top or the bottom of an even ring.
     angle = math.pi + 2 * math.pi * (index + (0.5 if count % 4 == 0 else 0)) / count
     return _WIDTH / 2 + 150 * math.cos(angle), height / 2 + (height / 2 - 32) * math.sin(angle)
 
 
-def _node(hang: Hang, ranks: list[int], place: _Point, label_y: float, focus: Focus) -> Markup:
-    x, y = place
-    color = palette.INK if set(hang.finding.culprits).isdisjoint(ranks) else palette.LOSS
-    what, where = doing(hang, ranks[0])
-    if any(doing(hang, rank) != (what, where) for rank in ranks):
+def _node(hang: Hang, ranks: list[int], position: _Point, label_y: float, focus: Focus) -> Markup:
+    x, y = position
+    color = palette.NEUTRAL if set(hang.finding.culprits).isdisjoint(ranks) else palette.LOSS
+    what, where = activity_text(hang, ranks[0])
+    if any(activity_text(hang, rank) != (what, where) for rank in ranks):
         what, where = "the other ranks", ""
     chosen = not set(focus.ranks).isdisjoint(ranks)
     side = -1 if x < _WIDTH / 2 else 1
@@ -136,19 +137,19 @@ def _node(hang: Hang, ranks: list[int], place: _Point, label_y: float, focus: Fo
         ),
         tag("text", _label(where), y=f"{label_y + 15:.0f}", opacity="0.75", **beside),
         cls=None,
-        **(picking(Pick(spell_ranks(ranks))) if focus.offers else {}),
+        **(pick_attributes(Pick(format_ranks(ranks))) if focus.clickable else {}),
     )
 
 
 def _label(text: str) -> str:
-    """Cut in the middle, since a place ends with its line."""
+    """Shortens a label in the middle, so that a line number at its end stays."""
     half = _LONGEST_LABEL // 2
     return text if len(text) <= _LONGEST_LABEL else f"{text[:half]}…{text[-half:]}"
 
 
-def _loop(place: _Point) -> Markup:
+def _loop(position: _Point) -> Markup:
     """The arrow of a rank that waits for itself, on the side that has no label."""
-    x, y = place
+    x, y = position
     side = 1 if x < _WIDTH / 2 else -1
     return tag(
         "g",
@@ -156,10 +157,10 @@ def _loop(place: _Point) -> Markup:
             "path",
             d="M24-11h22a11 11 0 0 1 0 22h-12",
             fill="none",
-            stroke=palette.INK,
+            stroke=palette.NEUTRAL,
             stroke_width=2,
         ),
-        tag("polygon", points="25,11 36,6 36,16", fill=palette.INK),
+        tag("polygon", points="25,11 36,6 36,16", fill=palette.NEUTRAL),
         transform=f"translate({x:.0f} {y:.0f}) scale({side} 1)",
     )
 
@@ -180,13 +181,13 @@ def _arrow(start: _Point, end: _Point, dashed: bool) -> Markup:
         tag(
             "polyline",
             points=f"{point(_RADIUS + 2)} {point(tip - 8)}",
-            stroke=palette.INK,
+            stroke=palette.NEUTRAL,
             stroke_width=2,
             stroke_dasharray="5 4" if dashed else None,
         ),
         tag(
             "polygon",
             points=f"{point(tip)} {point(tip - 11, 5)} {point(tip - 11, -5)}",
-            fill=palette.INK,
+            fill=palette.NEUTRAL,
         ),
     )

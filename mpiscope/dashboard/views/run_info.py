@@ -1,4 +1,4 @@
-"""What several views say of a run's ranks and library."""
+"""What several views need to know about a run's ranks and its MPI library."""
 
 from mpiscope.recording.snapshot import Snapshot
 
@@ -9,14 +9,14 @@ def is_compiled(snapshot: Snapshot) -> bool:
     return not ranks["agent"].any() and bool((ranks["state"] != "starting").any())
 
 
-def library(snapshot: Snapshot) -> str:
-    """The MPI's name and version, from the start of its own long text."""
+def library_name(snapshot: Snapshot) -> str:
+    """The MPI's name and version, from the start of its MPI_Get_library_version."""
     first = str(snapshot.info.get("mpi") or "").partition("\n")[0].partition(",")[0]
     return " ".join(first.replace("Version:", "").split())
 
 
-def why_no_readings(snapshot: Snapshot) -> str:
-    """Why the agents have reported nothing of the library."""
+def why_no_mpit_data(snapshot: Snapshot) -> str:
+    """Tells the user why no cvar, pvar, event or pset has been recorded."""
     ranks = snapshot.table("ranks")
     if ranks.is_empty():
         return "No rank has reported yet." if snapshot.live else "No rank reported."

@@ -1,9 +1,12 @@
-// The server holds a request until it has news, so the next one can follow at once.
-const IN_SIGHT_MS = 10
-const AT_REST_MS = 2000
+// Requests refreshes from the server, one at a time, and shows a notice if it does not answer.
+
+// The server holds a request until there is something new, so the next one can follow at once.
+const LIVE_DELAY_MS = 10
+// For a finished run, or a page that is scrolled out of sight.
+const IDLE_DELAY_MS = 2000
 // Longer than the server holds one, in case a request or its answer has been lost.
-const AGAIN_MS = 6000
-const PATIENCE_MS = 12000
+const REPEAT_MS = 6000
+const NOTICE_AFTER_MS = 12000
 
 export function render({model, view}) {
   const notice = document.createElement("div")
@@ -16,38 +19,38 @@ export function render({model, view}) {
 
   let connected = true
   let inSight = true
-  // How often it has asked since the last answer.
-  let asked = 0
+  // Requests sent since the last answer.
+  let unanswered = 0
   let timer
 
   function send() {
     clearTimeout(timer)
     if (document.hidden) {
-      asked = 0
+      unanswered = 0
       return
     }
-    if (asked++ * AGAIN_MS >= PATIENCE_MS) notice.hidden = false
-    timer = setTimeout(send, AGAIN_MS)
+    if (unanswered++ * REPEAT_MS >= NOTICE_AFTER_MS) notice.hidden = false
+    timer = setTimeout(send, REPEAT_MS)
     // Bokeh reports an error for each message that it cannot send.
     if (connected) model.send_msg({})
   }
 
-  function ask() {
-    if (asked === 0) send()
+  function request() {
+    if (unanswered === 0) send()
   }
 
   model.on("msg:custom", ({live}) => {
     clearTimeout(timer)
-    asked = 0
+    unanswered = 0
     notice.hidden = true
-    timer = setTimeout(ask, live && inSight ? IN_SIGHT_MS : AT_REST_MS)
+    timer = setTimeout(request, live && inSight ? LIVE_DELAY_MS : IDLE_DELAY_MS)
   })
   view.model.document.on_event("connection_lost", () => connected = false)
-  document.addEventListener("visibilitychange", ask)
+  document.addEventListener("visibilitychange", request)
   // In a notebook, this tells whether the frame has been scrolled away.
   new IntersectionObserver((entries) => {
     inSight = entries.at(-1).isIntersecting
-    ask()
+    request()
   }).observe(document.documentElement)
   return notice
 }

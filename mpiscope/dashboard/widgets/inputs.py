@@ -1,4 +1,4 @@
-"""Controls of one size and look."""
+"""Text fields, buttons and menus, all of one size and look."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -18,7 +18,7 @@ def _sized(width_px: int) -> dict[str, Any]:
     return {**_COMPACT, "width": None, "styles": {"width": f"{width_px / 16}rem"}}
 
 
-def search(label: str, width: int = 260, **params: Any) -> Any:
+def text(label: str, width: int = 260, **params: Any) -> Any:
     return pmui.TextInput(label=label, **_sized(width), **params)
 
 
@@ -31,22 +31,22 @@ def button(label: str, **params: Any) -> Any:
 
 
 def toolbar(on_action: Callable[[dict[str, str]], None]) -> Html:
-    """A place for `segments`."""
+    """A place beside a title for a `button_group` or a menu."""
     return Html(on_action, sizing_mode=None, align="center")
 
 
-def segment(label: str, pressed: bool | None = None, **attributes: Content) -> Markup:
-    """A button whose label is its action."""
+def group_button(label: str, pressed: bool | None = None, **attributes: Content) -> Markup:
+    """A button of a `button_group`. A click sends its label as the action."""
     state = None if pressed is None else str(pressed).lower()
     return tag("button", label, cls=None, data_action=label, aria_pressed=state, **attributes)
 
 
-def segments(name: str, *buttons: Markup) -> Markup:
-    return tag("span", *buttons, cls="segments", role="group", aria_label=name)
+def button_group(name: str, *buttons: Markup) -> Markup:
+    return tag("span", *buttons, cls="button-group", role="group", aria_label=name)
 
 
-class OneOf:
-    """Buttons of which one is pressed, at first the first."""
+class RadioButtons:
+    """Buttons of which one is pressed, initially the first. `options` maps labels to values."""
 
     def __init__(
         self, name: str, options: Mapping[str, str], on_change: Callable[[], None]
@@ -62,8 +62,8 @@ class OneOf:
         self._on_change()
 
     def _draw(self) -> None:
-        each = (segment(label, value == self.value) for label, value in self._options.items())
-        self.layout.put(segments(self._name, *each))
+        each = (group_button(label, value == self.value) for label, value in self._options.items())
+        self.layout.put(button_group(self._name, *each))
 
 
 class Menu:
@@ -78,20 +78,20 @@ class Menu:
     ) -> None:
         self.options = dict(options)
         self.value = next(iter(options.values()), None)
-        self.layout = toolbar(self._chosen)
+        self.layout = toolbar(self._on_choice)
         self._label, self._width, self._on_change = label, width, on_change
-        # Counts the choices that were not the reader's. The browser follows only those.
+        # Counts the server's own choices. Only when it changes does the browser replace the user's.
         self._serial = 0
         self._draw()
 
-    def offer(self, options: Mapping[str, Any]) -> None:
-        """Change the options, and keep the choice if it is still among them."""
+    def set_options(self, options: Mapping[str, Any]) -> None:
+        """Changes the options, and keeps the choice if it is still among them."""
         if list(options.items()) == list(self.options.items()):
             return
-        before, self.options = self._shown, dict(options)
+        before, self.options = self._chosen_label, dict(options)
         if self.value not in options.values():
             self.choose(next(iter(options.values()), None))
-        self._serial += self._shown != before
+        self._serial += self._chosen_label != before
         self._draw()
 
     def choose(self, value: Any) -> None:
@@ -102,21 +102,21 @@ class Menu:
             self._on_change()
 
     @property
-    def _shown(self) -> str:
-        return next((text for text, value in self.options.items() if value == self.value), "")
+    def _chosen_label(self) -> str:
+        return next((label for label, value in self.options.items() if value == self.value), "")
 
-    def _chosen(self, data: dict[str, str]) -> None:
+    def _on_choice(self, data: dict[str, str]) -> None:
         self.value = self.options.get(data.get("value", ""), self.value)
         self._draw()
         self._on_change()
 
     def _draw(self) -> None:
-        items = (tag("option", text, value=text, data_key=text) for text in self.options)
+        items = (tag("option", each, value=each, data_key=each) for each in self.options)
         menu = tag(
             "select",
             *items,
             aria_label=self._label,
-            data_value=self._shown,
+            data_value=self._chosen_label,
             data_serial=self._serial,
         )
         label = tag("span", self._label, aria_hidden="true")

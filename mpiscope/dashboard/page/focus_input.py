@@ -1,37 +1,37 @@
-"""A page's choice of ranks and lines, which all its views share."""
+"""The Ranks field, and the page's `Focus`, which all its views share."""
 
 from collections.abc import Callable
 from dataclasses import replace
 
 from mpiscope._errors import Error
-from mpiscope.dashboard.widgets import controls
+from mpiscope.dashboard.widgets import inputs
 from mpiscope.dashboard.widgets.focus import Focus, Pick
-from mpiscope.dashboard.widgets.rank_text import parse_ranks, spell_ranks
+from mpiscope.dashboard.widgets.rank_text import format_ranks, parse_ranks
 
 
-class Chooser:
-    """Takes clicks from the views, and ranks typed into `field`."""
+class FocusInput:
+    """Updates `focus` from clicks in the views, and from ranks typed into `field`."""
 
     def __init__(self, on_change: Callable[[], None]) -> None:
-        self.focus = Focus(offers=True)
+        self.focus = Focus(clickable=True)
         self.rank_count = 0
-        # Why what was typed could not be chosen.
+        # Why the last ranks that were typed or clicked are refused.
         self.problem: str | None = None
-        self.field = controls.search("Ranks", width=110, placeholder="0 2 4-7")
-        self.field.param.watch(lambda _: self._typed(), "value")
+        self.field = inputs.text("Ranks", width=110, placeholder="0 2 4-7")
+        self.field.param.watch(lambda _: self._on_typed(), "value")
         self._on_change = on_change
 
     def pick(self, pick: Pick) -> None:
         try:
-            self.focus, self.problem = self.focus.after(pick, self.rank_count), None
+            self.focus, self.problem = self.focus.with_pick(pick, self.rank_count), None
         except Error as error:
             self.problem = str(error)
         else:
-            spelled = spell_ranks(self.focus.ranks)
-            self.field.param.update(value=spelled, value_input=spelled)
+            text = format_ranks(self.focus.ranks)
+            self.field.param.update(value=text, value_input=text)
         self._on_change()
 
-    def _typed(self) -> None:
+    def _on_typed(self) -> None:
         try:
             ranks, self.problem = parse_ranks(self.field.value, self.rank_count), None
         except Error as error:

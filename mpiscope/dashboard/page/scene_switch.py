@@ -1,0 +1,64 @@
+"""The buttons that switch between the scenes of `mpiscope demo`, above every view."""
+
+import asyncio
+from collections.abc import Callable
+
+from mpiscope.collect.client.hub_client import HubClient
+from mpiscope.dashboard.widgets.components import Html
+from mpiscope.dashboard.widgets.inputs import group_button
+from mpiscope.dashboard.widgets.markup import muted, tag
+from mpiscope.protocol.demo import CurrentScene, SceneRequest
+from mpiscope.recording.snapshot import Snapshot
+
+
+def read_scenes(snapshot: Snapshot) -> tuple[CurrentScene, str] | None:
+    """The scene that a running demo shows, and the name of the one that was requested last."""
+    if not snapshot.live or (current := CurrentScene.from_info(snapshot.info)) is None:
+        return None
+    request = SceneRequest.from_info(snapshot.info)
+    return current, request.scene if request and request.scene in current.scenes else current.scene
+
+
+class SceneSwitch:
+    """Hidden unless the run is a demo's. A new scene calls `show_region` and `open_view`."""
+
+    def __init__(
+        self,
+        hub: HubClient | None,
+        show_region: Callable[[str], None],
+        open_view: Callable[[str], None],
+    ) -> None:
+        self._hub = hub
+        self._show_region = show_region
+        self._open_view = open_view
+        self._current: CurrentScene | None = None
+        self.layout = Html(self._on_button, visible=False)
+
+    def draw(self, state: tuple[CurrentScene, str] | None) -> None:
+        self.layout.visible = state is not None
+        if state is None:
+            return
+        current, requested = state
+        buttons = (
+            group_button(scene.capitalize(), scene == requested, data_scene=scene)
+            for scene in current.scenes
+        )
+        choice = (
+            tag("b", requested.capitalize())
+            if self._hub is None
+            else tag("div", *buttons, cls="actions", role="group", aria_label="Scene")
+        )
+        caption = current.caption if requested == current.scene else muted("Changing the scene…")
+        self.layout.put(tag("div", choice, tag("p", caption, role="status"), cls="scenes"))
+        before, self._current = self._current, current
+        if current != before:
+            self._show_region(current.region)
+            # A page that has just loaded keeps the view that its address names.
+            if before is not None:
+                self._open_view(current.view)
+
+    def _on_button(self, data: dict[str, str]) -> None:
+        scene = data.get("scene", "")
+        if self._hub and self._current and scene in self._current.scenes:
+            info = SceneRequest(scene).to_info()
+            asyncio.get_running_loop().run_in_executor(None, self._hub.update_info, info)
