@@ -1,4 +1,4 @@
-"""A recording's public face: its tables, and its dashboard."""
+"""The public methods that read a recording: its tables, and its dashboard."""
 
 import copy
 import os
@@ -41,8 +41,11 @@ class Recording:
     """A run's recording, finished or still growing.
 
     Tables are Polars DataFrames, with times in nanoseconds since the run's start. One that is
-    incomplete comes with an `IncompleteWarning`. `ranks`, `start_ns`, `end_ns` and `region` (a
-    name, or a name and an index) limit those that take them.
+    incomplete comes with an `IncompleteWarning`. As the last value of a notebook's cell, a
+    recording shows its dashboard.
+
+    Methods with `**limits` take `ranks` (one or a list), `start_ns` and `end_ns` (calls that began
+    in that span), and `region` (a name, or a name and the index of one run of it).
     """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
@@ -58,6 +61,7 @@ class Recording:
 
     @property
     def path(self) -> Path:
+        """The recording's directory."""
         return self._path
 
     @property
@@ -68,16 +72,15 @@ class Recording:
     def info(self) -> dict[str, Any]:
         """The MPI, command and settings of the run, and how well its nodes' clocks agreed."""
         snapshot = self._snapshot()
-        return copy.deepcopy(snapshot.info) | {
-            "clock_uncertainty_ns": clocks.worst_uncertainty_ns(snapshot)
-        }
+        uncertainty_ns = clocks.worst_uncertainty_ns(snapshot)
+        return copy.deepcopy(snapshot.info) | {"clock_uncertainty_ns": uncertainty_ns}
 
     def ranks(self) -> pl.DataFrame:
         """Where each rank runs and what it is doing."""
         return self._ask(tables.ranks)
 
     def calls(self, **limits: Unpack[Limits]) -> pl.DataFrame:
-        """Every call that has returned, trivial queries aside."""
+        """Every call that has returned, except trivial queries such as `MPI_Comm_rank`."""
         return self._ask(stream.calls, limits)
 
     def messages(self, **limits: Unpack[Limits]) -> pl.DataFrame:
@@ -97,7 +100,7 @@ class Recording:
         return self._ask(wait_times.waits, limits)
 
     def diagnose(self) -> list[Finding]:
-        """Why the run hangs, the most specific cause first, and then advice."""
+        """The findings: why the run hangs, the most specific cause first, and then advice."""
         found = diagnosis.diagnose(self._snapshot())
         warn_of(found.gaps, stacklevel=2)
         return found.findings
@@ -111,7 +114,7 @@ class Recording:
         return self._ask(tables.communicators)
 
     def catalog(self) -> pl.DataFrame:
-        """The control variables, performance variables and events on offer."""
+        """The control variables, performance variables and events of the MPI and the tools."""
         return self._ask(tables.catalog)
 
     def cvars(self) -> pl.DataFrame:
@@ -139,15 +142,15 @@ class Recording:
         return self._ask(tables.psets)
 
     def stacks(self) -> pl.DataFrame:
-        """The layers between the program and the MPI library, on each rank."""
+        """The tools between the program and the MPI library, in their order on each rank."""
         return self._ask(tables.stacks)
 
     def drops(self) -> pl.DataFrame:
-        """What was lost: how much, at which stage and when."""
+        """The records and events that were lost: how many, at which stage and when."""
         return self._ask(tables.drops)
 
     def view(self, name: str, **limits: Unpack[Limits]) -> "StaticView":
-        """One view of the dashboard, as a static view that stays in a saved notebook."""
+        """A static view, which stays in a saved notebook. `name` is a tab of the dashboard."""
         from mpiscope.dashboard.page.static_view import StaticView
 
         if name in ("variables", "sessions", "dropped"):
@@ -159,7 +162,7 @@ class Recording:
         return self._reader.snapshot()
 
     def _refresh(self) -> tuple[str, ...]:
-        """Has the agents of running ranks report now, and says which did not."""
+        """Has the agents of running ranks report now. Returns a warning if any did not."""
         return ()
 
     def _serve(self) -> "DashboardProcess":
@@ -172,22 +175,25 @@ class Recording:
     def _ask(
         self, question: Callable[[Snapshot, Selection], QueryResult], limits: Limits | None = None
     ) -> pl.DataFrame:
-        silences = self._refresh() if question in _READ_BY_AGENTS else ()
+        unanswered = self._refresh() if question in _READ_BY_AGENTS else ()
         snapshot = self._snapshot()
         answer = question(snapshot, read_limits(limits or {}, rank_count(snapshot)))
-        warn_of((*silences, *answer.gaps), stacklevel=3)
+        warn_of((*unanswered, *answer.gaps), stacklevel=3)
         return answer.table
 
 
 def open(path: str | os.PathLike[str]) -> Recording:
-    """Open a recording, finished or still growing."""
+    """Open the recording in a directory, finished or still growing."""
     return Recording(path)
 
 
 def compare(
     before: Recording | str | os.PathLike[str], after: Recording | str | os.PathLike[str]
 ) -> comparison.Comparison:
-    """How two recordings differ, by line. Lines are paired by their code."""
+    """A `Comparison` of two recordings, or their directories: the change in time at each line.
+
+    Lines are paired by their code, so that they are still found after an edit has moved them.
+    """
     old, new = (run if isinstance(run, Recording) else open(run) for run in (before, after))
     compared, gaps = comparison.compare(old._snapshot(), new._snapshot())
     warn_of(gaps, stacklevel=2)

@@ -1,19 +1,16 @@
-"""Watched ipyparallel engines: steering them, restarting them and letting them go."""
+"""Watched ipyparallel engines: the public methods that change, restart and close them."""
 
 import atexit
 import contextlib
-import threading
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
-from mpiscope._errors import Error
+from mpiscope._lifecycle import Lifecycle, read_settings
 from mpiscope._recording import Recording, warn_of
 from mpiscope._wording import ranks_text
-from mpiscope.analysis.mpit import settings
 from mpiscope.control.job import JobControl, Outcome, Ranks
 from mpiscope.control.tool_sources import AnyTool
-from mpiscope.control.tools import Arrangement
 from mpiscope.dashboard.server.address import LOOPBACK
 from mpiscope.dashboard.server.process import DashboardProcess
 from mpiscope.launch.hang_reporter import HangReporter
@@ -23,45 +20,52 @@ from mpiscope.launch.ipyparallel.engines import Engines, launch_watched
 from mpiscope.launch.new_recording import NewRecording
 from mpiscope.recording.snapshot import Snapshot
 
-_WAY_OUT = (
+_HANG_ADVICE = (
     "An interrupt cannot free a rank that is blocked in MPI. Press Restart in the dashboard, or "
     "interrupt this cell and call restart()."
 )
 
+# The one registry of this process's scopes. `start` and `attach` look here for one to replace.
 open_scopes: list["Scope"] = []
 
 
 class Scope(Recording):
-    """Watched engines and their growing recording. `start` and `attach` make one."""
+    """Watched engines and their growing recording, as returned by `start` and `attach`.
+
+    A table has every call that returned before it was asked for, or warns of the ranks that did
+    not answer. Methods that change the engines act on `ranks` (one or a list, by default all), and
+    raise `Error` if any of them refuses. As a context manager, a scope closes itself.
+    """
 
     def __init__(
         self,
-        output: NewRecording,
+        recording: NewRecording,
         engines: Engines,
         cluster: Cluster | None,
         tools: Sequence[str] = (),
         audience_address: str = LOOPBACK,
     ) -> None:
-        output.collector.wait_until_ready()
-        super().__init__(output.path)
-        self._collector = output.collector
-        self._engines = engines
-        self._cluster = cluster
-        self._tools = tools
+        self._collector = recording.collector
+        self._collector.wait_until_ready()
+        super().__init__(recording.path)
+        self._client, self._launch_tools = engines.client, tools
+        self._release_engines = engines.uninstall if cluster is None else cluster.close
         self._audience_address = audience_address
         self._audience: DashboardProcess | None = None
         self._control = JobControl(self._collector, self._snapshot, engines)
-        self._cell = notebook.running_cell()
-        self._requests = notebook.CellLabeler(engines.client, self._collector.add_sources)
-        # A blocked cell holds the main thread, so a restart comes from another.
-        self._lifecycle = threading.RLock()
-        self._closed = False
-        self._generation = 0
-        # The written cvars and the stacks, from a restart's start until new engines are up.
-        self._carried: tuple[list[dict[str, Any]], Arrangement] | None = None
+        self._starting_cell = notebook.running_cell()
+        self._labeler = notebook.CellLabeler(engines.client, self._collector.add_sources)
         self._output = notebook.CellOutput()
-        self._watcher = HangReporter(self._output.say, None if cluster is None else _WAY_OUT)
-        self._watcher.start(self.path)
+        self._lifecycle = Lifecycle(
+            cluster,
+            self._collector,
+            self._control,
+            lambda generation: read_settings(self._reader.snapshot(), generation),
+            self._launch_engines,
+            self._output.say,
+        )
+        self._hangs = HangReporter(self._output.say, None if cluster is None else _HANG_ADVICE)
+        self._hangs.start(self.path)
         notebook.activate(engines.client, keep_settings=cluster is None)
         open_scopes.append(self)
         atexit.register(self.close)
@@ -69,14 +73,14 @@ class Scope(Recording):
     @property
     def client(self) -> Any:
         """The `ipyparallel.Client` of the engines. It stays the same across `restart()`."""
-        return self._engines.client
+        return self._client
 
     @property
     def audience_url(self) -> str:
         """A second address of the dashboard, which shows everything and can change nothing."""
-        self._check_open()
+        self._lifecycle.check_open()
         if self._audience is None:
-            # A server of its own, which is told of no way to the ranks.
+            # A server of its own, which is not given the hub's address.
             self._audience = DashboardProcess(self.path, address=self._audience_address)
         known, url = self._audience.fingerprint, self._audience.url
         if (fingerprint := self._audience.fingerprint) != known:
@@ -87,12 +91,13 @@ class Scope(Recording):
         return url
 
     def set_cvar(self, name: str, value: object, *, ranks: Ranks = None) -> str:
-        """Check a control variable's new value, write it and read it back, or change nothing.
+        """Write a control variable and read it back. A value that is refused changes nothing.
 
-        Returns "written", or "pending" for one that must be equal on all ranks and has to wait
-        until they are between cells and level in their collectives. Warns if it needs more.
+        Returns "written" or "pending". A cvar that must be equal on all ranks is pending until all
+        are between cells and have made the same collectives. Warns if the write alone has no
+        effect, as when it needs another cvar or a restart.
         """
-        return _tell(self._open_control().set_cvar(name, value, ranks))
+        return _warn(self._open_control().set_cvar(name, value, ranks))
 
     def watch(
         self,
@@ -105,11 +110,13 @@ class Scope(Recording):
     ) -> None:
         """Sample a performance variable into `pvars()`. Safe ones are watched from the start.
 
-        `comm` is a number or a name from `communicators()`, by default MPI_COMM_WORLD, for a
-        variable that is bound to it or to its one window. `force` tries one that is not known to
-        be safe.
+        Args:
+            var_class: The class, such as "counter", where several pvars have this name.
+            comm: A number or a name from `communicators()`, for a pvar that is bound to a
+                communicator or to its one window. By default MPI_COMM_WORLD.
+            force: Watch a pvar that is not known to be safe, and may crash the ranks.
         """
-        _tell(self._open_control().watch(pvar, var_class, comm, force, ranks))
+        _warn(self._open_control().watch(pvar, var_class, comm, force, ranks))
 
     def unwatch(
         self,
@@ -119,13 +126,16 @@ class Scope(Recording):
         *,
         ranks: Ranks = None,
     ) -> None:
-        """Stop sampling a performance variable: on one communicator, or on all."""
+        """Stop sampling a performance variable, on the communicator `comm` or else on all."""
         self._open_control().unwatch(pvar, var_class, comm, ranks)
 
     def subscribe(self, event: str, safety: object = "thread_safe", *, ranks: Ranks = None) -> None:
-        """Record an event in `events()`, with a callback at "none", "mpi_restricted" or
-        "thread_safe". Events that demand more are dropped, and counted in `drops()`."""
-        _tell(self._open_control().subscribe(event, safety, ranks))
+        """Record an event in `events()`.
+
+        `safety` is the callback's level: "none", "mpi_restricted" or "thread_safe". An event that
+        demands a higher one is dropped, and counted in `drops()`.
+        """
+        _warn(self._open_control().subscribe(event, safety, ranks))
 
     def unsubscribe(self, event: str, *, ranks: Ranks = None) -> None:
         """Stop recording an event."""
@@ -140,14 +150,19 @@ class Scope(Recording):
         position: int | None = None,
         ranks: Ranks = None,
     ) -> None:
-        """Put a built-in, a C tool's library or a `Tool` in the stack, by default at the bottom.
+        """Add a tool to the stack.
 
-        Position 1 is right below the recorder. A `Tool` can be added only between cells.
+        Args:
+            tool: A built-in's name, the path of a C tool's library, or a `Tool`. A `Tool` can be
+                added only between cells.
+            name: Its name in the stack, instead of its own.
+            options: Settings for the tool, such as `{"seconds": 0.1}` for "delay".
+            position: 1 is right below the recorder. By default the bottom.
         """
         self._open_control().tools.add(tool, name, options, position, ranks)
 
     def move_tool(self, name: str, position: int, *, ranks: Ranks = None) -> None:
-        """Move a tool, by default on all ranks that have it."""
+        """Move a tool to a position as in `add_tool`, by default on all ranks that have it."""
         self._open_control().tools.move(name, position, ranks)
 
     def enable_tool(self, name: str, enabled: bool = True, *, ranks: Ranks = None) -> None:
@@ -161,67 +176,15 @@ class Scope(Recording):
     def restart(self) -> None:
         """Replace the engines with new ones, which releases a cell that is blocked in MPI.
 
-        The recording goes on in its next generation, and the dashboard keeps its address.
+        The engines' variables are lost. Tools and written cvars are carried over, the recording
+        goes on in its next generation, and the dashboard keeps its address. A restart that fails
+        can be tried again. Attached engines cannot be restarted.
         """
-        with self._lifecycle:
-            self._check_open()
-            if self._cluster is None:
-                raise Error(
-                    "These engines were attached, so mpiscope does not know how to start them. "
-                    "Close this scope, restart their cluster, and attach again."
-                )
-            self._collector.expect_end()
-            # A restart that failed has left a generation that knows neither.
-            if self._carried is None:
-                chosen = settings.set_by_user(self._reader.snapshot(), at_launch=False)
-                self._carried = chosen.to_dicts(), self._arrangement()
-            written, stacks = self._carried
-            self._cluster.stop_engines()
-            self._collector.next_generation()
-            self._generation += 1
-            try:
-                kept = {row["variable"]: row["value"] for row in written if row["everywhere"]}
-                self._engines = launch_watched(
-                    self._cluster, self._collector, self._tools, self._output.say, kept
-                )
-            except BaseException:
-                self._cluster.stop_engines()
-                raise
-            self._carried = None
-            notebook.activate(self.client)
-            try:
-                self._control.tools.restore(self._engines, stacks)
-            except Error as error:
-                self._output.say(f"Not all tools could be put back. {error}")
-            for row in written:
-                if not row["everywhere"]:
-                    self._write_again(row["name"], row["value"], row["ranks"])
-        size = self._cluster.size
-        self._output.say(f"Restarted {size} engines. Their variables and imports are gone.")
+        self._lifecycle.restart()
 
     def close(self) -> None:
         """Stop started engines, or leave attached ones as they were. The tables stay readable."""
-        if self._cluster is not None:
-            # A restart from the dashboard holds the lock for as long as its job is queued.
-            self._cluster.cancel_start()
-        with self._lifecycle, contextlib.ExitStack() as steps:
-            if self._closed:
-                return
-            self._closed = True
-            open_scopes.remove(self)
-            atexit.unregister(self.close)
-            # Each step runs even if one before it fails or is interrupted. The last comes first.
-            if self._dashboard is not None:
-                steps.callback(self._dashboard.close)
-                self._dashboard = None
-            if self._audience is not None:
-                steps.callback(self._audience.close)
-            steps.callback(self._collector.close)
-            steps.callback(self._cluster.close if self._cluster else self._engines.uninstall)
-            steps.callback(self._output.close)
-            steps.callback(self._watcher.stop)
-            steps.callback(self._collector.expect_end)
-            self._requests.close()
+        self._lifecycle.close(self._clean_up)
 
     def __enter__(self) -> Self:
         return self
@@ -229,57 +192,50 @@ class Scope(Recording):
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _restart_from_page(self, generation: int) -> None:
-        try:
-            with self._lifecycle:
-                if generation == self._generation and not self._closed:
-                    self.restart()
-        except Exception as error:
-            self._output.say(f"The restart failed. {error}")
+    def _launch_engines(self, cluster: Cluster, cvars: Mapping[str, str]) -> Engines:
+        engines = launch_watched(
+            cluster, self._collector, self._launch_tools, self._output.say, cvars
+        )
+        notebook.activate(self.client)
+        return engines
 
-    def _write_again(self, name: str, value: str, ranks: list[int]) -> None:
-        try:
-            self._open_control().set_cvar(name, value, ranks)
-        except Error as error:
-            self._output.say(f"{name} is no longer {value} on {ranks_text(ranks)}. {error}")
-
-    def _arrangement(self) -> Arrangement:
-        """From the recording, which knows the dashboard's changes and needs no rank to answer."""
-        stacks: Arrangement = {}
-        for row in self._reader.snapshot().table("stacks").sort("position").iter_rows(named=True):
-            if row["generation"] == self._generation:
-                layers = stacks.setdefault(row["rank"], [])
-                layers += [(row["tool"], row["enabled"])] if row["position"] else []
-        return stacks
-
-    def _check_open(self) -> None:
-        if self._closed:
-            raise Error("This scope is closed. mpiscope.start(n) starts new engines.")
+    def _clean_up(self) -> None:
+        open_scopes.remove(self)
+        atexit.unregister(self.close)
+        # Each step runs even if one before it fails or is interrupted. The last comes first.
+        with contextlib.ExitStack() as steps:
+            for dashboard in filter(None, (self._dashboard, self._audience)):
+                steps.callback(dashboard.close)
+            self._dashboard = None
+            steps.callback(self._collector.close)
+            steps.callback(self._release_engines)
+            steps.callback(self._output.close)
+            steps.callback(self._hangs.stop)
+            steps.callback(self._collector.expect_end)
+            self._labeler.close()
 
     def _open_control(self) -> JobControl:
-        self._check_open()
+        self._lifecycle.check_open()
         return self._control
 
     def _refresh(self) -> tuple[str, ...]:
-        return () if self._closed else self._open_control().refresh()
+        return () if self._lifecycle.closed else self._control.refresh()
 
     def _snapshot(self) -> Snapshot:
-        if not self._closed and (silent := self._collector.sync()):
+        if not self._lifecycle.closed and (silent := self._collector.sync()):
             warn_of((f"There was no answer in time from {ranks_text(silent)}.",), stacklevel=4)
         return super()._snapshot()
 
     def _serve(self) -> DashboardProcess:
-        if self._dashboard is None and not self._closed:
-            restart = None if self._cluster is None else self._restart_from_page
+        if self._dashboard is None and not self._lifecycle.closed:
+            restart = None if self._lifecycle.cluster is None else self._lifecycle.restart_for_page
             self._dashboard = DashboardProcess(self.path, self._collector.control_address, restart)
         return super()._serve()
 
 
-@contextlib.contextmanager
-def between_restarts(scope: Scope) -> Iterator[int]:
+def between_restarts(scope: Scope) -> contextlib.AbstractContextManager[int]:
     """Gives the engines' generation, and keeps other threads from restarting them meanwhile."""
-    with scope._lifecycle:
-        yield scope._generation
+    return scope._lifecycle
 
 
 def update_info(scope: Scope, info: Mapping[str, Any]) -> None:
@@ -287,7 +243,7 @@ def update_info(scope: Scope, info: Mapping[str, Any]) -> None:
     scope._collector.update_info(info)
 
 
-def _tell(outcome: Outcome) -> str:
-    for note in outcome.warnings:
-        warnings.warn(note, stacklevel=3)
+def _warn(outcome: Outcome) -> str:
+    for text in outcome.warnings:
+        warnings.warn(text, stacklevel=3)
     return outcome.state

@@ -1,4 +1,4 @@
-"""Beginning to watch ipyparallel engines: new ones, or ones that already run."""
+"""`start` and `attach`, which begin to watch new ipyparallel engines or running ones."""
 
 import contextlib
 import os
@@ -35,9 +35,10 @@ def start(
     cluster: Mapping[str, Any] | None = None,
     audience_address: str | None = None,
 ) -> "Scope":
-    """Start `n` watched engines as one MPI job, and point `%%px` at them.
+    """Start `n` watched engines as one MPI job, point `%%px` at them, and return their `Scope`.
 
-    Running the same notebook cell again first closes the scope that it started before.
+    Running the same notebook cell again first closes the scope that it started before. A bad
+    setting or a failed launch raises `Error`, and leaves no process or recording behind.
 
     Args:
         output: The recording's directory, new or empty. By default a new one in this directory.
@@ -73,7 +74,7 @@ def start(
         from mpiscope._scope import Scope, open_scopes
 
         for earlier in list(open_scopes):
-            if notebook.is_rerun(earlier._cell, notebook.running_cell()):
+            if notebook.is_rerun(earlier._starting_cell, notebook.running_cell()):
                 _replace(earlier)
         engines = launch_watched(own, recording.collector, specs, _say)
         scope = Scope(recording, engines, own, specs, audience)
@@ -92,9 +93,10 @@ def attach(
     hub_address: str | None = None,
     audience_address: str | None = None,
 ) -> "Scope":
-    """Watch the engines of an `ipyparallel.Client`, which must be between cells, with no restart.
+    """Watch the engines of an `ipyparallel.Client` without restarting them.
 
-    It takes over from an earlier `attach` to the same engines. Keywords are as for `start`.
+    Returns their `Scope`, and closes that of an earlier `attach` to the same client. The engines
+    must be the ranks of one MPI job, and between cells. The keywords are as for `start`.
     """
     from mpiscope._scope import Scope, open_scopes
 

@@ -95,13 +95,13 @@ class Engines:
         """Leaves the engines as they were before `install`."""
         if self.client._closed:
             warnings.warn(
-                "The client was closed first, so the probe stays in its engines.", stacklevel=4
+                "The client was closed first, so the probe stays in its engines.", stacklevel=7
             )
             return
         try:
             self.apply(cells.remove, self._owner)
         except Error as error:
-            warnings.warn(f"{error} The probe leaves them when they are free.", stacklevel=4)
+            warnings.warn(f"{error} The probe leaves them when they are free.", stacklevel=7)
 
     def _submit(self, engine: int, function: Callable[..., Any], args: Sequence[Any]) -> Any:
         view = self.client.direct_view(engine)

@@ -7,6 +7,7 @@ import ipyparallel as ipp
 import pytest
 
 import mpiscope
+from mpiscope.launch.ipyparallel.engines import Engines
 
 SETUP = "from mpi4py import MPI\ncomm = MPI.COMM_WORLD"
 
@@ -91,7 +92,7 @@ def test_states_follow_the_users_work(scope, kind, tmp_path, wait_until):
     assert states(scope) == ["failed", "idle"]
     assert "ZeroDivisionError" in scope._snapshot().table("ranks").sort("rank")["error"][0]
 
-    scope._engines.apply(os.getpid)
+    Engines(scope.client).apply(os.getpid)
     assert states(scope) == ["failed", "idle"], "mpiscope's own request is not the user's work"
     view.apply_sync(os.getpid)
     assert states(scope) == ["idle", "idle"]
