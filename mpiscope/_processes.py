@@ -1,5 +1,7 @@
 """mpiscope's own background processes, which end themselves when their owner has gone."""
 
+import atexit
+import gc
 import json
 import os
 import resource
@@ -73,6 +75,8 @@ def prepare_to_collect() -> None:
     mallopt = getattr(ctypes.CDLL(None), "mallopt", lambda *_: 0)
     mallopt(_M_MMAP_THRESHOLD, 32 << 20)
     mallopt(_M_TRIM_THRESHOLD, 128 << 20)
+    # The owner waits for its exit, most of which would be collecting garbage.
+    atexit.register(gc.freeze)
     # Each rank or node costs descriptors, and so does anybody who merely connects.
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
