@@ -13,13 +13,11 @@ from mpiscope.probe import files
 from mpiscope.protocol import wire
 from mpiscope.protocol.batch import Batch
 from mpiscope.recording import Row
-from mpiscope.recording.schema import SUMMARIZED, SUMMARY, TABLES
+from mpiscope.recording.schema import TABLES
+from mpiscope.recording.table import Reporter
 from mpiscope.recording.writer import Writer
 
 _RUNNING = ("starting", "computing", "in_mpi", "idle", "failed")
-# Tables that the hub fills itself.
-_HUB_TABLES: tuple[str, ...] = ("functions", "sites", "contexts", "communicators", "coverage")
-_HUB_TABLES += tuple(name + SUMMARY for name in SUMMARIZED)
 _KEY = ["generation", "rank"]
 
 
@@ -55,7 +53,8 @@ class Ingester:
         self._define(node, batch)
         for parts, latest in ((batch.appended, False), (batch.latest, True)):
             for table in parts:
-                if table in _HUB_TABLES or table not in TABLES or TABLES[table].latest != latest:
+                policy = TABLES.get(table)
+                if policy is None or policy.reporter is Reporter.HUB or policy.latest != latest:
                     raise BadBatchError(f"there is no such table as {table[:40]!r}")
         appended = {table: node.unpack(table, part) for table, part in batch.appended.items()}
         present = {table: node.unpack(table, part) for table, part in batch.latest.items()}

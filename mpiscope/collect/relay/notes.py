@@ -17,12 +17,8 @@ from mpiscope.protocol.batch import Batch, LibraryInfo, RankReply, SiteDefinitio
 from mpiscope.protocol.client_hub import Reply
 from mpiscope.protocol.wire import checked
 from mpiscope.recording import Row
-
-# The tables that an agent may add to. The hub would drop the whole node for a wrong name.
-_AGENT_TABLES = {"catalog", "cvars", "cvar_writes", "pvars", "watches", "psets"}
-_AGENT_TABLES |= {"events", "event_drops", "drops"}
-# Each note of these tables replaces the rank's rows.
-_AGENT_LATEST_TABLES = {"samples"}
+from mpiscope.recording.schema import TABLES
+from mpiscope.recording.table import Reporter
 
 
 class NoteReader:
@@ -68,7 +64,7 @@ class NoteReader:
             note = probe_notes.decode(line)
             if isinstance(note, notes.StateNote | notes.RegionsNote | probe_notes.StackNote):
                 self._last_lines[note.kind] = line
-            elif isinstance(note, notes.RowsNote) and note.table in _AGENT_LATEST_TABLES:
+            elif isinstance(note, notes.RowsNote) and TABLES[note.table].latest:
                 self._last_lines[note.table] = line
             elif not isinstance(note, notes.RowsNote | notes.ReplyNote | probe_notes.SessionNote):
                 definitions.append(line)
@@ -209,13 +205,14 @@ class NoteReader:
         table, rows = note.table, [self._row(row) for row in note.rows]
         for row in rows if table == "psets" and self.peers.first_rank else ():
             row["members"] = row["members"] and [self.peers.one(each) for each in row["members"]]
-        if table in _AGENT_LATEST_TABLES:
+        # The hub would drop the whole node for rows that it does not take.
+        if TABLES[table].reporter is not Reporter.AGENT:
+            raise ValueError(f"an agent reports no table {table!r}")
+        if TABLES[table].latest:
             self.latest[table] = rows
             out.changed.add(table)
-        elif table in _AGENT_TABLES:
-            out.append(table, rows)
         else:
-            raise ValueError(f"an agent reports no table {table!r}")
+            out.append(table, rows)
 
     def _on_tool(self, note: probe_notes.ToolNote) -> None:
         options = {each.name: each.value for each in note.options if each.name != "name"}

@@ -110,6 +110,7 @@ def test_relays_share_the_numbers_of_equal_sites_and_communicators(start):
     "bad",
     [
         {"appended": {"sites": PackedRows()}},
+        {"appended": {"totals_summary": PackedRows()}},
         {"appended": {"ranks": PackedRows()}},
         {"appended": {"records": PackedRows(lists={"seq": [0]})}},
         {"comms": [CommDefinition(2, 0, 7)]},
