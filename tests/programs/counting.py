@@ -1,4 +1,4 @@
-"""Sends nowhere, noting the count and the time in `count`, until the file `stop` exists."""
+"""Sends nowhere, noting how often in `count`, until the file `stop` exists."""
 
 import os
 import time
@@ -12,5 +12,5 @@ with open("count", "w", buffering=1) as log:
         for _ in range(200):
             comm.Send(b"", MPI.PROC_NULL)
         sends += 200
-        print(sends, time.monotonic(), file=log)
+        print(sends, file=log)
         time.sleep(0.01)

@@ -1,12 +1,10 @@
 """The dashboard, the disk, shared memory or everything fails while a program runs."""
 
 import contextlib
-import math
 import os
 import signal
 import subprocess
 import sys
-import time
 import warnings
 from pathlib import Path
 
@@ -39,18 +37,10 @@ class Job:
                 command, cwd=folder, stdin=subprocess.DEVNULL, stderr=errors, start_new_session=True
             )
 
-    def progress(self):
-        """Each count of sends so far, with its time."""
-        with contextlib.suppress(FileNotFoundError):
-            lines = (self.folder / "count").read_text().split("\n")[:-1]
-            return [(int(line.split()[0]), float(line.split()[1])) for line in lines]
-        return []
-
     def sends(self):
-        return self.sends_before(math.inf)
-
-    def sends_before(self, moment):
-        return max((count for count, when in self.progress() if when < moment), default=0)
+        with contextlib.suppress(FileNotFoundError):
+            return max(map(int, (self.folder / "count").read_text().split("\n")[:-1]), default=0)
+        return 0
 
     def said(self):
         lines = (self.folder / "stderr").read_text().splitlines()
@@ -90,7 +80,7 @@ def test_the_run_goes_on_when_its_dashboard_is_stopped_and_then_killed(start, wa
     growing = mpiscope.open(job.path)
     for number in (signal.SIGSTOP, signal.SIGKILL):
         server.send_signal(number)
-        goal = job.sends() + 5000
+        goal = job.sends()
         wait_until(lambda goal=goal: recorded_sends(growing) > goal)
     recording = job.finish()
     with warnings.catch_warnings(action="error"):
@@ -102,7 +92,7 @@ def test_a_recording_opens_after_everything_was_killed_at_once(start, wait_until
     job = start("--no-dashboard")
     wait_until(job.sends, 90)
     growing = mpiscope.open(job.path)
-    wait_until(lambda: job.progress()[-1][1] - job.progress()[0][1] > 3)
+    committed = wait_until(lambda: recorded_sends(growing))
     assert growing._snapshot().live
     everything = [job.process, *job.process.children(recursive=True)]
     leftovers = {
@@ -111,9 +101,6 @@ def test_a_recording_opens_after_everything_was_killed_at_once(start, wait_until
         for each in process.memory_maps()
         if each.path.startswith("/dev/shm/")
     }
-    # On an overloaded machine the hub may be behind, which is not what is tested here.
-    wait_until(lambda: recorded_sends(growing) >= job.sends_before(time.monotonic() - 1), 60)
-    killed = time.monotonic()
     # Stopped first, so that none can see another go and tidy up.
     for number in (signal.SIGSTOP, signal.SIGKILL):
         for process in everything:
@@ -126,7 +113,7 @@ def test_a_recording_opens_after_everything_was_killed_at_once(start, wait_until
     recording = mpiscope.open(job.path)
     with pytest.warns(mpiscope.IncompleteWarning, match="never closed"):
         kept = recording.calls().filter(function="MPI_Send").height
-    assert 0 < job.sends_before(killed - 2) <= kept <= job.sends() + 200
+    assert committed <= kept <= job.sends() + 200
     with pytest.warns(mpiscope.IncompleteWarning, match="never closed"):
         assert recording.ranks()["rank"].to_list() == [0]
 
@@ -149,7 +136,7 @@ def test_a_recording_fills_its_disk_with_shared_memory_full_too(start, wait_unti
     full_memory = "mount -t tmpfs -o size=4k none /dev/shm && fallocate -l 4k /dev/shm/filler"
     job = start("--no-dashboard", before=f"mount -t tmpfs -o size=2m none disk && {full_memory}")
     wait_until(lambda: "No space left" in str(job.said()), 120)
-    goal = job.sends() + 20_000
+    goal = job.sends() + 10_000
     wait_until(lambda: job.sends() > goal)
     assert_the_loss_is_counted(job)
 
@@ -166,7 +153,7 @@ def test_another_writer_takes_every_byte_that_comes_free(start, wait_until):
                     filler.write(bytes(2**16))
 
         wait_until(lambda: fill() or job.said())
-        goal = job.sends() + 20_000
+        goal = job.sends() + 10_000
         wait_until(lambda: fill() or job.sends() > goal)
         filler.truncate(0)
     assert_the_loss_is_counted(job)

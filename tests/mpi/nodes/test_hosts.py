@@ -79,6 +79,35 @@ def troubled(on_hydra, make_hosts, wait_until):
     return seen
 
 
+@pytest.fixture(scope="module")
+def engines_job(on_hydra, make_hosts):
+    """It mostly waits, so the first test starts it, and only the last one waits for it."""
+    with contextlib.closing(make_hosts()) as hosts:
+        yield hosts, hosts.start(sys.executable, PROGRAMS / "engines.py", hosts.launcher)
+
+
+@pytest.fixture(scope="module")
+def cut_off_job(on_hydra, mpi, make_hosts):
+    """`right` never reaches the hub, which it takes several seconds to give up on."""
+    with contextlib.closing(make_hosts()) as hosts:
+        hosts.install(mpi.compile("nodes/barriers.c"))
+        hosts.set_link("right", up=False)
+        yield hosts, hosts.run_job("--hub-address", "10.2.0.1:7000", "--", "./barriers")
+
+
+@pytest.mark.usefixtures("engines_job")
+def test_a_node_that_cannot_reach_the_hub_is_named_with_the_fix(cut_off_job):
+    hosts, job = cut_off_job
+    _, errors = hosts.finish(job)
+    assert "Node right cannot reach the hub at port 7000 of head (10.2.0.1)" in errors
+    assert "--hub-address" in errors
+    assert "Nothing of rank 2 reached the hub" in errors
+    assert "Node left" not in errors
+    run = mpiscope.open(hosts.folder / "run")
+    with pytest.warns(mpiscope.IncompleteWarning, match="rank 2"):
+        assert set(run.profile()["rank"]) == {0, 1}
+
+
 def test_each_host_has_a_relay_that_the_program_cannot_notice(troubled):
     assert troubled.recording.ranks()["host"].to_list() == HOSTS
     assert [report["children"] for report in troubled.reports] == [False] * 3
@@ -170,21 +199,9 @@ def test_a_short_compiled_job_is_whole_though_its_relays_are_killed_with_it(mpi,
     assert barriers["calls"].to_list() == [1001] * 3
 
 
-def test_a_node_that_cannot_reach_the_hub_is_named_with_the_fix(on_hydra, mpi, hosts):
-    hosts.install(mpi.compile("nodes/barriers.c"))
-    hosts.set_link("right", up=False)
-    _, errors = hosts.finish(hosts.run_job("--hub-address", "10.2.0.1:7000", "--", "./barriers"))
-    assert "Node right cannot reach the hub at port 7000 of head (10.2.0.1)" in errors
-    assert "--hub-address" in errors
-    assert "Nothing of rank 2 reached the hub" in errors
-    assert "Node left" not in errors
-    run = mpiscope.open(hosts.folder / "run")
-    with pytest.warns(mpiscope.IncompleteWarning, match="rank 2"):
-        assert set(run.profile()["rank"]) == {0, 1}
-
-
-def test_engines_on_other_hosts_are_started_steered_and_attached(on_hydra, hosts):
-    hosts.finish(hosts.start(sys.executable, PROGRAMS / "engines.py", hosts.launcher))
+def test_engines_on_other_hosts_are_started_steered_and_attached(engines_job):
+    hosts, job = engines_job
+    hosts.finish(job)
     seen = json.loads((hosts.folder / "seen.json").read_text())
     assert seen["started"] == seen["attached"] == [[host, 1] for host in HOSTS]
     assert seen["tools"] == [0, 1, 2]
