@@ -26,7 +26,7 @@ def report(
 ) -> None:
     """Print a recording's findings, top call sites, waits and losses."""
     from mpiscope.analysis.report import build_report
-    from mpiscope.cli.report_text import print_summary
+    from mpiscope.cli.report_text import print_report
     from mpiscope.recording.reader import Reader
 
     if as_json and html is not None:
@@ -45,8 +45,8 @@ def report(
             file.write(page.encode(errors="replace"))
         say(f"Wrote {html}.")
         return
-    summary = build_report(snapshot, earlier)
+    built = build_report(snapshot, earlier)
     if as_json:
-        print(json.dumps(summary, indent=2))
+        print(json.dumps(built, indent=2))
     else:
-        print_summary(summary)
+        print_report(built)

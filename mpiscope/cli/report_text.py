@@ -1,4 +1,4 @@
-"""A run's summary as text for a terminal."""
+"""A run's report as text for a terminal."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -20,7 +20,7 @@ from mpiscope._wording import (
 _PIPED_WIDTH = 120
 
 
-def print_summary(summary: dict[str, Any]) -> None:
+def print_report(report: dict[str, Any]) -> None:
     # The recording's text is never taken for markup.
     console = Console(markup=False, emoji=False, highlight=False)
     if not console.is_terminal:
@@ -33,23 +33,23 @@ def print_summary(summary: dict[str, Any]) -> None:
         say(f"\n{heading}", "bold")
         console.print(_table(columns, rows) if rows else empty)
 
-    mpi = " ".join(str(summary["info"].get("mpi") or "no MPI seen").splitlines()[0].split())
-    lasted = duration_text(summary["duration_ns"])
-    say(f"{summary['path']}: {count_text(summary['ranks'], 'rank')}, {lasted}, {mpi}")
-    for gap in summary["incomplete"]:
+    mpi = " ".join(str(report["info"].get("mpi") or "no MPI seen").splitlines()[0].split())
+    lasted = duration_text(report["duration_ns"])
+    say(f"{report['path']}: {count_text(report['ranks'], 'rank')}, {lasted}, {mpi}")
+    for gap in report["incomplete"]:
         say(f"Incomplete: {gap}", "yellow")
     say("\nFindings", "bold")
-    for finding in summary["findings"]:
+    for finding in report["findings"]:
         say(f"{finding['title']}. {finding['message']}", "red" if finding["certain"] else None)
-    if not summary["findings"]:
+    if not report["findings"]:
         say("None.")
-    sites = [_site(row) for row in summary["call_sites"]]
+    sites = [_site(row) for row in report["call_sites"]]
     section("Top call sites, all ranks", "Line|Call|>Time|>Calls|>Bytes|Code", sites, "None.")
-    waits = [_wait(row) for row in summary["waits"]]
+    waits = [_wait(row) for row in report["waits"]]
     section("Waits, all ranks", "Line|Call|Kind|>Lost|Waiting|Chief cause", waits, "None.")
-    losses = [_loss(row) for row in summary["losses"]]
+    losses = [_loss(row) for row in report["losses"]]
     section("Losses", "Stage|What|>Count|Where", losses, "Nothing was dropped.")
-    if against := summary.get("against"):
+    if against := report.get("against"):
         columns = "Line|>Before|>After|>Compute|>Waiting|>Other MPI|Code"
         lines = [_difference(row) for row in against["lines"]]
         section(f"Against {against['path']}, the mean rank", columns, lines, "No calls.")

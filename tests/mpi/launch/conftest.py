@@ -17,14 +17,14 @@ class Footprint:
 
     def __init__(self, pid, without=()):
         self.processes = set(psutil.Process(pid).children(recursive=True)) - set(without)
-        self.segments = set()
+        self.shared_memory = set()
         for process in self.processes:
             with contextlib.suppress(OSError):
                 maps = Path(f"/proc/{process.pid}/maps").read_text()
-                self.segments |= set(re.findall(r"/dev/shm/\S+$", maps, re.MULTILINE))
+                self.shared_memory |= set(re.findall(r"/dev/shm/\S+$", maps, re.MULTILINE))
 
     def remains(self):
-        left = [segment for segment in self.segments if os.path.exists(segment)]
+        left = list(filter(os.path.exists, self.shared_memory))
         for process in self.processes:
             with contextlib.suppress(psutil.NoSuchProcess):
                 if process.is_running() and process.status() != psutil.STATUS_ZOMBIE:

@@ -130,7 +130,7 @@ def test_nothing_outlives_a_hung_run(mpi, cli, ending, tmp_path, footprint, wait
     else:
         process.send_signal(getattr(signal, ending))
     process.wait(60)
-    wait_until(lambda: not running.remains(), what="the job's processes and segments to go")
+    wait_until(lambda: not running.remains(), what="the job's processes and shared memory to go")
     assert run.profile().filter(function="MPI_Barrier")["calls"].sum() == 2
     os.close(keyboard)
     os.close(terminal)

@@ -106,6 +106,6 @@ def test_nothing_outlives_a_killed_kernel(kernel, footprint, wait_until):
     running = footprint(kernel.pid)
     assert running.remains()
     os.kill(kernel.pid, signal.SIGKILL)
-    wait_until(lambda: not running.remains(), what="the cluster and its segments to go")
+    wait_until(lambda: not running.remains(), what="the cluster and its shared memory to go")
     assert not any(map(os.path.exists, files))
     assert not run._snapshot().live
