@@ -10,7 +10,7 @@ import msgspec
 from mpiscope.protocol import wire
 
 VARIABLE = "MPISCOPE_RELAY"
-# Ends the socket name of the relay that the run's owner starts itself, as in probe/relay.c.
+# Ends the socket name of the relay that the run's owner starts itself, as in the probe's relay.c.
 PRESTARTED_SUFFIX = "-resident"
 
 
@@ -36,7 +36,7 @@ class Ticket(msgspec.Struct, array_like=True, frozen=True):
     version: int = wire.VERSION
 
     def to_text(self) -> str:
-        """NAME:SETTINGS:PYTHON, of which probe/relay.c reads the first and the last."""
+        """NAME:SETTINGS:PYTHON, of which the probe's relay.c reads the first and the last."""
         settings = base64.urlsafe_b64encode(msgspec.json.encode(self)).decode()
         return f"{self.name}:{settings}:{sys.executable}"
 

@@ -1,4 +1,4 @@
-"""What the benchmarks share: a rank to give orders to, a robust figure, and the table's rows."""
+"""What the benchmarks share: a rank that takes requests, a robust figure, and the table's rows."""
 
 import json
 import os
@@ -23,7 +23,7 @@ _WATCHERS = {
 
 
 class Worker:
-    """One rank that reads orders as lines of JSON, and rests in between."""
+    """One rank that reads requests as lines of JSON, and rests in between."""
 
     def __init__(self, script, arguments, folder, environment=None):
         launcher = find_launcher(1)
@@ -44,8 +44,8 @@ class Worker:
                 text=True,
             )
 
-    def ask(self, *order):
-        print(json.dumps(order), file=self._process.stdin, flush=True)
+    def ask(self, *request):
+        print(json.dumps(request), file=self._process.stdin, flush=True)
         for line in self._process.stdout:
             if line.startswith("answer "):
                 return json.loads(line.removeprefix("answer "))
@@ -58,11 +58,11 @@ class Worker:
             self._process.terminate()
 
 
-def serve(orders):
+def serve(requests):
     """A worker's side. An empty line ends it."""
     while line := sys.stdin.readline().strip():
-        order, *arguments = json.loads(line)
-        print("answer", json.dumps(orders[order](*arguments)), flush=True)
+        request, *arguments = json.loads(line)
+        print("answer", json.dumps(requests[request](*arguments)), flush=True)
 
 
 def compile_library(source, folder, *flags):

@@ -17,7 +17,9 @@ from mpiscope.recording.schema import TABLES
 from mpiscope.recording.table import Reporter
 from mpiscope.recording.writer import Writer
 
-_RUNNING = ("starting", "computing", "in_mpi", "idle", "failed")
+# States that turn into "unreachable" with their node. A failed engine runs on, but keeps its state.
+_NEEDS_CONTACT = ("starting", "computing", "in_mpi", "idle")
+_RUNNING = (*_NEEDS_CONTACT, "failed")
 _KEY = ["generation", "rank"]
 
 
@@ -70,6 +72,7 @@ class Ingester:
             self._writer.update_info(asdict(batch.library))
 
     def _remove_ranks(self, node: NodeTables, ranks: pl.DataFrame) -> None:
+        """Forgets what a dead relay last said of the ranks that its successor now reports."""
         for table, frame in node.latest.items():
             node.latest[table] = frame.join(ranks, on=_KEY, how="anti")
             self._changed.add(table)
@@ -130,7 +133,8 @@ class Ingester:
         return ranks.filter(running)["rank"].to_list()
 
     def _ranks(self, closing: bool) -> pl.DataFrame:
-        lost = pl.when(pl.col("state").is_in(_RUNNING[:-1])).then(pl.lit("unreachable"))
+        """The table `ranks`, with rows also for those that no relay has reported."""
+        lost = pl.when(pl.col("state").is_in(_NEEDS_CONTACT)).then(pl.lit("unreachable"))
         unreachable = lost.otherwise("state").alias("state")
         ranks = pl.concat(
             (

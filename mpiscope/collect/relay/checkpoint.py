@@ -12,7 +12,7 @@ import msgspec
 
 from mpiscope._log import survive
 
-# The first byte, which probe/relay.c reads.
+# The first byte, which the probe's relay.c reads.
 _READ, _NO_SUCCESSOR = b"r", b"x"
 # Pages cost nothing until they are written, so the parts lie far apart.
 _NOTES, _DEFINITIONS, *_TOTALS = (part << 32 | 8 for part in range(4))

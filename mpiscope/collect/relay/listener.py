@@ -17,7 +17,7 @@ from mpiscope.protocol.probe_notes import SpawnedNote, spawn_notes
 from mpiscope.protocol.relay_hub import RankClaim, WorldPart
 from mpiscope.protocol.wire import MOST_RANKS
 
-# What a process sends when its program has ended, and if it could make no segment: probe/relay.c.
+# What the probe's relay.c sends when the program has ended, and if it could make no segment.
 _EXITING, _UNWATCHED = b"x", b"u"
 
 

@@ -16,7 +16,7 @@ from mpiscope import _processes
 from mpiscope._log import survive
 from mpiscope.protocol import ticket, wire
 
-# Where a rank leaves the listening socket, as in probe/daemon.c.
+# Where a rank leaves the listening socket, as in the probe's daemon.c.
 _SERVER_DESCRIPTOR = 3
 
 

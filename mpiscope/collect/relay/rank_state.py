@@ -179,7 +179,9 @@ class StateTracker:
         return {"ranks": [row], "threads": threads, "stacks": self._stack_rows(counts["made"])}
 
     def _sample_activity(self, out: BatchBuilder, final: bool) -> None:
-        calls = sum(int(area.now["progress"] + area.now["failed_polls"]) for area in self._areas)
+        calls = sum(
+            int(area.now[name]) for area in self._areas for name in ("progress", "failed_polls")
+        )
         last_ns, last = self._sampled
         sample = calls, self._mpi_ns, self.notes.state_ns
         sums = {
