@@ -43,8 +43,11 @@ def advice(
     """Without `culprits`, the ranks are their own."""
     affected = tuple(sorted(set(ranks)))
     causes = affected if culprits is None else tuple(sorted(culprits))
-    known = tuple(dict.fromkeys(site for site in sites if site))
-    return Finding(kind, False, affected, causes, known, time_ns, message)
+    return Finding(kind, False, affected, causes, known_sites(sites), time_ns, message)
+
+
+def known_sites(sites: Iterable[Site | None]) -> tuple[Site, ...]:
+    return tuple(dict.fromkeys(filter(None, sites)))
 
 
 def site_of(row: Mapping[str, Any]) -> Site | None:

@@ -10,7 +10,7 @@ import pytest
 from polars.testing import assert_frame_equal
 
 import mpiscope
-from mpiscope.analysis.waits import wait_times
+from mpiscope.analysis.waits import accumulator
 from mpiscope.recording.snapshot import Snapshot
 
 DELAY_S = 0.3
@@ -71,9 +71,9 @@ def test_waits_are_the_same_however_the_stream_arrives(delays, monkeypatch):
     )
     batches = pieces.partition_by("piece", include_key=False)
     monkeypatch.setattr(Snapshot, "records_after", lambda _, version: [] if version else batches)
-    monkeypatch.setattr(wait_times, "_BATCH_ROWS", 1)
+    monkeypatch.setattr(accumulator, "_BATCH_ROWS", 1)
     assert_frame_equal(mpiscope.open(delayed.path).waits(), whole)
-    monkeypatch.setattr(wait_times, "_MOST_SPANS", 8)
+    monkeypatch.setattr(accumulator, "_MOST_SPANS", 8)
     folding = mpiscope.open(delayed.path)
     assert_frame_equal(folding.waits(), whole)
     assert_frame_equal(folding.waits(**span), later)

@@ -5,12 +5,12 @@ import random
 import pytest
 
 from mpiscope.analysis.hangs import graph
-from mpiscope.analysis.hangs.dependencies import Grip, Need
+from mpiscope.analysis.hangs.dependencies import Dependency, Strength
 from mpiscope.analysis.hangs.evidence import Wait
 
 
 def wait(rank, any_of=False):
-    return Wait(rank, "MPI_Waitall", None, None, 0, 0, False, any_of, ())
+    return Wait(rank, 0, "MPI_Waitall", None, None, 0, 0, False, any_of, ())
 
 
 def stuck_by_definition(needs, stopped):
@@ -32,7 +32,7 @@ def test_stuck_ranks_are_those_that_nothing_can_release(seed):
 
     def need():
         ranks = frozenset(pick.sample(range(8), pick.randint(1, 3)))
-        return Need(None, ranks, Grip.FIRM, every=pick.random() < 0.5)
+        return Dependency(None, ranks, Strength.REQUIRED, every=pick.random() < 0.5)
 
     def thread(rank):
         return wait(rank, pick.random() < 0.3), [need() for _ in range(pick.randint(1, 3))]
@@ -40,9 +40,9 @@ def test_stuck_ranks_are_those_that_nothing_can_release(seed):
     for _ in range(200):
         needs = {rank: [thread(rank) for _ in range(pick.randint(1, 2))] for rank in range(6)}
         stopped = pick.sample([6, 7], pick.randint(0, 2))
-        found = graph.Graph(needs, stopped)
+        found = graph.WaitForGraph(needs, stopped)
         assert found.stuck == stuck_by_definition(needs, stopped)
-        cycles = found.cycles(graph.link(found.unmet()))
+        cycles = found.cycles(graph.edges_of(found.unmet()))
         for cycle in cycles:
             assert stuck_by_definition({rank: needs[rank] for rank in cycle}, ()) == cycle
         # With no rank stopped, whatever is stuck has a cycle to blame.
@@ -50,9 +50,9 @@ def test_stuck_ranks_are_those_that_nothing_can_release(seed):
 
 
 def test_thousands_queued_behind_two_are_not_in_their_cycle():
-    barrier = Need(None, frozenset([1]), Grip.FIRM, every=True)
+    barrier = Dependency(None, frozenset([1]), Strength.REQUIRED, every=True)
     needs = {rank: [(wait(rank), [barrier])] for rank in range(4096)}
-    needs[1] = [(wait(1), [Need(None, frozenset([0]), Grip.FIRM)])]
-    found = graph.Graph(needs, ())
+    needs[1] = [(wait(1), [Dependency(None, frozenset([0]), Strength.REQUIRED)])]
+    found = graph.WaitForGraph(needs, ())
     assert len(found.stuck) == 4096
-    assert found.cycles(graph.link(found.unmet())) == [{0, 1}]
+    assert found.cycles(graph.edges_of(found.unmet())) == [{0, 1}]

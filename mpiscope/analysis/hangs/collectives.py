@@ -20,8 +20,8 @@ _ENTRY = pl.Schema(
 
 
 @dataclass(frozen=True)
-class Camp:
-    """Ranks that entered a collective alike."""
+class CallGroup:
+    """Ranks that entered a collective with the same function, root or line."""
 
     ranks: tuple[int, ...]
     function: str
@@ -31,26 +31,29 @@ class Camp:
 
 @dataclass(frozen=True)
 class Mismatch:
+    """Ranks disagree on the `ordinal`-th collective of a communicator."""
+
     comm: int
     ordinal: int
     # The largest first.
-    camps: tuple[Camp, ...]
+    groups: tuple[CallGroup, ...]
     # The earliest collective on record whose call sites differ, if that was before this one.
-    parted_ordinal: int | None
-    parted_camps: tuple[Camp, ...]
+    diverged_ordinal: int | None
+    diverged_groups: tuple[CallGroup, ...]
 
     @property
     def ranks(self) -> set[int]:
-        return {rank for camp in self.camps for rank in camp.ranks}
+        return {rank for group in self.groups for rank in group.ranks}
 
     @property
     def odd_ones(self) -> set[int]:
-        """The ranks outside the largest camp, or all of them if none is the largest."""
-        largest, second = self.camps[:2]
+        """The ranks outside the largest group, or all of them if none is the largest."""
+        largest, second = self.groups[:2]
         return self.ranks - set(largest.ranks if len(largest.ranks) > len(second.ranks) else ())
 
 
 def is_counted(each: Operation) -> bool:
+    """Whether it is a collective whose place among its communicator's is known."""
     return each.op == Op.COLLECTIVE and each.ordinal is not None and not each.has(Flag.PERSISTENT)
 
 
@@ -106,20 +109,22 @@ def mismatches(entries: pl.DataFrame) -> list[Mismatch]:
     found = []
     for comm, ordinal in differing.group_by("comm").agg(pl.min("ordinal")).sort("comm").rows():
         earlier = spread.filter(pl.col("sites") > 1, pl.col("ordinal") < ordinal, comm=comm)
-        parted = earlier.select(pl.min("ordinal")).item()
+        diverged = earlier.select(pl.min("ordinal")).item()
         here = entries.filter(comm=comm, ordinal=ordinal)
         one_function = here["function"].n_unique() == 1
-        camps = (
-            _camps(here.drop_nulls("root"), "root") if one_function else _camps(here, "function")
+        groups = (
+            _groups(here.drop_nulls("root"), "root") if one_function else _groups(here, "function")
         )
-        before = entries.filter(pl.col("ordinal").eq_missing(parted), comm=comm)
-        found.append(Mismatch(comm, ordinal, camps, parted, _camps(before, "file", "line")))
+        before = entries.filter(pl.col("ordinal").eq_missing(diverged), comm=comm)
+        found.append(Mismatch(comm, ordinal, groups, diverged, _groups(before, "file", "line")))
     return found
 
 
-def _camps(entries: pl.DataFrame, *by: str) -> tuple[Camp, ...]:
-    camps = []
+def _groups(entries: pl.DataFrame, *by: str) -> tuple[CallGroup, ...]:
+    groups = []
     for _, group in entries.sort("rank").group_by(by, maintain_order=True):
         first = group.row(0, named=True)
-        camps.append(Camp(tuple(group["rank"]), first["function"], first["root"], site_of(first)))
-    return tuple(sorted(camps, key=lambda camp: -len(camp.ranks)))
+        groups.append(
+            CallGroup(tuple(group["rank"]), first["function"], first["root"], site_of(first))
+        )
+    return tuple(sorted(groups, key=lambda group: -len(group.ranks)))

@@ -1,17 +1,17 @@
-"""Whom each waiting operation needs, given all that has been sent, posted and entered."""
+"""Whom each waiting operation depends on, given all that has been sent, posted and entered."""
 
 import itertools
 import re
 from collections import Counter, defaultdict
-from dataclasses import dataclass
 from enum import Enum, auto
+from typing import NamedTuple
 
 from mpiscope.analysis.hangs.evidence import Evidence, Operation, State, Wait
 from mpiscope.recording import Row
 from mpiscope.recording.schema import Flag, Op
 
 # Collectives whose result depends on every member.
-ALL_TO_ALL = re.compile(
+_ALL_TO_ALL = re.compile(
     r"MPI_(I?(barrier|allreduce|allgatherv?|alltoall[vw]?|reduce_scatter(_block)?)"
     r"|Comm_(split|split_type))",
     re.IGNORECASE,
@@ -26,40 +26,40 @@ _NEEDS_NOBODY = Flag.CANCELLING | Flag.CANCELLED | Flag.BUFFERED
 _WILDCARD = Flag.ANY_SOURCE | Flag.ANY_TAG
 
 
-class Grip(Enum):
+class Strength(Enum):
     """How surely an operation keeps its call from returning."""
 
-    FIRM = auto()
+    # MPI does not let it complete without those ranks.
+    REQUIRED = auto()
     # The library may have buffered it, or may not need that rank. It is to blame only if nothing
     # else explains the wait.
-    LOOSE = auto()
+    POSSIBLE = auto()
     # Both sides are posted, but the peer stays outside MPI and so moves no data.
-    UNATTENDED = auto()
+    PROGRESS = auto()
     # It is not known whom the call waits for, only whom it might.
-    GUESSED = auto()
+    INFERRED = auto()
 
 
-@dataclass(frozen=True)
-class Need:
+class Dependency(NamedTuple):
     """An operation can go on once any of `ranks` acts, or with `every`, once all of them have."""
 
     operation: Operation | None
     ranks: frozenset[int]
-    grip: Grip
+    strength: Strength
     every: bool = False
 
 
-# What a wait may be kept by that no rank is known to decide, such as a file.
-OPEN = Need(None, frozenset(), Grip.LOOSE, every=True)
+# For a wait that no rank is known to decide, such as one for a file.
+UNKNOWN = Dependency(None, frozenset(), Strength.POSSIBLE, every=True)
 
 
-class Traffic:
-    """The messages and collectives that are under way."""
+class DependencyFinder:
+    """Matches waiting operations against the messages and collectives that are under way."""
 
     def __init__(self, evidence: Evidence) -> None:
         self._evidence = evidence
         # Messages sent and not known to be received: by receiver, then by (comm, source, tag).
-        self._surplus: dict[int, dict[tuple[int, int, int], int]] = defaultdict(dict)
+        self._unreceived: dict[int, dict[tuple[int, int, int], int]] = defaultdict(dict)
         channels = evidence.channels
         keys = zip(*(channels[name].to_list() for name in _CHANNEL), strict=True)
         self._row_of = dict(zip(keys, itertools.count()))
@@ -68,51 +68,51 @@ class Traffic:
             if (sent := self._counts["sent"][row]) and peer is not None and tag is not None:
                 count = sent - self._count(peer, comm, rank, tag, "received")
                 if count > 0:
-                    self._surplus[peer][comm, rank, tag] = count
+                    self._unreceived[peer][comm, rank, tag] = count
         self._receives: dict[int, list[Operation]] = defaultdict(list)
-        for number, rank_now in evidence.ranks.items():
-            blocking = [each for wait in rank_now.waits for each in wait.operations]
-            for each in dict.fromkeys(rank_now.pending + blocking):
+        for number, state in evidence.ranks.items():
+            blocking = [each for wait in state.waits for each in wait.operations]
+            for each in dict.fromkeys(state.pending + blocking):
                 if each.op == Op.RECEIVE and not self._is_received(each):
                     self._receives[number].append(each)
         self._matched: dict[int, set[Operation]] = {}
         self._groups: dict[tuple[int, bool], frozenset[int]] = {}
         self._absent: dict[tuple[int, int], frozenset[int]] = {}
 
-    def needs(self, wait: Wait) -> list[Need]:
-        """What keeps a wait. It has none if all that it waits for is matched and moving."""
+    def dependencies(self, wait: Wait) -> list[Dependency]:
+        """What a wait depends on: nothing, if all that it waits for is matched and moving."""
         if not wait.operations:
-            return [self._guess(wait) if _UNCOUNTED.fullmatch(wait.function) else OPEN]
-        needs = [self._need(each) for each in wait.operations]
-        if wait.any_of and None in needs:
+            return [self._infer(wait) if _UNCOUNTED.fullmatch(wait.function) else UNKNOWN]
+        found = [self._dependency(each) for each in wait.operations]
+        if wait.any_of and None in found:
             return []
-        return [need for need in needs if need is not None]
+        return [each for each in found if each is not None]
 
-    def strays(self, receive: Operation) -> list[Row]:
-        """Rows of `channels` for messages that its peer sent, and that no receive is posted for."""
+    def unexpected_messages(self, receive: Operation) -> list[Row]:
+        """Rows of `channels` for messages from its peer that no receive is posted for."""
         sources = self._sources(receive)
         return [
             self._evidence.channels.row(self._row_of[source, comm, receive.rank, tag], named=True)
-            for (comm, source, tag), count in self._surplus[receive.rank].items()
+            for (comm, source, tag), count in self._unreceived[receive.rank].items()
             if source in sources and count > self._posted(receive.rank, comm, source, tag)
         ]
 
-    def members(self, comm: int) -> frozenset[int]:
+    def _members(self, comm: int) -> frozenset[int]:
         return self._group(comm, False) | self._group(comm, True)
 
-    def absent(self, comm: int, ordinal: int) -> frozenset[int]:
+    def _absent_from(self, comm: int, ordinal: int) -> frozenset[int]:
         """The members that have not entered one of a communicator's collectives."""
         if (comm, ordinal) not in self._absent:
             self._absent[comm, ordinal] = frozenset(
                 rank
-                for rank in self.members(comm)
+                for rank in self._members(comm)
                 if self._count(rank, comm, None, None, "sent") < ordinal
             )
         return self._absent[comm, ordinal]
 
-    def _need(self, each: Operation) -> Need | None:
+    def _dependency(self, each: Operation) -> Dependency | None:
         if each.op == Op.OTHER or each.comm not in self._evidence.comms:
-            return OPEN
+            return UNKNOWN
         if each.has(_NEEDS_NOBODY):
             return None
         if each.op == Op.COLLECTIVE:
@@ -121,42 +121,42 @@ class Traffic:
             return None
         return self._send(each) if each.op == Op.SEND else self._receive(each)
 
-    def _collective(self, each: Operation) -> Need | None:
+    def _collective(self, each: Operation) -> Dependency | None:
         assert each.comm is not None
         if each.ordinal is None or each.has(Flag.PERSISTENT):
-            return Need(each, self.members(each.comm) - {each.rank}, Grip.GUESSED)
-        if not (absent := self.absent(each.comm, each.ordinal)):
+            return Dependency(each, self._members(each.comm) - {each.rank}, Strength.INFERRED)
+        if not (absent := self._absent_from(each.comm, each.ordinal)):
             return None
-        if ALL_TO_ALL.fullmatch(each.function) and not self._group(each.comm, True):
-            return Need(each, absent, Grip.FIRM, every=True)
+        if _ALL_TO_ALL.fullmatch(each.function) and not self._group(each.comm, True):
+            return Dependency(each, absent, Strength.REQUIRED, every=True)
         if each.peer in absent and re.search("bcast|scatter", each.function.lower()):
-            return Need(each, frozenset([each.peer]), Grip.FIRM)
-        return Need(each, absent, Grip.LOOSE)
+            return Dependency(each, frozenset([each.peer]), Strength.REQUIRED)
+        return Dependency(each, absent, Strength.POSSIBLE)
 
-    def _send(self, send: Operation) -> Need | None:
+    def _send(self, send: Operation) -> Dependency | None:
         if send.comm is None or send.peer is None or send.tag is None or send.ordinal is None:
-            return OPEN
+            return UNKNOWN
         taken = self._count(send.peer, send.comm, send.rank, send.tag, "received")
         if send.ordinal <= taken:
             return None
         posted = self._posted(send.peer, send.comm, send.rank, send.tag)
         # Racing threads may have numbered their messages the other way round.
         if send.ordinal <= taken + posted or (posted and send.has(Flag.UNCERTAIN)):
-            return self._unattended(send, send.peer)
-        grip = Grip.FIRM if send.has(Flag.SYNCHRONOUS) else Grip.LOOSE
-        return Need(send, frozenset([send.peer]), grip)
+            return self._on_progress(send, send.peer)
+        strength = Strength.REQUIRED if send.has(Flag.SYNCHRONOUS) else Strength.POSSIBLE
+        return Dependency(send, frozenset([send.peer]), strength)
 
-    def _receive(self, receive: Operation) -> Need | None:
+    def _receive(self, receive: Operation) -> Dependency | None:
         if receive.op == Op.PROBE:
             matched = bool(self._candidates(receive))
         else:
             matched = self._is_received(receive) or receive in self._matched_on(receive.rank)
         if not matched:
-            return Need(receive, self._sources(receive), Grip.FIRM)
+            return Dependency(receive, self._sources(receive), Strength.REQUIRED)
         sender = None if receive.peer is None else self._evidence.ranks.get(receive.peer)
         route = (Op.SEND, receive.comm, receive.rank)
         if sender and any((each.op, each.comm, each.peer) == route for each in sender.pending):
-            return self._unattended(receive, sender.row["rank"])
+            return self._on_progress(receive, sender.row["rank"])
         return None
 
     def _is_received(self, receive: Operation) -> bool:
@@ -167,18 +167,19 @@ class Traffic:
         probing = any(receive in w.operations for w in waits if w.function == "MPI_Mprobe")
         return receive.function == "MPI_Mprobe" and not probing
 
-    def _unattended(self, each: Operation, peer: int) -> Need | None:
+    def _on_progress(self, each: Operation, peer: int) -> Dependency | None:
+        """A matched transfer still depends on its peer for as long as that is outside MPI."""
         other = self._evidence.ranks.get(peer)
         if other is None or other.state is State.WAITING or (other.inside and not other.died):
             return None
-        return Need(each, frozenset([peer]), Grip.UNATTENDED)
+        return Dependency(each, frozenset([peer]), Strength.PROGRESS)
 
-    def _guess(self, wait: Wait) -> Need:
+    def _infer(self, wait: Wait) -> Dependency:
         ranks = self._evidence.ranks
-        known = wait.comm is not None and wait.comm in self._evidence.comms
-        members = self.members(wait.comm) if known and wait.comm is not None else frozenset(ranks)
+        comm = wait.comm if wait.comm in self._evidence.comms else None
+        members = frozenset(ranks) if comm is None else self._members(comm)
         elsewhere = {n for n in members if n not in ranks or ranks[n].inside != wait.function}
-        return Need(None, frozenset(elsewhere), Grip.GUESSED) if elsewhere else OPEN
+        return Dependency(None, frozenset(elsewhere), Strength.INFERRED) if elsewhere else UNKNOWN
 
     def _matched_on(self, rank: int) -> set[Operation]:
         """A rank's pending receives that may have a message. Earlier ones are served first."""
@@ -187,7 +188,7 @@ class Traffic:
             claims: Counter[frozenset[tuple[int, int, int]]] = Counter()
             for receive in self._receives[rank]:
                 candidates = self._candidates(receive)
-                supply = sum(self._surplus[rank][key] for key in candidates)
+                supply = sum(self._unreceived[rank][key] for key in candidates)
                 if len(candidates) > 1:
                     supply -= sum(count for keys, count in claims.items() if keys < candidates)
                 if supply > claims[candidates]:
@@ -196,10 +197,10 @@ class Traffic:
         return self._matched[rank]
 
     def _candidates(self, receive: Operation) -> frozenset[tuple[int, int, int]]:
-        surplus = self._surplus[receive.rank]
+        unreceived = self._unreceived[receive.rank]
         if receive.has(_WILDCARD):
-            return frozenset(key for key in surplus if _accepts(receive, *key))
-        return frozenset(surplus.keys() & {(receive.comm, receive.peer, receive.tag)})
+            return frozenset(key for key in unreceived if _accepts(receive, *key))
+        return frozenset(unreceived.keys() & {(receive.comm, receive.peer, receive.tag)})
 
     def _posted(self, rank: int, comm: int, source: int, tag: int) -> int:
         return sum(_accepts(receive, comm, source, tag) for receive in self._receives[rank])

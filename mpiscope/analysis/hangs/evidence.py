@@ -14,11 +14,11 @@ from mpiscope.analysis.hangs.polling import cpu_shares, only_polls
 from mpiscope.analysis.query.names import latest_communicators, with_names
 from mpiscope.analysis.query.selection import newest_generation
 from mpiscope.recording import Row
-from mpiscope.recording.schema import Flag, Op
+from mpiscope.recording.schema import Flag
 from mpiscope.recording.snapshot import Snapshot
 
-# A shorter call is no stall, whatever the patience.
-_SETTLED_NS = 500_000_000
+# A shorter call is not taken for waiting, unless the run's threshold for hangs is lower still.
+_SHORTEST_WAIT_NS = 500_000_000
 # A launcher ends a job's ranks within this long, and those that it signals at once within less.
 _TEARDOWN_NS = 5_000_000_000
 _TOGETHER_NS = 400_000_000
@@ -63,31 +63,45 @@ class Wait(NamedTuple):
     """A thread's blocking call, or its run of polls."""
 
     rank: int
+    tid: int
     function: str
     site: Site | None
     comm: int | None
     since_ns: int
     waited_ns: int
     polling: bool
+    # It ends with any one of its operations, rather than with all.
     any_of: bool
     operations: tuple[Operation, ...]
 
 
 @dataclass
 class Rank:
+    # Its row of `ranks`, and the agent's last `samples` of its threads.
     row: Row
+    samples: list[Row]
+    pending: list[Operation]
     state: State = State.RUNNING
+    # Empty unless it is WAITING.
     waits: list[Wait] = field(default_factory=list)
-    pending: list[Operation] = field(default_factory=list)
     # The function of a call in flight, of any length.
     inside: str | None = None
-    # Its death came first, rather than with the end of the whole job.
+    # Its death came first, rather than with the end of the whole job. That may only be presumed.
     died: bool = False
-    samples: list[Row] = field(default_factory=list)
-    # When its pending operations and counts were read, if they still hold.
-    still_ns: int | None = None
-    # Why it might move although it seems unable to, each with what would clear the suspicion.
-    doubts: list[str] = field(default_factory=list)
+    presumed_crashed: bool = False
+    # When its pending operations and message counts were read. None if it has moved since.
+    pending_read_ns: int | None = None
+    # All the threads that it had at that reading, and the living ones that have called MPI.
+    all_tids: list[int] | None = None
+    mpi_tids: set[int] = field(default_factory=set)
+
+    @property
+    def longest_wait(self) -> Wait:
+        return max(self.waits, key=lambda wait: wait.waited_ns)
+
+    def wait_for(self, operation: Operation | None) -> Wait:
+        """The wait that includes the operation, or else the first."""
+        return next((wait for wait in self.waits if operation in wait.operations), self.waits[0])
 
 
 @dataclass(frozen=True)
@@ -97,7 +111,7 @@ class Evidence:
     over: bool
     ranks: dict[int, Rank]
     comms: dict[int, Row]
-    # The table of that name, with names. It has several rows for each rank.
+    # The table `channels`, with the names of its functions and sites.
     channels: pl.DataFrame
 
 
@@ -119,6 +133,7 @@ def may_hang(snapshot: Snapshot, hang_after_ns: int) -> bool:
 
 
 def gather(snapshot: Snapshot, hang_after_ns: int) -> Evidence:
+    """Work out each rank's state and waits."""
     generation = newest_generation(snapshot)
 
     def by_rank(frame: pl.DataFrame) -> dict[int, list[Row]]:
@@ -130,58 +145,66 @@ def gather(snapshot: Snapshot, hang_after_ns: int) -> Evidence:
     def named(table: str, *unused: str) -> pl.DataFrame:
         return with_names(snapshot, snapshot.table(table)).drop("family", "caller", "code", *unused)
 
-    # Making Python's values of thousands of rows takes much of an inquiry's time.
+    # Making Python's values of thousands of rows takes much of the time.
     described = named("ranks", "cpus", "made", "kept", "filtered", "dropped", "in_flight")
-    ranks = {number: Rank(rows[0]) for number, rows in by_rank(described).items()}
     threads, pending = by_rank(named("threads")), by_rank(named("pending").sort("request"))
-    stills, samples = by_rank(snapshot.table("stills")), by_rank(snapshot.table("samples"))
+    readings, samples = by_rank(snapshot.table("stills")), by_rank(snapshot.table("samples"))
+    ranks = {
+        number: Rank(rows[0], samples[number], [_operation(row) for row in pending[number]])
+        for number, rows in by_rank(described).items()
+    }
     states = {rank.row["state"] for rank in ranks.values()}
     over = not snapshot.live or ("dead" in states and states <= {"dead", "finished", "failed"})
+    crashed = _crashed_rank(snapshot, ranks, threads) if over else None
+    _note_deaths(ranks, threads, over, hang_after_ns)
     activity = snapshot.summary("activity").filter(pl.col("idle_ns") > 0, generation=generation)
     engines = set(activity["rank"].unique())
-    last_seen_ns = max((rank.row["seen_ns"] or 0 for rank in ranks.values()), default=0)
-    beginnings = (_since_ns(thread) for rows in threads.values() for thread in rows)
-    stall_ns = min(filter(None, beginnings), default=last_seen_ns)
-    crashed = _crashed_rank(snapshot, ranks, threads) if over else None
-    settled_ns = min(_SETTLED_NS, hang_after_ns) if crashed is None else 0
+    shortest_ns = min(_SHORTEST_WAIT_NS, hang_after_ns) if crashed is None else 0
     shares = cpu_shares(snapshot, generation)
     for number, rank in ranks.items():
-        rank.samples = samples[number]
         # An engine that was stopped between cells had not reached the program's end.
         if number in engines and rank.row["state"] == "finished":
             rank.row["state"] = "idle"
-        rank.pending = [_operation(row) for row in pending[number]]
-        outlived_ns = last_seen_ns - (rank.row["seen_ns"] or 0)
-        # It was still being killed when the recording closed.
-        if over and rank.row["state"] == "unreachable" and outlived_ns < _TOGETHER_NS:
-            rank.row["state"] = "dead"
-        progress = sum(thread["progress"] for thread in threads[number])
-        # A call posts as it begins, so what was read before that lacks its operations.
-        began_ns = max((_since_ns(thread) or 0 for thread in threads[number]), default=0)
-        current = (row for row in stills[number] if row["progress"] == progress)
-        still = next((row for row in current if row["time_ns"] >= began_ns), None)
-        rank.still_ns = None if still is None else still["time_ns"]
-        alive = [row for row in threads[number] if row["alive"] or rank.row["state"] == "dead"]
-        rank.inside = next((row["function"] for row in alive if row["start_ns"] is not None), None)
-        waits = {
-            thread["tid"]: wait
-            for thread in alive
-            if (wait := _wait(rank, thread, pending[number], shares.get(number, 1.0)))
-            and wait.waited_ns >= settled_ns
-        }
-        # A job that hung and was then killed is told of as it hung.
-        stalled = (rank.row["seen_ns"] or 0) - stall_ns >= hang_after_ns
-        rank.died = rank.row["state"] == "dead" and outlived_ns > (
-            _TEARDOWN_NS if stalled else _TOGETHER_NS
-        )
         if number == crashed and not rank.died:
-            rank.died = True
-            rank.doubts.append("the only rank outside MPI at the crash, so is taken for its cause")
-        _judge(rank, {thread["tid"] for thread in alive}, waits, still)
-    _add_doubts_of_record(snapshot, generation, ranks)
+            rank.died = rank.presumed_crashed = True
+        if reading := _current_reading(threads[number], readings[number]):
+            rank.pending_read_ns, rank.all_tids = reading["time_ns"], reading["tids"]
+        alive = [row for row in threads[number] if row["alive"] or rank.row["state"] == "dead"]
+        rank.mpi_tids = {row["tid"] for row in alive}
+        rank.inside = next((row["function"] for row in alive if row["start_ns"] is not None), None)
+        found = (_wait(rank, row, pending[number], shares.get(number, 1.0)) for row in alive)
+        waits = [wait for wait in found if wait and wait.waited_ns >= shortest_ns]
+        rank.state = _state(rank, waits)
+        rank.waits = waits if rank.state is State.WAITING else []
     comms = latest_communicators(snapshot).filter(generation=generation).to_dicts()
     channels = named("channels").filter(generation=generation)
     return Evidence(generation, over, ranks, {row["comm"]: row for row in comms}, channels)
+
+
+def _current_reading(threads: list[Row], readings: list[Row]) -> Row | None:
+    """The row that says when a rank's `pending` and `channels` were read, if they still hold."""
+    progress = sum(thread["progress"] for thread in threads)
+    # A call posts as it begins, so what was read before that lacks its operations.
+    began_ns = max((_since_ns(thread) or 0 for thread in threads), default=0)
+    current = (row for row in readings if row["progress"] == progress)
+    return next((row for row in current if row["time_ns"] >= began_ns), None)
+
+
+def _note_deaths(
+    ranks: dict[int, Rank], threads: dict[int, list[Row]], over: bool, hang_after_ns: int
+) -> None:
+    """Set `died` on the dead ranks that the others outlived."""
+    last_seen_ns = max((rank.row["seen_ns"] or 0 for rank in ranks.values()), default=0)
+    beginnings = (_since_ns(thread) for rows in threads.values() for thread in rows)
+    stall_ns = min(filter(None, beginnings), default=last_seen_ns)
+    for rank in ranks.values():
+        seen_ns = rank.row["seen_ns"] or 0
+        # It was still being killed when the recording closed.
+        if over and rank.row["state"] == "unreachable" and last_seen_ns - seen_ns < _TOGETHER_NS:
+            rank.row["state"] = "dead"
+        # A job that hung and was then killed is explained as it hung.
+        margin_ns = _TEARDOWN_NS if seen_ns - stall_ns >= hang_after_ns else _TOGETHER_NS
+        rank.died = rank.row["state"] == "dead" and last_seen_ns - seen_ns > margin_ns
 
 
 def _crashed_rank(
@@ -242,6 +265,7 @@ def _wait(rank: Rank, thread: Row, pending: list[Row], cpu_share: float) -> Wait
     any_of = function in _ANY_OF or (polling and function != "MPI_Testall")
     return Wait(
         thread["rank"],
+        thread["tid"],
         function,
         site_of(thread),
         thread["comm"],
@@ -253,94 +277,28 @@ def _wait(rank: Rank, thread: Row, pending: list[Row], cpu_share: float) -> Wait
     )
 
 
-def _judge(rank: Rank, callers: set[int], waits: dict[int, Wait], still: Row | None) -> None:
-    """Set a rank's state, and the doubts that its own condition raises."""
+def _state(rank: Rank, waits: list[Wait]) -> State:
     state = rank.row["state"]
-    finalizing = rank.inside in ("MPI_Finalize", "MPI_Session_finalize", "MPI_Abort")
-    if state in ("unreachable", "starting") and not finalizing:
-        return
-    if rank.died or state == "finished" or finalizing or (state == "dead" and rank.row["error"]):
-        rank.state = State.ENDED
-        if rank.inside == "MPI_Session_finalize":
-            rank.doubts.append("ending one session, and may go on with another")
-    elif state in ("idle", "failed"):
-        rank.state = State.IDLE
-        rank.doubts.append("idle, so running the matching call there would clear it")
-    elif waits and still is not None and not _works_on(rank, callers, waits):
-        rank.state = State.WAITING
-        rank.waits = list(waits.values())
-        if any(wait.polling for wait in rank.waits):
-            rank.doubts.append("only polling, so giving up or doing something else would clear it")
-        if doubt := _other_threads(rank, callers, waits, still):
-            rank.doubts.append(doubt)
-    if rank.state is not State.RUNNING and still is None:
-        rank.doubts.append("missing from the count of pending messages, one of which may match")
+    if rank.inside in ("MPI_Finalize", "MPI_Session_finalize", "MPI_Abort"):
+        return State.ENDED
+    if state in ("unreachable", "starting"):
+        return State.RUNNING
+    if rank.died or state == "finished" or (state == "dead" and rank.row["error"]):
+        return State.ENDED
+    if state in ("idle", "failed"):
+        return State.IDLE
+    if waits and rank.pending_read_ns is not None and not _has_working_thread(rank, waits):
+        return State.WAITING
+    return State.RUNNING
 
 
-def _works_on(rank: Rank, callers: set[int], waits: dict[int, Wait]) -> bool:
+def _has_working_thread(rank: Rank, waits: list[Wait]) -> bool:
     """Whether a thread of the program is plainly at work while others wait."""
-    since_ns = max(wait.since_ns for wait in waits.values())
-    others = [
-        row
-        for row in rank.samples
-        if row["tid"] not in waits and not row["parked"] and row["time_ns"] > since_ns
-    ]
+    waiting, since_ns = {wait.tid for wait in waits}, max(wait.since_ns for wait in waits)
     if not rank.samples:
-        return bool(callers - waits.keys())
+        return bool(rank.mpi_tids - waiting)
     return any(
-        row["tid"] in callers or (row["kind"] == "python" and not row["asleep"]) for row in others
+        row["tid"] in rank.mpi_tids or (row["kind"] == "python" and not row["asleep"])
+        for row in rank.samples
+        if row["tid"] not in waiting and not row["parked"] and row["time_ns"] > since_ns
     )
-
-
-def _other_threads(rank: Rank, callers: set[int], waits: dict[int, Wait], still: Row) -> str | None:
-    """Why a thread that is not waiting might yet call MPI."""
-    if rank.row["thread_level"] in ("single", "funneled", "serialized"):
-        return None
-    others = [row for row in rank.samples if row["kind"] != "service" and row["tid"] not in waits]
-    since_ns = max(wait.since_ns for wait in waits.values())
-    if rank.samples and rank.samples[0]["time_ns"] > since_ns:
-        if all(row["parked"] for row in others):
-            return None
-        return "running other threads, and a call from one of them would clear it"
-    # The call holds the GIL, or there is no agent. An older sample still holds if the process
-    # has gained no thread since.
-    known = {row["tid"] for row in rank.samples} | waits.keys()
-    alone = all(row["kind"] == "pool" and row["tid"] not in callers for row in others)
-    if alone and still["tids"] and known >= set(still["tids"]):
-        return None
-    return "free to call MPI from threads that mpiscope cannot see, which would clear it"
-
-
-def _add_doubts_of_record(snapshot: Snapshot, generation: int, ranks: dict[int, Rank]) -> None:
-    """Doubts that come from how the ranks were watched."""
-
-    def of(table: str, *conditions: pl.Expr) -> set[int]:
-        return set(snapshot.table(table).filter(*conditions, generation=generation)["rank"])
-
-    limited = of("drops", pl.col("name").is_in(["requests", "channels", "threads"]))
-    limited |= of("channels", pl.col("unverified"))
-    prompt = (pl.col("kind") == "builtin") & pl.col("tool").is_in(["sync_sends", "expose_mpit"])
-    tooled = of("stacks", pl.col("position") > 0, pl.col("enabled"), ~prompt)
-    in_session = set(
-        snapshot.table("sessions")
-        .filter(generation=generation)
-        .unique(["rank", "session"], keep="last")
-        .filter(pl.col("end_ns").is_null(), pl.col("session") > 0)["rank"]
-    )
-    damaged = snapshot.damage(
-        "threads", "pending", "channels", "stills", "samples", "drops", "communicators"
-    )
-    for number, rank in ranks.items():
-        if rank.row["late"]:
-            rank.doubts.append("watched since after MPI began, so earlier traffic may still match")
-        if number in limited or damaged:
-            rank.doubts.append("short of part of its record, where a match may be")
-        if number in tooled and any(_may_be_delayed(wait) for wait in rank.waits):
-            rank.doubts.append("under a tool, which may only be delaying the call")
-        if number in in_session and rank.state is State.ENDED and not rank.died:
-            rank.doubts.append("holding a session open, and may go on with that")
-
-
-def _may_be_delayed(wait: Wait) -> bool:
-    """Whether the library might finish the call alone, once it is given it."""
-    return any(each.op not in (Op.RECEIVE, Op.PROBE) for each in wait.operations)

@@ -1,116 +1,139 @@
-"""The wait-for graph: who can still be released, and which ranks hold each other."""
+"""The wait-for graph: which ranks can still be released, and which block each other."""
 
+import functools
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping
+from typing import TypeAlias
 
 import networkx as nx
 
-from mpiscope.analysis.hangs.dependencies import OPEN, Grip, Need
+from mpiscope.analysis.hangs.dependencies import UNKNOWN, Dependency, Strength
 from mpiscope.analysis.hangs.evidence import Wait
 
-Needs = Mapping[int, list[tuple[Wait, list[Need]]]]
+# The nodes are ranks, and the sets of ranks that they wait for.
+Edges: TypeAlias = "nx.DiGraph[object]"
+Dependencies = Mapping[int, list[Dependency]]
 
 
-class Graph:
-    """Waiting ranks and their needs. `stopped` ranks wait for nothing, and will do nothing."""
+class WaitForGraph:
+    """Waiting ranks and their dependencies. `stopped` ranks wait for nothing and do nothing."""
 
-    def __init__(self, needs: Needs, stopped: Iterable[int]) -> None:
-        self.needs = needs
+    def __init__(
+        self, waits: Mapping[int, list[tuple[Wait, list[Dependency]]]], stopped: Iterable[int]
+    ) -> None:
+        self.waits = waits
         self.stopped = frozenset(stopped)
-        self.stuck = self.settle({*needs, *self.stopped})
+        self.stuck = self.stuck_among({*waits, *self.stopped})
 
-    def settle(self, suspects: Collection[int]) -> frozenset[int]:
+    def stuck_among(self, suspects: Collection[int]) -> frozenset[int]:
         """Those of `suspects` that cannot move, even if every other rank does all it could."""
         stuck = set(suspects)
-        # Thousands of ranks share one need at a collective, so each set is counted down once.
+        # Thousands of ranks wait for one set at a collective, so each set is counted down once.
         left: dict[frozenset[int], int] = {}
-        watchers: dict[frozenset[int], list[int]] = defaultdict(list)
+        waiters: dict[frozenset[int], list[int]] = defaultdict(list)
         sets_of: dict[int, list[frozenset[int]]] = defaultdict(list)
-        for rank in stuck & self.needs.keys():
-            for need in self.all_needs(rank):
-                watchers[need.ranks].append(rank)
-        for ranks in watchers:
+        for rank in stuck & self.waits.keys():
+            for each in self._dependencies(rank):
+                waiters[each.ranks].append(rank)
+        for ranks in waiters:
             held = ranks & stuck
             left[ranks] = len(held)
             for rank in held:
                 sets_of[rank].append(ranks)
 
-        def met(need: Need) -> bool:
-            return left[need.ranks] == 0 if need.every else left[need.ranks] < len(need.ranks)
+        def met(each: Dependency) -> bool:
+            return left[each.ranks] == 0 if each.every else left[each.ranks] < len(each.ranks)
 
-        queue = list(stuck & self.needs.keys())
+        queue = list(stuck & self.waits.keys())
         while queue:
             rank = queue.pop()
-            if rank in stuck and any(_may_end(*wait, met) for wait in self.needs[rank]):
+            if rank in stuck and any(_may_end(*wait, met) for wait in self.waits[rank]):
                 stuck.remove(rank)
                 for ranks in sets_of[rank]:
                     left[ranks] -= 1
                     if left[ranks] in (0, len(ranks) - 1):
-                        queue += watchers[ranks]
+                        queue += waiters[ranks]
         return frozenset(stuck)
 
-    def all_needs(self, rank: int) -> list[Need]:
-        return [need for _, needs in self.needs.get(rank, ()) for need in needs]
+    def _dependencies(self, rank: int) -> list[Dependency]:
+        return [each for _, dependencies in self.waits[rank] for each in dependencies]
 
-    def unmet(self) -> dict[int, list[Need]]:
-        """For each stuck rank, the needs that keep it, narrowed to the stuck ranks in them."""
-        narrowed: dict[frozenset[int], frozenset[int]] = {}
-        found: dict[int, list[Need]] = {}
-        for rank in self.stuck & self.needs.keys():
-            found[rank] = []
-            for need in blamed(self.all_needs(rank)):
-                if need.ranks not in narrowed:
-                    narrowed[need.ranks] = need.ranks & self.stuck
-                held = narrowed[need.ranks]
-                if held if need.every else len(held) == len(need.ranks):
-                    found[rank].append(Need(need.operation, held, need.grip, need.every))
-        return found
+    def blamed(self, rank: int) -> list[Dependency]:
+        """A rank's known dependencies. One on mere progress counts only if there is no other."""
+        known = [each for each in self._dependencies(rank) if each is not UNKNOWN]
+        return [each for each in known if each.strength is not Strength.PROGRESS] or known
 
-    def cycles(self, links: "nx.DiGraph[object]") -> list[frozenset[int]]:
-        """Sets of ranks that hold each other, and would whatever became of all the others."""
+    def unmet(self) -> dict[int, list[Dependency]]:
+        """For each stuck rank, the dependencies that block it, narrowed to their stuck ranks."""
+        stuck_in = functools.cache(self.stuck.intersection)
+        return {
+            rank: [
+                each._replace(ranks=held)
+                for each in self.blamed(rank)
+                if len(held := stuck_in(each.ranks)) >= (1 if each.every else len(each.ranks))
+            ]
+            for rank in self.stuck & self.waits.keys()
+        }
+
+    def cycles(self, edges: Edges) -> list[frozenset[int]]:
+        """Sets of ranks that block each other, and would whatever became of all the others."""
         found = []
-        parts = [part for part in nx.strongly_connected_components(links) if len(part) > 1]
+        parts = [part for part in nx.strongly_connected_components(edges) if len(part) > 1]
         while parts:
             part = parts.pop()
-            ranks = {node for node in part if isinstance(node, int)}
-            core = self.settle(ranks)
+            ranks = _ranks(part)
+            core = self.stuck_among(ranks)
             if len(core) == len(ranks):
                 found.append(core)
             elif core:
-                rest = links.subgraph(part - (ranks - core))
+                rest = edges.subgraph(part - (ranks - core))
                 parts += [each for each in nx.strongly_connected_components(rest) if len(each) > 1]
         return sorted(found, key=min)
 
 
-def link(needs: Mapping[int, list[Need]]) -> "nx.DiGraph[object]":
-    """Edges from each rank to the sets of ranks that it needs, and from those to their members."""
-    links: nx.DiGraph[object] = nx.DiGraph()
-    links.add_nodes_from(needs)
-    for rank, each in needs.items():
-        for need in each:
-            if need.ranks not in links:
-                links.add_edges_from((need.ranks, other) for other in need.ranks)
-            links.add_edge(rank, need.ranks)
-    return links
+def narrowed(
+    dependencies: Dependencies, narrow: Callable[[frozenset[int]], frozenset[int]]
+) -> dict[int, list[Dependency]]:
+    """Each dependency with `narrow` applied to its ranks, once for all that share a set."""
+    narrow = functools.cache(narrow)
+    return {
+        rank: [each._replace(ranks=narrow(each.ranks)) for each in own]
+        for rank, own in dependencies.items()
+    }
 
 
-def reach(links: "nx.DiGraph[object]", start: Iterable[int], backwards: bool = False) -> set[int]:
-    """The ranks that `start` wait for, directly or not; or backwards, that wait for them."""
-    sources = [rank for rank in start if rank in links]
-    layers = nx.bfs_layers(links.reverse(copy=False) if backwards else links, sources)
-    return {node for layer in layers for node in layer if isinstance(node, int)}
+def edges_of(dependencies: Dependencies) -> Edges:
+    """Edges from each rank to the sets that it waits for, and from those to their members."""
+    edges: Edges = nx.DiGraph()
+    edges.add_nodes_from(dependencies)
+    for rank, own in dependencies.items():
+        for each in own:
+            if each.ranks not in edges:
+                edges.add_edges_from((each.ranks, other) for other in each.ranks)
+            edges.add_edge(rank, each.ranks)
+    return edges
 
 
-def blamed(needs: list[Need]) -> list[Need]:
-    """A transfer that only lacks attention is named if nothing is missing outright."""
-    known = [need for need in needs if need is not OPEN]
-    return [need for need in known if need.grip is not Grip.UNATTENDED] or known
+def reach(edges: Edges, start: Iterable[int], backwards: bool = False) -> set[int]:
+    """`start` and the ranks that they wait for, directly or not; or that wait for them."""
+    sources = [rank for rank in start if rank in edges]
+    layers = nx.bfs_layers(edges.reverse(copy=False) if backwards else edges, sources)
+    return _ranks(node for layer in layers for node in layer)
 
 
-def _may_end(wait: Wait, needs: list[Need], met: Callable[[Need], bool]) -> bool:
-    if not needs or wait.any_of:
-        return not needs or any(map(met, needs))
-    if not all(met(need) for need in needs if need.grip is Grip.FIRM):
+def connected_ranks(edges: Edges) -> list[set[int]]:
+    """The ranks of each connected part of the graph."""
+    return [_ranks(part) for part in nx.weakly_connected_components(edges)]
+
+
+def _ranks(nodes: Iterable[object]) -> set[int]:
+    return {node for node in nodes if isinstance(node, int)}
+
+
+def _may_end(wait: Wait, own: list[Dependency], met: Callable[[Dependency], bool]) -> bool:
+    if not own or wait.any_of:
+        return not own or any(map(met, own))
+    if not all(met(each) for each in own if each.strength is Strength.REQUIRED):
         return False
-    # One need that may yet be met explains the wait, and the loose ones may be done already.
-    return any(map(met, needs))
+    # One dependency that may yet be met explains the wait, and the weaker ones may be done already.
+    return any(map(met, own))

@@ -26,17 +26,19 @@ _TIMES = [*THREAD, "seq", "repeats", "start_ns", "end_ns"]
 
 
 @dataclass(frozen=True)
-class Step:
-    """What one batch brought."""
+class Found:
+    """The waits that one batch of records gave."""
 
     spans: pl.DataFrame
-    # Waits in operations that are not over on every side. The next step finds them again.
+    # Waits in operations that are not over on every side. The next batch finds them again.
     provisional: pl.DataFrame
     # Operations that will never be matched: `generation`, `rank`, `start_ns` and `end_ns`.
-    doubtful: pl.DataFrame
+    unmatched: pl.DataFrame
 
 
-class Messages:
+class MessageMatcher:
+    """Pairs sends with receives, and finds which of the two waited."""
+
     def __init__(self) -> None:
         self._rows = _NO_MESSAGES
         self._probes = _NOTHING
@@ -45,7 +47,7 @@ class Messages:
         # Channels whose numbers have proved to be out of step.
         self.shifted = _NO_CHANNELS
 
-    def feed(self, snapshot: Snapshot, records: pl.DataFrame) -> Step:
+    def feed(self, snapshot: Snapshot, records: pl.DataFrame) -> Found:
         self._note_absences(records)
         # Sizes serve only to catch the shifted channels of late ranks.
         rows = pairing.point_to_point(records, sized=pairing.any_late(snapshot))
@@ -65,8 +67,8 @@ class Messages:
         taken = over.select(
             "generation", rank="dest", request="r_request", thread="r_thread", seq="r_seq"
         )
-        rows = _without(rows, over, taken, untrusted, racing, rows.filter(_is_void()))
-        self._rows, given_up = _bounded(rows)
+        rows = _without(rows, over, taken, untrusted, racing, rows.filter(_has_no_partner()))
+        self._rows, given_up = _split_off_oldest(rows)
         if self._probes.height:
             probe = {"rank": "dest", "thread": "r_probe_thread", "seq": "r_probe_seq"}
             claimed = over.select("generation", **probe)
@@ -76,18 +78,18 @@ class Messages:
 
         mprobe = snapshot.table("functions").filter(name="MPI_Mprobe")["function"].to_list()
         late = wait_states.late_messages(over, mprobe)
-        return Step(
+        return Found(
             pl.concat([late, wait_states.no_progress(over, self._absences)]),
             wait_states.late_messages(pairs.filter(~done), mprobe),
-            _when(untrusted, racing, given_up),
+            _times_of(untrusted, racing, given_up),
         )
 
     def unnumbered(self) -> pl.DataFrame:
         """Receives that are complete, but wait on an earlier wildcard for their ordinal."""
         complete = self._rows.filter(is_op(Op.RECEIVE), flagged(Flag.COMPLETES))
         if not complete["ordinal"].has_nulls():
-            return _when(_NOTHING)
-        return _when(pairing.receives(self._rows).filter(pl.col("ordinal").is_null()))
+            return _times_of(_NOTHING)
+        return _times_of(pairing.receives(self._rows).filter(pl.col("ordinal").is_null()))
 
     def _note_absences(self, records: pl.DataFrame) -> None:
         calls = pl.concat([self._last_calls, records.select(_TIMES).filter(IS_CALL)], rechunk=True)
@@ -114,11 +116,13 @@ class Messages:
         )
 
 
-class Collectives:
+class CollectiveMatcher:
+    """Brings together the ranks' calls of each collective, and finds which of them waited."""
+
     def __init__(self) -> None:
         self._rows = _NOTHING
 
-    def feed(self, snapshot: Snapshot, records: pl.DataFrame) -> Step:
+    def feed(self, snapshot: Snapshot, records: pl.DataFrame) -> Found:
         new = records.filter(is_op(Op.COLLECTIVE), flagged(Flag.POSTS | Flag.COMPLETES))
         numbered = pl.col("ordinal").is_not_null() & ~flagged(Flag.PERSISTENT)
         known = pairing.on_verified(snapshot) & numbered
@@ -139,12 +143,12 @@ class Collectives:
         )
         over = entries.filter("over")
         still_open = rows.join(over, on=INSTANCE, how="anti", maintain_order="left")
-        self._rows, given_up = _bounded(still_open)
+        self._rows, given_up = _split_off_oldest(still_open)
         unknown = new.filter(~known, flagged(Flag.POSTS))
-        return Step(
+        return Found(
             wait_states.late_collectives(over.filter("alike")),
             wait_states.late_collectives(entries.filter("alike", ~pl.col("over"))),
-            _when(unknown, over.filter(~pl.col("alike")), given_up),
+            _times_of(unknown, over.filter(~pl.col("alike")), given_up),
         )
 
 
@@ -160,7 +164,7 @@ def _sides(snapshot: Snapshot) -> pl.DataFrame:
     return members.with_columns(size=pl.len().over(_COMM))
 
 
-def _is_void() -> pl.Expr:
+def _has_no_partner() -> pl.Expr:
     """Whether a row shows that its operation has no partner to be found."""
     no_peer = pl.col("peer").is_null()
     unseen = flagged(Flag.FREED) | (flagged(Flag.COMPLETES) & no_peer)
@@ -168,12 +172,12 @@ def _is_void() -> pl.Expr:
     return flagged(Flag.CANCELLED) | nowhere | (is_op(Op.RECEIVE) & unseen)
 
 
-def _bounded(rows: pl.DataFrame) -> tuple[pl.DataFrame, pl.DataFrame]:
+def _split_off_oldest(rows: pl.DataFrame) -> tuple[pl.DataFrame, pl.DataFrame]:
     """The rows to keep, and those to give up."""
     return rows.tail(_MOST_OPEN), rows.head(max(rows.height - _MOST_OPEN, 0))
 
 
-def _when(*operations: pl.DataFrame) -> pl.DataFrame:
+def _times_of(*operations: pl.DataFrame) -> pl.DataFrame:
     return pl.concat(rows.select(*RANK, "start_ns", "end_ns") for rows in operations)
 
 

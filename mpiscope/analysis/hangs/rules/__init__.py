@@ -1,0 +1,1 @@
+"""One module for each kind of hang. `causes.HANGS` lists them."""

@@ -1,0 +1,59 @@
+"""Others wait for a rank that raised, died, finished its cell or reached MPI_Finalize."""
+
+from collections.abc import Iterator
+
+from mpiscope._wording import capitalized, place_text, ranks_text
+from mpiscope.analysis.finding import Site, call_text, site_of
+from mpiscope.analysis.hangs import explanation
+from mpiscope.analysis.hangs.dependencies import Strength
+from mpiscope.analysis.hangs.evidence import Evidence, Rank, State
+from mpiscope.analysis.hangs.explanation import MOST_CLAUSES
+from mpiscope.analysis.hangs.rules import unmatched_message
+from mpiscope.analysis.hangs.wait_for import Abandoned, Cause, WaitForAnalysis
+from mpiscope.recording import Row
+from mpiscope.recording.schema import Op
+
+
+def find(analysis: WaitForAnalysis) -> Iterator[Cause]:
+    for group in analysis.abandoned:
+        if not unmatched_message.in_abandoned(analysis, group):
+            yield _explain(analysis.evidence, group)
+
+
+def _explain(evidence: Evidence, group: Abandoned) -> Cause:
+    if all(each.strength is Strength.PROGRESS for each in group.dependencies):
+        failure = "left the transfer unfinished"
+    elif all(not d.operation or d.operation.op == Op.COLLECTIVE for d in group.dependencies):
+        failure = "never got there"
+    else:
+        failure = "never made the matching call"
+    sites = explanation.waiting_sites(evidence, group.waiters)
+    file = next((site.file for site in sites if site), None)
+    raised_first = sorted(group.stopped, key=lambda n: (not evidence.ranks[n].row["error"], n))
+    endings = explanation.grouped(raised_first, lambda n: _how_it_ended(evidence.ranks[n], file))
+    text = [explanation.who_waits_where(evidence, group.waiters)] + [
+        f"{capitalized(ranks_text(ranks))} {failure}: {'each' if ranks[1:] else 'it'} {ending}."
+        for ending, ranks in endings[:MOST_CLAUSES]
+    ]
+    sites += [_raised_at(evidence.ranks[number].row) for number in raised_first]
+    return Cause(group.waiters, group.stopped, " ".join(text), sites)
+
+
+def _how_it_ended(rank: Rank, named_file: str | None) -> str:
+    row = rank.row
+    if row["error"]:
+        name, _, detail = row["error"].partition(": ")
+        site = _raised_at(row)
+        place = site and (f"line {site.line}" if site.file == named_file else place_text(*site))
+        detail = f" ({detail.splitlines()[0][:200]})" if detail.strip() else ""
+        return f"raised {name}{detail}" + (f" at {place}" if place else "")
+    last = call_text(row["function"], site_of(row))
+    if rank.died:
+        return f"died {'in' if rank.inside else 'after'} {last}"
+    if rank.state is State.IDLE:
+        return "finished its cell, or was not given it"
+    return f"called {last}" if rank.inside == "MPI_Abort" else "reached MPI_Finalize"
+
+
+def _raised_at(row: Row) -> Site | None:
+    return Site(row["error_file"], row["error_line"]) if row["error_file"] else None

@@ -1,0 +1,56 @@
+"""Others have long waited for a rank that is still at work."""
+
+from collections.abc import Iterator
+
+from mpiscope._wording import place_text
+from mpiscope.analysis.finding import Site, call_text, site_of
+from mpiscope.analysis.hangs import explanation, graph
+from mpiscope.analysis.hangs.evidence import Evidence, Rank
+from mpiscope.analysis.hangs.explanation import MOST_CLAUSES, current_samples, grouped
+from mpiscope.analysis.hangs.wait_for import Cause, WaitForAnalysis
+
+
+def find(analysis: WaitForAnalysis) -> Iterator[Cause]:
+    stuck = analysis.graph.stuck
+    waiting = {rank: analysis.graph.blamed(rank) for rank in analysis.graph.waits.keys() - stuck}
+    # Of those that a wait could be ended by, only ranks that can still move count.
+    waiting = graph.narrowed(waiting, lambda ranks: ranks - stuck)
+    edges = graph.edges_of(waiting)
+    for ranks in graph.connected_ranks(edges):
+        overdue = [rank for rank in ranks if waiting.get(rank) and analysis.waited_long([rank])]
+        culprits = {
+            rank
+            for rank in graph.reach(edges, overdue)
+            if rank in analysis.ranks
+            and not waiting.get(rank)
+            and analysis.ranks[rank].row["state"] != "unreachable"
+        }
+        if culprits:
+            held = graph.reach(edges, culprits, backwards=True) - culprits
+            text, sites = _explain(analysis.evidence, held, sorted(culprits))
+            yield Cause(held, culprits, text, sites, delayed={n: waiting[n] for n in held})
+
+
+def _explain(evidence: Evidence, held: set[int], slow: list[int]) -> tuple[str, list[Site | None]]:
+    text = explanation.who_waits_where(evidence, held)
+    for doing, ranks in grouped(slow, lambda n: _doing(evidence.ranks[n]))[:MOST_CLAUSES]:
+        text += f" {explanation.ranks_are(evidence, ranks, doing)}"
+    if not evidence.over:
+        text += " This may just be slow, and clears when the matching call is made."
+    samples = [row for n in slow for row in current_samples(evidence.ranks[n])[:1]]
+    if samples:
+        text += f"\nPython stack of rank {samples[0]['rank']}:\n{samples[0]['stack']}"
+    return text, [*map(site_of, samples), *explanation.waiting_sites(evidence, held)]
+
+
+def _doing(rank: Rank) -> str:
+    last = call_text(rank.row["function"], site_of(rank.row))
+    if rank.row["state"] == "starting":
+        return "still starting"
+    if rank.waits:
+        return f"still in {last}, which is not waiting for any rank"
+    samples = current_samples(rank)
+    if site := next(filter(None, map(site_of, samples)), None):
+        return f"still computing ({place_text(*site)})"
+    why = ", with no recent stack, as when a rank holds the GIL or gets no CPU time"
+    return f"still computing after {last}{why if rank.samples and not samples else ''}"

@@ -1,0 +1,118 @@
+"""What the hang rules are given, and what they give back."""
+
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from mpiscope.analysis.finding import Site
+from mpiscope.analysis.hangs import collectives, graph
+from mpiscope.analysis.hangs.collectives import Mismatch
+from mpiscope.analysis.hangs.dependencies import Dependency, DependencyFinder, Strength
+from mpiscope.analysis.hangs.doubts import find_doubts
+from mpiscope.analysis.hangs.evidence import State, gather
+from mpiscope.recording.snapshot import Snapshot
+
+
+@dataclass(frozen=True)
+class Cause:
+    """One hang, as a rule explains it. `waiters` are the ranks that it blocks directly."""
+
+    waiters: Collection[int]
+    culprits: Collection[int]
+    text: str
+    sites: list[Site | None]
+    # Further ranks that the explanation rests on. A doubt about one makes it a suspicion.
+    others: Collection[int] = ()
+    # Set if the waiters are not stuck, only kept waiting: whom each of them waits for.
+    delayed: dict[int, list[Dependency]] | None = None
+
+
+class Abandoned(NamedTuple):
+    """Ranks that wait directly for `stopped` ones, which have ended or are idle."""
+
+    waiters: set[int]
+    stopped: set[int]
+    dependencies: list[Dependency]
+
+
+class WaitForAnalysis:
+    """Who waits for whom in one snapshot, and who is stuck."""
+
+    def __init__(self, snapshot: Snapshot, hang_after_ns: int) -> None:
+        self._hang_after_ns = hang_after_ns
+        self.evidence = gather(snapshot, hang_after_ns)
+        self.ranks = self.evidence.ranks
+        self.finder = DependencyFinder(self.evidence)
+        waits = {
+            number: [(wait, self.finder.dependencies(wait)) for wait in rank.waits]
+            for number, rank in self.ranks.items()
+            if rank.state is State.WAITING
+        }
+        stopped = [n for n, rank in self.ranks.items() if rank.state in (State.IDLE, State.ENDED)]
+        self.graph = graph.WaitForGraph(waits, stopped)
+        # Each with the ranks that it blocks.
+        self.mismatches = self._block_on_mismatches(snapshot)
+        if self.mismatches:
+            self.graph = graph.WaitForGraph(waits, stopped)
+        self.unmet = self.graph.unmet()
+        self.edges = graph.edges_of(self.unmet)
+        self.doubts = find_doubts(snapshot, self.evidence, self.unmet)
+        self.surely_stuck = self.graph.stuck_among(self.graph.stuck - self.doubts.keys())
+        # Only those that have lasted long enough to be a hang.
+        self.cycles = [
+            cycle
+            for cycle in self.graph.cycles(self.edges)
+            if all(self.waited_long([rank]) for rank in cycle)
+        ]
+        self.abandoned = list(self._abandoned())
+
+    def waited_long(self, ranks: Iterable[int]) -> bool:
+        """Whether any of these ranks has waited long enough for a hang."""
+        waits = (wait for rank in ranks for wait in self.ranks[rank].waits)
+        return any(wait.waited_ns >= self._hang_after_ns for wait in waits)
+
+    def _block_on_mismatches(self, snapshot: Snapshot) -> list[tuple[Mismatch, set[int]]]:
+        """Find collectives on which ranks disagree, and give each wait in or after one a
+        dependency that no rank can meet."""
+        waiting = [
+            (wait, dependencies, each)
+            for waits in self.graph.waits.values()
+            for wait, dependencies in waits
+            for each in wait.operations
+            if collectives.is_counted(each) and each.comm in self.evidence.comms
+        ]
+        # A collective that merely lacks a busy rank is not worth reading the stream for.
+        comms = {each.comm for each in collectives.mismatches(collectives.under_way(self.evidence))}
+        comms |= {
+            each.comm
+            for wait, dependencies, each in waiting
+            if each.comm is not None and (wait.rank in self.graph.stuck or not dependencies)
+        }
+        if not comms:
+            return []
+        found = []
+        for mismatch in collectives.mismatches(collectives.history(snapshot, self.evidence, comms)):
+            blocked = set()
+            for wait, dependencies, each in waiting:
+                if each.comm == mismatch.comm and (each.ordinal or 0) >= mismatch.ordinal:
+                    others = [other for other in dependencies if other.operation != each]
+                    if wait.any_of and len(others) < len(wait.operations) - 1:
+                        continue
+                    dependencies[:] = [*others, Dependency(each, frozenset(), Strength.REQUIRED)]
+                    blocked.add(wait.rank)
+            found.append((mismatch, blocked))
+        return found
+
+    def _abandoned(self) -> Iterable[Abandoned]:
+        """The groups in which a rank died, or in or behind which one has waited long."""
+        stopped = self.graph.stopped
+        direct = {
+            rank: on_stopped
+            for rank, dependencies in graph.narrowed(self.unmet, stopped.intersection).items()
+            if (on_stopped := [each for each in dependencies if each.ranks])
+        }
+        for ranks in graph.connected_ranks(graph.edges_of(direct)):
+            waiters = ranks - stopped
+            died = any(self.ranks[rank].died for rank in ranks & stopped)
+            if died or self.waited_long(graph.reach(self.edges, waiters, backwards=True)):
+                yield Abandoned(waiters, ranks & stopped, [d for n in waiters for d in direct[n]])

@@ -1,0 +1,116 @@
+"""Finding the waits in a stream as it grows, in bounded memory."""
+
+from collections.abc import Callable, Iterable
+
+import polars as pl
+
+from mpiscope._wording import count_text
+from mpiscope.analysis.matching import pairing
+from mpiscope.analysis.query import clocks
+from mpiscope.analysis.query.selection import EARLIEST, RANK, BoundSelection
+from mpiscope.analysis.waits import matchers, wait_states
+from mpiscope.recording.snapshot import Snapshot
+
+# How many waits are kept one by one, and how many records are matched at a time.
+_MOST_SPANS = 2_000_000
+_BATCH_ROWS = 200_000
+
+LINE = [*RANK, "kind", "function", "site", "context", "caused_by"]
+
+
+class WaitAccumulator:
+    """Matches each record once, and keeps the waits that it finds and that `keep` lets through."""
+
+    def __init__(
+        self,
+        keep: Callable[[pl.DataFrame], pl.DataFrame] = lambda spans: spans,
+        most_spans: int | None = None,
+    ) -> None:
+        self.version = 0
+        # It has read no record that ended before this.
+        self.since_ns = EARLIEST
+        self._most_spans = most_spans or _MOST_SPANS
+        # Waits that began up to this time are kept only as sums.
+        self.summed_until_ns = -(2**63)
+        self._summed: list[pl.DataFrame] = []
+        self._keep = keep
+        self._messages = matchers.MessageMatcher()
+        self._collectives = matchers.CollectiveMatcher()
+        self._spans = self._provisional = wait_states.NO_SPANS
+        self._unmatched: list[pl.DataFrame] = []
+
+    def is_behind_by_at_most(self, snapshot: Snapshot, records: int) -> bool:
+        is_behind = self.version <= snapshot.manifest.version
+        return is_behind and snapshot.count_after(self.version) <= records
+
+    def catch_up(self, snapshot: Snapshot) -> None:
+        self._read(snapshot, snapshot.records_after(self.version))
+
+    def read_window(self, snapshot: Snapshot, start_ns: int, end_ns: int | None) -> None:
+        self.since_ns = start_ns
+        # The last batch has the polls that are still going on, which will come again.
+        self._read(snapshot, list(snapshot.record_batches(start_ns, end_ns))[:-1])
+
+    def _read(self, snapshot: Snapshot, stream: Iterable[pl.DataFrame]) -> None:
+        batches: list[pl.DataFrame] = []
+        for batch in stream:
+            batches.append(batch)
+            if sum(map(len, batches)) >= _BATCH_ROWS:
+                self._feed(snapshot, pl.concat(batches, rechunk=True))
+                batches = []
+        if batches:
+            self._feed(snapshot, pl.concat(batches, rechunk=True))
+        self.version = snapshot.manifest.version
+
+    def lines(self, snapshot: Snapshot, selected: BoundSelection) -> pl.DataFrame:
+        """A row for each selected call and kind that waited, or for the oldest, their sums."""
+        spans = selected.calls(pl.concat([self._spans, self._provisional]))
+        return pl.concat([*map(selected.calls, self._summed), self._by_call(snapshot, spans)])
+
+    def unmatched(self, selected: BoundSelection) -> tuple[str, ...]:
+        """Why operations whose records are all there could not be matched."""
+        unmatched = pl.concat([*self._unmatched, _count_by_rank(self._messages.unnumbered())])
+        gaps = []
+        if count := int(selected.overlapping(unmatched)["count"].sum()):
+            gaps.append(
+                f"{count_text(count, 'operation')} could not be matched with certainty: threads "
+                "raced, collectives were persistent or differed, or the traffic is older than the "
+                "recording."
+            )
+        if self._messages.shifted.height:
+            gaps.append("Channels that had traffic pending when watching began are left out.")
+        return tuple(gaps)
+
+    def _feed(self, snapshot: Snapshot, records: pl.DataFrame) -> None:
+        found = [each.feed(snapshot, records) for each in (self._messages, self._collectives)]
+        self._spans = pl.concat([self._spans, *(self._keep(each.spans) for each in found)])
+        self._provisional = pl.concat(each.provisional for each in found)
+        self._unmatched += [
+            _count_by_rank(each.unmatched) for each in found if each.unmatched.height
+        ]
+        if self._spans.height > self._most_spans:
+            self._sum_oldest(snapshot)
+
+    def _by_call(self, snapshot: Snapshot, spans: pl.DataFrame) -> pl.DataFrame:
+        """Give each call its waits, leaving out matches that have since become doubtful."""
+        if (shifted := self._messages.shifted).height:
+            for ends in (["rank", "caused_by"], ["caused_by", "rank"]):
+                own = ["generation", "comm", *ends, "tag"]
+                spans = spans.join(shifted, left_on=own, right_on=pairing.CHANNEL, how="anti")
+        spans = clocks.drop_uncertain_waits(snapshot, spans)
+        waited = wait_states.with_wait_ns(spans.filter(pairing.on_verified(snapshot)))
+        return waited.select(*LINE, "start_ns", "wait_ns", calls=pl.lit(1, pl.Int64))
+
+    def _sum_oldest(self, snapshot: Snapshot) -> None:
+        middle_ns = int(self._spans.select(pl.median("start_ns")).item())
+        self.summed_until_ns = max(self.summed_until_ns, middle_ns)
+        old = pl.col("start_ns") <= self.summed_until_ns
+        lines = pl.concat([*self._summed, self._by_call(snapshot, self._spans.filter(old))])
+        self._summed = [lines.group_by(LINE).agg(pl.min("start_ns"), pl.sum("wait_ns", "calls"))]
+        self._spans = self._spans.filter(~old)
+
+
+def _count_by_rank(operations: pl.DataFrame) -> pl.DataFrame:
+    """How many operations each rank has, and over what time."""
+    count = pl.len().cast(pl.Int64)
+    return operations.group_by(RANK).agg(pl.min("start_ns"), pl.max("end_ns"), count=count)
