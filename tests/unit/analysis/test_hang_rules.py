@@ -1,0 +1,470 @@
+"""Each rule of docs/hangs.md, on jobs that are described rather than run."""
+
+import gc
+
+import pytest
+
+from mpiscope.analysis.diagnosis import diagnose, title
+from mpiscope.analysis.hangs.causes import find_hangs
+from mpiscope.recording.codes import Flag
+
+from .jobs import ANY, FILE, MAIN_TID, WORLD, Call, Job, collective, recv, send
+
+
+def verdicts(job, **when):
+    return [(each.kind, each.culprits, each.certain) for each in job.hangs(**when)]
+
+
+def explained(job, kind, culprits, certain=True, **when):
+    """The job's one finding, which must be this."""
+    [finding] = job.hangs(**when)
+    assert (finding.kind, finding.culprits, finding.certain) == (kind, culprits, certain), finding
+    return finding
+
+
+def both_in(call, **info):
+    """Two ranks, each blocked in `call(the other)`."""
+    job = Job(2, **info)
+    for rank in (0, 1):
+        job[rank].blocks_in(call(1 - rank))
+    return job
+
+
+def waiting_for_rank_1(call=None, **info):
+    job = Job(2, **info)
+    job[0].blocks_in(call or recv(1))
+    return job
+
+
+class TestDeadlock:
+    def test_a_cycle_is_told_from_the_ranks_behind_it(self):
+        job = Job(3)
+        job[0].blocks_in(send(1, function="Ssend", line=4))
+        job[1].blocks_in(collective(comm=job.comm([0, 1]), line=6), since_s=2)
+        job[2].blocks_in(recv(0))
+        finding = explained(job, "deadlock", (0, 1))
+        assert finding.message == (
+            "Ranks 0 and 1 have waited 3 s for each other: rank 0 is in Ssend (app.py, line 4), "
+            "sending 8 B to rank 1; rank 1 is in Barrier (app.py, line 6), waiting for rank 0 "
+            "to join in. Rank 2 is queued behind."
+        )
+        assert (finding.ranks, finding.time_ns) == ((0, 1, 2), 10**9)
+        assert (finding.sites, title(finding)) == (((FILE, 4), (FILE, 6)), "Deadlock")
+
+    @pytest.mark.parametrize(
+        ("call", "says"),
+        [
+            (send, "use Sendrecv, or post Irecv first"),
+            (lambda other: recv(ANY, ANY), "receiving from any rank"),
+            (lambda other: recv(other, function="Probe"), "is in Probe"),
+        ],
+    )
+    def test_two_ranks_in_the_same_call(self, call, says):
+        assert says in explained(both_in(call), "deadlock", (0, 1)).message
+
+    def test_a_rank_can_wait_for_itself(self):
+        job = Job(1)
+        job[0].blocks_in(recv(0))
+        assert "for itself" in explained(job, "deadlock", (0,)).message
+
+    def test_barriers_on_two_communicators(self):
+        job = Job(2)
+        for rank in job:
+            rank.blocks_in(collective(comm=job.comm([0, 1])))
+        explained(job, "deadlock", (0, 1))
+
+    def test_one_message_serves_only_one_of_two_receives(self):
+        job = Job(2)
+        for rank in (0, 1):
+            job[rank].did(send(1 - rank))
+            job[rank].waits_for(*(job[rank].posted(recv(1 - rank)) for _ in range(2)))
+        explained(job, "deadlock", (0, 1))
+
+    def test_a_wildcard_on_an_intercommunicator_hears_only_the_other_group(self):
+        job = Job(3)
+        inter = job.comm([0, 2], remote=[1])
+        job[0].blocks_in(recv(ANY, comm=inter))
+        job[1].blocks_in(recv(0, comm=inter))
+        explained(job, "deadlock", (0, 1))
+
+    def test_a_killed_job_is_explained_as_it_hung(self):
+        job = both_in(recv)
+        job[0].died(at_s=5), job[1].died(at_s=9)
+        assert "had waited 4 s" in explained(job, "deadlock", (0, 1), now_s=9, live=False).message
+
+
+class TestMissingRank:
+    @pytest.mark.parametrize(
+        ("ends", "says"),
+        [
+            (lambda rank: rank.finalizes(), "it reached MPI_Finalize"),
+            (lambda rank: rank.has(state="finished"), "it reached MPI_Finalize"),
+            (lambda rank: rank.blocks_in(Call("Abort")), "it called Abort (app.py, line 1)"),
+            (lambda rank: rank.raised("OSError: x", 7).finalizes(), "raised OSError (x) at line 7"),
+            (lambda rank: rank.did(Call("Pcontrol")).died(at_s=2), "it died after Pcontrol"),
+        ],
+    )
+    def test_how_the_rank_ended(self, ends, says):
+        job = waiting_for_rank_1(collective("Allreduce"))
+        ends(job[1])
+        message = explained(job, "missing_rank", (1,)).message
+        assert "Rank 1 never got there" in message
+        assert says in message
+
+    def test_a_death_is_reported_at_once(self):
+        job = waiting_for_rank_1()
+        job[1].died(at_s=1.2)
+        finding = explained(job, "missing_rank", (1,), now_s=1.7)
+        assert "never made the matching call" in finding.message
+
+    @pytest.mark.parametrize(("now_s", "kind"), [(9.9, "deadlock"), (10.1, "missing_rank")])
+    def test_once_stalled_a_rank_has_died_only_if_outlived_by_5_s(self, now_s, kind):
+        job = both_in(recv)
+        job[1].died(at_s=5)
+        assert [each.kind for each in job.hangs(now_s)] == [kind]
+
+    def test_a_broadcast_needs_only_its_root(self):
+        job = Job(3)
+        job[0].blocks_in(collective("Bcast", root=1))
+        job[1].finalizes()
+        explained(job, "missing_rank", (1,))
+
+
+class TestCollectiveMismatch:
+    def test_the_smaller_group_is_blamed_and_the_first_divergence_named(self):
+        job = Job(3)
+        for number, rank in enumerate(job):
+            rank.did(collective(line=2), collective(line=3 if number == 2 else 4))
+            rank.blocks_in(collective("Barrier" if number == 2 else "Allreduce", line=5))
+        message = explained(job, "collective_mismatch", (2,)).message
+        assert "disagree on its collective number 3" in message
+        assert "Rank 2 is the odd one out. Their lines had already parted at number 2" in message
+
+    def test_on_a_tie_of_roots_all_are_blamed(self):
+        job = both_in(lambda other: collective("Bcast", root=other))
+        assert "disagree on the root" in explained(job, "collective_mismatch", (0, 1)).message
+
+    def test_a_collective_that_has_returned_on_others_still_counts(self):
+        job = Job(3)
+        for rank in job[:2]:
+            rank.did(collective("Bcast", root=0))
+        for rank in job:
+            rank.blocks_in(collective("Allreduce"))
+        assert explained(job, "collective_mismatch", (2,)).ranks == (0, 1, 2)
+
+
+class TestUnmatchedMessage:
+    def test_another_tag_from_a_rank_that_has_finished(self):
+        job = waiting_for_rank_1(recv(1, tag=2, line=8))
+        job[1].did(send(0, tag=1, line=3)).finalizes()
+        assert explained(job, "unmatched_message", (0, 1)).message == (
+            "Rank 0 has waited 4 s in Recv (app.py, line 8) for a message from rank 1 with tag 2. "
+            "Rank 1 sent it one with tag 1, from Send (app.py, line 3), which no receive matches."
+        )
+
+    def test_another_communicator_within_a_cycle(self):
+        job = waiting_for_rank_1()
+        job[1].blocks_in(send(0, comm=job.comm([0, 1], name="halo")))
+        assert "tag 0 on halo" in explained(job, "unmatched_message", (0, 1)).message
+
+    def test_an_exception_says_more_than_the_message(self):
+        job = waiting_for_rank_1(recv(1, tag=2))
+        job[1].did(send(0, tag=1)).raised("KeyError", 9).finalizes()
+        explained(job, "missing_rank", (1,))
+
+    def test_a_message_that_was_received_is_not_blamed(self):
+        job = Job(2)
+        job[0].did(recv(1, tag=1)).blocks_in(recv(1, tag=2))
+        job[1].did(send(0, tag=1)).finalizes()
+        explained(job, "missing_rank", (1,))
+
+
+class TestStraggler:
+    def test_the_end_of_a_chain_is_blamed_with_its_stack(self):
+        job = Job(3)
+        job[0].blocks_in(recv(1))
+        job[1].blocks_in(recv(2))
+        job[2].sampled(at_s=4, line=30)
+        finding = explained(job, "straggler", (2,), certain=False)
+        assert (finding.ranks, finding.sites[0], title(finding)) == (
+            (0, 1),
+            (FILE, 30),
+            "Straggler",
+        )
+        assert finding.message.endswith("Python stack of rank 2:\n  app.py, line 30, in work")
+
+    def test_an_old_stack_is_not_shown(self):
+        job = waiting_for_rank_1()
+        job[1].sampled(at_s=2)
+        message = explained(job, "straggler", (1,), certain=False).message
+        assert "holds the GIL" in message
+        assert "Python stack" not in message
+
+    def test_a_rank_out_of_contact_is_not_blamed(self):
+        job = both_in(recv)
+        job[1].has(state="unreachable")
+        assert job.hangs() == []
+
+
+def test_the_most_specific_cause_comes_first():
+    job = Job(5)
+    job[0].blocks_in(recv(1))
+    job[2].blocks_in(recv(2))
+    job[3].blocks_in(recv(4))
+    job[4].finalizes()
+    assert [each.kind for each in job.hangs()] == ["missing_rank", "deadlock", "straggler"]
+
+
+@pytest.mark.parametrize(("info", "from_s"), [({}, 4), ({"hang_after_s": 10}, 11)])
+def test_nothing_is_a_hang_before_the_threshold(info, from_s):
+    job = Job(6, **info)
+    pair = job.comm([4, 5])
+    job[0].blocks_in(recv(0))
+    job[1].blocks_in(recv(2))
+    job[2].finalizes()
+    job[4].blocks_in(collective("Barrier", comm=pair))
+    job[5].blocks_in(collective("Allreduce", comm=pair))
+    # An older call makes the rules run, whatever the others have waited.
+    job[3].blocks_in(Call("File_read"), since_s=0.1)
+    assert job.hangs(from_s - 0.1) == []
+    assert len(job.hangs(from_s)) == 3
+
+
+def test_every_rank_of_a_cycle_must_have_waited():
+    job = waiting_for_rank_1()
+    job[1].blocks_in(recv(0), since_s=3)
+    assert job.hangs(now_s=5.9) == []
+    explained(job, "deadlock", (0, 1), now_s=6)
+
+
+class TestSuspicions:
+    @pytest.mark.parametrize(
+        ("change", "says"),
+        [
+            (lambda rank: rank.has(late=True), "watched since after MPI began"),
+            (
+                lambda rank: rank.add("drops", name="requests", count=1, start_ns=0, end_ns=0),
+                "short of part",
+            ),
+            (lambda rank: rank.add("channels", comm=WORLD, unverified=True), "short of part"),
+            (
+                lambda rank: rank.add(
+                    "stacks", position=1, tool="delay", kind="builtin", enabled=True
+                ),
+                "under a tool",
+            ),
+            (lambda rank: setattr(rank, "pending_read_s", 5), "yet to be seen waiting twice"),
+        ],
+    )
+    def test_a_rank_of_the_cycle_may_move_after_all(self, change, says):
+        job = both_in(send)
+        change(job[1])
+        finding = explained(job, "deadlock", (0, 1), certain=False)
+        assert f"This is a suspicion: rank 1 is {says}" in finding.message
+        assert title(finding) == "Suspected deadlock"
+
+    @pytest.mark.parametrize(
+        ("call", "table", "row"),
+        [
+            (send, "drops", {"name": "calls", "count": 1, "start_ns": 0, "end_ns": 0}),
+            (send, "stacks", {"tool": "sync_sends", "kind": "builtin", "enabled": True}),
+            (send, "stacks", {"tool": "delay", "kind": "builtin", "enabled": False}),
+            (recv, "stacks", {"tool": "delay", "kind": "builtin", "enabled": True}),
+        ],
+    )
+    def test_lost_records_and_harmless_tools_leave_it_certain(self, call, table, row):
+        job = both_in(call)
+        job[1].add(table, position=1, **row)
+        explained(job, "deadlock", (0, 1))
+
+    @pytest.mark.parametrize(
+        ("ends", "says"),
+        [
+            (lambda rank: rank.has(state="idle"), "idle"),
+            (lambda rank: rank.has(state="finished").add("activity", time_ns=1, idle_ns=1), "idle"),
+            (lambda rank: rank.blocks_in(Call("Session_finalize")), "ending one session"),
+            (lambda rank: rank.finalizes().add("sessions", session=1), "holding a session open"),
+            (lambda rank: setattr(rank.finalizes(), "pending_read_s", 0), "missing from the count"),
+        ],
+    )
+    def test_the_missing_rank_may_yet_come(self, ends, says):
+        job = waiting_for_rank_1()
+        ends(job[1])
+        assert f"rank 1 is {says}" in explained(job, "missing_rank", (1,), certain=False).message
+
+    @pytest.mark.parametrize(
+        "call",
+        [Call("Win_fence", comm=WORLD), collective("Wait")._replace(flags=Flag.PERSISTENT)],
+    )
+    def test_partners_that_are_not_counted(self, call):
+        job = Job(2)
+        job[0].waits_for(job[0].posted(call)) if call.op else job[0].blocks_in(call)
+        job[1].finalizes()
+        assert "partners are inferred" in explained(job, "missing_rank", (1,), False).message
+
+    def test_a_matched_transfer_that_the_peer_left(self):
+        job = waiting_for_rank_1()
+        job[1].posted(send(0, function="Isend"))
+        job[1].has(state="finished")
+        message = explained(job, "missing_rank", (1,), certain=False).message
+        assert "left the transfer unfinished" in message
+        assert "in a matched transfer" in message
+
+    def test_a_communicator_that_is_not_verified(self):
+        job = Job(1)
+        job[0].blocks_in(recv(0, comm=job.comm([0], verified=False)))
+        assert "could not be identified" in explained(job, "deadlock", (0,), False).message
+
+    def test_a_damaged_chunk(self):
+        job = both_in(recv)
+        job[0].add("drops", name="calls", count=1, start_ns=0, end_ns=0)
+        with job.snapshot() as snapshot:
+            [chunk] = snapshot.manifest.tables["drops"]
+            (snapshot.path / chunk.file).write_bytes(b"")
+            [hang] = find_hangs(snapshot)
+        assert "short of part of its record" in hang.finding.message
+
+    def test_a_mismatch_with_a_rank_that_runs_on(self):
+        job = waiting_for_rank_1(collective("Allreduce"))
+        job[1].did(collective("Bcast", root=1))
+        assert "still running" in explained(job, "collective_mismatch", (0, 1), False).message
+
+    def test_the_only_rank_outside_mpi_at_a_crash(self):
+        job = waiting_for_rank_1(exit_status=139)
+        job[0].died(at_s=1.1), job[1].died(at_s=1.1)
+        finding = explained(job, "missing_rank", (1,), certain=False, now_s=2, live=False)
+        assert "the only rank outside MPI at the crash" in finding.message
+
+
+class TestThreads:
+    @pytest.fixture
+    def job(self):
+        job = both_in(recv)
+        job[1].has(thread_level="multiple")
+        return job
+
+    @pytest.mark.parametrize(
+        ("other", "verdict"),
+        [
+            ({"parked": True}, ("deadlock", (0, 1), True)),
+            ({"kind": "service"}, ("deadlock", (0, 1), True)),
+            ({"asleep": True}, ("deadlock", (0, 1), False)),
+            ({"kind": "native"}, ("deadlock", (0, 1), False)),
+            ({}, ("straggler", (1,), False)),
+        ],
+    )
+    def test_another_thread_counts_by_what_it_does(self, job, other, verdict):
+        job[1].sampled(at_s=4).sampled(at_s=4, thread=1, **other)
+        assert verdicts(job) == [verdict]
+
+    def test_below_thread_multiple_no_other_thread_can_call(self, job):
+        job[1].has(thread_level="serialized").sampled(at_s=4, thread=1, asleep=True)
+        explained(job, "deadlock", (0, 1))
+
+    @pytest.mark.parametrize(
+        ("kind", "new", "certain"), [("pool", 0, True), ("pool", 1, False), ("python", 0, False)]
+    )
+    def test_a_sample_from_before_the_call_must_show_no_thread_that_could(
+        self, job, kind, new, certain
+    ):
+        job[1].sampled(at_s=0.5, thread=1, kind=kind)
+        job[1].unseen_tids = [MAIN_TID + 1, MAIN_TID + 2][: 1 + new]
+        message = explained(job, "deadlock", (0, 1), certain).message
+        assert ("threads that mpiscope cannot see" in message) != certain
+
+    def test_a_thread_that_has_called_mpi_and_is_outside_it_is_at_work(self):
+        job = waiting_for_rank_1()
+        job[1].blocks_in(recv(0), thread=1)
+        explained(job, "straggler", (1,), certain=False)
+
+
+NAPS = {"every_s": 0.01, "cpu_share": 0.05}
+
+
+class TestPolling:
+    @pytest.mark.parametrize(
+        ("how", "asleep", "waiting"),
+        [
+            pytest.param({}, False, True, id="spins"),
+            pytest.param({"every_s": 4e-4, "inside_s": 3e-4}, False, True, id="yields inside MPI"),
+            pytest.param(NAPS, True, True, id="naps"),
+            pytest.param(NAPS | {"cpu_share": 0.005}, False, True, id="naps, and is seen waking"),
+            pytest.param(NAPS, False, False, id="computes, and is short of a core"),
+            pytest.param({"every_s": 0.01}, False, False, id="computes"),
+            pytest.param({"every_s": 0.7, "cpu_share": 1e-4}, True, False, id="sleeps for long"),
+            pytest.param({"until_s": 3}, False, False, id="has stopped polling"),
+        ],
+    )
+    def test_a_rank_waits_only_if_it_does_nothing_between_polls(self, how, asleep, waiting):
+        job = waiting_for_rank_1()
+        job[1].polls(recv(0, function="Iprobe"), **how).sampled(at_s=4, asleep=asleep)
+        verdict = ("deadlock", (0, 1), False) if waiting else ("straggler", (1,), False)
+        assert verdicts(job) == [verdict]
+
+    def test_a_test_waits_for_the_request_that_it_polls(self):
+        job = waiting_for_rank_1()
+        job[1].polls(Call("Test"), job[1].posted(recv(0, function="Irecv")))
+        assert "rank 1 is only polling" in explained(job, "deadlock", (0, 1), False).message
+
+
+class TestCorrectPrograms:
+    """Rank 2 is slow, however long, and every rank will finish."""
+
+    def blames_only_rank_2(self, job):
+        assert verdicts(job, now_s=3600) == [("straggler", (2,), False)]
+
+    def test_a_wildcard_that_it_will_answer(self):
+        job = Job(3)
+        job[0].blocks_in(recv(ANY))
+        job[1].blocks_in(recv(0))
+        self.blames_only_rank_2(job)
+
+    def test_waitany_whose_other_source_has_finished(self):
+        job = Job(3)
+        job[0].waits_for(job[0].posted(recv(1)), job[0].posted(recv(2)), function="Waitany")
+        job[1].finalizes()
+        self.blames_only_rank_2(job)
+
+    def test_an_eager_send_in_a_waitall(self):
+        job = Job(3)
+        job[0].waits_for(job[0].posted(send(1, tag=1)), job[0].posted(recv(2)))
+        job[1].blocks_in(recv(0, tag=2))
+        self.blames_only_rank_2(job)
+
+    def test_a_reduction_that_another_rank_has_left(self):
+        job = Job(3)
+        job[0].did(collective("Reduce", root=1)).finalizes()
+        job[1].blocks_in(collective("Reduce", root=1))
+        self.blames_only_rank_2(job)
+
+    def test_messages_received_in_another_order(self):
+        job = Job(3)
+        job[2].posted(send(0, tag=1))
+        job[0].blocks_in(recv(2, tag=2))
+        self.blames_only_rank_2(job)
+
+    @pytest.mark.parametrize("calls", [(send(1), recv(0)), (collective(), collective())])
+    def test_matched_calls_are_no_hang_however_long_they_take(self, calls):
+        job = Job(2)
+        for rank, call in zip(job, calls, strict=True):
+            rank.blocks_in(call)
+        assert job.hangs(now_s=3600) == []
+
+    def test_pending_operations_read_before_the_call_began_prove_nothing(self):
+        job = both_in(recv)
+        job[1].pending_read_s = 0.5
+        explained(job, "straggler", (1,), certain=False)
+
+
+def test_a_diagnosis_leaves_the_garbage_collector_on(monkeypatch):
+    monkeypatch.setattr(gc, "disable", lambda: pytest.fail("it was switched off"))
+    with both_in(recv).snapshot() as snapshot:
+        assert diagnose(snapshot).findings[0].kind == "deadlock"
+
+
+def test_each_reader_keeps_its_own_result():
+    with both_in(recv).snapshot() as stuck, waiting_for_rank_1().snapshot() as slow:
+        assert stuck.version == slow.version
+        first = find_hangs(stuck)
+        assert find_hangs(slow)[0].finding.kind == "straggler"
+        assert find_hangs(stuck) is first
