@@ -2,6 +2,7 @@ cmake_minimum_required(VERSION 3.18)
 project(mpiscope LANGUAGES C)
 
 option(MPISCOPE_WERROR "Treat warnings as errors" OFF)
+option(MPISCOPE_COVERAGE "For tests: count the lines that run, for gcov" OFF)
 set(MPISCOPE_SANITIZE "" CACHE STRING "For tests: what to give -fsanitize, such as thread")
 set(MPISCOPE_ABIS mpich openmpi CACHE STRING "The MPI binary interfaces to build a core for")
 
@@ -30,6 +31,9 @@ set(can_inline_across_files OFF)
 if(MPISCOPE_SANITIZE)
   add_compile_options(-fsanitize=${MPISCOPE_SANITIZE} -fno-sanitize-recover=all -O1 -g1)
   add_link_options(-fsanitize=${MPISCOPE_SANITIZE})
+elseif(MPISCOPE_COVERAGE)
+  add_compile_options(--coverage -fprofile-update=atomic -O0 -DMPISCOPE_COVERAGE)
+  add_link_options(--coverage)
 elseif(CMAKE_BUILD_TYPE STREQUAL "Release")
   include(CheckIPOSupported)
   check_ipo_supported(RESULT can_inline_across_files)
@@ -53,28 +57,28 @@ if(MPISCOPE_SANITIZE)
   target_link_options(mpiscope_boot PRIVATE -fno-sanitize=all)
 endif()
 
-Python_add_library(_hook MODULE WITH_SOABI python/call.c python/frames.c python/module.c)
-add_dependencies(_hook generate)
+Python_add_library(_extension MODULE WITH_SOABI python/call.c python/frames.c python/module.c)
+add_dependencies(_extension generate)
 
-file(GLOB core CONFIGURE_DEPENDS *.c mpit/*.c recorder/*.c stack/*.c)
+file(GLOB core CONFIGURE_DEPENDS *.c base/*.c mpit/*.c process/*.c recorder/*.c stack/*.c)
 math(EXPR python_version "${Python_VERSION_MAJOR} * 256 + ${Python_VERSION_MINOR}")
 foreach(abi ${MPISCOPE_ABIS})
   string(TOUPPER ${abi} upper)
   add_library(mpiscope_${abi} MODULE ${core} loader/bindings.c loader/files.c loader/objects.c
-                                     loader/redirect.c ${generated}/wrappers.c)
+                                     ${generated}/wrappers.c)
   add_dependencies(mpiscope_${abi} generate)
   set_property(TARGET mpiscope_${abi} PROPERTY INTERPROCEDURAL_OPTIMIZATION
                                                ${can_inline_across_files})
   target_compile_definitions(
-    mpiscope_${abi} PRIVATE ABI_${upper} PYTHON_HOOK_VERSION=${python_version}
-                            PYTHON_HOOK_FILE="$<TARGET_FILE_NAME:_hook>")
+    mpiscope_${abi} PRIVATE ABI_${upper} PYTHON_VERSION_BUILT=${python_version}
+                            PYTHON_EXTENSION_FILE="$<TARGET_FILE_NAME:_extension>")
   target_link_libraries(mpiscope_${abi} PRIVATE ${CMAKE_DL_LIBS} Threads::Threads)
   # With an unwinder of its own, so that the program is not given a libgcc_s that it did not ask for.
   target_link_options(mpiscope_${abi} PRIVATE -Wl,--no-undefined -static-libgcc)
   install(TARGETS mpiscope_${abi} DESTINATION mpiscope/probe)
 endforeach()
 
-install(TARGETS mpiscope_boot _hook DESTINATION mpiscope/probe)
+install(TARGETS mpiscope_boot _extension DESTINATION mpiscope/probe)
 install(FILES ${generated}/functions.json DESTINATION mpiscope/probe)
 install(DIRECTORY include DESTINATION mpiscope/probe)
 install(FILES ${generated}/mpiscope_keys.h DESTINATION mpiscope/probe/include)

@@ -12,16 +12,15 @@ from mpiscope._errors import Error
 class Function(NamedTuple):
     function: int
     symbol: str
-    # Without _c.
+    # The symbol without _c, so that both forms of a function share it.
     name: str
     family: str
     timed: bool
 
 
-@functools.cache
 def directory() -> Path:
     # An editable install keeps what was built apart from the sources.
-    spec = importlib.util.find_spec("mpiscope.probe._hook")
+    spec = importlib.util.find_spec("mpiscope.probe._extension")
     if spec is None or spec.origin is None:
         raise Error(
             "mpiscope's probe has not been built for this Python. Install the package with pip, "

@@ -19,14 +19,14 @@ MAX_TOOLS = 1024
 MAX_SLOTS = 1 << 16
 MAX_SITES = 1 << 16
 
-# A slot's key is function | context << 16 | site << 32. A slot of traffic has
-# TRAFFIC + its size class for a function, and its peer + 1 for a site.
+# A slot is one row of the totals. Its key is function | context << 16 | site << 32. A slot that
+# counts sends by peer has TRAFFIC + the size class as its function, and the peer + 1 as its site.
 TRAFFIC = 0xFF00
 UNKNOWN_CONTEXT = 0xFFFF
 
 
 class Phase(IntEnum):
-    """How far the process has come with MPI."""
+    """The part of a rank's life that the relay is shown: see `enum life` in process/probe.h."""
 
     LOADED = 0
     INITIALIZING = 1
@@ -36,7 +36,7 @@ class Phase(IntEnum):
 
 
 class Lost(IntEnum):
-    """What is counted when a limit is passed."""
+    """Indices into the header's `lost`, which counts what did not fit each table."""
 
     NOTES = 0
     SITES = 1
@@ -106,7 +106,7 @@ STRUCTURES: dict[str, list[Field]] = {
         ("last_start", "u8"),
         ("check", "u8"),
     ],
-    # In use while its `op` is not NONE. `waiter` is an area's number + 1.
+    # In use while its `op` is not NONE. `waiter` is 1 + the area of the thread that waits for it.
     "pending": [
         ("operation", "operation"),
         ("key", "u8"),
@@ -132,7 +132,7 @@ STRUCTURES: dict[str, list[Field]] = {
         ("countdown", "u4"),
         ("period", "u4"),
     ],
-    # made = streamed + filtered + depth, between updates.
+    # made = streamed + filtered + depth, except in the middle of an update.
     "thread_area": [
         ("head", "u8"),
         ("made", "u8"),

@@ -1,4 +1,4 @@
-"""Usage: python -m mpiscope.probe.generator DIRECTORY"""
+"""Writes the generated files. Usage: python -m mpiscope.probe.generator DIRECTORY"""
 
 import json
 import sys

@@ -9,11 +9,13 @@ from mpiscope.probe.generator.standard import Function
 
 @dataclass(frozen=True)
 class Role:
+    """`before` and `after` run around the timed call. Without `timed`, it is only counted."""
+
     family: str
     before: str = ""
     after: str = ""
     timed: bool = True
-    # Once the call is no longer in flight. What waits for the agent goes here, or in `before`.
+    # Runs once the call is no longer in flight. Calls of the agent go here, or in `before`.
     last: str = ""
 
 
@@ -31,24 +33,11 @@ _QUERY = re.compile(
 
 _SEND_MODES = {"": "0", "r": "0", "s": "FLAG_SYNCHRONOUS", "b": "FLAG_BUFFERED"}
 
-_SHAPES = {
-    "barrier": "BARRIER",
-    "bcast": "BCAST",
-    "gather": "GATHER",
-    "scatter": "SCATTER",
-    "allgather": "ALLGATHER",
-    "alltoall": "ALLTOALL",
-    "reduce": "REDUCE",
-    "allreduce": "ALLREDUCE",
-    "scan": "ALLREDUCE",
-    "exscan": "EXSCAN",
-    "reduce_scatter": "REDUCE_SCATTER",
-    "reduce_scatter_block": "REDUCE_SCATTER",
-    "neighbor_allgather": "NEIGHBOR_ALLGATHER",
-    "neighbor_alltoall": "NEIGHBOR_ALLTOALL",
-}
+# Each is an `enum shape`, or moves its data as one does.
+_COLLECTIVES = "barrier|bcast|(all)?(gather|reduce)|scatter|alltoall|(ex)?scan|reduce_scatter"
+_COLLECTIVES += "|neighbor_(allgather|alltoall)"
 
-# How a completion call is told its requests, and how it says which of them completed.
+# By a completion call's suffix: its count, requests, statuses, their count, and its `after`.
 _COMPLETIONS = {
     "": ("1", "{request}", "&status", "1", "end_one(&call, {flag}, NULL, status)"),
     "any": ("count", "array_of_requests", "&status", "1", "end_one(&call, {flag}, index, status)"),
@@ -73,62 +62,6 @@ _SPECIAL = {
     "Session_init": _init("session"),
     "Finalize": Role("other", "begin_finalize(&call, NULL)", "end_finalize(&call)"),
     "Session_finalize": Role("other", "begin_finalize(&call, session)", "end_finalize(&call)"),
-    "Probe": Role(
-        "receive",
-        "begin_probe(&call, source, tag, comm, &status)",
-        "end_probe(&call, NULL, status)",
-    ),
-    "Iprobe": Role(
-        "receive",
-        "begin_probe(&call, source, tag, comm, &status)",
-        "end_probe(&call, flag, status)",
-    ),
-    "Mprobe": Role(
-        "receive",
-        "begin_receive(&call, 0, source, tag, comm, &status)",
-        "end_matched_probe(&call, NULL, message, status)",
-    ),
-    "Improbe": Role(
-        "receive",
-        "begin_receive(&call, 0, source, tag, comm, &status)",
-        "end_matched_probe(&call, flag, message, status)",
-    ),
-    "Recv": Role(
-        "receive",
-        "begin_receive(&call, bytes_of(count, datatype), source, tag, comm, &status)",
-        "end_receive(&call, status)",
-    ),
-    "Irecv": Role(
-        "receive",
-        "begin_receive(&call, bytes_of(count, datatype), source, tag, comm, NULL)",
-        "post_receive(&call, request)",
-    ),
-    "Mrecv": Role(
-        "receive",
-        "begin_matched_receive(&call, bytes_of(count, datatype), message, &status)",
-        "end_receive(&call, status)",
-    ),
-    "Imrecv": Role(
-        "receive",
-        "begin_matched_receive(&call, bytes_of(count, datatype), message, NULL)",
-        "post_receive(&call, request)",
-    ),
-    "Recv_init": Role(
-        "receive",
-        "use_comm(&call, comm)",
-        "init_receive(&call, bytes_of(count, datatype), source, tag, request, OP_RECEIVE)",
-    ),
-    "Precv_init": Role(
-        "receive",
-        "use_comm(&call, comm)",
-        "init_receive(&call, bytes_of(count * partitions, datatype), source, tag, request, "
-        "OP_OTHER)",
-    ),
-    "Psend_init": Role(
-        "send",
-        "use_comm(&call, comm)",
-        "init_send(&call, bytes_of(count * partitions, datatype), dest, tag, 0, request, OP_OTHER)",
-    ),
     "Start": Role("completion", "begin_start(&call, 1, request)", "end_start(&call)"),
     "Startall": Role(
         "completion", "begin_start(&call, count, array_of_requests)", "end_start(&call)"
@@ -162,7 +95,7 @@ _SPECIAL = {
     "Intercomm_create": Role(
         "communicator",
         "begin_collective(&call, local_comm, NULL)",
-        "end_comm_of_group(&call, newintercomm, NULL, 0)",
+        "END_EMPTY_COLLECTIVE(&call, NULL); end_comm_of_group(&call, newintercomm, NULL, 0)",
     ),
     "Intercomm_create_from_groups": Role(
         "communicator",
@@ -180,15 +113,47 @@ def _query(function: Function) -> Role | None:
 
 
 def _send(function: Function) -> Role | None:
-    match = re.fullmatch(r"(i?)([bsr]?)send(_init)?", function.base.lower())
+    match = re.fullmatch(r"(i?)([bsr]?)send", function.base.lower())
     if match is None:
         return None
-    immediate, mode, persistent = match.groups()
+    immediate, mode = match.groups()
     message = f"&call, bytes_of(count, datatype), dest, tag, {_SEND_MODES[mode]}"
-    if persistent:
-        return Role("send", "use_comm(&call, comm)", f"init_send({message}, request, OP_SEND)")
     after = "post_send(&call, request)" if immediate else "end_send(&call)"
     return Role("send", f"begin_send({message}, comm)", after)
+
+
+def _receive(function: Function) -> Role | None:
+    match = re.fullmatch(r"(i?)(m?)(recv|probe)", function.base.lower())
+    if match is None:
+        return None
+    immediate, matched, verb = match.groups()
+    if verb == "probe":
+        flag = function.name_or_null("flag")
+        if matched:
+            before = "begin_receive(&call, 0, source, tag, comm, &status)"
+            return Role("receive", before, f"end_matched_probe(&call, {flag}, message, status)")
+        before = "begin_probe(&call, source, tag, comm, &status)"
+        return Role("receive", before, f"end_probe(&call, {flag}, status)")
+    begin = "begin_matched_receive" if matched else "begin_receive"
+    what = "message" if matched else "source, tag, comm"
+    return Role(
+        "receive",
+        f"{begin}(&call, bytes_of(count, datatype), {what}, {'NULL' if immediate else '&status'})",
+        "post_receive(&call, request)" if immediate else "end_receive(&call, status)",
+    )
+
+
+def _persistent(function: Function) -> Role | None:
+    match = re.fullmatch(r"(p?)([bsr]?)(send|recv)_init", function.base.lower())
+    if match is None:
+        return None
+    partitioned, mode, verb = match.groups()
+    family, peer = ("send", "dest") if verb == "send" else ("receive", "source")
+    op = f"OP_{family.upper()}"
+    size = f"bytes_of({'count * partitions' if partitioned else 'count'}, datatype)"
+    message = f"{op}, {size}, {peer}, tag, {_SEND_MODES[mode]}"
+    after = f"init_message(&call, {message}, request, {'OP_OTHER' if partitioned else op})"
+    return Role(family, "use_comm(&call, comm)", after)
 
 
 def _exchange(function: Function) -> Role | None:
@@ -213,15 +178,15 @@ def _completion(function: Function) -> Role | None:
         return None
     verb, variant = match.groups()
     count, requests, statuses, status_count, after = _COMPLETIONS[variant]
-    looks = verb == "Request_get_status"
-    requests = requests.format(request="&request" if looks else "request")
-    flag = "flag" if "flag" in function.names else "NULL"
-    if looks:
+    peeks = verb == "Request_get_status"
+    requests = requests.format(request="&request" if peeks else "request")
+    flag = function.name_or_null("flag")
+    if peeks:
         done = "outcount" if variant == "some" else "flag"
         return Role(
             "completion",
             f"begin_completion(&call, {count}, {requests}, NULL, 0)",
-            f"end_look(&call, {done})",
+            f"end_get_status(&call, {done})",
         )
     return Role(
         "completion",
@@ -230,8 +195,8 @@ def _completion(function: Function) -> Role | None:
     )
 
 
-def _side(function: Function, side: str) -> str:
-    """One of a collective's two buffers, as a `struct side`."""
+def _buffer(function: Function, side: str) -> str:
+    """One of a collective's two buffers, as a `struct buffer`."""
 
     def first(*names: str) -> str | None:
         return next((name for name in names if name in function.names), None)
@@ -240,22 +205,29 @@ def _side(function: Function, side: str) -> str:
     kind = first(f"{side}types", f"{side}type", "datatype")
     if count is None or kind is None:
         return "NULL"
-    macro = "EACH" if kind.endswith("s") else "MANY" if count.endswith("s") else "ONE"
+    macro = (
+        "VARYING_TYPES"
+        if kind.endswith("s")
+        else "VARYING_COUNTS"
+        if count.endswith("s")
+        else "SAME_BLOCKS"
+    )
     return f"{macro}({first(f'{side}buf', 'buffer')}, {count}, {kind})"
 
 
 def _collective(function: Function) -> Role | None:
-    match = re.fullmatch(r"i?(.*?)[vw]?(_init)?", function.base.lower())
-    if match is None or match[1] not in _SHAPES:
+    match = re.fullmatch(rf"i?({_COLLECTIVES})(v|w|_block)?(_init)?", function.base.lower())
+    if match is None:
         return None
-    root = "&root" if "root" in function.names else "NULL"
-    request = "request" if "request" in function.names else "NULL"
-    sides = f"{_side(function, 'send')}, {_side(function, 'recv')}"
-    finish = "init_collective" if match[2] else "end_collective"
+    shape = "ALLREDUCE" if match[1] == "scan" else match[1].upper()
+    root = function.name_or_null("&root")
+    request = function.name_or_null("request")
+    buffers = f"{_buffer(function, 'send')}, {_buffer(function, 'recv')}"
+    finish = "init_collective" if function.base.endswith("_init") else "end_collective"
     return Role(
         "collective",
         f"begin_collective(&call, comm, {root})",
-        f"{finish}(&call, SHAPE_{_SHAPES[match[1]]}, {sides}, {root}, {request})",
+        f"{finish}(&call, SHAPE_{shape}, {buffers}, {root}, {request})",
     )
 
 
@@ -275,7 +247,7 @@ def _one_sided(function: Function) -> Role | None:
             "fetch_and_op": (f"op == MPI_NO_OP ? 0 : {one}", one),
             "compare_and_swap": (f"2 * {one}", one),
         }[function.base.lower().removeprefix("r")]
-        request = "request" if "request" in names else "NULL"
+        request = function.name_or_null("request")
         return Role(
             "one_sided",
             "use_target(&call, win, target_rank)",
@@ -315,12 +287,12 @@ def _communicator(function: Function) -> Role | None:
 
     old, new = first("MPI_Comm"), first("MPI_Comm*")
     if old and new:
-        root = "&root" if "root" in function.names else "NULL"
-        request = "request" if "request" in function.names else "NULL"
+        root = function.name_or_null("&root")
+        request = function.name_or_null("request")
         return Role(
             "communicator",
             f"begin_collective(&call, {old}, {root})",
-            f"end_comm_of_parent(&call, {new}, {request})",
+            f"END_EMPTY_COLLECTIVE(&call, {request}); end_comm_of_parent(&call, {new}, {request})",
         )
     if "newgroup" in function.names:
         return Role("communicator", after=f"end_subgroup(&call, {first('MPI_Group')}, newgroup)")
@@ -338,6 +310,8 @@ _FINDERS: list[Callable[[Function], Role | None]] = [
     _query,
     lambda function: _SPECIAL.get(function.base),
     _send,
+    _receive,
+    _persistent,
     _exchange,
     _completion,
     _collective,

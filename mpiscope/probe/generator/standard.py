@@ -27,12 +27,16 @@ class Function:
 
     @property
     def key(self) -> int:
-        """The tool header's key. It follows from the name, so it holds as the standard grows."""
+        """The value of MS_name in the tool header. A hash, so new functions do not change it."""
         return zlib.crc32(f"MPI_{self.name}".encode()) >> 1
 
     @property
     def names(self) -> list[str]:
         return [parameter.name for parameter in self.parameters]
+
+    def name_or_null(self, argument: str) -> str:
+        """A C argument such as `flag` or `&root`, or NULL if the function has no such parameter."""
+        return argument if argument.removeprefix("&") in self.names else "NULL"
 
 
 def _parameter(source: Any) -> Parameter:

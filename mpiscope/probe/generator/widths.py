@@ -1,21 +1,11 @@
 """How each argument changes between a function's plain and large-count forms."""
 
+import re
+
 from mpiscope.probe.generator.standard import Function, Parameter
 
 _INTEGERS = {"int": 4, "MPI_Fint": 4, "MPI_Count": 8, "MPI_Aint": 8, "MPI_Offset": 8}
-_HANDLES = {
-    "MPI_Comm",
-    "MPI_Datatype",
-    "MPI_Errhandler",
-    "MPI_File",
-    "MPI_Group",
-    "MPI_Info",
-    "MPI_Message",
-    "MPI_Op",
-    "MPI_Request",
-    "MPI_Session",
-    "MPI_Win",
-}
+_HANDLE = "MPI_(Comm|Datatype|Errhandler|File|Group|Info|Message|Op|Request|Session|Win)"
 
 
 def _bare(parameter: Parameter) -> str:
@@ -27,10 +17,8 @@ def kind_of(parameter: Parameter) -> str:
     kind = _bare(parameter)
     if kind in _INTEGERS:
         return "ARGUMENT_INT" if _INTEGERS[kind] == 4 else "ARGUMENT_LONG"
-    if kind in _HANDLES:
-        return "ARGUMENT_HANDLE"
-    if kind.removesuffix("*") in _HANDLES:
-        return "ARGUMENT_HANDLE_POINTER"
+    if re.fullmatch(_HANDLE, kind.removesuffix("*")):
+        return "ARGUMENT_HANDLE_POINTER" if kind.endswith("*") else "ARGUMENT_HANDLE"
     return "ARGUMENT_TEXT" if parameter.type == "const char*" else "ARGUMENT_POINTER"
 
 

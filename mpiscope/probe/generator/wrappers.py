@@ -21,19 +21,19 @@ static __attribute__((noinline)) {returns} {step}_{name}({parameters}) {{
 }}
 """
 
-# The short way down is only for the functions that programs call at high rates: for all of them
-# it would double the time that the build takes.
-_HOPPING = ("send", "receive", "completion", "collective", "one_sided")
+# Only functions that programs call at high rates get a fast step down the tool stack: for all of
+# them it would double the time that the build takes.
+_FAST_STEP_FAMILIES = ("send", "receive", "completion", "collective", "one_sided")
 
-_HOP = """
+_FAST_STEP = """
 static __attribute__((noinline)) {returns} next_{name}({parameters}) {{
-    struct hop hop = begin_hop(FN_{name});
-    if (hop.thread == NULL)
+    struct fast_step fast = begin_fast_step(FN_{name});
+    if (fast.thread == NULL)
         return step_{name}({arguments});
-    {returns} returned = hop.tool != NULL
-        ? ((hook_{name} *)hop.tool->hooks[FN_{name}])({hop_arguments})
+    {returns} returned = fast.tool != NULL
+        ? ((hook_{name} *)fast.tool->hooks[FN_{name}])({fast_arguments})
         : REAL({name})({arguments});
-    end_hop(hop);
+    end_fast_step(fast);
     return returned;
 }}
 """
@@ -49,9 +49,9 @@ _FORWARD = "has_layers(thread, FN_{name}) ? next_{name}({arguments}) : REAL({nam
 
 # In these the recorder reads the clock early, and is inlined but for what is marked RARE.
 _HOTTEST = ("Send", "Recv", "Isend", "Irecv", "Wait", "Waitall", "Allreduce")
-# mpi4py makes these for its own ends, in calls of the program.
+# Also inlined, because mpi4py calls them inside many of its methods.
 _BUSY_QUERIES = ("Type_get_extent", "Comm_test_inter", "Comm_rank", "Comm_size")
-# These take microseconds at the least, so they are compiled for size, which is quicker too.
+# These take microseconds at the least, so they are compiled for size, which shortens the build.
 _SLOW_FAMILIES = ("communicator", "io")
 
 _TIMED = """
@@ -85,12 +85,12 @@ _TYPES = """typedef {returns} type_{name}({parameters});
 typedef {returns} hook_{name}({tool_parameters});
 """
 
-_ROW = """    {{"MPI_{name}", {key}, FN_{base}, {twin}, FAMILY_{family}, {count},
+_ROW = """    {{"MPI_{name}", {key}, FN_{base}, {other_form}, FAMILY_{family}, {count},
      (any_function *)entry_{name}, (any_function *)next_{name}, {invoke},
      (const struct argument[]){{{arguments}}}}},
 """
 
-# Profilers pass labels after MPI_Pcontrol's level. They arrive in registers, and go on in them.
+# Profilers pass labels after MPI_Pcontrol's level. They are passed on as further arguments.
 _EXTRAS = tuple(Parameter(f"extra{i}", "void*", f"void* extra{i}", False) for i in range(4))
 
 
@@ -106,7 +106,7 @@ def _fields(function: Function) -> dict[str, str]:
         "tool_parameters": ", ".join(["struct mpiscope_tool *tool", *declarations]),
         "arguments": ", ".join(names),
         "tool_arguments": ", ".join(["step.tool", *names]),
-        "hop_arguments": ", ".join(["hop.tool", *names]),
+        "fast_arguments": ", ".join(["fast.tool", *names]),
         "from_words": ", ".join(f"({each.type})words[{i}]" for i, each in enumerate(parameters)),
         "generic": "0"
         if function.returns == "double"
@@ -116,13 +116,13 @@ def _fields(function: Function) -> dict[str, str]:
 
 def _wrapper(function: Function) -> str:
     role, fields = role_of(function), _fields(function)
-    hops = role.family in _HOPPING and not function.base.endswith("_init")
+    is_fast = role.family in _FAST_STEP_FAMILIES and not function.base.endswith("_init")
     inlined = function.base in _HOTTEST or function.base in _BUSY_QUERIES
     attribute = "flatten" if inlined else "cold" if role.family in _SLOW_FAMILIES else None
     fields["attribute"] = f"__attribute__(({attribute})) " if attribute else ""
     fields["early"] = "true" if function.base in _HOTTEST else "false"
-    fields["step"] = "step" if hops else "next"
-    templates = [_STEP, _HOP if hops else "", _TIMED if role.timed else _COUNTED]
+    fields["step"] = "step" if is_fast else "next"
+    templates = [_STEP, _FAST_STEP if is_fast else "", _TIMED if role.timed else _COUNTED]
     if function.returns != "double":
         templates.append(_INVOKE)
     forward = _FORWARD.format(**fields)
@@ -144,7 +144,7 @@ def _row(function: Function, by_name: dict[str, Function]) -> str:
         name=function.name,
         key=function.key,
         base=function.base,
-        twin=f"FN_{other.name}" if other and changes else "FN_NONE",
+        other_form=f"FN_{other.name}" if other and changes else "FN_NONE",
         family=role_of(function).family.upper(),
         count=len(function.parameters),
         invoke="NULL" if function.returns == "double" else f"invoke_{function.name}",

@@ -3,7 +3,7 @@
 #include <string.h>
 #include <unwind.h>
 
-/* Callbacks make MPI calls inside others, but a wrapper's own frames are never more than these. */
+/* The most frames that lie between the unwinder and the caller of the innermost wrapper. */
 enum { MAX_PROBE_FRAMES = 16 };
 
 static bool is_named(const struct object *object, const char *part) {

@@ -8,10 +8,8 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+#include "base/ticks.h"
 #include "loader/launcher.h"
-#include "ticks.h"
-
-#define EXPORT __attribute__((visibility("default")))
 
 static struct boot boot;
 static char directory[PATH_MAX], core_path[PATH_MAX + 32];
@@ -63,7 +61,7 @@ static void look_for_mpi(void) {
         boot.generation = number_from("MPISCOPE_GENERATION", 0);
         boot.ring_records = number_from("MPISCOPE_RING_RECORDS", 0);
         const char *problem = start_core();
-        /* Every rank would say the same of an unknown library. */
+        /* Only rank 0 reports an unknown library, since all would print the same. */
         if (problem != NULL && (abi_of(&boot.libmpi) != NULL || launched_rank() == 0))
             fprintf(stderr, "mpiscope: %s runs unwatched: %s.\n", boot.libmpi.path, problem);
     }
@@ -77,7 +75,7 @@ EXPORT void __gmon_start__(void) {
     look_for_mpi();
 }
 
-/* A program built with -pg has a hook of its own. */
+/* For a program built with -pg, whose own __gmon_start__ hides ours. */
 __attribute__((constructor)) static void on_preload(void) {
     look_for_mpi();
 }

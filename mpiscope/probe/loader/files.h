@@ -1,4 +1,4 @@
-/* What only an ELF object's file can tell. */
+/* Reads ELF files from disk, for what is not loaded into memory. */
 #pragma once
 
 #include "loader/objects.h"

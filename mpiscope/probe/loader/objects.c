@@ -49,16 +49,15 @@ static void read_dynamic(struct object *object, const Elf64_Dyn *entry) {
     }
 }
 
-static int visit_one(struct dl_phdr_info *info, size_t size, void *context) {
-    (void)size;
+static int visit_one(struct dl_phdr_info *info, size_t size UNUSED, void *context) {
     struct walk *walk = context;
     struct object object = {.path = info->dlpi_name,
                             .base = info->dlpi_addr,
-                            .segments = info->dlpi_phdr,
-                            .segment_count = info->dlpi_phnum};
-    for (size_t i = 0; i < object.segment_count; i++)
-        if (object.segments[i].p_type == PT_DYNAMIC)
-            read_dynamic(&object, (const Elf64_Dyn *)(object.base + object.segments[i].p_vaddr));
+                            .headers = info->dlpi_phdr,
+                            .header_count = info->dlpi_phnum};
+    for (size_t i = 0; i < object.header_count; i++)
+        if (object.headers[i].p_type == PT_DYNAMIC)
+            read_dynamic(&object, (const Elf64_Dyn *)(object.base + object.headers[i].p_vaddr));
     return object.symbols != NULL && walk->visit(&object, walk->context);
 }
 
@@ -67,19 +66,19 @@ bool each_object(bool (*visit)(const struct object *, void *), void *context) {
     return dl_iterate_phdr(visit_one, &walk) != 0;
 }
 
-static const Elf64_Phdr *segment_at(const struct object *object, const void *address,
-                                    uint32_t type) {
-    for (size_t i = 0; i < object->segment_count; i++) {
-        const Elf64_Phdr *segment = &object->segments[i];
-        if (segment->p_type == type &&
-            (uintptr_t)address - object->base - segment->p_vaddr < segment->p_memsz)
-            return segment;
+static const Elf64_Phdr *program_header_at(const struct object *object, const void *address,
+                                           uint32_t type) {
+    for (size_t i = 0; i < object->header_count; i++) {
+        const Elf64_Phdr *header = &object->headers[i];
+        if (header->p_type == type &&
+            (uintptr_t)address - object->base - header->p_vaddr < header->p_memsz)
+            return header;
     }
     return NULL;
 }
 
 bool object_contains(const struct object *object, const void *address) {
-    return segment_at(object, address, PT_LOAD) != NULL;
+    return program_header_at(object, address, PT_LOAD) != NULL;
 }
 
 struct search {
@@ -156,12 +155,12 @@ void each_import(const struct object *object, import_visitor *visit, void *conte
 }
 
 static int protection_of(const struct object *object, const void *place, uintptr_t page_bytes) {
-    /* The loader seals only the whole pages of this range. */
-    const Elf64_Phdr *sealed = segment_at(object, place, PT_GNU_RELRO);
-    if (sealed != NULL &&
-        (uintptr_t)place < ((object->base + sealed->p_vaddr + sealed->p_memsz) & -page_bytes))
+    /* The loader makes only the whole pages of this range read-only. */
+    const Elf64_Phdr *relro = program_header_at(object, place, PT_GNU_RELRO);
+    if (relro != NULL &&
+        (uintptr_t)place < ((object->base + relro->p_vaddr + relro->p_memsz) & -page_bytes))
         return PROT_READ;
-    uint32_t flags = segment_at(object, place, PT_LOAD)->p_flags;
+    uint32_t flags = program_header_at(object, place, PT_LOAD)->p_flags;
     return PROT_READ | (flags & PF_W ? PROT_WRITE : 0) | (flags & PF_X ? PROT_EXEC : 0);
 }
 

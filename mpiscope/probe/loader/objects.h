@@ -7,11 +7,13 @@
 #include <stddef.h>
 #include <stdint.h>
 
+#include "base/compiler.h"
+
 struct object {
     const char *path; /* empty for the executable */
     uintptr_t base;
-    const Elf64_Phdr *segments;
-    size_t segment_count;
+    const Elf64_Phdr *headers;
+    size_t header_count;
     Elf64_Sym *symbols;
     const char *strings;
     const uint32_t *gnu_hash, *sysv_hash;

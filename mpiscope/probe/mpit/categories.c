@@ -5,8 +5,8 @@ int mpiscope_T_enum_get_info(MPI_T_enum enumtype, int *num, char *name, int *nam
     const struct item *item = from_handle(enumtype);
     if (item == NULL)
         return LIBRARY(T_enum_get_info, enumtype, num, name, name_len);
-    GIVE(num, item->label_count);
-    give_text(item->name, name, name_len);
+    SET_OUTPUT(num, item->label_count);
+    output_text(item->name, name, name_len);
     return MPI_SUCCESS;
 }
 
@@ -17,8 +17,8 @@ int mpiscope_T_enum_get_item(MPI_T_enum enumtype, int index, int *value, char *n
         return LIBRARY(T_enum_get_item, enumtype, index, value, name, name_len);
     if (index < 0 || index >= item->label_count)
         return T_ERR_INVALID_INDEX;
-    GIVE(value, index);
-    give_text(item->labels[index], name, name_len);
+    SET_OUTPUT(value, index);
+    output_text(item->labels[index], name, name_len);
     return MPI_SUCCESS;
 }
 
@@ -45,26 +45,24 @@ static int list_members(const struct item *category, enum kind kind, int room, i
 
 int mpiscope_T_category_get_info(int index, char *name, int *name_len, char *desc, int *desc_len,
                                  int *num_cvars, int *num_pvars, int *num_categories) {
-    struct place place;
-    int result = locate(KIND_CATEGORY, index, &place);
-    if (result != MPI_SUCCESS)
-        return result;
+    struct location place = locate(KIND_CATEGORY, index);
+    if (place.error != MPI_SUCCESS)
+        return place.error;
     if (place.item == NULL)
         return LIBRARY(T_category_get_info, place.library_index, name, name_len, desc, desc_len,
                        num_cvars, num_pvars, num_categories);
-    give_text(place.item->name, name, name_len);
-    give_text(place.item->description, desc, desc_len);
-    GIVE(num_cvars, list_members(place.item, KIND_CVAR, 0, NULL));
-    GIVE(num_pvars, list_members(place.item, KIND_PVAR, 0, NULL));
-    GIVE(num_categories, 0);
+    output_text(place.item->name, name, name_len);
+    output_text(place.item->description, desc, desc_len);
+    SET_OUTPUT(num_cvars, list_members(place.item, KIND_CVAR, 0, NULL));
+    SET_OUTPUT(num_pvars, list_members(place.item, KIND_PVAR, 0, NULL));
+    SET_OUTPUT(num_categories, 0);
     return MPI_SUCCESS;
 }
 
 int mpiscope_T_category_get_num_events(int index, int *num_events) {
-    struct place place;
-    int result = num_events != NULL ? locate(KIND_CATEGORY, index, &place) : T_ERR_INVALID;
-    if (result != MPI_SUCCESS)
-        return result;
+    struct location place = locate(KIND_CATEGORY, index);
+    if (num_events == NULL || place.error != MPI_SUCCESS)
+        return num_events == NULL ? T_ERR_INVALID : place.error;
     if (place.item == NULL && REAL(T_category_get_num_events) != NULL)
         return LIBRARY(T_category_get_num_events, place.library_index, num_events);
     *num_events = place.item != NULL ? list_members(place.item, KIND_EVENT, 0, NULL) : 0;
@@ -89,33 +87,27 @@ static int members_in_library(int category, enum kind kind, int len, int *indice
 }
 
 static int get_members(int index, enum kind kind, int len, int *indices) {
-    struct place place;
-    int count = 0;
-    int result = len <= 0 || indices != NULL ? locate(KIND_CATEGORY, index, &place) : T_ERR_INVALID;
-    if (result != MPI_SUCCESS)
-        return result;
+    if (len > 0 && indices == NULL)
+        return T_ERR_INVALID;
+    struct location place = locate(KIND_CATEGORY, index);
+    if (place.error != MPI_SUCCESS)
+        return place.error;
     if (place.item != NULL) {
         list_members(place.item, kind, len, indices);
         return MPI_SUCCESS;
     }
-    result = members_in_library(place.library_index, kind, len, indices, &count);
+    int count = 0, result = members_in_library(place.library_index, kind, len, indices, &count);
     for (int i = 0; result == MPI_SUCCESS && i < len && i < count; i++)
         indices[i] = joint_index(kind, false, indices[i]);
     return result;
 }
 
-int mpiscope_T_category_get_cvars(int index, int len, int indices[]) {
-    return get_members(index, KIND_CVAR, len, indices);
-}
+#define GET_MEMBERS(name, kind)                                                                    \
+    int mpiscope_T_category_get_##name(int index, int len, int indices[]) {                        \
+        return get_members(index, kind, len, indices);                                             \
+    }
 
-int mpiscope_T_category_get_pvars(int index, int len, int indices[]) {
-    return get_members(index, KIND_PVAR, len, indices);
-}
-
-int mpiscope_T_category_get_events(int index, int len, int indices[]) {
-    return get_members(index, KIND_EVENT, len, indices);
-}
-
-int mpiscope_T_category_get_categories(int index, int len, int indices[]) {
-    return get_members(index, KIND_CATEGORY, len, indices);
-}
+GET_MEMBERS(cvars, KIND_CVAR)
+GET_MEMBERS(pvars, KIND_PVAR)
+GET_MEMBERS(events, KIND_EVENT)
+GET_MEMBERS(categories, KIND_CATEGORY)

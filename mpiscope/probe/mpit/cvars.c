@@ -90,34 +90,32 @@ EXPORT int mpiscope_provide_cvar(const char *provider, const mpiscope_cvar *give
 int mpiscope_T_cvar_get_info(int index, char *name, int *name_len, int *verbosity,
                              MPI_Datatype *datatype, MPI_T_enum *enumtype, char *desc,
                              int *desc_len, int *bind, int *scope) {
-    struct place place;
-    int result = locate(KIND_CVAR, index, &place);
-    if (result != MPI_SUCCESS)
-        return result;
+    struct location place = locate(KIND_CVAR, index);
+    if (place.error != MPI_SUCCESS)
+        return place.error;
     const struct cvar *cvar = (struct cvar *)place.item;
     if (cvar == NULL)
         return LIBRARY(T_cvar_get_info, place.library_index, name, name_len, verbosity, datatype,
                        enumtype, desc, desc_len, bind, scope);
-    give_text(cvar->item.name, name, name_len);
-    give_text(cvar->item.description, desc, desc_len);
-    GIVE(verbosity, T_VERBOSITY_USER_BASIC);
-    GIVE(datatype, constants.datatypes[cvar->given.type]);
-    GIVE(enumtype, cvar->item.label_count > 0 ? as_handle(cvar) : NULL);
-    GIVE(bind, T_BIND_NO_OBJECT);
-    GIVE(scope, cvar->given.all_equal ? T_SCOPE_ALL_EQ : T_SCOPE_LOCAL);
+    output_text(cvar->item.name, name, name_len);
+    output_text(cvar->item.description, desc, desc_len);
+    SET_OUTPUT(verbosity, T_VERBOSITY_USER_BASIC);
+    SET_OUTPUT(datatype, constants.datatypes[cvar->given.type]);
+    SET_OUTPUT(enumtype, cvar->item.label_count > 0 ? as_handle(cvar) : NULL);
+    SET_OUTPUT(bind, T_BIND_NO_OBJECT);
+    SET_OUTPUT(scope, cvar->given.all_equal ? T_SCOPE_ALL_EQ : T_SCOPE_LOCAL);
     return MPI_SUCCESS;
 }
 
 int mpiscope_T_cvar_handle_alloc(int index, void *object, MPI_T_cvar_handle *handle, int *count) {
-    struct place place;
-    int result = handle != NULL ? locate(KIND_CVAR, index, &place) : T_ERR_INVALID;
-    if (result != MPI_SUCCESS)
-        return result;
+    struct location place = locate(KIND_CVAR, index);
+    if (handle == NULL || place.error != MPI_SUCCESS)
+        return handle == NULL ? T_ERR_INVALID : place.error;
     const struct cvar *cvar = (struct cvar *)place.item;
     if (cvar == NULL)
         return LIBRARY(T_cvar_handle_alloc, place.library_index, object, handle, count);
     *handle = as_handle(cvar);
-    GIVE(count, cvar->given.type == MPISCOPE_TEXT ? cvar->given.length : 1);
+    SET_OUTPUT(count, cvar->given.type == MPISCOPE_TEXT ? cvar->given.length : 1);
     return MPI_SUCCESS;
 }
 

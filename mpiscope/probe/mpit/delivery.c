@@ -62,7 +62,7 @@ static bool enter(struct listener *listener) {
     return false;
 }
 
-/* The last to leave a freed registration says so: no callback of it can run after that. */
+/* The last thread to leave a freed registration runs its free callback, so no other follows it. */
 static void leave(struct listener *listener, int share, mpiscope_safety context) {
     if (__atomic_sub_fetch(&listener->users, share, __ATOMIC_ACQ_REL) != 0)
         return;
@@ -119,7 +119,7 @@ static int check(const struct listener *listener, mpiscope_safety safety) {
 }
 
 /* The standard gives no error for callbacks that can never run, and calls no dropped handler. */
-static void warn_of_silence(struct listener *listener) {
+static void warn_if_never_called(struct listener *listener) {
     static const char *const names[] = {"NONE", "MPI_RESTRICTED", "THREAD_SAFE",
                                         "ASYNC_SIGNAL_SAFE"};
     const mpiscope_event_type *type = listener->type;
@@ -159,7 +159,7 @@ int mpiscope_T_event_register_callback(void *registration, mpiscope_safety safet
     if (result == MPI_SUCCESS)
         STORE(listener->callbacks[safety], callback);
     if (callback != NULL)
-        warn_of_silence(listener);
+        warn_if_never_called(listener);
     unlock_registry();
     return result;
 }
@@ -240,7 +240,7 @@ int mpiscope_T_event_handle_get_info(void *registration, MPI_Info *info) {
     if (listener == NULL)
         return LIBRARY(T_event_handle_get_info, registration, info);
     int result = check(listener, MPISCOPE_NONE);
-    return result != MPI_SUCCESS ? result : give_info(info);
+    return result != MPI_SUCCESS ? result : output_info(info);
 }
 
 int mpiscope_T_event_callback_set_info(void *registration, mpiscope_safety safety, MPI_Info info) {
@@ -254,5 +254,5 @@ int mpiscope_T_event_callback_get_info(void *registration, mpiscope_safety safet
     if (listener == NULL)
         return LIBRARY(T_event_callback_get_info, registration, (int)safety, info);
     int result = check(listener, safety);
-    return result != MPI_SUCCESS ? result : give_info(info);
+    return result != MPI_SUCCESS ? result : output_info(info);
 }

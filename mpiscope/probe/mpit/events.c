@@ -31,41 +31,39 @@ int mpiscope_T_event_get_info(int index, char *name, int *name_len, int *verbosi
                               MPI_Datatype datatypes[], MPI_Aint displacements[], int *num_elements,
                               MPI_T_enum *enumtype, MPI_Info *info, char *desc, int *desc_len,
                               int *bind) {
-    struct place place;
-    int result = locate(KIND_EVENT, index, &place);
-    if (result != MPI_SUCCESS)
-        return result;
+    struct location place = locate(KIND_EVENT, index);
+    if (place.error != MPI_SUCCESS)
+        return place.error;
     const mpiscope_event_type *type = (mpiscope_event_type *)place.item;
     if (type == NULL)
         return LIBRARY(T_event_get_info, place.library_index, name, name_len, verbosity, datatypes,
                        displacements, num_elements, enumtype, info, desc, desc_len, bind);
-    give_text(type->item.name, name, name_len);
-    give_text(type->item.description, desc, desc_len);
+    output_text(type->item.name, name, name_len);
+    output_text(type->item.description, desc, desc_len);
     for (int i = 0; num_elements != NULL && i < *num_elements && i < type->item.label_count; i++) {
         if (datatypes != NULL)
             datatypes[i] = constants.datatypes[type->types[i]];
         if (displacements != NULL)
             displacements[i] = i * (MPI_Aint)sizeof(mpiscope_value);
     }
-    GIVE(num_elements, type->item.label_count);
-    GIVE(enumtype, type->item.label_count > 0 ? as_handle(type) : NULL);
-    GIVE(verbosity, T_VERBOSITY_USER_BASIC);
-    GIVE(bind, T_BIND_NO_OBJECT);
-    return give_info(info);
+    SET_OUTPUT(num_elements, type->item.label_count);
+    SET_OUTPUT(enumtype, type->item.label_count > 0 ? as_handle(type) : NULL);
+    SET_OUTPUT(verbosity, T_VERBOSITY_USER_BASIC);
+    SET_OUTPUT(bind, T_BIND_NO_OBJECT);
+    return output_info(info);
 }
 
 /* The least that an added event demands, which MPI_T has no way to ask. */
 EXPORT int mpiscope_T_event_demand(int index) {
-    struct place place;
-    bool added = locate(KIND_EVENT, index, &place) == MPI_SUCCESS && place.item != NULL;
+    struct location place = locate(KIND_EVENT, index);
+    bool added = place.error == MPI_SUCCESS && place.item != NULL;
     return added ? (int)((mpiscope_event_type *)place.item)->demands : MPISCOPE_NONE;
 }
 
 int mpiscope_T_event_handle_alloc(int index, void *object, MPI_Info info, void **registration) {
-    struct place place;
-    int result = registration != NULL ? locate(KIND_EVENT, index, &place) : T_ERR_INVALID;
-    if (result != MPI_SUCCESS)
-        return result;
+    struct location place = locate(KIND_EVENT, index);
+    if (registration == NULL || place.error != MPI_SUCCESS)
+        return registration == NULL ? T_ERR_INVALID : place.error;
     /* Now, so that a callback can ask for its source's index without taking a lock. */
     number_all(KIND_SOURCE, NULL);
     if (place.item == NULL)
@@ -101,7 +99,7 @@ int mpiscope_T_event_get_source(void *handle, int *source_index) {
     int own = instance != NULL ? instance->source : 0;
     int result = instance != NULL ? MPI_SUCCESS : LIBRARY(T_event_get_source, handle, &own);
     if (result == MPI_SUCCESS)
-        GIVE(source_index, joint_index(KIND_SOURCE, instance != NULL, own));
+        SET_OUTPUT(source_index, joint_index(KIND_SOURCE, instance != NULL, own));
     return result;
 }
 
@@ -109,37 +107,35 @@ int mpiscope_T_event_get_timestamp(void *handle, MPI_Count *timestamp) {
     const struct instance *instance = from_handle(handle);
     if (instance == NULL)
         return LIBRARY(T_event_get_timestamp, handle, timestamp);
-    GIVE(timestamp, (MPI_Count)instance->time_ns);
+    SET_OUTPUT(timestamp, (MPI_Count)instance->time_ns);
     return MPI_SUCCESS;
 }
 
 int mpiscope_T_source_get_info(int index, char *name, int *name_len, char *desc, int *desc_len,
                                int *ordering, MPI_Count *ticks_per_second, MPI_Count *max_ticks,
                                MPI_Info *info) {
-    struct place place;
-    int result = locate(KIND_SOURCE, index, &place);
-    if (result != MPI_SUCCESS)
-        return result;
+    struct location place = locate(KIND_SOURCE, index);
+    if (place.error != MPI_SUCCESS)
+        return place.error;
     if (place.item == NULL)
         return LIBRARY(T_source_get_info, place.library_index, name, name_len, desc, desc_len,
                        ordering, ticks_per_second, max_ticks, info);
-    give_text(place.item->name, name, name_len);
-    give_text(place.item->description, desc, desc_len);
+    output_text(place.item->name, name, name_len);
+    output_text(place.item->description, desc, desc_len);
     /* Threads may raise events at once, and nothing makes them wait for each other. */
-    GIVE(ordering, SOURCE_UNORDERED);
-    GIVE(ticks_per_second, 1000000000);
-    GIVE(max_ticks, INT64_MAX);
-    return give_info(info);
+    SET_OUTPUT(ordering, SOURCE_UNORDERED);
+    SET_OUTPUT(ticks_per_second, 1000000000);
+    SET_OUTPUT(max_ticks, INT64_MAX);
+    return output_info(info);
 }
 
 int mpiscope_T_source_get_timestamp(int index, MPI_Count *timestamp) {
-    struct place place;
-    int result = locate(KIND_SOURCE, index, &place);
-    if (result != MPI_SUCCESS)
-        return result;
+    struct location place = locate(KIND_SOURCE, index);
+    if (place.error != MPI_SUCCESS)
+        return place.error;
     if (place.item == NULL)
         return LIBRARY(T_source_get_timestamp, place.library_index, timestamp);
-    GIVE(timestamp, (MPI_Count)monotonic_ns());
+    SET_OUTPUT(timestamp, (MPI_Count)monotonic_ns());
     return MPI_SUCCESS;
 }
 

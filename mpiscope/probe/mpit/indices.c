@@ -7,7 +7,7 @@ struct run {
     bool added;
 };
 
-/* A run of the library's is followed only by one with an added item in it. */
+/* Runs alternate between the two sides, and each added one has at least one item. */
 static struct run runs[KIND_COUNT][2 * MAX_ITEMS + 1];
 static int run_counts[KIND_COUNT], totals[KIND_COUNT], numbered[KIND_COUNT][2];
 
@@ -50,7 +50,7 @@ int number_all(enum kind kind, int *count) {
     lock_registry();
     extend(kind, false, in_library);
     extend(kind, true, item_count(kind));
-    GIVE(count, totals[kind]);
+    SET_OUTPUT(count, totals[kind]);
     unlock_registry();
     return MPI_SUCCESS;
 }
@@ -64,18 +64,15 @@ static const struct run *run_with(enum kind kind, int index) {
     return NULL;
 }
 
-int locate(enum kind kind, int index, struct place *place) {
+struct location locate(enum kind kind, int index) {
+    int error = run_with(kind, index) == NULL ? number_all(kind, NULL) : MPI_SUCCESS;
     const struct run *run = run_with(kind, index);
-    if (run == NULL) {
-        int result = number_all(kind, NULL);
-        if (result != MPI_SUCCESS)
-            return result;
-        if ((run = run_with(kind, index)) == NULL)
-            return T_ERR_INVALID_INDEX;
-    }
+    if (error != MPI_SUCCESS || run == NULL)
+        return (struct location){.error = error != MPI_SUCCESS ? error : T_ERR_INVALID_INDEX};
     int own = run->own_first + index - run->first;
-    *place = (struct place){run->added ? item_at(kind, own) : NULL, own};
-    return run->added && LOAD(place->item->retired) ? T_ERR_INVALID_INDEX : MPI_SUCCESS;
+    struct item *item = run->added ? item_at(kind, own) : NULL;
+    bool retired = item != NULL && LOAD(item->retired);
+    return (struct location){item, own, retired ? T_ERR_INVALID_INDEX : MPI_SUCCESS};
 }
 
 int joint_index(enum kind kind, bool added, int own_index) {
@@ -92,12 +89,24 @@ int joint_index(enum kind kind, bool added, int own_index) {
     return -1;
 }
 
+int index_by_name(enum kind kind, const char *name, int *index) {
+    if (name == NULL || index == NULL)
+        return T_ERR_INVALID;
+    const struct item *item = find_item(kind, name);
+    if (item == NULL)
+        return T_ERR_INVALID_NAME;
+    int result = number_all(kind, NULL);
+    if (result == MPI_SUCCESS)
+        *index = joint_index(kind, true, item->number);
+    return result;
+}
+
 const char *mpiscope_T_provider(const char *kind, int index) {
     static const char *const names[] = {"cvar", "pvar", "event", "source", "category"};
-    struct place place = {0};
+    struct location place = {0};
     for (enum kind each = KIND_CVAR; kind != NULL && each < KIND_COUNT; each++)
         if (strcmp(kind, names[each]) == 0)
-            locate(each, index, &place);
+            place = locate(each, index);
     return place.item != NULL ? place.item->provider : NULL;
 }
 

@@ -24,7 +24,7 @@ static bool is_sum(const mpiscope_pvar *given) {
 }
 
 /* The datatypes that the standard allows each class. */
-static bool suits(mpiscope_class var_class, mpiscope_type type) {
+static bool class_allows(mpiscope_class var_class, mpiscope_type type) {
     switch (var_class) {
     case MPISCOPE_STATE:
         return type == MPISCOPE_INT;
@@ -42,7 +42,7 @@ static bool suits(mpiscope_class var_class, mpiscope_type type) {
 
 EXPORT int mpiscope_provide_pvar(const char *provider, const mpiscope_pvar *given) {
     if (given == NULL || (given->address == NULL) == (given->read == NULL) ||
-        !suits(given->var_class, given->type))
+        !class_allows(given->var_class, given->type))
         return T_ERR_INVALID;
     struct pvar *pvar = new_item(sizeof *pvar, provider, given->name, given->description);
     if (pvar == NULL)
@@ -53,9 +53,9 @@ EXPORT int mpiscope_provide_pvar(const char *provider, const mpiscope_pvar *give
 
 int mpiscope_T_pvar_get_index(const char *name, int var_class, int *index) {
     int found, result = index != NULL ? index_by_name(KIND_PVAR, name, &found) : T_ERR_INVALID;
-    struct place place;
-    if (result == MPI_SUCCESS && locate(KIND_PVAR, found, &place) == MPI_SUCCESS &&
-        T_PVAR_CLASS_STATE + (int)((struct pvar *)place.item)->given.var_class == var_class) {
+    const struct pvar *pvar = result == MPI_SUCCESS ? (void *)locate(KIND_PVAR, found).item : NULL;
+    if (pvar != NULL && !LOAD(pvar->item.retired) &&
+        T_PVAR_CLASS_STATE + (int)pvar->given.var_class == var_class) {
         *index = found;
         return MPI_SUCCESS;
     }
@@ -68,24 +68,23 @@ int mpiscope_T_pvar_get_info(int index, char *name, int *name_len, int *verbosit
                              MPI_Datatype *datatype, MPI_T_enum *enumtype, char *desc,
                              int *desc_len, int *bind, int *readonly, int *continuous,
                              int *atomic) {
-    struct place place;
-    int result = locate(KIND_PVAR, index, &place);
-    if (result != MPI_SUCCESS)
-        return result;
+    struct location place = locate(KIND_PVAR, index);
+    if (place.error != MPI_SUCCESS)
+        return place.error;
     const struct pvar *pvar = (struct pvar *)place.item;
     if (pvar == NULL)
         return LIBRARY(T_pvar_get_info, place.library_index, name, name_len, verbosity, var_class,
                        datatype, enumtype, desc, desc_len, bind, readonly, continuous, atomic);
-    give_text(pvar->item.name, name, name_len);
-    give_text(pvar->item.description, desc, desc_len);
-    GIVE(verbosity, T_VERBOSITY_USER_BASIC);
-    GIVE(var_class, T_PVAR_CLASS_STATE + (int)pvar->given.var_class);
-    GIVE(datatype, constants.datatypes[pvar->given.type]);
-    GIVE(enumtype, NULL);
-    GIVE(bind, T_BIND_NO_OBJECT);
-    GIVE(readonly, !is_sum(&pvar->given));
-    GIVE(continuous, !is_sum(&pvar->given));
-    GIVE(atomic, is_sum(&pvar->given));
+    output_text(pvar->item.name, name, name_len);
+    output_text(pvar->item.description, desc, desc_len);
+    SET_OUTPUT(verbosity, T_VERBOSITY_USER_BASIC);
+    SET_OUTPUT(var_class, T_PVAR_CLASS_STATE + (int)pvar->given.var_class);
+    SET_OUTPUT(datatype, constants.datatypes[pvar->given.type]);
+    SET_OUTPUT(enumtype, NULL);
+    SET_OUTPUT(bind, T_BIND_NO_OBJECT);
+    SET_OUTPUT(readonly, !is_sum(&pvar->given));
+    SET_OUTPUT(continuous, !is_sum(&pvar->given));
+    SET_OUTPUT(atomic, is_sum(&pvar->given));
     return MPI_SUCCESS;
 }
 
@@ -118,10 +117,9 @@ int mpiscope_T_pvar_session_free(MPI_T_pvar_session *session) {
 
 int mpiscope_T_pvar_handle_alloc(MPI_T_pvar_session session, int index, void *object,
                                  MPI_T_pvar_handle *made, int *count) {
-    struct place place;
-    int result = made != NULL ? locate(KIND_PVAR, index, &place) : T_ERR_INVALID;
-    if (result != MPI_SUCCESS)
-        return result;
+    struct location place = locate(KIND_PVAR, index);
+    if (made == NULL || place.error != MPI_SUCCESS)
+        return made == NULL ? T_ERR_INVALID : place.error;
     if (place.item == NULL)
         return LIBRARY(T_pvar_handle_alloc, session, place.library_index, object, made, count);
     if (session == NULL)
@@ -134,7 +132,7 @@ int mpiscope_T_pvar_handle_alloc(MPI_T_pvar_session session, int index, void *ob
     handles = handle;
     unlock_registry();
     *made = as_handle(handle);
-    GIVE(count, 1);
+    SET_OUTPUT(count, 1);
     return MPI_SUCCESS;
 }
 

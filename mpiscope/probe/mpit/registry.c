@@ -62,7 +62,7 @@ bool add_label(struct item *item, const char *label) {
     return labels[item->label_count] != NULL && ++item->label_count > 0;
 }
 
-static struct item *find_item(enum kind kind, const char *name) {
+struct item *find_item(enum kind kind, const char *name) {
     for (int i = 0; i < item_count(kind); i++)
         if (!LOAD(items[kind][i]->retired) && strcmp(items[kind][i]->name, name) == 0)
             return items[kind][i];
@@ -144,19 +144,7 @@ EXPORT void mpiscope_retire(const char *provider) {
     unlock_registry();
 }
 
-int index_by_name(enum kind kind, const char *name, int *index) {
-    if (name == NULL || index == NULL)
-        return T_ERR_INVALID;
-    const struct item *item = find_item(kind, name);
-    if (item == NULL)
-        return T_ERR_INVALID_NAME;
-    int result = number_all(kind, NULL);
-    if (result == MPI_SUCCESS)
-        *index = joint_index(kind, true, item->number);
-    return result;
-}
-
-void give_text(const char *text, char *buffer, int *length) {
+void output_text(const char *text, char *buffer, int *length) {
     if (length == NULL)
         return;
     size_t bytes = strlen(text);
@@ -168,7 +156,7 @@ void give_text(const char *text, char *buffer, int *length) {
 }
 
 /* Nothing added has hints. Open MPI 4 cannot make an info object before MPI_Init. */
-int give_info(MPI_Info *info) {
+int output_info(MPI_Info *info) {
     if (info == NULL)
         return MPI_SUCCESS;
     *info = constants.no_info;

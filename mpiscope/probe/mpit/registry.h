@@ -1,8 +1,11 @@
-/* What tools have added to MPI_T, and how it is numbered together with what the library has. */
+/* The items that tools have added to MPI_T, and the joint lists of those and the library's. */
 #pragma once
 
 #include "mpit/constants.h"
-#include "stack/tools.h"
+#include "process/probe.h"
+
+#define MPISCOPE_TOOL_ABI ABI_NAME
+#include "include/mpiscope_tool.h"
 
 /* Each MPI_T_name has a mpiscope_T_name over the joint lists, which Python calls by that symbol. */
 /* clang-format off */
@@ -31,17 +34,13 @@ EACH_T_FUNCTION(DECLARE_JOINT)
 DECLARE_JOINT(provider)
 DECLARE_JOINT(raise_event)
 
-extern const mpiscope_mpit_table mpit_table;
-/* The built-in tool expose_mpit. */
-int init_expose_mpit(mpiscope_tool *tool);
-
 enum kind { KIND_CVAR, KIND_PVAR, KIND_EVENT, KIND_SOURCE, KIND_CATEGORY, KIND_COUNT };
 enum { MAX_ITEMS = 4096, MAX_SOURCES = 64, MAX_FIELDS = 32 };
 
-/* The start of every added thing. None is ever freed, so a handle can outlive its tool. */
+/* The first member of every added item. None is ever freed, so a handle can outlive its tool. */
 struct item {
     const char *name, *description, *provider;
-    int number; /* among the added things of its kind */
+    int number; /* among the added items of its kind */
     bool retired;
     /* The enumeration of a cvar's choices or an event's fields. */
     int label_count;
@@ -53,7 +52,8 @@ struct item {
 void lock_registry(void);
 void unlock_registry(void);
 
-/* Makes an item of `bytes`, or gives NULL. publish_item lists or frees it, and gives an error. */
+/* new_item gives NULL without memory. publish_item lists an item, or frees it and gives an error.
+ */
 void *new_item(size_t bytes, const char *provider, const char *name, const char *description);
 bool add_label(struct item *item, const char *label);
 int publish_item(enum kind kind, struct item *item);
@@ -67,21 +67,23 @@ int mpiscope_provide_source(const char *provider, const char *name, const char *
 /* When this returns, none of the provider's addresses and functions is in use or will be. */
 void mpiscope_retire(const char *provider);
 
+/* NULL unless an item that is not retired has the name. */
+struct item *find_item(enum kind kind, const char *name);
 int item_count(enum kind kind);
 struct item *item_at(enum kind kind, int number);
 /* Rises whenever something is added or retired. */
 int registry_changes(void);
 
 /* Where an index of the joint list leads: to an item, or else to an index of the library's. */
-struct place {
+struct location {
     struct item *item;
-    int library_index;
+    int library_index, error;
 };
 
 /* Gives an index to all that is new, the library's first. `count` may be NULL. */
 int number_all(enum kind kind, int *count);
-/* These two return an MPI_T error. */
-int locate(enum kind kind, int index, struct place *place);
+struct location locate(enum kind kind, int index);
+/* Finds an added item only. Returns an MPI_T error. */
 int index_by_name(enum kind kind, const char *name, int *index);
 /* The joint index of an item's number or of a library's index, or -1. */
 int joint_index(enum kind kind, bool added, int own_index);
@@ -95,10 +97,10 @@ static inline void *from_handle(const void *handle) {
     return (uintptr_t)handle & 1 && handle != (void *)-1 ? (void *)((uintptr_t)handle - 1) : NULL;
 }
 
-#define GIVE(place, value) ((place) != NULL ? (void)(*(place) = (value)) : (void)0)
+#define SET_OUTPUT(place, value) ((place) != NULL ? (void)(*(place) = (value)) : (void)0)
 /* Returns a string in the way of MPI_T. */
-void give_text(const char *text, char *buffer, int *length);
-int give_info(MPI_Info *info);
+void output_text(const char *text, char *buffer, int *length);
+int output_info(MPI_Info *info);
 
 extern struct library_constants {
     MPI_Datatype datatypes[MPISCOPE_TEXT + 1];
@@ -119,7 +121,7 @@ extern __thread int calls_to_library;
 #define LIBRARY(name, ...)                                                                         \
     __extension__({                                                                                \
         any_function *function_ =                                                                  \
-            LOAD(probe.attached) ? functions[FN_##name].entry : probe.real[FN_##name];             \
+            is_watched() ? functions[FN_##name].entry : probe.real[FN_##name];                     \
         calls_to_library++;                                                                        \
         int result_ =                                                                              \
             REAL(name) != NULL ? ((type_##name *)function_)(__VA_ARGS__) : T_ERR_INVALID;          \

@@ -9,8 +9,8 @@ enum loss { TOO_DEMANDING, REPORTED, OVERFLOWED, LOSS_KINDS };
 enum { SOURCE_INDICES = 2 * MAX_SOURCES };
 
 struct subscription {
-    /* The library would never say how many it has dropped, so a second registration counts. */
-    void *registration, *witness;
+    /* The library does not report events that demand too much, so a second registration counts. */
+    void *registration, *drop_counter;
     int references, fields, capacity, safety, demanded;
     bool locked;
     uint64_t losses[SOURCE_INDICES][LOSS_KINDS];
@@ -29,8 +29,8 @@ static void count(struct subscription *subscription, int source, enum loss loss,
         __atomic_fetch_add(&subscription->losses[source][loss], events, __ATOMIC_RELAXED);
 }
 
-static void keep(void *instance, void *registration, mpiscope_safety safety, void *user_data) {
-    (void)registration, (void)safety;
+static void keep_event(void *instance, void *registration UNUSED, mpiscope_safety safety UNUSED,
+                       void *user_data) {
     struct subscription *subscription = user_data;
     int source = 0, words = 2 + subscription->fields,
         internal = mpiscope_set_internal(INTERNAL_DIRECT);
@@ -49,8 +49,8 @@ static void keep(void *instance, void *registration, mpiscope_safety safety, voi
     STORE(subscription->locked, false);
 }
 
-static void witness(void *instance, void *registration, mpiscope_safety safety, void *user_data) {
-    (void)registration;
+static void drop_counter(void *instance, void *registration UNUSED, mpiscope_safety safety,
+                         void *user_data) {
     struct subscription *subscription = user_data;
     if ((int)safety <= LOAD(subscription->safety))
         return;
@@ -62,15 +62,13 @@ static void witness(void *instance, void *registration, mpiscope_safety safety, 
 }
 
 /* The registry counts the drops of added events itself. */
-static void hear_of_drops(MPI_Count events, void *registration, int source, mpiscope_safety safety,
-                          void *user_data) {
-    (void)safety;
+static void on_dropped(MPI_Count events, void *registration, int source,
+                       mpiscope_safety safety UNUSED, void *user_data) {
     if (from_handle(registration) == NULL)
         count(user_data, source, REPORTED, (uint64_t)events);
 }
 
-static void release(void *registration, mpiscope_safety safety, void *user_data) {
-    (void)registration, (void)safety;
+static void release(void *registration UNUSED, mpiscope_safety safety UNUSED, void *user_data) {
     struct subscription *subscription = user_data;
     if (__atomic_sub_fetch(&subscription->references, 1, __ATOMIC_ACQ_REL) == 0)
         free(subscription);
@@ -78,8 +76,8 @@ static void release(void *registration, mpiscope_safety safety, void *user_data)
 
 /* Ends the callbacks. What they have kept can be taken until mpiscope_free_subscription. */
 EXPORT void mpiscope_unsubscribe(struct subscription *subscription) {
-    void *registrations[] = {subscription->registration, subscription->witness};
-    subscription->registration = subscription->witness = NULL;
+    void *registrations[] = {subscription->registration, subscription->drop_counter};
+    subscription->registration = subscription->drop_counter = NULL;
     for (int i = 0; i < 2; i++) {
         if (registrations[i] != NULL) {
             __atomic_fetch_add(&subscription->references, 1, __ATOMIC_ACQ_REL);
@@ -96,8 +94,9 @@ EXPORT void mpiscope_free_subscription(struct subscription *subscription) {
 /* Has the callback serve `safety` from now on, in place of its level so far. */
 EXPORT int mpiscope_set_subscription_level(struct subscription *subscription, int safety) {
     int before = subscription->safety;
-    int result = mpiscope_T_event_register_callback(
-        subscription->registration, (mpiscope_safety)safety, constants.no_info, subscription, keep);
+    int result =
+        mpiscope_T_event_register_callback(subscription->registration, (mpiscope_safety)safety,
+                                           constants.no_info, subscription, keep_event);
     if (result != MPI_SUCCESS || before == safety)
         return result;
     STORE(subscription->safety, safety);
@@ -121,13 +120,13 @@ EXPORT struct subscription *mpiscope_subscribe(int event, int safety, int fields
     bool failed = mpiscope_T_event_handle_alloc(event, NULL, no_info, &made->registration);
     if (!failed) {
         mpiscope_T_event_warns_itself(made->registration);
-        failed = mpiscope_T_event_set_dropped_handler(made->registration, hear_of_drops) ||
+        failed = mpiscope_T_event_set_dropped_handler(made->registration, on_dropped) ||
                  mpiscope_set_subscription_level(made, safety);
     }
     if (!failed && from_handle(made->registration) == NULL)
-        failed = mpiscope_T_event_handle_alloc(event, NULL, no_info, &made->witness) ||
-                 mpiscope_T_event_register_callback(made->witness, MPISCOPE_THREAD_SAFE, no_info,
-                                                    made, witness);
+        failed = mpiscope_T_event_handle_alloc(event, NULL, no_info, &made->drop_counter) ||
+                 mpiscope_T_event_register_callback(made->drop_counter, MPISCOPE_THREAD_SAFE,
+                                                    no_info, made, drop_counter);
     if (failed)
         mpiscope_free_subscription(made);
     return failed ? NULL : made;

@@ -1,5 +1,5 @@
 /* The `call` that a Python tool's hook is given. */
-#include "python/hook.h"
+#include "python/extension.h"
 
 struct call {
     PyObject ob_base;
@@ -43,8 +43,7 @@ static bool is_usable(const struct call *call) {
     return !PyErr_Occurred();
 }
 
-static PyObject *get_args(PyObject *self, void *unused) {
-    (void)unused;
+static PyObject *get_args(PyObject *self, void *context UNUSED) {
     struct call *call = (struct call *)self;
     if (call->args != NULL || !is_usable(call))
         return Py_XNewRef(call->args);
@@ -59,10 +58,13 @@ static PyObject *get_args(PyObject *self, void *unused) {
     return Py_XNewRef(call->args = args);
 }
 
-static PyObject *get_function(PyObject *self, void *unused) {
-    (void)unused;
-    unsigned plain = ((struct call *)self)->function->plain;
-    return Py_XNewRef(interned(&function_names[plain], core->functions[plain].name));
+static PyObject *function_name(const struct call *call) {
+    unsigned plain = call->function->plain;
+    return interned(&function_names[plain], core->functions[plain].name);
+}
+
+static PyObject *get_function(PyObject *self, void *context UNUSED) {
+    return Py_XNewRef(function_name((struct call *)self));
 }
 
 /* `kept` holds the text that the word points to. */
@@ -107,8 +109,7 @@ static void forward(struct call *call, const word *arguments) {
         PyEval_RestoreThread(state);
 }
 
-static PyObject *proceed(PyObject *self, PyObject *unused) {
-    (void)unused;
+static PyObject *proceed(PyObject *self, PyObject *context UNUSED) {
     struct call *call = (struct call *)self;
     if (!is_usable(call))
         return NULL;
@@ -193,8 +194,7 @@ static void report_failure(PyObject *hooks, PyObject *exception) {
 }
 
 static void call_hook(PyObject *hooks, struct call *call) {
-    PyObject *hook = PyDict_GetItem(hooks, interned(&function_names[call->function->plain],
-                                                    core->functions[call->function->plain].name));
+    PyObject *hook = PyDict_GetItem(hooks, function_name(call));
     PyObject *returned = PyObject_CallOneArg(hook, (PyObject *)call);
     if (returned != NULL && returned != Py_None) {
         word result = PyLong_Check(returned) ? PyLong_AsSsize_t(returned) : -1;
@@ -221,24 +221,24 @@ static void call_hook(PyObject *hooks, struct call *call) {
 }
 
 word run_hook(void *hooks, unsigned function, word *arguments) {
-    struct visit visit;
-    if (!begin_visit(&visit))
+    struct python_entry entry;
+    if (!enter_python(&entry))
         return core->functions[function].invoke(arguments);
     bool ready = (call_type.tp_flags & Py_TPFLAGS_READY) || PyType_Ready(&call_type) == 0;
     struct call *call = ready ? PyObject_New(struct call, &call_type) : NULL;
     if (call == NULL) {
-        end_visit(&visit);
+        leave_python(&entry);
         return core->functions[function].invoke(arguments);
     }
     *call = (struct call){.ob_base = call->ob_base,
                           .function = &core->functions[function],
                           .arguments = arguments,
                           .thread = PyThreadState_Get(),
-                          .releases_gil = visit.gil == PyGILState_UNLOCKED};
+                          .releases_gil = entry.gil == PyGILState_UNLOCKED};
     call_hook(hooks, call);
     word result = call->result;
     call->arguments = NULL;
     Py_DECREF(call);
-    end_visit(&visit);
+    leave_python(&entry);
     return result;
 }

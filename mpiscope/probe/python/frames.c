@@ -2,7 +2,7 @@
  * threads take turns, or deadlock them. Only the calling thread changes its own frames, and what is
  * read of their code objects never changes. */
 #define Py_BUILD_CORE_MODULE
-#include "python/hook.h"
+#include "python/extension.h"
 
 #if PY_VERSION_HEX >= 0x030e0000
 #include <internal/pycore_interpframe.h>
@@ -10,7 +10,7 @@
 #include <internal/pycore_frame.h>
 #endif
 
-#include "map.h"
+#include "base/map.h"
 
 #if PY_VERSION_HEX >= 0x030d0000
 #define CODE_OF(frame) _PyFrame_GetCode(frame)
@@ -34,7 +34,7 @@
 #define IS_SHIM(frame) false
 #endif
 
-enum { CACHED_SITES = 4096, CODE_MARKS = 1 << 16, LONGEST_NAME = 4096 };
+enum { CACHED_SITES = 4096, CACHED_CODES = 1 << 16, LONGEST_NAME = 4096 };
 
 struct cached {
     const void *instruction;
@@ -42,35 +42,37 @@ struct cached {
     uint32_t site : 30, is_users : 1, is_named : 1;
 };
 
-/* The address of a code object that has died is soon another's, so its death ends the epoch in
- * which cached addresses hold. Keeping it alive instead would show in the program's memory. */
+/* Sites are cached by the address of an instruction, which Python reuses once its code object is
+ * freed. So PyCode_Type.tp_dealloc is patched to raise the epoch, and with that void all caches,
+ * when cached code is freed. A reference would need the GIL, and keep the program's memory alive.
+ */
 static uint32_t epoch = 1;
-static bool code_marks[CODE_MARKS];
-static destructor free_code;
+static bool cached_codes[CACHED_CODES];
+static destructor original_dealloc;
 
 const struct python_frames python_frames = {OFFSETS, &epoch};
 
-static bool *mark_of(const void *code) {
-    return &code_marks[spread((uintptr_t)code) % CODE_MARKS];
+static bool *is_cached(const void *code) {
+    return &cached_codes[spread((uintptr_t)code) % CACHED_CODES];
 }
 
-static void on_code_death(PyObject *code) {
-    if (__atomic_load_n(mark_of(code), __ATOMIC_RELAXED) &&
-        __atomic_exchange_n(mark_of(code), false, __ATOMIC_SEQ_CST))
+static void on_code_dealloc(PyObject *code) {
+    if (__atomic_load_n(is_cached(code), __ATOMIC_RELAXED) &&
+        __atomic_exchange_n(is_cached(code), false, __ATOMIC_SEQ_CST))
         __atomic_fetch_add(&epoch, 1, __ATOMIC_SEQ_CST);
-    free_code(code);
+    original_dealloc(code);
 }
 
-void start_watching_code(void) {
-    if (free_code == NULL || PyCode_Type.tp_dealloc == free_code) {
-        free_code = PyCode_Type.tp_dealloc;
-        __atomic_store_n(&PyCode_Type.tp_dealloc, on_code_death, __ATOMIC_RELEASE);
+void patch_code_dealloc(void) {
+    if (original_dealloc == NULL || PyCode_Type.tp_dealloc == original_dealloc) {
+        original_dealloc = PyCode_Type.tp_dealloc;
+        __atomic_store_n(&PyCode_Type.tp_dealloc, on_code_dealloc, __ATOMIC_RELEASE);
     }
 }
 
-void stop_watching_code(void) {
-    if (PyCode_Type.tp_dealloc == on_code_death)
-        __atomic_store_n(&PyCode_Type.tp_dealloc, free_code, __ATOMIC_RELEASE);
+void restore_code_dealloc(void) {
+    if (PyCode_Type.tp_dealloc == on_code_dealloc)
+        __atomic_store_n(&PyCode_Type.tp_dealloc, original_dealloc, __ATOMIC_RELEASE);
 }
 
 /* PyUnicode_AsUTF8 may allocate, which needs the GIL. */
@@ -116,8 +118,7 @@ static _PyInterpreterFrame *skip_shims(_PyInterpreterFrame *frame) {
     return frame;
 }
 
-/* What a package hands to exec, as ipyparallel does, is the package's. `python -c` is the user's.
- */
+/* Text that is run by exec counts as its caller's code. That of `python -c` is the user's. */
 static bool is_users(_PyInterpreterFrame *frame) {
     char file[LONGEST_NAME];
     _PyInterpreterFrame *caller = skip_shims(frame->previous);
@@ -127,13 +128,12 @@ static bool is_users(_PyInterpreterFrame *frame) {
     return !is_installed(CODE_OF(frame));
 }
 
-static __attribute__((noinline)) void classify(struct cached *entry, _PyInterpreterFrame *frame,
-                                               uint32_t now) {
-    __atomic_store_n(mark_of(CODE_OF(frame)), true, __ATOMIC_SEQ_CST);
+static NOINLINE void classify(struct cached *entry, _PyInterpreterFrame *frame, uint32_t now) {
+    __atomic_store_n(is_cached(CODE_OF(frame)), true, __ATOMIC_SEQ_CST);
     *entry = (struct cached){INSTRUCTION_OF(frame), now, .is_users = is_users(frame)};
 }
 
-static __attribute__((noinline)) void name(struct cached *entry, _PyInterpreterFrame *frame) {
+static NOINLINE void name(struct cached *entry, _PyInterpreterFrame *frame) {
     char file[LONGEST_NAME], caller[LONGEST_NAME];
     PyCodeObject *code = CODE_OF(frame);
     int line = PyCode_Addr2Line(code, _PyInterpreterFrame_LASTI(frame) * (int)sizeof(_Py_CODEUNIT));

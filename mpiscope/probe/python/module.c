@@ -1,19 +1,19 @@
-/* The hook's two entrances, for the core and for `import`, and the core's way into Python. */
-#include "python/hook.h"
+/* The extension's entry points, for the core and for `import`, and calls into the agent. */
+#include "python/extension.h"
 
 const struct core *core;
 
-bool begin_visit(struct visit *visit) {
+bool enter_python(struct python_entry *entry) {
     if (!Py_IsInitialized() || Py_IsFinalizing())
         return false;
-    visit->gil = PyGILState_Ensure();
-    PyErr_Fetch(&visit->type, &visit->value, &visit->traceback);
+    entry->gil = PyGILState_Ensure();
+    PyErr_Fetch(&entry->type, &entry->value, &entry->traceback);
     return true;
 }
 
-void end_visit(struct visit *visit) {
-    PyErr_Restore(visit->type, visit->value, visit->traceback);
-    PyGILState_Release(visit->gil);
+void leave_python(struct python_entry *entry) {
+    PyErr_Restore(entry->type, entry->value, entry->traceback);
+    PyGILState_Release(entry->gil);
 }
 
 PyObject *take_exception(void) {
@@ -64,10 +64,10 @@ static PyObject *agent_receiver(void) {
     return receiver;
 }
 
-static bool tell_agent(const char *event, int64_t number, const char *text) {
+static bool call_agent(const char *event, int64_t number, const char *text) {
     static bool unavailable;
-    struct visit visit;
-    if (unavailable || !begin_visit(&visit))
+    struct python_entry entry;
+    if (unavailable || !enter_python(&entry))
         return false;
     PyObject *receiver = agent_receiver();
     PyObject *result = receiver != NULL
@@ -82,20 +82,19 @@ static bool tell_agent(const char *event, int64_t number, const char *text) {
         raise_in_program(take_exception());
     }
     Py_XDECREF(result);
-    end_visit(&visit);
+    leave_python(&entry);
     return result != NULL;
 }
 
-__attribute__((visibility("default"))) const struct python *
-mpiscope_python(const struct core *given) {
-    static const struct python python = {python_site, &python_frames, tell_agent, run_hook,
-                                         stop_watching_code};
+EXPORT const struct python *mpiscope_python(const struct core *given) {
+    static const struct python python = {python_site, &python_frames, call_agent, run_hook,
+                                         restore_code_dealloc};
     core = given;
-    start_watching_code();
+    patch_code_dealloc();
     return &python;
 }
 
-static struct PyModuleDef module = {PyModuleDef_HEAD_INIT, .m_name = "mpiscope.probe._hook",
+static struct PyModuleDef module = {PyModuleDef_HEAD_INIT, .m_name = "mpiscope.probe._extension",
                                     .m_size = -1};
 
 /* Importing it is how Python finds the directory of the probe's libraries. */

@@ -1,11 +1,11 @@
-/* What the core and its Python hook know of each other. The hook is an extension module of its own,
- * so that the core also loads into programs without Python. */
+/* The interface between the core and its Python extension. That is a library of its own, so that
+ * the core also loads into programs without Python. */
 #pragma once
 
 #include <stdbool.h>
 #include <stddef.h>
 
-#include "functions.h"
+#include "base/functions.h"
 
 struct core {
     const struct function *functions;
@@ -24,7 +24,7 @@ struct python_frames {
 
 struct python_site {
     uint32_t number;
-    /* The thread's state, if the site is the instruction that it leads to. */
+    /* The thread's state if the site is in its innermost frame, and so can be cached; else NULL. */
     const void *state;
 };
 
@@ -33,11 +33,9 @@ struct python {
     struct python_site (*site)(void **cache);
     const struct python_frames *frames;
     /* These two take the GIL. */
-    bool (*tell_agent)(const char *event, int64_t number, const char *text);
+    bool (*call_agent)(const char *event, int64_t number, const char *text);
     word (*run_hook)(void *hooks, unsigned function, word *arguments);
     void (*stop)(void);
 };
 
 typedef const struct python *python_start(const struct core *core);
-
-extern const struct core core_for_python;

@@ -1,13 +1,13 @@
 #include "recorder/call.h"
 
-#include "attach.h"
+#include "process/relay.h"
+#include "recorder/prepare.h"
 #include "recorder/slots.h"
-#include "segment.h"
 
 enum { PREFETCHED_RECORDS = 8 };
 
 struct thread *count_call(unsigned function, const void *caller) {
-    struct thread *thread = admit(false, caller);
+    struct thread *thread = thread_to_record(false, caller);
     if (thread == NULL)
         return NULL;
     struct slot *slot = slot_of(thread, function, caller);
@@ -19,7 +19,7 @@ struct thread *count_call(unsigned function, const void *caller) {
 }
 
 struct thread *begin_call(struct call *call, unsigned function, const void *caller, bool early) {
-    struct thread *thread = admit(true, caller);
+    struct thread *thread = thread_to_record(true, caller);
     if (thread == NULL)
         return NULL;
     struct record *record = &thread->area->current;
@@ -29,7 +29,7 @@ struct thread *begin_call(struct call *call, unsigned function, const void *call
     call->record = record;
     uint64_t start = early ? ticks() : 0;
     call->slot = slot_of(thread, function, caller);
-    /* Naming a new line is no part of the call. */
+    /* The time to look up a new site must not count in the call. */
     call->start = LIKELY(call->slot->calls != 0) ? start : 0;
     call->key = call->slot->key;
     call->operations = 0;
@@ -56,7 +56,7 @@ static inline void append(struct thread *thread, const struct record *record, ui
     place->repeats = record->repeats;
     place->slot = record->slot;
     place->error = record->error;
-    /* The relay has had these lines since we wrote them last. */
+    /* The relay's reads have taken these cache lines from this core. */
     const char *ahead =
         (const char *)&thread->ring[(head + PREFETCHED_RECORDS) & thread->ring_mask];
     __builtin_prefetch(ahead, 1);
@@ -65,7 +65,7 @@ static inline void append(struct thread *thread, const struct record *record, ui
      * written, so that a reader can tell what was overwritten. */
     STORE(thread->area->head, head + 1);
     __atomic_thread_fence(__ATOMIC_RELEASE);
-    /* Each time that another quarter of the ring is unread. */
+    /* Wake the relay each time that another quarter of the ring is unread. */
     uint64_t quarter = thread->ring_mask / 4;
     if (UNLIKELY(((head - LOAD(thread->area->tail)) & quarter) == quarter))
         mpiscope_wake_relay();
@@ -80,7 +80,7 @@ static inline void push(struct thread *thread, const struct record *record) {
     append(thread, record, (uint32_t)area->streamed);
 }
 
-static __attribute__((noinline)) void push_poll(struct thread *thread, const struct record *poll) {
+static NOINLINE void push_poll(struct thread *thread, const struct record *poll) {
     struct record *open = &thread->area->open_poll;
     if (open->repeats != 0 && open->repeats < INT32_MAX && open->slot == poll->slot &&
         memcmp(&open->operation, &poll->operation, sizeof poll->operation) == 0) {
@@ -99,8 +99,7 @@ static __attribute__((noinline)) void push_poll(struct thread *thread, const str
     STORE(open->repeats, 1);
 }
 
-static __attribute__((noinline)) void push_operation(struct call *call,
-                                                     const struct outcome *outcome) {
+static NOINLINE void push_operation(struct call *call, const struct outcome *outcome) {
     if (!call->streamed)
         return;
     push(call->thread, &(struct record){.start = call->record->start,
@@ -113,7 +112,7 @@ static __attribute__((noinline)) void push_operation(struct call *call,
                                         .error = outcome->error});
 }
 
-void add_operation_apart(struct call *call, const struct outcome *outcome) {
+void add_operation_row(struct call *call, const struct outcome *outcome) {
     push_operation(call, outcome);
     call->record->sent_bytes += outcome->sent_bytes;
     call->record->received_bytes += outcome->received_bytes;
@@ -141,7 +140,7 @@ void add_operation(struct call *call, const struct outcome *outcome) {
     }
     if (record->operation.comm != outcome->operation.comm)
         record->operation.comm = 0;
-    add_operation_apart(call, outcome);
+    add_operation_row(call, outcome);
 }
 
 void count_traffic(struct call *call, int peer, uint64_t bytes) {

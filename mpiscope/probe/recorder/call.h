@@ -1,7 +1,7 @@
 /* One call through the recorder: its totals, and its records in the ring. */
 #pragma once
 
-#include "probe.h"
+#include "process/probe.h"
 
 enum { NO_PEER = -1, NO_TAG = -1, CLAIMS_IN_FRAME = 16 };
 
@@ -48,7 +48,7 @@ struct call {
     uint64_t bytes;
     struct request *request;
     uint64_t handle;
-    bool has_target, came_up;
+    bool has_target, brought_mpi_up;
 
     int claim_count;
     struct claim *claims;
@@ -57,7 +57,7 @@ struct call {
     struct claim claims_in_frame[CLAIMS_IN_FRAME];
     MPI_Status statuses_in_frame[CLAIMS_IN_FRAME];
 
-    /* The record of the call that this one interrupts, from a callback. */
+    /* If a callback made this call: the record of the call that ran the callback. */
     struct record outer;
 };
 
@@ -95,10 +95,10 @@ static inline bool succeeded(const struct call *call) {
     return call->record->error == MPI_SUCCESS;
 }
 
-/* A call's only operation is part of its record. Several get a row each. */
+/* A call's only operation goes into the call's record. Several get a record each. */
 void add_operation(struct call *call, const struct outcome *outcome);
-/* Always in a row of its own. */
-void add_operation_apart(struct call *call, const struct outcome *outcome);
+/* Gives the operation a record of its own, even if it is the only one. */
+void add_operation_row(struct call *call, const struct outcome *outcome);
 
 /* Counts a point-to-point send in the exact totals. */
 void count_traffic(struct call *call, int peer, uint64_t bytes);

@@ -3,7 +3,8 @@
  *
  * MPI gives a channel's n-th message to the n-th receive, in the order of posting, that takes one
  * of that channel. A wildcard's channel is known only once it completes, and a receive may be
- * cancelled, so a receive is numbered when it has matched and no earlier one is still in doubt.
+ * cancelled, so a receive is numbered when it has matched and no earlier one may still take its
+ * place.
  *
  * The caller of each function here holds the lock. */
 #pragma once
@@ -18,8 +19,8 @@ struct channel {
     /* Threads that are inside a send on this channel, and how often two were at once. */
     uint32_t senders, races;
     const struct thread *last_sender;
-    bool is_held_up;
-    struct channel *next; /* held up, or free */
+    bool is_deferred;
+    struct channel *next; /* in the list of deferred channels, or of free ones */
 };
 
 void reset_channels(void);
@@ -28,13 +29,15 @@ struct channel *add_channel(struct comm *comm, int peer, int tag);
 struct channel *find_channel(struct comm *comm, int rank, int tag);
 void free_channels(struct comm *comm);
 
-/* The receive is about to be handed to MPI, and then has been. */
+/* receive_order.c */
+
+/* Before and after the receive is handed to MPI. */
 void queue_receive(struct request *receive);
 void finish_posting(struct request *receive);
 
-/* Either may number other receives too, in rows of `call`. */
+/* The receive took a message, or will take none. Either may number others, in rows of `call`. */
 void match_receive(struct call *call, struct request *receive, int source, int tag);
 void withdraw_receive(struct call *call, struct request *receive);
 
 /* A receive went untracked, so later ordinals on this communicator cannot be trusted. */
-void doubt_receives(struct comm *comm);
+void mark_receives_uncertain(struct comm *comm);

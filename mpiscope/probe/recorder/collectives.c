@@ -13,29 +13,29 @@ void begin_collective(struct call *call, MPI_Comm handle, const int *root) {
     if (root != NULL)
         operation->peer = comm->inter && *root == MPI_ROOT ? comm->members->ranks[comm->rank]
                                                            : job_rank(comm, *root);
-    /* No lock: the standard forbids two threads to start collectives on one communicator at once.
-     */
+    /* No lock: the standard lets only one thread at a time start a communicator's collectives. */
     if (comm->collectives != NULL) {
         operation->ordinal = ++comm->collectives->counts->sent;
         comm->collectives->counts->key = call->key;
     }
-    if (UNLIKELY(LOAD(own_listeners[EVENT_COLLECTIVE_ENTERED]) != 0)) {
-        raise_own(EVENT_COLLECTIVE_ENTERED, operation->ordinal, comm->size, operation->peer);
+    if (UNLIKELY(LOAD(recorder_listeners[EVENT_COLLECTIVE_ENTERED]) != 0)) {
+        raise_recorder_event(EVENT_COLLECTIVE_ENTERED, operation->ordinal, comm->size,
+                             operation->peer);
         call->start = 0;
     }
 }
 
-static MPI_Count count_at(const struct side *side, int index) {
+static MPI_Count count_at(const struct buffer *side, int index) {
     return side->count_bytes == sizeof(int) ? ((const int *)side->counts)[index]
                                             : ((const MPI_Count *)side->counts)[index];
 }
 
-static uint64_t block(const struct side *side, int index) {
+static uint64_t block(const struct buffer *side, int index) {
     return bytes_of(side->counts != NULL ? count_at(side, index) : side->count,
                     side->types != NULL ? side->types[index] : side->type);
 }
 
-static uint64_t blocks(const struct side *side, int count) {
+static uint64_t blocks(const struct buffer *side, int count) {
     if (side->counts == NULL)
         return bytes_of(side->count * count, side->type);
     uint64_t sum = 0;
@@ -44,12 +44,12 @@ static uint64_t blocks(const struct side *side, int count) {
     return side->types != NULL ? sum : bytes_of((MPI_Count)sum, side->type);
 }
 
-static void measure(struct call *call, enum shape shape, const struct side *send,
-                    const struct side *receive, const int *root) {
+static void measure(struct call *call, enum shape shape, const struct buffer *send,
+                    const struct buffer *receive, const int *root) {
     struct comm *comm = call->comm;
     uint64_t *sent = &call->record->sent_bytes, *received = &call->record->received_bytes;
     int me = comm->rank, peers = comm->peer_count;
-    /* On an inter-communicator the root has no block of its own, and the rest of its group rest. */
+    /* On an inter-communicator, no process in the root's group has a block of its own. */
     bool is_root = root != NULL && *root == (comm->inter ? MPI_ROOT : me);
     bool has_block = root != NULL && *root >= 0;
     bool in_place = send->buffer == MPI_IN_PLACE;
@@ -103,13 +103,13 @@ static void measure(struct call *call, enum shape shape, const struct side *send
     }
 }
 
-void end_collective(struct call *call, enum shape shape, const struct side *send,
-                    const struct side *receive, const int *root, const MPI_Request *request) {
+void end_collective(struct call *call, enum shape shape, const struct buffer *send,
+                    const struct buffer *receive, const int *root, const MPI_Request *request) {
     struct operation *operation = &call->record->operation;
     if (call->comm == NULL || (!succeeded(call) && call->record->error != MPI_ERR_TRUNCATE)) {
         /* Refused for its arguments, so it never took part. */
         if (operation->ordinal != 0)
-            unnumber(call->comm->collectives);
+            take_back_ordinal(call->comm->collectives);
         operation->op = OP_NONE;
         operation->ordinal = 0;
         return;

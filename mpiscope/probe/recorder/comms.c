@@ -3,18 +3,15 @@
 #include <inttypes.h>
 #include <stdlib.h>
 
-#include "attach.h"
-#include "mpit/own.h"
-#include "recorder/bridges.h"
+#include "mpit/recorder_items.h"
 #include "recorder/channels.h"
-#include "recorder/families.h"
+#include "recorder/foreign_groups.h"
 #include "recorder/groups.h"
 #include "recorder/lock.h"
 
 enum { COMMS_IN_BLOCK = 128 };
 enum { KEY_WORLD = 1, KEY_SELF, KEY_OF_PARENT, KEY_OF_GROUP, KEY_FOUND, KEY_SPAWNED };
 
-bool tables_locked;
 static struct map by_handle, times_seen;
 static struct comm *world, *free_comms;
 static uint32_t last_number;
@@ -25,46 +22,46 @@ void reset_comms(void) {
     last_number = 0;
 }
 
-/* How a communicator came to be. */
-struct making {
+/* How a communicator was made, for its note. */
+struct creation {
     const char *made_by, *name;
     const struct comm *parent;
     const struct origin *origin;
-    /* Another communicator of the same members that the ranks may be confusing this one with. */
-    uint64_t rival_key;
-    /* What its key lacks, if it crosses: "members", or "parent" for the parent's key too. */
+    /* The key of another communicator of the same members, which ranks may mistake for this one. */
+    uint64_t lookalike_key;
+    /* What its key lacks if it spans worlds: "members", or "parent" for the parent's key too. */
     const char *key_lacks;
 };
 
-static bool read_group(MPI_Group group, struct comm *shape) {
-    shape->members = shape->peers = members_of(group);
-    if (shape->members == NULL)
+static bool read_group(MPI_Group group, struct comm *groups) {
+    groups->members = groups->peers = members_of(group);
+    if (groups->members == NULL)
         return false;
-    REAL(Group_rank)(group, &shape->rank);
-    shape->size = shape->peer_count = shape->members->count;
+    REAL(Group_rank)(group, &groups->rank);
+    groups->size = groups->peer_count = groups->members->count;
     return true;
 }
 
-static bool read_own_group(MPI_Comm handle, struct comm *shape) {
+static bool read_own_group(MPI_Comm handle, struct comm *groups) {
     MPI_Group group;
     if (REAL(Comm_group)(handle, &group) != MPI_SUCCESS)
         return false;
-    bool read = read_group(group, shape);
+    bool read = read_group(group, groups);
     REAL(Group_free)(&group);
     return read;
 }
 
-static bool set_remote(struct comm *shape, const struct members *remote) {
-    shape->inter = true;
-    shape->remote = shape->peers = remote;
-    shape->peer_count = remote != NULL ? remote->count : 0;
+static bool set_remote(struct comm *groups, const struct members *remote) {
+    groups->inter = true;
+    groups->remote = groups->peers = remote;
+    groups->peer_count = remote != NULL ? remote->count : 0;
     return remote != NULL;
 }
 
-static bool read_shape(MPI_Comm handle, struct comm *shape) {
+static bool read_groups(MPI_Comm handle, struct comm *groups) {
     MPI_Group group;
     int inter = 0;
-    if (!read_own_group(handle, shape))
+    if (!read_own_group(handle, groups))
         return false;
     REAL(Comm_test_inter)(handle, &inter);
     if (!inter)
@@ -73,10 +70,10 @@ static bool read_shape(MPI_Comm handle, struct comm *shape) {
         return false;
     const struct members *remote = members_of(group);
     REAL(Group_free)(&group);
-    return set_remote(shape, remote);
+    return set_remote(groups, remote);
 }
 
-static bool has_stranger(const struct members *members) {
+static bool has_foreign_member(const struct members *members) {
     for (int i = 0; members != NULL && i < members->count; i++)
         if ((unsigned)members->ranks[i] >= (unsigned)probe.header->size)
             return true;
@@ -88,8 +85,8 @@ static uint64_t members_hash(const struct comm *comm) {
     return comm->members->hash + (comm->remote != NULL ? comm->remote->hash : 0);
 }
 
-/* How many times this was asked before with the same `kind`. */
-static uint64_t count_up(uint64_t kind) {
+/* Returns 0, 1, 2 and so on for each `kind`. */
+static uint64_t next_occurrence(uint64_t kind) {
     lock_tables();
     uintptr_t before = (uintptr_t)map_get(&times_seen, kind);
     map_put(&times_seen, kind, (void *)(before + 1));
@@ -97,17 +94,17 @@ static uint64_t count_up(uint64_t kind) {
     return before;
 }
 
-static void note_comm(const struct comm *comm, const struct making *making) {
+static void note_comm(const struct comm *comm, const struct creation *creation) {
     struct note note = begin_note("comm");
     note_number(&note, "comm", comm->number);
-    note_raw(&note, ",\"key\":%" PRIu64 ",\"rival\":%" PRIu64, comm->key, making->rival_key);
-    note_number(&note, "parent", making->parent != NULL ? making->parent->number : 0);
-    note_text(&note, "key_lacks", making->key_lacks);
-    note_text(&note, "made_by", making->made_by);
-    note_text(&note, "name", making->name);
-    if (making->origin != NULL) {
-        note_text(&note, "pset", making->origin->pset);
-        note_number(&note, "session", making->origin->session);
+    note_raw(&note, ",\"key\":%" PRIu64 ",\"rival\":%" PRIu64, comm->key, creation->lookalike_key);
+    note_number(&note, "parent", creation->parent != NULL ? creation->parent->number : 0);
+    note_text(&note, "key_lacks", creation->key_lacks);
+    note_text(&note, "made_by", creation->made_by);
+    note_text(&note, "name", creation->name);
+    if (creation->origin != NULL) {
+        note_text(&note, "pset", creation->origin->pset);
+        note_number(&note, "session", creation->origin->session);
     }
     note_members(&note, "members", comm->members);
     note_members(&note, "remote", comm->remote);
@@ -128,22 +125,22 @@ static struct comm *allocate_comm(void) {
     return comm;
 }
 
-static struct comm *add_comm(const MPI_Comm *handle, const struct comm *shape, uint64_t key,
-                             const struct making *making) {
+static struct comm *add_comm(const MPI_Comm *handle, const struct comm *groups, uint64_t key,
+                             const struct creation *creation) {
     lock_tables();
     struct comm *comm = allocate_comm();
     if (comm != NULL) {
         *comm = (struct comm){.number = ++last_number,
                               .key = key,
-                              .key_is_sure = making->made_by != NULL,
-                              .crosses = making->key_lacks != NULL,
-                              .inter = shape->inter,
-                              .rank = shape->rank,
-                              .size = shape->size,
-                              .peer_count = shape->peer_count,
-                              .members = shape->members,
-                              .remote = shape->remote,
-                              .peers = shape->peers,
+                              .key_is_sure = creation->made_by != NULL,
+                              .spans_worlds = creation->key_lacks != NULL,
+                              .inter = groups->inter,
+                              .rank = groups->rank,
+                              .size = groups->size,
+                              .peer_count = groups->peer_count,
+                              .members = groups->members,
+                              .remote = groups->remote,
+                              .peers = groups->peers,
                               .indegree = -1,
                               .references = 1};
         comm->collectives = add_channel(comm, NO_PEER, NO_TAG);
@@ -155,8 +152,8 @@ static struct comm *add_comm(const MPI_Comm *handle, const struct comm *shape, u
     }
     unlock_tables();
     if (comm != NULL)
-        note_comm(comm, making);
-    if (comm != NULL && making->made_by != NULL)
+        note_comm(comm, creation);
+    if (comm != NULL && creation->made_by != NULL)
         RAISE(EVENT_COMMUNICATOR_CREATED, comm->size, comm->rank, 0);
     return comm;
 }
@@ -178,22 +175,22 @@ void release_comm(struct comm *comm) {
 }
 
 void add_world_comms(void) {
-    struct comm shape = {0};
-    if (read_shape(MPI_COMM_WORLD, &shape))
-        STORE(world, add_comm(&(MPI_Comm){MPI_COMM_WORLD}, &shape, KEY_WORLD,
-                              &(struct making){.made_by = "MPI_Init", .name = "MPI_COMM_WORLD"}));
-    if (read_shape(MPI_COMM_SELF, &shape))
-        add_comm(&(MPI_Comm){MPI_COMM_SELF}, &shape, hash_with(KEY_SELF, members_hash(&shape)),
-                 &(struct making){.made_by = "MPI_Init", .name = "MPI_COMM_SELF"});
+    struct comm groups = {0};
+    if (read_groups(MPI_COMM_WORLD, &groups))
+        STORE(world, add_comm(&(MPI_Comm){MPI_COMM_WORLD}, &groups, KEY_WORLD,
+                              &(struct creation){.made_by = "MPI_Init", .name = "MPI_COMM_WORLD"}));
+    if (read_groups(MPI_COMM_SELF, &groups))
+        add_comm(&(MPI_Comm){MPI_COMM_SELF}, &groups, hash_with(KEY_SELF, members_hash(&groups)),
+                 &(struct creation){.made_by = "MPI_Init", .name = "MPI_COMM_SELF"});
 }
 
-/* Nobody saw this one made, so its members are all that tells it from others. */
+/* Adds a communicator that the probe did not see made. Only its members can identify it. */
 static RARE struct comm *adopt_comm(MPI_Comm handle) {
     static bool adopting;
-    struct comm shape = {0};
+    struct comm groups = {0};
     char name[256] = "";
     int length;
-    if (!read_shape(handle, &shape))
+    if (!read_groups(handle, &groups))
         return NULL;
     REAL(Comm_get_name)(handle, name, &length);
 
@@ -204,10 +201,10 @@ static RARE struct comm *adopt_comm(MPI_Comm handle) {
     struct comm *comm = map_get(&by_handle, (uint64_t)handle);
     unlock_tables();
     if (comm == NULL) {
-        uint64_t kind = hash_with(KEY_FOUND, members_hash(&shape)), before = count_up(kind);
-        comm = add_comm(&handle, &shape, hash_with(kind, before),
-                        &(struct making){.name = name[0] != '\0' ? name : NULL,
-                                         .rival_key = before > 0 ? hash_with(kind, 0) : 0});
+        uint64_t kind = hash_with(KEY_FOUND, members_hash(&groups)), before = next_occurrence(kind);
+        comm = add_comm(&handle, &groups, hash_with(kind, before),
+                        &(struct creation){.name = name[0] != '\0' ? name : NULL,
+                                           .lookalike_key = before > 0 ? hash_with(kind, 0) : 0});
     }
     STORE(adopting, false);
     return comm;
@@ -227,28 +224,28 @@ struct comm *find_comm(MPI_Comm handle) {
 }
 
 struct comm *comm_of_group(MPI_Group group) {
-    struct comm shape = {0};
-    if (!read_group(group, &shape))
+    struct comm groups = {0};
+    if (!read_group(group, &groups))
         return NULL;
-    uint64_t key = hash_with(KEY_FOUND, ~members_hash(&shape));
-    return add_comm(NULL, &shape, key, &(struct making){.rival_key = key});
+    uint64_t key = hash_with(KEY_FOUND, ~members_hash(&groups));
+    return add_comm(NULL, &groups, key, &(struct creation){.lookalike_key = key});
 }
 
 static const char *name_of_call(const struct call *call) {
     return functions[call->key & 0xffff].name;
 }
 
-static uint64_t key_of_group(const struct comm *shape, uint64_t tag, struct making *making) {
-    uint64_t way = hash_with(KEY_OF_GROUP, tag), kind = hash_with(way, members_hash(shape));
-    if (has_stranger(shape->members) || has_stranger(shape->remote))
-        making->key_lacks = "members";
-    return hash_with(making->key_lacks != NULL ? way : kind, count_up(kind));
+static uint64_t key_of_group(const struct comm *groups, uint64_t tag, struct creation *creation) {
+    uint64_t way = hash_with(KEY_OF_GROUP, tag), kind = hash_with(way, members_hash(groups));
+    if (has_foreign_member(groups->members) || has_foreign_member(groups->remote))
+        creation->key_lacks = "members";
+    return hash_with(creation->key_lacks != NULL ? way : kind, next_occurrence(kind));
 }
 
 uint64_t key_of_collective(const struct call *call) {
     uint64_t key = hash_with(call->comm->key, call->record->operation.ordinal);
     /* A key that the relay has yet to complete may be that of another communicator too. */
-    return hash_with(key, count_up(hash_with(key, members_hash(call->comm))));
+    return hash_with(key, next_occurrence(hash_with(key, members_hash(call->comm))));
 }
 
 /* Every member of the parent makes its collectives in the same order, so the parent, the ordinal
@@ -256,49 +253,46 @@ uint64_t key_of_collective(const struct call *call) {
 void end_comm_of_parent(struct call *call, const MPI_Comm *made, const MPI_Request *request) {
     const struct comm *parent = call->comm;
     uint32_t ordinal = call->record->operation.ordinal;
-    end_collective(call, SHAPE_BARRIER, NULL, NULL, NULL, request);
     if (!succeeded(call) || parent == NULL || !abi_is_comm(*made))
         return;
-    /* MPI_Comm_idup's result may not be used yet, but it is shaped like its parent. */
-    struct comm shape = request != NULL ? *parent : (struct comm){0};
-    if (request == NULL && !read_shape(*made, &shape))
+    /* MPI_Comm_idup's result may not be used yet, but it has its parent's groups. */
+    struct comm groups = request != NULL ? *parent : (struct comm){0};
+    if (request == NULL && !read_groups(*made, &groups))
         return;
-    bool connects = shape.inter && !parent->inter;
-    struct making making = {.made_by = name_of_call(call), .parent = parent};
+    bool connects = groups.inter && !parent->inter;
+    struct creation creation = {.made_by = name_of_call(call), .parent = parent};
     uint64_t key = ordinal;
     if (!parent->key_is_sure || ordinal == 0 || connects)
-        key = key_of_group(&shape, KEY_OF_PARENT, &making);
-    else if (parent->crosses)
-        making.key_lacks = "parent";
+        key = key_of_group(&groups, KEY_OF_PARENT, &creation);
+    else if (parent->spans_worlds)
+        creation.key_lacks = "parent";
     else
-        key = hash_with(hash_with(parent->key, ordinal), members_hash(&shape));
-    add_bridge(*made, request != NULL ? (MPI_Comm)call->handle : *made,
-               add_comm(made, &shape, key, &making));
+        key = hash_with(hash_with(parent->key, ordinal), members_hash(&groups));
+    keep_foreign_groups(*made, request != NULL ? (MPI_Comm)call->handle : *made,
+                        add_comm(made, &groups, key, &creation));
 }
 
 void end_comm_of_group(struct call *call, const MPI_Comm *made, const MPI_Group *group,
                        uint64_t tag) {
-    if (call->record->operation.op == OP_COLLECTIVE)
-        end_collective(call, SHAPE_BARRIER, NULL, NULL, NULL, NULL);
-    struct comm shape = {0};
-    if (!succeeded(call) || !abi_is_comm(*made) || !read_shape(*made, &shape))
+    struct comm groups = {0};
+    if (!succeeded(call) || !abi_is_comm(*made) || !read_groups(*made, &groups))
         return;
-    struct making making = {.made_by = name_of_call(call),
-                            .parent = call->comm,
-                            .origin = group != NULL ? origin_of(*group) : NULL};
-    uint64_t key = key_of_group(&shape, tag, &making);
-    add_bridge(*made, *made, add_comm(made, &shape, key, &making));
+    struct creation creation = {.made_by = name_of_call(call),
+                                .parent = call->comm,
+                                .origin = group != NULL ? origin_of(*group) : NULL};
+    uint64_t key = key_of_group(&groups, tag, &creation);
+    keep_foreign_groups(*made, *made, add_comm(made, &groups, key, &creation));
 }
 
 void add_spawned_comm(const struct call *call, MPI_Comm handle, const struct members *remote) {
-    struct comm shape = {0};
-    if (remote == NULL || !read_own_group(handle, &shape))
+    struct comm groups = {0};
+    if (remote == NULL || !read_own_group(handle, &groups))
         return;
-    set_remote(&shape, remote);
-    struct making making = {.made_by = call != NULL ? name_of_call(call) : "MPI_Comm_spawn",
-                            .parent = call != NULL ? call->comm : NULL,
-                            .key_lacks = "members"};
-    add_bridge(handle, handle, add_comm(&handle, &shape, KEY_SPAWNED, &making));
+    set_remote(&groups, remote);
+    struct creation creation = {.made_by = call != NULL ? name_of_call(call) : "MPI_Comm_spawn",
+                                .parent = call != NULL ? call->comm : NULL,
+                                .key_lacks = "members"};
+    keep_foreign_groups(handle, handle, add_comm(&handle, &groups, KEY_SPAWNED, &creation));
 }
 
 void end_rename(struct call *call, const char *name) {
@@ -326,10 +320,10 @@ void begin_free_comm(struct call *call, const MPI_Comm *handle) {
         comm->references++;
     unlock_tables();
     set_comm(call, comm);
-    if (comm != NULL && comm->crosses)
-        drop_bridge(*handle);
+    if (comm != NULL && comm->spans_worlds)
+        drop_foreign_groups(handle);
     if (comm != NULL && LOAD(comm->guarded))
-        tell_agent("free", (int64_t)call->handle, NULL);
+        call_agent("free", (int64_t)call->handle, NULL);
 }
 
 void end_free_comm(struct call *call) {
@@ -341,20 +335,4 @@ void end_free_comm(struct call *call) {
         release_comm(map_take(&by_handle, call->handle));
     release_comm(call->comm);
     unlock_tables();
-}
-
-RARE void count_neighbors(MPI_Comm handle, int *indegree, int *outdegree) {
-    int topology = MPI_UNDEFINED, rank, weighted;
-    *indegree = *outdegree = 0;
-    REAL(Topo_test)(handle, &topology);
-    if (topology == MPI_CART) {
-        REAL(Cartdim_get)(handle, indegree);
-        *outdegree = *indegree *= 2;
-    } else if (topology == MPI_GRAPH) {
-        REAL(Comm_rank)(handle, &rank);
-        REAL(Graph_neighbors_count)(handle, rank, indegree);
-        *outdegree = *indegree;
-    } else if (topology == MPI_DIST_GRAPH) {
-        REAL(Dist_graph_neighbors_count)(handle, indegree, outdegree, &weighted);
-    }
 }

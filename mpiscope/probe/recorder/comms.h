@@ -1,7 +1,7 @@
 /* What this rank knows of each communicator. */
 #pragma once
 
-#include "map.h"
+#include "base/map.h"
 #include "recorder/call.h"
 
 struct queue {
@@ -12,10 +12,10 @@ struct comm {
     uint32_t number; /* local to this process; the hub unifies communicators by their key */
     /* Equal on all members, and worked out without a message: see end_comm_of_parent. */
     uint64_t key;
-    bool key_is_sure;
-    /* It or an ancestor reaches into another MPI_COMM_WORLD. Its members then have other numbers
-     * there, so they are left out of the key, and the relay completes it. */
-    bool crosses;
+    bool key_is_sure; /* the probe saw it made */
+    /* It or an ancestor has members of another MPI_COMM_WORLD. Each world numbers the members in
+     * its own way, so they are left out of the key, and the relay completes it. */
+    bool spans_worlds;
     bool inter;
     bool guarded; /* the agent holds handles that are bound to it */
     int rank, size;
@@ -26,10 +26,10 @@ struct comm {
 
     struct channel *collectives;
     struct map channels;
-    struct queue wildcards;  /* receives whose channel is not known yet, in the order of posting */
-    struct request *posting; /* receives whose posting call has not returned */
-    struct channel *held_up; /* channels with a matched receive that cannot be numbered yet */
-    bool out_of_channels, receives_in_doubt;
+    struct queue wildcards;   /* receives whose channel is not known yet, in the order of posting */
+    struct request *posting;  /* receives whose posting call has not returned */
+    struct channel *deferred; /* channels with a matched receive that cannot be numbered yet */
+    bool out_of_channels, receives_uncertain;
     struct comm *next_free;
 };
 
@@ -57,9 +57,6 @@ void each_comm(void (*visit)(uint64_t handle, const struct comm *, void *), void
 struct comm *comm_of_group(MPI_Group group);
 /* The caller holds the lock. */
 void release_comm(struct comm *comm);
-
-/* How many neighbours a communicator with a topology has. */
-void count_neighbors(MPI_Comm handle, int *indegree, int *outdegree);
 
 static inline void set_comm(struct call *call, struct comm *comm) {
     call->comm = comm;

@@ -13,11 +13,11 @@ struct request *track_request(struct call *call, const MPI_Request *variable, bo
         request->capacity_bytes = record->detail;
         request->reads_status = reads_status;
         activate_request(call, request, &record->operation);
-        request->shown->posted = record->start;
+        request->pending->posted = record->start;
         if (variable != NULL)
-            file_request(request, variable);
+            index_request(request, variable);
         if (record->operation.op != OP_NONE)
-            record->operation.request = (uint32_t)request->order;
+            record->operation.request = (uint32_t)request->posting_number;
     }
     unlock_tables();
     return request;
@@ -41,7 +41,7 @@ struct outcome complete_request(struct call *call, struct request *request,
     struct outcome outcome = outcome_of(request);
     outcome.received_bytes = received;
     outcome.error = error;
-    bool never_posted = request->op == OP_RECEIVE && !request->matched && !request->shown->posted;
+    bool never_posted = request->op == OP_RECEIVE && !request->matched && !request->pending->posted;
     if (request->op == OP_NONE || never_posted) {
         outcome.operation.op = OP_NONE;
         outcome.operation.request = 0;
@@ -70,9 +70,9 @@ void free_claims(struct call *call) {
 }
 
 static void set_waiter(struct request *request, uint64_t waiter) {
-    request->shown->waiter = waiter;
+    request->pending->waiter = waiter;
     if (request->part != NULL)
-        request->part->shown->waiter = waiter;
+        request->part->pending->waiter = waiter;
 }
 
 static void keep_statuses(struct call *call, MPI_Status **statuses, int count) {
@@ -115,7 +115,7 @@ static void report(struct call *call, struct request *request, const MPI_Status 
     if (outcome.operation.op == OP_NONE)
         return;
     if (guessed)
-        add_operation_apart(call, &outcome);
+        add_operation_row(call, &outcome);
     else
         add_operation(call, &outcome);
 }
@@ -145,7 +145,7 @@ static void complete_claim(struct call *call, int index, const MPI_Status *statu
         return;
     }
     claim->request = NULL;
-    unfile_request(request);
+    unindex_request(request);
     MPI_Status assumed;
     if (part != NULL && request->op == OP_RECEIVE && status != NULL)
         status = status_of_exchange(request, status, &assumed);
@@ -168,16 +168,16 @@ static int error_at(const struct call *call, int index, const MPI_Status *status
     return error == MPI_SUCCESS || was_freed(call, index) ? error : MPI_ERR_PENDING;
 }
 
-/* Lets go of the requests that did not complete, and of the lock. */
+/* Unclaims the requests that did not complete, and releases the lock. */
 static void finish(struct call *call, bool failed_poll) {
     for (int i = call->claim_count - 1; i >= 0; i--) {
         struct request *request = call->claims[i].request;
         if (request == NULL)
             continue;
         set_waiter(request, 0);
-        request->shown->polled = call->record->end;
+        request->pending->polled = call->record->end;
         if (request->part != NULL)
-            request->part->shown->polled = call->record->end;
+            request->part->pending->polled = call->record->end;
         unclaim_request(request);
     }
     unlock_tables();
@@ -223,7 +223,7 @@ void end_some(struct call *call, const int *count, const int *indices, const MPI
     finish(call, answered && *count == 0);
 }
 
-void end_look(struct call *call, const int *found) {
+void end_get_status(struct call *call, const int *found) {
     lock_tables();
     finish(call, succeeded(call) && *found == 0);
 }
@@ -243,26 +243,26 @@ void begin_cancel(struct call *call, const MPI_Request *handle) {
         struct request *posting = request->persistent ? request->part : request;
         if (posting != NULL) {
             posting->cancelling = true;
-            posting->shown->operation.flags |= FLAG_CANCELLING;
-            call->record->operation.comm = posting->shown->operation.comm;
+            posting->pending->operation.flags |= FLAG_CANCELLING;
+            call->record->operation.comm = posting->pending->operation.comm;
         }
     }
     unlock_tables();
 }
 
-/* The operation goes on, but nobody will see it end. */
-static void let_go(struct call *call, struct request *request) {
+/* After MPI_Request_free the operation goes on, but no call will show its end. */
+static void retire_unfinished(struct call *call, struct request *request) {
     if (request->op == OP_RECEIVE && request->active && !request->matched) {
         /* A cancelled one most likely took no message, and a wildcard took one of some channel. */
         if (request->channel != NULL && !request->cancelling) {
             match_receive(call, request, request->rank, request->tag);
         } else {
             withdraw_receive(call, request);
-            doubt_receives(request->comm);
+            mark_receives_uncertain(request->comm);
         }
     }
     if (request->active && request->op != OP_NONE) {
-        struct outcome outcome = {.operation = request->shown->operation};
+        struct outcome outcome = {.operation = request->pending->operation};
         outcome.operation.flags |= FLAG_FREED;
         add_operation(call, &outcome);
         if (request->reads_status && !request->cancelling)
@@ -276,10 +276,10 @@ void end_request_free(struct call *call) {
     struct request *request = succeeded(call) && call->claim_count ? call->claims[0].request : NULL;
     if (request != NULL) {
         call->claims[0].request = NULL;
-        unfile_request(request);
+        unindex_request(request);
         if (request->part != NULL)
-            let_go(call, request->part);
-        let_go(call, request);
+            retire_unfinished(call, request->part);
+        retire_unfinished(call, request);
     }
     finish(call, false);
 }

@@ -10,7 +10,7 @@ static bool is_predefined(MPI_Datatype type) {
 #endif
 }
 
-__attribute__((noinline)) uint64_t ask_type_size(MPI_Datatype type) {
+NOINLINE uint64_t ask_type_size(MPI_Datatype type) {
     MPI_Count size = 0;
     if (probe.may_query && abi_is_datatype(type))
         REAL(Type_size_x)(type, &size);

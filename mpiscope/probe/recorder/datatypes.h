@@ -1,7 +1,7 @@
 /* How many bytes a buffer has. */
 #pragma once
 
-#include "probe.h"
+#include "process/probe.h"
 
 enum { KNOWN_TYPE_BITS = 6, SIZE_BITS = 8 };
 

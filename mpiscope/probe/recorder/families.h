@@ -5,7 +5,6 @@
 #include "recorder/comms.h"
 #include "recorder/datatypes.h"
 #include "recorder/groups.h"
-#include "recorder/lifecycle.h"
 #include "recorder/spawns.h"
 
 /* The recorder needs the status even if the program does not. */
@@ -15,6 +14,18 @@ static inline void keep_status(struct call *call, MPI_Status **status) {
         **status = (MPI_Status){.MPI_SOURCE = MPI_PROC_NULL};
     }
 }
+
+/* lifecycle.c */
+void reset_lifecycle(void);
+/* For a process in which MPI may have been initialized before the probe came in. */
+void join_late(void);
+/* `session` is NULL for MPI_Init and MPI_Finalize. */
+void begin_init(void);
+void end_init(struct call *call, const MPI_Session *session);
+/* Follows end_call, so that the agent's start does not count as time in MPI. */
+void after_init(const struct call *call);
+void begin_finalize(struct call *call, const MPI_Session *session);
+void end_finalize(struct call *call);
 
 /* sends.c */
 void begin_send(struct call *call, uint64_t bytes, int dest, int tag, int flags, MPI_Comm comm);
@@ -35,10 +46,8 @@ void end_probe(struct call *call, const int *flag, const MPI_Status *status);
 void end_matched_probe(struct call *call, const int *flag, const MPI_Message *message,
                        const MPI_Status *status);
 
-/* persistent.c */
-void init_send(struct call *call, uint64_t bytes, int dest, int tag, int flags,
-               const MPI_Request *request, int op);
-void init_receive(struct call *call, uint64_t capacity, int source, int tag,
+/* persistent.c. `direction` is OP_SEND or OP_RECEIVE, and so is `op` unless it is partitioned. */
+void init_message(struct call *call, int direction, uint64_t bytes, int rank, int tag, int flags,
                   const MPI_Request *request, int op);
 void begin_start(struct call *call, int count, const MPI_Request *requests);
 void end_start(struct call *call);
@@ -49,7 +58,7 @@ void begin_completion(struct call *call, int count, const MPI_Request *requests,
 void end_one(struct call *call, const int *flag, const int *index, const MPI_Status *status);
 void end_all(struct call *call, const int *flag, const MPI_Status *statuses);
 void end_some(struct call *call, const int *count, const int *indices, const MPI_Status *statuses);
-void end_look(struct call *call, const int *found);
+void end_get_status(struct call *call, const int *found);
 void end_poll(struct call *call, const int *flag);
 void begin_cancel(struct call *call, const MPI_Request *request);
 void end_request_free(struct call *call);
@@ -71,7 +80,7 @@ enum shape {
 };
 
 /* A collective's buffer, as blocks: all alike, with a count each, or with a count and type each. */
-struct side {
+struct buffer {
     const void *buffer;
     MPI_Count count;
     MPI_Datatype type;
@@ -80,17 +89,20 @@ struct side {
     const MPI_Datatype *types;
 };
 
-#define ONE(at, how_many, of) &(struct side){.buffer = at, .count = how_many, .type = of}
-#define MANY(at, how_many, of)                                                                     \
-    &(struct side){.buffer = at, .counts = how_many, .count_bytes = sizeof *how_many, .type = of}
-#define EACH(at, how_many, of)                                                                     \
-    &(struct side){.buffer = at, .counts = how_many, .count_bytes = sizeof *how_many, .types = of}
+#define SAME_BLOCKS(at, how_many, of) &(struct buffer){.buffer = at, .count = how_many, .type = of}
+#define VARYING_COUNTS(at, how_many, of)                                                           \
+    &(struct buffer){.buffer = at, .counts = how_many, .count_bytes = sizeof *how_many, .type = of}
+#define VARYING_TYPES(at, how_many, of)                                                            \
+    &(struct buffer){.buffer = at, .counts = how_many, .count_bytes = sizeof *how_many, .types = of}
 
 void begin_collective(struct call *call, MPI_Comm comm, const int *root);
-void end_collective(struct call *call, enum shape shape, const struct side *send,
-                    const struct side *receive, const int *root, const MPI_Request *request);
-void init_collective(struct call *call, enum shape shape, const struct side *send,
-                     const struct side *receive, const int *root, const MPI_Request *request);
+void end_collective(struct call *call, enum shape shape, const struct buffer *send,
+                    const struct buffer *receive, const int *root, const MPI_Request *request);
+/* For a collective that moves none of the program's data, such as one that makes an object. */
+#define END_EMPTY_COLLECTIVE(call, request)                                                        \
+    end_collective(call, SHAPE_BARRIER, NULL, NULL, NULL, request)
+void init_collective(struct call *call, enum shape shape, const struct buffer *send,
+                     const struct buffer *receive, const int *root, const MPI_Request *request);
 
 /* windows_and_files.c */
 void reset_windows_and_files(void);

@@ -2,11 +2,11 @@
 
 #include <stdlib.h>
 
-#include "recorder/bridges.h"
-#include "recorder/lifecycle.h"
+#include "recorder/foreign_groups.h"
 #include "recorder/lock.h"
+#include "recorder/sessions.h"
 
-/* Members and origins are few and are shared, so they are kept for good. */
+/* Members and origins are few and are shared, so they are never freed. */
 static struct map all_members, all_origins, origin_by_group;
 
 void reset_groups(void) {
@@ -32,7 +32,7 @@ static const struct members *share_members(struct members *members) {
     return share(&all_members, members->hash, members);
 }
 
-const struct members *members_in_a_row(int first, int count) {
+const struct members *consecutive_members(int first, int count) {
     struct members *members = malloc(sizeof *members + (size_t)count * sizeof(int));
     if (members == NULL)
         return NULL;
@@ -66,7 +66,7 @@ const struct members *members_of(MPI_Group group) {
     for (int i = 0; i < count; i++)
         if (members->ranks[i] < 0)
             members->ranks[i] = NO_PEER;
-    look_across_bridges(group, ranks, members);
+    look_up_foreign_members(group, ranks, members);
     free(ranks);
     return share_members(members);
 }

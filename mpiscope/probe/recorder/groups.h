@@ -1,8 +1,8 @@
 /* Groups: their members by number, and the process set that each came from. */
 #pragma once
 
+#include "process/segment.h"
 #include "recorder/comms.h"
-#include "segment.h"
 
 struct origin {
     int session;
@@ -13,7 +13,7 @@ void reset_groups(void);
 
 /* NULL if MPI cannot say, or there is no memory. */
 const struct members *members_of(MPI_Group group);
-const struct members *members_in_a_row(int first, int count);
+const struct members *consecutive_members(int first, int count);
 void note_members(struct note *note, const char *name, const struct members *members);
 
 /* NULL unless the group descends from a process set. */

@@ -5,10 +5,10 @@
 #include <pthread.h>
 #include <sys/syscall.h>
 
-bool owner_is_inside;
+bool tables_locked, owner_is_inside;
 const void *tables_owner;
 
-static pthread_mutex_t changing_hands = PTHREAD_MUTEX_INITIALIZER;
+static pthread_mutex_t changing_owner = PTHREAD_MUTEX_INITIALIZER;
 static bool shared;
 
 static bool membarrier(int command) {
@@ -17,7 +17,7 @@ static bool membarrier(int command) {
 
 static RARE void claim_or_share(void) {
     int saved_errno = errno;
-    pthread_mutex_lock(&changing_hands);
+    pthread_mutex_lock(&changing_owner);
     if (!shared && tables_owner == NULL && membarrier(MEMBARRIER_CMD_REGISTER_PRIVATE_EXPEDITED)) {
         STORE(tables_owner, &current_thread);
     } else if (!shared) {
@@ -28,11 +28,11 @@ static RARE void claim_or_share(void) {
             sched_yield();
         STORE(shared, true);
     }
-    pthread_mutex_unlock(&changing_hands);
+    pthread_mutex_unlock(&changing_owner);
     errno = saved_errno;
 }
 
-__attribute__((noinline)) void lock_shared_tables(void) {
+NOINLINE void lock_shared_tables(void) {
     if (UNLIKELY(!LOAD(shared))) {
         claim_or_share();
         lock_tables();

@@ -2,12 +2,12 @@
  * operations at a time, and never across a call into MPI or Python.
  *
  * Most programs call MPI from one thread. The first to take the lock therefore owns the tables, and
- * only says when it is inside. The next thread to come takes that right away for good. */
+ * locks them by setting a flag. Once a second thread comes, all use a spin lock from then on. */
 #pragma once
 
 #include <sched.h>
 
-#include "probe.h"
+#include "process/probe.h"
 
 extern bool tables_locked, owner_is_inside;
 /* The address of the owner's `current_thread`, or NULL. */
@@ -18,7 +18,7 @@ void lock_shared_tables(void);
 static inline void lock_tables(void) {
     if (LIKELY(LOAD(tables_owner) == &current_thread)) {
         STORE(owner_is_inside, true);
-        /* The fence that the processor needs here is the other thread's to pay for. */
+        /* The second thread's membarrier stands in for the processor's fence here. */
         __atomic_signal_fence(__ATOMIC_SEQ_CST);
         if (LIKELY(LOAD(tables_owner) == &current_thread))
             return;

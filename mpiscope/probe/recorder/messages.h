@@ -2,7 +2,7 @@
  * otherwise, the caller of each holds the lock. */
 #pragma once
 
-#include "mpit/own.h"
+#include "mpit/recorder_items.h"
 #include "recorder/channels.h"
 #include "recorder/families.h"
 #include "recorder/lock.h"
@@ -26,7 +26,7 @@ static inline void describe(struct operation *into, const struct comm *comm, int
 /* What is known of a request, before anything has come of it. */
 static inline struct outcome outcome_of(const struct request *request) {
     struct outcome outcome = {.capacity_bytes = request->capacity_bytes};
-    copy_operation(&outcome.operation, &request->shown->operation);
+    copy_operation(&outcome.operation, &request->pending->operation);
     return outcome;
 }
 
@@ -34,8 +34,8 @@ static inline struct outcome outcome_of(const struct request *request) {
 struct channel *number_send(struct call *call, struct comm *comm, int rank,
                             struct operation *operation, uint32_t *races);
 /* Returns FLAG_UNCERTAIN if another thread sent on the channel meanwhile, else 0. */
-int leave_channel(struct channel *channel, uint32_t races);
-void unnumber(struct channel *channel);
+int end_channel_send(struct channel *channel, uint32_t races);
+void take_back_ordinal(struct channel *channel);
 
 /* NULL if the table is full. */
 struct request *start_receive(struct call *call, struct comm *comm, uint64_t capacity, int source,

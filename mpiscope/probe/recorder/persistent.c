@@ -5,17 +5,18 @@ static struct request *new_pattern(struct call *call, const MPI_Request *variabl
     struct request *pattern = new_request(call->comm, op);
     if (pattern != NULL) {
         pattern->persistent = true;
-        pattern->order = 0;
+        pattern->posting_number = 0;
         pattern->rank = pattern->tag = -1;
-        file_request(pattern, variable);
+        index_request(pattern, variable);
     }
     return pattern;
 }
 
-static void init_message(struct call *call, bool sends, uint64_t bytes, int rank, int tag,
-                         int flags, const MPI_Request *request, int op) {
+void init_message(struct call *call, int direction, uint64_t bytes, int rank, int tag, int flags,
+                  const MPI_Request *request, int op) {
+    bool sends = direction == OP_SEND;
     struct operation *operation = &call->record->operation;
-    describe(operation, call->comm, sends ? OP_SEND : OP_RECEIVE, rank, tag, 0);
+    describe(operation, call->comm, direction, rank, tag, 0);
     operation->op = OP_NONE;
     if (!succeeded(call) || call->comm == NULL)
         return;
@@ -32,24 +33,14 @@ static void init_message(struct call *call, bool sends, uint64_t bytes, int rank
         pattern->reads_status = op == OP_RECEIVE;
         pattern->received_bytes = !sends && op == OP_OTHER && rank != MPI_PROC_NULL ? bytes : 0;
     } else if (!sends) {
-        doubt_receives(call->comm);
+        mark_receives_uncertain(call->comm);
     }
     unlock_tables();
 }
 
-void init_send(struct call *call, uint64_t bytes, int dest, int tag, int flags,
-               const MPI_Request *request, int op) {
-    init_message(call, true, bytes, dest, tag, flags, request, op);
-}
-
-void init_receive(struct call *call, uint64_t capacity, int source, int tag,
-                  const MPI_Request *request, int op) {
-    init_message(call, false, capacity, source, tag, 0, request, op);
-}
-
 /* The initialization is the collective that takes an ordinal: starts may come in any order. */
-void init_collective(struct call *call, enum shape shape, const struct side *send,
-                     const struct side *receive, const int *root, const MPI_Request *request) {
+void init_collective(struct call *call, enum shape shape, const struct buffer *send,
+                     const struct buffer *receive, const int *root, const MPI_Request *request) {
     struct record *record = call->record;
     end_collective(call, shape, send, receive, root, NULL);
     if (!succeeded(call) || call->comm == NULL)
@@ -83,7 +74,7 @@ static struct request *start(struct call *call, const struct request *pattern) {
         channel = number_send(call, comm, pattern->rank, &operation, &races);
     if (posting == NULL) {
         if (channel != NULL)
-            leave_channel(channel, races);
+            end_channel_send(channel, races);
         return NULL;
     }
     posting->channel = channel;
@@ -102,7 +93,7 @@ void begin_start(struct call *call, int count, const MPI_Request *requests) {
         call->claims[i].request = startable ? pattern : NULL;
         if (startable && (pattern->part = start(call, pattern)) != NULL &&
             pattern->op == OP_RECEIVE)
-            /* One thread starts them in order, whatever other threads do meanwhile. */
+            /* One thread starts these in order, so they do not race with each other. */
             finish_posting(pattern->part);
     }
     unlock_tables();
@@ -111,10 +102,10 @@ void begin_start(struct call *call, int count, const MPI_Request *requests) {
 static void report_start(struct call *call, struct request *pattern) {
     struct request *posting = pattern->part;
     if (posting != NULL && posting->op == OP_SEND && posting->channel != NULL)
-        posting->shown->operation.flags |= leave_channel(posting->channel, posting->races);
+        posting->pending->operation.flags |= end_channel_send(posting->channel, posting->races);
     if (!succeeded(call)) {
         if (posting != NULL && posting->op == OP_SEND)
-            unnumber(posting->channel);
+            take_back_ordinal(posting->channel);
         if (posting != NULL)
             complete_request(call, posting, NULL, call->record->error);
         pattern->part = NULL;
@@ -127,10 +118,10 @@ static void report_start(struct call *call, struct request *pattern) {
                               .received_bytes = pattern->received_bytes,
                               .capacity_bytes = pattern->capacity_bytes};
     if (posting != NULL) {
-        posting->shown->posted = call->record->start;
+        posting->pending->posted = call->record->start;
         if (posting->op == OP_NONE)
             return;
-        outcome.operation = posting->shown->operation;
+        outcome.operation = posting->pending->operation;
         outcome.operation.flags |= FLAG_POSTS;
     }
     add_operation(call, &outcome);
@@ -140,8 +131,8 @@ static void raise_sends(const struct call *call) {
     for (int i = 0; succeeded(call) && i < call->claim_count; i++) {
         const struct request *pattern = call->claims[i].request;
         if (pattern != NULL && pattern->is_traffic)
-            raise_own(EVENT_MESSAGE_SENT, job_rank(pattern->comm, pattern->rank), pattern->tag,
-                      pattern->sent_bytes);
+            raise_recorder_event(EVENT_MESSAGE_SENT, job_rank(pattern->comm, pattern->rank),
+                                 pattern->tag, pattern->sent_bytes);
     }
 }
 
@@ -151,7 +142,7 @@ void end_start(struct call *call) {
         if (call->claims[i].request != NULL)
             report_start(call, call->claims[i].request);
     unlock_tables();
-    if (UNLIKELY(LOAD(own_listeners[EVENT_MESSAGE_SENT]) != 0))
+    if (UNLIKELY(LOAD(recorder_listeners[EVENT_MESSAGE_SENT]) != 0))
         raise_sends(call);
     free_claims(call);
 }

@@ -7,7 +7,7 @@ struct request *start_receive(struct call *call, struct comm *comm, uint64_t cap
     struct request *receive = new_request(comm, operation.op);
     if (receive == NULL) {
         if (operation.op != OP_NONE)
-            doubt_receives(comm);
+            mark_receives_uncertain(comm);
         return NULL;
     }
     receive->rank = source;
@@ -25,8 +25,8 @@ static void show_receive(struct call *call, uint64_t capacity, MPI_Status **stat
     call->record->detail = capacity;
     if (call->request == NULL)
         return;
-    copy_operation(&call->record->operation, &call->request->shown->operation);
-    call->request->shown->waiter = status != NULL ? call->thread->area_number + 1 : 0;
+    copy_operation(&call->record->operation, &call->request->pending->operation);
+    call->request->pending->waiter = status != NULL ? call->thread->area_number + 1 : 0;
 }
 
 void begin_receive(struct call *call, uint64_t capacity, int source, int tag, MPI_Comm comm,
@@ -44,7 +44,7 @@ void begin_matched_receive(struct call *call, uint64_t capacity, const MPI_Messa
     lock_tables();
     call->request = message != NULL ? take_message(*message) : NULL;
     if (call->request != NULL)
-        call->request->shown->bytes = call->request->capacity_bytes = capacity;
+        call->request->pending->bytes = call->request->capacity_bytes = capacity;
     show_receive(call, capacity, status);
     unlock_tables();
 }
@@ -76,10 +76,10 @@ void post_receive(struct call *call, const MPI_Request *request) {
     }
     lock_tables();
     finish_posting(receive);
-    file_request(receive, request);
+    index_request(receive, request);
     struct outcome outcome = outcome_of(receive);
     if (!receive->matched) {
-        receive->shown->posted = call->record->start;
+        receive->pending->posted = call->record->start;
         outcome.operation.flags |= outcome.operation.op != OP_NONE ? FLAG_POSTS : 0;
     }
     unlock_tables();
@@ -114,10 +114,10 @@ void end_matched_probe(struct call *call, const int *flag, const MPI_Message *me
         finish_posting(receive);
     if (receive != NULL && found && operation->op != OP_NONE) {
         match_receive(call, receive, status->MPI_SOURCE, status->MPI_TAG);
-        receive->shown->posted = call->record->start;
-        receive->shown->waiter = 0;
-        file_message(receive, *message);
-        copy_operation(operation, &receive->shown->operation);
+        receive->pending->posted = call->record->start;
+        receive->pending->waiter = 0;
+        index_message(receive, *message);
+        copy_operation(operation, &receive->pending->operation);
         operation->flags |= FLAG_POSTS;
         unlock_tables();
         return;
@@ -127,7 +127,7 @@ void end_matched_probe(struct call *call, const int *flag, const MPI_Message *me
         retire_request(receive);
     }
     unlock_tables();
-    /* It took no message, so it was a probe like any other. */
+    /* It took no message, so it is recorded as a plain probe. */
     operation->op = operation->op != OP_NONE ? OP_PROBE : OP_NONE;
     operation->request = 0;
     operation->flags &= (uint16_t)~FLAG_UNCERTAIN;

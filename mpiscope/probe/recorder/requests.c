@@ -2,10 +2,10 @@
 
 #include <stdlib.h>
 
-#include "segment.h"
+#include "process/segment.h"
 
 /* How far to look, each way, for the request that was written to a given variable. */
-enum { ALIKE_TO_SEARCH = 64 };
+enum { SEARCH_DEPTH = 64 };
 
 static struct request *requests, *free_list;
 static struct map by_handle, by_message;
@@ -24,7 +24,7 @@ struct request *new_request(struct comm *comm, int op) {
         free_list = request->later;
     } else if (requests != NULL && used < SEGMENT_MAX_PENDING) {
         request = &requests[used];
-        request->shown = (struct pending *)segment_at(SEGMENT_PENDING_OFFSET) + used;
+        request->pending = (struct pending *)segment_at(SEGMENT_PENDING_OFFSET) + used;
         STORE(probe.header->pending_used, used + 1);
     } else {
         count_loss(LOST_REQUESTS);
@@ -48,16 +48,16 @@ struct request *new_request(struct comm *comm, int op) {
 
 void activate_request(struct call *call, struct request *request,
                       const struct operation *operation) {
-    struct pending *shown = request->shown;
+    struct pending *pending = request->pending;
     request->active = true;
-    request->order = ++probe.header->requests;
-    copy_operation(&shown->operation, operation);
-    shown->operation.flags &= (uint16_t)~FLAG_POSTS;
-    shown->operation.request = (uint32_t)request->order;
-    shown->key = call->key;
-    shown->bytes = request->sent_bytes + request->capacity_bytes;
+    request->posting_number = ++probe.header->requests;
+    copy_operation(&pending->operation, operation);
+    pending->operation.flags &= (uint16_t)~FLAG_POSTS;
+    pending->operation.request = (uint32_t)request->posting_number;
+    pending->key = call->key;
+    pending->bytes = request->sent_bytes + request->capacity_bytes;
     /* A receive is posted before its call's clock starts, and the relay takes that call's start. */
-    shown->posted = shown->polled = shown->waiter = 0;
+    pending->posted = pending->polled = pending->waiter = 0;
 }
 
 static void free_request(struct request *request) {
@@ -68,56 +68,56 @@ static void free_request(struct request *request) {
 }
 
 void retire_request(struct request *request) {
-    request->shown->operation.op = OP_NONE;
+    request->pending->operation.op = OP_NONE;
     if (request->queue != NULL)
         request->finished = true;
     else
         free_request(request);
 }
 
-RARE void report_late_number(struct call *call, struct request *receive) {
-    struct outcome outcome = {.operation = receive->shown->operation};
+RARE void report_late_ordinal(struct call *call, struct request *receive) {
+    struct outcome outcome = {.operation = receive->pending->operation};
     outcome.operation.op = OP_RECEIVE;
     outcome.operation.flags |= FLAG_NUMBERS;
-    add_operation_apart(call, &outcome);
+    add_operation_row(call, &outcome);
     free_request(receive);
 }
 
 /* The requests of one handle form a ring, oldest first, and the map holds the next to claim. */
-void file_request(struct request *request, const MPI_Request *variable) {
+void index_request(struct request *request, const MPI_Request *variable) {
     request->handle = (uint64_t)*variable;
     request->variable = variable;
     struct request *first = map_get(&by_handle, request->handle);
-    request->next_alike = first != NULL ? first : request;
-    request->previous_alike = first != NULL ? first->previous_alike : request;
-    request->next_alike->previous_alike = request->previous_alike->next_alike = request;
+    request->next_sharing = first != NULL ? first : request;
+    request->previous_sharing = first != NULL ? first->previous_sharing : request;
+    request->next_sharing->previous_sharing = request->previous_sharing->next_sharing = request;
     if (first == NULL)
         map_put(&by_handle, request->handle, request);
 }
 
-void unfile_request(struct request *request) {
-    if (request->next_alike == request) {
+void unindex_request(struct request *request) {
+    if (request->next_sharing == request) {
         map_take(&by_handle, request->handle);
         return;
     }
-    request->next_alike->previous_alike = request->previous_alike;
-    request->previous_alike->next_alike = request->next_alike;
+    request->next_sharing->previous_sharing = request->previous_sharing;
+    request->previous_sharing->next_sharing = request->next_sharing;
     struct map_entry *entry = map_place(&by_handle, request->handle);
     if (entry->value == request)
-        entry->value = request->next_alike;
+        entry->value = request->next_sharing;
 }
 
 static struct request *written_to(struct request *first, const void *variable) {
-    struct request *newer = first->previous_alike, *older = first;
-    for (int i = 0; i < ALIKE_TO_SEARCH; i++) {
+    struct request *newer = first->previous_sharing, *older = first;
+    for (int i = 0; i < SEARCH_DEPTH; i++) {
         if (newer->variable == variable && !newer->claimed)
             return newer;
         if (older->variable == variable && !older->claimed)
             return older;
-        if (newer == older || newer->previous_alike == older)
+        if (newer == older || newer->previous_sharing == older)
             break;
-        newer = newer->previous_alike;
-        older = older->next_alike;
+        newer = newer->previous_sharing;
+        older = older->next_sharing;
     }
     return NULL;
 }
@@ -127,14 +127,14 @@ struct claim claim_request(MPI_Request handle, const void *variable) {
     struct request *first = entry != NULL ? entry->value : NULL;
     if (first == NULL)
         return (struct claim){0};
-    bool alone = first->next_alike == first;
+    bool alone = first->next_sharing == first;
     struct request *request = !alone && variable != NULL ? written_to(first, variable) : NULL;
     bool guessed = !alone && request == NULL;
     if (request == NULL) {
         for (request = first; request->claimed;)
-            if ((request = request->next_alike) == first)
+            if ((request = request->next_sharing) == first)
                 return (struct claim){0};
-        entry->value = request->next_alike;
+        entry->value = request->next_sharing;
     }
     request->claimed = true;
     return (struct claim){request, guessed};
@@ -146,14 +146,15 @@ struct request *peek_request(MPI_Request handle) {
 
 void unclaim_request(struct request *request) {
     request->claimed = false;
-    if (request->next_alike == request)
+    if (request->next_sharing == request)
         return;
     struct map_entry *entry = map_place(&by_handle, request->handle);
-    if (entry->value == request->next_alike && request->order < request->next_alike->order)
+    if (entry->value == request->next_sharing &&
+        request->posting_number < request->next_sharing->posting_number)
         entry->value = request;
 }
 
-void file_message(struct request *receive, MPI_Message handle) {
+void index_message(struct request *receive, MPI_Message handle) {
     map_put(&by_message, (uint64_t)handle, receive);
 }
 

@@ -5,9 +5,9 @@
 #include "recorder/comms.h"
 
 struct request {
-    struct pending *shown; /* in the segment; its op is OP_NONE unless the request is active */
+    struct pending *pending; /* in the segment; its op is OP_NONE unless the request is active */
     struct comm *comm;
-    uint64_t order; /* rises with each posting in the process */
+    uint64_t posting_number; /* rises with each posting in the process */
 
     /* What each posting does: a persistent request is posted again and again. */
     uint16_t op, flags;
@@ -21,8 +21,8 @@ struct request {
     /* Completed and reported, and kept only until its channel can number it. */
     bool finished;
 
-    /* Handles are not unique: requests that are complete at birth share one. */
-    struct request *next_alike, *previous_alike;
+    /* Handles are not unique: requests that are complete when they are posted may share one. */
+    struct request *next_sharing, *previous_sharing;
     uint64_t handle;
     const void *variable; /* where the program had the handle written */
     /* The send of an MPI_Isendrecv, or the present posting of a persistent request. */
@@ -30,7 +30,7 @@ struct request {
     bool persistent;
 
     struct channel *channel;
-    uint32_t races; /* a persistent send, while it is being started: see leave_channel */
+    uint32_t races; /* a persistent send, while it is being started: see end_channel_send */
     struct queue *queue;
     struct request *earlier, *later, *next_posting;
 };
@@ -42,18 +42,19 @@ struct request *new_request(struct comm *comm, int op);
 /* Gives the request its number, and shows it as pending. */
 void activate_request(struct call *call, struct request *request,
                       const struct operation *operation);
-/* Ends its life, at once or when it has been numbered. */
+/* Frees it, at once or when it has its ordinal. */
 void retire_request(struct request *request);
-void report_late_number(struct call *call, struct request *receive);
+void report_late_ordinal(struct call *call, struct request *receive);
 
-void file_request(struct request *request, const MPI_Request *variable);
-void unfile_request(struct request *request);
-/* `variable` helps to tell apart requests that share a handle, and may be NULL. */
+void index_request(struct request *request, const MPI_Request *variable);
+void unindex_request(struct request *request);
+/* Finds a handle's request and reserves it for one call. `variable`, which may be NULL, helps to
+ * tell apart requests that share a handle. */
 struct claim claim_request(MPI_Request handle, const void *variable);
 /* The oldest request of a handle, claimed or not: one thread may cancel what another waits for. */
 struct request *peek_request(MPI_Request handle);
 void unclaim_request(struct request *request);
 
 /* The receive that a matched probe began. */
-void file_message(struct request *receive, MPI_Message handle);
+void index_message(struct request *receive, MPI_Message handle);
 struct request *take_message(MPI_Message handle);

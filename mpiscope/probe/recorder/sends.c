@@ -14,12 +14,12 @@ struct channel *number_send(struct call *call, struct comm *comm, int rank,
     return channel;
 }
 
-int leave_channel(struct channel *channel, uint32_t races) {
+int end_channel_send(struct channel *channel, uint32_t races) {
     channel->senders--;
     return channel->races != races ? FLAG_UNCERTAIN : 0;
 }
 
-void unnumber(struct channel *channel) {
+void take_back_ordinal(struct channel *channel) {
     if (channel != NULL)
         channel->counts->sent--;
 }
@@ -37,14 +37,14 @@ void begin_send(struct call *call, uint64_t bytes, int dest, int tag, int flags,
     unlock_tables();
 }
 
-/* Fills in the call's record, as that of a message that went or did not. */
+/* Completes the call's record, and counts the message if it was sent. */
 static void account_for_send(struct call *call, bool sent, int flags) {
     struct operation *operation = &call->record->operation;
     if (operation->op == OP_NONE)
         return;
     if (call->channel != NULL) {
         lock_tables();
-        flags |= leave_channel(call->channel, call->races);
+        flags |= end_channel_send(call->channel, call->races);
         unlock_tables();
     }
     if (LIKELY(sent)) {
@@ -57,7 +57,7 @@ static void account_for_send(struct call *call, bool sent, int flags) {
     operation->op = OP_NONE;
     operation->ordinal = 0;
     lock_tables();
-    unnumber(call->channel);
+    take_back_ordinal(call->channel);
     unlock_tables();
 }
 
@@ -80,7 +80,7 @@ void end_exchange(struct call *call, const MPI_Status *status) {
         unlock_tables();
         outcome.operation.flags |= FLAG_POSTS;
         if (outcome.operation.op != OP_NONE)
-            add_operation_apart(call, &outcome);
+            add_operation_row(call, &outcome);
     }
     account_for_send(call, error == MPI_SUCCESS || error == MPI_ERR_TRUNCATE,
                      FLAG_POSTS | FLAG_COMPLETES);
@@ -100,11 +100,11 @@ void post_exchange(struct call *call, const MPI_Request *request) {
     lock_tables();
     finish_posting(receive);
     receive->part = send;
-    receive->shown->posted = call->record->start;
-    file_request(receive, request);
+    receive->pending->posted = call->record->start;
+    index_request(receive, request);
     struct outcome outcome = outcome_of(receive);
     unlock_tables();
     outcome.operation.flags |= FLAG_POSTS;
     if (outcome.operation.op != OP_NONE)
-        add_operation_apart(call, &outcome);
+        add_operation_row(call, &outcome);
 }

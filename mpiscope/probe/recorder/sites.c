@@ -3,9 +3,9 @@
 #include <pthread.h>
 #include <stdlib.h>
 
+#include "base/map.h"
 #include "loader/bindings.h"
-#include "map.h"
-#include "segment.h"
+#include "process/segment.h"
 
 enum { CACHED_ADDRESSES = 1024 };
 
@@ -101,7 +101,7 @@ static RARE uint32_t learn_site(struct cached *cache, const void *address,
 
 /* Unwinding takes microseconds, so it is done once. A call in a binding always leads to the same
  * wrapper, and so lies at the same distance from this function's frame. */
-__attribute__((noinline)) uint32_t native_site(struct thread *thread, const void *address) {
+NOINLINE uint32_t native_site(struct thread *thread, const void *address) {
     struct cached *cache = thread->site_cache;
     if (cache == NULL &&
         (cache = thread->site_cache = calloc(CACHED_ADDRESSES, sizeof *cache)) == NULL)

@@ -1,11 +1,11 @@
-/* Numbers for the places that call MPI. Site 0 is the unknown one. */
+/* Numbers for the sites: the lines that call MPI. Site 0 is the unknown one. */
 #pragma once
 
-#include "probe.h"
+#include "process/probe.h"
 
 void reset_sites(void);
 
-/* A new site is noted before this returns, since hangs strike on a line's first run. */
+/* A new site is noted before this returns, since its first call may hang. */
 uint32_t name_site(const char *file, int line, const char *caller);
 
 /* The site of a return address, in a program without Python. */

@@ -8,10 +8,10 @@ _Static_assert(FN_COUNT + 65 < RESERVED_SLOTS, "one slot for each function and s
 
 static RARE struct slot *add_slot(struct thread *thread, uint64_t key, uint16_t *place) {
     uint32_t used = thread->area->slots_used;
-    uint64_t vague = (key & 0xffff) | SEGMENT_UNKNOWN_CONTEXT << 16;
-    if (used >= SEGMENT_MAX_SLOTS - RESERVED_SLOTS && key != vague) {
+    uint64_t fallback = (key & 0xffff) | SEGMENT_UNKNOWN_CONTEXT << 16;
+    if (used >= SEGMENT_MAX_SLOTS - RESERVED_SLOTS && key != fallback) {
         count_loss(LOST_TOTALS);
-        return find_slot(thread, vague);
+        return find_slot(thread, fallback);
     }
     thread->slots[used] = (struct slot){.key = key, .check = key};
     STORE(thread->area->slots_used, used + 1);
@@ -36,19 +36,18 @@ static RARE void keep_state_if_static(struct thread *thread, const void *state) 
     thread->knows_python_state = true;
 }
 
-static inline uint64_t slot_key(unsigned function, uint64_t circumstance, uint32_t site) {
-    return functions[function].plain | (circumstance & 0xffff0000) | (uint64_t)site << 32;
+static inline uint64_t slot_key(unsigned function, uint64_t conditions, uint32_t site) {
+    return functions[function].plain | (conditions & 0xffff0000) | (uint64_t)site << 32;
 }
 
-__attribute__((noinline)) struct slot *slot_by_site(struct thread *thread, unsigned function,
-                                                    const void *caller) {
+NOINLINE struct slot *slot_by_site(struct thread *thread, unsigned function, const void *caller) {
     if (probe.python == NULL) {
         uint32_t site = native_site(thread, caller);
         return find_slot(thread, slot_key(function, LOAD(probe.context) << 16, site));
     }
-    uint64_t circumstance = circumstances(function);
+    uint64_t conditions = conditions_now(function);
     struct python_site site = probe.python->site(&thread->site_cache);
-    uint64_t key = slot_key(function, circumstance, site.number);
+    uint64_t key = slot_key(function, conditions, site.number);
     struct slot *slot = find_slot(thread, key);
     if (site.state == NULL)
         return slot;
@@ -56,8 +55,8 @@ __attribute__((noinline)) struct slot *slot_by_site(struct thread *thread, unsig
         keep_state_if_static(thread, site.state);
     if (site.state == thread->python_state && slot->key == key) {
         const void *instruction = instruction_of(site.state);
-        *shortcut_at(thread, instruction, circumstance) =
-            (struct shortcut){instruction, circumstance, slot};
+        *shortcut_at(thread, instruction, conditions) =
+            (struct shortcut){instruction, conditions, slot};
     }
     return slot;
 }

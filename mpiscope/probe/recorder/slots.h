@@ -1,8 +1,8 @@
 /* The row of a thread's totals that a call counts in: its function, site and open regions. */
 #pragma once
 
-#include "map.h"
-#include "probe.h"
+#include "base/map.h"
+#include "process/probe.h"
 
 /* Finds the slot, or makes it. */
 struct slot *find_slot(struct thread *thread, uint64_t key);
@@ -15,21 +15,21 @@ static inline const char *follow(const char *structure, size_t offset) {
 /* The instruction that a Python thread is at, or NULL. */
 static inline const void *instruction_of(const char *state) {
     /* Before 3.13 the thread's state leads to its frame by way of another structure. */
-    if (PYTHON_HOOK_VERSION < 0x030d &&
+    if (PYTHON_VERSION_BUILT < 0x030d &&
         UNLIKELY((state = follow(state, probe.frames.to_holder)) == NULL))
         return NULL;
     const char *frame = follow(state, probe.frames.to_frame);
     return LIKELY(frame != NULL) ? follow(frame, probe.frames.to_instruction) : NULL;
 }
 
-/* All that a slot depends on, beside the instruction. */
-static inline uint64_t circumstances(unsigned function) {
+/* All that selects a slot beside the instruction: function, open regions and epoch of code. */
+static inline uint64_t conditions_now(unsigned function) {
     return function | LOAD(probe.context) << 16 | (uint64_t)LOAD(*probe.frames.epoch) << 32;
 }
 
 static inline struct shortcut *shortcut_at(struct thread *thread, const void *instruction,
-                                           uint64_t circumstance) {
-    uintptr_t hash = (uintptr_t)instruction / 2 + circumstance * 37 + (circumstance >> 16) * 11;
+                                           uint64_t conditions) {
+    uintptr_t hash = (uintptr_t)instruction / 2 + conditions * 37 + (conditions >> 16) * 11;
     return &thread->shortcuts[hash % SHORTCUTS];
 }
 
@@ -37,9 +37,9 @@ static inline struct shortcut *shortcut_at(struct thread *thread, const void *in
 static inline struct slot *slot_of(struct thread *thread, unsigned function, const void *caller) {
     if (LIKELY(thread->python_state != NULL)) {
         const void *instruction = instruction_of(thread->python_state);
-        uint64_t circumstance = circumstances(function);
-        const struct shortcut *shortcut = shortcut_at(thread, instruction, circumstance);
-        if (LIKELY(shortcut->instruction == instruction && shortcut->circumstance == circumstance))
+        uint64_t conditions = conditions_now(function);
+        const struct shortcut *shortcut = shortcut_at(thread, instruction, conditions);
+        if (LIKELY(shortcut->instruction == instruction && shortcut->conditions == conditions))
             return shortcut->slot;
     }
     return slot_by_site(thread, function, caller);

@@ -12,10 +12,10 @@
 
 enum { LONGEST_COMMAND = 1 << 16 };
 
-static int strangers_met;
+static int foreign_processes;
 
 void reset_spawns(void) {
-    strangers_met = 0;
+    foreign_processes = 0;
 }
 
 static int parent_of(int process) {
@@ -31,27 +31,27 @@ static int parent_of(int process) {
 }
 
 /* Hydra's proxy, which holds the other end of PMI_FD, forks a launch's processes one after the
- * other. Returns the first of ours, or 0. None of them can have ended, for we are not up yet. */
-static int eldest_sibling(void) {
+ * other. Returns the first of this launch, or 0. None can have ended, since MPI is not up yet. */
+static int first_sibling_pid(void) {
     struct ucred proxy = {0};
     socklen_t bytes = sizeof proxy;
     getsockopt(number_from("PMI_FD", -1), SOL_SOCKET, SO_PEERCRED, &proxy, &bytes);
-    int own = getpid(), elder = number_from("MPI_LOCALRANKID", -1), eldest = 0;
+    int own = getpid(), earlier = number_from("MPI_LOCALRANKID", -1), first = 0;
     for (int parent; own > 0 && (parent = parent_of(own)) != proxy.pid;)
         own = parent;
     char path[64];
     snprintf(path, sizeof path, "/proc/%d/task/%d/children", (int)proxy.pid, (int)proxy.pid);
-    FILE *children = own > 0 && elder >= 0 ? fopen(path, "re") : NULL;
-    int *latest = children != NULL ? calloc((size_t)elder + 1, sizeof *latest) : NULL;
+    FILE *children = own > 0 && earlier >= 0 ? fopen(path, "re") : NULL;
+    int *latest = children != NULL ? calloc((size_t)earlier + 1, sizeof *latest) : NULL;
     for (int i = 0, child; latest != NULL && fscanf(children, "%d", &child) == 1; i++) {
-        latest[i % (elder + 1)] = child;
+        latest[i % (earlier + 1)] = child;
         if (child == own)
-            eldest = latest[(i + 1) % (elder + 1)];
+            first = latest[(i + 1) % (earlier + 1)];
     }
     free(latest);
     if (children != NULL)
         fclose(children);
-    return eldest;
+    return first;
 }
 
 /* PMIx names each MPI_COMM_WORLD. Under Hydra, only its part on this node can be named. */
@@ -65,9 +65,9 @@ static void note_launch(struct note *note) {
         note_text(note, "name", name);
         return;
     }
-    int eldest = eldest_sibling();
-    note_raw(note, ",\"name\":\"%d\"", eldest != 0 ? eldest : (int)getpid());
-    note_number(note, "on_node", eldest != 0 ? number_from("MPI_LOCALNRANKS", 1) : 1);
+    int first = first_sibling_pid();
+    note_raw(note, ",\"name\":\"%d\"", first != 0 ? first : (int)getpid());
+    note_number(note, "on_node", first != 0 ? number_from("MPI_LOCALNRANKS", 1) : 1);
 }
 
 /* As one text, with a newline before each word. */
@@ -100,17 +100,18 @@ bool note_if_spawned(void) {
 }
 
 /* Numbers the other side of a new inter-communicator, and sends `note` with that. */
-static const struct members *meet(MPI_Comm inter, struct note *note) {
+static const struct members *number_remote_group(MPI_Comm inter, struct note *note) {
     int count = 0;
     if (abi_is_comm(inter))
         REAL(Comm_remote_size)(inter, &count);
-    int first = probe.header->size + __atomic_fetch_add(&strangers_met, count, __ATOMIC_RELAXED);
+    int first =
+        probe.header->size + __atomic_fetch_add(&foreign_processes, count, __ATOMIC_RELAXED);
     note_number(note, "first", first);
     note_number(note, "count", count);
     note_number(note, "ticks", (int64_t)ticks());
     bool sent = send_note(note, false);
     mpiscope_wake_relay();
-    return sent && count > 0 ? members_in_a_row(first, count) : NULL;
+    return sent && count > 0 ? consecutive_members(first, count) : NULL;
 }
 
 void add_parent_comm(void) {
@@ -119,10 +120,10 @@ void add_parent_comm(void) {
         !abi_is_comm(parent))
         return;
     struct note note = begin_note("parents");
-    add_spawned_comm(NULL, parent, meet(parent, &note));
+    add_spawned_comm(NULL, parent, number_remote_group(parent, &note));
 }
 
-/* With the parents, `call->handle` names the call on all of them. */
+/* `call->handle` and the parents together identify the spawning call on all of them. */
 static struct note begin_note_of(const char *kind, const struct call *call) {
     struct note note = begin_note(kind);
     note_raw(&note, ",\"call\":%" PRIu64, call->handle);
@@ -155,12 +156,12 @@ void begin_spawn(struct call *call, MPI_Comm parent, int root, char *const *argu
 }
 
 void end_spawn(struct call *call, const MPI_Comm *made) {
+    END_EMPTY_COLLECTIVE(call, NULL);
     if (!children_are_watched(call)) {
         end_comm_of_parent(call, made, NULL);
         return;
     }
     struct note note = begin_note_of("children", call);
-    end_collective(call, SHAPE_BARRIER, NULL, NULL, NULL, NULL);
     MPI_Comm inter = succeeded(call) ? *made : MPI_COMM_NULL;
-    add_spawned_comm(call, inter, meet(inter, &note));
+    add_spawned_comm(call, inter, number_remote_group(inter, &note));
 }

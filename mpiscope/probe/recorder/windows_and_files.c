@@ -1,5 +1,4 @@
 /* Calls on a window or a file are shown with the communicator that it was made on. */
-#include "attach.h"
 #include "recorder/messages.h"
 
 static struct map windows, files;
@@ -32,8 +31,8 @@ static struct comm *adopt(struct map *owners, uint64_t handle, MPI_Group group) 
     return comm;
 }
 
-static void end_making(struct call *call, struct map *owners, uint64_t handle) {
-    end_collective(call, SHAPE_BARRIER, NULL, NULL, NULL, NULL);
+static void end_creation(struct call *call, struct map *owners, uint64_t handle) {
+    END_EMPTY_COLLECTIVE(call, NULL);
     if (succeeded(call))
         set_owner(owners, handle, call->comm);
 }
@@ -60,14 +59,14 @@ void use_target(struct call *call, MPI_Win window, int rank) {
 }
 
 void end_window(struct call *call, const MPI_Win *made) {
-    end_making(call, &windows, succeeded(call) ? (uint64_t)*made : 0);
+    end_creation(call, &windows, succeeded(call) ? (uint64_t)*made : 0);
 }
 
 void begin_free_window(struct call *call, const MPI_Win *window) {
     if (window != NULL)
         set_comm(call, owner_of(&windows, call->handle = (uint64_t)*window));
     if (call->comm != NULL && LOAD(call->comm->guarded))
-        tell_agent("free", (int64_t)call->handle, NULL);
+        call_agent("free", (int64_t)call->handle, NULL);
 }
 
 /* For the agent: how many windows there are on a communicator, and one of them. */
@@ -118,9 +117,9 @@ void use_file(struct call *call, MPI_File file, MPI_Status **status) {
 }
 
 void end_open_file(struct call *call, const MPI_File *made) {
-    /* A file that cannot be opened is found out together, so the collective did take place. */
+    /* The ranks agree that a file cannot be opened, so the collective did take place. */
     if (succeeded(call))
-        end_making(call, &files, (uint64_t)*made);
+        end_creation(call, &files, (uint64_t)*made);
     else
         call->record->operation.flags |= FLAG_POSTS | FLAG_COMPLETES;
 }

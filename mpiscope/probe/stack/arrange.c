@@ -2,17 +2,15 @@
 #include <pthread.h>
 #include <stdlib.h>
 
-#include "attach.h"
-#include "map.h"
-#include "mpit/own.h"
-#include "mpit/registry.h"
-#include "segment.h"
+#include "base/map.h"
+#include "mpit/recorder_items.h"
+#include "process/segment.h"
 #include "stack/tools.h"
 
 static pthread_mutex_t arranging = PTHREAD_RECURSIVE_MUTEX_INITIALIZER_NP;
 static const struct stack empty;
-/* No stack is freed, since a call may be on it for as long as it blocks. One that comes round again
- * is reused, so reordering for ever takes bounded memory. */
+/* No stack is freed, since a call may be on it for as long as it blocks. An order that recurs
+ * reuses its stack, so reordering for ever takes bounded memory. */
 static struct map stacks;
 
 struct order {
@@ -36,17 +34,10 @@ void reset_stack(void) {
     map_clear(&stacks);
 }
 
-int position_of(const struct mpiscope_tool *tool) {
-    const struct stack *stack = LOAD(probe.stack);
-    for (int i = 0; i < stack->count; i++)
-        if (stack->tools[i] == tool)
-            return i + 1;
-    return -1;
-}
-
 static bool wants(const struct mpiscope_tool *tool, unsigned function) {
-    unsigned twin = functions[function].twin;
-    return tool->hooks[function] != NULL || (twin != FN_NONE && tool->hooks[twin] != NULL);
+    unsigned other_form = functions[function].other_form;
+    return tool->hooks[function] != NULL ||
+           (other_form != FN_NONE && tool->hooks[other_form] != NULL);
 }
 
 static const struct stack *build(const struct order *order) {
@@ -69,7 +60,7 @@ static const struct stack *build(const struct order *order) {
     return stack;
 }
 
-static void tell(struct mpiscope_tool *tool) {
+static void notify_tool(struct mpiscope_tool *tool) {
     if (tool->on_stack_change == NULL)
         return;
     int before = mpiscope_set_internal(INTERNAL_DIRECT);
@@ -77,8 +68,8 @@ static void tell(struct mpiscope_tool *tool) {
     mpiscope_set_internal(before);
 }
 
-static void announce(const struct stack *stack, const struct mpiscope_tool *changed,
-                     const char *change) {
+static void note_stack(const struct stack *stack, const struct mpiscope_tool *changed,
+                       const char *change) {
     struct note note = begin_note("stack");
     note_number(&note, "ticks", (int64_t)ticks());
     note_number(&note, "tool", changed->number);
@@ -91,12 +82,13 @@ static void announce(const struct stack *stack, const struct mpiscope_tool *chan
     send_note(&note, false);
 }
 
-/* Releases the lock before the tools are told: they may wait for the GIL, or change the stack. */
+/* Releases the lock before the tools are notified: they may wait for the GIL, or change the stack.
+ */
 static bool publish(const struct order *order, struct mpiscope_tool *changed, const char *change) {
     const struct stack *before = probe.stack, *stack = build(order);
     if (stack != NULL && stack != before) {
         STORE(probe.stack, stack);
-        announce(stack, changed, change);
+        note_stack(stack, changed, change);
     }
     unlock_stack();
     if (stack == NULL || stack == before)
@@ -104,26 +96,23 @@ static bool publish(const struct order *order, struct mpiscope_tool *changed, co
     if (stack->count < before->count)
         mpiscope_retire(changed->name);
     for (int i = 0; i < stack->count; i++)
-        tell(stack->tools[i]);
+        notify_tool(stack->tools[i]);
     if (stack->count < before->count)
-        tell(changed);
+        notify_tool(changed);
     RAISE(EVENT_STACK_CHANGED, stack->count, 0, 0);
     return true;
 }
 
-/* Takes the lock. The present order, less one tool, with whether that one was enabled. */
-static struct order order_without(const struct mpiscope_tool *tool, bool *enabled) {
+/* Takes the lock, and gives the present order less one tool. */
+static struct order order_without(const struct mpiscope_tool *tool) {
     lock_stack();
     const struct stack *stack = probe.stack;
     struct order order = {0};
     for (int i = 0; i < stack->count; i++) {
-        bool on = stack->enabled >> i & 1;
-        if (stack->tools[i] == tool) {
-            *enabled = on;
+        if (stack->tools[i] == tool)
             continue;
-        }
         order.layers[order.count].tool = stack->tools[i];
-        order.layers[order.count++].enabled = on;
+        order.layers[order.count++].enabled = stack->enabled >> i & 1;
     }
     return order;
 }
@@ -142,15 +131,14 @@ static void place(struct order *order, struct mpiscope_tool *tool, int position,
 }
 
 bool insert_tool(struct mpiscope_tool *tool, int position) {
-    bool enabled = true;
-    struct order order = order_without(tool, &enabled);
+    struct order order = order_without(tool);
     if (order.count == MAX_LAYERS) {
         unlock_stack();
         return false;
     }
-    const char *change = order.count == probe.stack->count ? "added" : "moved";
-    place(&order, tool, position, enabled);
-    return publish(&order, tool, change);
+    int before = position_of(tool);
+    place(&order, tool, position, before < 0 || probe.stack->enabled >> (before - 1) & 1);
+    return publish(&order, tool, before < 0 ? "added" : "moved");
 }
 
 /* Adds the instance, or moves it if it is there. */
@@ -160,7 +148,7 @@ EXPORT bool mpiscope_place_tool(int number, int position) {
 
 EXPORT bool mpiscope_enable_tool(int number, bool enabled) {
     struct mpiscope_tool *tool = tool_numbered(number);
-    struct order order = order_without(tool, &(bool){false});
+    struct order order = order_without(tool);
     int position = position_of(tool);
     if (position > 0)
         place(&order, tool, position, enabled);
@@ -169,7 +157,7 @@ EXPORT bool mpiscope_enable_tool(int number, bool enabled) {
 
 EXPORT bool mpiscope_remove_tool(int number) {
     struct mpiscope_tool *tool = tool_numbered(number);
-    struct order order = order_without(tool, &(bool){false});
+    struct order order = order_without(tool);
     return publish(&order, tool, "removed");
 }
 
@@ -178,7 +166,7 @@ void remove_tools(void) {
     STORE(probe.stack, &empty);
     for (int i = 0; i < stack->count; i++) {
         mpiscope_retire(stack->tools[i]->name);
-        tell(stack->tools[i]);
+        notify_tool(stack->tools[i]);
     }
 }
 

@@ -3,8 +3,7 @@
 #include <locale.h>
 #include <stdlib.h>
 
-#include "loader/redirect.h"
-#include "mpit/registry.h"
+#include "process/redirect.h"
 #include "stack/tools.h"
 
 static int refuse_unknown_options(struct mpiscope_tool *tool, const char *const *known,
@@ -101,8 +100,7 @@ static const unsigned synchronous_forms[][2] = {
     {FN_Send, FN_Ssend},       {FN_Send_c, FN_Ssend_c},       {FN_Isend, FN_Issend},
     {FN_Isend_c, FN_Issend_c}, {FN_Send_init, FN_Ssend_init}, {FN_Send_init_c, FN_Ssend_init_c}};
 
-static word run_sync_sends(struct mpiscope_tool *tool, unsigned function, word *arguments) {
-    (void)tool;
+static word run_sync_sends(struct mpiscope_tool *tool UNUSED, unsigned function, word *arguments) {
     size_t i = 0;
     while (synchronous_forms[i][0] != function)
         i++;
@@ -114,6 +112,38 @@ static int init_sync_sends(struct mpiscope_tool *tool) {
     for (size_t i = 0; i < sizeof synchronous_forms / sizeof *synchronous_forms; i++)
         wrap_function(tool, synchronous_forms[i][0]);
     return refuse_unknown_options(tool, (const char *[]){NULL}, "it takes none");
+}
+
+/* expose_mpit answers the program's MPI_T calls from the joint lists. */
+#define BY_FUNCTION(name) [FN_T_##name] = (any_function *)mpiscope_T_##name,
+static any_function *const joint[FN_COUNT] = {EACH_T_FUNCTION(BY_FUNCTION)};
+
+static word run_expose_mpit(mpiscope_tool *tool UNUSED, unsigned function, word *arguments) {
+    if (calls_to_library > 0)
+        return functions[function].invoke(arguments);
+    /* On both supported processors an integer or a pointer takes one register or one word of the
+     * stack, and the caller clears up, so one signature serves them all. */
+    word w[13] = {0};
+    memcpy(w, arguments, functions[function].argument_count * sizeof(word));
+    typedef int widest(word, word, word, word, word, word, word, word, word, word, word, word,
+                       word);
+    return ((widest *)joint[function])(w[0], w[1], w[2], w[3], w[4], w[5], w[6], w[7], w[8], w[9],
+                                       w[10], w[11], w[12]);
+}
+
+static int init_expose_mpit(mpiscope_tool *tool) {
+    tool->run = run_expose_mpit;
+    for (unsigned function = 0; function < FN_COUNT; function++)
+        if (joint[function] != NULL)
+            wrap_function(tool, function);
+    if (strcmp(tool->origin, "listed at launch") != 0)
+        return refuse(tool, "it renumbers MPI_T, which the program may be using already; give it "
+                            "at launch, with tools= or --tool");
+    if (strcmp(tool->name, "expose_mpit") != 0)
+        return refuse(tool, "it can be in the stack only once, and under its own name");
+    if (tool->options != NULL && tool->options[0] != NULL)
+        return refuse(tool, "it has no option %s; it takes none", tool->options[0]);
+    return 0;
 }
 
 const struct builtin builtins[] = {

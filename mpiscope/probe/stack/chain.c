@@ -19,7 +19,7 @@ static inline uint64_t layers_left(struct thread *thread, unsigned function) {
         return LIKELY(thread->internal != INTERNAL_THROUGH_TOOLS) ? layers
                                                                   : layers & ~thread->stack->pmpi;
     }
-    return thread->internal >= INTERNAL_THROUGH_TOOLS && probe.attached
+    return thread->internal >= INTERNAL_THROUGH_TOOLS && probe.life >= LIFE_ATTACHED
                ? layers_for_internal_call(thread, function)
                : 0;
 }
@@ -30,7 +30,7 @@ static inline struct layer_counts *counts_of(const struct thread *thread,
     return LIKELY(counted) ? &thread->layers[tool->number] : NULL;
 }
 
-static inline void count_visit(struct step *step, const struct mpiscope_tool *tool) {
+static inline void count_layer_call(struct step *step, const struct mpiscope_tool *tool) {
     struct layer_counts *counts = counts_of(step->thread, tool);
     if (UNLIKELY(counts == NULL))
         return;
@@ -70,7 +70,7 @@ void enter_layer(struct step *step, unsigned function) {
         step->function = tool->run == NULL ? tool->hooks[function] : NULL;
         step->tool = step->function != NULL && tool->kind == TOOL_C ? tool : NULL;
         if (LIKELY(tool->hooks[function] != NULL))
-            count_visit(step, tool);
+            count_layer_call(step, tool);
     }
     step->start = UNLIKELY(step->sampled != NULL || step->below_before != NULL) ? ticks() : 0;
 }
@@ -101,7 +101,7 @@ static word run_in_other_form(struct step *step, struct mpiscope_tool *tool, wor
         return functions[step->called].invoke(arguments);
     }
     thread->cursor--;
-    word result = functions[functions[step->called].twin].invoke(conversion.arguments);
+    word result = functions[functions[step->called].other_form].invoke(conversion.arguments);
     finish_conversion(&conversion, (int)result);
     return result;
 }

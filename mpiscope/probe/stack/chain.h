@@ -2,7 +2,7 @@
  * one that its call began on, with a cursor into it. */
 #pragma once
 
-#include "probe.h"
+#include "process/probe.h"
 
 enum { MAX_LAYERS = 62 };
 
@@ -15,7 +15,7 @@ struct mpiscope_tool {
     enum tool_kind kind;
     /* A built-in or Python tool has this one hook for all the functions that it wraps. */
     word (*run)(struct mpiscope_tool *tool, unsigned function, word *arguments);
-    /* For those tools only a mark: any pointer but NULL. */
+    /* A C or PMPI tool's hooks. For the others, any pointer but NULL says that `run` wants it. */
     any_function *hooks[FN_COUNT];
 
     char *name, *origin;
@@ -51,7 +51,8 @@ struct step {
     uint64_t start, below;
 };
 
-/* For the recorder: takes the present stack, and says whether the call has a layer to visit. */
+/* For the recorder: takes the present stack, and says whether the call has a layer to pass through.
+ */
 static inline bool has_layers(struct thread *thread, unsigned function) {
     const struct stack *stack = LOAD(probe.stack);
     if (LIKELY(stack->wraps[function] == 0))
@@ -61,41 +62,41 @@ static inline bool has_layers(struct thread *thread, unsigned function) {
     return true;
 }
 
-/* Most moves need none of a step's care: the program's own call goes, untimed, to the hook of a C
+/* The usual move, which needs less saved: the program's own call goes, untimed, to the hook of a C
  * tool or to the library. `thread` is NULL for any other move. */
-struct hop {
+struct fast_step {
     struct thread *thread;
     struct mpiscope_tool *tool; /* NULL for the library */
     const struct stack *stack;
     uint8_t cursor_before;
 };
 
-static inline __attribute__((always_inline)) struct hop begin_hop(unsigned function) {
+static inline __attribute__((always_inline)) struct fast_step begin_fast_step(unsigned function) {
     struct thread *thread = current_thread;
     if (UNLIKELY(thread == NULL || thread->cursor == 0 || thread->internal != INTERNAL_NO ||
                  thread->below_ticks != NULL))
-        return (struct hop){0};
+        return (struct fast_step){0};
     uint8_t cursor = thread->cursor;
-    struct hop hop = {thread, NULL, thread->stack, cursor > 1 ? cursor : 0};
-    uint64_t layers = hop.stack->wraps[function] & UINT64_MAX << (cursor - 1);
+    struct fast_step fast = {thread, NULL, thread->stack, cursor > 1 ? cursor : 0};
+    uint64_t layers = fast.stack->wraps[function] & UINT64_MAX << (cursor - 1);
     if (layers == 0) {
         thread->cursor = 0;
-        return hop;
+        return fast;
     }
     int layer = __builtin_ctzll(layers);
-    hop.tool = hop.stack->tools[layer];
-    struct layer_counts *counts = &thread->layers[hop.tool->number];
-    if (hop.tool->kind != TOOL_C || hop.tool->hooks[function] == NULL || counts->countdown <= 1)
-        return (struct hop){0};
+    fast.tool = fast.stack->tools[layer];
+    struct layer_counts *counts = &thread->layers[fast.tool->number];
+    if (fast.tool->kind != TOOL_C || fast.tool->hooks[function] == NULL || counts->countdown <= 1)
+        return (struct fast_step){0};
     counts->calls++;
     counts->countdown--;
     thread->cursor = (uint8_t)(layer + 2);
-    return hop;
+    return fast;
 }
 
-static inline __attribute__((always_inline)) void end_hop(struct hop hop) {
-    hop.thread->cursor = hop.cursor_before;
-    hop.thread->stack = hop.stack;
+static inline __attribute__((always_inline)) void end_fast_step(struct fast_step fast) {
+    fast.thread->cursor = fast.cursor_before;
+    fast.thread->stack = fast.stack;
 }
 
 void enter_layer(struct step *step, unsigned function);

@@ -4,11 +4,9 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "attach.h"
+#include "base/map.h"
 #include "loader/files.h"
-#include "map.h"
-#include "mpit/registry.h"
-#include "segment.h"
+#include "process/segment.h"
 #include "stack/tools.h"
 
 static struct mpiscope_tool *instances[SEGMENT_MAX_TOOLS];
@@ -35,8 +33,7 @@ int refuse(struct mpiscope_tool *tool, const char *format, ...) {
     return -1;
 }
 
-static mpiscope_function *next(mpiscope_tool *tool, mpiscope_key key) {
-    (void)tool;
+static mpiscope_function *next(mpiscope_tool *tool UNUSED, mpiscope_key key) {
     unsigned function = function_with(key);
     return function != FN_NONE && probe.real[function] != NULL ? functions[function].next : NULL;
 }
@@ -96,16 +93,50 @@ static void on_stack_change(mpiscope_tool *tool, void (*changed)(mpiscope_tool *
     tool->on_stack_change = changed;
 }
 
-static int position(mpiscope_tool *tool) {
-    return position_of(tool);
+int position_of(mpiscope_tool *tool) {
+    const struct stack *stack = LOAD(probe.stack);
+    for (int i = 0; i < stack->count; i++)
+        if (stack->tools[i] == tool)
+            return i + 1;
+    return -1;
 }
 
+static int add_cvar(mpiscope_tool *tool, const mpiscope_cvar *cvar) {
+    return mpiscope_provide_cvar(tool->name, cvar);
+}
+
+static int add_pvar(mpiscope_tool *tool, const mpiscope_pvar *pvar) {
+    return mpiscope_provide_pvar(tool->name, pvar);
+}
+
+static int add_event(mpiscope_tool *tool, const mpiscope_event *event, mpiscope_event_type **type) {
+    return mpiscope_provide_event(tool->name, event, type);
+}
+
+static int add_source(mpiscope_tool *tool, const char *name, const char *description, int *source) {
+    return mpiscope_provide_source(tool->name, name, description, source);
+}
+
+#define IN_TABLE(name) .name = mpiscope_T_##name,
+static const mpiscope_mpit_table mpit_table = {.add_cvar = add_cvar,
+                                               .add_pvar = add_pvar,
+                                               .add_event = add_event,
+                                               .add_source = add_source,
+                                               .raise_event = mpiscope_T_raise_event,
+                                               .provider = mpiscope_T_provider,
+                                               EACH_T_FUNCTION(IN_TABLE)};
+
 static const struct mpiscope_services_ services = {
-    next, storage, set_storage,     intercept, intercept_prefix,
-    name, option,  on_stack_change, position,  &mpit_table};
+    next, storage, set_storage,     intercept,   intercept_prefix,
+    name, option,  on_stack_change, position_of, &mpit_table};
 
 struct mpiscope_tool *tool_numbered(int number) {
     return number >= 0 && (uint32_t)number < LOAD(instance_count) ? instances[number] : NULL;
+}
+
+/* The provider of what an instance adds. */
+EXPORT const char *mpiscope_tool_name(int number) {
+    return tool_numbered(number)->name;
 }
 
 static const struct mpiscope_tool *layer_named(const char *wanted) {
@@ -176,7 +207,7 @@ static void check_against_stack(struct mpiscope_tool *tool) {
     }
 }
 
-static void announce(const struct mpiscope_tool *tool) {
+static void note_tool(const struct mpiscope_tool *tool) {
     static const char *const kinds[] = {"builtin", "c", "pmpi", "python"};
     struct note note = begin_note("tool");
     note_number(&note, "tool", tool->number);
@@ -218,6 +249,6 @@ bool initialize_tool(struct mpiscope_tool *tool, int (*init)(struct mpiscope_too
             mpiscope_retire(tool->name);
     }
     if (tool->problem[0] == '\0')
-        announce(tool);
+        note_tool(tool);
     return tool->problem[0] == '\0';
 }

@@ -1,7 +1,6 @@
 /* Unmodified PMPI libraries as layers. */
-#include "stack/pmpi.h"
-
-#include "loader/redirect.h"
+#include "process/redirect.h"
+#include "stack/tools.h"
 
 /* Many tools start up in MPI_Init alone, and read its arguments. mpi4py calls MPI_Init_thread, and
  * with null ones. Such a tool is shown the MPI_Init that it expects, and its PMPI_Init goes on as
@@ -11,7 +10,7 @@ static __thread struct initialization {
     char ***argv;
     int required, *provided;
     bool under_way;
-} asked;
+} original_call;
 
 static int own_argc;
 static char **own_argv;
@@ -23,11 +22,11 @@ __attribute__((constructor)) static void keep_arguments(int argc, char **argv) {
 
 static int init_thread_above(int *argc, char ***argv, int required, int *provided) {
     const struct mpiscope_tool *tool = current_thread->stack->tools[current_thread->cursor - 2];
-    struct initialization before = asked;
-    asked = (struct initialization){argc, argv, required, provided, true};
+    struct initialization before = original_call;
+    original_call = (struct initialization){argc, argv, required, provided, true};
     bool given = argc != NULL && argv != NULL;
     int result = ((type_Init *)tool->storage)(given ? argc : &own_argc, given ? argv : &own_argv);
-    asked = before;
+    original_call = before;
     return result;
 }
 
@@ -36,14 +35,14 @@ static int init_above(int *argc, char ***argv) {
 }
 
 static int init_below(int *argc, char ***argv) {
-    if (asked.under_way && argc == &own_argc) {
-        argc = asked.argc;
-        argv = asked.argv;
+    if (original_call.under_way && argc == &own_argc) {
+        argc = original_call.argc;
+        argv = original_call.argv;
     }
-    if (asked.provided == NULL)
+    if (original_call.provided == NULL)
         return ((type_Init *)functions[FN_Init].next)(argc, argv);
-    return ((type_Init_thread *)functions[FN_Init_thread].next)(argc, argv, asked.required,
-                                                                asked.provided);
+    return ((type_Init_thread *)functions[FN_Init_thread].next)(argc, argv, original_call.required,
+                                                                original_call.provided);
 }
 
 bool defines_mpi_functions(const struct object *library) {
@@ -53,9 +52,8 @@ bool defines_mpi_functions(const struct object *library) {
     return false;
 }
 
-static void find_init_import(const struct object *library, const char *name, void **place,
+static void find_init_import(const struct object *library UNUSED, const char *name, void **place,
                              void *found) {
-    (void)library;
     if (strcmp(name, "PMPI_Init") == 0)
         *(void ***)found = place;
 }

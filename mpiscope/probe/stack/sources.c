@@ -5,10 +5,10 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "attach.h"
 #include "loader/files.h"
-#include "python/python.h"
-#include "stack/pmpi.h"
+
+static int holds;
+static bool registrations_waiting;
 
 static char *decode(const char *text, size_t length) {
     char *decoded = calloc(length + 1, 1), *next = decoded;
@@ -67,7 +67,7 @@ static bool is_library(const struct spec *spec) {
 bool load_spec(struct spec *spec) {
     if (!is_library(spec) || spec->library != NULL)
         return true;
-    /* Seen before loading it, which would bring a second MPI into the process. */
+    /* Checked before loading it, which would bring a second MPI into the process. */
     const char *abi = foreign_abi_of_file(spec->source, ABI_NAME);
     if (abi != NULL)
         return fail_for_abi(spec, abi);
@@ -107,8 +107,8 @@ static struct mpiscope_tool *checked(struct mpiscope_tool *tool, struct spec *sp
     return initialize_tool(tool, init) ? tool : fail(spec, "%s", tool->problem);
 }
 
-struct mpiscope_tool *instantiate_registered(struct registration *registration, struct spec *spec,
-                                             const char *origin) {
+static struct mpiscope_tool *instantiate_registered(struct registration *registration,
+                                                    struct spec *spec, const char *origin) {
     registration->taken = true;
     if (registration->version > MPISCOPE_TOOL_VERSION)
         return fail(spec, "it was built with a newer mpiscope_tool.h; upgrade mpiscope");
@@ -163,6 +163,40 @@ struct mpiscope_tool *instantiate(struct spec *spec, bool at_launch) {
                 names);
 }
 
+void on_registration(void) {
+    STORE(registrations_waiting, true);
+    force_slow_path();
+}
+
+void hold_registrations(void) {
+    __atomic_fetch_add(&holds, 1, __ATOMIC_ACQ_REL);
+}
+
+void release_registrations(void) {
+    __atomic_fetch_sub(&holds, 1, __ATOMIC_ACQ_REL);
+    on_registration();
+}
+
+void add_unlisted_tools(void) {
+    if (!LOAD(registrations_waiting))
+        return;
+    lock_stack();
+    bool waiting =
+        LOAD(holds) == 0 && __atomic_exchange_n(&registrations_waiting, false, __ATOMIC_ACQ_REL);
+    struct registration *each = waiting ? LOAD(probe.boot->registrations) : NULL;
+    for (; each != NULL; each = LOAD(each->next)) {
+        if (each->taken)
+            continue;
+        struct spec spec = {.source = each->name};
+        struct mpiscope_tool *tool = instantiate_registered(each, &spec, "registered itself");
+        if (tool != NULL)
+            insert_tool(tool, 0);
+        else
+            fprintf(stderr, "mpiscope: %s.\n", spec.problem);
+    }
+    unlock_stack();
+}
+
 static int number_or_problem(struct mpiscope_tool *tool, struct spec *spec, char *problem) {
     memcpy(problem, spec->problem, PROBLEM_BYTES);
     free(spec->source);
@@ -174,7 +208,7 @@ static int number_or_problem(struct mpiscope_tool *tool, struct spec *spec, char
 EXPORT int mpiscope_prepare_tool(const char *text, char problem[PROBLEM_BYTES]) {
     struct spec *spec = parse_spec(text, strlen(text));
     struct mpiscope_tool *tool = NULL;
-    /* Whatever else the library registers must wait for the verdict on this one. */
+    /* Whatever else the library registers must wait until this tool is accepted or refused. */
     hold_registrations();
     if (load_spec(spec)) {
         lock_stack();
@@ -195,8 +229,8 @@ static word run_python_hook(struct mpiscope_tool *tool, unsigned function, word 
     return probe.python->run_hook(tool->storage, function, arguments);
 }
 
-static void tell_python_tool(struct mpiscope_tool *tool) {
-    tell_agent("stack_changed", tool->number, NULL);
+static void notify_python_tool(struct mpiscope_tool *tool) {
+    call_agent("stack_changed", tool->number, NULL);
 }
 
 /* The same for a Python tool. `hooks` is its dictionary from function numbers to callables, and
@@ -214,7 +248,7 @@ EXPORT int mpiscope_prepare_python_tool(const char *text, const char *origin, vo
     if (tool != NULL) {
         tool->storage = hooks;
         tool->run = run_python_hook;
-        tool->on_stack_change = tell_python_tool;
+        tool->on_stack_change = notify_python_tool;
         for (int i = 0; i < wrapped_count; i++)
             wrap_function(tool, wrapped[i]);
     }

@@ -27,5 +27,10 @@ bool load_spec(struct spec *spec);
 bool spec_is_ready(const struct spec *spec);
 /* An initialized instance that is not in the stack yet, or NULL and the spec's problem. */
 struct mpiscope_tool *instantiate(struct spec *spec, bool at_launch);
-struct mpiscope_tool *instantiate_registered(struct registration *registration, struct spec *spec,
-                                             const char *origin);
+
+/* A tool that registers although nobody has listed it is added before the next call. */
+void on_registration(void);
+void add_unlisted_tools(void);
+/* Between these that is put off, since the tool may turn out to be a listed one. */
+void hold_registrations(void);
+void release_registrations(void);

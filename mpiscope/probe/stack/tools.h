@@ -1,10 +1,8 @@
 /* Making instances of tools, and arranging them into the stack. */
 #pragma once
 
+#include "mpit/registry.h"
 #include "stack/chain.h"
-
-#define MPISCOPE_TOOL_ABI ABI_NAME
-#include "include/mpiscope_tool.h"
 
 enum { PROBLEM_BYTES = 1024 };
 
@@ -14,8 +12,10 @@ enum { PROBLEM_BYTES = 1024 };
 struct mpiscope_tool *new_tool(enum tool_kind kind, const char *source, const void *code,
                                char **options, const char *origin);
 struct mpiscope_tool *tool_numbered(int number);
+/* Counts from 1. -1 if the tool is not in the stack. */
+int position_of(struct mpiscope_tool *tool);
 void reset_instances(void);
-/* Runs `init`, checks the result against the stack, and announces the instance. */
+/* Runs `init`, checks the result against the stack, and sends the instance's note. */
 bool initialize_tool(struct mpiscope_tool *tool, int (*init)(struct mpiscope_tool *));
 /* Sets the tool's problem, if it has none yet, and returns -1. */
 int refuse(struct mpiscope_tool *tool, const char *format, ...)
@@ -29,16 +29,12 @@ void unlock_stack(void);
 void reset_stack(void);
 /* `position` counts from 1; anything else means the bottom, above tools that the user preloaded. */
 bool insert_tool(struct mpiscope_tool *tool, int position);
-int position_of(const struct mpiscope_tool *tool);
 void remove_tools(void);
 
-/* launch.c */
+/* startup.c */
 void reset_tools(any_function *const first[FN_COUNT]);
-/* Before a call proceeds: brings in MPISCOPE_TOOLS, and whatever has registered since. */
-void bring_up_tools(void);
-/* Between these, a tool that registers is not taken for one that nobody listed. */
-void hold_registrations(void);
-void release_registrations(void);
+/* Before a call proceeds: loads MPISCOPE_TOOLS, and whatever has registered since. */
+void load_tools(void);
 
 /* builtins.c */
 struct builtin {
@@ -47,3 +43,9 @@ struct builtin {
 };
 /* Ends with a null name. */
 extern const struct builtin builtins[];
+
+/* pmpi.c */
+bool defines_mpi_functions(const struct object *library);
+void take_pmpi_hooks(struct mpiscope_tool *tool, const struct object *library);
+/* From now on the library's own MPI and PMPI calls enter the stack below it. */
+void chain_pmpi_library(const struct object *library);

@@ -4,7 +4,7 @@
 #include <pthread.h>
 #include <stdlib.h>
 
-#include "recorder/comms.h"
+#include "base/map.h"
 
 struct block {
     struct block *next;
@@ -102,8 +102,8 @@ static bool convert_argument(struct conversion *conversion, int index) {
     return fits(initial);
 }
 
-/* A plain function answers MPI_UNDEFINED for what does not fit, where the program is owed the
- * value. Asking the library first tells whether it will, wherever asking changes nothing. */
+/* A plain function answers MPI_UNDEFINED for what does not fit, where the large-count form would
+ * give the value. So ask the library first, wherever that has no side effect. */
 static bool answer_fits(const struct conversion *conversion) {
     const word *arguments = conversion->original;
     MPI_Count answer = 0;
@@ -126,7 +126,7 @@ static bool answer_fits(const struct conversion *conversion) {
     case FN_Buffer_detach_c:
     case FN_Comm_detach_buffer_c:
     case FN_Session_detach_buffer_c:
-        /* There is no asking, so go by what has been attached. */
+        /* No query gives the size, so go by what has been attached. */
         return !LOAD(large_buffer_attached);
     case FN_Buffer_attach_c:
     case FN_Comm_attach_buffer_c:

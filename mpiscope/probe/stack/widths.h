@@ -2,7 +2,7 @@
  * tool that wraps only one of them. */
 #pragma once
 
-#include "probe.h"
+#include "process/probe.h"
 
 struct conversion {
     word arguments[MAX_ARGUMENTS];

@@ -1,5 +1,4 @@
-/* A hash map from 64-bit keys to pointers. All zeros is an empty map; the caller does the locking.
- */
+/* A hash map from 64-bit keys to pointers. All zeros is an empty map. The caller locks. */
 #pragma once
 
 #include <stdbool.h>

@@ -1,8 +1,6 @@
-/* What the Python side of a rank asks of the core. */
-#include "attach.h"
-#include "python/python.h"
-#include "recorder/sites.h"
-#include "segment.h"
+/* What the Python side of a rank calls, beside the exports that lie with their own subjects. */
+#include "process/segment.h"
+#include "recorder/prepare.h"
 
 EXPORT const struct header *mpiscope_header(void) {
     return ensure_segment() ? probe.header : NULL;
@@ -17,8 +15,8 @@ EXPORT uint64_t mpiscope_ticks(void) {
 }
 
 EXPORT void mpiscope_request_turn(void) {
-    STORE(probe.turn_wanted, true);
-    call_attention();
+    STORE(probe.agent_wants_turn, true);
+    force_slow_path();
 }
 
 /* Later calls count towards `context`. Gives the time, and the sums so far over all threads. */
@@ -41,18 +39,3 @@ EXPORT const void *mpiscope_function(unsigned function, bool wrapper) {
         return NULL;
     return (const void *)(wrapper ? functions[function].entry : probe.real[function]);
 }
-
-static void describe_status(const void *address, int64_t source_tag_and_bytes[3]) {
-    const MPI_Status *status = address;
-    source_tag_and_bytes[0] = status->MPI_SOURCE;
-    source_tag_and_bytes[1] = status->MPI_TAG;
-    source_tag_and_bytes[2] = (int64_t)abi_status_bytes(status);
-}
-
-const struct core core_for_python = {
-    .functions = functions,
-    .handle_bytes = sizeof(MPI_Comm),
-    .status_ignore = MPI_STATUS_IGNORE,
-    .name_site = name_site,
-    .describe_status = describe_status,
-};

@@ -1,10 +1,9 @@
 #include <inttypes.h>
-#include <pthread.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "segment.h"
+#include "process/segment.h"
 
 static pthread_mutex_t writing = PTHREAD_MUTEX_INITIALIZER;
 
@@ -55,7 +54,7 @@ void note_text(struct note *note, const char *name, const char *text) {
 }
 
 EXPORT bool mpiscope_note(const char *line, size_t bytes, bool lossy) {
-    if (!LOAD(probe.attached) || probe.header == NULL)
+    if (LOAD(probe.life) < LIFE_CONNECTED)
         return false;
     pthread_mutex_lock(&writing);
     struct header *header = probe.header;

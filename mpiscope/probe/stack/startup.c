@@ -1,10 +1,9 @@
-/* The tools that a process starts with, and those that register unasked. */
+/* The tools that a process starts with, from MPISCOPE_TOOLS, MPI_TOOL_INIT and LD_PRELOAD. */
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "attach.h"
 #include "loader/files.h"
-#include "loader/redirect.h"
+#include "process/redirect.h"
 #include "stack/sources.h"
 
 struct listed {
@@ -15,14 +14,9 @@ struct listed {
 };
 
 static struct listed listed[MAX_LAYERS];
-static int listed_count, holds;
+static int listed_count;
 static any_function *preloaded[FN_COUNT];
-static bool lists_read, symbols_called, launched, registrations_waiting;
-
-static void on_registration(void) {
-    STORE(registrations_waiting, true);
-    call_attention();
-}
+static bool lists_read, symbols_called, launched;
 
 void reset_tools(any_function *const first[FN_COUNT]) {
     reset_instances();
@@ -38,8 +32,9 @@ void reset_tools(any_function *const first[FN_COUNT]) {
 }
 
 /* The user asked for a run with these tools, so none starts without them. */
-static _Noreturn void give_up(const char *problem) {
+static _Noreturn void exit_with(const char *problem) {
     fprintf(stderr, "mpiscope: %s.\n", problem);
+    save_coverage();
     _exit(2);
 }
 
@@ -73,7 +68,7 @@ static void read_lists(void) {
         for (size_t length; text != NULL && *text != '\0'; text += length + (text[length] == ',')) {
             length = strcspn(text, ",");
             if (length > 0 && listed_count == MAX_LAYERS)
-                give_up("MPISCOPE_TOOLS lists too many tools");
+                exit_with("MPISCOPE_TOOLS lists too many tools");
             if (length > 0)
                 listed[listed_count++] =
                     (struct listed){parse_spec(text, length), .text = strndup(text, length)};
@@ -94,7 +89,8 @@ static bool find_registering_function(const struct object *object, void *context
     return search->found != NULL;
 }
 
-/* A constructor may not have run yet when another makes the first MPI call. These always have. */
+/* Calls the functions that MPI_TOOL_INIT names. Unlike constructors, they always run before the
+ * first MPI call, even if another constructor makes it. */
 static void call_registering_functions(void) {
     static size_t done;
     const char *list = getenv("MPI_TOOL_INIT");
@@ -112,7 +108,7 @@ static void call_registering_functions(void) {
                 "MPI_TOOL_INIT names %s, but the program has no such function; check the name, "
                 "and do not strip it",
                 name);
-            give_up(problem);
+            exit_with(problem);
         }
         int before = mpiscope_set_internal(INTERNAL_LOADING);
         if (length > 0)
@@ -123,7 +119,7 @@ static void call_registering_functions(void) {
     unlock_stack();
 }
 
-/* Below the listed tools that come before it, which need not be all that are up already. */
+/* Below those of the earlier listed tools that have been started. */
 static int position_for(int index) {
     int position = 1;
     for (int i = 0; i < index; i++)
@@ -131,22 +127,22 @@ static int position_for(int index) {
     return position;
 }
 
-static void bring_up_listed(int index) {
+static void start_listed(int index) {
     struct listed *entry = &listed[index];
     lock_stack();
-    /* A constructor that calls MPI before it registers cannot have a part in that call. */
+    /* A constructor that calls MPI before it registers cannot intercept that call. */
     bool mine = !entry->begun && (LOAD(entry->loading) == 0 || spec_is_ready(entry->spec));
     entry->begun |= mine;
     if (mine && !is_python_file(entry->spec)) {
         struct mpiscope_tool *tool = instantiate(entry->spec, true);
         if (tool == NULL)
-            give_up(entry->spec->problem);
+            exit_with(entry->spec->problem);
         insert_tool(tool, position_for(index));
     }
     unlock_stack();
     if (mine && is_python_file(entry->spec) &&
-        !tell_agent("load_tool", position_for(index), entry->text))
-        give_up("A tool in Python needs a program in the Python that mpiscope is installed for");
+        !call_agent("load_tool", position_for(index), entry->text))
+        exit_with("A tool in Python needs a program in the Python that mpiscope is installed for");
 }
 
 static void launch(void) {
@@ -156,54 +152,20 @@ static void launch(void) {
     for (int i = 0; i < listed_count; i++) {
         __atomic_fetch_add(&listed[i].loading, 1, __ATOMIC_ACQ_REL);
         if (!load_spec(listed[i].spec))
-            give_up(listed[i].spec->problem);
+            exit_with(listed[i].spec->problem);
         __atomic_fetch_sub(&listed[i].loading, 1, __ATOMIC_ACQ_REL);
     }
     for (int i = 0; i < listed_count; i++)
-        bring_up_listed(i);
+        start_listed(i);
     release_registrations();
 }
 
-void hold_registrations(void) {
-    __atomic_fetch_add(&holds, 1, __ATOMIC_ACQ_REL);
-}
-
-void release_registrations(void) {
-    __atomic_fetch_sub(&holds, 1, __ATOMIC_ACQ_REL);
-    on_registration();
-}
-
-static void add_unlisted_tools(void) {
-    lock_stack();
-    bool waiting =
-        LOAD(holds) == 0 && __atomic_exchange_n(&registrations_waiting, false, __ATOMIC_ACQ_REL);
-    struct registration *each = waiting ? LOAD(probe.boot->registrations) : NULL;
-    for (; each != NULL; each = LOAD(each->next)) {
-        if (each->taken)
-            continue;
-        struct spec spec = {.source = each->name};
-        struct mpiscope_tool *tool = instantiate_registered(each, &spec, "registered itself");
-        if (tool != NULL)
-            insert_tool(tool, 0);
-        else
-            fprintf(stderr, "mpiscope: %s.\n", spec.problem);
-    }
-    unlock_stack();
-}
-
-void bring_up_tools(void) {
+void load_tools(void) {
     if (!LOAD(launched)) {
         bool outermost = this_thread()->internal != INTERNAL_LOADING;
         launch();
         if (outermost)
             STORE(launched, true);
     }
-    if (LOAD(registrations_waiting))
-        add_unlisted_tools();
-}
-
-/* For the agent, which may want the stack before the program's first call. */
-EXPORT void mpiscope_bring_up_tools(void) {
-    if (ensure_segment() && this_thread() != NULL)
-        bring_up_tools();
+    add_unlisted_tools();
 }

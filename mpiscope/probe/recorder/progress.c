@@ -1,7 +1,6 @@
-/* How far this rank has come in its collectives, for writes that all ranks must make at one point.
- */
+/* How far this rank is in its collectives, for cvars that all ranks must write at one point. */
+#include "process/segment.h"
 #include "recorder/channels.h"
-#include "segment.h"
 
 /* Those that are posted and not complete, and those that a thread is in. */
 EXPORT int mpiscope_open_collectives(void) {

@@ -1,4 +1,4 @@
-#include "segment.h"
+#include "process/segment.h"
 
 #include <sys/mman.h>
 #include <sys/resource.h>
@@ -6,6 +6,8 @@
 /* MADV_POPULATE_WRITE, which older headers lack. */
 enum { POPULATE_WRITE = 23 };
 enum { DEFAULT_RING = 1 << 17, SMALLEST_RING = 16, LARGEST_RING = 1 << 24 };
+
+pthread_mutex_t segment_lock = PTHREAD_MUTEX_INITIALIZER;
 
 /* The segment has no name, so nothing is left behind however the job ends. */
 static struct descriptor memory = {-1};
@@ -39,7 +41,7 @@ const char *open_segment(void) {
     struct header *header = extend(0, SEGMENT_AREAS_OFFSET);
     if (header == NULL) {
         abandon_segment();
-        return excuse_from_relay() ? "" : "there is no shared memory for it; see ulimit -f and -v";
+        return report_no_segment() ? "" : "there is no shared memory for it; see ulimit -f and -v";
     }
     fchmod(memory.number, 0600);
     *header = (struct header){.magic = SEGMENT_MAGIC,
@@ -64,14 +66,13 @@ void abandon_segment(void) {
     forget_relay();
 }
 
-/* Another thread may be in the middle of a write, so the addresses stay valid. */
+/* Replaces the mapping with private memory, since another thread may be writing to it. */
 static void release(void *mapped, uint64_t bytes) {
     mmap(mapped, bytes, PROT_READ | PROT_WRITE,
          MAP_FIXED | MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
 }
 
 void close_segment(void) {
-    STORE(probe.header->phase, PHASE_DETACHED);
     for (uint32_t i = 0; i < area_count; i++)
         release(areas[i], area_bytes);
     release(probe.header, SEGMENT_AREAS_OFFSET);
@@ -105,5 +106,5 @@ bool add_area(struct thread *thread) {
 }
 
 struct thread_area *area_at(uint32_t number) {
-    return number < LOAD(probe.header->areas) ? areas[number] : NULL;
+    return LOAD(probe.header) != NULL && number < LOAD(probe.header->areas) ? areas[number] : NULL;
 }

@@ -1,4 +1,4 @@
-#include "map.h"
+#include "base/map.h"
 
 #include <stdlib.h>
 
@@ -16,7 +16,7 @@ static __attribute__((noinline, cold)) bool grow(struct map *map) {
 }
 
 bool map_put(struct map *map, uint64_t key, void *value) {
-    /* Sparse, since a search that goes past its first entry is a branch that nobody foresees. */
+    /* Kept sparse: a search that goes past its first entry costs a mispredicted branch. */
     if (4 * map->count >= map->capacity && !grow(map))
         return false;
     struct map_entry *entry = map_place(map, key);

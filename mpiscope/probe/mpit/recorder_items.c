@@ -1,24 +1,18 @@
-#include "mpit/own.h"
+#include "mpit/recorder_items.h"
 
 #include <dlfcn.h>
 #include <errno.h>
 
 #include "mpit/events.h"
-#include "segment.h"
+#include "process/segment.h"
 
-#define PROVIDER "recorder"
+int recorder_listeners[RECORDER_EVENTS];
 
-int own_listeners[OWN_EVENTS];
-
-static mpiscope_event_type *types[OWN_EVENTS];
+static mpiscope_event_type *types[RECORDER_EVENTS];
 static int calls_source, changes_source, recording;
 static unsigned long long min_call_ns;
 static uint64_t first_ticks, first_ns, most_mpi_ticks;
 static double most_fill;
-
-static const struct thread_area *area_or_null(uint32_t number) {
-    return LOAD(probe.header) != NULL ? area_at(number) : NULL;
-}
 
 static double measure_ticks_per_ns(void) {
     if (!probe.steady_counter)
@@ -34,19 +28,17 @@ static void filter_stream(int on, unsigned long long shortest_ns) {
     STORE(probe.min_ticks, on && shortest < 0x1p63 ? (uint64_t)shortest : UINT64_MAX);
 }
 
-static int accept_recording(void *data, const void *value) {
-    (void)data;
+static int accept_recording(void *data UNUSED, const void *value) {
     filter_stream(*(const int *)value, min_call_ns);
     return 0;
 }
 
-static int accept_min_call(void *data, const void *value) {
-    (void)data;
+static int accept_min_call(void *data UNUSED, const void *value) {
     filter_stream(recording, *(const unsigned long long *)value);
     return 0;
 }
 
-/* With the call in flight, unless the thread is too busy to be caught between two updates. */
+/* Includes the call in flight, unless the thread keeps changing its counters during the read. */
 static uint64_t ticks_in_mpi(const struct thread_area *area) {
     for (int attempt = 0; attempt < 8; attempt++) {
         uint64_t made = LOAD(area->made), depth = LOAD(area->depth);
@@ -62,11 +54,10 @@ static uint64_t ticks_in_mpi(const struct thread_area *area) {
 /* A timer must never fall, so its rate is fixed once and it is held at its highest. */
 static double seconds_per_tick;
 
-static void read_mpi_time(void *data, void *value) {
-    (void)data;
+static void read_mpi_time(void *data UNUSED, void *value) {
     const struct thread_area *area;
     uint64_t sum = 0;
-    for (uint32_t i = 0; (area = area_or_null(i)) != NULL; i++)
+    for (uint32_t i = 0; (area = area_at(i)) != NULL; i++)
         sum += ticks_in_mpi(area);
     most_mpi_ticks = sum > most_mpi_ticks ? sum : most_mpi_ticks;
     if (seconds_per_tick == 0)
@@ -77,7 +68,7 @@ static void read_mpi_time(void *data, void *value) {
 static void read_bytes(void *received, void *value) {
     const struct thread_area *area;
     unsigned long long sum = 0;
-    for (uint32_t i = 0; (area = area_or_null(i)) != NULL; i++) {
+    for (uint32_t i = 0; (area = area_at(i)) != NULL; i++) {
         const struct slot *slots = (const void *)((const char *)area + SEGMENT_SLOTS_OFFSET);
         for (const struct slot *slot = slots + LOAD(area->slots_used); slot-- > slots;)
             if ((slot->key & 0xffff) < SEGMENT_TRAFFIC)
@@ -86,8 +77,7 @@ static void read_bytes(void *received, void *value) {
     *(unsigned long long *)value = sum;
 }
 
-static void read_pending(void *data, void *value) {
-    (void)data;
+static void read_pending(void *data UNUSED, void *value) {
     unsigned long long count = 0;
     for (uint32_t i = 0; LOAD(probe.header) != NULL && i < LOAD(probe.header->pending_used); i++) {
         const struct pending *pending = (struct pending *)segment_at(SEGMENT_PENDING_OFFSET) + i;
@@ -103,7 +93,7 @@ static void read_pending(void *data, void *value) {
 static void read_fill(void *highest, void *value) {
     const struct thread_area *area;
     double fullest = 0;
-    for (uint32_t i = 0; (area = area_or_null(i)) != NULL; i++) {
+    for (uint32_t i = 0; (area = area_at(i)) != NULL; i++) {
         uint64_t tail = LOAD(area->tail), unread = LOAD(area->head) - tail;
         if (highest != NULL && LOAD(area->most_unread) > unread)
             unread = LOAD(area->most_unread);
@@ -114,11 +104,10 @@ static void read_fill(void *highest, void *value) {
     *(double *)value = highest != NULL ? most_fill : fullest;
 }
 
-static void read_dropped(void *data, void *value) {
-    (void)data;
+static void read_dropped(void *data UNUSED, void *value) {
     const struct thread_area *area;
     unsigned long long sum = 0;
-    for (uint32_t i = 0; (area = area_or_null(i)) != NULL; i++)
+    for (uint32_t i = 0; (area = area_at(i)) != NULL; i++)
         sum += LOAD(area->dropped);
     *(unsigned long long *)value = sum;
 }
@@ -152,7 +141,7 @@ static const mpiscope_pvar pvars[] = {
 
 #define FIELDS(...) ((const mpiscope_field[]){__VA_ARGS__, {NULL, MPISCOPE_INT}})
 
-static const mpiscope_event events[OWN_EVENTS] = {
+static const mpiscope_event events[RECORDER_EVENTS] = {
     {"mpiscope_message_sent", "A point-to-point send was posted. dest is a rank in the job.",
      MPISCOPE_MPI_RESTRICTED,
      FIELDS({"dest", MPISCOPE_INT}, {"tag", MPISCOPE_INT}, {"bytes", MPISCOPE_UNSIGNED})},
@@ -170,36 +159,33 @@ static const mpiscope_event events[OWN_EVENTS] = {
      MPISCOPE_NONE, FIELDS({"tools", MPISCOPE_INT})},
 };
 
-void add_own_items(void *(*find)(const char *)) {
+void add_recorder_items(void *(*find)(const char *)) {
     bind_constants(find);
     first_ticks = ticks();
     first_ns = monotonic_ns();
     recording = 1;
     most_fill = seconds_per_tick = 0;
     min_call_ns = most_mpi_ticks = 0;
-    retire_own_items();
-    mpiscope_provide_source(PROVIDER, "mpiscope_calls",
+    mpiscope_retire(RECORDER_NAME);
+    mpiscope_provide_source(RECORDER_NAME, "mpiscope_calls",
                             "Inside the program's MPI calls. Demands MPI_RESTRICTED, and "
                             "THREAD_SAFE once a second thread has called MPI.",
                             &calls_source);
-    mpiscope_provide_source(PROVIDER, "mpiscope_changes",
+    mpiscope_provide_source(RECORDER_NAME, "mpiscope_changes",
                             "Outside MPI calls. Demands NONE, and THREAD_SAFE only of an event "
                             "that comes while another of this source is being delivered.",
                             &changes_source);
     for (size_t i = 0; i < sizeof cvars / sizeof *cvars; i++)
-        mpiscope_provide_cvar(PROVIDER, &cvars[i]);
+        mpiscope_provide_cvar(RECORDER_NAME, &cvars[i]);
     for (size_t i = 0; i < sizeof pvars / sizeof *pvars; i++)
-        mpiscope_provide_pvar(PROVIDER, &pvars[i]);
-    for (int i = 0; i < OWN_EVENTS; i++)
-        if (mpiscope_provide_event(PROVIDER, &events[i], &types[i]) == MPI_SUCCESS)
-            types[i]->counter = &own_listeners[i];
+        mpiscope_provide_pvar(RECORDER_NAME, &pvars[i]);
+    for (int i = 0; i < RECORDER_EVENTS; i++)
+        if (mpiscope_provide_event(RECORDER_NAME, &events[i], &types[i]) == MPI_SUCCESS)
+            types[i]->counter = &recorder_listeners[i];
 }
 
-void retire_own_items(void) {
-    mpiscope_retire(PROVIDER);
-}
-
-RARE void raise_own(enum own_event event, int64_t first, int64_t second, int64_t third) {
+RARE void raise_recorder_event(enum recorder_event event, int64_t first, int64_t second,
+                               int64_t third) {
     static int changes_under_way;
     const int64_t numbers[] = {first, second, third};
     mpiscope_value values[3];
@@ -209,7 +195,7 @@ RARE void raise_own(enum own_event event, int64_t first, int64_t second, int64_t
         else
             values[i].as_unsigned = (unsigned long long)numbers[i];
     }
-    /* What a callback asks of MPI is not the program's doing. */
+    /* A callback's MPI calls are not the program's. */
     int saved_errno = errno, internal = mpiscope_set_internal(INTERNAL_DIRECT);
     if (event < EVENT_PSET_APPEARED) {
         bool threaded = LOAD(probe.header->areas) > 1;
@@ -229,10 +215,6 @@ EXPORT void mpiscope_pset_appeared(int session, int index, int size) {
     RAISE(EVENT_PSET_APPEARED, session, index, size);
 }
 
-EXPORT int mpiscope_is_internal(void) {
-    return current_thread != NULL && current_thread->internal != INTERNAL_NO;
-}
-
 static void *surveyed;
 
 static void *find_in_surveyed(const char *name) {
@@ -244,5 +226,5 @@ EXPORT void mpiscope_survey(void *library) {
     surveyed = library;
     for (int i = 0; i < FN_COUNT; i++)
         probe.real[i] = (any_function *)dlsym(library, functions[i].name);
-    add_own_items(find_in_surveyed);
+    add_recorder_items(find_in_surveyed);
 }

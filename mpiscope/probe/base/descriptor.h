@@ -16,7 +16,7 @@ static inline ino_t inode_of(int file) {
     return fstat(file, &status) == 0 ? status.st_ino : 0;
 }
 
-/* Moves it aside, so that the program's own files get the numbers that they would have. */
+/* Moves it to a high number, so that the program's files get the numbers they would unwatched. */
 static inline struct descriptor keep_descriptor(int file) {
     int moved = file >= 0 ? fcntl(file, F_DUPFD_CLOEXEC, 700) : -1;
     if (moved >= 0) {

@@ -1,7 +1,7 @@
 /* Sends the program's MPI calls to the wrappers, and back. */
 #pragma once
 
-#include "probe.h"
+#include "process/probe.h"
 
 /* Fills probe.real, and `first` with what each name resolved to before the probe came in. */
 void find_library_functions(any_function *first[FN_COUNT]);

@@ -1,8 +1,13 @@
 /* The shared memory that the relay reads, and the notes that travel through it. */
 #pragma once
 
-#include "probe.h"
-#include "relay.h"
+#include <pthread.h>
+
+#include "process/probe.h"
+#include "process/relay.h"
+
+/* Held while the segment is opened or closed, and while an area changes threads. */
+extern pthread_mutex_t segment_lock;
 
 /* Makes the segment and hands it to the relay. Returns NULL, or why it cannot. */
 const char *open_segment(void);
@@ -12,13 +17,14 @@ void abandon_segment(void);
 
 /* Gives the thread a new area, with its ring and tables. False if there is none to be had. */
 bool add_area(struct thread *thread);
+/* NULL past the last one. */
 struct thread_area *area_at(uint32_t number);
 
 static inline void *segment_at(uint64_t offset) {
     return (char *)probe.header + offset;
 }
 
-/* A note is one line of JSON: a definition, or news too rare to need a table of its own. */
+/* A note is one line of JSON: a definition, or an event too rare to need a table of its own. */
 struct note {
     char *text;
     size_t length, capacity;
@@ -29,5 +35,5 @@ struct note begin_note(const char *kind);
 void note_raw(struct note *note, const char *format, ...) __attribute__((format(printf, 2, 3)));
 void note_number(struct note *note, const char *name, int64_t value);
 void note_text(struct note *note, const char *name, const char *text);
-/* Never blocks. A lossy note leaves half of the space to the others. False if it was lost. */
+/* Never blocks. A lossy note is dropped once the space is half full. False if it was dropped. */
 bool send_note(struct note *note, bool lossy);

@@ -1,11 +1,11 @@
-#include "loader/redirect.h"
+#include "process/redirect.h"
 
 #include <dlfcn.h>
 #include <stdio.h>
 #include <stdlib.h>
 
+#include "base/map.h"
 #include "loader/bindings.h"
-#include "map.h"
 
 /* A definition of an MPI function whose entry in a dynamic symbol table now leads to the wrapper.
  * Whatever is bound later, by the loader or by dlsym, finds the wrapper there. */
@@ -39,7 +39,7 @@ static struct definition definition_in(const struct object *object, const char *
     return (struct definition){*object, symbol, symbol != NULL ? symbol->st_value : 0};
 }
 
-/* An executable may hold the one true copy of a library's object. */
+/* A copy relocation may have moved a library's variable into the executable. */
 void *find_library_object(const char *name) {
     void *address = dlsym(RTLD_DEFAULT, name);
     return address != NULL ? address : object_lookup(&probe.boot->libmpi, name);
@@ -77,8 +77,7 @@ static bool enters_by_profiling_name(const struct object *object, unsigned funct
 }
 
 static void redirect_import(const struct object *object, const char *name, void **place,
-                            void *context) {
-    (void)context;
+                            void *context UNUSED) {
     unsigned function = function_named(name);
     if (function == FN_NONE) {
         function = profiling_function_named(name);
@@ -99,8 +98,7 @@ static void redirect_import(const struct object *object, const char *name, void 
 }
 
 static void restore_import(const struct object *object, const char *name, void **place,
-                           void *context) {
-    (void)context;
+                           void *context UNUSED) {
     bool profiling = name[0] == 'P';
     unsigned function = function_named(name + profiling);
     if (function == FN_NONE ||
@@ -111,8 +109,7 @@ static void restore_import(const struct object *object, const char *name, void *
 }
 
 static void redirect_tool_import(const struct object *object, const char *name, void **place,
-                                 void *context) {
-    (void)context;
+                                 void *context UNUSED) {
     unsigned function = function_named(name + (name[0] == 'P'));
     if (function != FN_NONE && probe.real[function] != NULL)
         object_write(object, place, (uintptr_t)functions[function].next);
@@ -127,8 +124,7 @@ static bool visit_imports(const struct object *object, void *visitor) {
     return false;
 }
 
-static bool redirect_if_bindings(const struct object *object, void *context) {
-    (void)context;
+static bool redirect_if_bindings(const struct object *object, void *context UNUSED) {
     if (object->base != probe.boot->libmpi.base && is_binding(object))
         each_import(object, redirect_import, NULL);
     return false;

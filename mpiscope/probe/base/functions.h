@@ -45,10 +45,10 @@ struct argument {
 struct function {
     const char *name;
     uint32_t key;
-    uint16_t plain; /* itself, unless this is a large-count form */
-    uint16_t twin;  /* the other form, if a call can be converted to it */
+    uint16_t plain;      /* the form without _c, which may be itself */
+    uint16_t other_form; /* FN_NONE unless a call can be converted to it */
     uint8_t family, argument_count;
-    any_function *entry;                   /* the top of the stack */
+    any_function *entry;                   /* the wrapper that the program calls */
     any_function *next;                    /* the layer below the calling thread's cursor */
     word (*invoke)(const word *arguments); /* `next`, given words; NULL if it returns a double */
     const struct argument *arguments;

@@ -1,4 +1,4 @@
-#include "relay.h"
+#include "process/relay.h"
 
 #include <errno.h>
 #include <poll.h>
@@ -9,21 +9,21 @@
 #include <sys/socket.h>
 #include <sys/un.h>
 
-#include "daemon.h"
-#include "probe.h"
+#include "base/daemon.h"
+#include "process/probe.h"
 
-/* The first byte of the ledger, as in collect/relay/checkpoint.py. */
+/* The first byte of the checkpoint, as in collect/relay/checkpoint.py. */
 enum { UNREAD = 0, DISMISSED = 'x' };
 /* A relay that dies before it has read anything will most likely do so again. */
 enum { MOST_REPLACEMENTS = 16, MOST_WHILE_UNREAD = 2 };
-enum { CONNECT_ATTEMPTS = 200, PARTING_MS = 15000 };
+enum { CONNECT_ATTEMPTS = 200, EXIT_WAIT_MS = 15000 };
 
-/* The ledger is memory in which a relay leaves what its successor must know. */
-static struct descriptor relay = {-1}, ledger = {-1};
+/* The checkpoint is memory in which a relay leaves what its successor needs to carry on. */
+static struct descriptor relay = {-1}, checkpoint = {-1};
 static const struct descriptor *segment;
 static pthread_mutex_t replacing = PTHREAD_MUTEX_INITIALIZER;
 static int replacements;
-static bool relay_in_job, parting;
+static bool relay_in_job, exiting;
 static char **relay_environment;
 
 /* The ticket is NAME:SETTINGS:PYTHON, as in protocol/ticket.py. */
@@ -64,7 +64,7 @@ static int new_socket(void) {
     return keep_descriptor(socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0)).number;
 }
 
-/* Of a node's ranks, only the first can bind the name. False if it was we, and we failed. */
+/* The first of a node's ranks to bind the name starts the relay. False if this one failed to. */
 static bool start_relay_unless_another_does(void) {
     char *python = python_of(probe.boot->relay);
     char *const arguments[] = {python, "-P", "-m", "mpiscope.collect.relay.main", "--in-job", NULL};
@@ -98,7 +98,7 @@ static const char *find_relay(int link) {
             return "no relay can be started on its node. Install mpiscope and its Python at the "
                    "same path on every node";
     }
-    /* Anyone can listen on an abstract name, so see who does. */
+    /* Any user can listen on an abstract socket, so check who does. */
     struct ucred owner;
     socklen_t bytes = sizeof owner;
     if (getsockopt(link, SOL_SOCKET, SO_PEERCRED, &owner, &bytes) != 0 || owner.uid != geteuid())
@@ -106,11 +106,11 @@ static const char *find_relay(int link) {
     return NULL;
 }
 
-static const char *hand_over(int link) {
+static const char *send_descriptors(int link) {
     const char *problem = find_relay(link);
     if (problem != NULL)
         return problem;
-    int files[] = {segment->number, ledger.number};
+    int files[] = {segment->number, checkpoint.number};
     union {
         struct cmsghdr header;
         char bytes[CMSG_SPACE(sizeof files)];
@@ -127,14 +127,14 @@ const char *join_relay(const struct descriptor *memory) {
     segment = memory;
     replacements = 0;
     remember_environment();
-    ledger = keep_descriptor(memfd_create("mpiscope-ledger", MFD_CLOEXEC));
-    fchmod(ledger.number, 0600);
+    checkpoint = keep_descriptor(memfd_create("mpiscope-checkpoint", MFD_CLOEXEC));
+    fchmod(checkpoint.number, 0600);
     int link = new_socket();
     relay = (struct descriptor){link, inode_of(link)};
-    return hand_over(link);
+    return send_descriptors(link);
 }
 
-bool excuse_from_relay(void) {
+bool report_no_segment(void) {
     int link = new_socket();
     bool told = (connect_to(link, "-resident") || connect_to(link, "")) &&
                 send(link, "u", 1, MSG_NOSIGNAL) == 1;
@@ -142,9 +142,9 @@ bool excuse_from_relay(void) {
     return told;
 }
 
-static char ledger_state(void) {
+static char checkpoint_state(void) {
     char state = UNREAD;
-    return is_ours(&ledger) && pread(ledger.number, &state, 1, 0) >= 0 ? state : DISMISSED;
+    return is_ours(&checkpoint) && pread(checkpoint.number, &state, 1, 0) >= 0 ? state : DISMISSED;
 }
 
 static bool has_hung_up(void) {
@@ -155,13 +155,13 @@ static bool has_hung_up(void) {
 static void replace_dead_relay(void) {
     if (pthread_mutex_trylock(&replacing) != 0)
         return;
-    char state = ledger_state();
+    char state = checkpoint_state();
     if (has_hung_up() && is_ours(segment) && state != DISMISSED &&
         replacements < (state == UNREAD ? MOST_WHILE_UNREAD : MOST_REPLACEMENTS)) {
         replacements++;
         int link = new_socket();
-        /* The number stays, for threads that are about to use it. */
-        if (hand_over(link) == NULL && dup3(link, relay.number, O_CLOEXEC) >= 0)
+        /* Keep the descriptor's number, since other threads may be about to use it. */
+        if (send_descriptors(link) == NULL && dup3(link, relay.number, O_CLOEXEC) >= 0)
             relay.inode = inode_of(link);
         close(link);
     }
@@ -179,17 +179,17 @@ EXPORT RARE void mpiscope_wake_relay(void) {
     errno = saved_errno;
 }
 
-/* The connection to a living relay, or -1. */
+/* The connection to the relay, which is replaced first if it has died. -1 if there is none. */
 EXPORT int mpiscope_relay_socket(void) {
     if (has_hung_up())
         replace_dead_relay();
-    return is_ours(&relay) && !has_hung_up() && !LOAD(parting) ? relay.number : -1;
+    return is_ours(&relay) && !has_hung_up() && !LOAD(exiting) ? relay.number : -1;
 }
 
 void forget_relay(void) {
     drop_descriptor(&relay);
-    drop_descriptor(&ledger);
-    /* In a forked child, the thread that held it is gone. */
+    drop_descriptor(&checkpoint);
+    /* The thread that may have held the lock does not exist in a forked child. */
     replacing = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;
 }
 
@@ -198,17 +198,17 @@ void leave_relay(void) {
     if (is_ours(&relay))
         shutdown(relay.number, SHUT_RDWR);
     drop_descriptor(&relay);
-    drop_descriptor(&ledger);
+    drop_descriptor(&checkpoint);
     pthread_mutex_unlock(&replacing);
 }
 
 /* A batch system kills a relay that a rank has started as soon as the ranks have ended. So the
  * process stays, now that its program is over, until the relay says that the hub has its calls. */
-__attribute__((destructor)) static void part_from_relay(void) {
+__attribute__((destructor)) static void wait_for_relay_at_exit(void) {
     if (mpiscope_relay_socket() < 0 || !relay_in_job || probe.header == NULL ||
         LOAD(probe.header->rank) < 0)
         return;
-    STORE(parting, true);
+    STORE(exiting, true);
     if (tell_relay("x"))
-        poll(&(struct pollfd){relay.number, POLLRDHUP}, 1, PARTING_MS);
+        poll(&(struct pollfd){relay.number, POLLRDHUP}, 1, EXIT_WAIT_MS);
 }

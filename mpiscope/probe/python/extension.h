@@ -1,8 +1,9 @@
-/* Shared by the files of the Python hook. */
+/* Shared by the files of the Python extension. */
 #pragma once
 
 #include <Python.h>
 
+#include "base/compiler.h"
 #include "python/python.h"
 
 #if PY_VERSION_HEX < 0x030d0000
@@ -12,22 +13,22 @@
 extern const struct core *core;
 
 /* frames.c */
-void start_watching_code(void);
-void stop_watching_code(void);
+void patch_code_dealloc(void);
+void restore_code_dealloc(void);
 struct python_site python_site(void **cache);
 extern const struct python_frames python_frames;
 
 /* module.c */
 
-/* A visit to Python from inside an MPI call, which leaves the program's own exception as it was. */
-struct visit {
+/* What is saved while Python runs inside an MPI call: the GIL's state, and any exception. */
+struct python_entry {
     PyGILState_STATE gil;
     PyObject *type, *value, *traceback;
 };
 
 /* False if the interpreter has gone, or is going. */
-bool begin_visit(struct visit *visit);
-void end_visit(struct visit *visit);
+bool enter_python(struct python_entry *entry);
+void leave_python(struct python_entry *entry);
 /* Takes the exception that is set, with its traceback. */
 PyObject *take_exception(void);
 /* For an exception that was meant for the program, such as KeyboardInterrupt. Steals it. */

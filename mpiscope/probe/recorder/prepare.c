@@ -1,0 +1,107 @@
+#include "recorder/prepare.h"
+
+#include <dlfcn.h>
+#include <errno.h>
+#include <limits.h>
+#include <stdio.h>
+
+#include "process/redirect.h"
+#include "process/segment.h"
+#include "recorder/sites.h"
+#include "stack/tools.h"
+
+static void describe_status(const void *address, int64_t source_tag_and_bytes[3]) {
+    const MPI_Status *status = address;
+    source_tag_and_bytes[0] = status->MPI_SOURCE;
+    source_tag_and_bytes[1] = status->MPI_TAG;
+    source_tag_and_bytes[2] = (int64_t)abi_status_bytes(status);
+}
+
+static const struct core core_for_python = {
+    .functions = functions,
+    .handle_bytes = sizeof(MPI_Comm),
+    .status_ignore = MPI_STATUS_IGNORE,
+    .name_site = name_site,
+    .describe_status = describe_status,
+};
+
+/* The extension reads the interpreter's frames, so it must have been built for this very Python. */
+static const struct python *load_python_extension(void) {
+    const unsigned long *version = dlsym(RTLD_DEFAULT, "Py_Version");
+    bool free_threaded = dlsym(RTLD_DEFAULT, "PyUnstable_Module_SetGIL") != NULL;
+    char path[PATH_MAX];
+    snprintf(path, sizeof path, "%s/%s", probe.boot->directory, PYTHON_EXTENSION_FILE);
+    bool fits = version != NULL && *version >> 16 == PYTHON_VERSION_BUILT && !free_threaded;
+    void *library = fits ? dlopen(path, RTLD_NOW | RTLD_LOCAL | RTLD_NODELETE) : NULL;
+    python_start *start = library ? (python_start *)dlsym(library, "mpiscope_python") : NULL;
+    dlerror();
+    return start != NULL ? start(&core_for_python) : NULL;
+}
+
+const char *make_segment(void) {
+    /* Outside the lock: a thread that holds the loader's lock may be waiting for ours. */
+    dlopen(probe.boot->libmpi.path, RTLD_LAZY | RTLD_NOLOAD | RTLD_NODELETE);
+    const struct python *python = load_python_extension();
+    const char *problem = NULL;
+    pthread_mutex_lock(&segment_lock);
+    if (LOAD(probe.life) == LIFE_ATTACHED) {
+        probe.python = python;
+        if (python != NULL)
+            probe.frames = *python->frames;
+        problem = open_segment();
+        move_to(problem == NULL ? LIFE_CONNECTED : LIFE_UNWATCHED);
+        if (problem != NULL)
+            restore_calls();
+    }
+    pthread_mutex_unlock(&segment_lock);
+    return problem;
+}
+
+bool ensure_segment(void) {
+    const char *problem = LOAD(probe.life) == LIFE_ATTACHED ? make_segment() : NULL;
+    /* It is empty if the relay knows, in which case the hub reports it once for the whole run. */
+    if (problem != NULL && *problem != '\0')
+        fprintf(stderr, "mpiscope: process %d runs unwatched: %s.\n", (int)getpid(), problem);
+    return is_watched();
+}
+
+/* Open MPI's plug-ins call MPI by its public names. Any other caller inside a call is one of the
+ * program's callbacks. */
+static bool is_library_plugin(const void *caller) {
+    struct object object;
+    return object_at(caller, &object) && strstr(object_file_name(&object), "mca_") != NULL;
+}
+
+static struct thread *prepare_thread(bool timed, const void *caller) {
+    uint64_t epoch = LOAD(probe.fast_path_epoch);
+    struct thread *thread = ensure_segment() ? this_thread() : NULL;
+    if (thread == NULL || thread->cursor != 0)
+        return NULL;
+    if (thread->internal == INTERNAL_LOADING)
+        load_tools();
+    if (thread->internal != INTERNAL_NO || (thread->depth > 0 && is_library_plugin(caller)))
+        return NULL;
+    if (thread->area == NULL && !give_area(thread))
+        return NULL;
+    if (thread->depth > 0)
+        return thread;
+    load_tools();
+    if (timed && __atomic_exchange_n(&probe.agent_wants_turn, false, __ATOMIC_ACQ_REL))
+        call_agent("turn", 0, NULL);
+    if (!LOAD(probe.agent_wants_turn))
+        thread->fast_path_epoch = epoch;
+    return thread;
+}
+
+RARE struct thread *prepare_to_record(bool timed, const void *caller) {
+    int saved_errno = errno;
+    struct thread *thread = prepare_thread(timed, caller);
+    errno = saved_errno;
+    return thread;
+}
+
+/* For the agent, which may want the stack before the program's first call. */
+EXPORT void mpiscope_bring_up_tools(void) {
+    if (ensure_segment() && this_thread() != NULL)
+        load_tools();
+}
