@@ -2,12 +2,29 @@
 
 import os
 import sys
+import time
+from pathlib import Path
 
+import mpi4py
 import numpy as np
-from mpi4py import MPI
 
-world, parents = MPI.COMM_WORLD, MPI.Comm.Get_parent()
+from mpiscope import region
+
 role = sys.argv[1]
+mpi4py.rc.initialize, mpi4py.rc.finalize = False, True
+
+from mpi4py import MPI  # noqa: E402
+
+if role == "one_of_two":
+    # Both children become ranks before either spawn can return, so that times cannot tell the two
+    # calls apart.
+    with region("waiting for the other"):
+        Path(f"{os.getpid()}.child").touch()
+        while len(list(Path().glob("*.child"))) < 2:
+            time.sleep(0.01)
+
+MPI.Init_thread()
+world, parents = MPI.COMM_WORLD, MPI.Comm.Get_parent()
 
 
 def spawn(comm, count, *arguments, root=0):
@@ -53,8 +70,7 @@ elif role == "child":
     if world.rank == 1:
         greet(spawn(MPI.COMM_SELF, 1, "greeter"))
 elif role == "at_once":
-    world.Barrier()
-    greet(spawn(MPI.COMM_SELF, 1, "greeter", sys.argv[2].format(world.rank)))
+    greet(spawn(MPI.COMM_SELF, 1, "one_of_two", sys.argv[2].format(world.rank)))
 else:
     pass_on(parents, 4, dest=0)
     parents.Disconnect()

@@ -35,13 +35,13 @@ BYTES = {
 }
 
 
-@pytest.fixture(scope="module")
-def run(mpi):
-    return mpi.record("calls/collectives.py", ranks=3)
+@pytest.fixture
+def run(calls_on_three):
+    return calls_on_three
 
 
 def test_every_collective_has_the_bytes_of_its_own_buffers(run):
-    regions = run.regions()["name"].unique()
+    regions = {name for name in run.regions()["name"] if "/" in name}
     assert {name.split("/")[0].removesuffix(" in place") for name in regions} >= {
         case.removesuffix(" in place") for case in BYTES
     }
@@ -67,4 +67,4 @@ def test_the_root_is_a_rank_in_the_job(run, region, roots):
 
 
 def test_collectives_are_not_point_to_point_traffic(run):
-    assert run.comm_matrix().is_empty()
+    assert run.comm_matrix(region="collectives").is_empty()

@@ -50,6 +50,15 @@ def check_exchanges(run, source, callers):
 def test_c(mpi, build):
     run = mpi.watch(build(sibling(mpi, "mpicc"), "ring.c", "-g", "-O2"))
     check_exchanges(run, "ring.c", ["pass_on"])
+    assert run.recording.calls(ranks=[1]).select("function", "line", "sent_bytes").rows() == [
+        ("MPI_Init", 19, 0),
+        ("MPI_Irecv", 7, 0),
+        *(("MPI_Barrier", line, 0) for line in (9, 9, 9, 10)),
+        ("MPI_Send", 11, 4),
+        ("MPI_Wait", 12, 0),
+        ("MPI_Allreduce", 13, 4),
+        ("MPI_Finalize", 24, 0),
+    ]
 
 
 @pytest.mark.any_mpi

@@ -62,27 +62,6 @@ def test_attaching_late_catches_what_was_loaded_and_detaching_restores_it(mpi, a
     assert not report["segment_left"]
 
 
-def test_a_compiled_program_is_recorded_with_its_lines(mpi):
-    program = mpi.compile("""#include <mpi.h>
-        int total(int value) {
-            int result = MPI_Allreduce(MPI_IN_PLACE, &value, 1, MPI_INT, MPI_SUM, MPI_COMM_WORLD);
-            return result == MPI_SUCCESS ? value : -1;
-        }
-        int main(void) {
-            MPI_Init(0, 0);
-            int sum = total(1);
-            MPI_Finalize();
-            return sum != 2;
-        }
-        """)
-    calls = mpi.record(program).calls(ranks=[1])
-    assert calls.select("function", "line", "sent_bytes").rows() == [
-        ("MPI_Init", 7, 0),
-        ("MPI_Allreduce", 3, 4),
-        ("MPI_Finalize", 9, 0),
-    ]
-
-
 def test_our_definitions_of_the_abi_match_the_librarys_header(mpi):
     integers = """ANY_SOURCE ANY_TAG PROC_NULL ROOT UNDEFINED CART GRAPH DIST_GRAPH SUCCESS IN_PLACE
         ERR_TRUNCATE ERR_IN_STATUS ERR_PENDING STATUS_IGNORE COMM_NULL COMM_WORLD COMM_SELF

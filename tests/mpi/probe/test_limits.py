@@ -7,6 +7,8 @@ import pytest
 import mpiscope
 from mpiscope.probe import layout
 
+pytestmark = pytest.mark.any_mpi
+
 EXCESS = 10
 PROGRAM = f"""
 import threading

@@ -6,9 +6,9 @@ import pytest
 pytestmark = pytest.mark.filterwarnings("error::mpiscope.IncompleteWarning")
 
 
-@pytest.fixture(scope="module")
-def run(mpi):
-    return mpi.record("calls/point_to_point.py", ranks=3)
+@pytest.fixture
+def run(calls_on_three):
+    return calls_on_three
 
 
 def calls(run, region, rank, *functions):
@@ -114,6 +114,13 @@ def test_partitioned_transfers_count_once(run):
     assert run.comm_matrix(region="partitioned").select("source", "dest", "bytes").rows() == [
         (1, 0, 400)
     ]
+
+
+def test_an_exchange_that_does_not_wait_has_its_bytes_where_mpi_gives_a_status(mpi, run):
+    if mpi.abi != "openmpi" or mpi.version[0] < 5:
+        pytest.skip("only Open MPI 5 has MPI_Isendrecv with a status")
+    profile = run.profile(region="isendrecv")
+    assert (profile["sent_bytes"].sum(), profile["received_bytes"].sum()) == (21, 21)
 
 
 def test_calls_carry_their_line_and_its_code(run):

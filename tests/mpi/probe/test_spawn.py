@@ -1,10 +1,10 @@
 """Spawned processes take the job's next ranks. The program's own pids say who is who."""
 
-import warnings
-
 import pytest
 
 import mpiscope
+
+pytestmark = pytest.mark.filterwarnings("error::mpiscope.IncompleteWarning")
 
 # Open MPI must be allowed more processes than cores, and Intel MPI crashes unless it is forewarned.
 MAY_SPAWN = {
@@ -42,7 +42,6 @@ def paired(recording):
     )
 
 
-@pytest.mark.filterwarnings("error::mpiscope.IncompleteWarning")
 def test_children_and_grandchildren_are_ranks(mpi):
     recording, messages = record(mpi, "family")
     assert recording.ranks().select("rank", "state").rows() == [(n, "finished") for n in range(5)]
@@ -74,13 +73,13 @@ def test_calls_at_once_are_told_apart_by_their_arguments(mpi):
 def test_equal_calls_at_once_are_never_mixed_up(mpi):
     recording, messages = record(mpi, "at_once", "same")
     assert recording.ranks()["rank"].to_list() == [0, 1, 2, 3]
-    with warnings.catch_warnings(
-        record=True, category=mpiscope.IncompleteWarning, action="always"
-    ) as caught:
-        found = paired(recording)
-    assert set(found) <= set(messages)
+    assert len(messages) == 2
     # Only Open MPI tells a child which rank has spawned it.
-    assert found == messages or (mpi.abi == "mpich" and caught)
+    if mpi.abi == "openmpi":
+        assert paired(recording) == messages
+    else:
+        with pytest.warns(mpiscope.IncompleteWarning, match="rank in this job is not known"):
+            assert paired(recording) == []
 
 
 @pytest.mark.any_mpi

@@ -8,9 +8,9 @@ import mpiscope
 pytestmark = pytest.mark.filterwarnings("error::mpiscope.IncompleteWarning")
 
 
-@pytest.fixture(scope="module")
-def run(mpi):
-    return mpi.record("calls/stream.py")
+@pytest.fixture
+def run(calls_on_two):
+    return calls_on_two
 
 
 def test_trivial_queries_are_counted_and_kept_out_of_the_stream(run):
@@ -100,6 +100,7 @@ for _ in range(30_000):
 """
 
 
+@pytest.mark.any_mpi
 def test_a_tiny_ring_loses_records_but_no_totals(mpi):
     run = mpi.record(mpi.script(FLOOD), env={"MPISCOPE_RING_RECORDS": "256"})
     profile = run.profile()
@@ -131,6 +132,7 @@ def test_a_tiny_ring_loses_records_but_no_totals(mpi):
         assert stream.filter(own).sort("seq")["function"][-1] == "MPI_Finalize"
 
 
+@pytest.mark.any_mpi
 def test_a_bad_ring_size_is_refused(mpi):
     with pytest.raises(mpiscope.Error, match="MPISCOPE_RING_RECORDS must be a whole number"):
         mpi.start("calls/stream.py", env={"MPISCOPE_RING_RECORDS": "many"})
@@ -144,14 +146,12 @@ comm.Isendrecv(sent, other, 3, got, other, 3).Wait()
 """
 
 
-@pytest.mark.usefixtures("with_sessions")
 def test_a_size_that_mpi_does_not_tell_is_marked_as_missing(mpi):
-    run = mpi.record(mpi.script(EXCHANGE))
     if mpi.abi == "openmpi":
-        assert run.profile()["received_bytes"].sum() == 14
-    else:
-        with pytest.warns(mpiscope.IncompleteWarning, match="no status"):
-            assert run.profile()["sent_bytes"].sum() == 14
+        pytest.skip("Open MPI gives MPI_Isendrecv a status")
+    run = mpi.record(mpi.script(EXCHANGE))
+    with pytest.warns(mpiscope.IncompleteWarning, match="no status"):
+        assert run.profile()["sent_bytes"].sum() == 14
 
 
 TRAFFIC = """
@@ -166,8 +166,9 @@ for _ in range(60):
     if on.rank == source:
         (getattr(on, how)(data, dest) or MPI.REQUEST_NULL).Wait()
     elif on.rank == dest:
-        on.recv() if how == "send" else on.Recv(data)
-    comm.allgather(0)
+        on.recv(source=source) if how == "send" else on.Recv(data, source)
+# What a collective sends is no traffic, for either.
+comm.allgather(0)
 """
 
 
@@ -187,6 +188,7 @@ def test_totals_agree_with_open_mpis_own_monitoring(mpi, tmp_path):
     assert sorted(matrix.rows()) == sorted(counted)
 
 
+@pytest.mark.any_mpi
 def test_nothing_is_lost_when_the_hub_is_behind_at_the_end(mpi):
     run = mpi.start(mpi.script(FLOOD), env={"MPISCOPE_RING_RECORDS": "256"})
     run.collector.wait_until_ready()
@@ -215,6 +217,7 @@ from mpi4py import MPI
 """
 
 
+@pytest.mark.any_mpi
 def test_the_agents_start_is_not_time_in_mpi(mpi, wait_until):
     run = mpi.start(mpi.script(SLOW_AGENT), ranks=1)
     wait_until((run.path.parent / "starting").exists)

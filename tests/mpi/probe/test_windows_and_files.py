@@ -27,9 +27,9 @@ OTHERS = {
 }
 
 
-@pytest.fixture(scope="module")
-def run(mpi):
-    return mpi.record("calls/windows_and_files.py")
+@pytest.fixture
+def run(calls_on_two):
+    return calls_on_two
 
 
 @pytest.mark.parametrize(("region", "sizes"), (ONE_SIDED | OTHERS).items())

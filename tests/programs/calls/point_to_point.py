@@ -126,6 +126,11 @@ with step("sendrecv"):
     world.Sendrecv(data(70 + rank), right, 1, data(100), left, 1)
     world.Sendrecv_replace(data(75), right, 2, MPI.ANY_SOURCE, 2)
 
+if MPI.get_vendor()[0] == "Open MPI" and MPI.get_vendor()[1][0] >= 5:
+    with step("isendrecv"):
+        sent, got = data(7), data(50)
+        world.Isendrecv(sent, right, 3, got, left, 3).Wait()
+
 with step("derived"):
     column = MPI.DOUBLE.Create_vector(4, 1, 10).Commit()
     if rank == 1:

@@ -1,4 +1,4 @@
-#include <iostream>
+#include <cstdio>
 #include <mpi.h>
 
 namespace ring {
@@ -24,6 +24,6 @@ int main(int count, char **words) {
     MPI_Comm_rank(MPI_COMM_WORLD, &rank);
     int sum = ring::Link<int>::pass_on(rank);
     if (rank == 0)
-        std::cout << sum << std::endl;
+        std::printf("%d\n", sum);
     MPI_Finalize();
 }
