@@ -84,8 +84,6 @@ _SPECIAL = {
     "Comm_spawn_multiple": Role(
         "communicator", "begin_spawn(&call, comm, root, NULL)", "end_spawn(&call, intercomm)"
     ),
-    "Comm_get_parent": Role("communicator"),
-    "Comm_join": Role("communicator"),
     "Comm_create_group": Role(
         "communicator", "use_comm(&call, comm)", "end_comm_of_group(&call, newcomm, &group, tag)"
     ),

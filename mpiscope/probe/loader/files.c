@@ -18,6 +18,7 @@ struct symbol_table {
     size_t string_bytes;
 };
 
+/* Empty if the file cannot be read, and unmapping that does nothing. */
 static struct file map_file(const char *path) {
     struct stat status;
     int descriptor = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
@@ -27,11 +28,6 @@ static struct file map_file(const char *path) {
     if (descriptor >= 0)
         close(descriptor);
     return bytes != MAP_FAILED ? (struct file){bytes, (size_t)status.st_size} : (struct file){0};
-}
-
-static void unmap_file(struct file file) {
-    if (file.bytes != NULL)
-        munmap(file.bytes, file.size);
 }
 
 static const void *part(struct file file, uint64_t offset, uint64_t size) {
@@ -72,7 +68,7 @@ void *find_function(const struct object *object, const char *name) {
             memcmp(table.strings + symbol->st_name, name, length) == 0)
             found = (void *)(object->base + symbol->st_value);
     }
-    unmap_file(file);
+    munmap(file.bytes, file.size);
     return found;
 }
 
@@ -89,6 +85,6 @@ const char *foreign_abi_of_file(const char *path, const char *own) {
         if (strcmp(signs[i][1], own) != 0 &&
             memmem(table.strings, table.string_bytes, signs[i][0], strlen(signs[i][0])) != NULL)
             abi = signs[i][1];
-    unmap_file(file);
+    munmap(file.bytes, file.size);
     return abi;
 }

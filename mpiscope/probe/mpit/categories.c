@@ -25,7 +25,7 @@ int mpiscope_T_enum_get_item(MPI_T_enum enumtype, int index, int *value, char *n
 int mpiscope_T_category_changed(int *update_number) {
     int result = LIBRARY(T_category_changed, update_number);
     if (result == MPI_SUCCESS)
-        *update_number += registry_changes();
+        *update_number += LOAD(registry_changes);
     return result;
 }
 

@@ -4,11 +4,12 @@
 #include <stdlib.h>
 
 struct library_constants constants;
+int registry_changes;
 __thread int calls_to_library;
 
 static pthread_mutex_t lock = PTHREAD_RECURSIVE_MUTEX_INITIALIZER_NP;
 static struct item *items[KIND_COUNT][MAX_ITEMS];
-static int counts[KIND_COUNT], changes;
+static int counts[KIND_COUNT];
 
 void lock_registry(void) {
     pthread_mutex_lock(&lock);
@@ -31,10 +32,6 @@ int item_count(enum kind kind) {
 
 struct item *item_at(enum kind kind, int number) {
     return items[kind][number];
-}
-
-int registry_changes(void) {
-    return LOAD(changes);
 }
 
 void *new_item(size_t bytes, const char *provider, const char *name, const char *description) {
@@ -81,7 +78,7 @@ static int list(enum kind kind, struct item *item) {
     item->number = counts[kind];
     items[kind][item->number] = item;
     STORE(counts[kind], item->number + 1);
-    STORE(changes, changes + 1);
+    STORE(registry_changes, registry_changes + 1);
     return MPI_SUCCESS;
 }
 
@@ -137,7 +134,7 @@ EXPORT void mpiscope_retire(const char *provider) {
             struct item *item = items[kind][i];
             if (!item->retired && strcmp(item->provider, provider) == 0) {
                 STORE(item->retired, true);
-                STORE(changes, changes + 1);
+                STORE(registry_changes, registry_changes + 1);
             }
         }
     }

@@ -72,7 +72,7 @@ struct item *find_item(enum kind kind, const char *name);
 int item_count(enum kind kind);
 struct item *item_at(enum kind kind, int number);
 /* Rises whenever something is added or retired. */
-int registry_changes(void);
+extern int registry_changes;
 
 /* Where an index of the joint list leads: to an item, or else to an index of the library's. */
 struct location {

@@ -1,8 +1,6 @@
 #include "process/redirect.h"
 
 #include <dlfcn.h>
-#include <stdio.h>
-#include <stdlib.h>
 
 #include "base/map.h"
 #include "loader/bindings.h"
@@ -24,10 +22,6 @@ unsigned function_named(const char *symbol) {
         return FN_NONE;
     const struct function *found = map_get(&by_name, hash_text(symbol));
     return found != NULL ? (unsigned)(found - functions) : FN_NONE;
-}
-
-static unsigned profiling_function_named(const char *symbol) {
-    return symbol[0] == 'P' ? function_named(symbol + 1) : FN_NONE;
 }
 
 static void *address_of(const struct definition *definition) {
@@ -80,7 +74,7 @@ static void redirect_import(const struct object *object, const char *name, void 
                             void *context UNUSED) {
     unsigned function = function_named(name);
     if (function == FN_NONE) {
-        function = profiling_function_named(name);
+        function = name[0] == 'P' ? function_named(name + 1) : FN_NONE;
         if (function != FN_NONE && probe.real[function] != NULL &&
             *place != (void *)functions[function].entry &&
             enters_by_profiling_name(object, function))

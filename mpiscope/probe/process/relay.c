@@ -13,7 +13,7 @@
 #include "process/probe.h"
 
 /* The first byte of the checkpoint, as in collect/relay/checkpoint.py. */
-enum { UNREAD = 0, DISMISSED = 'x' };
+enum { UNREAD = 0, NO_SUCCESSOR = 'x' };
 /* A relay that dies before it has read anything will most likely do so again. */
 enum { MOST_REPLACEMENTS = 16, MOST_WHILE_UNREAD = 2 };
 enum { CONNECT_ATTEMPTS = 200, EXIT_WAIT_MS = 15000 };
@@ -144,7 +144,8 @@ bool report_no_segment(void) {
 
 static char checkpoint_state(void) {
     char state = UNREAD;
-    return is_ours(&checkpoint) && pread(checkpoint.number, &state, 1, 0) >= 0 ? state : DISMISSED;
+    return is_ours(&checkpoint) && pread(checkpoint.number, &state, 1, 0) >= 0 ? state
+                                                                               : NO_SUCCESSOR;
 }
 
 static bool has_hung_up(void) {
@@ -156,7 +157,7 @@ static void replace_dead_relay(void) {
     if (pthread_mutex_trylock(&replacing) != 0)
         return;
     char state = checkpoint_state();
-    if (has_hung_up() && is_ours(segment) && state != DISMISSED &&
+    if (has_hung_up() && is_ours(segment) && state != NO_SUCCESSOR &&
         replacements < (state == UNREAD ? MOST_WHILE_UNREAD : MOST_REPLACEMENTS)) {
         replacements++;
         int link = new_socket();

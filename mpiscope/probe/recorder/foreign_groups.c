@@ -56,21 +56,20 @@ static void release(struct kept_group *kept) {
     free(kept);
 }
 
-static struct kept_group *take(const MPI_Comm *handle) {
-    lock_tables();
-    struct kept_group **place = &all_kept;
-    while (*place != NULL && handle != NULL && (*place)->handle != *handle)
-        place = &(*place)->next;
-    struct kept_group *taken = *place;
-    if (taken != NULL)
-        *place = taken->next;
-    unlock_tables();
-    return taken;
-}
-
 void drop_foreign_groups(const MPI_Comm *handle) {
-    for (struct kept_group *taken; (taken = take(handle)) != NULL;)
+    for (;;) {
+        lock_tables();
+        struct kept_group **place = &all_kept;
+        while (*place != NULL && handle != NULL && (*place)->handle != *handle)
+            place = &(*place)->next;
+        struct kept_group *taken = *place;
+        if (taken != NULL)
+            *place = taken->next;
+        unlock_tables();
+        if (taken == NULL)
+            return;
         release(taken);
+    }
 }
 
 static struct kept_group *hold_older_than(uint64_t number) {

@@ -8,7 +8,6 @@
 
 #include "loader/launcher.h"
 #include "recorder/families.h"
-#include "recorder/groups.h"
 
 enum { LONGEST_COMMAND = 1 << 16 };
 

@@ -31,12 +31,6 @@ static struct comm *adopt(struct map *owners, uint64_t handle, MPI_Group group) 
     return comm;
 }
 
-static void end_creation(struct call *call, struct map *owners, uint64_t handle) {
-    END_EMPTY_COLLECTIVE(call, NULL);
-    if (succeeded(call))
-        set_owner(owners, handle, call->comm);
-}
-
 static void end_freeing(struct call *call, struct map *owners) {
     /* Another thread may have been given the same handle already. */
     if (succeeded(call) && call->comm != NULL && owner_of(owners, call->handle) == call->comm)
@@ -59,7 +53,9 @@ void use_target(struct call *call, MPI_Win window, int rank) {
 }
 
 void end_window(struct call *call, const MPI_Win *made) {
-    end_creation(call, &windows, succeeded(call) ? (uint64_t)*made : 0);
+    END_EMPTY_COLLECTIVE(call, NULL);
+    if (succeeded(call))
+        set_owner(&windows, (uint64_t)*made, call->comm);
 }
 
 void begin_free_window(struct call *call, const MPI_Win *window) {
@@ -117,11 +113,13 @@ void use_file(struct call *call, MPI_File file, MPI_Status **status) {
 }
 
 void end_open_file(struct call *call, const MPI_File *made) {
-    /* The ranks agree that a file cannot be opened, so the collective did take place. */
-    if (succeeded(call))
-        end_creation(call, &files, (uint64_t)*made);
-    else
+    if (succeeded(call)) {
+        END_EMPTY_COLLECTIVE(call, NULL);
+        set_owner(&files, (uint64_t)*made, call->comm);
+    } else {
+        /* The ranks agree that a file cannot be opened, so the collective did take place. */
         call->record->operation.flags |= FLAG_POSTS | FLAG_COMPLETES;
+    }
 }
 
 void begin_close_file(struct call *call, const MPI_File *file) {
