@@ -74,7 +74,7 @@ test-slurm: setup
 
 test-fuzz: $(OPENMPI)/tools.stamp $(OPENMPI)/probe.stamp
 	export MPISCOPE_FUZZ_ROUNDS=20000; \
-		$(call pytest,$(OPENMPI),tests/unit/test_foreign_recordings.py tests/unit/test_format_1.py)
+		$(call pytest,$(OPENMPI),tests/unit/recording -k fuzz)
 	export MPISCOPE_FUZZ_ROUNDS=2000; \
 		$(call pytest,$(OPENMPI),tests/unit/test_wire.py tests/mpi/nodes/test_spoiled_segments.py)
 

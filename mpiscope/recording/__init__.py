@@ -1,4 +1,4 @@
-"""The on-disk format: tables, writer and reader. Ranks import this file, so it stays light."""
+"""The on-disk format: tables, writer and reader. Ranks import this file, so it imports little."""
 
 from typing import Any
 

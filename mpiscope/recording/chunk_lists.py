@@ -31,11 +31,11 @@ class ChunkList:
         # The last chunks, which are not sealed yet, with their rows, so that a merge reads nothing.
         self._unsealed: dict[Chunk, pl.DataFrame | None] = {}
 
-    def manifest_entries(self) -> dict[str, list[Chunk]]:
+    def entries(self) -> dict[str, list[Chunk]]:
         return {self.name: self.listed}
 
     def size_bytes(self) -> int:
-        return sum(chunk.bytes for listed in self.manifest_entries().values() for chunk in listed)
+        return sum(chunk.bytes for listed in self.entries().values() for chunk in listed)
 
     def needs_rows(self, chunk: Chunk) -> bool:
         """Whether compaction will use this chunk's rows."""
@@ -54,6 +54,19 @@ class ChunkList:
         self.listed.remove(chunk)
         self._unsealed.pop(chunk, None)
         self._replaced.append(chunk)
+
+    def count_loss(self, rows: pl.DataFrame) -> pl.DataFrame:
+        """The rows of `drops` that account for deleting these."""
+        loss, span = self.table.loss, self.table.span
+        assert loss
+        assert span
+        name = pl.lit(loss.name) if loss.name else "name"
+        keys = [key for key in ("generation", "rank", "thread") if key in self.table.fields]
+        return (
+            rows.with_columns(name=name, count=loss.weight or 1, stage=pl.lit("disk"))
+            .group_by(*keys, "stage", "name", maintain_order=True)
+            .agg(pl.sum("count"), start_ns=pl.min(span[0]), end_ns=pl.max(span[1]))
+        )
 
     def compact(self, closing: bool) -> None:
         """Merges small chunks into larger ones, so that readers open few files."""
@@ -114,7 +127,7 @@ class SummarizedChunkList(ChunkList):
         # By scale: the rows that no coarser chunk holds yet, with their first and last commit.
         self._waiting: list[list[tuple[pl.DataFrame, int, int]]] = [[]]
 
-    def manifest_entries(self) -> dict[str, list[Chunk]]:
+    def entries(self) -> dict[str, list[Chunk]]:
         return {self.name: self.listed, self.name + SUMMARY: self._summary}
 
     def has_too_many_rows(self) -> bool:

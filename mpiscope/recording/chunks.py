@@ -7,7 +7,7 @@ leaves out the columns that have one value, which would take as long to write as
 
 import io
 import zlib
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 
 import msgspec
@@ -24,8 +24,8 @@ _CONSTANTS = "constants"
 # A chunk that unpacks to more than this many times its size is not read.
 _MOST_EXPANSION = 1024
 _VALUE_BYTES = 8
-# Format 1 lets a reader also count Parquet's pages, so the writer allows this much for a value.
-_PADDED_VALUE_BYTES = 32
+# Format 1 lets a reader also count Parquet's pages, which come to less than this many times more.
+_PADDING_FACTOR = 5
 # The last three come of a constant that is no number of its column's type.
 _PARSE_ERRORS = (
     pl.exceptions.PolarsError,
@@ -66,9 +66,6 @@ def encode(table: str, frame: pl.DataFrame, suffix: str) -> bytes:
     if suffix == "arrow":
         frame.write_ipc_stream(buffer, compression="uncompressed")
         return buffer.getvalue()
-    least_bytes = (
-        _count_values(frame) * _PADDED_VALUE_BYTES + _text_bytes(frame)
-    ) // _MOST_EXPANSION
     constants: dict[str, object] = {}
     if table == "records":
         frame = _to_differences(frame)
@@ -83,7 +80,9 @@ def encode(table: str, frame: pl.DataFrame, suffix: str) -> bytes:
         data_page_size=1 << 24,
         metadata={_CONSTANTS: msgspec.json.encode(constants).decode()} if constants else None,
     )
-    return _padded(buffer.getvalue(), least_bytes + 1)
+    restored_bytes = frame.height * (frame.width + len(constants)) * _VALUE_BYTES
+    unpacked_bytes = max(_PADDING_FACTOR * _unpacked_bytes(frame), restored_bytes)
+    return _padded(buffer.getvalue(), unpacked_bytes // _MOST_EXPANSION + 1)
 
 
 def _is_constant(column: pl.Series) -> bool:
@@ -101,15 +100,11 @@ def _padded(parquet: bytes, least_bytes: int) -> bytes:
     return parquet[:footer] + bytes(least_bytes - len(parquet)) + parquet[footer:]
 
 
-def _count_values(frame: pl.DataFrame) -> int:
-    return sum(len(c.explode() if c.dtype == pl.List else c) for c in frame.iter_columns())
-
-
-def _text_bytes(frame: pl.DataFrame) -> int:
+def _unpacked_bytes(frame: pl.DataFrame) -> int:
     """Rows can share one long string in a file, and no longer do once they are used."""
     columns = [c.explode() if c.dtype == pl.List else c for c in frame.iter_columns()]
     lengths = [c.str.len_bytes().cast(pl.Int64) for c in columns if c.dtype == pl.String]
-    return sum(int(each.sum()) for each in lengths)
+    return max(sum(map(len, columns)) * _VALUE_BYTES, sum(int(each.sum()) for each in lengths))
 
 
 def load(directory: Path, table: str, chunk: Chunk) -> pl.DataFrame:
@@ -131,50 +126,51 @@ def decode(table: str, chunk: Chunk, data: bytes) -> pl.DataFrame:
         raise DamagedError(f"it has {len(data)} bytes, not {chunk.bytes}")
     if zlib.crc32(data) != chunk.crc32:
         raise DamagedError("its checksum is wrong")
-    # From memory: Polars would take a path for a glob or a URL.
-    parse = _parse_parquet if chunk.file.endswith(".parquet") else _parse_arrow
+    is_parquet = chunk.file.endswith(".parquet")
     try:
-        return parse(table, chunk.rows, data)
+        # From memory: Polars would take a path for a glob or a URL.
+        frame = (_parse_parquet if is_parquet else _parse_arrow)(table, chunk.rows, data)
     except _PARSE_ERRORS as error:
         raise DamagedError(f"it does not parse: {error}") from None
+    for column, values in zip(TABLES[table].fields.values(), frame.get_columns(), strict=False):
+        if column.required and values.null_count() == chunk.rows > 0:
+            raise DamagedError(f"its column {values.name} has no values")
+    return _from_differences(frame) if is_parquet and table == "records" else frame
 
 
 def _parse_arrow(table: str, rows: int, data: bytes) -> pl.DataFrame:
-    schema = TABLES[table].stored_columns
     frame = pl.read_ipc_stream(io.BytesIO(data))
+    _check_layout(table, frame.schema, {}, rows, data)
     _check_rows(frame.height, rows)
-    known = _known_columns(schema, frame.schema)
-    _check_expansion(rows * len(known) * _VALUE_BYTES, data)
-    return conform(frame, schema)
+    return conform(frame, TABLES[table].stored_columns)
 
 
 def _parse_parquet(table: str, rows: int, data: bytes) -> pl.DataFrame:
     schema = TABLES[table].stored_columns
-    constants = _constants(data) if table == "records" else {}
+    metadata = pl.read_parquet_metadata(io.BytesIO(data)) if table == "records" else {}
+    constants = msgspec.json.decode(metadata.get(_CONSTANTS, "{}"), type=dict[str, int | None])
     # What the footer alone tells is checked before any value is read.
     scan = pl.scan_parquet(io.BytesIO(data))
-    known = _known_columns(schema, scan.collect_schema())
+    _check_layout(table, found := scan.collect_schema(), constants, rows, data)
     _check_rows(scan.select(pl.len()).collect().item(), rows)
-    _check_expansion(rows * len(schema.keys() & {*known, *constants}) * _VALUE_BYTES, data)
-    frame = scan.select(known).collect()
+    frame = scan.select(name for name in schema if name in found).collect()
     _check_rows(frame.height, rows)
-    _check_expansion(max(_count_values(frame) * _VALUE_BYTES, _text_bytes(frame)), data)
-    frame = _completed(frame, schema, constants)
-    return _from_differences(frame) if table == "records" else frame
+    _check_expansion(_unpacked_bytes(frame), data)
+    return _completed(frame, schema, constants)
 
 
-def _constants(data: bytes) -> dict[str, int | None]:
-    text = pl.read_parquet_metadata(io.BytesIO(data)).get(_CONSTANTS, "{}")
-    return msgspec.json.decode(text, type=dict[str, int | None])
-
-
-def _known_columns(schema: pl.Schema, found: pl.Schema) -> list[str]:
-    """The columns of `schema` among those `found`, which must have the right types."""
-    known = [name for name in schema if name in found]
-    for name in known:
-        if found[name] != schema[name]:
-            raise DamagedError(f"its column {name} is not of the type {schema[name]}")
-    return known
+def _check_layout(
+    table: str, found: pl.Schema, constants: Collection[str], rows: int, data: bytes
+) -> None:
+    """Checks the columns that a chunk has, and the room that they need. Others are ignored."""
+    schema, fields = TABLES[table].stored_columns, TABLES[table].fields
+    for name, dtype in schema.items():
+        if name in found and found[name] != dtype:
+            raise DamagedError(f"its column {name} is not of the type {dtype}")
+    absent = [name for name in schema if name not in found and name not in constants]
+    if needed := [name for name in absent if name == COMMIT or not fields[name].optional]:
+        raise DamagedError(f"it lacks the column {needed[0]}")
+    _check_expansion(rows * (len(schema) - len(absent)) * _VALUE_BYTES, data)
 
 
 def _check_rows(found: int, rows: int) -> None:
@@ -192,14 +188,9 @@ def _completed(
 ) -> pl.DataFrame:
     """The columns of `schema`. Each that the frame lacks holds its constant, or else null."""
     given = {column.name: column for column in frame.get_columns()}
-    return pl.DataFrame(
-        [
-            given[name]
-            if name in given
-            else _constant(name, constants.get(name), dtype, len(frame))
-            for name, dtype in schema.items()
-        ]
-    )
+    for name in schema.keys() - given.keys():
+        given[name] = _constant(name, constants.get(name), schema[name], frame.height)
+    return pl.DataFrame([given[name] for name in schema])
 
 
 def _constant(name: str, value: int | None, dtype: pl.DataType, rows: int) -> pl.Series:

@@ -8,12 +8,12 @@ from pathlib import Path
 from mpiscope._errors import Error
 
 MANIFEST = "manifest.json"
-# Less would not hold even the account of what was lost.
+# Less would not hold even the count of what was lost.
 _LEAST_ROOM_BYTES = 1 << 16
 
 
 def create(path: Path | None) -> Path:
-    """Return an empty directory that only this user can read; a fresh one here for None."""
+    """Returns an empty directory that only this user can read; a fresh one here for None."""
     try:
         return _create_fresh() if path is None else _create_named(path.expanduser().absolute())
     except OSError as error:
@@ -51,6 +51,6 @@ def _create_named(path: Path) -> Path:
 
 
 def _check_room(folder: Path) -> None:
-    """By writing, because free space says nothing of a quota."""
+    """Raises OSError if little fits. It writes, because free space says nothing of a quota."""
     with tempfile.TemporaryFile(dir=folder) as trial:
         trial.write(bytes(_LEAST_ROOM_BYTES))

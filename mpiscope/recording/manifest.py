@@ -71,13 +71,6 @@ class _Info(msgspec.Struct):
     cvars: dict[str, str] | None = None
 
 
-class _Header(msgspec.Struct):
-    """What every format's manifest has."""
-
-    magic: str
-    format: int
-
-
 def read_file(path: Path, most_bytes: int) -> bytes:
     """Reads a regular file. A link or a device could lead out of someone else's recording."""
     with open(os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb") as file:
@@ -126,17 +119,16 @@ def parse(directory: Path, text: bytes) -> Manifest:
     """The manifest, without the tables that this version of mpiscope does not know."""
     try:
         given = msgspec.json.decode(text)
-        header = msgspec.convert(given, _Header)
-        if header.magic != MAGIC:
+        if not isinstance(given, dict) or given.get("magic") != MAGIC:
             raise msgspec.ValidationError("another program wrote it")
-        if header.format > FORMAT:
+        if (number := msgspec.convert(given.get("format"), int)) > FORMAT:
             raise Error(
-                f"{directory} has recording format {header.format}, and this mpiscope reads up "
+                f"{directory} has recording format {number}, and this mpiscope reads up "
                 f"to format {FORMAT}. Upgrade mpiscope to open it."
             )
         if isinstance(tables := given.get("tables"), dict):
-            known = (name for name in tables if name.removesuffix(SUMMARY) in TABLES)
-            given["tables"] = {name: tables[name] for name in known}
+            known = {*TABLES, *(name + SUMMARY for name in TABLES if TABLES[name].summary)}
+            given["tables"] = {name: tables[name] for name in tables if name in known}
         manifest = msgspec.convert(given, Manifest)
         msgspec.convert(manifest.info, _Info)
         _check_names(manifest)

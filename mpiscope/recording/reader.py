@@ -8,13 +8,10 @@ import time
 from collections.abc import Hashable
 from pathlib import Path
 
-import polars as pl
-
 from mpiscope._log import survive
 from mpiscope.recording.cache import ATTEMPTS, ReadCache
 from mpiscope.recording.directory import MANIFEST
 from mpiscope.recording.manifest import LOCK, Manifest
-from mpiscope.recording.schema import TABLES
 from mpiscope.recording.snapshot import Snapshot
 
 # Where a lock cannot tell, a writer that has not committed for this long is taken for dead.
@@ -35,21 +32,20 @@ class Reader:
     def snapshot(self) -> Snapshot:
         """The recording as of its last commit; the same object until that changes."""
         with self._lock:
-            for attempt in range(1, ATTEMPTS + 1):
+            known = self._snapshot
+            for _ in range(ATTEMPTS):
                 # The writer is asked first, as it may close between the two questions.
-                known = self._snapshot
                 locked = (known is None or known.live) and self._is_locked()
                 manifest = self._cache.newest_manifest()
                 live = not manifest.closed and self._is_live(manifest, locked)
                 if known and known.manifest is manifest and live == known.live:
                     return known
-                latest = self._read_latest(manifest, last_try=attempt == ATTEMPTS)
-                if latest is not None:
-                    self._snapshot = Snapshot(self._cache, manifest, live, latest)
-                    self._cache.forget_unlisted(manifest)
+                snapshot = Snapshot(self._cache, manifest, live)
+                if not snapshot.deleted_since:
                     break
-            assert self._snapshot
-            return self._snapshot
+            self._snapshot = snapshot
+            self._cache.forget_unlisted(manifest)
+            return snapshot
 
     def commit_stamp(self) -> Hashable:
         """A value that differs after each commit, and costs one system call."""
@@ -80,19 +76,3 @@ class Reader:
         with survive("looking at the manifest's age", OSError):
             return time.time() - os.lstat(self._manifest_path).st_mtime < _SILENCE_S
         return False
-
-    def _read_latest(
-        self, manifest: Manifest, last_try: bool
-    ) -> dict[str, list[pl.DataFrame]] | None:
-        """The tables that a later commit replaces, which cannot wait. None if one has gone."""
-        latest: dict[str, list[pl.DataFrame]] = {n: [] for n, t in TABLES.items() if t.latest}
-        for name, frames in latest.items():
-            for chunk in manifest.tables.get(name, ()):
-                try:
-                    if (frame := self._cache.load(name, chunk)) is not None:
-                        frames.append(frame)
-                except FileNotFoundError:
-                    if not last_try:
-                        return None
-                    self._cache.note_damage(name, chunk, "it is missing")
-        return latest

@@ -2,7 +2,7 @@
 
 import bisect
 import itertools
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -26,14 +26,7 @@ _ROWS_A_FILE = 4000
 class Snapshot:
     """All tables as of one commit. Rows are read when first asked for."""
 
-    def __init__(
-        self,
-        cache: ReadCache,
-        manifest: Manifest,
-        live: bool,
-        latest: dict[str, list[pl.DataFrame]],
-    ) -> None:
-        self.reader: Any = cache
+    def __init__(self, cache: ReadCache, manifest: Manifest, live: bool) -> None:
         self.path = cache.path
         self.manifest = manifest
         self.live = live
@@ -42,27 +35,27 @@ class Snapshot:
         self.now_ns = manifest.now_ns
         self.info: dict[str, Any] = manifest.info
         self._cache = cache
-        # The chunks of the tables that are replaced whole.
-        self._latest = latest
-        # Chunks that the budget took after this commit. Later snapshots count them in `drops`.
-        self._dropped_since: dict[str, Damage] = {}
+        # Chunks that the writer deleted before they were read, and did not merge into another.
+        self.deleted_since: dict[str, Damage] = {}
+        # These are read at once, since the next commit may replace them.
+        self._latest = {
+            name: list(self._read(name, self._chunks(name)))
+            for name, table in TABLES.items()
+            if table.latest
+        }
 
     def _chunks(self, table: str) -> list[Chunk]:
         return self.manifest.tables.get(table, [])
 
     def table(self, name: str) -> pl.DataFrame:
         """All of a table, as finely as it is kept. One that is summarized may be very large."""
-        if name == "records":
-            return _join(name, list(self._read(name, self._chunks(name))))
-        return self._derive(name, lambda: self._whole(name), name)
 
-    def _whole(self, name: str) -> pl.DataFrame:
-        if name in self._latest:
-            return _join(name, self._latest[name])
-        listed = self._chunks(name)
-        if TABLES[name].summary:
-            listed = summaries.choose(self._scales(name), lambda chunk: True)
-        return _join(name, list(self._read(name, listed)))
+        def read() -> pl.DataFrame:
+            if name in self._latest:
+                return _join(name, self._latest[name])
+            return _join(name, self._read(name, self._choose(name, None, None)))
+
+        return read() if name == "records" else self._derive(name, read, name)
 
     def reduce_chunks(
         self, name: str, reduce: Callable[[pl.DataFrame], pl.DataFrame]
@@ -97,7 +90,7 @@ class Snapshot:
         sources = [self._chunks(name + suffix) for name in tables for suffix in ("", SUMMARY)]
         known = self._cache.derived.get(key)
         value: T = known[1] if known is not None and known[0] == sources else make()
-        if not self._dropped_since:
+        if not self.deleted_since:
             self._cache.derived[key] = sources, value
         return value
 
@@ -107,23 +100,25 @@ class Snapshot:
         """All of a summarized table: coarsely, but in `spans` as finely as `most_rows` allows."""
 
         def read() -> pl.DataFrame:
-            return _join(name, list(self._read(name, self._choose(name, spans, most_rows))))
+            return _join(name, self._read(name, self._choose(name, spans, most_rows)))
 
         return read() if spans else self._derive((name, SUMMARY), read, name)
 
     def summary_within(self, name: str, span: Span, most_rows: int) -> pl.DataFrame:
         """As `summary`, without the chunks that lie outside the span."""
         chosen = [c for c in self._choose(name, [span], most_rows) if _touches(c, [span])]
-        return _join(name, list(self._read(name, chosen)))
+        return _join(name, self._read(name, chosen))
 
-    def _choose(self, name: str, spans: Sequence[Span], most_rows: int | None) -> list[Chunk]:
+    def _choose(
+        self, name: str, spans: Sequence[Span] | None, most_rows: int | None
+    ) -> list[Chunk]:
+        """Chunks that hold each commit once, and finely in `spans`; everywhere for None."""
+
         def fits(listed: list[Chunk]) -> bool:
             return most_rows is None or sum(c.rows + _ROWS_A_FILE for c in listed) <= most_rows
 
-        return summaries.choose(self._scales(name), lambda chunk: _touches(chunk, spans), fits)
-
-    def _scales(self, name: str) -> list[list[Chunk]]:
-        return summaries.scales(self._chunks(name), self._chunks(name + SUMMARY))
+        scales = summaries.scales(self._chunks(name), self._chunks(name + SUMMARY))
+        return summaries.choose(scales, lambda c: spans is None or _touches(c, spans), fits)
 
     def records(self, start_ns: int | None = None, end_ns: int | None = None) -> pl.DataFrame:
         """The stream's rows that overlap a span, polls still going on included."""
@@ -166,9 +161,8 @@ class Snapshot:
         """The first records that have an MPI error, from chunks of about `limit` rows in all."""
         listed = [chunk for chunk in self._chunks("records") if chunk.errors]
         before = itertools.accumulate((chunk.rows for chunk in listed), initial=0)
-        frames = self._read(
-            "records", [c for c, n in zip(listed, before, strict=False) if n < limit]
-        )
+        first = [chunk for chunk, rows in zip(listed, before, strict=False) if rows < limit]
+        frames = self._read("records", first)
         return _join("records", [frame.filter(pl.col("error") != 0) for frame in frames])
 
     def count_records(self, start_ns: int | None = None, end_ns: int | None = None) -> int:
@@ -201,7 +195,7 @@ class Snapshot:
 
     def damage(self, *tables: str) -> list[Damage]:
         """The chunks of these tables, or of all, that have been found unreadable so far."""
-        found = [*self._cache.damage(), *self._dropped_since.values()]
+        found = [*self._cache.damage(), *self.deleted_since.values()]
         return [damage for damage in found if not tables or damage.table in tables]
 
     def _read(self, table: str, wanted: list[Chunk]) -> Iterator[pl.DataFrame]:
@@ -219,8 +213,8 @@ class Snapshot:
             newest = self._cache.newest_manifest().tables
             if chunk in newest.get(chunk.table, ()):
                 break
-            covering = (c for c in newest.get(table, ()) if c.first <= chunk.first <= c.last)
-            merged = next((c for c in covering if chunk.last <= c.last), None)
+            earlier = (c for c in newest.get(table, ()) if c.first <= chunk.first)
+            merged = next((c for c in earlier if chunk.last <= c.last), None)
             try:
                 frame = None if merged is None else self._cache.load(table, merged)
             except FileNotFoundError:
@@ -229,7 +223,7 @@ class Snapshot:
             rows = None if frame is None else frame.filter(ours)
             if merged is None or (rows is not None and rows.height != chunk.rows):
                 reason = "it went to keep the budget while it was being read"
-                self._dropped_since[chunk.file] = Damage(table, chunk, reason)
+                self.deleted_since[chunk.file] = Damage(table, chunk, reason)
                 return None
             return rows
         self._cache.note_damage(table, chunk, "it is missing")
@@ -244,7 +238,7 @@ def _touches(chunk: Chunk, spans: Sequence[Span]) -> bool:
     return any(chunk.start_ns <= end_ns and start_ns <= chunk.end_ns for start_ns, end_ns in spans)
 
 
-def _join(table: str, frames: list[pl.DataFrame]) -> pl.DataFrame:
-    if not frames:
+def _join(table: str, stored: Iterable[pl.DataFrame]) -> pl.DataFrame:
+    if not (frames := list(stored)):
         return TABLES[table].columns.to_frame()
     return without_commit(pl.concat(frames, rechunk=len(frames) > 1))

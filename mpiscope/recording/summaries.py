@@ -57,7 +57,7 @@ def scales(detail: Sequence[Chunk], summary: Sequence[Chunk]) -> list[list[Chunk
 def choose(
     by_scale: list[list[Chunk]],
     wanted: Callable[[Chunk], bool],
-    fits: Callable[[list[Chunk]], bool] = lambda chunks: True,
+    fits: Callable[[list[Chunk]], bool],
 ) -> list[Chunk]:
     """Picks chunks that together hold each commit once.
 

@@ -17,9 +17,23 @@ COMMIT = "commit"
 
 @dataclass(frozen=True)
 class Column:
+    """Unless it says otherwise, null has a meaning here, so a chunk may not leave it out."""
+
     # The name of a Polars type.
     dtype: str
     is_list: bool = False
+    # A chunk may lack it, and it is then null. Any column that a released table gains must be so.
+    optional: bool = False
+    # Analysis cannot do without its values, so a chunk that has only nulls in it is damaged.
+    required: bool = False
+
+
+def optional(column: Column) -> Column:
+    return replace(column, optional=True)
+
+
+def required(column: Column) -> Column:
+    return replace(column, required=True)
 
 
 class Reporter(enum.Enum):

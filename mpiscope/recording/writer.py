@@ -13,7 +13,7 @@ import msgspec
 import polars as pl
 
 from mpiscope._log import log, survive
-from mpiscope.recording import budget, call_bins, chunks, manifest, summaries
+from mpiscope.recording import call_bins, chunks, manifest, summaries
 from mpiscope.recording.chunk_files import AFTER_OWNER, FILES_A_WRITER, OWNER, ChunkWriter
 from mpiscope.recording.chunk_lists import ChunkList, SummarizedChunkList
 from mpiscope.recording.manifest import FORMAT, LOCK, MAGIC, Chunk, Manifest, write_file
@@ -100,21 +100,18 @@ class Writer:
     def update_info(self, info: dict[str, Any]) -> None:
         self._info.update(info)
 
-    def commit(self, now_ns: int) -> None:
-        """Publishes all that was given. A disk that refuses costs detail, and raises nothing."""
-        self._commit(now_ns, closing=False)
-
     def close(self, now_ns: int) -> None:
         if self._lock is None:
             return
         self._remove(_RESERVE)
-        self._commit(now_ns, closing=True)
+        self.commit(now_ns, closing=True)
         self._expire(now_ns)
         self._remove(LOCK)
         os.close(self._lock)
         self._lock = None
 
-    def _commit(self, now_ns: int, closing: bool) -> None:
+    def commit(self, now_ns: int, closing: bool = False) -> None:
+        """Publishes all that was given. A disk that refuses costs detail, and raises nothing."""
         self._bin_records()
         try:
             self._write_rows()
@@ -140,7 +137,7 @@ class Writer:
         self._expire(now_ns)
         for listed in self._droppable:
             if frames := self._unwritten.pop(listed.name, None):
-                self.append("drops", budget.count_loss(listed.table, pl.concat(frames)))
+                self.append("drops", listed.count_loss(pl.concat(frames)))
         self._files.budget_bytes = min(self._files.budget_bytes, self._size_bytes() * 3 // 4)
         while self._is_over_budget() and self._drop_oldest():
             pass
@@ -216,18 +213,14 @@ class Writer:
             # Rows that cannot be read cannot be counted, so they stay for readers to warn of.
             with survive(f"dropping {chunk.file}", chunks.DamagedError, FileNotFoundError):
                 frame = chunks.load(self._path, largest.name, chunk)
-                self.append("drops", budget.count_loss(largest.table, frame))
+                self.append("drops", largest.count_loss(frame))
                 largest.remove(chunk)
                 return True
         return False
 
     def _write_manifest(self, now_ns: int, closed: bool) -> None:
-        tables = {
-            name: entries
-            for listed in self._lists.values()
-            for name, entries in listed.manifest_entries().items()
-            if entries
-        }
+        entries = (item for listed in self._lists.values() for item in listed.entries().items())
+        tables = {name: listed for name, listed in entries if listed}
         host = socket.gethostname()
         manifest.write(
             self._path,

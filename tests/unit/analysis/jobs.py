@@ -158,7 +158,7 @@ class Rank:
         seen_s = self.last_seen_s or now_s
         threads = [
             {"thread": number, "tid": MAIN_TID + number, "alive": True, **row}
-            | {"progress": 0 if number else self._completed}
+            | {"progress": 0 if number else self._completed, "polled_ns": 0}
             for number, row in self._threads.items()
         ]
         activity = []
@@ -169,6 +169,7 @@ class Rank:
             threads[0]["last_end_ns"] = ns(until_s or seen_s)
             activity = [
                 {"time_ns": ns(time_s), "cpu_ns": ns(time_s * cpu_share), "idle_ns": 0}
+                | {"calls": self._completed, "mpi_ns": 0}
                 for time_s in (seen_s - 1, seen_s)
             ]
         began_ns = max(row.get("start_ns") or ns(1) for row in threads)
@@ -183,7 +184,7 @@ class Rank:
             "stills": [reading],
             "activity": activity,
             "channels": [
-                {"comm": comm, "peer": peer, "tag": tag, **counts}
+                {"comm": comm, "peer": peer, "tag": tag, "sent": 0, "received": 0, **counts}
                 for (comm, peer, tag), counts in self._channels.items()
             ],
         }

@@ -243,7 +243,7 @@ class TestSuspicions:
         [
             (lambda rank: rank.has(late=True), "watched since after MPI began"),
             (
-                lambda rank: rank.add("drops", name="requests", count=1, start_ns=0, end_ns=0),
+                lambda rank: rank.add("drops", stage="ring", name="requests", count=1, start_ns=0),
                 "short of part",
             ),
             (lambda rank: rank.add("channels", comm=WORLD, unverified=True), "short of part"),
@@ -266,7 +266,11 @@ class TestSuspicions:
     @pytest.mark.parametrize(
         ("call", "table", "row"),
         [
-            (send, "drops", {"name": "calls", "count": 1, "start_ns": 0, "end_ns": 0}),
+            (
+                send,
+                "drops",
+                {"stage": "ring", "name": "calls", "count": 1, "start_ns": 0, "end_ns": 0},
+            ),
             (send, "stacks", {"tool": "sync_sends", "kind": "builtin", "enabled": True}),
             (send, "stacks", {"tool": "delay", "kind": "builtin", "enabled": False}),
             (recv, "stacks", {"tool": "delay", "kind": "builtin", "enabled": True}),
@@ -281,7 +285,12 @@ class TestSuspicions:
         ("ends", "says"),
         [
             (lambda rank: rank.has(state="idle"), "idle"),
-            (lambda rank: rank.has(state="finished").add("activity", time_ns=1, idle_ns=1), "idle"),
+            (
+                lambda rank: rank.has(state="finished").add(
+                    "activity", time_ns=1, idle_ns=1, calls=0, mpi_ns=0
+                ),
+                "idle",
+            ),
             (lambda rank: rank.blocks_in(Call("Session_finalize")), "ending one session"),
             (lambda rank: rank.finalizes().add("sessions", session=1), "holding a session open"),
             (lambda rank: setattr(rank.finalizes(), "pending_read_s", 0), "missing from the count"),
@@ -317,7 +326,7 @@ class TestSuspicions:
 
     def test_a_damaged_chunk(self):
         job = both_in(recv)
-        job[0].add("drops", name="calls", count=1, start_ns=0, end_ns=0)
+        job[0].add("drops", stage="ring", name="calls", count=1, start_ns=0, end_ns=0)
         with job.snapshot() as snapshot:
             [chunk] = snapshot.manifest.tables["drops"]
             (snapshot.path / chunk.file).write_bytes(b"")

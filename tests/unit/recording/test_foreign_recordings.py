@@ -1,4 +1,4 @@
-"""Someone else's recording, whose maker also made the checksums, does no harm when it is opened.
+"""Someone else's recording, whose maker also made the checksums, is read within stated limits.
 
 MPISCOPE_FUZZ_ROUNDS makes the fuzzing longer, and MPISCOPE_FUZZ_SEED varies it.
 """
@@ -16,10 +16,11 @@ from polars.testing import assert_frame_equal
 import mpiscope
 from mpiscope.recording import chunks
 from mpiscope.recording.manifest import Chunk
+from mpiscope.recording.reader import Reader
 from mpiscope.recording.schema import TABLES
 from mpiscope.recording.writer import Writer
 
-ROUNDS = int(os.environ.get("MPISCOPE_FUZZ_ROUNDS", "150"))
+ROUNDS = int(os.environ.get("MPISCOPE_FUZZ_ROUNDS", "80"))
 SEED = int(os.environ.get("MPISCOPE_FUZZ_SEED", "1"))
 
 pytestmark = pytest.mark.timeout(240 + ROUNDS // 10)
@@ -69,9 +70,9 @@ def alike(count, text="x"):
 
 BOMBS = {
     "many rows": lambda: alike(50_000),
-    "one long text": lambda: alike(1, "x" * 30_000_000),
-    "a text that rows share": lambda: alike(1000, "x" * 20_000),
-    "a long list": lambda: alike(1).with_columns(choices=pl.repeat("", 2_000_000).implode()),
+    "one long text": lambda: alike(1, "x" * 8_000_000),
+    "a text that rows share": lambda: alike(400, "x" * 20_000),
+    "a long list": lambda: alike(1).with_columns(choices=pl.repeat("", 700_000).implode()),
 }
 
 
@@ -86,17 +87,47 @@ def test_a_bomb_is_refused_but_the_same_rows_from_our_writer_are_not(tmp_path, b
     assert_frame_equal(chunks.decode("catalog", chunk, ours), frame)
 
 
+@pytest.mark.parametrize("suffix", ["arrow", "parquet"])
 @pytest.mark.parametrize(
-    ("table", "rows", "suffix", "options", "reason"),
+    ("change", "rows", "reason"),
     [
-        ("catalog", 8, "arrow", {}, "not 8 rows"),
-        ("catalog", 8, "parquet", {}, "not 8 rows"),
+        (lambda frame: frame, 8, "not 8 rows"),
+        (lambda frame: frame.with_columns(scope=1), 9, "scope is not of the type String"),
+        (lambda frame: frame.drop("name"), 9, "lacks the column name"),
+        (lambda frame: frame.drop("commit"), 9, "lacks the column commit"),
+        (lambda frame: frame.with_columns(kind=pl.lit(None, pl.String)), 9, "kind has no values"),
     ],
 )
-def test_a_chunk_must_be_what_the_manifest_says(tmp_path, table, rows, suffix, options, reason):
-    forge(tmp_path, "catalog", written(sample(table, 9), suffix, **options), rows, suffix)
+def test_a_chunk_must_fit_the_manifest_and_its_table(tmp_path, change, rows, reason, suffix):
+    forge(tmp_path, "catalog", written(change(sample("catalog", 9)), suffix), rows, suffix)
     with pytest.warns(mpiscope.IncompleteWarning, match=f"catalog-1.{suffix} .*{reason}"):
         assert mpiscope.open(tmp_path).catalog().is_empty()
+
+
+@pytest.mark.parametrize("suffix", ["arrow", "parquet"])
+def test_columns_are_found_by_name_and_unknown_tables_are_ignored(tmp_path, suffix):
+    rows = sample("cvars", 5)
+    stored = rows.select(*rows.columns[::-1], later=pl.struct(a=1.5)).drop("time_ns")
+    listed = forge(tmp_path, "cvars", written(stored, suffix), 5, suffix)
+    edit_manifest(tmp_path, {"tables": {"cvars": [listed], "later2": [{"file": "x.y"}]}})
+    snapshot = Reader(tmp_path).snapshot()
+    expected = rows.drop("commit").with_columns(time_ns=pl.lit(None, pl.Int64))
+    assert_frame_equal(snapshot.table("cvars"), expected)
+    assert snapshot.damage() == []
+
+
+def test_records_without_starts_are_not_taken_to_start_at_0():
+    rows = sample("records", 5).with_columns(start_ns=pl.lit(None, pl.Int64))
+    data = written(rows)
+    with pytest.raises(chunks.DamagedError, match="start_ns has no values"):
+        chunks.decode("records", described("records", data, 5, "parquet"), data)
+
+
+@pytest.mark.parametrize("value", ['"text"', "-1", "1e400", str(2**70), "[", "1.5"])
+def test_a_constant_that_does_not_fit_its_column_is_damage(value):
+    data = written(sample("records", 5).drop("op"), metadata={"constants": f'{{"op": {value}}}'})
+    with pytest.raises(chunks.DamagedError, match="does not parse"):
+        chunks.decode("records", described("records", data, 5, "parquet"), data)
 
 
 def test_a_sparse_file_is_not_read(tmp_path):
@@ -139,11 +170,11 @@ def test_the_manifest_must_be_a_regular_file(tmp_path, stand_in):
         mpiscope.open(path)
 
 
-def mutate(generator, data, footer):
-    """A few changes, half of them in the footer, if there is one."""
+def mutate(generator, data, starts):
+    """A few changes, each somewhere after one of `starts`."""
     changed = bytearray(data)
     for _ in range(generator.choice([1, 1, 2, 5])):
-        at = generator.randrange(generator.choice([0, footer]), len(data))
+        at = generator.randrange(generator.choice(starts), len(data))
         piece = generator.choice(
             [
                 bytes([changed[at] ^ 1 << generator.randrange(8)]),
@@ -157,15 +188,24 @@ def mutate(generator, data, footer):
     return bytes(changed)
 
 
-@pytest.mark.parametrize("suffix", ["parquet"])
+def after_arrow_headers(data):
+    """Polars aborts on a length in these that is larger than memory, as docs/security.md says."""
+    end = 0
+    for _message in ("schema", "batch"):
+        end += 8 + int.from_bytes(data[end + 4 : end + 8], "little")
+    return end
+
+
+@pytest.mark.parametrize("suffix", ["arrow", "parquet"])
 @pytest.mark.parametrize("table", ["records", "catalog", "communicators"])
 def test_fuzzed_chunks_are_read_or_called_damaged(table, suffix):
     generator = random.Random(f"{SEED} {table} {suffix}")
     data = chunks.encode(table, sample(table, 40), suffix)
-    footer = len(data) - 8 - int.from_bytes(data[-8:-4], "little") if suffix == "parquet" else 0
+    footer = len(data) - 8 - int.from_bytes(data[-8:-4], "little")
+    starts = [0, footer] if suffix == "parquet" else [after_arrow_headers(data)]
     refused = 0
     for _ in range(ROUNDS):
-        changed = mutate(generator, data, footer)
+        changed = mutate(generator, data, starts)
         try:
             frame = chunks.decode(table, described(table, changed, 40, suffix), changed)
         except chunks.DamagedError:

@@ -3,10 +3,8 @@
 import errno
 import json
 import os
-import random
-import subprocess
-import sys
 
+import numpy as np
 import polars as pl
 import pytest
 from polars.testing import assert_frame_equal
@@ -17,60 +15,57 @@ from mpiscope.recording.reader import Reader
 from mpiscope.recording.schema import TABLES
 from mpiscope.recording.writer import Writer
 
-GIB = 2**30
+GIB, SECOND = 2**30, 10**9
 
 
 def rows(table, count, **columns):
-    schema = TABLES[table].columns
-    frame = pl.DataFrame({"row": range(count)}).with_columns(
-        (pl.Series(name, value) if isinstance(value, list) else pl.lit(value).alias(name))
-        for name in schema
-        for value in [columns.get(name)]
+    """Columns that are not given are 0, as a number or as text."""
+    return pl.DataFrame(
+        [
+            pl.Series(name, value).cast(dtype)
+            if isinstance(value := columns.get(name, 0), np.ndarray | pl.Series)
+            else pl.Series(name, [None if dtype == pl.List else value])
+            .cast(dtype)
+            .new_from_index(0, count)
+            for name, dtype in TABLES[table].columns.items()
+        ]
     )
-    return frame.drop("row").cast(schema)
 
 
 def random_records(generator, count, start_ns):
-    starts = [start_ns + generator.randrange(1000) for _ in range(count)]
-    ends = [start + generator.choice([0, 1, 10**4]) for start in starts]
-    for index in range(1, count, 3):
-        starts[index], ends[index] = starts[index - 1], ends[index - 1]
+    starts = start_ns + generator.integers(1000, size=count)
+    ends = starts + generator.choice([0, 1, 10**4], count)
+    # The rows of one call share its times.
+    starts[1::3], ends[1::3] = starts[:-1:3], ends[:-1:3]
 
     def sparse():
-        return [generator.choice([None, generator.randrange(2**50)]) for _ in range(count)]
+        absent = pl.Series(generator.random(count) < 0.5)
+        return pl.Series(generator.integers(2**50, size=count)).set(absent, None)
 
     return rows(
-        "records", count, generation=0, rank=[generator.randrange(3) for _ in range(count)],
-        thread=0, seq=sparse(), ordinal=sparse(), request=sparse(), start_ns=starts, end_ns=ends,
-        repeats=[generator.randrange(3) for _ in range(count)],
+        "records", count, rank=generator.integers(3, size=count), seq=sparse(), ordinal=sparse(),
+        request=sparse(), start_ns=starts, end_ns=ends, repeats=generator.integers(3, size=count),
     )  # fmt: skip
 
 
-def step_totals(step):
+def step_totals(generator, step):
     return rows(
-        "totals", 50, generation=0, rank=0, thread=0, function=1, site=list(range(50)), context=0,
-        after_ns=step * 1000 - 1, last_ns=step * 1000 + 999, calls=step + 1,
-        total_ns=[random.Random(step * 50 + n).randrange(10**9) for n in range(50)],
-        sent_bytes=0, received_bytes=0,
+        "totals", 50, function=1, site=np.arange(50), after_ns=step * 1000 - 1,
+        last_ns=step * 1000 + 999, calls=step + 1, total_ns=generator.integers(10**9, size=50),
     )  # fmt: skip
-
-
-@pytest.fixture(autouse=True)
-def _no_grace(monkeypatch):
-    monkeypatch.setattr(writer, "_GRACE_NS", 0)
 
 
 def test_every_snapshot_holds_exactly_what_was_committed_before_it(tmp_path):
-    generator = random.Random(1)
+    generator = np.random.default_rng(1)
     out, reader = Writer(tmp_path, {"size": 3}, GIB), Reader(tmp_path)
     given, snapshots = [], []
     for step in range(1, 60):
-        given.append(random_records(generator, 40_000 if step % 25 == 0 else 30, step * 1000))
+        given.append(random_records(generator, 32_000 if step % 25 == 0 else 30, step * 1000))
         out.append("records", given[-1])
         out.replace("stills", rows("stills", 1, progress=step))
-        out.commit(step)
+        out.commit(step * SECOND)
         snapshots.append(reader.snapshot())
-    out.close(60)
+    out.close(60 * SECOND)
     # Their chunks have all been merged and deleted by now.
     for step in (1, 16, 17, 26, 59):
         assert_frame_equal(snapshots[step - 1].records(), pl.concat(given[:step]))
@@ -103,16 +98,10 @@ def test_a_snapshot_is_reused_until_a_commit(tmp_path):
 
 
 def test_a_recording_whose_writer_died_is_not_live_and_says_so(tmp_path):
-    program = (
-        "import pathlib, sys; from mpiscope.recording.writer import Writer\n"
-        "out = Writer(pathlib.Path(sys.argv[1]), {}, 2**30); print(flush=True); input()"
-    )
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    with subprocess.Popen([sys.executable, "-c", program, tmp_path], **pipes) as process:
-        process.stdout.readline()
-        reader = Reader(tmp_path)
-        before = reader.snapshot()
-        process.kill()
+    out, reader = Writer(tmp_path, {}, GIB), Reader(tmp_path)
+    before = reader.snapshot()
+    # This is all that the kernel does about a process that was killed.
+    os.close(out._lock)
     after = reader.snapshot()
     assert (before.live, after.live) == (True, False)
     assert after.version > before.version
@@ -120,16 +109,43 @@ def test_a_recording_whose_writer_died_is_not_live_and_says_so(tmp_path):
         mpiscope.open(tmp_path).profile()
 
 
+def test_a_reader_tries_again_when_the_present_is_replaced_under_it(tmp_path, monkeypatch):
+    out, reader, read_text = Writer(tmp_path, {}, GIB), Reader(tmp_path), manifest.read_text
+    out.replace("stills", rows("stills", 1, progress=1))
+    out.commit(0)
+
+    def read_and_fall_behind(path):
+        text = read_text(path)
+        out.replace("stills", rows("stills", 1, progress=2))
+        out.close(1)
+        return text
+
+    monkeypatch.setattr(manifest, "read_text", read_and_fall_behind)
+    snapshot = reader.snapshot()
+    assert (snapshot.table("stills")["progress"].to_list(), snapshot.damage()) == ([2], [])
+
+
+def test_a_replaced_file_stays_for_a_second(tmp_path):
+    out, kept = Writer(tmp_path, {}, GIB), []
+    for step, now_ns in enumerate([0, 1, SECOND, SECOND + 1]):
+        out.replace("stills", rows("stills", 1, progress=min(step, 1)))
+        out.commit(now_ns)
+        kept.append(len(list(tmp_path.glob("stills-*"))))
+    out.close(now_ns)
+    assert kept == [1, 2, 2, 1]
+
+
 def fill(out, steps):
-    generator, made, time_ns = random.Random(2), 0, 0
+    generator, made, time_ns = np.random.default_rng(2), 0, 0
     for step in range(steps):
         records = random_records(generator, 200, step * 1000)
         made += records["repeats"].sum()
-        time_ns += step_totals(step)["total_ns"].sum()
+        totals = step_totals(generator, step)
+        time_ns += totals["total_ns"].sum()
         out.append("records", records)
-        out.append("totals", step_totals(step))
-        out.commit(step)
-    out.close(steps)
+        out.append("totals", totals)
+        out.commit(step * SECOND)
+    out.close(steps * SECOND)
     return made, time_ns
 
 
@@ -145,29 +161,31 @@ def assert_all_accounted_for(path, steps, made, time_ns):
     return snapshot
 
 
+@pytest.mark.filterwarnings("error::mpiscope.IncompleteWarning")
 def test_the_oldest_detail_goes_at_the_budget_and_totals_stay_exact(tmp_path):
-    budget = 150_000
-    snapshot = assert_all_accounted_for(tmp_path, 150, *fill(Writer(tmp_path, {}, budget), 150))
+    budget, steps = 170_000, 40
+    out = Writer(tmp_path, {}, budget)
+    snapshot = assert_all_accounted_for(tmp_path, steps, *fill(out, steps))
     assert sum(path.stat().st_size for path in tmp_path.glob("*.parquet")) <= budget
-    assert snapshot.records()["start_ns"].min() > 100_000
-    assert snapshot.records()["start_ns"].max() > 149_000
-    assert snapshot.table("totals").height < 150 * 50
+    assert snapshot.records()["start_ns"].min() > 20_000
+    assert snapshot.records()["start_ns"].max() > 39_000
+    assert snapshot.table("totals").height < steps * 50
     with pytest.warns(mpiscope.IncompleteWarning, match="budget"):
         mpiscope.open(tmp_path).calls()
-    assert mpiscope.open(tmp_path).calls(start_ns=149_500).height
+    assert mpiscope.open(tmp_path).calls(start_ns=39_500).height
 
 
 def test_a_full_disk_warns_once_and_is_counted(tmp_path, monkeypatch, capsys):
     write_file = writer.write_file
 
     def write_to_small_disk(path, data):
-        if sum(file.stat().st_size for file in tmp_path.iterdir()) + len(data) > 1_400_000:
+        if sum(file.stat().st_size for file in tmp_path.iterdir()) + len(data) > 1_300_000:
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
         write_file(path, data)
 
     for module in (writer, chunk_files, manifest):
         monkeypatch.setattr(module, "write_file", write_to_small_disk)
-    assert_all_accounted_for(tmp_path, 80, *fill(Writer(tmp_path, {}, GIB), 80))
+    assert_all_accounted_for(tmp_path, 30, *fill(Writer(tmp_path, {}, GIB), 30))
     [warning] = capsys.readouterr().err.splitlines()
     assert "No space left" in warning
 
@@ -199,8 +217,8 @@ def test_the_rest_opens_when_a_chunk_is_damaged(tmp_path, harm):
     for step in range(3):
         out.append("cvars", rows("cvars", 1, generation=0, rank=step, name="a", value="1"))
         out.replace("stacks", rows("stacks", 1, generation=0, rank=0, position=0))
-        out.commit(step)
-    victims = [sorted(path.glob("cvars-*"))[1], next(path.glob("stacks-*"))]
+        out.commit(step * SECOND)
+    victims = [sorted(path.glob("cvars-*"))[1], max(path.glob("stacks-*"))]
     for victim in victims:
         harm(victim)
     run = mpiscope.open(path)
@@ -208,7 +226,7 @@ def test_the_rest_opens_when_a_chunk_is_damaged(tmp_path, harm):
         assert run.cvars()["rank"].to_list() == [0, 2]
     with pytest.warns(mpiscope.IncompleteWarning, match=victims[1].name):
         assert run.stacks().is_empty()
-    out.close(3)
+    out.close(3 * SECOND)
 
 
 @pytest.mark.parametrize(

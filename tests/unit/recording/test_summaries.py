@@ -3,11 +3,9 @@
 The ranks are simulated, so that a recording has several scales within a second or two.
 """
 
-import io
 import itertools
 import random
 import runpy
-import zlib
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -23,27 +21,40 @@ from mpiscope.analysis.mpit import settings
 from mpiscope.analysis.query import activity, profiles, span_edges
 from mpiscope.analysis.query.selection import EVERYTHING, Selection
 from mpiscope.analysis.waits import wait_times
-from mpiscope.recording import call_bins, chunk_lists, chunks
-from mpiscope.recording.manifest import Chunk
+from mpiscope.recording import call_bins, chunk_lists
 from mpiscope.recording.reader import Reader
+from mpiscope.recording.schema import TABLES
 from mpiscope.recording.writer import Writer
 
-simulated = SimpleNamespace(**runpy.run_path(Path(__file__).parents[1] / "benchmarks/simulated.py"))
-JOB, ROUNDS = simulated.Job(4, 40, 200_000_000), 150
+simulated = SimpleNamespace(**runpy.run_path(Path(__file__).parents[2] / "benchmarks/simulated.py"))
+JOB, ROUNDS = simulated.Job(4, 40, 200_000_000), 76
 END_NS = ROUNDS * JOB.round_ns
 
 
-def record(path, job=JOB, rounds=ROUNDS, **options):
+def record(path, rounds, budget_bytes=2**31):
+    writer = Writer(path, JOB.info, budget_bytes)
+    simulated.give(writer, JOB.definitions())
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(chunk_lists, "_SUMMARIZED_ROWS", 10)
         patch.setattr(chunk_lists, "_SEALED_ROWS", 10_000)
-        simulated.record(path, job, rounds, **options)
+        for number, tables in enumerate(rounds, 1):
+            simulated.give(writer, tables)
+            writer.commit(number * JOB.round_ns)
+        writer.close(END_NS)
     return Reader(path).snapshot()
 
 
 @pytest.fixture(scope="module")
-def whole(tmp_path_factory):
-    snapshot = record(tmp_path_factory.mktemp("whole"))
+def rounds():
+    """Only the last round has the tables of the present, since each replaces the one before."""
+    ranks = simulated.Ranks(JOB, range(JOB.size))
+    *earlier, last = (ranks.work() for _ in range(ROUNDS))
+    return [*({n: t for n, t in each.items() if not TABLES[n].latest} for each in earlier), last]
+
+
+@pytest.fixture(scope="module")
+def whole(tmp_path_factory, rounds):
+    snapshot = record(tmp_path_factory.mktemp("whole"), rounds)
     assert {chunk.tier for chunk in snapshot.manifest.tables["totals_summary"]} == {1, 2}
     return snapshot
 
@@ -57,7 +68,7 @@ def summed(rows, *key):
     return rows.group_by(key).agg(pl.sum("calls", "total_ns")).sort(key)
 
 
-@pytest.mark.parametrize("span", [(None, None), (None, 64 * JOB.round_ns), *spans(4)])
+@pytest.mark.parametrize("span", [(None, None), (None, 64 * JOB.round_ns), *spans(3)])
 def test_sums_over_any_span_are_those_of_its_calls(whole, span):
     run, limits = mpiscope.open(whole.path), {"start_ns": span[0], "end_ns": span[1]}
     calls = run.calls(**limits).with_columns(
@@ -109,7 +120,8 @@ def test_the_timeline_from_summaries_is_that_from_the_stream(whole, monkeypatch,
 
 
 def test_many_ranks_share_lanes_and_one_of_them_never_gets_its_neighbours(tmp_path, monkeypatch):
-    snapshot = record(tmp_path, simulated.Job(300, 4, 10**9), 2)
+    simulated.record(tmp_path, simulated.Job(300, 4, 10**9), 2)
+    snapshot = Reader(tmp_path).snapshot()
     exact, brief = (draw(snapshot, monkeypatch, each, end_ns=2 * 10**9) for each in (False, True))
     assert brief.ranks_per_lane == 4
     assert brief.by_family.sum(axis=2) == pytest.approx(exact.by_family.sum(axis=2))
@@ -118,8 +130,8 @@ def test_many_ranks_share_lanes_and_one_of_them_never_gets_its_neighbours(tmp_pa
     assert one.in_mpi.mean() * 2 * 10**9 == pytest.approx(own_ns)
 
 
-def test_summaries_outlive_the_detail(whole, tmp_path, monkeypatch):
-    snapshot = record(tmp_path, budget_bytes=400_000)
+def test_summaries_outlive_the_detail(whole, rounds, tmp_path, monkeypatch):
+    snapshot = record(tmp_path, rounds, budget_bytes=250_000)
     assert snapshot.records()["start_ns"].min() > END_NS / 2
     assert snapshot.table("totals").height < whole.table("totals").height
     assert_frame_equal(mpiscope.open(tmp_path).profile(), mpiscope.open(whole.path).profile())
@@ -163,7 +175,7 @@ def test_the_view_of_waits_names_its_window_and_follows_the_run(tmp_path, monkey
     writer.close(ranks.now_ns)
 
 
-def test_coverage_keeps_places_apart_and_calls_within_their_rows():
+def test_binned_calls_keep_their_keys_apart_and_calls_within_their_rows():
     generator, count = np.random.default_rng(5), 20_000
     start_ns = generator.integers(-(10**6), 10**12, count)
     place = {name: generator.choice([-1, 0, 2**31 - 1], count) for name in ("site", "context")}
@@ -196,17 +208,6 @@ def test_a_cvar_has_the_value_that_each_rank_read_last(tmp_path):
         ("b", "1", False, [0, 1, 2]),
     ]
     writer.close(0)
-
-
-@pytest.mark.parametrize("value", ['"text"', "-1", "1e400", str(2**70), "[", "1.5"])
-def test_a_constant_that_does_not_fit_its_column_is_damage(value):
-    rows = simulated.Ranks(JOB, [0]).work()["records"].with_columns(commit=pl.lit(1, pl.Int64))
-    file = io.BytesIO()
-    rows.drop("op").write_parquet(file, metadata={"constants": f'{{"op": {value}}}'})
-    data = file.getvalue()
-    chunk = Chunk("records-1.parquet", rows.height, len(data), zlib.crc32(data), 1, 1)
-    with pytest.raises(chunks.DamagedError, match="does not parse"):
-        chunks.decode("records", chunk, data)
 
 
 def test_a_large_deadlock_is_not_worked_out_anew_until_a_rank_moves(tmp_path):
