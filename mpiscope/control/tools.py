@@ -20,7 +20,7 @@ from mpiscope.protocol.commands import (
     RemoveTool,
 )
 from mpiscope.protocol.tool_layers import Layer, check_position, why_fixed
-from mpiscope.rank.copied_tools import prepare_pickled
+from mpiscope.rank.pickled_tools import prepare_pickled
 from mpiscope.rank.tool import Tool
 
 # Each rank's tools from the top, as their names and whether they are on.

@@ -19,10 +19,10 @@ from mpiscope.mpit._errors import (
     UnsafeError,
     UnsafeWarning,
 )
-from mpiscope.mpit._events import Event, Source, event, events, sources
+from mpiscope.mpit._events import Event, Occurrence, Registration, event, events
 from mpiscope.mpit._pvars import Pvar, PvarHandle, PvarSession, pvar, pvars
-from mpiscope.mpit._registrations import Occurrence, Registration
 from mpiscope.mpit._safety import Safety
+from mpiscope.mpit._sources import Source, sources
 
 __all__ = [
     "Category",

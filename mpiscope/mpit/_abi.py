@@ -1,4 +1,4 @@
-"""MPI_T's constants in each ABI. A test holds every one against the real mpi.h."""
+"""MPI_T's constants in each ABI. A test compares every one with the real mpi.h."""
 
 import ctypes
 from collections.abc import Mapping

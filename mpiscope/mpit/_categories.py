@@ -6,14 +6,18 @@ from dataclasses import dataclass, field
 from typing import TypeVar
 
 from mpiscope.mpit import _cvars, _events, _pvars
-from mpiscope.mpit._library import DESCRIPTION_BYTES, HOLES, NAME_BYTES, Library, Text, library
+from mpiscope.mpit._library import DESCRIPTION_BYTES, NAME_BYTES, Library, StringOut, library
 
 T = TypeVar("T")
 
 
 @dataclass(frozen=True)
 class Category:
-    """A named group of variables, events and further categories."""
+    """A named group of variables, events and further categories.
+
+    - `name`, `description`, `index`: as MPI_T lists it.
+    - `provider`: the library's vendor, or the tool that added it.
+    """
 
     name: str
     index: int = field(repr=False)
@@ -21,29 +25,27 @@ class Category:
     description: str = field(repr=False)
 
     def cvars(self) -> list[_cvars.Cvar]:
+        """Lists its control variables."""
         return self._members("cvars", _cvars.describe)
 
     def pvars(self) -> list[_pvars.Pvar]:
+        """Lists its performance variables."""
         return self._members("pvars", _pvars.describe)
 
     def events(self) -> list[_events.Event]:
+        """Lists its types of events."""
         return self._members("events", _events.describe)
 
     def categories(self) -> list["Category"]:
+        """Lists the categories directly below it."""
         return self._members("categories", describe)
 
     def _members(self, kind: str, describe: Callable[[Library, int], T]) -> list[T]:
-        members = []
-        for index in member_indices(library(), self.index, kind):
-            try:
-                members.append(describe(library(), index))
-            except HOLES:
-                continue
-        return members
+        return library().describe_each(member_indices(library(), self.index, kind), describe)
 
 
 def _info(library: Library, index: int) -> tuple[str, str, dict[str, c_int]]:
-    name, description = Text(NAME_BYTES), Text(DESCRIPTION_BYTES)
+    name, description = StringOut(NAME_BYTES), StringOut(DESCRIPTION_BYTES)
     counts = {kind: c_int() for kind in ("cvars", "pvars", "categories")}
     library.call(
         "category_get_info", index, *name.args, *description.args, *map(byref, counts.values())
@@ -70,8 +72,10 @@ def describe(library: Library, index: int) -> Category:
 
 
 def categories() -> list[Category]:
+    """Lists all categories, at every depth."""
     return library().listed("category", describe)
 
 
 def category(name: str) -> Category:
+    """Returns the category with this name, or raises `UnknownNameError`."""
     return library().find("category", name, describe)

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 
 from mpiscope.mpit import _abi, _vendors
 from mpiscope.mpit._errors import InvalidHandleError, ReadOnlyError, UnknownNameError
-from mpiscope.mpit._library import DESCRIPTION_BYTES, NAME_BYTES, Library, Text, library
-from mpiscope.mpit._objects import Bound, Freeable, MpiObject
+from mpiscope.mpit._library import DESCRIPTION_BYTES, NAME_BYTES, Library, StringOut, library
+from mpiscope.mpit._objects import BoundObject, Freeable, MpiObject
 from mpiscope.mpit._values import Codec, Value, read_enum
 
 # Open MPI copies a string whatever length it has reported. Linux passes none longer than this in
@@ -17,7 +17,16 @@ _STRING_BYTES = 1 << 17
 
 @dataclass(frozen=True)
 class Cvar:
-    """A control variable. One with `choices` reads as a name, and takes a name or a number."""
+    """A control variable.
+
+    - `name`, `description`, `index`, `verbosity`: as MPI_T lists it.
+    - `datatype`: the name of its MPI datatype, such as "MPI_INT".
+    - `scope`: who may write it, and how: "constant", "readonly", "local", "group", "group_eq",
+      "all" or "all_eq".
+    - `binding`: the kind of MPI object to give as `target`, such as "comm", or "none".
+    - `choices`: an enumeration's numbers by name. It then reads as a name, and takes either.
+    - `provider`: the library's vendor, or the tool that added it.
+    """
 
     name: str
     index: int = field(repr=False)
@@ -31,12 +40,15 @@ class Cvar:
 
     @property
     def writable(self) -> bool:
+        """Whether its scope allows writing while the program runs."""
         return self.scope not in ("constant", "readonly")
 
     def bind(self, target: MpiObject | None = None) -> "CvarHandle":
+        """Returns a handle, for reading or writing it many times."""
         return CvarHandle(self, target)
 
     def read(self, target: MpiObject | None = None) -> Value:
+        """Returns its value in this process: a tuple, if it has several elements."""
         with self.bind(target) as handle:
             return handle.read()
 
@@ -47,12 +59,15 @@ class Cvar:
 
 
 class CvarHandle(Freeable):
-    """A control variable and, where it needs one, an MPI object. `count` is its length."""
+    """A handle of the control variable `variable`, whose value has `count` elements.
+
+    `Cvar.bind` makes one. It is a context manager, which frees it.
+    """
 
     def __init__(self, variable: Cvar, target: MpiObject | None) -> None:
         self.variable = variable
         self._library = library()
-        self._bound = Bound(self._library, variable.name, variable.binding, target)
+        self._bound = BoundObject(self._library, variable.name, variable.binding, target)
         style = _vendors.choice_style(variable.name, variable.datatype, variable.choices)
         self._codec = Codec(variable.name, variable.datatype, variable.choices, style)
         handle, count = c_void_p(), c_int()
@@ -72,6 +87,7 @@ class CvarHandle(Freeable):
         return self._handle
 
     def read(self) -> Value:
+        """Returns the value in this process: a tuple, if it has several elements."""
         is_text = self.variable.datatype == "MPI_CHAR"
         buffer = self._codec.buffer(max(self.count, _STRING_BYTES) if is_text else self.count)
         self._call("read", self._live(), buffer)
@@ -95,13 +111,14 @@ class CvarHandle(Freeable):
         return self.read()
 
     def free(self) -> None:
+        """Frees the handle. A second call does nothing."""
         handle, self._handle = self._handle, None
         if handle is not None:
             self._call("handle_free", byref(handle))
 
 
 def describe(library: Library, index: int) -> Cvar:
-    name, description = Text(NAME_BYTES), Text(DESCRIPTION_BYTES)
+    name, description = StringOut(NAME_BYTES), StringOut(DESCRIPTION_BYTES)
     verbosity, binding, scope, enum = c_int(), c_int(), c_int(), c_void_p()
     abi = library.abi
     datatype = abi.handle()
@@ -129,14 +146,16 @@ def describe(library: Library, index: int) -> Cvar:
     if variable.provider == "Open MPI" and variable.binding == "none":
         if variable.name in _vendors.DANGLING_IN_OPEN_MPI:
             raise UnknownNameError(f"Open MPI no longer holds the value of {variable.name}.")
-        # The synonym of a variable that has gone is still described, and is a hole only when read.
+        # The synonym of a variable that has gone is still described, and fails only when read.
         variable.read()
     return variable
 
 
 def cvars() -> list[Cvar]:
+    """Lists the control variables."""
     return library().listed("cvar", describe)
 
 
 def cvar(name: str) -> Cvar:
+    """Returns the control variable with this name, or raises `UnknownNameError`."""
     return library().find("cvar", name, describe)

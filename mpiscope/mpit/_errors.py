@@ -1,4 +1,4 @@
-"""What the binding raises and warns."""
+"""The exceptions and warnings of `mpiscope.mpit`."""
 
 from collections.abc import Iterable
 
@@ -44,7 +44,7 @@ class UnsafeWarning(UserWarning):
 
 
 class DropWarning(UserWarning):
-    """No callback of a registration qualifies, so its events will be dropped in silence."""
+    """No callback of a registration is safe enough for its events, so they will be dropped."""
 
 
 _MEANINGS: dict[str, tuple[type[Error], str]] = {
@@ -84,7 +84,7 @@ def unknown_name(
     known: Iterable[str],
     otherwise: str = "`mpiscope vars` lists those that exist.",
 ) -> UnknownNameError:
-    """The exception for a name that is not among `known`, with the nearest that are."""
+    """The exception for a name that is not among `known`. It suggests the nearest that are."""
     import difflib
 
     spellings = {other.lower(): other for other in known}

@@ -1,11 +1,12 @@
 """The MPI library of this process, and calls to its MPI_T functions."""
 
 import atexit
+import contextlib
 import ctypes
 import os
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from ctypes import byref, c_int
 from typing import Any, TypeVar
 
@@ -24,12 +25,15 @@ T = TypeVar("T")
 # MPI_MAX_LIBRARY_VERSION_STRING in the ABI where it is largest.
 _VERSION_BYTES = 8192
 # What an index that is not in use raises. Open MPI answers MPI_T_ERR_INVALID for some.
-HOLES = (UnknownNameError, InvalidValueError)
+_UNUSED_INDEX = (UnknownNameError, InvalidValueError)
 
 
 class Library:
-    """Calls keep the GIL. They are short and local, this makes Python's threads take turns in
-    libraries whose MPI_T has no lock, and each release could cost a switch interval."""
+    """An MPI library, whose functions are called with the GIL held.
+
+    The calls are short and local. Holding it keeps Python's threads apart in libraries whose MPI_T
+    has no lock, and each release could cost a switch interval.
+    """
 
     def __init__(self, path: str) -> None:
         self.c = ctypes.PyDLL(path)
@@ -50,9 +54,12 @@ class Library:
             for name, at in self.abi.handles.items()
         }
         self._datatypes = {self.handles[name]: name for name in _abi.DATATYPES}
+        # In a watched process, the probe's core, which keeps what tools have added to MPI_T.
         self.registry: ctypes.PyDLL | None = None
         self._functions: dict[str, Any] = {}
         self._pid = 0
+        # The program and the agent each initialize and finalize MPI_T for themselves.
+        self.ready_for_program = self.ready_for_agent = False
 
     def _is_standard_abi(self) -> bool:
         major = c_int(-1)
@@ -88,26 +95,27 @@ class Library:
             self.call(f"{kind}_get_num", byref(number))
         return number.value
 
-    def listed(self, kind: str, describe: Callable[["Library", int], T]) -> list[T]:
-        """Everything of one kind. Indices have holes."""
+    def describe_each(
+        self, indices: Iterable[int], describe: Callable[["Library", int], T]
+    ) -> list[T]:
+        """Describes the item at each index, and skips the indices that are no longer in use."""
         found = []
-        for index in range(self.count(kind)):
-            try:
+        for index in indices:
+            with contextlib.suppress(*_UNUSED_INDEX):
                 found.append(describe(self, index))
-            except HOLES:
-                continue
         return found
+
+    def listed(self, kind: str, describe: Callable[["Library", int], T]) -> list[T]:
+        return self.describe_each(range(self.count(kind)), describe)
 
     def find(self, kind: str, name: str, describe: Callable[["Library", int], T]) -> T:
         if not isinstance(name, str):
             raise TypeError(f"The name of a {kind} is a string, not {name!r}.")
         index = c_int()
-        try:
+        with contextlib.suppress(*_UNUSED_INDEX, NotSupportedError):
             if "\0" not in name:
                 self.call(f"{kind}_get_index", name.encode(errors="replace"), byref(index))
                 return describe(self, index.value)
-        except (*HOLES, NotSupportedError):
-            pass
         everything: list[Any] = self.listed(kind, describe)
         raise unknown_name(kind, name, (item.name for item in everything))
 
@@ -148,13 +156,24 @@ class Library:
         if self.vendor == "Open MPI" and self._pid == os.getpid() and not self.finalized():
             self.function("finalize")()
 
-    def is_internal_call(self) -> bool:
-        """Whether this thread works for mpiscope just now, and not for the program."""
-        return bool(self.registry and self.registry.mpiscope_is_internal())
+    def initialize_for_agent(self, thread_level: str) -> None:
+        self.initialize(thread_level)
+        self.ready_for_agent = True
+
+    def finalize_for_agent(self) -> None:
+        if self.ready_for_agent:
+            self.ready_for_agent = False
+            self.finalize_if_needed()
+
+    def is_ready(self) -> bool:
+        """Whether MPI_T is initialized for the caller: the agent, in an internal call."""
+        if self.ready_for_program:
+            return True
+        return bool(self.ready_for_agent and self.registry and self.registry.mpiscope_is_internal())
 
 
-class Text:
-    """A string that MPI_T returns, with its length argument."""
+class StringOut:
+    """A buffer for a string that MPI_T returns. `args` are the buffer and its length."""
 
     def __init__(self, size: int) -> None:
         self.buffer = ctypes.create_string_buffer(size)
@@ -168,9 +187,8 @@ NAME_BYTES = 512
 DESCRIPTION_BYTES = 8192
 
 _lock = threading.RLock()
+# A process has one MPI library.
 _loaded: Library | None = None
-_ready: Library | None = None
-_agent_uses_it = False
 
 
 def load(path: str) -> Library:
@@ -182,38 +200,19 @@ def load(path: str) -> Library:
         return _loaded
 
 
-def initialize_for_agent(thread_level: str) -> None:
-    """Initializes MPI_T for the agent, apart from the program's own use of this package."""
-    global _agent_uses_it
-    assert _loaded is not None
-    _loaded.initialize(thread_level)
-    _agent_uses_it = True
-
-
-def finalize_for_agent() -> None:
-    global _agent_uses_it
-    if _agent_uses_it and _loaded is not None:
-        _agent_uses_it = False
-        _loaded.finalize_if_needed()
-
-
 def library() -> Library:
-    """The library, with MPI_T initialized for whoever asks."""
-    global _ready
-    if _ready is not None:
-        return _ready
-    if _agent_uses_it and _loaded is not None and _loaded.is_internal_call():
-        return _loaded
+    """The library, with MPI_T initialized for the caller."""
     loaded = _loaded
     if loaded is None:
         from mpi4py import MPI
 
         loaded = load(MPI.__file__)
-    with _lock:
-        if _ready is None:
-            loaded.initialize(_planned_thread_level())
-            atexit.register(loaded.finalize_if_needed)
-            _ready = loaded
+    if not loaded.is_ready():
+        with _lock:
+            if not loaded.ready_for_program:
+                loaded.initialize(_planned_thread_level())
+                atexit.register(loaded.finalize_if_needed)
+                loaded.ready_for_program = True
     return loaded
 
 

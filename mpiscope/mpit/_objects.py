@@ -18,7 +18,7 @@ class MpiObject(Protocol):
 class Freeable(ABC):
     @abstractmethod
     def free(self) -> None:
-        """Gives it back to MPI, as the end of a `with` block does. A second time does nothing."""
+        """Frees it, as the end of a `with` block does."""
 
     def __enter__(self) -> Self:
         return self
@@ -27,8 +27,11 @@ class Freeable(ABC):
         self.free()
 
 
-class Bound:
-    """Libraries crash on an object of the wrong kind, and on one that has been freed."""
+class BoundObject:
+    """The MPI object that a handle is bound to, if any.
+
+    It is checked, since libraries crash on an object of the wrong kind or one that has been freed.
+    """
 
     def __init__(self, library: Library, name: str, binding: str, target: MpiObject | None) -> None:
         self._library, self._name, self._target = library, name, target

@@ -16,14 +16,26 @@ from mpiscope.mpit._errors import (
     UnsafeWarning,
     unknown_name,
 )
-from mpiscope.mpit._library import DESCRIPTION_BYTES, NAME_BYTES, Library, Text, library
-from mpiscope.mpit._objects import Bound, Freeable, MpiObject
+from mpiscope.mpit._library import DESCRIPTION_BYTES, NAME_BYTES, Library, StringOut, library
+from mpiscope.mpit._objects import BoundObject, Freeable, MpiObject
 from mpiscope.mpit._values import Codec, Value, read_enum
 
 
 @dataclass(frozen=True)
 class Pvar:
-    """A performance variable. One that is not known to be `safe` is bound only by force."""
+    """A performance variable. It is read through a `PvarSession`.
+
+    - `name`, `description`, `index`, `verbosity`: as MPI_T lists it.
+    - `var_class`: its class, such as "counter", "level" or "timer".
+    - `datatype`: the name of its MPI datatype, such as "MPI_DOUBLE".
+    - `binding`: the kind of MPI object to give as `target`, such as "comm", or "none".
+    - `readonly`: it cannot be written or reset.
+    - `continuous`: it cannot be started or stopped.
+    - `atomic`: it can be read and reset in one step.
+    - `safe`: a handle is known not to crash or disturb others. If not, binding needs `force`.
+    - `choices`: an enumeration's numbers by name.
+    - `provider`: the library's vendor, or the tool that added it.
+    """
 
     name: str
     index: int = field(repr=False)
@@ -41,7 +53,10 @@ class Pvar:
 
 
 class PvarSession(Freeable):
-    """Handles that start, stop and reset apart from those of every other session."""
+    """A set of handles, which start, stop and reset apart from those of other sessions.
+
+    It is a context manager, which frees it.
+    """
 
     def __init__(self) -> None:
         self._library = library()
@@ -58,7 +73,10 @@ class PvarSession(Freeable):
     def bind(
         self, variable: Pvar | str, target: MpiObject | None = None, *, force: bool = False
     ) -> "PvarHandle":
-        """A handle, which is stopped at first unless the variable is continuous."""
+        """Returns a handle for a variable, which is stopped at first unless it is continuous.
+
+        `target` is the MPI object that it is bound to. `force` tries one that is not `safe`.
+        """
         if not isinstance(variable, Pvar):
             variable = pvar(variable)
         if not variable.safe:
@@ -89,6 +107,7 @@ class PvarSession(Freeable):
                 handle.reset()
 
     def free(self) -> None:
+        """Frees the session and its handles. A second call does nothing."""
         if self._session is None:
             return
         for handle in list(self._handles):
@@ -98,15 +117,18 @@ class PvarSession(Freeable):
 
 
 class PvarHandle(Freeable):
-    """A performance variable in a session. It reads as a tuple unless `count` is 1."""
+    """A handle of the performance variable `variable`, whose value has `count` elements.
+
+    `PvarSession.bind` makes one. It is a context manager, which frees it.
+    """
 
     def __init__(self, session: PvarSession, variable: Pvar, target: MpiObject | None) -> None:
         self.variable = variable
         self._session, self._library = session, session._library
-        self._bound = Bound(self._library, variable.name, variable.binding, target)
+        self._bound = BoundObject(self._library, variable.name, variable.binding, target)
         self._codec = Codec(variable.name, variable.datatype, variable.choices, "open")
         self._running = variable.continuous
-        self._held: Value | None = None
+        self._stopped_at: Value | None = None
         self._check_library()
         handle, count = c_void_p(), c_int()
         self._library.call(
@@ -131,44 +153,49 @@ class PvarHandle(Freeable):
         self._library.call(f"pvar_{name}", session, self._handle, *args, on=self.variable.name)
 
     def start(self) -> None:
-        """Starts counting, unless it has."""
+        """Starts counting. Does nothing if it is counting already."""
         if not self._running:
             self._call("start")
             self._running = True
-        self._held = None
+        self._stopped_at = None
 
     def stop(self) -> None:
-        """Stops counting, and holds the value."""
+        """Stops counting. Reads give the same value until it is started again."""
         variable = self.variable
         if variable.continuous:
             raise NotSupportedError(f"{variable.name} is continuous, so it cannot be stopped.")
         if not self._running:
             return
-        if _vendors.stops_for_all(variable.provider, variable.name):
-            self._held = self.read()
+        if _vendors.stop_affects_all_handles(variable.provider, variable.name):
+            self._stopped_at = self.read()
         else:
             self._call("stop")
             self._running = False
 
     def read(self) -> Value:
+        """Returns the value: a tuple, unless `count` is 1."""
         buffer = self._codec.buffer(self.count)
         self._call("read", buffer)
-        return self._codec.decode(buffer, self.count) if self._held is None else self._held
+        return (
+            self._codec.decode(buffer, self.count) if self._stopped_at is None else self._stopped_at
+        )
 
     def _check_writable(self) -> None:
         if self.variable.readonly:
             raise ReadOnlyError(f"{self.variable.name} is read-only: subtract an earlier reading.")
 
     def write(self, value: object) -> None:
+        """Sets the value. Raises `ReadOnlyError` if the variable is `readonly`."""
         self._check_writable()
         self._call("write", self._codec.encode(value, self.count))
 
     def reset(self) -> None:
+        """Sets the value to its initial one. Raises `ReadOnlyError` if it is `readonly`."""
         self._check_writable()
         self._call("reset")
 
     def read_and_reset(self) -> Value:
-        """Both in one step if the variable is `atomic`, else one after the other."""
+        """Returns the value and resets it, in one step if the variable is `atomic`."""
         self._check_writable()
         if not self.variable.atomic or self.variable.provider == "Open MPI":
             value = self.read()
@@ -179,6 +206,7 @@ class PvarHandle(Freeable):
         return self._codec.decode(buffer, self.count)
 
     def free(self) -> None:
+        """Frees the handle. A second call does nothing."""
         handle, self._handle = self._handle, None
         if handle is None:
             return
@@ -189,7 +217,7 @@ class PvarHandle(Freeable):
 
 
 def describe(library: Library, index: int) -> Pvar:
-    name, description = Text(NAME_BYTES), Text(DESCRIPTION_BYTES)
+    name, description = StringOut(NAME_BYTES), StringOut(DESCRIPTION_BYTES)
     verbosity, var_class, bind, readonly, continuous, atomic = (c_int() for _ in range(6))
     abi, enum = library.abi, c_void_p()
     datatype = abi.handle()
@@ -218,11 +246,15 @@ def describe(library: Library, index: int) -> Pvar:
 
 
 def pvars() -> list[Pvar]:
+    """Lists the performance variables."""
     return library().listed("pvar", describe)
 
 
 def pvar(name: str, var_class: str | None = None) -> Pvar:
-    """Names repeat across classes. `var_class` chooses where this one does."""
+    """Returns the performance variable with this name, or raises `UnknownNameError`.
+
+    `var_class` chooses among variables of different classes that share the name.
+    """
     if not isinstance(name, str):
         raise TypeError(f"The name of a pvar is a string, not {name!r}.")
     everything = pvars()

@@ -6,8 +6,13 @@ from mpiscope.mpit._errors import InvalidValueError, UnsafeError
 
 
 class Safety(IntEnum):
-    """What a callback promises, or what the context of an event demands. Each level also serves
-    those below it."""
+    """What a callback promises, or what an event demands. A level also serves those below it.
+
+    - `NONE`: the callback may do anything.
+    - `MPI_RESTRICTED`: it calls only the few MPI_T functions that the standard lists for it.
+    - `THREAD_SAFE`: it may also be run by any thread, and by several at once.
+    - `ASYNC_SIGNAL_SAFE`: it may also run in a signal handler, which Python code never can.
+    """
 
     NONE = 0
     MPI_RESTRICTED = 1
@@ -15,8 +20,8 @@ class Safety(IntEnum):
     ASYNC_SIGNAL_SAFE = 3
 
 
-def level(safety: object) -> Safety:
-    """A level, from itself or its name in any case."""
+def parse_safety(safety: object) -> Safety:
+    """The level that is given as a `Safety`, or by its name in any case."""
     if isinstance(safety, Safety):
         return safety
     name = safety.upper().removeprefix("MPI_T_CB_REQUIRE_") if isinstance(safety, str) else ""
@@ -26,9 +31,9 @@ def level(safety: object) -> Safety:
     return Safety[name]
 
 
-def python_level(safety: object) -> Safety:
-    """A level that a Python function can keep."""
-    if (found := level(safety)) is Safety.ASYNC_SIGNAL_SAFE:
+def python_safety(safety: object) -> Safety:
+    """As `parse_safety`, but refuses the one that a Python callback cannot promise."""
+    if (found := parse_safety(safety)) is Safety.ASYNC_SIGNAL_SAFE:
         raise UnsafeError(
             "A Python callback takes the GIL and allocates memory, so it cannot be "
             "ASYNC_SIGNAL_SAFE. Use THREAD_SAFE, or write the callback in C."

@@ -1,4 +1,4 @@
-"""Between C buffers, Python values, and the text that an environment variable would hold."""
+"""Converts variables' values between C buffers, Python and an environment variable's text."""
 
 import ctypes
 import math
@@ -10,7 +10,7 @@ from typing import Any
 
 from mpiscope.mpit import _abi
 from mpiscope.mpit._errors import InvalidValueError, NotSupportedError
-from mpiscope.mpit._library import NAME_BYTES, Library, Text
+from mpiscope.mpit._library import NAME_BYTES, Library, StringOut
 
 Scalar = bool | int | float | str
 Value = Scalar | tuple[Scalar, ...]
@@ -24,10 +24,10 @@ def read_enum(library: Library, enum: c_void_p) -> dict[str, int]:
     if not enum.value:
         return {}
     count = c_int()
-    library.call("enum_get_info", enum, byref(count), *Text(NAME_BYTES).args)
+    library.call("enum_get_info", enum, byref(count), *StringOut(NAME_BYTES).args)
     items = {}
     for index in range(count.value):
-        value, name = c_int(), Text(NAME_BYTES)
+        value, name = c_int(), StringOut(NAME_BYTES)
         library.call("enum_get_item", enum, index, byref(value), *name.args)
         items[str(name)] = value.value
     return items
@@ -35,7 +35,7 @@ def read_enum(library: Library, enum: c_void_p) -> dict[str, int]:
 
 @dataclass(frozen=True)
 class Codec:
-    """The values of one variable."""
+    """Converts and checks the values of one variable."""
 
     name: str
     datatype: str

@@ -1,12 +1,12 @@
-"""What is known of each library's variables, and MPI_T does not tell."""
+"""What mpiscope knows about each MPI library's variables that MPI_T does not say."""
 
 import re
 from collections.abc import Callable, Mapping
 
 VENDORS = ("Open MPI", "MPICH", "Intel MPI")
 
-# Others can crash (psm2's, where psm2 is not in use), reset counters (pml_monitoring_flush) or read
-# the wrong memory (osc_rdma's, on a window of another component).
+# Other pvars can crash (psm2's, where it is not in use), reset counters (pml_monitoring_flush) or
+# read the wrong memory (osc_rdma's, on a window of another component).
 _SAFE_IN_OPEN_MPI = re.compile(
     r"pml_ob1_(unexpected_msgq|posted_recvq)_length"
     r"|mpool_hugepage_bytes_allocated"
@@ -33,7 +33,7 @@ def is_per_peer(vendor: str, pvar: str) -> bool:
     return vendor == "Open MPI" and bool(_PER_PEER.fullmatch(pvar))
 
 
-def stops_for_all(vendor: str, pvar: str) -> bool:
+def stop_affects_all_handles(vendor: str, pvar: str) -> bool:
     """Whether stopping one handle would stop the counting behind every handle."""
     return vendor == "Open MPI" and "_monitoring_" in pvar
 
@@ -56,7 +56,7 @@ def described_choices(vendor: str, datatype: str, description: str) -> dict[str,
 
 
 def choice_style(cvar: str, datatype: str, choices: Mapping[str, int]) -> str:
-    """Open MPI uses enumerations for bit masks and for landmarks on a scale too."""
+    """The `Codec.style` of an enumeration. Open MPI also names bits, and points on a scale."""
     if cvar.endswith("verbose"):
         return "open"
     bits = all(number > 0 and number.bit_count() == 1 for number in choices.values())
@@ -73,7 +73,7 @@ def environment_names(provider: str, cvar: str) -> tuple[str, ...]:
     return (cvar,) if short == cvar else (cvar, f"MPIR_PARAM_{short}", f"MPICH_{short}")
 
 
-def is_copy(vendor: str, datatype: str) -> bool:
+def is_unused_copy(vendor: str, datatype: str) -> bool:
     """Whether MPI_T holds only a copy of the cvar's default, which the library never reads."""
     return vendor in ("MPICH", "Intel MPI") and datatype == "MPI_CHAR"
 
@@ -87,7 +87,7 @@ def caveat(vendor: str, cvar: str, datatype: str, read: Callable[[str], str | No
                 "only on communicators made after the write."
             )
         return "It takes effect on communicators made after the write, such as comm.Dup()."
-    if is_copy(vendor, datatype):
+    if is_unused_copy(vendor, datatype):
         return f"{vendor} reads its string variables only at launch, so it needs a restart."
     if vendor != "Open MPI" and (match := re.fullmatch(r"(\w+)_INT(RA|ER)_ALGORITHM", cvar)):
         switch = f"{match[1]}_DEVICE_COLLECTIVE"

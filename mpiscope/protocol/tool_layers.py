@@ -1,4 +1,4 @@
-"""A layer of the tool stack, and which changes to it are allowed. Ranks and their client agree."""
+"""A layer of the tool stack, and which changes to it are allowed. Both ends check these."""
 
 from typing import NamedTuple
 
@@ -17,7 +17,7 @@ class Layer(NamedTuple):
 
 
 def why_fixed(name: str, layer: Layer | None) -> str | None:
-    """Why a layer cannot be moved, switched or removed. It is None if the stack lacks it."""
+    """Why a layer cannot be moved, switched or removed, if so. `layer` is None if it is absent."""
     if name == "recorder":
         return "The recorder is the stack's fixed first layer."
     if layer is None:

@@ -30,7 +30,7 @@ def split(spec: str) -> tuple[str, dict[str, str]]:
 
 
 def resolve(spec: str | os.PathLike[str]) -> str:
-    """With a path made absolute, since ranks may run in another directory, and checked."""
+    """The spec with its path checked, and made absolute since ranks may run elsewhere."""
     if not isinstance(spec, str | os.PathLike):
         raise Error(
             f"A tool is a built-in's name, a library's path or a mpiscope.Tool, not {spec!r}."

@@ -1,1 +1,1 @@
-"""What runs inside a rank. It imports the standard library and mpi4py only."""
+"""The Python that runs inside a rank. Importing it loads only the standard library."""

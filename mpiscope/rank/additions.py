@@ -1,8 +1,9 @@
 """The variables and events that a Python tool adds to MPI_T.
 
-A variable is a C cell that the probe reads and writes by address, so nobody needs the GIL for it.
+A variable's value is a C object that the probe reaches by its address, without the GIL.
 """
 
+import contextlib
 import ctypes
 import os
 from collections.abc import Mapping, Sequence
@@ -13,11 +14,11 @@ from mpiscope._errors import Error
 
 # mpiscope_type, mpiscope_class and mpiscope_safety in the tool header.
 _INT, _UNSIGNED, _DOUBLE, _TEXT = range(4)
-_CELLS = {_INT: c_int, _UNSIGNED: c_ulonglong, _DOUBLE: c_double}
+_C_TYPES = {_INT: c_int, _UNSIGNED: c_ulonglong, _DOUBLE: c_double}
 _TEXT_BYTES = 256
 _MOST_FIELDS = 32
 
-# The probe may use a cell until its tool is removed, whatever has become of the tool's object.
+# The probe may use a value until its tool is removed, whatever has become of the tool's object.
 _published: list["Addition"] = []
 
 
@@ -75,20 +76,18 @@ def publish(addition: Addition, core: Any, provider: str) -> None:
     _published.append(addition)
 
 
-def _fitted(name: str, c_type: Any, value: Any) -> Any:
-    """ctypes would wrap an integer round without a word."""
-    try:
-        fitted = c_type(value).value
-        if c_type is c_double or fitted == value:
-            return fitted
-    except TypeError:
-        pass
+def _checked_value(name: str, c_type: Any, value: Any) -> Any:
+    """The value, if the C type can hold it. ctypes itself would let an integer overflow."""
+    with contextlib.suppress(TypeError):
+        converted = c_type(value).value
+        if c_type is c_double or converted == value:
+            return converted
     kind = {c_int: "a 32-bit integer", c_ulonglong: "an integer, 0 or more"}.get(c_type, "a number")
     raise Error(f"{name} takes {kind}, not {value!r}.")
 
 
 class AddedCvar(Addition):
-    """`value` is the present setting, which anyone may have written through MPI_T."""
+    """A tool's control variable, with its `name` and `description`. `Tool.add_cvar` makes one."""
 
     def __init__(
         self,
@@ -102,20 +101,21 @@ class AddedCvar(Addition):
         self._is_bool = isinstance(default, bool)
         self._choices = ("false", "true") if self._is_bool else tuple(map(str, choices or ()))
         self._all_equal = bool(all_equal)
-        self._cell: Any
+        self._storage: Any
         if self._choices or isinstance(default, int):
-            self._type, self._cell = _INT, c_int()
+            self._type, self._storage = _INT, c_int()
         elif isinstance(default, str):
-            self._type, self._cell = _TEXT, bytearray(_TEXT_BYTES)
+            self._type, self._storage = _TEXT, bytearray(_TEXT_BYTES)
         else:
-            self._type, self._cell = _DOUBLE, c_double()
+            self._type, self._storage = _DOUBLE, c_double()
         self.value = default
 
     @property
     def value(self) -> Any:
+        """The present value, which the tool or any user of MPI_T may have written."""
         if self._type == _TEXT:
-            return self._cell.partition(b"\0")[0].decode(errors="replace")
-        number = self._cell.value
+            return self._storage.partition(b"\0")[0].decode(errors="replace")
+        number = self._storage.value
         return bool(number) if self._is_bool else self._choices[number] if self._choices else number
 
     @value.setter
@@ -123,27 +123,27 @@ class AddedCvar(Addition):
         if self._type == _TEXT:
             if len(text := str(value).encode(errors="replace")) >= _TEXT_BYTES:
                 raise Error(f"{self.name} holds at most {_TEXT_BYTES - 1} bytes.")
-            self._cell[:] = text.ljust(_TEXT_BYTES, b"\0")
+            self._storage[:] = text.ljust(_TEXT_BYTES, b"\0")
         elif self._is_bool:
-            self._cell.value = bool(value)
+            self._storage.value = bool(value)
         elif not self._choices:
-            self._cell.value = _fitted(self.name, type(self._cell), value)
+            self._storage.value = _checked_value(self.name, type(self._storage), value)
         elif value in self._choices:
-            self._cell.value = self._choices.index(value)
+            self._storage.value = self._choices.index(value)
         else:
             raise Error(f"{self.name} takes one of {', '.join(self._choices)}, not {value!r}.")
 
     def _provide(self, core: Any, provider: bytes) -> int:
-        cell = ctypes.c_char.from_buffer(self._cell) if self._type == _TEXT else self._cell
+        storage = ctypes.c_char.from_buffer(self._storage) if self._type == _TEXT else self._storage
         names = (c_char_p * (len(self._choices) + 1))(*(name.encode() for name in self._choices))
         choices = ctypes.addressof(names) if self._choices else None
-        address = ctypes.addressof(cell)
+        address = ctypes.addressof(storage)
         cvar = _Cvar(*self._texts(), self._type, address, _TEXT_BYTES, choices, self._all_equal)
         return int(core.mpiscope_provide_cvar(provider, byref(cvar)))
 
 
 class AddedPvar(Addition):
-    """The tool sets `value`, or adds to it."""
+    """A tool's performance variable, with its `name` and `description`. See `Tool.add_pvar`."""
 
     def __init__(self, name: str, var_class: str, description: str) -> None:
         from mpiscope.mpit._abi import CLASSES
@@ -153,49 +153,54 @@ class AddedPvar(Addition):
             raise Error(f"The class of {name} is one of {', '.join(CLASSES)}, not {var_class!r}.")
         self._class = CLASSES.index(var_class)
         self._type = {"state": _INT, "counter": _UNSIGNED}.get(var_class, _DOUBLE)
-        self._cell: Any = _CELLS[self._type]()
+        self._storage: Any = _C_TYPES[self._type]()
 
     @property
     def value(self) -> Any:
-        return self._cell.value
+        """The present value. The tool sets it, or adds to it."""
+        return self._storage.value
 
     @value.setter
     def value(self, value: float) -> None:
-        self._cell.value = _fitted(self.name, _CELLS[self._type], value)
+        self._storage.value = _checked_value(self.name, _C_TYPES[self._type], value)
 
     def _provide(self, core: Any, provider: bytes) -> int:
-        pvar = _Pvar(*self._texts(), self._class, self._type, ctypes.addressof(self._cell))
+        pvar = _Pvar(*self._texts(), self._class, self._type, ctypes.addressof(self._storage))
         return int(core.mpiscope_provide_pvar(provider, byref(pvar)))
 
 
 class AddedEvent(Addition):
-    """The tool calls `emit`. Its source is named after the tool."""
+    """A tool's type of event, with its `name` and `description`. The tool is its source."""
 
     def __init__(
         self, name: str, fields: Mapping[str, type], description: str, demands: object
     ) -> None:
-        from mpiscope.mpit._safety import level
+        from mpiscope.mpit._safety import parse_safety
 
         super().__init__(name, description)
         if len(fields) > _MOST_FIELDS or not set(fields.values()) <= {int, float}:
             raise Error(f"{name} may have up to {_MOST_FIELDS} fields, each an int or a float.")
         self._types = {field: _INT if kind is int else _DOUBLE for field, kind in fields.items()}
-        self._demands = level(demands)
+        self._demands = parse_safety(demands)
         self._raise: Any = None
 
     def emit(self, demands: object = None, /, **fields: float) -> None:
-        """Runs the callbacks now, on this thread. `demands` adds to what the event always does."""
-        from mpiscope.mpit._safety import level
+        """Raises an event with these fields, and runs its callbacks now, on this thread.
+
+        `demands` is a safety level that this one occurrence needs, on top of its type's.
+        """
+        from mpiscope.mpit._safety import parse_safety
 
         if fields.keys() != self._types.keys():
             raise Error(f"{self.name} has the fields {list(self._types)}, not {list(fields)}.")
         values = (_Value * len(fields))()
         for value, (field, kind) in zip(values, self._types.items(), strict=True):
-            fitted = _fitted(f"{field} of {self.name}", _CELLS[kind], fields[field])
-            setattr(value, "as_int" if kind == _INT else "as_double", fitted)
+            converted = _checked_value(f"{field} of {self.name}", _C_TYPES[kind], fields[field])
+            setattr(value, "as_int" if kind == _INT else "as_double", converted)
         if self._raise is not None:
             function, handle, source = self._raise
-            function(handle, source, self._demands if demands is None else level(demands), values)
+            level = self._demands if demands is None else parse_safety(demands)
+            function(handle, source, level, values)
 
     def _provide(self, core: Any, provider: bytes) -> int:
         fields = (_Field * (len(self._types) + 1))(

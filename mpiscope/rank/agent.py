@@ -24,7 +24,7 @@ from mpiscope.protocol import commands, notes
 from mpiscope.rank.cell_gate import CellGate
 from mpiscope.rank.core import Probe
 from mpiscope.rank.monitor import Monitor
-from mpiscope.rank.samples import Sampler
+from mpiscope.rank.threads import ThreadSampler
 from mpiscope.rank.tool_stack import ToolStack
 
 _TICK_S = 0.5
@@ -66,7 +66,7 @@ class Agent:
         self._why_refused: str = self.state.value
         # There is one exactly while the state is MONITORING.
         self._monitor: Monitor | None = None
-        self._sampler: Sampler | None = None
+        self._sampler: ThreadSampler | None = None
         # Held while the agent is in MPI, so that finalization and the freeing of objects wait.
         self._mpi_lock = threading.RLock()
         # Guarded by `cells.changed`, so that an engine which is held wakes for a new command.
@@ -226,7 +226,7 @@ class Agent:
         """Outside the lock: this makes no MPI call, and matters most when all else is stuck."""
         # A diagnosis does without a sample, and says so.
         with survive("sampling the threads", Exception):
-            self._sampler = self._sampler or Sampler(self.probe)
+            self._sampler = self._sampler or ThreadSampler(self.probe)
             self._sampler.tick(time.monotonic(), idle=self.cells.is_idle)
 
     def _tick(self, now_s: float) -> None:

@@ -1,4 +1,4 @@
-"""The variables and events that exist, as rows of the catalog."""
+"""Lists MPI_T's variables and events as rows of the table `catalog`."""
 
 from ctypes import byref, c_int
 
@@ -6,7 +6,6 @@ from mpiscope import mpit
 from mpiscope.mpit._categories import member_indices
 from mpiscope.mpit._library import Library
 from mpiscope.rank.core import Probe
-from mpiscope.rank.reports import send
 from mpiscope.recording import Row
 
 Item = mpit.Cvar | mpit.Pvar | mpit.Event
@@ -15,24 +14,24 @@ Item = mpit.Cvar | mpit.Pvar | mpit.Event
 class Catalog:
     def __init__(self, probe: Probe, library: Library) -> None:
         self._probe, self._library = probe, library
-        self._stamp: tuple[int, ...] = ()
+        self._version: tuple[int, ...] = ()
         self._sent: set[str] = set()
 
     def read_if_changed(self) -> list[mpit.Cvar] | None:
         """Reports what is new. If anything is new or gone, returns the cvars."""
         library, changes = self._library, c_int()
         library.call("category_changed", byref(changes))
-        stamp = (changes.value, *map(library.count, ("cvar", "pvar", "event")))
-        if stamp == self._stamp:
+        version = (changes.value, *map(library.count, ("cvar", "pvar", "event")))
+        if version == self._version:
             return None
-        self._stamp = stamp
+        self._version = version
         cvars = mpit.cvars()
         items: list[Item] = [*cvars, *mpit.pvars(), *mpit.events()]
         if self._probe.rank != 0:
             # The library's are the same on every rank. A tool may be on some only.
             items = [item for item in items if item.provider not in (library.vendor, "recorder")]
         new = {repr(row): row for row in rows(library, items)}
-        send(self._probe, "catalog", [row for key, row in new.items() if key not in self._sent])
+        self._probe.rows("catalog", [row for key, row in new.items() if key not in self._sent])
         self._sent.update(new)
         return cvars
 
@@ -46,7 +45,7 @@ def rows(library: Library, items: list[Item]) -> list[Row]:
     }
     described = []
     for item in items:
-        row = _particulars(item)
+        row = _columns_of_kind(item)
         row |= {
             "name": item.name,
             "binding": item.binding,
@@ -58,7 +57,7 @@ def rows(library: Library, items: list[Item]) -> list[Row]:
     return described
 
 
-def _particulars(item: Item) -> Row:
+def _columns_of_kind(item: Item) -> Row:
     row: Row = dict.fromkeys(("kind", "name", "var_class", "datatype", "scope", "choices"))
     if isinstance(item, mpit.Event):
         fields = ", ".join(f"{name}: {datatype}" for name, datatype in item.fields.items())

@@ -14,7 +14,7 @@ from mpiscope.rank import probe, regions
 if TYPE_CHECKING:
     from mpiscope.rank.agent import Agent
 
-# The key under which a request carries its cell's number, and the label of our own applies.
+# The metadata key that has a request's cell number, and the label of mpiscope's own requests.
 CELL_KEY = "mpiscope_cell"
 OWN_LABEL = "mpiscope"
 
@@ -22,7 +22,7 @@ _hooks: "_Hooks | None" = None
 
 
 def describe() -> dict[str, Any]:
-    """This engine's place in its job, and who watches it. Changes nothing."""
+    """This engine's rank and host, and whether it was launched under the probe."""
     attached = _hooks is not None and _hooks.attached
     return {
         "world": _world(),
@@ -32,10 +32,13 @@ def describe() -> dict[str, Any]:
 
 
 def install(owner: str, settings: dict[str, str] | None, initialize: bool = True) -> int:
-    """Watch this engine for `owner`, and give its rank. `settings` brings the probe in."""
+    """Follows this engine's cells for the scope `owner`, and returns its rank.
+
+    With `settings`, attaches the probe first.
+    """
     global _hooks
     if _hooks is not None:
-        # The last owner may have been killed, and then nobody else will clear up.
+        # The last scope's process may have been killed, and then nobody else removes its hooks.
         remove(_hooks.owner)
     if not initialize:
         import mpi4py
@@ -47,14 +50,14 @@ def install(owner: str, settings: dict[str, str] | None, initialize: bool = True
         probe.attach(settings)
     if (agent := probe.current_agent()) is None:
         raise RuntimeError("the launcher did not pass LD_PRELOAD and MPISCOPE_* on to this engine")
-    # Should adding them fail half way, the owner's `remove` still finds them.
+    # Assigned first, so that `remove` finds them even if adding them fails half way.
     _hooks = _Hooks(agent, owner, attached=settings is not None)
     _hooks.add()
     return agent.probe.rank
 
 
 def remove(owner: str) -> None:
-    """Leave the engine as `install` found it, unless another owner has taken it over."""
+    """Leaves the engine as `install` found it, unless another scope has taken it over."""
     global _hooks
     if _hooks is None or _hooks.owner != owner:
         return
@@ -91,7 +94,7 @@ class _Hooks:
         # A cell's file name differs from engine to engine, which would split its call sites.
         for number, filename in enumerate(list(self._shell.compile._filename_map), 1):
             text = "".join(linecache.getlines(filename))
-            self._probe.name_source(filename, f"earlier cell {number}", text)
+            self._probe.label_source(filename, f"earlier cell {number}", text)
         self._wrap(self._kernel, "do_execute", self._execute)
         self._wrap(self._kernel, "do_apply", self._apply)
         self._wrap(self._shell.compile, "cache", self._cache)
@@ -114,13 +117,13 @@ class _Hooks:
     def _cache(self, original: Any, text: str, *args: Any, **kwargs: Any) -> str:
         filename: str = original(text, *args, **kwargs)
         if self._cell is not None:
-            self._probe.name_source(filename, self._cell, text)
+            self._probe.label_source(filename, self._cell, text)
         return filename
 
     async def _execute(self, original: Any, *args: Any, **kwargs: Any) -> Any:
         number = self._kernel.get_parent().get("metadata", {}).get(CELL_KEY)
         if number is None:
-            # Its numbers are not those of the watching client, and must not be taken for them.
+            # Another client's cell must not be taken for one of the watching client's.
             number = f"{next(self._unnumbered)} of another client"
         self._cell = f"cell {number}"
         try:
@@ -145,15 +148,12 @@ class _Hooks:
 
     @contextlib.contextmanager
     def _busy(self) -> Iterator[list[BaseException | None]]:
-        """The user's work. The block adds its exception, if any, to the list."""
+        """Surrounds a cell or an applied function. The block adds its exception to the list."""
         errors: list[BaseException | None] = []
         self._agent.begin_cell()
         self._probe.set_state("busy")
         try:
             yield errors
         finally:
-            if errors:
-                self._probe.set_state("failed", errors[0])
-            else:
-                self._probe.set_state("idle")
+            self._probe.set_state("failed" if errors else "idle", *errors)
             self._agent.end_cell()

@@ -18,6 +18,9 @@ from mpiscope.recording.codes import THREAD_LEVELS
 
 _INTERNAL_DIRECT, _INTERNAL_THROUGH_TOOLS = 1, 2
 _LONGEST_TEXT = 100_000
+# JSON may take six bytes for a character, and a note holds 256 KiB.
+_NOTE_CHARACTERS = 40_000
+_INSTALLED = ("/site-packages/", "/dist-packages/", os.path.dirname(os.__file__) + "/", "<frozen")
 
 _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "enter_context": (None, c_uint32, c_void_p),
@@ -33,8 +36,18 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
 }
 
 
-def _header_field(header: int, wanted: str) -> ctypes.c_int32:
-    return ctypes.c_int32.from_address(header + layout.offset_of("header", wanted))
+class CommState(ctypes.Structure):
+    """struct comm_state in the probe. `key` is equal on all members."""
+
+    _fields_ = (
+        ("handle", c_uint64),
+        ("key", c_uint64),
+        ("collectives", c_uint64),
+        ("peers", ctypes.POINTER(c_int)),
+        ("peer_count", c_int),
+        ("ranks_in_job", c_int),
+        ("key_is_sure", c_int),
+    )
 
 
 class Probe:
@@ -51,11 +64,13 @@ class Probe:
         if header is None:
             raise Error("The probe could not reach its relay, so this process runs unwatched.")
         self.core.mpiscope_join()
-        self._rank, self._size = _header_field(header, "rank"), _header_field(header, "size")
-        self._phase = _header_field(header, "phase")
-        self._level = _header_field(header, "thread_level")
+        self._rank, self._size, self._phase, self._level = (
+            ctypes.c_int32.from_address(header + layout.offset_of("header", field))
+            for field in ("rank", "size", "phase", "thread_level")
+        )
         self.libmpi = os.fsdecode(self.core.mpiscope_libmpi())
         self._commands: socket.socket | None = None
+        # What to show for a file name, such as "cell 3".
         self.labels: dict[str, str] = {}
 
     @property
@@ -75,8 +90,7 @@ class Probe:
         return THREAD_LEVELS[self._level.value] if self._level.value >= 0 else None
 
     def ticks(self) -> int:
-        now: int = self.core.mpiscope_ticks()
-        return now
+        return int(self.core.mpiscope_ticks())
 
     def sessions(self) -> dict[int, int]:
         """The handles of the program's open sessions, by their numbers."""
@@ -85,20 +99,35 @@ class Probe:
         count = min(capacity, self.core.mpiscope_sessions(pairs, capacity))
         return {pairs[2 * i]: pairs[2 * i + 1] for i in range(count)}
 
-    def note(self, note: notes.PythonNote, lossy: bool = False) -> bool:
-        """Tells the relay something, in order and without waiting. False if there was no room."""
-        line = notes.encode(note)
-        sent: bool = self.core.mpiscope_note(line, len(line), lossy)
-        return sent
+    def live_comms(self) -> list[CommState]:
+        count = 64
+        while True:
+            states = (CommState * count)()
+            count = self.core.mpiscope_comm_states(states, len(states))
+            if count <= len(states):
+                return states[:count]
 
-    def rows(self, table: str, rows: list[Row], lossy: bool = False) -> bool:
-        """Adds to a table of the recording. A key X_ticks becomes the column X_ns."""
-        return self.note(notes.RowsNote(table, rows), lossy)
+    def note(self, note: notes.PythonNote, lossy: bool = False) -> bool:
+        """Queues a note for the relay, or returns False. `lossy` ones are dropped first."""
+        line = notes.encode(note)
+        return bool(self.core.mpiscope_note(line, len(line), lossy))
+
+    def rows(self, table: str, rows: list[Row], lossy: bool = False) -> None:
+        """Adds any number of rows to a table of the recording, in notes that fit."""
+        first = characters = 0
+        for number, row in enumerate(rows):
+            size = len(repr(row))
+            if characters and characters + size > _NOTE_CHARACTERS:
+                self.note(notes.RowsNote(table, rows[first:number]), lossy)
+                first, characters = number, 0
+            characters += size
+        if rows:
+            self.note(notes.RowsNote(table, rows[first:]), lossy)
 
     def commands(self) -> socket.socket | None:
-        """The relay's commands, a line of JSON each. It never blocks.
+        """The non-blocking socket on which the relay sends commands, or None if there is no relay.
 
-        Ask again when it ends: that replaces a relay which has died. None while there is no other.
+        Call this again when the socket closes: the core then replaces the relay that has died.
         """
         self.close_commands()
         number = self.core.mpiscope_relay_socket()
@@ -124,7 +153,7 @@ class Probe:
         """Has the program's next timed call run `Agent.take_turn` first."""
         self.core.mpiscope_request_turn()
 
-    def guard(self, comm: int) -> None:
+    def notify_before_free(self, comm: int) -> None:
         """Has the freeing of a communicator, or of a window on it, run `Agent.on_free` first."""
         self.core.mpiscope_guard_comm(comm)
 
@@ -133,7 +162,7 @@ class Probe:
         window = c_uint64()
         return self.core.mpiscope_windows_on(comm, ctypes.byref(window)), window.value
 
-    def name_source(self, filename: str, label: str, text: str) -> None:
+    def label_source(self, filename: str, label: str, text: str) -> None:
         """Sites in code that was compiled under `filename` show as `label` from now on."""
         self.labels[filename] = label
         text = text[: 10 * _LONGEST_TEXT]
@@ -144,9 +173,8 @@ class Probe:
 
     def set_state(self, state: notes.PythonState, error: BaseException | None = None) -> None:
         """Reports what Python does from now on, and the exception if it has failed."""
-        self.note(
-            notes.StateNote(state, self.ticks(), *(() if error is None else describe_error(error)))
-        )
+        described = () if error is None else describe_error(error)
+        self.note(notes.StateNote(state, self.ticks(), *described))
         self.core.mpiscope_wake_relay()
 
     def tell_user(self, message: str) -> None:
@@ -160,14 +188,8 @@ class Probe:
             self._commands.close()
 
 
-def is_users(filename: str) -> bool:
-    installed = (
-        "/site-packages/",
-        "/dist-packages/",
-        os.path.dirname(os.__file__) + "/",
-        "<frozen",
-    )
-    return not any(place in filename for place in installed)
+def is_user_file(filename: str) -> bool:
+    return not any(place in filename for place in _INSTALLED)
 
 
 class ErrorDescription(NamedTuple):
@@ -181,7 +203,7 @@ class ErrorDescription(NamedTuple):
 
 def describe_error(error: BaseException) -> ErrorDescription:
     described = traceback.TracebackException.from_exception(error)
-    frames = [frame for frame in described.stack if is_users(frame.filename)] or described.stack
+    frames = [frame for frame in described.stack if is_user_file(frame.filename)] or described.stack
     return ErrorDescription(
         "".join(described.format_exception_only()).strip()[:_LONGEST_TEXT],
         frames[-1].filename if frames else None,

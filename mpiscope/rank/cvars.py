@@ -1,17 +1,16 @@
-"""A rank's control variables: their values over time, and its part in writing them."""
+"""Reports changes of a rank's control variables, and writes them on command."""
 
 import os
 
 from mpiscope import mpit
+from mpiscope._log import survive
 from mpiscope.mpit import _vendors
 from mpiscope.mpit._errors import unknown_name
 from mpiscope.mpit._library import Library
 from mpiscope.mpit._values import spell
 from mpiscope.protocol.commands import CommProgress, CvarPlan, Progress, WriteCvar
 from mpiscope.rank.cell_gate import CellGate
-from mpiscope.rank.comms import live_comms, open_collectives
 from mpiscope.rank.core import Probe
-from mpiscope.rank.reports import send
 
 # The program may write cvars itself, and nothing says when.
 _READ_AGAIN_S = 10.0
@@ -24,6 +23,7 @@ class Cvars:
         self._handles: dict[str, mpit.CvarHandle] = {}
         self._values: dict[str, str] = {}
         self._written: set[str] = set()
+        # The id and the value of each cvar's deferred write.
         self._pending: dict[str, tuple[str, str]] = {}
         self._due_s = 0.0
         self._launch_environment = dict(os.environ)
@@ -32,7 +32,7 @@ class Cvars:
         return now_s >= self._due_s
 
     def mark_stale(self) -> None:
-        """Has the values read again soon."""
+        """Has the values read again at the next opportunity."""
         self._due_s = 0.0
 
     def is_known(self, name: str) -> bool:
@@ -43,33 +43,31 @@ class Cvars:
         return variable is not None and variable.provider != self._library.vendor
 
     def track(self, variables: list[mpit.Cvar], now_s: float) -> None:
+        """Reads these variables from now on, in place of the earlier ones."""
         self.release()
         self._variables = {variable.name: variable for variable in variables}
         for variable in variables:
             if variable.binding == "none":
-                try:
+                with survive(f"binding the cvar {variable.name}", mpit.Error):
                     self._handles[variable.name] = variable.bind()
-                except mpit.Error:
-                    continue
         self.read(now_s)
 
     def read(self, now_s: float) -> None:
+        """Reports the values that have changed."""
         self._due_s = now_s + _READ_AGAIN_S
         ticks, rows = self._probe.ticks(), []
         for name, handle in self._handles.items():
-            try:
-                value = self._text(handle)
-            except mpit.Error:
-                continue
-            if self._values.get(name) != value:
-                self._values[name] = value
-                rows.append({"time_ticks": ticks, "name": name, "value": value})
-        send(self._probe, "cvars", rows)
+            with survive(f"reading the cvar {name}", mpit.Error):
+                if (value := self._text(handle)) != self._values.get(name):
+                    self._values[name] = value
+                    rows.append({"time_ticks": ticks, "name": name, "value": value})
+        self._probe.rows("cvars", rows)
 
     def _text(self, handle: mpit.CvarHandle) -> str:
+        """The value in force. Where MPI_T has only an unused copy, that is the environment's."""
         variable = handle.variable
-        is_copy = _vendors.is_copy(variable.provider, variable.datatype)
-        if is_copy and variable.name not in self._written:
+        is_unused_copy = _vendors.is_unused_copy(variable.provider, variable.datatype)
+        if is_unused_copy and variable.name not in self._written:
             for name in _vendors.environment_names(variable.provider, variable.name):
                 if name in self._launch_environment:
                     return os.fsencode(self._launch_environment[name]).decode(errors="replace")
@@ -108,12 +106,12 @@ class Cvars:
         row = {"time_ticks": self._probe.ticks(), "name": name, "value": now}
         self._probe.rows("cvars", [row])
         note = "Put back, because another rank could not write it." if command.undo else plan.caveat
-        self._log(name, now, previous, "written", note)
+        self._record(name, now, previous, "written", note)
         return previous
 
     def defer(self, name: str, write_id: str, value: str, reason: str) -> None:
         self._pending[name] = write_id, value
-        self._log(name, value, self._values.get(name), "pending", reason)
+        self._record(name, value, self._values.get(name), "pending", reason)
 
     def is_pending(self, name: str, write_id: str) -> bool:
         return name in self._pending and self._pending[name][0] == write_id
@@ -122,18 +120,18 @@ class Cvars:
         if self.is_pending(name, write_id):
             _, value = self._pending.pop(name) if failed else self._pending[name]
             state = "failed" if failed else "pending"
-            self._log(name, value, self._values.get(name), state, reason)
+            self._record(name, value, self._values.get(name), state, reason)
 
     def hold(self, write_id: str, seconds: float, now_s: float) -> Progress | None:
         if not self._cells.hold(write_id, seconds, now_s) or not seconds:
             return None
         comms = {
             str(comm.key): CommProgress(comm.collectives, comm.ranks_in_job, bool(comm.key_is_sure))
-            for comm in live_comms(self._library)
+            for comm in self._probe.live_comms()
         }
-        return Progress(comms, open_collectives(self._library))
+        return Progress(comms, self._probe.core.mpiscope_open_collectives())
 
-    def _log(
+    def _record(
         self, name: str, value: str, previous: str | None, state: str, note: str | None
     ) -> None:
         row = {"name": name, "value": value, "previous": previous, "state": state, "note": note}

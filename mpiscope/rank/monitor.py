@@ -26,13 +26,13 @@ class Monitor:
         self._probe = probe
         # On the program's thread: this registers Open MPI's components and reads the environment,
         # and neither may happen while the program runs on.
-        library = _library.load(probe.libmpi)
+        library = self._library = _library.load(probe.libmpi)
         library.use_registry(probe.core_path)
-        _library.initialize_for_agent(probe.thread_level or "single")
+        library.initialize_for_agent(probe.thread_level or "single")
         self._catalog = Catalog(probe, library)
         self.cvars = Cvars(probe, library, cells)
         self.pvars = Pvars(probe, library)
-        self.events = Events(probe, library)
+        self.events = Events(probe)
         self.psets = Psets(probe, library)
         self._lists_due_s = 0.0
 
@@ -136,4 +136,4 @@ class Monitor:
         finally:
             # A session that is left open fails the job.
             self.psets.release()
-            _library.finalize_for_agent()
+            self._library.finalize_for_agent()

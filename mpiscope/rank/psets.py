@@ -10,7 +10,6 @@ from typing import Any
 from mpiscope.mpit import _vendors
 from mpiscope.mpit._library import Library
 from mpiscope.rank.core import Probe
-from mpiscope.rank.reports import send
 from mpiscope.recording import Row
 
 _WORLD = b"mpi://WORLD"
@@ -21,16 +20,19 @@ _TEXT_BYTES = 2048
 
 
 class Psets:
-    """The program's sessions are only asked for names. Questions that can fail go to a session of
-    the agent's own, because the program's may make errors fatal. That one is listed too, as session
-    None, while the program has none."""
+    """Reports each pset of each session once, with its size, members and info.
+
+    The program's sessions are only asked for names. Questions that can fail go to a session of the
+    agent's own, because the program's may make errors fatal. While the program has no session, the
+    agent's is reported as session None.
+    """
 
     def __init__(self, probe: Probe, library: Library) -> None:
         self._probe, self._library = probe, library
         # These calls can wait for a lock of MPI's or for the launcher, so they release the GIL.
         self._mpi = ctypes.CDLL(probe.libmpi)
         self._usable = hasattr(self._mpi, "MPI_Session_init")
-        self._own: Any = None
+        self._own_session: Any = None
         self._listed: dict[int | None, int] = {}
         self._described: dict[bytes, Row] = {}
         self._ended: set[int] = set()
@@ -39,16 +41,16 @@ class Psets:
         sessions = {id: at for id, at in self._probe.sessions().items() if id not in self._ended}
         for id, handle in sessions.items():
             self._list(id, self._library.abi.handle(handle))
-        if not sessions and not self._ended and self._open():
-            self._list(None, self._own)
+        if not sessions and not self._ended and self._open_own_session():
+            self._list(None, self._own_session)
 
     def end_session(self, id: int) -> None:
         if handle := self._probe.sessions().get(id):
             self._list(id, self._library.abi.handle(handle))
         self._ended.add(id)
 
-    def _open(self) -> bool:
-        if self._own is None and self._usable:
+    def _open_own_session(self) -> bool:
+        if self._own_session is None and self._usable:
             mpi, abi = self._mpi, self._library.abi
             info, session = abi.handle(), abi.handle()
             mpi.MPI_Info_create(byref(info))
@@ -58,12 +60,12 @@ class Psets:
             with self._keeping_thread_mode():
                 self._usable = not mpi.MPI_Session_init(info, errors_return, byref(session))
             mpi.MPI_Info_free(byref(info))
-            self._own = session if self._usable else None
-        return self._own is not None
+            self._own_session = session if self._usable else None
+        return self._own_session is not None
 
     @contextlib.contextmanager
     def _keeping_thread_mode(self) -> Iterator[None]:
-        """Open MPI takes every session below THREAD_MULTIPLE for a promise of a single thread."""
+        """Restores a flag that Open MPI sets for any session below THREAD_MULTIPLE."""
         if not hasattr(self._mpi, "opal_single_threaded"):
             yield
             return
@@ -73,20 +75,17 @@ class Psets:
         flag.value = before
 
     def _list(self, id: int | None, session: Any) -> None:
-        """A list only grows, and a name keeps its place in it."""
+        """Reports a session's new psets. Its list only grows, and a name keeps its index."""
         known = self._listed.get(id, 0)
         with self._probe.internal_calls(through_tools=True):
             names = self._names(session, known)
         ticks = self._probe.ticks()
         self._listed[id] = known + len(names)
         rows = [{"session": id, "first_seen_ticks": ticks, **self._describe(n)} for n in names]
-        send(self._probe, "psets", rows)
-        assert self._library.registry is not None
+        self._probe.rows("psets", rows)
         for index, row in enumerate(rows, known):
             known_size = -1 if row["size"] is None else row["size"]
-            self._library.registry.mpiscope_pset_appeared(
-                -1 if id is None else id, index, known_size
-            )
+            self._probe.core.mpiscope_pset_appeared(-1 if id is None else id, index, known_size)
 
     def _names(self, session: Any, first: int) -> list[bytes]:
         no_info, count = self._library.predefined("MPI_INFO_NULL"), c_int()
@@ -101,11 +100,11 @@ class Psets:
         return names
 
     def _may_ask_about(self, name: bytes) -> bool:
-        """A tool may list a name that the library does not know."""
-        if not self._open():
+        """A tool may list a name that the library does not know, which aborts some libraries."""
+        if not self._open_own_session():
             return False
         returns_errors = _vendors.returns_pset_errors(self._library.vendor, self._library.version)
-        return returns_errors or name in self._names(self._own, 0)
+        return returns_errors or name in self._names(self._own_session, 0)
 
     def _describe(self, name: bytes) -> Row:
         if name not in self._described:
@@ -122,7 +121,7 @@ class Psets:
     def _info(self, name: bytes) -> dict[str, str]:
         mpi, info, count = self._mpi, self._library.abi.handle(), c_int()
         with self._probe.internal_calls(through_tools=True):
-            if mpi.MPI_Session_get_pset_info(self._own, name, byref(info)):
+            if mpi.MPI_Session_get_pset_info(self._own_session, name, byref(info)):
                 return {}
         if info.value == self._library.handles["MPI_INFO_NULL"]:
             return {}
@@ -141,17 +140,19 @@ class Psets:
             return None
         mpi, library = self._mpi, self._library
         with (
-            _made_group(mpi, library, mpi.MPI_Group_from_session_pset, self._own, _WORLD) as world,
+            _made_group(
+                mpi, library, mpi.MPI_Group_from_session_pset, self._own_session, _WORLD
+            ) as world,
             _made_group(mpi, library, self._group_through_tools, name) as group,
         ):
             return _translate(mpi, group, world)
 
     def _group_through_tools(self, name: bytes, group: Any) -> int:
         with self._probe.internal_calls(through_tools=True):
-            return int(self._mpi.MPI_Group_from_session_pset(self._own, name, group))
+            return int(self._mpi.MPI_Group_from_session_pset(self._own_session, name, group))
 
     def release(self) -> None:
-        session, self._own, self._usable = self._own, None, False
+        session, self._own_session, self._usable = self._own_session, None, False
         if session is not None:
             self._mpi.MPI_Session_finalize(byref(session))
 
@@ -176,7 +177,7 @@ def _size(info: dict[str, str], members: list[int] | None) -> int | None:
 
 
 def _translate(mpi: ctypes.CDLL, group: Any, world: Any) -> list[int] | None:
-    """None unless every member is in `world`."""
+    """The ranks in `world` of a group's members, or None unless all are in it."""
     if group is None or world is None:
         return None
     size = c_int()

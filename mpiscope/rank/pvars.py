@@ -5,33 +5,33 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from mpiscope import mpit
+from mpiscope._log import log
 from mpiscope.mpit import _vendors
 from mpiscope.mpit._library import Library
 from mpiscope.protocol.commands import Watch
-from mpiscope.rank.comms import live_comms, peers_of
 from mpiscope.rank.core import Probe
-from mpiscope.rank.reports import send
 from mpiscope.recording import Row
 
 _WORLD = "MPI_COMM_WORLD"
-# Of a longer array, elements that have always been zero are left out, the first aside.
+# Of a longer array, only the first element and those that have ever been nonzero are reported.
 _DENSE_ELEMENTS = 64
-# A value that stands still is repeated, ever more rarely, to show that it is still being read.
+# An unchanged value is repeated, ever more rarely, to show that it is still being read.
 _REPEAT_S = (0.9, 60.0)
 
+# A watch's pvar, its class, and the label of its communicator.
 Key = tuple[str, str, str | None]
 
 
 @dataclass(frozen=True)
 class Comm:
-    """A communicator that looks to the binding like one of mpi4py, which may not be loaded."""
+    """Stands in for mpi4py's Comm, which may not be loaded. `mpit` goes by the class's name."""
 
     handle: int
 
 
 @dataclass(frozen=True)
 class Win:
-    """The same for a window."""
+    """Stands in for mpi4py's Win."""
 
     handle: int
 
@@ -41,6 +41,8 @@ def _is_text(variable: mpit.Pvar) -> bool:
 
 
 class _Sampled:
+    """A watched pvar, and what was last reported of it."""
+
     def __init__(
         self, handle: mpit.PvarHandle, label: str | None, bound: Comm | Win | None
     ) -> None:
@@ -55,7 +57,7 @@ class _Sampled:
         self._read_ticks = self._sent_ticks = 0
         self._changed_s = self._sent_s = 0.0
 
-    def sample(self, ticks: int, last: bool = False) -> list[Row]:
+    def sample(self, ticks: int, now_s: float, last: bool = False) -> list[Row]:
         if _is_text(self.handle.variable):
             return []
         value, choices = self.handle.read(), self.handle.variable.choices
@@ -67,12 +69,12 @@ class _Sampled:
             or element == 0
             or self.handle.count <= _DENSE_ELEMENTS
         }
-        now_s, rows = time.monotonic(), []
+        rows = []
         repeat_s = min(max((now_s - self._changed_s) / 8, _REPEAT_S[0]), _REPEAT_S[1])
         changed = values != self._values
         if changed:
             self._changed_s = now_s
-            # Without this, a rate would be spread over all the time that the value stood still.
+            # Without this, a rate would be spread over all the time without a change.
             if self._read_ticks != self._sent_ticks:
                 rows += self._rows(self._read_ticks, self._values)
         if changed or last or now_s - self._sent_s >= repeat_s:
@@ -107,15 +109,16 @@ class Pvars:
         self._probe, self._library = probe, library
         self._session = mpit.PvarSession()
         self._watches: dict[Key, _Sampled] = {}
-        # Those that are not to be taken up again unasked.
-        self._dismissed: set[Key] = set()
+        # Watches that were ended or have failed, which `watch_safe` must not start again.
+        self._not_automatic: set[Key] = set()
+        # True while only sessions are in use, so that MPI_COMM_WORLD may yet appear.
         self.awaits_world = False
 
     @property
     def reads_library(self) -> bool:
-        return any(not self._is_added(watch) for watch in self._watches.values())
+        return any(not self._is_added_by_tool(watch) for watch in self._watches.values())
 
-    def _is_added(self, watch: _Sampled) -> bool:
+    def _is_added_by_tool(self, watch: _Sampled) -> bool:
         return watch.handle.variable.provider != self._library.vendor
 
     def _has_world(self) -> bool:
@@ -130,11 +133,12 @@ class Pvars:
                 continue
             label = _WORLD if variable.binding == "comm" else None
             key = variable.name, variable.var_class, label
-            if key not in self._watches and key not in self._dismissed:
+            if key not in self._watches and key not in self._not_automatic:
                 try:
-                    self._begin(variable, label, ())
+                    self._start(variable, label, ())
                 except mpit.Error:
-                    self._dismissed.add(key)
+                    log.debug("%s cannot be watched", variable.name, exc_info=True)
+                    self._not_automatic.add(key)
 
     def watch(self, command: Watch) -> bool:
         name, label = command.name, command.comm_label
@@ -146,7 +150,7 @@ class Pvars:
         elif label:
             raise mpit.InvalidValueError(f"{name} is bound to no communicator, so leave comm out.")
         if not command.check_only and (name, variable.var_class, label) not in self._watches:
-            self._begin(variable, label, command.comm_keys)
+            self._start(variable, label, command.comm_keys)
         return variable.safe
 
     def _find(self, label: str, keys: Sequence[str]) -> Comm:
@@ -156,7 +160,7 @@ class Pvars:
                     f"This program has no {label}. Name one of its communicators with comm."
                 )
             return Comm(self._library.handles[label])
-        for live in live_comms(self._library):
+        for live in self._probe.live_comms():
             if str(live.key) in keys:
                 return Comm(live.handle)
         raise mpit.InvalidValueError(
@@ -164,9 +168,9 @@ class Pvars:
         )
 
     def _bind(self, variable: mpit.Pvar, label: str, keys: Sequence[str]) -> Comm | Win:
-        """The communicator, or its window, which from now on is not freed without a word."""
+        """The communicator or its window. The agent is told before it is freed."""
         comm = self._find(label, keys)
-        self._probe.guard(comm.handle)
+        self._probe.notify_before_free(comm.handle)
         if variable.binding != "win":
             return comm
         count, window = self._probe.windows_on(comm.handle)
@@ -177,30 +181,27 @@ class Pvars:
             )
         return Win(window)
 
-    def _begin(self, variable: mpit.Pvar, label: str | None, keys: Sequence[str]) -> None:
+    def _start(self, variable: mpit.Pvar, label: str | None, keys: Sequence[str]) -> None:
         comm = self._bind(variable, label, keys) if label else None
         handle = mpit.PvarHandle(self._session, variable, comm)
         watch, began = _Sampled(handle, label, comm), self._probe.ticks()
         try:
             if not _is_text(variable):
                 handle.start()
-            rows = watch.sample(self._probe.ticks())
+            rows = watch.sample(self._probe.ticks(), time.monotonic())
         except mpit.Error:
             handle.free()
             raise
         self._watches[variable.name, variable.var_class, label] = watch
         peers = None
         if comm and _vendors.is_per_peer(variable.provider, variable.name):
-            peers = peers_of(self._library, comm.handle)
+            live = (each for each in self._probe.live_comms() if each.handle == comm.handle)
+            peers = next((each.peers[: each.peer_count] for each in live), None)
         note = None if variable.safe else "Not known to be safe."
-        self._log(
-            watch,
-            began,
-            True,
-            "It holds text, so it has no samples." if _is_text(variable) else note,
-            peers,
-        )
-        send(self._probe, "pvars", rows)
+        if _is_text(variable):
+            note = "It holds text, so it has no samples."
+        self._record(watch, began, True, note, peers)
+        self._probe.rows("pvars", rows)
 
     def unwatch(self, name: str, var_class: str | None, label: str | None) -> None:
         keys = [
@@ -210,38 +211,40 @@ class Pvars:
         ]
         if not keys:
             mpit.pvar(name, var_class)
-        self._dismissed.update(keys)
+        self._not_automatic.update(keys)
         for key in keys:
             self._end(key, None)
 
     def end_watches_on(self, handle: int) -> None:
         for key, watch in list(self._watches.items()):
             if watch.bound is not None and watch.bound.handle == handle:
-                self._dismissed.add(key)
+                self._not_automatic.add(key)
                 what = "window" if isinstance(watch.bound, Win) else "communicator"
                 self._end(key, f"Its {what} was freed.")
 
     def sample(self, added_by_tools: bool) -> None:
-        """Reads those that tools have added, or else the library's."""
+        """Reads either the watched pvars that tools have added, or the library's."""
         rows = []
         for key, watch in list(self._watches.items()):
-            if self._is_added(watch) == added_by_tools:
+            if self._is_added_by_tool(watch) == added_by_tools:
                 try:
-                    rows += watch.sample(self._probe.ticks())
+                    rows += watch.sample(self._probe.ticks(), time.monotonic())
                 except mpit.Error as error:
                     self._end(key, str(error))
-        send(self._probe, "pvars", rows, lossy=True)
+        self._probe.rows("pvars", rows, lossy=True)
 
     def _end(self, key: Key, note: str | None) -> None:
         watch = self._watches.pop(key)
         try:
-            send(self._probe, "pvars", watch.sample(self._probe.ticks(), last=True))
+            self._probe.rows(
+                "pvars", watch.sample(self._probe.ticks(), time.monotonic(), last=True)
+            )
         except mpit.Error as error:
             note = note or str(error)
         watch.handle.free()
-        self._log(watch, self._probe.ticks(), False, note, None)
+        self._record(watch, self._probe.ticks(), False, note, None)
 
-    def _log(
+    def _record(
         self, watch: _Sampled, ticks: int, active: bool, note: str | None, peers: list[int] | None
     ) -> None:
         row = {"kind": "pvar", **watch.identity, "peers": peers, "active": active, "note": note}

@@ -9,13 +9,13 @@ from typing import NamedTuple
 
 from mpiscope.probe.layout import UNKNOWN_CONTEXT
 from mpiscope.protocol import notes
-from mpiscope.rank import probe as probes
 from mpiscope.rank.core import Probe
+from mpiscope.rank.probe import current
 
 _LONGEST_NAME = 1000
 
 
-class _Run(NamedTuple):
+class _OpenRegion(NamedTuple):
     name: str
     number: int
     start_ticks: int
@@ -29,29 +29,29 @@ class _Regions:
     def __init__(self, probe: Probe) -> None:
         self.probe = probe
         self._lock = threading.RLock()
-        self._open: list[_Run] = []
-        self._runs: Counter[str] = Counter()
+        self._open: list[_OpenRegion] = []
+        self._times_entered: Counter[str] = Counter()
         self._contexts: dict[frozenset[str], int] = {frozenset(): 0}
         self._sums = (ctypes.c_uint64 * 3)()
 
-    def begin(self, name: str) -> _Run:
+    def begin(self, name: str) -> _OpenRegion:
         with self._lock:
-            run = _Run(name, self._runs[name], *self._enter([name]))
-            self._runs[name] += 1
-            self._open.append(run)
+            entered = _OpenRegion(name, self._times_entered[name], *self._enter([name]))
+            self._times_entered[name] += 1
+            self._open.append(entered)
             self._report(None)
-            return run
+            return entered
 
-    def end(self, run: _Run) -> None:
+    def end(self, entered: _OpenRegion) -> None:
         with self._lock:
-            self._open.remove(run)
+            self._open.remove(entered)
             ticks, calls, mpi_ticks = self._enter([])
-            self._report(
-                (*run[:3], ticks, calls - run.calls_before, mpi_ticks - run.mpi_ticks_before)
-            )
+            calls -= entered.calls_before
+            self._report((*entered[:3], ticks, calls, mpi_ticks - entered.mpi_ticks_before))
 
     def _enter(self, more: list[str]) -> tuple[int, int, int]:
-        names = frozenset(more + [run.name for run in self._open])
+        """Tells the core which regions are open. Returns the ticks, calls and MPI ticks so far."""
+        names = frozenset(more + [entered.name for entered in self._open])
         context = self._contexts.get(names)
         if context is None:
             context = len(self._contexts)
@@ -64,7 +64,7 @@ class _Regions:
         return self._sums[0], self._sums[1], self._sums[2]
 
     def _report(self, ended: notes.EndedRegion | None) -> None:
-        still_open = [run[:3] for run in self._open]
+        still_open = [entered[:3] for entered in self._open]
         self.probe.note(notes.RegionsNote(still_open, ended), lossy=True)
 
 
@@ -73,21 +73,25 @@ _regions: _Regions | None = None
 
 @contextlib.contextmanager
 def region(name: str) -> Iterator[None]:
-    """Marks a block, so that tables and views can be limited to it. Does nothing when unwatched."""
+    """Gives a name to a `with` block, so that tables and views can be limited to it.
+
+    Regions may nest and repeat, and they cover the MPI calls of all threads of the process. In a
+    process that is not watched, this does nothing.
+    """
     global _regions
     if not isinstance(name, str):
         raise TypeError(f'A region needs a name that is text, as in region("step"), not {name!r}.')
-    probe = probes.current()
+    probe = current()
     if probe is None:
         yield
         return
     if _regions is None or _regions.probe is not probe:
         _regions = _Regions(probe)
     regions = _regions
-    run = regions.begin(name[:_LONGEST_NAME])
+    entered = regions.begin(name[:_LONGEST_NAME])
     try:
         yield
     finally:
-        # Not in a forked child, nor once the probe has left.
-        if probes.current() is probe:
-            regions.end(run)
+        # Not in a forked child, nor after a detach.
+        if current() is probe:
+            regions.end(entered)

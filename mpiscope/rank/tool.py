@@ -12,27 +12,28 @@ from mpiscope.recording.codes import FAMILIES
 Hook = Callable[[Any], int | None]
 A = TypeVar("A", bound=Addition)
 
-# They return a double, which no hook can.
+# These return a double, and a hook can only return an error code.
 _CLOCKS = ("MPI_Wtime", "MPI_Wtick")
 # These are shown as sends, but a hook on all receives must see them too.
 _EXCHANGES = ("MPI_Sendrecv", "MPI_Isendrecv")
 
 
 class Tool:
-    """A layer of the tool stack. Each rank gets its own copy of the instance.
+    """The base class of a Python layer of the tool stack. Each rank gets a copy of the instance.
 
-    A method named after an MPI function, such as `MPI_Send(self, call)`, is its hook. One named
-    after a family, such as `on_receive`, is the hook of the family's other functions. A hook passes
-    the call on with `return call.proceed()`.
+    A method named after an MPI function, such as `MPI_Send(self, call)`, is that function's hook.
+    One named after a family, such as `on_receive`, is the hook of the family's other functions. A
+    hook passes the call on with `return call.proceed()`.
+
+    - `name`: the layer's name in the stack, by default that of the class.
+    - `options`: what `add_tool` was given as `options`.
     """
 
-    # The layer's name in the stack; by default the class's.
     name: str = ""
-    # What `add_tool` was given as `options`.
     options: Mapping[str, Any] = {}
 
     def initialize(self) -> None:
-        """Runs once on each rank, before any call reaches the tool. Raising refuses it."""
+        """Runs once on each rank, before any call reaches the tool. If it raises, adding fails."""
 
     def stack_changed(self) -> None:
         """Runs after each change of the rank's stack, the tool's own removal included."""
@@ -46,7 +47,11 @@ class Tool:
         choices: Sequence[str] | None = None,
         all_equal: bool = False,
     ) -> AddedCvar:
-        """Adds a control variable of `default`'s type to MPI_T. Read it as `.value`."""
+        """Adds a control variable of `default`'s type to MPI_T. Read it as `.value`.
+
+        `choices` are the names that it may have as its value. With `all_equal`, it can be written
+        only on all ranks together.
+        """
         return _add(self, AddedCvar(name, default, description, choices, all_equal))
 
     def add_pvar(self, name: str, var_class: str = "counter", description: str = "") -> AddedPvar:
@@ -61,21 +66,25 @@ class Tool:
         *,
         demands: object = "thread_safe",
     ) -> AddedEvent:
-        """Adds a type of event, with fields that are int or float. Raise it with `.emit(...)`."""
+        """Adds a type of event to MPI_T. Raise it with `.emit(...)`.
+
+        `fields` has the type, int or float, of each field by name. `demands` is the safety level
+        that a callback needs.
+        """
         return _add(self, AddedEvent(name, fields or {}, description, demands))
 
 
 def _add(tool: Tool, addition: A) -> A:
-    """Until the instance has its name on a rank, additions wait in it."""
-    if place := vars(tool).get("_mpiscope_place"):
-        publish(addition, *place)
+    """Publishes an addition, or keeps it for `publish_additions` until the tool has its name."""
+    if provider := vars(tool).get("_mpiscope_provider"):
+        publish(addition, *provider)
     else:
         vars(tool).setdefault("_mpiscope_additions", []).append(addition)
     return addition
 
 
 def publish_additions(tool: Tool, core: Any, provider: str) -> None:
-    vars(tool)["_mpiscope_place"] = core, provider
+    vars(tool)["_mpiscope_provider"] = core, provider
     for addition in vars(tool).pop("_mpiscope_additions", ()):
         publish(addition, core, provider)
 

@@ -1,4 +1,4 @@
-"""Changes to this rank's tool stack, for the notebook and the dashboard."""
+"""Carries out the commands that change this rank's tool stack, and loads Python tools."""
 
 import ctypes
 import functools
@@ -29,10 +29,10 @@ class ToolStack:
         self.probe = probe
         # These calls run tools' code and wait for the stack's lock, so they release the GIL.
         self.core = ctypes.CDLL(probe.core_path)
-        self.core.mpiscope_layer.restype = ctypes.c_char_p
+        self.core.mpiscope_layer.restype = self.core.mpiscope_tool_name.restype = ctypes.c_char_p
         self.core.mpiscope_place_tool.restype = ctypes.c_bool
         self.python_tools: dict[int, Tool] = {}
-        # Instances that wait for every other rank to accept theirs, by the request's key.
+        # The numbers of tools that wait for `CommitTool`, by key.
         self.prepared: dict[str, int] = {}
 
     def handle(self, command: commands.StackCommand[Any]) -> object:
@@ -76,7 +76,7 @@ class ToolStack:
         return layer.number
 
     def prepare(self, key: str, spec: str) -> None:
-        self.layers()
+        self.core.mpiscope_bring_up_tools()
         problem = ctypes.create_string_buffer(_PROBLEM_BYTES)
         self.prepared[key] = _checked(
             self.core.mpiscope_prepare_tool(os.fsencode(spec), problem), problem
@@ -103,6 +103,7 @@ class ToolStack:
             problem,
         )
         self.python_tools[_checked(number, problem)] = tool
+        # The core calls this entry when a hook raises.
         hooks[None] = functools.partial(self.switch_off, number)
         _all_hooks.append(hooks)
         try:
@@ -113,11 +114,10 @@ class ToolStack:
         return int(number)
 
     def _name_of(self, number: int) -> str:
-        self.core.mpiscope_tool_name.restype = ctypes.c_char_p
         return os.fsdecode(self.core.mpiscope_tool_name(number))
 
     def _withdraw_additions(self, number: int) -> None:
-        """Takes back what an instance that never got its place has added to MPI_T."""
+        """Takes back what a tool that never entered the stack has added to MPI_T."""
         self.core.mpiscope_retire(os.fsencode(self._name_of(number)))
 
     def switch_off(self, number: int, error: BaseException) -> None:

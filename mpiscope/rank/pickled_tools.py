@@ -1,4 +1,4 @@
-"""A notebook's Python tool, as it arrives in an engine."""
+"""Rebuilds, in an engine, a Python tool that was pickled in the notebook."""
 
 import pickle
 import sys
@@ -12,13 +12,14 @@ from mpiscope.rank.core import describe_error
 
 
 class _Globals(dict[str, Any]):
-    """What a notebook's tool took along, and behind that the engine's own variables."""
+    """The globals that were pickled with a tool. Any other name is looked up in the engine."""
 
     def __missing__(self, name: str) -> Any:
         return sys.modules["IPython"].get_ipython().user_ns[name]
 
 
-def _let_see_engine(kind: type) -> None:
+def _share_engine_globals(kind: type) -> None:
+    """Lets the methods that were defined in the notebook use the engine's variables."""
     for each in kind.__mro__:
         for name, method in list(vars(each).items()) if each.__module__ == "__main__" else ():
             if isinstance(method, types.FunctionType) and method.__module__ == "__main__":
@@ -33,15 +34,15 @@ def _let_see_engine(kind: type) -> None:
 def prepare_pickled(
     key: str, pickled: bytes, options: Mapping[str, Any], origin: str, ranks: list[int]
 ) -> tuple[int, str | None]:
-    """In an engine, between cells. Gives the rank, and why it refuses the tool if it does."""
+    """As `PrepareTool` does, between cells. Returns the rank, and its refusal if there is one."""
     agent = probe.current_agent()
     assert agent is not None
     stack, rank = agent.stack, agent.probe.rank
     try:
         if rank in ranks:
-            stack.layers()
+            stack.core.mpiscope_bring_up_tools()
             tool = pickle.loads(pickled)
-            _let_see_engine(type(tool))
+            _share_engine_globals(type(tool))
             stack.prepared[key] = stack.prepare_python(tool, options, origin)
     except Error as error:
         return rank, str(error)

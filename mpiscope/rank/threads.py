@@ -1,6 +1,6 @@
-"""A look at every thread of this rank, about once a second, for the diagnosis of hangs.
+"""Samples every thread of this rank about once a second, for the diagnosis of hangs.
 
-It gives a straggler's stack, and shows whether a waiting rank has a thread that could yet call MPI.
+A sample has a slow rank's stack, and shows whether a waiting rank has a thread that may call MPI.
 """
 
 import ctypes
@@ -11,9 +11,12 @@ import sys
 import threading
 import time
 import traceback
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from mpiscope.rank.core import Probe, is_users
+from mpiscope._log import survive
+from mpiscope.protocol import notes
+from mpiscope.rank.core import Probe, is_user_file
+from mpiscope.recording import Row
 
 _PERIOD_S = 0.9
 _MOST_FRAMES = 20
@@ -38,44 +41,47 @@ class _Frame(NamedTuple):
 
 
 class _Task(NamedTuple):
+    """A thread as the kernel shows it."""
+
     name: str
     asleep: bool
     on_futex: bool
     # Asleep with no timeout, on a lock that no other process can reach.
-    locked_in: bool
+    on_private_lock: bool
     cpu_ns: int
 
 
-class Sampler:
-    """Made once MPI is up, when the library's own threads exist."""
+class ThreadSampler:
+    """Made once MPI is initialized, so that the threads which exist then include the library's."""
 
     def __init__(self, probe: Probe) -> None:
         self._probe = probe
         self._tasks = _tasks()
-        self._early = set(self._tasks)
+        self._threads_at_init = set(self._tasks)
         self._services: set[int] = set()
         self._due_s = 0.0
         self._was_idle = False
 
     def tick(self, now_s: float, idle: bool) -> None:
-        """Report if it is time to. An engine between cells reports only once."""
+        """Reports a sample if one is due. An idle engine reports only one."""
         if now_s >= self._due_s and not (idle and self._was_idle):
             self._due_s, self._was_idle = now_s + _PERIOD_S, idle
-            self._probe.rows("samples", self._sample(), lossy=True)
+            # As one note, since a sample that lacks a thread would mislead.
+            self._probe.note(notes.RowsNote("samples", self._sample()), lossy=True)
 
-    def _sample(self) -> list[dict[str, Any]]:
+    def _sample(self) -> list[Row]:
         ticks = self._probe.ticks()
         before, self._tasks = self._tasks, _tasks()
-        # A fresh turn with the GIL, so that the frames are let go before the program runs on.
+        # Takes the GIL anew, so that there is time to drop the frames before the program runs on.
         time.sleep(0)
         threads, stacks = threading.enumerate(), _stacks()
         python = {each.native_id: (each, stacks.get(each.ident or 0, [])) for each in threads}
         rows = []
         for tid, task in self._tasks.items():
-            parked = task.locked_in and before.get(tid) == task
+            parked = task.on_private_lock and before.get(tid) == task
             row = {"time_ticks": ticks, "tid": tid, "asleep": task.asleep, "parked": parked}
             thread, stack = python.get(tid, (None, []))
-            # A native thread that calls into Python gets a stand-in, which outlives it.
+            # A native thread that calls into Python gets a dummy Thread, which outlives it.
             if thread is None or (isinstance(thread, threading._DummyThread) and not stack):
                 about = {"name": task.name, "kind": self._native_kind(tid, task)}
             elif thread is not threading.main_thread() and _is_service(stack):
@@ -87,24 +93,24 @@ class Sampler:
 
     def _native_kind(self, tid: int, task: _Task) -> str:
         # A pool's workers compute or wait on a lock; MPI's own threads wait for descriptors.
-        if tid in self._early and task.asleep and not task.on_futex:
+        if tid in self._threads_at_init and task.asleep and not task.on_futex:
             self._services.add(tid)
         if tid in self._services or task.name.startswith(_NATIVE_SERVICES):
             return "service"
-        return "pool" if tid in self._early else "native"
+        return "pool" if tid in self._threads_at_init else "native"
 
-    def _describe(self, stack: list[_Frame]) -> dict[str, Any]:
-        def is_own(frame: _Frame) -> bool:
-            return is_users(frame.file) and frame.package not in _SERVICES
+    def _describe(self, stack: list[_Frame]) -> Row:
+        def is_programs(frame: _Frame) -> bool:
+            return is_user_file(frame.file) and frame.package not in _SERVICES
 
         # What lies outside the program's first frame is only the engine or `threading`.
-        shown = list(itertools.dropwhile(lambda frame: not is_own(frame), stack)) or stack
+        shown = list(itertools.dropwhile(lambda frame: not is_programs(frame), stack)) or stack
         lines = []
         for frame in shown[-_MOST_FRAMES:]:
             lines.append(f"  {self._label(frame)}, line {frame.line}, in {frame.function}")
             if code := linecache.getline(frame.file, frame.line or 0).strip():
                 lines.append(f"    {code[:200]}")
-        own = next(filter(is_own, reversed(stack)), None)
+        own = next(filter(is_programs, reversed(stack)), None)
         place = {} if own is None else {"file": self._label(own), "line": own.line}
         return {"stack": "\n".join(lines), **place}
 
@@ -134,7 +140,6 @@ def _stacks() -> dict[int, list[_Frame]]:
 
 
 def _tasks() -> dict[int, _Task]:
-    """The threads of this process, as the kernel shows them."""
     return {tid: _task(tid) for tid in map(int, os.listdir("/proc/self/task"))}
 
 
@@ -144,13 +149,14 @@ def _task(tid: int) -> _Task:
     # We hold the GIL, so a thread that is busy in Python is found waiting for it.
     wants_gil = on_futex and 0 <= int(call[1], 16) - _RUNTIME < _RUNTIME_BYTES
     asleep = bool(call) and call[0] not in ("running", "-1") and not wants_gil
-    locked_in = asleep and on_futex and int(call[2], 16) & _FUTEX_PRIVATE != 0 and call[4] == "0x0"
-    try:
+    on_private_lock = (
+        asleep and on_futex and int(call[2], 16) & _FUTEX_PRIVATE != 0 and call[4] == "0x0"
+    )
+    cpu_ns = 0
+    with survive("reading a thread's CPU time", OSError):
         # The number of a thread's CPU clock, as pthread_getcpuclockid makes it.
         cpu_ns = time.clock_gettime_ns(~tid << 3 | 6)
-    except OSError:
-        cpu_ns = 0
-    return _Task(_read(tid, "comm"), asleep, on_futex, locked_in, cpu_ns)
+    return _Task(_read(tid, "comm"), asleep, on_futex, on_private_lock, cpu_ns)
 
 
 def _read(tid: int, name: str) -> str:
