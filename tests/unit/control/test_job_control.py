@@ -7,11 +7,11 @@ from unittest import mock
 import pytest
 
 import mpiscope
+from mpiscope.collect.client.hub_client import Reply
 from mpiscope.control import cvars
 from mpiscope.control.job import JobControl
 from mpiscope.protocol import commands as c
 from mpiscope.protocol.tool_layers import Layer
-from mpiscope.protocol.wire import Reply
 
 
 class Rank:
