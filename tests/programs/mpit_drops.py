@@ -4,7 +4,7 @@ import sys
 import warnings
 
 from mpi4py import MPI
-from scenarios import Skip, raises, run
+from scenarios import raises, run
 
 from mpiscope import mpit
 from mpiscope.mpit import Safety
@@ -23,8 +23,6 @@ def cause(count):
 
 class Listener:
     def __init__(self):
-        if "mpiscope" not in NAME and "--enable-mpit-events" not in MPI.Get_library_version():
-            raise Skip("this library raises no events; `make test-all` builds one that does")
         self.log = []
         self.registration = mpit.event(NAME).register()
         self.registration.set_dropped_handler(

@@ -28,6 +28,11 @@ def values(scope, name):
     return cvars.filter(generation=pl.max("generation"))["value"].to_list()
 
 
+def has_pending_write(scope):
+    writes = scope._snapshot().table("cvar_writes").sort("time_ns")
+    return "pending" in writes.unique(["rank", "name"], keep="last")["state"]
+
+
 @pytest.fixture(scope="module")
 def shared(mpi):
     """A number that must be equal on all ranks, and needs nothing else to take effect."""
@@ -42,7 +47,7 @@ def shared(mpi):
 
 @pytest.fixture(scope="module")
 def scope(mpi, build_tool, tmp_path_factory):
-    cvars = {"pml_monitoring_enable": 1} if mpi.abi == "openmpi" else {}
+    cvars = {"pml_monitoring_enable": 1, "osc": "rdma"} if mpi.abi == "openmpi" else {}
     output, tools = tmp_path_factory.mktemp("run"), [build_tool("mpit_tool.c")]
     with mpiscope.start(2, output=output, tools=tools, cvars=cvars) as scope:
         cell(scope, "from mpi4py import MPI\nfrom mpiscope import mpit\nworld = MPI.COMM_WORLD")
@@ -58,11 +63,13 @@ def test_a_local_cvar_is_written_on_some_ranks(scope, view_text):
     assert "cvar written" in view_text(scope, "timeline")
 
 
+@pytest.mark.any_mpi
 def test_the_programs_own_write_is_seen(scope):
     cell(scope, "mpit.cvar('adder_label').write(f'r{world.rank}')")
     assert values(scope, "adder_label") == ["r0", "r1"]
 
 
+@pytest.mark.any_mpi
 def test_cvars_are_filtered(scope):
     scope.set_cvar("adder_limit", 2, ranks=0)
 
@@ -123,7 +130,8 @@ def test_a_shared_write_waits_for_the_cell(scope, shared, tmp_path, wait_until, 
     assert "→ 31 0 and 1 pending" in view_text(scope, "variables")
     (tmp_path / "go").touch()
     running.get()
-    wait_until(lambda: values(scope, shared) == ["31"] * 2)
+    wait_until(lambda: not has_pending_write(scope))
+    assert values(scope, shared) == ["31"] * 2
     assert "→ 30" not in view_text(scope, "variables")
 
 
@@ -148,9 +156,11 @@ def test_a_shared_write_waits_for_level_collectives(
         assert scope.set_cvar(shared, after) == "pending"
     assert values(scope, shared) == before
     cell(scope, f"{second}\ncomm.Free()")
-    wait_until(lambda: values(scope, shared) == [after] * 2)
+    wait_until(lambda: not has_pending_write(scope))
+    assert values(scope, shared) == [after] * 2
 
 
+@pytest.mark.any_mpi
 def test_the_recorders_cvars_filter_the_stream_and_not_the_totals(scope):
     for name, value, back in (
         ("mpiscope_recording", "off", "on"),
@@ -163,6 +173,7 @@ def test_the_recorders_cvars_filter_the_stream_and_not_the_totals(scope):
         assert scope.profile(region=name).filter(function="MPI_Barrier")["calls"].sum() == 2
 
 
+@pytest.mark.any_mpi
 def test_unwatch_and_watch(scope):
     def samples():
         return scope.pvars().filter(name="adder_barriers", rank=0)
@@ -199,6 +210,25 @@ def test_a_bound_pvar_is_watched_until_its_communicator_is_freed(scope, mpi):
     assert scope.pvars().filter(object="turned").equals(last)
     with pytest.raises(mpiscope.Error, match="freed"):
         scope.watch(QUEUE, comm="turned")
+
+
+def test_a_pvar_that_is_bound_to_a_window_is_watched_until_that_is_freed(scope, mpi):
+    if mpi.abi != "openmpi" or mpi.version < (5,):
+        pytest.skip("only Open MPI 5 has such a pvar for windows on one node")
+    name = "osc_rdma_put_retry_count"
+    with pytest.raises(mpiscope.Error, match="bound to a window, and MPI_COMM_WORLD has 0"):
+        scope.watch(name, force=True)
+    cell(scope, "window = MPI.Win.Allocate(8, comm=world)")
+    with pytest.warns(UserWarning, match="not known to be safe"):
+        scope.watch(name, force=True)
+    cell(scope, "window.Free()")
+    samples = scope.pvars().filter(name=name)
+    assert sorted(set(samples.select("rank", "object", "value").rows())) == [
+        (rank, "window on MPI_COMM_WORLD", 0) for rank in (0, 1)
+    ]
+    watches = scope._snapshot().table("watches").filter(name=name, active=False)
+    assert watches["note"].to_list() == ["Its window was freed."] * 2
+    assert scope.pvars().filter(name=name).height == samples.height
 
 
 def test_an_unsafe_pvar_is_tried_only_on_request(scope, mpi):
@@ -288,6 +318,7 @@ def test_a_python_tool_adds_and_takes_away(scope, view_text):
     ]
 
 
+@pytest.mark.any_mpi
 def test_expose_mpit_is_for_the_launch_only(scope):
     with pytest.raises(mpiscope.Error, match="at launch"):
         scope.add_tool("expose_mpit")
@@ -312,7 +343,7 @@ def test_written_values_survive_a_restart_and_export(scope, mpi, shared):
 
 
 def test_sessions_only_engines_and_a_pset_that_appears(
-    mpi, with_sessions, build_tool, tmp_path, wait_until, view_text, shared
+    mpi, with_sessions, build_tool, tmp_path, view_text, shared
 ):
     tools = [build_tool("mpit_pset_tool.c")]
     with mpiscope.start(2, output=tmp_path, init=False, tools=tools) as scope:
@@ -326,10 +357,9 @@ def test_sessions_only_engines_and_a_pset_that_appears(
             return scope.psets().filter(name="app://EXTRA")
 
         scope.set_cvar("extra_pset", 1, ranks=[1])
-        wait_until(lambda: extra()["rank"].to_list() == [1])
+        assert extra()["rank"].to_list() == [1]
         assert "ranks disagree not listed by rank 0" in view_text(scope, "sessions")
         scope.set_cvar("extra_pset", 1)
-        wait_until(lambda: extra().height == 2)
         late, early = extra().to_dicts()
         assert late["first_seen_ns"] > early["first_seen_ns"]
         # Elsewhere a question about a pset that the library does not know could end the job.
@@ -362,21 +392,3 @@ def test_attaching_twice_leaves_the_programs_handles_alone(mpi, shared, tmp_path
             if turn >= 1:
                 engines.execute("value = held.read()", block=True)
                 assert engines["value"] == [20 + turn] * 2
-
-
-def test_a_pvar_that_is_bound_to_a_window_is_watched_until_that_is_freed(mpi, tmp_path):
-    if mpi.abi != "openmpi" or mpi.version < (5,):
-        pytest.skip("only Open MPI 5 has such a pvar for windows on one node")
-    name = "osc_rdma_put_retry_count"
-    with mpiscope.start(2, output=tmp_path / "run", cvars={"osc": "rdma"}) as scope:
-        with pytest.raises(mpiscope.Error, match="bound to a window, and MPI_COMM_WORLD has 0"):
-            scope.watch(name, force=True)
-        cell(scope, "from mpi4py import MPI\nwindow = MPI.Win.Allocate(8, comm=MPI.COMM_WORLD)")
-        with pytest.warns(UserWarning, match="not known to be safe"):
-            scope.watch(name, force=True)
-        cell(scope, "window.Free()")
-        samples = scope.pvars().filter(name=name)
-        assert sorted(set(samples.select("rank", "object", "value").rows())) == [
-            (rank, "window on MPI_COMM_WORLD", 0) for rank in (0, 1)
-        ]
-        assert scope.pvars().filter(name=name).height == samples.height

@@ -18,7 +18,9 @@ def drops_run(mpi):
 
 
 @pytest.fixture(scope="module", params=["alone", "watched"])
-def native_output(request, mpi):
+def native_output(request, mpi, drops_run):
+    if NATIVE not in drops_run.recording.catalog()["name"]:
+        pytest.skip("this library raises no events; `make test-all` builds one that does")
     start = mpi.run if request.param == "alone" else mpi.watch
     return start("mpit_drops.py", args=[NATIVE]).stdout
 
@@ -68,6 +70,7 @@ def test_unmodified_code_sees_additions_only_with_expose_mpit(mpi):
     assert exposed == f"cvars {cvars + 2}\npvars {pvars + 7}\nours 2\nmoved 0\npvar 40 0\n"
 
 
+@pytest.mark.any_mpi
 def test_python_sees_each_addition_once_with_expose_mpit(mpi):
     source = """
 from mpi4py import MPI

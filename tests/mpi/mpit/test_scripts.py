@@ -1,5 +1,6 @@
 """The agent in scripts, and the command line."""
 
+import functools
 import json
 import subprocess
 import sys
@@ -12,20 +13,37 @@ from mpiscope.control.job import JobControl
 from mpiscope.dashboard.views import VIEWS
 
 SHORT = "from mpi4py import MPI\nMPI.COMM_WORLD.Barrier()\nprint(MPI.Query_thread())\n"
+# At each stage rank 1 sends messages that stay unreceived, and then one that rank 0 waits for.
 BLOCKED = """
-import os, sys, time
+import os, time
 from mpi4py import MPI
 world = MPI.COMM_WORLD
-if world.rank == 0:
-    world.Recv(bytearray(1), 1, 99)
-    for tag in range(7):
-        world.Recv(bytearray(1), 1, tag)
-else:
-    for stage, tags in enumerate([range(4), range(4, 7), [99]]):
-        while not os.path.exists(f"{sys.argv[1]}/{stage}"):
-            time.sleep(0.02)
-        for tag in tags:
-            world.Send(b"x", 0, tag)
+for stage, count in enumerate([4, 3, 0]):
+    if world.rank == 0:
+        world.Recv(bytearray(1), 1, 99)
+        continue
+    while not os.path.exists(f"stage {stage}"):
+        time.sleep(0.02)
+    for tag in [0] * count + [99]:
+        world.Send(b"x", 0, tag)
+for _ in range(7 if world.rank == 0 else 0):
+    world.Recv(bytearray(1), 1, 0)
+"""
+# It makes the third MPI_Session_init wait for the other rank, as Open MPI's first one does.
+WAITING_TOOL = """
+import os, pathlib, time
+import mpiscope
+
+class Waiting(mpiscope.Tool):
+    calls = 0
+
+    def MPI_Session_init(self, call):
+        self.calls += 1
+        if self.calls == 3:
+            pathlib.Path(f"waiting {os.getpid()}").touch()
+            while len(list(pathlib.Path().glob("waiting *"))) < 2:
+                time.sleep(0.005)
+        return call.proceed()
 """
 
 
@@ -42,9 +60,16 @@ def choice_cvar(mpi):
     return "MPIR_CVAR_BCAST_INTRA_ALGORITHM", "binomial"
 
 
+@pytest.fixture(scope="module")
+def short_run(mpi):
+    """`short_run(level)` is a finished run at that thread level."""
+    script = mpi.script(SHORT)
+    return functools.cache(lambda level: mpi.watch(script, env={"MPI4PY_RC_THREAD_LEVEL": level}))
+
+
 @pytest.mark.parametrize("level", ["multiple", "single"])
-def test_a_short_script_gets_its_catalog_cvars_and_psets(mpi, level):
-    run = mpi.watch(mpi.script(SHORT), env={"MPI4PY_RC_THREAD_LEVEL": level})
+def test_a_short_script_gets_its_catalog_cvars_and_psets(mpi, short_run, level):
+    run = short_run(level)
     assert (run.status, run.stderr) == (0, "")
     assert set(run.stdout.replace("\n", "")) == {"3" if level == "multiple" else "0"}
     recording = run.recording
@@ -80,28 +105,47 @@ print(ctypes.c_bool.in_dll(ctypes.CDLL(MPI.__file__), "opal_single_threaded").va
     assert watched.stdout == mpi.run(**job).stdout == "False\n"
 
 
-def test_unreceived_messages_raise_the_queue_of_a_blocked_rank(
-    mpi, tmp_path, wait_until, view_text
-):
+@pytest.fixture(scope="module")
+def blocked(mpi, wait_until):
+    with mpi.start(mpi.script(BLOCKED)) as run:
+        wait_until(lambda: run.recording.cvars()["rank"].n_unique() == 2)
+        yield run
+
+
+@pytest.mark.any_mpi
+def test_a_script_refuses_a_write_that_all_must_share(mpi, blocked):
+    control = JobControl(blocked.collector, blocked.recording._snapshot)
+    with pytest.raises(mpiscope.Error, match="Set it at launch: --cvar"):
+        control.set_cvar(*choice_cvar(mpi))
+    assert control.set_cvar("mpiscope_min_call_ns", 5).state == "written"
+
+
+def test_unreceived_messages_raise_the_queue_of_a_blocked_rank(mpi, request, wait_until, view_text):
     if mpi.abi != "openmpi":
         pytest.skip("only Open MPI has this pvar")
-    run = mpi.start(mpi.script(BLOCKED), args=[tmp_path])
+    run = request.getfixturevalue("blocked")
+    recording = run.recording
 
     def lengths():
-        pvars = run.recording.pvars()
-        return pvars.filter(name="pml_ob1_unexpected_msgq_length", rank=0, element=1)["value"]
+        return recording.pvars().filter(name="pml_ob1_unexpected_msgq_length", rank=0, element=1)
+
+    def is_sampled_after(stage):
+        # Messages arrive in order, so those of a stage are queued once its last is received.
+        ends = recording.calls(ranks=0).filter(function="MPI_Recv")["end_ns"]
+        return len(ends) > stage and (lengths()["time_ns"] > ends[stage]).any()
 
     for stage, expected in enumerate((4, 7)):
-        (tmp_path / str(stage)).touch()
-        wait_until(lambda expected=expected: lengths().max() == expected)
-    assert run.recording.ranks()["function"][0] == "MPI_Recv"
-    assert "rank 0: 7 rank 1: 0 By peer 0 7" in view_text(run.recording, "variables")
-    (tmp_path / "2").touch()
+        (run.path.parent / f"stage {stage}").touch()
+        wait_until(functools.partial(is_sampled_after, stage))
+        assert lengths()["value"][-1] == expected
+    assert recording.ranks()["function"][0] == "MPI_Recv"
+    assert "rank 0: 7 rank 1: 0 By peer 0 7" in view_text(recording, "variables")
+    (run.path.parent / "stage 2").touch()
     assert run.wait().status == 0
-    final = run.recording.pvars().filter(name="pml_ob1_unexpected_msgq_length", rank=0, element=1)
-    assert (final["value"].max(), final["value"][-1]) == (7, 0)
+    assert lengths()["value"][-1] == 0
 
 
+@pytest.mark.any_mpi
 def test_a_full_ring_shows_in_the_recorders_pvars(mpi):
     source = """
 import time
@@ -148,6 +192,7 @@ def test_run_sets_watches_and_subscribes_from_the_start(mpi, tmp_path):
         ("--subscribe", "message_sent", "Did you mean mpiscope_message_sent"),
     ],
 )
+@pytest.mark.any_mpi
 def test_bad_names_and_values_start_no_rank(mpi, tmp_path, flag, value, expected):
     done = command("run", "-n", 2, flag, value, "--", "touch", "started", cwd=tmp_path)
     assert done.returncode == 2
@@ -155,51 +200,50 @@ def test_bad_names_and_values_start_no_rank(mpi, tmp_path, flag, value, expected
     assert list(tmp_path.iterdir()) == []
 
 
-def test_vars_lists_what_a_run_has(mpi):
+def test_vars_lists_what_a_run_has(short_run):
     listed = pl.DataFrame(json.loads(command("vars", "--json").stdout), infer_schema_length=None)
-    catalog = mpi.record(mpi.script(SHORT), ranks=1).catalog()
+    catalog = short_run("multiple").recording.catalog()
     assert set(catalog.columns) <= set(listed.columns)
     # Open MPI 4 starts a lone process with other components than a launched one.
     catalog = catalog.filter(~pl.col("name").str.contains("^(ess|pmix)_"))
     assert set(catalog["kind", "name"].rows()) <= set(listed["kind", "name"].rows())
+
+
+@pytest.mark.any_mpi
+def test_vars_finds_a_pattern_and_suggests_a_name(mpi):
     name, _ = choice_cvar(mpi)
     assert command("vars", name.swapcase()[:-1] + "?").stdout.startswith(f"cvar {name} = ")
     missing = command("vars", name + "ic")
     assert (missing.returncode, name in missing.stderr) == (2, True)
 
 
-def test_a_script_refuses_a_write_that_all_must_share(mpi, tmp_path, wait_until):
-    run = mpi.start(mpi.script(BLOCKED), args=[tmp_path])
-    wait_until(lambda: run.recording.cvars()["rank"].n_unique() == 2)
-    control = JobControl(run.collector, run.recording._snapshot)
-    with pytest.raises(mpiscope.Error, match="Set it at launch: --cvar"):
-        control.set_cvar(*choice_cvar(mpi))
-    assert control.set_cvar("mpiscope_min_call_ns", 5).state == "written"
+@pytest.fixture(scope="module")
+def sessions(mpi, with_sessions):
+    return mpi.record("mpit_sessions.py", tools=[mpi.script(WAITING_TOOL, "tool.py")])
 
 
-def test_sessions_alone_work_in_every_view_and_a_wait_is_found(
-    mpi, with_sessions, view_text, waited_plainly
-):
-    recording = mpi.record("mpit_sessions.py", args=[3])
-    assert recording.sessions()["rank", "session"].rows() == [(0, 0), (1, 0)]
-    assert recording.sessions()["end_ns"].null_count() == 0
-    world = recording.psets().filter(name="mpi://WORLD")
-    assert world["session", "members"].rows() == [(0, [0, 1])] * 2
-    assert recording.comm_matrix()["bytes"].to_list() == [8, 8]
-    texts = {name: view_text(recording, name) for name in VIEWS}
-    assert all(texts.values())
+def test_a_program_with_only_sessions_is_recorded(sessions):
+    assert sessions.sessions()["rank", "session"].rows() == [
+        (rank, session) for rank in (0, 1) for session in range(3)
+    ]
+    assert sessions.sessions()["end_ns"].null_count() == 0
+    world = sessions.psets().filter(name="mpi://WORLD", session=0)
+    assert world["rank", "members"].rows() == [(0, [0, 1]), (1, [0, 1])]
+    assert sessions.comm_matrix()["bytes"].to_list() == [8, 8]
+
+
+@pytest.mark.any_mpi
+def test_a_program_with_only_sessions_is_shown_in_every_view(sessions, view_text):
+    texts = {name: view_text(sessions, name) for name in VIEWS}
+    assert "Sendrecv_replace" in texts["call_sites"]
     tree = texts["sessions"].partition("From session to communicator")[2]
     order = ["session 0", "mpi://WORLD", "group 2 members", "everyone", "MPI_Comm_dup"]
     assert sorted(order, key=tree.index) == order
 
-    found = [finding for finding in recording.diagnose() if finding.kind == "nonlocal_call"]
-    if mpi.vendor == "MPICH" and mpi.version >= (4, 2):
-        assert found == []
-    elif waited_plainly(recording):
-        assert [(finding.ranks, finding.culprits) for finding in found] == [((0,), (1,))]
-        assert "MPI_Session_init" in found[0].message
 
-
-def test_ranks_that_come_together_get_no_finding(mpi, with_sessions):
-    findings = mpi.record("mpit_sessions.py").diagnose()
-    assert "nonlocal_call" not in {finding.kind for finding in findings}
+def test_only_the_local_call_that_waited_for_a_late_rank_is_found(sessions):
+    (finding,) = [each for each in sessions.diagnose() if each.kind == "nonlocal_call"]
+    assert (finding.ranks, finding.culprits) == ((0,), (1,))
+    assert "MPI_Session_init" in finding.message
+    inits = sessions.calls(ranks=0).filter(function="MPI_Session_init")
+    assert [site.line for site in finding.sites] == [inits["line"][2]]

@@ -1,6 +1,7 @@
 import glob
+import subprocess
+import sys
 
-import polars as pl
 import pytest
 
 import mpiscope
@@ -28,30 +29,56 @@ def layers(recording, *columns):
     return recording.stacks().filter(rank=0).sort("position").select(columns).rows()
 
 
-def test_three_kinds_of_tool_run_in_the_listed_order(mpi, tracer, pmpi, trace):
-    script = mpi.script(PYTHON_TOOL, "tool.py")
-    tools = [pmpi("first"), tracer("c"), script, pmpi("second"), tracer("c"), "sync_sends"]
-    run = mpi.record(mpi.script(BARRIER * 2), ranks=1, tools=tools)
-    each_call = [
-        "first Barrier",
-        "c Barrier={}",
-        "script Barrier",
-        "second Barrier",
-        "c#2 Barrier={}",
+@pytest.fixture(scope="module")
+def mixed(mpi, build, tracer, pmpi, trace_path):
+    """The recording and the trace of two barriers, under tools of every kind and origin."""
+    first, second = (
+        build("pmpi.c", NAME=f'"{name}"', name=f"{name}.so", INIT=1) for name in ("first", "second")
+    )
+    tools = [first, tracer("c"), mpi.script(PYTHON_TOOL, "tool.py"), second, tracer("c")]
+    source = f"""import ctypes
+{BARRIER}assert MPI.Query_thread() == MPI.THREAD_MULTIPLE
+ctypes.CDLL({tracer("late")!r})
+{BARRIER}"""
+    preload = {"LD_PRELOAD": f"{tracer('early')} {pmpi('mine')}"}
+    trace_path.write_text("")
+    recording = mpi.record(
+        mpi.script(source), ranks=1, args=["x"], env=preload, tools=[*tools, "sync_sends"]
+    )
+    return recording, [line.removeprefix("0 ") for line in trace_path.read_text().splitlines()]
+
+
+def test_listed_tools_run_in_their_order_and_all_others_below(mixed):
+    recording, trace = mixed
+    listed = ["first Barrier", "c Barrier={}", "script Barrier", "second Barrier", "c#2 Barrier={}"]
+    assert [line for line in trace if "Barrier" in line] == [
+        *(line.format(1) for line in listed),
+        *("early Barrier=1", "mine Barrier"),
+        *(line.format(2) for line in listed),
+        *("early Barrier=2", "late Barrier=1", "mine Barrier"),
     ]
-    assert trace.take() == [
-        *("c init", "c#2 init"),
-        *(line.format(count) for count in (1, 2) for line in each_call),
+    assert [line for line in trace if line.endswith(" init")] == [
+        f"{name} init" for name in ("c", "c#2", "early", "late")
     ]
-    assert layers(run, "tool", "kind", "calls")[1:] == [
-        ("first.so", "pmpi", 2),
-        ("c", "c", 3),
-        ("script", "python", 2),
-        ("second.so", "pmpi", 2),
-        ("c#2", "c", 3),
-        ("sync_sends", "builtin", 0),
+    assert recording.calls().filter(function="MPI_Barrier").height == 2
+
+
+def test_each_layer_is_shown_with_its_kind_origin_and_calls(mixed):
+    assert layers(mixed[0], "tool", "kind", "origin", "calls")[1:] == [
+        ("first.so", "pmpi", "listed at launch", 3),
+        ("c", "c", "listed at launch", 3),
+        ("script", "python", "listed at launch", 2),
+        ("second.so", "pmpi", "listed at launch", 3),
+        ("c#2", "c", "listed at launch", 3),
+        ("sync_sends", "builtin", "listed at launch", 0),
+        ("early", "c", "registered itself", 3),
+        ("late", "c", "registered itself", 2),
+        ("mine.so", "pmpi", "preloaded by the user", 2),
     ]
-    assert run.calls().filter(function="MPI_Barrier").height == 2
+
+
+def test_a_tool_that_wraps_only_mpi_init_sees_mpi4pys_init_thread(mixed):
+    assert [line for line in mixed[1] if "Init=" in line] == ["first Init=3", "second Init=3"]
 
 
 WIDE = """
@@ -91,23 +118,6 @@ def test_tools_that_wrap_the_plain_form_see_large_count_calls(mpi, tracer, pmpi,
     assert layers(run, "passed_by")[1:] == too_large
 
 
-def test_a_tool_that_wraps_only_mpi_init_starts_up_under_mpi4py(mpi, build, trace):
-    source = "from mpi4py import MPI\nassert MPI.Query_thread() == MPI.THREAD_MULTIPLE\n"
-    tools = [
-        build("pmpi.c", NAME=f'"{name}"', name=f"{name}.so", INIT=1) for name in ("one", "two")
-    ]
-    mpi.record(mpi.script(source), ranks=1, args=["x"], tools=tools)
-    assert trace.take() == ["one Init=3", "two Init=3"]
-
-
-def test_a_tool_that_the_user_preloaded_keeps_working_and_is_shown(mpi, tracer, pmpi, trace):
-    preload = {"LD_PRELOAD": pmpi("mine")}
-    run = mpi.record(mpi.script(BARRIER), ranks=1, env=preload, tools=[tracer("c")])
-    assert trace.take() == ["c init", "c Barrier=1", "mine Barrier"]
-    assert layers(run, "tool", "origin", "calls")[2] == ("mine.so", "preloaded by the user", 1)
-    assert run.calls().filter(function="MPI_Barrier").height == 1
-
-
 @pytest.mark.usefixtures("with_sessions")
 def test_tools_are_up_before_a_constructors_session(mpi, build, tracer, trace):
     early = build("early_session.c")
@@ -122,6 +132,7 @@ def test_tools_are_up_before_a_constructors_session(mpi, build, tracer, trace):
 
 
 @pytest.mark.usefixtures("with_sessions")
+@pytest.mark.any_mpi
 def test_a_tool_may_start_a_session_while_it_is_being_loaded(mpi, tracer, trace):
     tools = [tracer("a"), tracer("eager", "early_session.c"), tracer("b")]
     run = mpi.watch(mpi.script(BARRIER + mpi.UNLINK_SEGMENTS), ranks=1, tools=tools, timeout_s=40)
@@ -135,6 +146,7 @@ def test_a_tool_may_start_a_session_while_it_is_being_loaded(mpi, tracer, trace)
 
 
 @pytest.mark.usefixtures("with_sessions")
+@pytest.mark.any_mpi
 def test_a_tool_that_registers_after_its_own_first_call_still_gets_its_place(mpi, tracer, trace):
     late = tracer("late", "early_session.c", REGISTER_BY="join", THEN="join")
     program = mpi.script(BARRIER + mpi.UNLINK_SEGMENTS)
@@ -146,6 +158,7 @@ def test_a_tool_that_registers_after_its_own_first_call_still_gets_its_place(mpi
 
 
 @pytest.mark.usefixtures("with_sessions")
+@pytest.mark.any_mpi
 def test_linked_tools_register_through_mpi_tool_init(mpi, build, tracer, trace):
     early = build("early_session.c")
     program = build(
@@ -163,17 +176,6 @@ def test_linked_tools_register_through_mpi_tool_init(mpi, build, tracer, trace):
 
     mpi.run(program, ranks=1, check=False)
     assert trace.take() == ["constructor returned"]
-
-
-def test_a_tool_that_nobody_listed_goes_last_whenever_it_registers(mpi, tracer, trace):
-    source = f"import ctypes\n{BARRIER}ctypes.CDLL({tracer('late')!r})\n{BARRIER}"
-    preload = {"LD_PRELOAD": tracer("early")}
-    run = mpi.record(mpi.script(source), ranks=1, env=preload, tools=[tracer("listed")])
-    assert [line for line in trace.take() if "Barrier" in line] == [
-        *("listed Barrier=1", "early Barrier=1"),
-        *("listed Barrier=2", "early Barrier=2", "late Barrier=1"),
-    ]
-    assert layers(run, "origin")[2:] == [("registered itself",)] * 2
 
 
 def test_mpi_t_calls_pass_through_every_tool(mpi, tracer, trace):
@@ -224,6 +226,7 @@ class passing(mpiscope.Tool):
 """
 
 
+@pytest.mark.any_mpi
 def test_reordering_under_calling_threads_loses_no_call(mpi, tracer, trace):
     tools = [*(f"{tracer(name)}:quiet=1" for name in "abc"), mpi.script(PASSING, "tool.py")]
     run = mpi.record(mpi.script(REORDER), ranks=1, tools=tools)
@@ -233,29 +236,36 @@ def test_reordering_under_calling_threads_loses_no_call(mpi, tracer, trace):
     assert run.stacks().filter(tool="passing")["calls"].item() == made
 
 
-def test_delay_holds_up_the_chosen_ranks_only(mpi):
+@pytest.mark.any_mpi
+def test_delay_holds_up_the_chosen_ranks_only(mpi, wait_until):
     source = "from mpi4py import MPI\nfor _ in range(3): MPI.COMM_SELF.Barrier()\n"
-    run = mpi.record(mpi.script(source), tools=["delay:ranks=1:seconds=0.2"])
-    calls = run.calls().filter(function="MPI_Barrier")
-    shortest = calls.group_by("rank").agg((pl.col("end_ns") - pl.col("start_ns")).min().alias("ns"))
-    quick, slow = shortest.sort("rank")["ns"]
-    assert quick < 199_000_000 < slow
-    own = run.stacks().filter(tool="delay").sort("rank")
-    assert own["calls"].to_list() == [3, 3]
-    assert own["self_ns"][0] < 599_000_000 < own["self_ns"][1]
+    run = mpi.start(mpi.script(source), tools=["delay:ranks=1:seconds=3600"])
+    recording = run.recording
+
+    def current_calls():
+        return recording.ranks().sort("rank")["function"].to_list()
+
+    # Rank 0 cannot leave MPI_Finalize without rank 1.
+    wait_until(lambda: len(set(current_calls()) & {"MPI_Barrier", "MPI_Finalize"}) == 2)
+    run.collector.sync()
+    assert current_calls() == ["MPI_Finalize", "MPI_Barrier"]
+    assert recording.stacks().filter(tool="delay").sort("rank")["calls"].to_list() == [3, 1]
 
 
-def test_sync_sends_makes_a_program_that_relies_on_buffering_hang(mpi, wait_until):
+def test_sync_sends_makes_a_program_that_relies_on_buffering_hang(mpi, tmp_path):
     program = mpi.script(
         "from mpi4py import MPI\ncomm = MPI.COMM_WORLD\ncomm.send(1, 1 - comm.rank)\ncomm.recv()\n"
     )
-    mpi.record(program)
-    run = mpi.start(program, tools=["sync_sends"])
-    run.collector.wait_until_ready()
-    (finding,) = wait_until(lambda: [each for each in run.recording.diagnose() if each.certain])
+    mpi.run(program)
+    options = ["-n", "2", "--no-dashboard", "-o", tmp_path / "run", "--tool", "sync_sends"]
+    options += ["--hang-after", "0.5", "--on-hang", "abort"]
+    command = [sys.executable, "-m", "mpiscope", "run", *options, "--", sys.executable, program]
+    assert subprocess.run(command, timeout=120).returncode == 86
+    (finding,) = [each for each in mpiscope.open(tmp_path / "run").diagnose() if each.certain]
     assert (finding.kind, list(finding.culprits)) == ("deadlock", [0, 1])
 
 
+@pytest.mark.any_mpi
 def test_a_missing_library_is_refused_before_anything_starts(mpi):
     with pytest.raises(mpiscope.Error, match=r"/no/such\.so is refused: there is no such file"):
         mpi.start(mpi.script(BARRIER), tools=["/no/such.so"])
@@ -269,6 +279,7 @@ def test_a_missing_library_is_refused_before_anything_starts(mpi):
         ([], {"MPI_TOOL_INIT": "absent"}, "MPI_TOOL_INIT names absent, but the program has no"),
     ],
 )
+@pytest.mark.any_mpi
 def test_a_launch_with_a_bad_tool_ends_before_the_program_uses_mpi(mpi, tools, env, reason):
     run = mpi.watch(mpi.script(BARRIER + "print('ran')"), ranks=1, tools=tools, env=env)
     assert run.status != 0

@@ -1,29 +1,38 @@
 import shutil
 import time
+from pathlib import Path
 
-import polars as pl
 import pytest
 
 import mpiscope
 
 pytestmark = pytest.mark.filterwarnings("error::mpiscope.IncompleteWarning")
 
+PASSING = "class Tool(mpiscope.Tool):\n def MPI_Barrier(self, call): call.proceed()"
+
 
 @pytest.fixture(scope="module")
-def engines(mpi, pmpi, trace_path, tmp_path_factory):
-    output = tmp_path_factory.mktemp("stack") / "run"
-    with mpiscope.start(2, output=output, tools=[pmpi("fixed")]) as scope:
-        yield scope
+def fixed(pmpi, tmp_path_factory):
+    """A copy of a PMPI library, which a test may take away."""
+    return Path(shutil.copy(pmpi("fixed"), tmp_path_factory.mktemp("tool")))
+
+
+@pytest.fixture(scope="module")
+def launched(fixed, trace_path, tmp_path_factory):
+    """Engines, and the order of their tools at the launch."""
+    output, tool = tmp_path_factory.mktemp("stack") / "run", notebook_tool(PASSING)
+    with mpiscope.start(2, output=output, tools=[tool, fixed, "delay"]) as scope:
+        yield scope, order(scope)
 
 
 @pytest.fixture
-def scope(engines):
-    run(engines, "from mpi4py import MPI; comm = MPI.COMM_WORLD; rank = comm.rank; seen = []")
-    yield engines
-    for name in (
-        engines.stacks().filter(~pl.col("kind").is_in(["recorder", "pmpi"]))["tool"].unique()
-    ):
-        engines.remove_tool(name)
+def scope(launched):
+    """The engines, with no tool but the PMPI library."""
+    scope, _ = launched
+    for name in {*order(scope, 0), *order(scope, 1)} - {"fixed.so"}:
+        scope.remove_tool(name)
+    run(scope, "from mpi4py import MPI; comm = MPI.COMM_WORLD; rank = comm.rank; seen = []")
+    return scope
 
 
 def run(scope, code):
@@ -48,6 +57,10 @@ def notebook_tool(source, **names):
     namespace = {"__name__": "__main__", "mpiscope": mpiscope, **names}
     exec(source, namespace)
     return namespace["Tool"]()
+
+
+def test_python_tools_take_their_listed_places_at_the_launch(launched):
+    assert launched[1] == ["Tool", "fixed.so", "delay"]
 
 
 def test_a_python_tool_reads_and_changes_arguments(scope):
@@ -109,6 +122,7 @@ def test_a_python_tool_may_skip_a_call_and_make_its_own(scope, tracer, trace):
         ("return call", "return call.proceed()"),
     ],
 )
+@pytest.mark.any_mpi
 def test_a_tool_that_raises_is_switched_off_and_the_call_runs_once(
     scope, tracer, trace, body, error
 ):
@@ -125,6 +139,7 @@ def test_a_tool_that_raises_is_switched_off_and_the_call_runs_once(
     assert error in faulty["traceback"][0]
 
 
+@pytest.mark.any_mpi
 def test_tools_are_added_moved_switched_and_removed_and_all_are_told(scope, tracer, trace):
     tool = "class Tool(mpiscope.Tool):\n def stack_changed(self): seen.append('changed')"
     scope.add_tool(notebook_tool(tool), name="listener")
@@ -149,6 +164,7 @@ def test_tools_are_added_moved_switched_and_removed_and_all_are_told(scope, trac
     assert [len(seen) for seen in by_rank(scope, "seen")] == [7, 4]
 
 
+@pytest.mark.any_mpi
 def test_a_call_in_flight_finishes_on_the_stack_that_it_began_on(
     scope, tracer, trace, tmp_path, wait_until
 ):
@@ -179,6 +195,7 @@ def test_adding_a_tool_between_an_isend_and_its_wait_leaves_the_recording_right(
     assert message.select("bytes", "received_ns").rows() == [(500_000, wait["end_ns"])]
 
 
+@pytest.mark.any_mpi
 def test_a_layers_own_time_leaves_out_the_layers_below(scope):
     tool = """class Tool(mpiscope.Tool):
         def MPI_Barrier(self, call):
@@ -186,12 +203,12 @@ def test_a_layers_own_time_leaves_out_the_layers_below(scope):
             return call.proceed()
     """
     scope.add_tool(notebook_tool(tool, time=time))
-    scope.add_tool("delay", options={"seconds": 0.5, "functions": ["MPI_Barrier"]})
+    scope.add_tool("delay", options={"seconds": 0.1, "functions": ["MPI_Barrier"]})
     run(scope, "MPI.COMM_SELF.Barrier()")
     own = dict(scope.stacks().filter(rank=0).select("tool", "self_ns").rows())
     call = scope.calls(ranks=[0]).filter(function="MPI_Barrier").row(-1, named=True)
     assert own["Tool"] >= 9_000_000
-    assert own["delay"] >= 499_000_000
+    assert own["delay"] >= 99_000_000
     assert own["Tool"] + own["delay"] <= call["end_ns"] - call["start_ns"]
 
 
@@ -248,26 +265,21 @@ def test_bad_tools_are_refused_by_name_and_no_stack_changes(scope, mpi, build, t
     assert scope.stacks().select(before.columns).equals(before)
 
 
-def test_a_restart_brings_the_same_stacks_back_even_after_one_that_failed(
-    mpi, tracer, pmpi, trace, tmp_path
-):
-    tool = notebook_tool("class Tool(mpiscope.Tool):\n def MPI_Barrier(self, call): call.proceed()")
-    fixed = tmp_path / "fixed.so"
-    shutil.copy(pmpi("fixed"), fixed)
-    with mpiscope.start(2, output=tmp_path / "run", tools=[tool, fixed, "delay"]) as scope:
-        assert order(scope) == ["Tool", "fixed.so", "delay"]
-        scope.add_tool(tracer("c"), position=2, ranks=[1])
-        scope.enable_tool("Tool", False, ranks=[0])
-        scope.remove_tool("delay", ranks=[1])
-        fixed.rename(tmp_path / "away")
-        with pytest.raises(mpiscope.Error, match="no such file"):
-            scope.restart()
-        (tmp_path / "away").rename(fixed)
+@pytest.mark.any_mpi
+def test_a_restart_brings_the_same_stacks_back_even_after_one_that_failed(scope, fixed, tracer):
+    scope.add_tool(notebook_tool(PASSING), position=1)
+    scope.add_tool("sync_sends", ranks=[0])
+    scope.add_tool(tracer("c"), position=2, ranks=[1])
+    scope.enable_tool("Tool", False, ranks=[0])
+    away = fixed.rename(fixed.with_name("away"))
+    with pytest.raises(mpiscope.Error, match="no such file"):
         scope.restart()
-        stacks = scope.stacks().sort("rank", "position")
-        old, new = (
-            stacks.filter(generation=generation).select("rank", "tool", "kind", "enabled").rows()
-            for generation in (0, 2)
-        )
+    away.rename(fixed)
+    scope.restart()
+    stacks = scope.stacks().sort("rank", "position")
+    old, new = (
+        stacks.filter(generation=generation).select("rank", "tool", "kind", "enabled").rows()
+        for generation in (0, 2)
+    )
     assert len(old) == 8
     assert new == old
