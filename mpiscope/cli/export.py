@@ -1,6 +1,5 @@
 """`mpiscope export`."""
 
-import enum
 from pathlib import Path
 from typing import Annotated
 
@@ -8,10 +7,7 @@ import typer
 
 from mpiscope.cli import options
 from mpiscope.cli.terminal import interrupt_on_termination, progress_bar, say
-
-
-class Format(enum.StrEnum):
-    PERFETTO = "perfetto"
+from mpiscope.export.formats import Format
 
 
 def export(
@@ -24,14 +20,16 @@ def export(
     """Write a recording's calls, messages and regions as a trace for another viewer."""
     from mpiscope._wording import count_text, printable
     from mpiscope.export.new_file import new_file
-    from mpiscope.export.perfetto import write_trace
+    from mpiscope.export.trace import Trace
     from mpiscope.recording.reader import Reader
 
     snapshot = Reader(directory.absolute()).snapshot()
     interrupt_on_termination()
     with new_file(output) as file, progress_bar() as progress:
-        written = write_trace(snapshot, file, progress)
-    for gap in written.gaps:
+        trace, writer = Trace(snapshot, progress), kind.writer()
+        writer.write(trace, file)
+    for gap in trace.gaps():
         say(f"Incomplete: {printable(gap)}")
-    calls, arrows = count_text(written.calls, "call"), count_text(written.arrows, "message arrow")
-    say(f"Wrote {calls} and {arrows} to {output}. Open it at https://ui.perfetto.dev.")
+    calls = count_text(trace.call_count, "call")
+    arrows = count_text(trace.arrow_count, "message arrow")
+    say(f"Wrote {calls} and {arrows} to {output}. {writer.HOW_TO_OPEN}")

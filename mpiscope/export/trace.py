@@ -1,8 +1,10 @@
 """A recording as the parts of a trace: spans on threads, and arrows between them."""
 
+import functools
 from collections.abc import Iterator
 
 import polars as pl
+from rich.progress import Progress
 
 from mpiscope._wording import count_text
 from mpiscope.analysis.matching import pairing
@@ -12,24 +14,59 @@ from mpiscope.analysis.query.operations import IS_CALL
 from mpiscope.analysis.query.result import QueryResult
 from mpiscope.analysis.query.selection import EVERYTHING, THREAD, BoundSelection
 from mpiscope.analysis.query.stream import describe_calls
+from mpiscope.recording import Row
 from mpiscope.recording.snapshot import Snapshot
 
 
-def call_batches(snapshot: Snapshot) -> Iterator[tuple[pl.DataFrame, int]]:
-    """The calls that have returned, a chunk at a time, each with the records that it took."""
-    for batch in snapshot.record_batches():
-        yield describe_calls(snapshot, batch.filter(IS_CALL).sort(*THREAD, "seq")), batch.height
+class Trace:
+    """All that a format's writer reads. It advances `progress` as the writer goes."""
+
+    def __init__(self, snapshot: Snapshot, progress: Progress) -> None:
+        task = progress.add_task("Pairing messages", total=None)
+        self._snapshot, self._advance = snapshot, functools.partial(progress.advance, task)
+        self._arrows = _arrows(snapshot)
+        self.end_ns, self.arrow_count = snapshot.now_ns, self._arrows.table.height
+        # How many calls that have returned `calls` has given so far.
+        self.call_count = 0
+        total = snapshot.count_records() + 2 * self.arrow_count
+        progress.update(task, description="Writing the trace", total=total)
+
+    def calls(self) -> Iterator[Row]:
+        """The rows of `calls()`, a chunk at a time, and then calls in flight, with no `end_ns`."""
+        snapshot = self._snapshot
+        for batch in snapshot.record_batches():
+            calls = describe_calls(snapshot, batch.filter(IS_CALL).sort(*THREAD, "seq"))
+            self.call_count += int(calls["repeats"].sum())
+            yield from calls.iter_rows(named=True)
+            self._advance(batch.height)
+        threads = with_names(
+            snapshot, snapshot.table("threads").drop_nulls(["function", "start_ns"])
+        )
+        columns = [*THREAD, "function", "family", "start_ns", "file", "line", "code"]
+        yield from threads.select(columns).iter_rows(named=True)
+
+    def arrows(self) -> Iterator[Row]:
+        """The messages of which both ends are known. Progress allows for a pass for each end."""
+        for part in self._arrows.table.iter_slices():
+            yield from part.iter_rows(named=True)
+            self._advance(part.height)
+
+    def regions(self) -> pl.DataFrame:
+        return tables.regions(self._snapshot).table
+
+    def losses(self) -> pl.DataFrame:
+        """The rows of `drops()`, each with a start and an end."""
+        lost = tables.drops(self._snapshot).table.filter(pl.col("count") > 0)
+        return lost.with_columns(
+            pl.col("start_ns").fill_null(0), pl.col("end_ns").fill_null(self.end_ns)
+        )
+
+    def gaps(self) -> tuple[str, ...]:
+        """Why the trace is incomplete. Ask after `calls`, since damage is found by reading."""
+        return (*_gaps(self._snapshot), *self._arrows.gaps)
 
 
-def calls_in_flight(snapshot: Snapshot) -> pl.DataFrame:
-    """The calls that had not returned when their ranks were last seen."""
-    threads = snapshot.table("threads").drop_nulls(["function", "start_ns"])
-    named = with_names(snapshot, threads)
-    return named.select(*THREAD, "function", "family", "start_ns", "file", "line", "code")
-
-
-def arrows(snapshot: Snapshot) -> QueryResult:
-    """The messages of which both ends are known, with the thread at each."""
+def _arrows(snapshot: Snapshot) -> QueryResult:
     records = pl.concat(pairing.point_to_point(batch) for batch in snapshot.record_batches())
     received = pairing.receives(records)
     paired = pairing.pair(snapshot, pairing.sends(records), received)
@@ -37,26 +74,18 @@ def arrows(snapshot: Snapshot) -> QueryResult:
     table = (
         paired.drop_nulls("received_ns")
         .join(ends, on=pairing.MESSAGE)
-        .select(
-            *pairing.CHANNEL,
-            "bytes",
-            "dest_thread",
-            "received_ns",
-            source_thread="thread",
-            sent_ns="start_ns",
-        )
+        .rename({"thread": "source_thread", "start_ns": "sent_ns"})
+        .select(*pairing.CHANNEL, "bytes", "source_thread", "dest_thread", "sent_ns", "received_ns")
     )
     bare = paired.height - table.height
     gap = f"There is no arrow for {count_text(bare, 'message')} with no known receive."
     return QueryResult(table.sort("sent_ns"), (gap,) if bare else ())
 
 
-def gaps(snapshot: Snapshot) -> tuple[str, ...]:
-    """Why a trace lacks something. Ask after reading the stream."""
+def _gaps(snapshot: Snapshot) -> tuple[str, ...]:
+    everything = BoundSelection(snapshot, EVERYTHING)
     found = [
-        *incomplete.stream_gaps(
-            snapshot, BoundSelection(snapshot, EVERYTHING), "sites", "channels", "requests"
-        ),
+        *incomplete.stream_gaps(snapshot, everything, "sites", "channels", "requests"),
         *tables.regions(snapshot).gaps,
         *incomplete.damaged(snapshot, "ranks", "threads", "communicators"),
     ]
