@@ -1,1 +1,1 @@
-"""Pure functions from tables to tables and findings."""
+"""Turns a snapshot of a recording into tables and findings."""

@@ -18,7 +18,7 @@ _PARTS = ("compute_ns", "wait_ns", "other_mpi_ns")
 _PLACE = ["file", "line", "code"]
 _MOST_CVARS = 20
 # Open MPI puts the working directory into the first, and version 4 the job's identity in the rest.
-_INCIDENTAL = {
+_PER_RUN_CVARS = {
     "mca_base_param_file_path",
     "ess_base_jobid",
     "orte_ess_jobid",
@@ -30,11 +30,13 @@ _INCIDENTAL = {
 
 @dataclass(frozen=True)
 class Comparison:
-    """What differs between two runs.
+    """The result of `compare()`: what differs between two runs.
 
-    `lines` has a row for each line that calls MPI, the largest difference first. Its times are
-    those of the mean rank, after minus before: `compute_ns` on the way to the line, and `wait_ns`
-    and `other_mpi_ns` in its calls. `changes` names differences of MPI, cvars and placement.
+    - `lines` is a table with a row for each line that calls MPI, the largest difference first.
+      Times are those of the mean rank. `before_ns` and `after_ns` are the line's whole time, and
+      `change_ns` is after minus before. That is the sum of the changes in `compute_ns` (since the
+      previous MPI call), `wait_ns` (waiting in the line's calls) and `other_mpi_ns` (their rest).
+    - `changes` describes each difference in the MPI library, cvars, tools and placement of ranks.
     """
 
     lines: pl.DataFrame
@@ -111,7 +113,7 @@ def _compute_by_site(snapshot: Snapshot) -> pl.DataFrame:
     last = snapshot.table("open_polls").clear().select(columns).with_columns(new=False)
     initializing = is_function(snapshot, *INITS)
     # Within the line that initializes MPI, the time after that call is mpiscope's own start.
-    ours = initializing.shift() & (pl.col("site") == pl.col("site").shift())
+    our_startup = initializing.shift() & (pl.col("site") == pl.col("site").shift())
     sums = []
     for batch in snapshot.record_batches():
         new = batch.filter(IS_CALL).select(columns).with_columns(new=True)
@@ -120,7 +122,9 @@ def _compute_by_site(snapshot: Snapshot) -> pl.DataFrame:
         unbroken = pl.col("seq") == (pl.col("seq") + pl.col("repeats")).shift().over(THREAD)
         gap = pl.col("start_ns") - pl.max_horizontal("previous_ns", "cell_ns")
         sums.append(
-            calls.with_columns(previous_ns=pl.col("end_ns").shift(), unbroken=unbroken & ~ours)
+            calls.with_columns(
+                previous_ns=pl.col("end_ns").shift(), unbroken=unbroken & ~our_startup
+            )
             .filter("new", "unbroken")
             .sort("start_ns")
             .join_asof(
@@ -152,11 +156,11 @@ def _pair(old: pl.DataFrame, new: pl.DataFrame) -> pl.DataFrame:
 def _changes(before: Snapshot, after: Snapshot) -> tuple[str, ...]:
     # A rank that ended before it was first looked at has no cores on record.
     with_cores = not any(each.table("ranks")["cpus"].has_nulls() for each in (before, after))
-    old, new = _setting(before, with_cores), _setting(after, with_cores)
+    old, new = _environment(before, with_cores), _environment(after, with_cores)
     changes = [f"{name}: {old[name]} → {new[name]}" for name in old if old[name] != new[name]]
     old, new = _cvars(before), _cvars(after)
-    names = old.keys() & new.keys() | _given(before).keys() | _given(after).keys()
-    names -= _INCIDENTAL
+    names = old.keys() & new.keys() | _launch_cvars(before).keys() | _launch_cvars(after).keys()
+    names -= _PER_RUN_CVARS
     differing = sorted(name for name in names if old.get(name) != new.get(name))
     changes += [
         f"cvar {name}: {old.get(name, 'not set')} → {new.get(name, 'not set')}"
@@ -167,7 +171,7 @@ def _changes(before: Snapshot, after: Snapshot) -> tuple[str, ...]:
     return tuple(changes)
 
 
-def _setting(snapshot: Snapshot, with_cores: bool) -> dict[str, str]:
+def _environment(snapshot: Snapshot, with_cores: bool) -> dict[str, str]:
     ranks = snapshot.table("ranks").filter(generation=newest_generation(snapshot))
     hosts = (
         ranks.group_by("host")
@@ -193,7 +197,7 @@ def _setting(snapshot: Snapshot, with_cores: bool) -> dict[str, str]:
     }
 
 
-def _given(snapshot: Snapshot) -> dict[str, str]:
+def _launch_cvars(snapshot: Snapshot) -> dict[str, str]:
     return {name: str(value) for name, value in (snapshot.info.get("cvars") or {}).items()}
 
 
@@ -201,4 +205,4 @@ def _cvars(snapshot: Snapshot) -> dict[str, str]:
     """Each cvar's values on the ranks, or the one given at launch where none was read."""
     read = settings.present_values(snapshot)
     values = read.group_by("name").agg(pl.col("value").unique().sort().str.join(" or "))
-    return _given(snapshot) | dict(values.iter_rows())
+    return _launch_cvars(snapshot) | dict(values.iter_rows())

@@ -1,4 +1,4 @@
-"""Everything that a snapshot gives reason to say about a run."""
+"""All the findings about a run: its hangs, and then advice."""
 
 from dataclasses import dataclass
 
@@ -12,7 +12,8 @@ from mpiscope.analysis.hangs.causes import HANGS, Hang, find_hangs
 from mpiscope.analysis.query import incomplete
 from mpiscope.recording.snapshot import Snapshot
 
-_ADVISERS = (
+# Each takes a snapshot and gives its findings, which are shown in this order.
+_ADVICE = (
     truncated_receives,
     leaked_requests,
     nonlocal_calls,
@@ -35,7 +36,7 @@ class Diagnosis:
 
 def diagnose(snapshot: Snapshot) -> Diagnosis:
     hangs = find_hangs(snapshot)
-    advice = [finding for adviser in _ADVISERS for finding in adviser(snapshot)]
+    advice = [finding for rule in _ADVICE for finding in rule(snapshot)]
     return Diagnosis(hangs, advice, incomplete.damaged(snapshot))
 
 

@@ -1,4 +1,4 @@
-"""What a diagnosis consists of."""
+"""A finding, and helpers for the code that makes one."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -8,16 +8,23 @@ from mpiscope._wording import place_text
 
 
 class Site(NamedTuple):
+    """A line of the program. `file` is a path or a cell's label; `line` is None if unknown."""
+
     file: str
     line: int | None
 
 
 @dataclass(frozen=True)
 class Finding:
-    """Why a run hangs, or a piece of advice.
+    """One result of `diagnose()`: why a run hangs, or a piece of advice. It prints as its message.
 
-    `ranks` are held up or affected, and `culprits` are the cause. `time_ns` is when it began.
-    Only a hang can be `certain`, and then nothing that the program may still do would end it.
+    - `kind` is a name such as "deadlock", "missing_rank" or "imbalance".
+    - `certain` is true if nothing that the program may still do would end the hang. It is false
+      for a suspected hang, for a straggler and for advice.
+    - `ranks` are those that are held up or affected, and `culprits` those that are the cause.
+    - `sites` are the lines involved, each with a `file` and a `line`.
+    - `time_ns` is when the problem began, in nanoseconds since the run's start.
+    - `message` explains it in words.
     """
 
     kind: str
@@ -40,7 +47,7 @@ def advice(
     message: str,
     culprits: Iterable[int] | None = None,
 ) -> Finding:
-    """Without `culprits`, the ranks are their own."""
+    """A finding that is no hang. `culprits` defaults to the affected `ranks`."""
     affected = tuple(sorted(set(ranks)))
     causes = affected if culprits is None else tuple(sorted(culprits))
     return Finding(kind, False, affected, causes, known_sites(sites), time_ns, message)

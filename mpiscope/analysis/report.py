@@ -1,4 +1,4 @@
-"""A run in brief, as plain values: what `mpiscope report` prints."""
+"""A run's findings and main figures, as plain values: what `mpiscope report` prints."""
 
 import dataclasses
 from typing import Any

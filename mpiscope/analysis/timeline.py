@@ -21,11 +21,11 @@ from mpiscope.recording.snapshot import Snapshot
 
 MOST_CALLS = 2_000
 MOST_ARROWS = 300
-# Up to the first many records a span is drawn from the stream, and past the second from summaries.
-# Between them, it depends on whether those are fine enough.
+# A span of up to FEW_RECORDS is drawn from the stream, and one of over MOST_RECORDS from summaries.
+# In between, it depends on whether the summaries are fine enough.
 FEW_RECORDS = 150_000
 MOST_RECORDS = 1_200_000
-# Zooming in must end in calls, so up to this many are read where summaries have nothing to add.
+# Zooming in must end in calls, so this many records may be read if summaries are too coarse.
 _LAST_RESORT_RECORDS = 8_000_000
 _LEAST_STEPS = 4
 _MOST_SUMMARY_ROWS = 400_000
@@ -43,7 +43,7 @@ class Window:
 
     start_ns: int
     end_ns: int
-    # Those that have a lane, from the top.
+    # The ranks that are shown, from the top lane down.
     ranks: Sequence[int]
     # More than 1 where ranks outnumber the lanes that can be told apart.
     ranks_per_lane: int
@@ -66,7 +66,7 @@ class Window:
 
 
 def latest(snapshot: Snapshot, selection: Selection, length_ns: int | None) -> tuple[int, int]:
-    """The selection's last `length_ns`, or all of it. It stands still while no rank works."""
+    """The selection's last `length_ns`, or all of it. Its end stops while no rank works."""
     start_ns, end_ns = activity.span(snapshot, selection)
     working = snapshot.table("ranks").filter(pl.col("state").is_in(["computing", "in_mpi"]))
     # A commit is later than what it holds, and the time between the two is not known to be empty.
@@ -75,8 +75,8 @@ def latest(snapshot: Snapshot, selection: Selection, length_ns: int | None) -> t
         end_ns = min(end_ns, seen_ns)
     threads = snapshot.table("threads")
     last_ns = threads.select(pl.max("last_end_ns")).item()
-    at_rest = working.is_empty() and threads["start_ns"].is_null().all()
-    if at_rest and selection.end_ns is None and last_ns is not None and last_ns > start_ns:
+    all_stopped = working.is_empty() and threads["start_ns"].is_null().all()
+    if all_stopped and selection.end_ns is None and last_ns is not None and last_ns > start_ns:
         end_ns = min(end_ns, last_ns + 1)
     return (start_ns if length_ns is None else max(start_ns, end_ns - length_ns)), end_ns
 
@@ -113,32 +113,34 @@ def window(
         return _coverage(calls, rows, start_ns, end_ns, shape) / members
 
     records = snapshot.count_records(start_ns, end_ns)
-    given_up = "disk" in lost["stage"]
-    if records > FEW_RECORDS or given_up:
+    lost_to_budget = "disk" in lost["stage"]
+    if records > FEW_RECORDS or lost_to_budget:
         rows, steps = _summary(snapshot, selected)
         # Summaries of a large job tell only groups of ranks apart.
         apart = (rows["ranks"] <= (1 if selection.ranks else per_lane)).all()
-        crowded = records > (MOST_RECORDS if steps >= _LEAST_STEPS else _LAST_RESORT_RECORDS)
-        enough = steps >= (1 if given_up else bins / 3)
-        if apart and (crowded or (enough and (given_up or rows["calls"].sum() > MOST_CALLS))):
+        too_many = records > (MOST_RECORDS if steps >= _LEAST_STEPS else _LAST_RESORT_RECORDS)
+        enough = steps >= (1 if lost_to_budget else bins / 3)
+        if apart and (
+            too_many or (enough and (lost_to_budget or rows["calls"].sum() > MOST_CALLS))
+        ):
             # Summaries were made before the budget took any record.
             lost = lost.filter(pl.col("stage") != "disk")
             gaps = (
                 *incomplete.dropped(snapshot, selected, ["calls"], lost),
                 *incomplete.dropped(snapshot, selected, ["threads", "processes"]),
                 *incomplete.damaged(snapshot, "coverage", "functions", "drops"),
-                *incomplete.cut_short(snapshot, selected),
+                *incomplete.missing_end(snapshot, selected),
             )
             grain_ns = round((end_ns - start_ns) / max(steps, 1))
             return describe(lost, gaps, grain_ns=grain_ns, by_family=shares(rows))
-        if crowded:
+        if too_many:
             edges_ns = np.linspace(start_ns, end_ns, bins + 1)
             added = activity.increments(snapshot, selection, edges_ns)
             spent = np.zeros((len(members), bins))
             np.add.at(spent, lane_of[added.ranks], added.mpi_ns)
             gaps = (
                 *incomplete.damaged(snapshot, "activity"),
-                *incomplete.cut_short(snapshot, selected),
+                *incomplete.missing_end(snapshot, selected),
             )
             return describe(lost, gaps, in_mpi=spent / members / np.diff(edges_ns))
 

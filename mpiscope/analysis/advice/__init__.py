@@ -1,1 +1,1 @@
-"""Advice, each piece only on evidence from the run."""
+"""Findings other than hangs, a module for each subject. `diagnosis._ADVICE` lists them."""

@@ -31,32 +31,37 @@ def oversubscription(snapshot: Snapshot) -> list[Finding]:
     hosts: dict[str, dict[frozenset[int], dict[int, int]]] = defaultdict(lambda: defaultdict(dict))
     for host, cpus, rank, threads, _ in _on_busy_hosts(ranks).iter_rows():
         hosts[host][frozenset(cpus)][rank] = threads
-    crowds = []
+    overloads = []
     for host, bindings in sorted(hosts.items()):
         for cores in (frozenset[int]().union(*bindings), *bindings):
-            crowd = {r: n for cpus, on in bindings.items() if cpus <= cores for r, n in on.items()}
-            if sum(crowd.values()) > len(cores):
-                crowds.append((host, len(cores), crowd))
+            # The busy threads of each rank that may run only on these cores.
+            load = {r: n for cpus, on in bindings.items() if cpus <= cores for r, n in on.items()}
+            if sum(load.values()) > len(cores):
+                overloads.append((host, len(cores), load))
                 break
-    if not crowds:
+    if not overloads:
         return []
-    host, core_count, crowd = crowds[0]
-    threads = sum(crowd.values())
-    threaded = threads > len(crowd)
+    host, core_count, load = overloads[0]
+    threads = sum(load.values())
+    threaded = threads > len(load)
     several_hosts = ranks["host"].n_unique() > 1
-    who = f"On {host}, {ranks_text(crowd)}" if several_hosts else capitalized(ranks_text(crowd))
+    who = f"On {host}, {ranks_text(load)}" if several_hosts else capitalized(ranks_text(load))
     message = (
-        f"{who} {'has' if len(crowd) == 1 else 'have'} "
+        f"{who} {'has' if len(load) == 1 else 'have'} "
         f"{count_text(core_count, 'core')} for {threads} "
         f"{'busy threads' if threaded else 'processes'}"
-        + (f", and {count_text(len(crowds) - 1, 'other host')} also too few" if crowds[1:] else "")
+        + (
+            f", and {count_text(len(overloads) - 1, 'other host')} also too few"
+            if overloads[1:]
+            else ""
+        )
         + ". Waits then include time spent waiting for a core, and may blame the wrong rank. "
         + ("Set OMP_NUM_THREADS=1 to limit BLAS, or use" if threaded else "Use")
         + " fewer ranks or more cores."
     )
-    crowded = [rank for _, _, each in crowds for rank in each]
+    affected = [rank for _, _, each in overloads for rank in each]
     began_ns = ranks.select(pl.min("first_seen_ns")).item() or 0
-    return [advice("oversubscribed", crowded, [], began_ns, message)]
+    return [advice("oversubscribed", affected, [], began_ns, message)]
 
 
 def _on_busy_hosts(ranks: pl.DataFrame) -> pl.DataFrame:

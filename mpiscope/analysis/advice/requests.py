@@ -7,12 +7,14 @@ import polars as pl
 from mpiscope._wording import capitalized, count_text, ranks_text
 from mpiscope.analysis.finding import Finding, advice, call_text, site_of
 from mpiscope.analysis.matching import pairing
+from mpiscope.analysis.query.activity import unmoved_ranks
 from mpiscope.analysis.query.names import is_function, with_names
 from mpiscope.analysis.query.operations import flagged, is_op
 from mpiscope.analysis.query.selection import RANK
 from mpiscope.recording.schema import Flag, Op
 from mpiscope.recording.snapshot import Snapshot
 
+# The default buffer of mpi4py's lowercase irecv, and MPI_ERR_TRUNCATE in each ABI.
 _IRECV_BYTES = 32_768
 _TRUNCATE = {"mpich": 14, "openmpi": 15}
 _MOST_OF_A_KIND = 5
@@ -25,12 +27,8 @@ def leaked_requests(snapshot: Snapshot) -> Iterator[Finding]:
     finished = snapshot.table("ranks").filter(state="finished")
     if finalizing.is_empty() and finished.is_empty():
         return
-    progress = threads.group_by(RANK).agg(pl.sum("progress"))
-    ended = (
-        pl.concat([finalizing.select(RANK), finished.select(RANK)])
-        .join(progress, on=RANK)
-        .join(snapshot.table("stills"), on=[*RANK, "progress"], how="semi")
-    )
+    ended = pl.concat([finalizing.select(RANK), finished.select(RANK)])
+    ended = ended.join(unmoved_ranks(snapshot), on=RANK)
     leaks = (
         with_names(snapshot, snapshot.table("pending").join(ended, on=RANK, how="semi"))
         .filter(pl.col("waiter").is_null() | pl.col("polled_ns").is_not_null())
@@ -58,7 +56,7 @@ def truncated_receives(snapshot: Snapshot) -> Iterator[Finding]:
     )
     if failed.is_empty():
         return
-    # Their posts and sends came before. One that came long before goes unnamed.
+    # Look back a limited way for the calls that posted these receives and sent their messages.
     channels = failed.select("generation", "comm", "tag", rank="peer", peer="rank")
     ends = failed["end_ns"].to_list()
     spans = [(snapshot.reach_back(end, _MOST_RECORDS // len(ends)) or 0, end) for end in ends]

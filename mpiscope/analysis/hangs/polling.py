@@ -8,7 +8,7 @@ from mpiscope.recording.snapshot import Snapshot
 # The most CPU time between two polls that is no work: in a tight loop, after a nap, and in a loop
 # that spends most of its time inside the polls, where an MPI may yield the core.
 _SPINNING_NS, _WAKING_NS, _YIELDING_NS = 5_000, 100_000, 500_000
-# A rank that sleeps between polls looks at least this often, and uses less of a core than this.
+# A rank that sleeps between polls wakes at least this often, and uses less of a core than this.
 _NAP_NS = 600_000_000
 _NAP_CPU_SHARE = 0.15
 _RECENT_NS = 2_500_000_000
@@ -28,8 +28,8 @@ def only_polls(rank: Row, thread: Row, samples: list[Row], cpu_share: float) -> 
     if work_ns < (_YIELDING_NS if thread["polled_ns"] > elapsed_ns / 2 else _SPINNING_NS):
         return True
     # A rank that is short of a core uses little of one too, so a nap has to be seen.
-    looks = [row for row in samples if row["tid"] == thread["tid"] and row["time_ns"] > since_ns]
-    asleep = all(row["asleep"] for row in looks) if looks else not rank["agent"]
+    seen = [row for row in samples if row["tid"] == thread["tid"] and row["time_ns"] > since_ns]
+    asleep = all(row["asleep"] for row in seen) if seen else not rank["agent"]
     napping = asleep or work_ns < _WAKING_NS
     return bool(napping and cpu_share < _NAP_CPU_SHARE and elapsed_ns / polls < _NAP_NS)
 

@@ -39,11 +39,11 @@ def messages(snapshot: Snapshot, selection: Selection = EVERYTHING) -> QueryResu
             break
     table = paired.select(*CHANNEL, "bytes", sent_ns="start_ns", received_ns="received_ns")
     gaps = incomplete.stream_gaps(snapshot, selected, "channels", "requests")
-    gaps += _unpaired(snapshot, paired) + _to_strangers(selected.calls(records))
+    gaps += _unpaired(snapshot, paired) + _to_unknown_ranks(selected.calls(records))
     return QueryResult(table.sort("sent_ns", "source"), tuple(dict.fromkeys(gaps)))
 
 
-def _to_strangers(records: pl.DataFrame) -> tuple[str, ...]:
+def _to_unknown_ranks(records: pl.DataFrame) -> tuple[str, ...]:
     count = records.filter(is_op(Op.SEND), flagged(Flag.POSTS), pl.col("peer").is_null()).height
     what = "Messages to processes whose rank in this job is not known are left out"
     return (f"{what}: {count:,}.",) if count else ()
@@ -54,22 +54,15 @@ def _unpaired(snapshot: Snapshot, paired: pl.DataFrame) -> tuple[str, ...]:
     open_ends = paired.filter(pl.col("received_ns").is_null())
     if open_ends.is_empty():
         return ()
-    receivers = Selection(
-        ranks=snapshot.table("ranks")
-        .filter(pl.col("rank").is_in(open_ends["dest"].implode()))["rank"]
-        .to_list(),
-        start_ns=open_ends.select(pl.min("start_ns")).item(),
-    )
+    known = snapshot.table("ranks").filter(pl.col("rank").is_in(open_ends["dest"].implode()))
+    receivers = Selection(known["rank"].to_list(), open_ends.select(pl.min("start_ns")).item())
     gaps = incomplete.stream_gaps(
         snapshot, BoundSelection(snapshot, receivers), "channels", "requests"
     )
-    doubtful = open_ends.filter(~pl.col("trusted") | pl.col("unnumbered")).height
-    return (*gaps, *([_unpairable(doubtful)] if doubtful else []))
-
-
-def _unpairable(count: int) -> str:
-    return (
-        f"{count_text(count, 'message')} could not be paired with certainty: threads raced on a "
-        "channel, a wildcard receive is still pending, or the traffic or its communicator is "
-        "older than the recording."
-    )
+    if doubtful := open_ends.filter(~pl.col("trusted") | pl.col("unnumbered")).height:
+        gaps += (
+            f"{count_text(doubtful, 'message')} could not be paired with certainty: threads raced "
+            "on a channel, a wildcard receive is still pending, or the traffic or its communicator "
+            "is older than the recording.",
+        )
+    return gaps

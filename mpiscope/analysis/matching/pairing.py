@@ -7,6 +7,7 @@ records were lost in between.
 
 import polars as pl
 
+from mpiscope.analysis.query.activity import unmoved_ranks
 from mpiscope.analysis.query.names import latest_communicators
 from mpiscope.analysis.query.operations import flagged, is_op, with_own_bytes
 from mpiscope.analysis.query.selection import RANK
@@ -103,7 +104,9 @@ def any_late(snapshot: Snapshot) -> bool:
     return bool(snapshot.table("ranks")["late"].any())
 
 
-def contradicted(snapshot: Snapshot, sent: pl.DataFrame, received: pl.DataFrame) -> pl.DataFrame:
+def shifted_channels(
+    snapshot: Snapshot, sent: pl.DataFrame, received: pl.DataFrame
+) -> pl.DataFrame:
     """Channels of late ranks on which the ordinals pair messages that cannot be the same.
 
     Traffic that was pending when the probe came in shifts one side's numbers.
@@ -116,16 +119,13 @@ def contradicted(snapshot: Snapshot, sent: pl.DataFrame, received: pl.DataFrame)
         pl.col("received_ns") < pl.col("start_ns")
     )
     suspects = [sent.join(ends, on=MESSAGE).filter(wrong).select(CHANNEL)]
-    # More receives than sends also shows it, once both sides have been counted at rest.
+    # More receives than sends also shows it, if the sender's count is still current.
     counts = snapshot.table("channels")
     posted = counts.select("generation", "comm", "tag", "sent", source="rank", dest="peer")
     taken = counts.select("generation", "comm", "tag", "received", source="peer", dest="rank")
-    resting = snapshot.table("stills").join(
-        snapshot.table("threads").group_by(RANK).agg(pl.sum("progress")), on=[*RANK, "progress"]
-    )
     surplus = (
         taken.join(posted, on=CHANNEL)
-        .join(resting, left_on=["generation", "source"], right_on=RANK, how="semi")
+        .join(unmoved_ranks(snapshot), left_on=["generation", "source"], right_on=RANK, how="semi")
         .filter(pl.col("received") > pl.col("sent"))
     )
     channels = pl.concat([*suspects, surplus.select(CHANNEL)]).unique()
@@ -135,13 +135,13 @@ def contradicted(snapshot: Snapshot, sent: pl.DataFrame, received: pl.DataFrame)
     ).unique()
 
 
-def trust(snapshot: Snapshot, sent: pl.DataFrame, contradictions: pl.DataFrame) -> pl.DataFrame:
+def with_trusted(snapshot: Snapshot, sent: pl.DataFrame, shifted: pl.DataFrame) -> pl.DataFrame:
     """Add `trusted`: whether a send's ordinal tells which receive is its own."""
     trusted = on_verified(snapshot) & pl.col("ordinal").is_not_null()
-    if contradictions.is_empty():
+    if shifted.is_empty():
         return sent.with_columns(trusted=trusted)
     return (
-        sent.join(contradictions.with_columns(shifted=True), on=CHANNEL, how="left")
+        sent.join(shifted.with_columns(shifted=True), on=CHANNEL, how="left")
         .with_columns(trusted=trusted & pl.col("shifted").is_null())
         .drop("shifted")
     )
@@ -152,7 +152,7 @@ def pair(snapshot: Snapshot, sent: pl.DataFrame, received: pl.DataFrame) -> pl.D
     ends = received.select(*MESSAGE, received_ns="end_ns").unique(MESSAGE, keep="none")
     unnumbered = received.filter(pl.col("ordinal").is_null()).select(CHANNEL).unique()
     return (
-        trust(snapshot, sent, contradicted(snapshot, sent, received))
+        with_trusted(snapshot, sent, shifted_channels(snapshot, sent, received))
         .join(ends, on=MESSAGE, how="left")
         .join(unnumbered.with_columns(unnumbered=True), on=CHANNEL, how="left")
         .with_columns(pl.when("trusted").then("received_ns"))

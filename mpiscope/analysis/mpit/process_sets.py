@@ -70,9 +70,9 @@ def _with_set_numbers(psets: pl.DataFrame) -> pl.DataFrame:
 
 def session_groups(snapshot: Snapshot) -> QueryResult:
     """The n-th session of all the ranks that opened it alike. `open` ranks have not ended it."""
-    answer = tables.sessions(snapshot)
+    result = tables.sessions(snapshot)
     table = (
-        answer.table.filter(generation=newest_generation(snapshot))
+        result.table.filter(generation=newest_generation(snapshot))
         .group_by("session", "thread_level", "info")
         .agg(
             ranks=pl.col("rank").sort(),
@@ -83,7 +83,7 @@ def session_groups(snapshot: Snapshot) -> QueryResult:
         )
         .sort("session", pl.col("ranks").list.first())
     )
-    return QueryResult(table, answer.gaps)
+    return QueryResult(table, result.gaps)
 
 
 def descendants(snapshot: Snapshot) -> pl.DataFrame:

@@ -63,7 +63,7 @@ def cvar_categories(snapshot: Snapshot) -> list[tuple[str, int]]:
     return list(cvars.group_by("category").len().sort("category").iter_rows())
 
 
-def _followed(snapshot: Snapshot, kind: str) -> pl.DataFrame:
+def _watchers(snapshot: Snapshot, kind: str) -> pl.DataFrame:
     """By name, class and object: the `ranks` that follow it now, and the last `note`."""
     log = snapshot.table("watches").filter(kind=kind, generation=newest_generation(snapshot))
     return (
@@ -81,7 +81,7 @@ def pvar_choices(snapshot: Snapshot) -> pl.DataFrame:
     return (
         described.select("name", "var_class", "binding", "provider", "description")
         .join(sampled, on=PVAR[:2], how="full", coalesce=True)
-        .join(_followed(snapshot, "pvar"), on=PVAR, how="left", nulls_equal=True)
+        .join(_watchers(snapshot, "pvar"), on=PVAR, how="left", nulls_equal=True)
         .sort(PVAR)
     )
 
@@ -90,21 +90,21 @@ def _extremes(samples: pl.DataFrame) -> pl.DataFrame:
     return samples.group_by(PVAR).agg(least=pl.min("value"), most=pl.max("value"))
 
 
-def _of(pvar: Pvar) -> list[pl.Expr]:
+def _is_pvar(pvar: Pvar) -> list[pl.Expr]:
     return [pl.col(name).eq_missing(wanted) for name, wanted in zip(PVAR, pvar, strict=True)]
 
 
 def _samples(snapshot: Snapshot, pvar: Pvar) -> pl.DataFrame:
-    """Each with the time when its `watch` began, from which a sum counts afresh."""
+    """A pvar's samples, each with the time when its `watch` began. Sums restart at that time."""
     began = (
         snapshot.table("watches")
-        .filter(*_of(pvar), active=True, kind="pvar")
+        .filter(*_is_pvar(pvar), active=True, kind="pvar")
         .select(*RANK, "peers", watch="time_ns")
         .sort("watch")
     )
     return (
         snapshot.table("pvars")
-        .filter(_of(pvar))
+        .filter(_is_pvar(pvar))
         .sort("time_ns", maintain_order=True)
         .join_asof(began, left_on="time_ns", right_on="watch", by=RANK, check_sortedness=False)
     )
@@ -155,7 +155,7 @@ def event_types(snapshot: Snapshot) -> QueryResult:
     table = (
         tables.catalog(snapshot)
         .table.filter(kind="event")
-        .join(_followed(snapshot, "event").select("name", "ranks", "note"), on="name", how="left")
+        .join(_watchers(snapshot, "event").select("name", "ranks", "note"), on="name", how="left")
         .join(seen, on="name", how="left")
         .sort("name")
     )

@@ -19,8 +19,8 @@ def present_values(snapshot: Snapshot) -> pl.DataFrame:
 
 def _by_value(cvars: pl.DataFrame) -> pl.DataFrame:
     # Thousands of ranks have a thousand cvars each, and nearly all have one value everywhere.
-    groups = cvars.with_row_index("turn").group_by("generation", "name", "value")
-    return groups.agg("rank", "turn").with_row_index("group")
+    groups = cvars.with_row_index("nth").group_by("generation", "name", "value")
+    return groups.agg("rank", "nth").with_row_index("group")
 
 
 def _present_values(snapshot: Snapshot) -> pl.DataFrame:
@@ -30,8 +30,8 @@ def _present_values(snapshot: Snapshot) -> pl.DataFrame:
     varies = pl.col("value").n_unique().over("name") > 1
     varied = (
         read.filter(varies)
-        .explode("rank", "turn")
-        .sort("chunk", "turn")
+        .explode("rank", "nth")
+        .sort("chunk", "nth")
         .group_by("rank", "name")
         .agg(pl.last("value"), moved=pl.first("value") != pl.last("value"))
         .group_by("name", "value")
@@ -47,8 +47,8 @@ def _present_values(snapshot: Snapshot) -> pl.DataFrame:
 
 
 def set_by_user(snapshot: Snapshot, at_launch: bool = True) -> pl.DataFrame:
-    """Each value that such a cvar has now: name, value, ranks, everywhere, and the environment's
-    `variable` for it. Without `at_launch`, only those that were written."""
+    """The present values of the cvars that the user set: name, value, ranks, everywhere, and the
+    environment `variable`. Without `at_launch`, only the cvars that were written while running."""
     names = set(snapshot.table("cvar_writes").filter(state="written")["name"])
     if at_launch:
         names |= set(snapshot.info.get("cvars") or ())
@@ -108,14 +108,14 @@ def _writes(snapshot: Snapshot) -> pl.DataFrame:
     )
     alike = ["generation", "name", "value", "state", "note"]
     return (
-        rows.with_columns(turn=pl.int_range(pl.len()).over(*alike, "rank"))
+        rows.with_columns(nth=pl.int_range(pl.len()).over(*alike, "rank"))
         .sort("time_ns")
-        .group_by(*alike, "turn")
+        .group_by(*alike, "nth")
         .agg(
             pl.min("time_ns"),
             pl.col("previous").unique(maintain_order=True),
             ranks=pl.col("rank").sort(),
         )
-        .drop("turn")
+        .drop("nth")
         .sort("time_ns", descending=True)
     )

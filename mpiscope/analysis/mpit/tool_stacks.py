@@ -14,9 +14,9 @@ _SAME_CHANGE_NS = 10**9
 
 def grouped(snapshot: Snapshot, selection: Selection) -> QueryResult:
     """A row for each layer of each distinct stack. `group` 0 is that of the most ranks."""
-    answer = tables.stacks(snapshot, selection)
+    result = tables.stacks(snapshot, selection)
     dropped = tables.ranks(snapshot).table.select(*RANK, "dropped")
-    layers = activity.latest_generation(answer.table).join(dropped, on=RANK, how="left")
+    layers = activity.latest_generation(result.table).join(dropped, on=RANK, how="left")
     groups = (
         layers.group_by("rank")
         .agg(shape=pl.struct(_SHAPE).sort_by("position").struct.json_encode().str.join())
@@ -41,7 +41,7 @@ def grouped(snapshot: Snapshot, selection: Selection) -> QueryResult:
         )
         .sort("group", "position")
     )
-    return QueryResult(table, answer.gaps)
+    return QueryResult(table, result.gaps)
 
 
 def history(snapshot: Snapshot) -> pl.DataFrame:

@@ -15,13 +15,13 @@ from mpiscope.recording.snapshot import Snapshot
 Floats = NDArray[np.float64]
 
 # Samples come about three times a second, so a shorter step would show nothing more.
-SHORTEST_STEP_NS = 250_000_000
+_SHORTEST_STEP_NS = 250_000_000
 # An idle rank is sampled every two seconds.
 _LONGEST_PAUSE_NS = 3_000_000_000
 _MOST_SAMPLES = 400_000
 _SUMS = ("time_ns", "mpi_ns", "idle_ns", "calls")
-_RESTING = ("idle", "failed")
-_RUNNING = ("computing", "in_mpi", *_RESTING)
+_BETWEEN_CELLS = ("idle", "failed")
+_RUNNING = ("computing", "in_mpi", *_BETWEEN_CELLS)
 
 
 @dataclass(frozen=True)
@@ -80,11 +80,13 @@ def _samples(snapshot: Snapshot, selection: Selection, start_ns: int, end_ns: in
 
 
 def increments(snapshot: Snapshot, selection: Selection, edges_ns: Floats) -> Increments:
-    """Cut the running sums at `edges_ns`, taking them as straight between two samples."""
-    return _cut(_samples(snapshot, selection, int(edges_ns[0]), int(edges_ns[-1])), edges_ns)
+    """What the ranks added between consecutive `edges_ns`, interpolating between samples."""
+    return _interpolate(
+        _samples(snapshot, selection, int(edges_ns[0]), int(edges_ns[-1])), edges_ns
+    )
 
 
-def _cut(
+def _interpolate(
     samples: pl.DataFrame, edges_ns: Floats, until_ns: NDArray[np.int64] | None = None
 ) -> Increments:
     """Each series is idle from its last sample to its entry in `until_ns`."""
@@ -105,14 +107,14 @@ def _cut(
     idle = idle.clip(0, watched - mpi)
     if until_ns is not None:
         rows = np.flatnonzero(until_ns > times[lasts])
-        rested = np.diff(edges_ns.clip(times[lasts[rows], None], until_ns[rows, None]))
-        watched[rows] += rested
-        idle[rows] += rested
+        idle_tail = np.diff(edges_ns.clip(times[lasts[rows], None], until_ns[rows, None]))
+        watched[rows] += idle_tail
+        idle[rows] += idle_tail
     return Increments(samples["rank"].to_numpy()[firsts], watched, mpi, idle, calls)
 
 
 def _watched_until(snapshot: Snapshot, samples: pl.DataFrame) -> tuple[NDArray[np.int64], float]:
-    """For each series, until when it is known. And until when all that still run are."""
+    """The time up to which each series is known, and that up to which all running ranks are."""
     series = samples["series"].to_numpy()
     lasts = np.flatnonzero(np.diff(series, append=-1))
     series, until_ns = series[lasts], samples["time_ns"].to_numpy()[lasts]
@@ -121,13 +123,13 @@ def _watched_until(snapshot: Snapshot, samples: pl.DataFrame) -> tuple[NDArray[n
     _, ours, rows = np.intersect1d(series, keys, return_indices=True)
     # Not `is_in`, which plans a query.
     states = ranks["state"].to_list()
-    resting = np.array([state in _RESTING for state in states], bool)[rows]
+    between_cells = np.array([state in _BETWEEN_CELLS for state in states], bool)[rows]
     running = np.array([state in _RUNNING for state in states], bool)[rows]
     seen_ns = ranks["seen_ns"].to_numpy()[rows]
-    # A resting engine is looked at as often as any, and sampled as soon as anything has changed.
+    # An idle engine is seen as often as any rank, and sampled as soon as anything has changed.
     unsampled_ns = seen_ns - until_ns[ours]
-    rests = resting & (unsampled_ns > 0) & (unsampled_ns < _LONGEST_PAUSE_NS)
-    until_ns[ours[rests]] = seen_ns[rests]
+    extended = between_cells & (unsampled_ns > 0) & (unsampled_ns < _LONGEST_PAUSE_NS)
+    until_ns[ours[extended]] = seen_ns[extended]
     latest_ns = until_ns.max()
     running_ns = until_ns[ours[running & snapshot.live]]
     # A rank that is further behind is out of contact, and must not hold up the others.
@@ -147,8 +149,8 @@ def over_time(snapshot: Snapshot, selection: Selection, most_steps: int = 160) -
     start_ns, end_ns = span(snapshot, selection)
     samples = _samples(snapshot, selection, start_ns, end_ns)
     least_ns = max((end_ns - start_ns) / most_steps, _usual_pause_ns(samples, start_ns, end_ns) / 2)
-    # Steps double and stay aligned, so that the past does not shimmer as the run grows.
-    step_ns = SHORTEST_STEP_NS
+    # Steps double and stay aligned, so that earlier steps keep their values as the run grows.
+    step_ns = _SHORTEST_STEP_NS
     while step_ns < least_ns:
         step_ns *= 2
     edges = np.arange(start_ns // step_ns * step_ns, end_ns + step_ns, step_ns, dtype=np.float64)
@@ -157,7 +159,7 @@ def over_time(snapshot: Snapshot, selection: Selection, most_steps: int = 160) -
         until_ns, all_until_ns = _watched_until(snapshot, samples)
         # Beyond that, the shares would be those of whichever ranks have reported first.
         edges = edges.clip(samples["time_ns"].to_numpy().min(), all_until_ns)
-    added = _cut(samples, edges, until_ns)
+    added = _interpolate(samples, edges, until_ns)
     rates = np.divide(
         added.calls, added.watched_ns, out=np.zeros_like(added.calls), where=added.watched_ns > 0
     )
@@ -198,3 +200,9 @@ def rank_overview(snapshot: Snapshot) -> pl.DataFrame:
         .with_columns(for_ns=(known_ns - pl.col("since_ns")).clip(0))
         .collect(engine="in-memory")
     )
+
+
+def unmoved_ranks(snapshot: Snapshot) -> pl.DataFrame:
+    """The ranks that have completed no call since their `pending` and `channels` were read."""
+    progress = snapshot.table("threads").group_by(RANK).agg(pl.sum("progress"))
+    return snapshot.table("stills").join(progress, on=[*RANK, "progress"]).select(RANK)

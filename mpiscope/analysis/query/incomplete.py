@@ -1,4 +1,4 @@
-"""Saying what an answer lacks."""
+"""Sentences that say why a table is incomplete, which a result carries as its `gaps`."""
 
 from collections.abc import Collection
 
@@ -9,7 +9,7 @@ from mpiscope.analysis.query.selection import BoundSelection, Selection
 from mpiscope.recording.snapshot import Snapshot
 
 # The names in `drops` that are not the names of events.
-OWN_NAMES = ("calls", "notes", "sites", "totals", "threads", "requests", "channels", "processes")
+_NOT_EVENTS = ("calls", "notes", "sites", "totals", "threads", "requests", "channels", "processes")
 
 _CAUSES = {
     "ring": "the ring overflowed; raise MPISCOPE_RING_RECORDS",
@@ -69,7 +69,7 @@ def damaged(snapshot: Snapshot, *tables: str) -> tuple[str, ...]:
 
 
 def never_closed(snapshot: Snapshot) -> tuple[str, ...]:
-    """A sentence if the writer died, which leaves the present as it last saw it."""
+    """A sentence if the writer died, so that the ranks' states are those of its last commit."""
     if snapshot.live or snapshot.manifest.closed:
         return ()
     return (
@@ -77,8 +77,8 @@ def never_closed(snapshot: Snapshot) -> tuple[str, ...]:
     )
 
 
-def cut_short(snapshot: Snapshot, selected: BoundSelection) -> tuple[str, ...]:
-    """Why the selection's last moments may be missing, where no count of them exists."""
+def missing_end(snapshot: Snapshot, selected: BoundSelection) -> tuple[str, ...]:
+    """Why the selection's last moments may be missing, in cases that `drops` cannot count."""
     end_ns = selected.bounds[1]
     gaps = list(never_closed(snapshot)) if end_ns > snapshot.now_ns else []
     silent = unreachable(snapshot)
@@ -98,7 +98,7 @@ def note_gaps(snapshot: Snapshot, selection: Selection, *tables: str) -> tuple[s
 
 
 def event_gaps(snapshot: Snapshot, selection: Selection) -> tuple[str, ...]:
-    names = set(snapshot.table("drops")["name"].drop_nulls().unique()) - set(OWN_NAMES)
+    names = set(snapshot.table("drops")["name"].drop_nulls().unique()) - set(_NOT_EVENTS)
     lost = dropped(snapshot, BoundSelection(snapshot, Selection(selection.ranks)), names)
     return (*lost, *note_gaps(snapshot, selection, "events"))
 
@@ -110,14 +110,14 @@ def unreachable(snapshot: Snapshot) -> pl.DataFrame:
 
 def _unreachable(snapshot: Snapshot) -> pl.DataFrame:
     ranks = snapshot.table("ranks")
-    # Each refresh asks, and a query would cost more than the look.
+    # Each refresh asks, and planning a query would cost more than this test.
     if not (ranks["state"] == "unreachable").any():
         return ranks.clear()
     return ranks.filter(state="unreachable")
 
 
 def stream_gaps(snapshot: Snapshot, selected: BoundSelection, *limits: str) -> tuple[str, ...]:
-    """Why an answer drawn from the stream is incomplete. Ask after reading it."""
+    """Why a table drawn from the stream is incomplete. Ask after reading it."""
     start_ns, end_ns = selected.bounds
     unreadable = [
         str(damage)
@@ -128,5 +128,5 @@ def stream_gaps(snapshot: Snapshot, selected: BoundSelection, *limits: str) -> t
         *dropped(snapshot, selected, ("calls", "threads", "processes", *limits)),
         *unreadable,
         *damaged(snapshot, "functions", "sites", "contexts", "drops", "open_polls"),
-        *cut_short(snapshot, selected),
+        *missing_end(snapshot, selected),
     )

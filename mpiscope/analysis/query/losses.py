@@ -26,11 +26,12 @@ def count(snapshot: Snapshot) -> Count:
 
 def in_selection(snapshot: Snapshot, selection: Selection) -> QueryResult:
     """The losses that may touch the selection, each in full."""
-    answer = tables.drops(snapshot, selection)
-    return QueryResult(BoundSelection(snapshot, selection).overlapping(answer.table), answer.gaps)
+    result = tables.drops(snapshot, selection)
+    return QueryResult(BoundSelection(snapshot, selection).overlapping(result.table), result.gaps)
 
 
 def by_cause(drops: pl.DataFrame) -> pl.DataFrame:
+    """The rows of `drops`, summed by what was lost and at which stage."""
     return (
         drops.group_by("stage", "name")
         .agg(
@@ -82,8 +83,8 @@ def merge_nearby(drops: pl.DataFrame, apart_ns: float) -> pl.DataFrame:
     apart = pl.col("start_ns") > pl.col("end_ns").cum_max().shift() + apart_ns
     return (
         drops.sort("start_ns")
-        .with_columns(stretch=apart.fill_null(True).cum_sum().over(key))
-        .group_by(*key, "stretch", maintain_order=True)
+        .with_columns(group=apart.fill_null(True).cum_sum().over(key))
+        .group_by(*key, "group", maintain_order=True)
         .agg(pl.min("start_ns"), pl.max("end_ns"), pl.sum("count"))
-        .drop("stretch")
+        .drop("group")
     )

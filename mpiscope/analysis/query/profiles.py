@@ -1,4 +1,4 @@
-"""Where MPI's time and traffic go: by line, and between ranks."""
+"""The sums that views show: MPI's time by site, and its traffic between ranks."""
 
 from dataclasses import dataclass, replace
 from math import ceil
@@ -57,10 +57,9 @@ def by_site(snapshot: Snapshot, selection: Selection) -> QueryResult:
 
 @dataclass(frozen=True)
 class Matrix:
-    """Point-to-point traffic by (sender, receiver), in cells of `ranks_per_cell` ranks a side."""
+    """Point-to-point traffic by (sender, receiver), in cells that large jobs share among ranks."""
 
     ranks: int
-    ranks_per_cell: int
     messages: Floats
     bytes: Floats
     # size_class, min_bytes, max_bytes, messages, bytes: in classes that double.
@@ -84,7 +83,7 @@ def matrix(snapshot: Snapshot, selection: Selection) -> Matrix:
         sums = np.bincount(cells, pairs[column].to_numpy(), side * side)
         return sums.astype(np.float64).reshape(side, side)
 
-    return Matrix(ranks, per_cell, grid("messages"), grid("bytes"), sizes, gaps)
+    return Matrix(ranks, grid("messages"), grid("bytes"), sizes, gaps)
 
 
 def _sizes(rows: pl.DataFrame) -> pl.DataFrame:

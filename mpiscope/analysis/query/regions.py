@@ -52,14 +52,14 @@ def _sums(runs: pl.DataFrame) -> pl.DataFrame:
 
 
 def _all_sums(snapshot: Snapshot) -> pl.DataFrame:
-    ended, still_open = snapshot.reduce_chunks("regions", _sums), snapshot.table("open_regions")
-    if still_open.is_empty():
+    ended, unfinished = snapshot.reduce_chunks("regions", _sums), snapshot.table("open_regions")
+    if unfinished.is_empty():
         return ended
-    # The table of the present can lag behind the news of a run's end.
+    # `open_regions` can still list a run that `regions` already has as ended.
     last = snapshot.reduce_chunks("regions", _last_runs)
-    still_open = still_open.join(last, on=["generation", "rank", "name", "index"], how="anti")
+    unfinished = unfinished.join(last, on=["generation", "rank", "name", "index"], how="anti")
     no_end = pl.lit(None, pl.Int64)
-    return pl.concat([ended, _sums(still_open.with_columns(end_ns=no_end, mpi_ns=no_end))])
+    return pl.concat([ended, _sums(unfinished.with_columns(end_ns=no_end, mpi_ns=no_end))])
 
 
 def _last_runs(runs: pl.DataFrame) -> pl.DataFrame:

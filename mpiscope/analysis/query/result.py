@@ -1,4 +1,4 @@
-"""What an analysis gives back."""
+"""What a query gives back."""
 
 from dataclasses import dataclass
 

@@ -92,7 +92,7 @@ class BoundSelection:
         """Spans that hold every time at which the selection begins or ends, on any rank."""
         if self.runs is None or not isinstance(self.selection.region, tuple) or not len(self.runs):
             return [(self.start_ns, self.start_ns), (self.end_ns, self.end_ns)]
-        windows = self._windows(self.runs)
+        windows = self._clipped(self.runs)
         return [
             windows.select(least=pl.min(edge), most=pl.max(edge)).row(0)
             for edge in ("from_ns", "to_ns")
@@ -113,13 +113,13 @@ class BoundSelection:
             span = {"from_ns": self.start_ns, "to_ns": self.end_ns}
             columns = (pl.Series(name, [time_ns], pl.Int64) for name, time_ns in span.items())
             return frame.hstack([column.new_from_index(0, frame.height) for column in columns])
-        return frame.join(self._windows(self.runs), on=RANK, maintain_order="left")
+        return frame.join(self._clipped(self.runs), on=RANK, maintain_order="left")
 
-    def calls(self, frame: pl.DataFrame, began: str = "start_ns") -> pl.DataFrame:
+    def calls(self, frame: pl.DataFrame) -> pl.DataFrame:
         """The selected rows of a table of calls, which has `rank` and `context`."""
         if self.selection == EVERYTHING:
             return frame
-        inside = pl.col(began).is_between("from_ns", "to_ns", closed="left")
+        inside = pl.col("start_ns").is_between("from_ns", "to_ns", closed="left")
         return self.candidates(frame).filter(inside).drop("from_ns", "to_ns")
 
     def overlapping(self, frame: pl.DataFrame) -> pl.DataFrame:
@@ -136,7 +136,7 @@ class BoundSelection:
         if self.runs is None or self.runs.is_empty():
             return frame
         # Of the runs that begin before a row ends, the one that reaches furthest decides.
-        reach = self._windows(self.runs).sort("from_ns")
+        reach = self._clipped(self.runs).sort("from_ns")
         reach = reach.with_columns(pl.col("to_ns").cum_max().over(RANK))
         found = (
             frame.with_row_index("row")
@@ -149,7 +149,7 @@ class BoundSelection:
         touched = (pl.col("to_ns") > start) | pl.col("rank").is_null()
         return found.filter(touched).sort("row").select(frame.columns)
 
-    def _windows(self, runs: pl.DataFrame) -> pl.DataFrame:
+    def _clipped(self, runs: pl.DataFrame) -> pl.DataFrame:
         return runs.select(
             *RANK,
             from_ns=pl.col("start_ns").clip(lower_bound=self.start_ns),
@@ -158,7 +158,7 @@ class BoundSelection:
 
 
 def newest_generation(snapshot: Snapshot) -> int:
-    """That of the ranks since the last restart."""
+    """The generation of the ranks that were started last. Each restart begins a new one."""
     return int(snapshot.table("ranks")["generation"].to_numpy().max(initial=0))
 
 
@@ -169,8 +169,8 @@ def region_runs(snapshot: Snapshot) -> pl.DataFrame:
 
 def _region_runs(snapshot: Snapshot) -> pl.DataFrame:
     ended = snapshot.table("regions")
-    still_open = snapshot.table("open_regions").join(ended, on=[*RANK, "name", "index"], how="anti")
-    return pl.concat([ended, still_open], how="diagonal")
+    unfinished = snapshot.table("open_regions").join(ended, on=[*RANK, "name", "index"], how="anti")
+    return pl.concat([ended, unfinished], how="diagonal")
 
 
 def _clamp(time_ns: int | None, default: int) -> int:

@@ -1,4 +1,8 @@
-"""Cutting rows of counters at the edges of a span, by finding their calls in the stream."""
+"""Limiting the rows of `totals` and `traffic` to a span of time.
+
+A row sums the calls that began in (after_ns, last_ns]. Where an edge of the span falls inside that
+interval, the row's calls are looked up in the stream and counted one by one.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -12,7 +16,8 @@ from mpiscope.analysis.query.selection import RANK, THREAD
 from mpiscope.recording.schema import Flag
 from mpiscope.recording.snapshot import Snapshot, Span
 
-# What a view reads at most. A row's calls nearly all began within a relay's round of its last.
+# The most records that a view reads. Nearly all of a row's calls began within one round of the
+# relay before its last call, so a view that must read less reads only that round.
 _VIEWED_RECORDS = 1_600_000
 _ROUND_NS = 1_200_000_000
 _MOST_SPANS = 8
@@ -20,9 +25,8 @@ _MOST_SPANS = 8
 
 @dataclass(frozen=True)
 class CounterTable:
-    """A table of counters. The first of its `sums` is a count."""
+    """The shape of `totals` or `traffic`. The first of its `sums` is a count."""
 
-    table: str
     key: list[str]
     sums: list[str]
     # Turns records into rows of this shape, with `start_ns`, `until_ns` (before which all the
@@ -38,21 +42,21 @@ def cut_to_span(
     `measured` says that `longest_ns` is that of all the row's calls in the span.
     """
     rows = rows.with_row_index("row")
-    covers = rows.filter(wanted)
-    spans = _spans(snapshot, covers, bounded)
-    found = _find_calls(snapshot, covers, spans, counter)
+    sought = rows.filter(wanted)
+    spans = _spans(snapshot, sought, bounded)
+    found = _find_calls(snapshot, sought, spans, counter)
     read = (
         (pl.col("after_ns") >= start_ns) & (pl.col("last_ns") <= end_ns)
         for start_ns, end_ns in spans
     )
     rows = rows.join(found, on="row", how="left").with_columns(read=pl.any_horizontal(False, *read))
-    rows, sums = _with_holes(snapshot, rows), counter.sums
+    rows, sums = _with_losses(snapshot, rows), counter.sums
     count = sums[0]
     seen_all = pl.col(f"{count}_seen").fill_null(0) == pl.col(count)
-    tidy = ~pl.col("straddles").fill_null(False)
+    no_straddling = ~pl.col("straddles").fill_null(False)
     # Failing that, the stream may still be unbroken on one side of the edge.
     single = ~pl.col("merged").fill_null(False) & pl.col("seen_last").fill_null(False)
-    inside_known = (seen_all & tidy) | (single & ~pl.col("hole_inside"))
+    inside_known = (seen_all & no_straddling) | (single & ~pl.col("hole_inside"))
     outside_known = ~pl.col("merged").fill_null(False) & ~pl.col("hole_outside") & pl.col("lossy")
 
     def cut(name: str) -> pl.Expr:
@@ -87,11 +91,11 @@ def cut_to_span(
     return rows, (*gaps, *(incomplete.damaged(snapshot, "records") if gaps else ()))
 
 
-def _spans(snapshot: Snapshot, covers: pl.DataFrame, bounded: bool) -> list[Span]:
-    """The parts of the stream to read: those with the covers' calls, or as much as a view may."""
+def _spans(snapshot: Snapshot, sought: pl.DataFrame, bounded: bool) -> list[Span]:
+    """The parts of the stream to read: those with these rows' calls, or as much as a view may."""
     recent = pl.max_horizontal("after_ns", pl.col("last_ns") - _ROUND_NS)
     for start in (pl.col("after_ns"), recent):
-        ordered = covers.select(start_ns=start, end_ns="last_ns").sort("start_ns")
+        ordered = sought.select(start_ns=start, end_ns="last_ns").sort("start_ns")
         pause = pl.col("start_ns") - pl.col("end_ns").cum_max().shift()
         among_longest = pause.rank("ordinal", descending=True) < _MOST_SPANS
         apart = ((pause > 0) & among_longest).fill_null(False)
@@ -107,14 +111,14 @@ def _find_calls(
 ) -> pl.DataFrame:
     """What the stream holds of each row: in all, and inside the span."""
     key, sums = counter.key, counter.sums
-    covers = rows.select(*key, "row", "after_ns", "last_ns", "from_ns", "to_ns").sort("last_ns")
+    sought = rows.select(*key, "row", "after_ns", "last_ns", "from_ns", "to_ns").sort("last_ns")
     start, until = pl.col("start_ns"), pl.col("until_ns")
     inside = start.is_between("from_ns", "to_ns", closed="left")
     began = start > pl.col("after_ns")
     straddles = pl.any_horizontal(
         (start < pl.col(edge)) & (until > pl.col(edge)) for edge in ("from_ns", "to_ns")
     )
-    ranks = covers["rank"].unique()
+    ranks = sought["rank"].unique()
     every_rank = len(ranks) >= snapshot.table("ranks").height
     counted = pl.concat(
         counter.count(batch if every_rank else batch.filter(pl.col("rank").is_in(ranks.implode())))
@@ -123,7 +127,7 @@ def _find_calls(
     matched = (
         counted.sort("start_ns")
         .join_asof(
-            covers,
+            sought,
             left_on="start_ns",
             right_on="last_ns",
             by=key,
@@ -142,7 +146,7 @@ def _find_calls(
     # A record of many polls can reach into rows other than the one that it began in.
     polls = (
         counted.filter(until > start + 1)
-        .join(covers, on=key)
+        .join(sought, on=key)
         .filter(start <= pl.col("last_ns"), until > pl.col("after_ns") + 1)
         .group_by("row")
         .agg(merged=pl.lit(True), straddles=(straddles | ~began).any())
@@ -150,8 +154,8 @@ def _find_calls(
     return found.join(polls, on="row", how="full", coalesce=True)
 
 
-def _with_holes(snapshot: Snapshot, rows: pl.DataFrame) -> pl.DataFrame:
-    """Add whether lost records fall in a cut row's cover: inside the span, or outside it."""
+def _with_losses(snapshot: Snapshot, rows: pl.DataFrame) -> pl.DataFrame:
+    """Add whether lost records fall in a cut row's interval: inside the span, or outside it."""
     cut = rows.filter(~pl.col("whole")).select(
         *THREAD, "row", "after_ns", "last_ns", "from_ns", "to_ns"
     )
@@ -204,11 +208,10 @@ def _count_sends(records: pl.DataFrame) -> pl.DataFrame:
 
 
 CALLS = CounterTable(
-    "totals",
     [*THREAD, "function", "site", "context"],
     ["calls", "total_ns", "sent_bytes", "received_bytes"],
     _count_calls,
 )
 SENDS = CounterTable(
-    "traffic", [*THREAD, "peer", "size_class", "context"], ["messages", "bytes"], _count_sends
+    [*THREAD, "peer", "size_class", "context"], ["messages", "bytes"], _count_sends
 )

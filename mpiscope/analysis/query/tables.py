@@ -1,7 +1,4 @@
-"""Every public table, as a function of a snapshot and a selection.
-
-Those that describe the state of the run are defined here, and heed only the selection's ranks.
-"""
+"""The public tables that describe the state of the run. They heed only a selection's ranks."""
 
 import polars as pl
 
@@ -13,7 +10,7 @@ from mpiscope.recording.snapshot import Snapshot
 
 
 def ranks(snapshot: Snapshot, selection: Selection = EVERYTHING) -> QueryResult:
-    """What each rank is doing, and the account of its calls."""
+    """What each rank is doing, and how many of its calls were kept, filtered or dropped."""
     table = with_names(snapshot, _rows(snapshot, "ranks", selection))
     if (drops := snapshot.table("drops")).height:
         # The hub counts a call as kept when it arrives; the writer may give it up later.

@@ -110,7 +110,7 @@ def _counter_gaps(snapshot: Snapshot, selected: BoundSelection, table: str) -> t
     gaps = [
         *incomplete.dropped(snapshot, selected, ["totals", "threads", "requests", "processes"]),
         *incomplete.damaged(snapshot, table, *regions),
-        *incomplete.cut_short(snapshot, selected),
+        *incomplete.missing_end(snapshot, selected),
     ]
     if regions:
         unplaced = snapshot.summary(table).filter(context=-1)

@@ -54,9 +54,9 @@ class MessageMatcher:
         rows = pl.concat([self._rows, rows], rechunk=True) if self._rows.height else rows
         sent = pairing.sends(rows)
         received = self._with_probes(pairing.receives(rows), records)
-        shifted = pairing.contradicted(snapshot, sent, received)
+        shifted = pairing.shifted_channels(snapshot, sent, received)
         self.shifted = pl.concat([self.shifted, shifted]).unique()
-        sent = pairing.trust(snapshot, sent, self.shifted)
+        sent = pairing.with_trusted(snapshot, sent, self.shifted)
         theirs = received.select(*MESSAGE, pl.exclude(MESSAGE).name.prefix("r_"))
         pairs = sent.filter("trusted").join(theirs, on=MESSAGE)
 
@@ -142,8 +142,8 @@ class CollectiveMatcher:
             )
         )
         over = entries.filter("over")
-        still_open = rows.join(over, on=INSTANCE, how="anti", maintain_order="left")
-        self._rows, given_up = _split_off_oldest(still_open)
+        unfinished = rows.join(over, on=INSTANCE, how="anti", maintain_order="left")
+        self._rows, given_up = _split_off_oldest(unfinished)
         unknown = new.filter(~known, flagged(Flag.POSTS))
         return Found(
             wait_states.late_collectives(over.filter("alike")),

@@ -1,4 +1,4 @@
-"""The kinds of lost time, each a function from matched calls to the spans that they waited.
+"""The kinds of wait. Each is a function from matched calls to the spans in which they waited.
 
 A span is a row with the waiting call, `kind`, `caused_by`, and `since_ns` and `until_ns`.
 """
@@ -177,7 +177,7 @@ def late_collectives(entries: pl.DataFrame) -> pl.DataFrame:
 
 
 def with_wait_ns(spans: pl.DataFrame) -> pl.DataFrame:
-    """Add `wait_ns`, so that no moment of a call counts twice. The last to come is the cause."""
+    """Add `wait_ns`, so that no moment of a call counts twice. The latest rank is the cause."""
     call = [*THREAD, "seq"]
     spans = spans[ordering.order(spans, *call, "kind", "until_ns")]
     longest = spans.filter(ordering.lasts(spans, *call, "kind"))
