@@ -23,7 +23,7 @@ def errors_of_one_run(folder):
     recording, errors = mpiscope.open(folder), {}
     for case, result in json.loads(done.stdout).items():
         if not case.startswith("nothing"):
-            found, delay_ns = recording.waits(region=(case, result["index"])), result["delay_ns"]
+            found, delay_ns = recording.waits(region=case), result["delay_ns"]
             found = found.filter(rank=0, kind=case.split()[0], caused_by=1)
             errors[case] = abs(found["wait_ns"].sum() - delay_ns) / delay_ns
     return errors

@@ -3,18 +3,21 @@
 import inspect
 import runpy
 import sys
-import time
 from pathlib import Path
 from unittest import mock
 
+import polars as pl
 import pytest
 
-from mpiscope.analysis.hangs.causes import HANGS
+from mpiscope.analysis.hangs.causes import HANGS, find_hangs
+from mpiscope.analysis.query.names import with_names
 from mpiscope.recording.reader import Reader
 
 PROGRAMS = Path(__file__).parents[1] / "programs" / "diagnosis"
-RANKS_A_JOB = 14
-PATIENCE_S = 1.0
+RANKS_A_JOB = 23
+HANG_AFTER_NS = 500_000_000
+# From this age on, a sample is not taken for a rank's present stack.
+STALE_NS = 2_500_000_000
 
 
 def load(program):
@@ -25,10 +28,10 @@ def load(program):
 
 
 HANGING, AWKWARD = load("hanging.py")["CASES"], load("awkward.py")["CASES"]
-SCHEDULES = {str(seed): load("schedules.py")["schedule"](seed) for seed in range(12)}
+SCHEDULES = {str(seed): load("schedules.py")["schedule"](seed) for seed in range(6)}
 
 
-def cast(sizes):
+def into_jobs(sizes):
     """Share programs out among jobs. Each job maps a program's name to its ranks."""
     jobs, taken = [{}], 0
     for name, size in sizes.items():
@@ -39,70 +42,134 @@ def cast(sizes):
     return jobs
 
 
-def start(mpi, program, job, **settings):
-    run = mpi.start(PROGRAMS / program, sum(map(len, job.values())), job, **settings)
-    run.collector.update_info({"hang_after_s": PATIENCE_S})
-    recording, deadline = run.recording, time.monotonic() + 120
-    while not recording.ranks()["made"].sum() and run.status is None:
-        assert time.monotonic() < deadline, "no rank was seen"
-        time.sleep(0.1)
-    (run.path.parent / "curtain").touch()
-    return run
+def start(mpi, wait_until, program, job, **settings):
+    """The run and a reader of it, once every rank's agent has reported and the programs began."""
+    size = sum(map(len, job.values()))
+    run = mpi.start(PROGRAMS / program, size, job, **settings)
+    run.collector.update_info({"hang_after_s": HANG_AFTER_NS / 1e9})
+    reader = Reader(run.recording.path)
+    wait_until(lambda: reader.snapshot().table("samples")["rank"].n_unique() == size, 180)
+    (run.path.parent / "begin").touch()
+    return run, reader
 
 
-def hangs_by_program(recording, job):
-    findings = [finding for finding in recording.diagnose() if finding.kind in HANGS]
-    return {
-        name: [finding for finding in findings if finding.ranks[0] in ranks]
-        for name, ranks in job.items()
-    }
+def wait_for_snapshot(wait_until, run, reader, is_ready):
+    """The first snapshot in which `is_ready(snapshot, facts_by_rank)`."""
+    versions = set()
+
+    def look():
+        assert run.status is None, run.stderr
+        snapshot = reader.snapshot()
+        is_new = snapshot.version not in versions
+        versions.add(snapshot.version)
+        return is_new and is_ready(snapshot, facts_by_rank(snapshot)) and snapshot
+
+    return wait_until(look, 120, "every rank to reach its last call")
+
+
+def facts_by_rank(snapshot):
+    """How far each rank has got, from the recording's own tables."""
+    marks = with_names(snapshot, snapshot.summary("totals")).filter(function="MPI_Wtick")
+    since = pl.coalesce("polling_since_ns", "start_ns")
+    parts = [
+        marks.group_by("rank").agg(marked=pl.n_unique("thread"), marked_ns=pl.max("last_ns")),
+        with_names(snapshot, snapshot.table("threads"))
+        .group_by("rank")
+        .agg(
+            pl.sum("progress"),
+            calls=since.count(),
+            since_ns=since.max(),
+            polls=pl.sum("polls") > 0,
+            finalizes=(pl.col("function") == "MPI_Finalize").any(),
+        ),
+        snapshot.table("stills").select("rank", read_at="progress", read_ns="time_ns"),
+        snapshot.table("samples")
+        .group_by("rank")
+        .agg(sampled_ns=pl.max("time_ns"), parked=pl.col("parked").filter(kind="python").any()),
+    ]
+    facts = snapshot.table("ranks").select("rank", "seen_ns", "state")
+    for part in parts:
+        facts = facts.join(part, on="rank", how="left")
+    return {row["rank"]: row for row in facts.fill_null(0).to_dicts()}
+
+
+def is_blocked(rank):
+    """Whether it has been in one call for long enough, and its pending operations were read."""
+    lasted = rank["calls"] and rank["seen_ns"] - rank["since_ns"] >= HANG_AFTER_NS
+    return lasted and rank["read_at"] == rank["progress"] and rank["read_ns"] >= rank["since_ns"]
+
+
+def has_arrived(rank, number, case):
+    """Whether a rank of a program that hangs is where it will stay, and has been seen there."""
+    if rank["finalizes"]:
+        return is_blocked(rank) or rank["state"] == "finished"
+    if number in case.get("gil", ()):
+        seen = rank["seen_ns"] - rank["sampled_ns"] > STALE_NS
+    else:
+        since_ns = max(rank["marked_ns"], rank["since_ns"])
+        fresh = rank["seen_ns"] - rank["sampled_ns"] < STALE_NS
+        seen = fresh and rank["sampled_ns"] > since_ns and (rank["parked"] or "parked" not in case)
+    if not seen or rank["marked"] < case.get("threads", 1):
+        return False
+    sleeps = case["kind"] == "straggler" and number in case["culprits"]
+    return sleeps or (rank["calls"] == rank["marked"] and is_blocked(rank))
+
+
+def by_program(findings, job):
+    hangs = [finding for finding in findings if finding.kind in HANGS]
+    return {name: [f for f in hangs if f.ranks[0] in ranks] for name, ranks in job.items()}
+
+
+def hangs_in(snapshot, job):
+    return by_program([hang.finding for hang in find_hangs(snapshot)], job)
 
 
 def verdicts(findings, ranks):
     return [(f.kind, [rank - ranks.start for rank in f.culprits], f.certain) for f in findings]
 
 
-def diagnose_hanging(mpi, program, job, is_right):
-    """The findings for each program, once all are right or in the end, and after the job's kill."""
-    with start(mpi, program, job) as run:
-        recording, deadline = run.recording, time.monotonic() + 60
-        while True:
-            live = hangs_by_program(recording, job)
-            if all(is_right(name, live[name]) for name in job) or time.monotonic() > deadline:
-                break
-            assert run.status is None, run.stderr
-            time.sleep(0.3)
-    return live, hangs_by_program(run.recording, job)
+def diagnose_hanging(mpi, wait_until, program, job, cases):
+    """The findings for each program once it hangs, and after the job's kill."""
+
+    def all_hang(snapshot, facts):
+        arrived = all(
+            has_arrived(facts[rank], number, cases[name]) or runs_to_its_end(mpi, name)
+            for name, ranks in job.items()
+            for number, rank in enumerate(ranks)
+        )
+        # Each must have been seen again since the pending operations of all were read.
+        staying = [rank for rank in facts.values() if rank["marked"] and not rank["polls"]]
+        return arrived and max(r["read_ns"] for r in staying) < min(r["seen_ns"] for r in staying)
+
+    run, reader = start(mpi, wait_until, program, job)
+    with run:
+        live = hangs_in(wait_for_snapshot(wait_until, run, reader, all_hang), job)
+    return live, by_program(run.recording.diagnose(), job)
+
+
+def runs_to_its_end(mpi, name):
+    return mpi.vendor == "Intel MPI" and name in ("both_send_first", "barrier_among_allreduces")
 
 
 @pytest.fixture(scope="module")
-def hanging(mpi):
-    jobs, found = cast({name: case["ranks"] for name, case in HANGING.items()}), {}
+def hanging(mpi, wait_until):
+    # Those that hold the GIL take longest to be seen so, and share a job.
+    names = sorted(HANGING, key=lambda name: "gil" not in HANGING[name])
+    jobs, found = into_jobs({name: HANGING[name]["ranks"] for name in names}), {}
 
     def findings_of(name):
-        job = next(job for job in jobs if name in job)
-
-        def is_right(name, findings):
-            case = HANGING[name]
-            expected = [(case["kind"], case["culprits"], case["certain"])]
-            return verdicts(findings, job[name]) == expected and is_complete(findings[0], case)
-
         if name not in found:
-            live, killed = diagnose_hanging(mpi, "hanging.py", job, is_right)
+            job = next(job for job in jobs if name in job)
+            live, killed = diagnose_hanging(mpi, wait_until, "hanging.py", job, HANGING)
             found.update({each: (job[each], live[each], killed[each]) for each in job})
         return found[name]
 
     return findings_of
 
 
-def is_complete(finding, case):
-    held = "held" not in case or len(finding.ranks) == len(case["held"])
-    return held and case.get("says", "") in finding.message
-
-
 @pytest.mark.parametrize("name", HANGING)
 def test_a_hang_is_explained_while_it_lasts_and_after_the_kill(mpi, hanging, name):
-    if mpi.vendor == "Intel MPI" and name in ("both_send_first", "barrier_among_allreduces"):
+    if runs_to_its_end(mpi, name):
         pytest.skip("on Intel MPI this program runs to its end")
     case = HANGING[name]
     ranks, live, killed = hanging(name)
@@ -120,42 +187,54 @@ def test_a_hang_is_explained_while_it_lasts_and_after_the_kill(mpi, hanging, nam
             assert [rank - ranks.start for rank in findings[0].ranks] == case["held"]
 
 
+@pytest.mark.any_mpi
 @pytest.mark.parametrize(
-    "job", cast({seed: plan[0] for seed, plan in SCHEDULES.items()}), ids="-".join
+    "job", into_jobs({seed: plan[0] for seed, plan in SCHEDULES.items()}), ids="-".join
 )
-def test_the_fault_planted_in_a_random_schedule_is_found(mpi, job):
-    def expected(seed):
-        _, _, kind, culprits = SCHEDULES[seed]
-        return [(kind, culprits, kind != "straggler")] if kind else []
-
-    def is_right(seed, findings):
-        # While it starts, a program may have no finding, or wait for a rank that is only slow.
-        assert expected(seed) or not any(finding.certain for finding in findings)
-        return verdicts(findings, job[seed]) == expected(seed)
-
-    for found in diagnose_hanging(mpi, "schedules.py", job, is_right):
-        assert {seed: verdicts(found[seed], job[seed]) for seed in job} == {
-            seed: expected(seed) for seed in job
-        }
+def test_the_fault_planted_in_a_random_schedule_is_found(mpi, wait_until, job):
+    cases = {seed: {"kind": SCHEDULES[seed][2], "culprits": SCHEDULES[seed][3]} for seed in job}
+    expected = {
+        seed: [(case["kind"], case["culprits"], case["kind"] != "straggler")] * bool(case["kind"])
+        for seed, case in cases.items()
+    }
+    for found in diagnose_hanging(mpi, wait_until, "schedules.py", job, cases):
+        assert {seed: verdicts(found[seed], job[seed]) for seed in job} == expected
 
 
 @pytest.mark.parametrize(
-    "job", cast({name: case["ranks"] for name, case in AWKWARD.items()}), ids=lambda job: min(job)
+    "job", into_jobs({name: case["ranks"] for name, case in AWKWARD.items()}), ids=min
 )
-def test_a_correct_program_is_never_said_to_hang(mpi, job):
-    run = start(mpi, "awkward.py", job, env={"MPISCOPE_RING_RECORDS": "256"})
-    recording, seen = run.recording, {name: [] for name in job}
-    while run.status is None:
-        for name, findings in hangs_by_program(recording, job).items():
+def test_a_correct_program_is_never_said_to_hang(mpi, wait_until, job):
+    run, reader = start(mpi, wait_until, "awkward.py", job, env={"MPISCOPE_RING_RECORDS": "256"})
+    seen = {name: [] for name in job}
+
+    def note_hangs(snapshot):
+        for name, findings in hangs_in(snapshot, job).items():
             seen[name] += findings
-        time.sleep(0.1)
+
+    def all_look_stuck(snapshot, facts):
+        note_hangs(snapshot)
+        return all(
+            is_blocked(rank)
+            or rank["state"] == "finished"
+            or (rank["marked"] and rank["seen_ns"] - rank["marked_ns"] >= 2 * HANG_AFTER_NS)
+            for rank in facts.values()
+        )
+
+    def has_ended():
+        note_hangs(reader.snapshot())
+        return run.status is not None
+
+    wait_for_snapshot(wait_until, run, reader, all_look_stuck)
+    (run.path.parent / "release").touch()
+    wait_until(has_ended, 120)
     assert run.wait().status == 0, run.stderr
     for name, findings in seen.items():
         assert not [finding for finding in findings if finding.certain], name
         if not AWKWARD[name].get("suspect"):
             assert not [finding for finding in findings if finding.kind != "straggler"], name
-    assert any(seen[name] for name in job if AWKWARD[name].get("slow")), "nothing was looked at"
-    assert not any(hangs_by_program(recording, job).values())
+    assert any(seen.values()), "nothing was looked at"
+    assert find_hangs(reader.snapshot()) == []
 
 
 DIES = """

@@ -1,7 +1,6 @@
 """Tables limited to ranks, spans and regions, with and without lost records."""
 
 import random
-import warnings
 
 import polars as pl
 import pytest
@@ -16,7 +15,7 @@ STEPS = """
 import sys, time
 import mpiscope
 from mpi4py import MPI
-comm, count = MPI.COMM_WORLD, int(sys.argv[1])
+comm, count, burst = MPI.COMM_WORLD, *map(int, sys.argv[1:])
 data = memoryview(bytearray(count + 100))
 def exchange(size):
     if comm.rank == 0:
@@ -28,32 +27,28 @@ with mpiscope.region("solve"):
         with mpiscope.region("step"):
             for size in range(step, count, 3):
                 exchange(size)
+            for _ in range(burst):
+                MPI.COMM_SELF.Barrier()
         time.sleep(0.15)
 comm.Barrier()
-time.sleep(1)
 with mpiscope.region("calm"):
     for size in range(count, count + 20):
         exchange(size)
         time.sleep(0.02 * (comm.rank == 0))
 """
-COUNT, FLOOD = 300, 12_000
+COUNT = 300
 SUMS = ["calls", "total_ns", "max_ns", "sent_bytes", "received_bytes"]
 
 
 @pytest.fixture(scope="module")
 def whole(mpi):
-    return mpi.record(mpi.script(STEPS), args=[COUNT])
+    return mpi.record(mpi.script(STEPS), args=[COUNT, 0])
 
 
 @pytest.fixture(scope="module")
-def lossy(mpi, wait_until):
-    def overflowed():
-        # Ranks that get little of a core can be so slow that the relay keeps up.
-        settings = {"env": {"MPISCOPE_RING_RECORDS": "256"}, "timeout_s": 300}
-        run = mpi.record(mpi.script(STEPS), args=[FLOOD], **settings)
-        return run.drops().filter(rank=0, name="calls")["count"].sum() > 20 and run
-
-    return wait_until(overflowed, 300, "a run that loses records")
+def lossy(mpi):
+    """Each step ends with calls that fill the ring hundreds of times, too fast for any relay."""
+    return mpi.record(mpi.script(STEPS), args=[COUNT, 50_000], env={"MPISCOPE_RING_RECORDS": "256"})
 
 
 def assert_profile_is_that_of_the_calls(run, **limits):
@@ -88,6 +83,7 @@ def assert_profile_is_that_of_the_calls(run, **limits):
     assert run.messages(**limits)["bytes"].to_list() == sends["sent_bytes"].to_list()
 
 
+@pytest.mark.any_mpi
 def test_any_span_is_exact(whole):
     pick, starts = random.Random(3), whole.calls()["start_ns"].to_list()
     for _ in range(15):
@@ -122,6 +118,7 @@ for _ in range(10):
 """
 
 
+@pytest.mark.any_mpi
 def test_a_span_has_a_first_send_that_was_held_up_for_long(mpi):
     run = mpi.record(mpi.script(HELD_UP))
     starts = run.calls(ranks=0).filter(function="MPI_Ssend")["start_ns"]
@@ -151,23 +148,19 @@ def test_every_message_is_paired_with_its_own_receive(whole):
 
 def test_after_loss_exact_tables_do_not_warn(lossy):
     assert lossy.drops().filter(stage="ring")["count"].sum() > 0
-    assert lossy.comm_matrix(region="solve").row(0)[3:] == (FLOOD, sum(range(FLOOD)))
-    assert lossy.profile(region="step").filter(function="MPI_Wait")["calls"].sum() == FLOOD
+    assert lossy.comm_matrix(region="solve").row(0)[3:] == (COUNT, sum(range(COUNT)))
+    assert lossy.profile(region="step").filter(function="MPI_Wait")["calls"].sum() == COUNT
 
 
-def test_after_loss_one_run_of_a_region_is_exact_or_warns(lossy):
-    for index in range(3):
-        with warnings.catch_warnings(record=True) as warned:
-            warnings.simplefilter("always")
-            matrix = lossy.comm_matrix(region=("step", index))
-        assert warned or matrix["bytes"].sum() == sum(range(index, FLOOD, 3))
+def test_after_loss_the_only_run_of_a_region_is_exact(lossy):
+    assert lossy.comm_matrix(region=("solve", 0)).row(0)[3:] == (COUNT, sum(range(COUNT)))
 
 
 def test_after_loss_the_stream_warns_and_pairs_nothing_wrongly(lossy):
     with pytest.warns(mpiscope.IncompleteWarning, match="lost .* call records.*ring") as warned:
         messages, calls, _ = lossy.messages(), lossy.calls(), lossy.waits()
     assert [each.filename for each in warned] == [__file__] * 3
-    assert 20 <= assert_rightly_paired(messages, calls) < FLOOD
+    assert 20 <= assert_rightly_paired(messages, calls) < COUNT
     gap = lossy.drops().filter(rank=0, name="calls").sort("count").row(-1, named=True)
     with pytest.warns(mpiscope.IncompleteWarning, match="edge of the span"):
         lossy.profile(end_ns=(gap["start_ns"] + gap["end_ns"]) // 2)
@@ -183,6 +176,7 @@ def test_matching_recovers_after_loss(lossy):
     assert late["wait_ns"].sum() == (sent_ns - asked_ns).clip(0).sum()
 
 
+@pytest.mark.any_mpi
 @pytest.mark.parametrize(
     ("limits", "message"),
     [

@@ -13,7 +13,7 @@ import mpiscope
 from mpiscope.analysis.waits import accumulator
 from mpiscope.recording.snapshot import Snapshot
 
-DELAY_S = 0.3
+DELAY_S = 0.02
 CASES = [
     "late_sender",
     "late_sender in lowercase",
@@ -43,21 +43,22 @@ def test_a_delay_comes_back_with_its_kind_and_cause(mpi, delays, case):
     delayed, results = delays
     if mpi.vendor == "Intel MPI" and not results[case]["blocked"]:
         pytest.skip("Intel MPI buffers this message, so nobody waits")
-    region = (case, results[case]["index"])
-    table = delayed.waits(region=region)
-    in_mpi_ns = delayed.profile(region=region, ranks=0)["total_ns"].sum()
+    table, calls = delayed.waits(region=case, ranks=0), delayed.calls(region=case)
     top = table.row(0, named=True)
-    assert (top["rank"], top["kind"], top["caused_by"]) == (0, case.split()[0], 1)
+    assert (top["kind"], top["caused_by"]) == (case.split()[0], 1)
     assert top["file"].endswith("delays.py")
-    # By the program's own clock, the delay was at least four fifths of rank 0's time.
-    assert in_mpi_ns / 2 < top["wait_ns"] <= table.filter(rank=0)["wait_ns"].sum() <= in_mpi_ns
+    # It lasts from the start of a call on rank 0 to that of one on rank 1.
+    early, late = (calls.filter(rank=rank)["start_ns"] for rank in (0, 1))
+    assert top["wait_ns"] in {until - since for since in early for until in late}
+    in_mpi_ns = calls.filter(rank=0).select((pl.col("end_ns") - pl.col("start_ns")).sum()).item()
+    assert DELAY_S * 1e9 <= top["wait_ns"] <= table["wait_ns"].sum() <= in_mpi_ns
 
 
 def test_an_eager_send_does_not_wait_for_its_receiver(delays):
-    (delayed, results), case = delays, "nothing for an eager send"
-    assert delayed.waits(region=(case, results[case]["index"]), ranks=0).is_empty()
+    assert delays[0].waits(region="nothing for an eager send", ranks=0).is_empty()
 
 
+@pytest.mark.any_mpi
 def test_waits_are_the_same_however_the_stream_arrives(delays, monkeypatch):
     delayed = delays[0]
     whole = delayed.waits()
@@ -67,7 +68,7 @@ def test_waits_are_the_same_however_the_stream_arrives(delays, monkeypatch):
     assert 0 < later["wait_ns"].sum() < whole["wait_ns"].sum()
     # One rank's records all come first, a few at a time, and old waits are soon summed.
     pieces = records.sort("rank", maintain_order=True).with_columns(
-        piece=pl.col("seq") // 5 + pl.col("rank") * 1000
+        piece=pl.col("seq") // 7 + pl.col("rank") * 1000
     )
     batches = pieces.partition_by("piece", include_key=False)
     monkeypatch.setattr(Snapshot, "records_after", lambda _, version: [] if version else batches)
@@ -162,11 +163,12 @@ def allreduce_times(run):
     )
 
 
+@pytest.mark.any_mpi
 def test_two_runs_are_compared_by_their_code(mpi):
     cvar = {"mpich": "MPIR_CVAR_BCAST_MIN_PROCS", "openmpi": "coll_tuned_priority"}[mpi.abi]
     before = mpi.record(mpi.script(SOLVER.format(edit="", work=0)))
     edit = "\n\ncomm.Bcast(bytearray(1))"
-    after = mpi.record(mpi.script(SOLVER.format(edit=edit, work=0.3), "new.py"), cvars={cvar: 29})
+    after = mpi.record(mpi.script(SOLVER.format(edit=edit, work=0.1), "new.py"), cvars={cvar: 29})
     # Only these two can come from the machine rather than the program.
     assert {finding.kind for finding in before.diagnose()} <= {"oversubscribed", "imbalance"}
 
@@ -175,9 +177,9 @@ def test_two_runs_are_compared_by_their_code(mpi):
     assert changes_ns.is_sorted(descending=True)
     loop = compared.lines.row(by_predicate=pl.col("line") == 10, named=True)
     assert (loop["before_line"], loop["before_calls"], loop["after_calls"]) == (8, 10, 10)
-    # Rank 1 computes for 1.5 s more, but the machine has its say too: the calls' times decide.
+    # Rank 1 computes for 0.5 s more, but the machine has its say too: the calls' times decide.
     old, new = allreduce_times(before), allreduce_times(after)
-    assert new["compute_ns"][1] >= 1.49e9
+    assert new["compute_ns"][1] >= 0.49e9
     for part in PARTS:
         change_ns = new[part].mean() - old[part].mean()
         assert loop[part] == pytest.approx(change_ns, abs=1e-3 * loop["after_ns"])

@@ -1,16 +1,16 @@
-"""Correct programs that look stuck for a while. Only those marked so may be suspected."""
+"""Correct programs that look stuck until the file `release` is made. Only those marked so may be
+suspected. A thread that waits for the file outside MPI says so with `last`.
+"""
 
 import ctypes
 import os
-import signal
 import subprocess
 import sys
 import threading
-import time
 
-from stage import case, play_named
+from stage import case, last, make_way, play_named, wait_for_file
 
-SLOW_S = 3.0
+UNTIL_RELEASED = "until [ -e release ]; do sleep 0.1; done"
 LARGE = 1 << 20
 
 
@@ -20,22 +20,23 @@ def data(size=8):
 
 def slow(comm, rank):
     if comm.rank == rank:
-        time.sleep(SLOW_S)
+        last(wait_for_file)("release")
+    make_way()
 
 
-@case(2, slow=True)
+@case(2)
 def late_sender(comm):
     slow(comm, 0)
     comm.Send(data(), 1) if comm.rank == 0 else comm.Recv(data(), 0)
 
 
-@case(2, slow=True)
+@case(2)
 def late_receiver_of_a_large_message(comm):
     slow(comm, 1)
     comm.Send(data(LARGE), 1) if comm.rank == 0 else comm.Recv(data(LARGE), 0)
 
 
-@case(3, slow=True)
+@case(3)
 def wildcard_that_a_third_rank_answers(comm):
     slow(comm, 2)
     if comm.rank == 0:
@@ -45,7 +46,7 @@ def wildcard_that_a_third_rank_answers(comm):
         comm.Recv(data(), 0) if comm.rank == 1 else comm.Send(data(), 0)
 
 
-@case(3, slow=True)
+@case(3)
 def waitany_with_one_source_finished(comm):
     slow(comm, 2)
     if comm.rank == 0:
@@ -57,7 +58,7 @@ def waitany_with_one_source_finished(comm):
         comm.Send(data(), 0)
 
 
-@case(2, slow=True)
+@case(2)
 def messages_received_in_another_order(comm):
     if comm.rank == 0:
         first = comm.Isend(data(), 1, tag=1)
@@ -65,18 +66,19 @@ def messages_received_in_another_order(comm):
         comm.Send(data(), 1, tag=2)
         first.Wait()
     else:
+        make_way()
         comm.Recv(data(), 0, tag=2)
         comm.Recv(data(), 0, tag=1)
 
 
-@case(3, slow=True)
+@case(3)
 def root_runs_ahead_and_finishes(comm):
     slow(comm, 2)
     comm.Bcast(data(), root=0)
     comm.Reduce(data(), data(), MPI.BOR, root=1)
 
 
-@case(2, slow=True)
+@case(2)
 def nonblocking_collectives_completed_in_another_order(comm):
     slow(comm, 1)
     sums = data()
@@ -93,14 +95,15 @@ def sender_that_stays_outside_mpi(comm):
         slow(comm, 0)
         request.Wait()
     else:
+        make_way()
         comm.Recv([data(LARGE), 1, strided], 0)
 
 
 @case(2)
 def work_between_polls(comm):
     request = comm.Irecv(data(), 1 - comm.rank)
-    deadline = time.monotonic() + SLOW_S
-    while not request.Test() and time.monotonic() < deadline:
+    last(polls=True)
+    while not request.Test() and not os.path.exists("release"):
         sum(range(500_000))
     comm.Send(data(), 1 - comm.rank)
     request.Wait()
@@ -108,14 +111,19 @@ def work_between_polls(comm):
 
 @case(2, suspect=True)
 def polling_with_a_timeout(comm):
-    deadline = time.monotonic() + SLOW_S
-    while not comm.Iprobe(1 - comm.rank) and time.monotonic() < deadline:
+    last(polls=True)
+    while not comm.Iprobe(1 - comm.rank) and not os.path.exists("release"):
         pass
 
 
 @case(2, suspect=True)
 def thread_that_sends_later(comm):
-    threading.Timer(SLOW_S, comm.Send, (data(), 1 - comm.rank)).start()
+    def send():
+        wait_for_file("release")
+        comm.Send(data(), 1 - comm.rank)
+
+    threading.Thread(target=send).start()
+    make_way()
     comm.Recv(data(), 1 - comm.rank)
 
 
@@ -125,20 +133,22 @@ def native_thread_that_calls_back_later(comm):
 
     @ctypes.CFUNCTYPE(None, ctypes.c_void_p)
     def send(_):
-        libc.sleep(int(SLOW_S))
+        libc.system(UNTIL_RELEASED.encode())
         comm.Send(data(), 1 - comm.rank)
 
     thread = ctypes.c_ulong()
     libc.pthread_create(ctypes.byref(thread), None, send, None)
+    make_way()
     comm.Recv(data(), 1 - comm.rank)
     libc.pthread_join(thread, None)
 
 
 @case(2)
 def listener_thread_while_the_main_thread_works(comm):
+    make_way()
     listener = threading.Thread(target=comm.Recv, args=(data(), 1 - comm.rank))
     listener.start()
-    time.sleep(SLOW_S)
+    wait_for_file("release")
     comm.Send(data(), 1 - comm.rank)
     listener.join()
 
@@ -147,24 +157,27 @@ def listener_thread_while_the_main_thread_works(comm):
 def rank_stopped_inside_a_matched_call(comm):
     if comm.rank == 0:
         pid = os.getpid()
-        pause = f"sleep 0.3; kill -STOP {pid}; sleep {SLOW_S}; kill -{signal.SIGCONT:d} {pid}"
+        pause = f"sleep 0.3; kill -STOP {pid}; touch stopped; {UNTIL_RELEASED}; kill -CONT {pid}"
+        last(polls=True)
         with subprocess.Popen(["sh", "-c", pause]):
             comm.Sendrecv_replace(data(LARGE), 1, source=1)
             comm.Barrier()
     else:
-        time.sleep(0.8)
+        wait_for_file("stopped")
+        make_way()
         comm.Sendrecv_replace(data(LARGE), 0, source=0)
         comm.Barrier()
 
 
-@case(2, slow=True)
+@case(2)
 def slow_rank_that_holds_the_gil(comm):
     if comm.rank == 0:
-        ctypes.PyDLL(None).sleep(int(SLOW_S))
+        last(ctypes.PyDLL(None)).system(UNTIL_RELEASED.encode())
+    make_way()
     comm.Barrier()
 
 
-@case(2, slow=True)
+@case(2)
 def long_wait_after_more_calls_than_the_ring_holds(comm):
     for _ in range(1000):
         comm.Sendrecv(data(), comm.rank, 0, data(), comm.rank, 0)
@@ -172,7 +185,7 @@ def long_wait_after_more_calls_than_the_ring_holds(comm):
     comm.allreduce(1)
 
 
-@case(3, slow=True)
+@case(3)
 def eager_send_in_a_waitall_that_waits_for_another(comm):
     slow(comm, 2)
     if comm.rank == 0:
@@ -185,7 +198,7 @@ def eager_send_in_a_waitall_that_waits_for_another(comm):
         comm.Send(data(), 0)
 
 
-@case(2, slow=True)
+@case(2)
 def fence_with_a_slow_rank(comm):
     window = MPI.Win.Allocate(8, comm=comm)
     slow(comm, 1)
@@ -196,6 +209,7 @@ def fence_with_a_slow_rank(comm):
 @case(2)
 def matched_probe_received_late(comm):
     if comm.rank == 0:
+        make_way()
         comm.Send(data(LARGE), 1)
         comm.Barrier()
     else:

@@ -1,14 +1,17 @@
 """One injected delay for each kind of wait, each in a region named after its case.
 
-Rank 1 is always the late one, and prints how late it really was. The argument is in seconds.
-A case that the machine disturbed is run again, so the last run of its region is the one to judge.
+Rank 1 is always the late one: it waits until rank 0 is inside MPI, and then for as many seconds as
+the argument says. It prints how late it really was.
 """
 
-import itertools
 import json
+import mmap
+import os
 import sys
+import tempfile
 import time
 
+import psutil
 from mpi4py import MPI
 
 import mpiscope
@@ -20,21 +23,45 @@ LARGE = 1 << 18
 small, large, doubled = bytearray(8), bytearray(LARGE), bytearray(16)
 strided = [large, 1, MPI.BYTE.Create_vector(LARGE // 64, 32, 64).Commit()]
 clock_ns = {}
+other = psutil.Process(comm.allgather(os.getpid())[1 - comm.rank])
+# A byte for each rank, through which they tell each other how far they are without calling MPI.
+with tempfile.NamedTemporaryFile() as own, open(comm.bcast(own.name), "r+b") as shared:
+    shared.truncate(2)
+    reached = mmap.mmap(shared.fileno(), 2)
+    comm.Barrier()
 
 
-def dawdle():
+def wait_until(condition):
+    while not condition():
+        time.sleep(0.002)
+
+
+def effort():
+    return sum(other.cpu_times()[:2]), other.num_ctx_switches().involuntary
+
+
+def dawdle(delay_s=DELAY_S):
     if late:
+        wait_until(lambda: reached[0] == number)
+        # Rank 0 has only its call before it, so once it has had the core it is spinning in MPI.
+        cpu_s, turns = effort()
+        wait_until(lambda: effort()[0] > cpu_s + 0.025 or effort()[1] > turns + 10)
         time.sleep(delay_s)
+    else:
+        reached[0] = number
     clock_ns["ready"] = time.monotonic_ns()
 
 
 def no_progress():
     if late:
         request = comm.Isend(strided, 0)
-        clock_ns["posted"] = time.monotonic_ns()
-        dawdle()
+        reached[1] = number
+        # It must outlast the transfer that follows, also on a busy machine.
+        dawdle(max(DELAY_S, 0.5))
         request.Wait()
     else:
+        # A receiver that answered at once could let Isend finish the transfer.
+        wait_until(lambda: reached[1] == number)
         dawdle()
         comm.Recv(strided, 1)
 
@@ -64,28 +91,15 @@ CASES = {
 }
 
 results = {}
-for name, action in CASES.items():
-    delay_s = DELAY_S
-    for index in itertools.count():
-        clock_ns.clear()
-        comm.Barrier()
-        comm.Barrier()
-        with mpiscope.region(name):
-            if action is not no_progress:
-                dawdle()
-            action()
-            clock_ns["returned"] = time.monotonic_ns()
-        # Ranks of one node share this clock.
-        early, tardy = comm.allgather(clock_ns)
-        # Until the send was posted, the wait was for a late sender.
-        delay_ns = tardy["ready"] - max(early["ready"], tardy.get("posted", 0))
-        blocked = early["returned"] > tardy["ready"]
-        rest_ns = early["returned"] - early["ready"] - delay_ns
-        if blocked and (name.startswith("nothing") or 4 * rest_ns > delay_ns):
-            delay_s = min(2 * delay_s, 16 * DELAY_S)
-        # A receiver that answers at once can let Isend finish the transfer.
-        elif blocked or action is not no_progress or index >= 2:
-            break
-    results[name] = {"index": index, "blocked": blocked, "delay_ns": delay_ns}
+for number, (name, action) in enumerate(CASES.items(), 1):  # noqa: B007
+    with mpiscope.region(name):
+        if action is not no_progress:
+            dawdle()
+        action()
+        clock_ns["returned"] = time.monotonic_ns()
+    # Ranks of one node share this clock.
+    early, tardy = comm.allgather(clock_ns)
+    blocked = early["returned"] > tardy["ready"]
+    results[name] = {"blocked": blocked, "delay_ns": tardy["ready"] - early["ready"]}
 if late:
     print(json.dumps(results))

@@ -2,6 +2,7 @@
 
 import os
 import sys
+import threading
 import time
 
 CASES = {}
@@ -17,6 +18,29 @@ def case(ranks, **expected):
     return add
 
 
+def wait_for_file(name):
+    while not os.path.exists(name):
+        time.sleep(0.05)
+
+
+def last(value=None, polls=False):
+    """Tells the test that this thread will stay in whatever it does next, and gives `value` back.
+
+    The sign is a call of MPI_Wtick, which the recording counts.
+    """
+    from mpi4py import MPI
+
+    MPI.Wtick()
+    if not polls:
+        make_way()
+    return value
+
+
+def make_way():
+    """Some MPIs spin while they wait, and must leave the cores to those who watch."""
+    os.setpriority(os.PRIO_PROCESS, threading.get_native_id(), 19)
+
+
 def play(world, programs):
     """`programs` are (ranks, function) pairs, which take the job's ranks in order."""
     parts = [
@@ -25,12 +49,11 @@ def play(world, programs):
     index, function = parts[world.rank]
     comm = world.Split(index)
     # The test makes this file once it sees the ranks, so that it misses nothing.
-    while not os.path.exists("curtain"):
-        time.sleep(0.05)
-    world.Barrier()
-    # Some MPIs spin while they wait, and must leave the cores to those who watch.
-    os.nice(19)
-    function(comm)
+    wait_for_file("begin")
+    try:
+        function(comm)
+    finally:
+        make_way()
 
 
 def play_named(world):
