@@ -81,7 +81,7 @@ def test_waits_are_the_same_however_the_stream_arrives(delays, monkeypatch):
 
 
 CARELESS = """
-import time
+import os, time
 from mpi4py import MPI
 comm, began = MPI.COMM_WORLD, time.monotonic()
 for _ in range(2500):
@@ -95,6 +95,8 @@ if comm.rank == 0:
         pass
 else:
     comm.send(bytes(40_000), 0)
+while not os.path.exists("seen"):
+    time.sleep(0.02)
 # Far longer than all else has taken either rank, however busy the machine is.
 took_s = memoryview(bytearray(8)).cast("d")
 took_s[0] = time.monotonic() - began
@@ -108,17 +110,22 @@ comm.Barrier()
 NO_OVERRUN = {"OMPI_MCA_smsc": "^cma", "OMPI_MCA_btl_vader_single_copy_mechanism": "none"}
 
 
-def test_advice_names_its_evidence(mpi):
+def test_advice_names_its_evidence(mpi, wait_until):
     core = min(os.sched_getaffinity(0))
     script = mpi.script(CARELESS)
-    run = mpi.record(["taskset", "-c", core, sys.executable, script], env=NO_OVERRUN, timeout_s=300)
+    job = mpi.start(["taskset", "-c", core, sys.executable, script], env=NO_OVERRUN)
+    run = job.recording
+    # A rank's cores are read only while it lives.
+    wait_until(lambda: run.ranks()["cpus"].count() == 2)
+    (job.path.parent / "seen").touch()
+    assert job.wait(300).status == 0, job.stderr
     advice = {finding.kind: finding for finding in run.diagnose()}
     assert not any(finding.certain for finding in advice.values())
     assert {kind: (f.culprits, [site.line for site in f.sites]) for kind, f in advice.items()} == {
         "pickled_hot_path": ((0, 1), [6]),
         "leaked_request": ((0,), [9]),
         "truncated_receive": ((0,), [11, 15]),
-        "imbalance": ((1,), [21]),
+        "imbalance": ((1,), [23]),
         "oversubscribed": ((0, 1), []),
     }
     assert "32,768 bytes, but rank 1 sent 40,018 bytes" in advice["truncated_receive"].message
