@@ -156,11 +156,10 @@ class CvarCards:
 def _why_empty(result: CvarData) -> str:
     if not result.categories:
         return result.why_no_cvars
-    if result.cvar_filter.search or result.cvar_filter.category:
-        about = f" has “{result.cvar_filter.search}” in its name or description and" * bool(
-            result.cvar_filter.search
-        )
-        return f"No cvar{about} passes the filters."
+    if search := result.cvar_filter.search:
+        return f"No cvar has “{search}” in its name or description and passes the filters."
+    if result.cvar_filter.category:
+        return "No cvar passes the filters."
     if result.cvar_filter.only == "changed":
         return "No cvar has been set at launch, written or changed."
     return "Every cvar has the same value on all ranks."
@@ -171,20 +170,15 @@ def _code(value: str | None) -> Markup:
 
 
 def _cvar_cells(cvar: dict[str, Any], writable: bool, focus: Focus) -> list[markup.Content]:
+    def holders(ranks: list[int]) -> Markup:
+        return focus.group(ranks, muted(ranks_text(ranks)))
+
     values = cvar["values"] or []
     parts = [_code(values[0]["value"]) if values else muted("not read")]
     if len(values) > 1:
         chosen = set(focus.ranks)
         shown = sorted(values, key=lambda value: chosen.isdisjoint(value["ranks"]))[:_MOST_VALUES]
-        each = (
-            tag(
-                "div",
-                _code(v["value"]),
-                " ",
-                focus.group(v["ranks"], muted(ranks_text(v["ranks"]))),
-            )
-            for v in shown
-        )
+        each = (tag("div", _code(v["value"]), " ", holders(v["ranks"])) for v in shown)
         parts = [chip(f"{len(values)} values", "warn"), *each]
     if cvar["changed"]:
         parts.append(tag("div", chip("changed", "accent")))

@@ -148,10 +148,8 @@ def _cause_cells(loss: dict[str, Any]) -> list[markup.Content]:
             f"Use fewer {'lines and regions' if name in ('sites', 'totals') else name} in a rank."
         )
     elif name == "notes" and loss["stage"] == "ring":
-        source, reason = (
-            "a rank's notes",
-            "Regions, samples or events came faster than they were read.",
-        )
+        source = "a rank's notes"
+        reason = "Regions, samples or events came faster than they were read."
         remedy = "Mark fewer, longer regions, or subscribe to fewer events."
     return _cells(loss["stage"], loss, source, reason, remedy)
 

@@ -67,12 +67,8 @@ def compute(snapshot: Snapshot, selection: Selection, chosen: Pvar | None) -> Pv
             key for key, row in rows.items() if row["moved"] and row["provider"] != "recorder"
         ]
         active.sort(key=lambda key: -rows[key]["moved"])
-        chosen = [
-            *same_name,
-            *active,
-            *(key for key in rows if key[0] == "mpiscope_mpi_time"),
-            *rows,
-        ][0]
+        default = (key for key in rows if key[0] == "mpiscope_mpi_time")
+        chosen = [*same_name, *active, *default, *rows][0]
     samples = readings.pvar_series(snapshot, chosen, (span_ns[1] - span_ns[0]) // _STEPS)
     series, rest = _highest_lines(samples.table.filter(selection.has_rank()), chosen)
     by_peer = readings.pvar_by_peer(snapshot, chosen, span_ns[1])
@@ -111,15 +107,8 @@ class PvarCards:
         lines = plot.multi_line("xs", "ys", color="color", line_width=2, source=self._lines)
         figures.add_hover(plot, lines, {"rank": "@rank", "last value": "@last"})
         self._cells = Heatmap(page.pick, "rank", "peer", {"value": "value"})
-        self._time = Card(
-            "Performance variables",
-            plot,
-            [self._menu.layout],
-            480,
-            _HEIGHT,
-            on_action=self._on_action,
-            grow=3,
-        )
+        title, menu = "Performance variables", self._menu.layout
+        self._time = Card(title, plot, [menu], 480, _HEIGHT, on_action=self._on_action, grow=3)
         self._peers = Card("By peer", self._cells.figure, width_px=260, height=_HEIGHT)
         self.cards = [self._time, self._peers]
 

@@ -12,7 +12,7 @@ from mpiscope.analysis.diagnosis import title
 from mpiscope.analysis.finding import Finding, Site
 from mpiscope.analysis.query.selection import Selection
 from mpiscope.analysis.timeline import at_lines
-from mpiscope.dashboard.widgets.markup import Content, muted, site, tag
+from mpiscope.dashboard.widgets.markup import Content, muted, tag
 from mpiscope.dashboard.widgets.rank_text import format_ranks, parse_ranks
 
 _MOST_LINES = 32
@@ -72,7 +72,8 @@ class Focus:
         return self._button(Pick(lines=(Site(file, line),)), (file, line) in self.lines, where)
 
     def site(self, file: str | None, line: int | None, code: str | None) -> Markup:
-        return site(self.place(file, line), code)
+        """A call site with its code, cut to the width at hand."""
+        return tag("div", self.place(file, line), " ", tag("code", code, title=code), cls="site")
 
     def finding_button(self, finding: Finding, label: Markup) -> Markup:
         """Choosing a finding chooses its lines, and the ranks that cause it."""
@@ -101,10 +102,8 @@ class Focus:
         if self.ranks:
             parts[ranks_text(self.ranks)] = Pick(ranks="")
         if self.lines:
-            one = len(self.lines) == 1
-            parts[place_text(*self.lines[0]) if one else f"{len(self.lines)} lines"] = Pick(
-                lines=()
-            )
+            label = f"{len(self.lines)} lines" if self.lines[1:] else place_text(*self.lines[0])
+            parts[label] = Pick(lines=())
         if not self.clickable:
             return Markup().join(tag("span", label, cls="chip accent") for label in parts)
         return Markup().join(

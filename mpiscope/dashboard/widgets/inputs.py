@@ -112,12 +112,7 @@ class Menu:
 
     def _draw(self) -> None:
         items = (tag("option", each, value=each, data_key=each) for each in self.options)
-        menu = tag(
-            "select",
-            *items,
-            aria_label=self._label,
-            data_value=self._chosen_label,
-            data_serial=self._serial,
-        )
+        state = {"data_value": self._chosen_label, "data_serial": str(self._serial)}
+        menu = tag("select", *items, aria_label=self._label, **state)
         label = tag("span", self._label, aria_hidden="true")
         self.layout.put(tag("div", label, menu, cls="menu", style=f"width:{self._width / 16}rem"))

@@ -108,11 +108,6 @@ def folded(summary: Content, text: Markup | str) -> Markup:
     return tag("details", tag("summary", summary), inside)
 
 
-def site(where: Content, code: str | None) -> Markup:
-    """A call site with its code, cut to the width at hand."""
-    return tag("div", where, " ", tag("code", code, title=code), cls="site")
-
-
 def function(name: str | None, family: str | None) -> Markup:
     """An MPI function's name, with its family's colour."""
     return swatch(palette.family_color(family), name or "unknown")

@@ -38,9 +38,7 @@ _GROUP_COLUMNS = {
 
 
 def draw(ranks: pl.DataFrame, focus: Focus, live: bool) -> Markup:
-    failed = (
-        ranks.filter(pl.col("error").is_not_null()) if ranks["error"].count() else ranks.clear()
-    )
+    failed = ranks.drop_nulls("error")
     errors = [_error(rank) for rank in failed.head(_MOST_ERRORS).to_dicts()]
     if rest := markup.left_out(failed.height, _MOST_ERRORS, "exceptions; ranks() has them all"):
         errors.append(muted(rest, "p"))

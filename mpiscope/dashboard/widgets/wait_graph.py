@@ -11,11 +11,13 @@ from mpiscope.analysis.hangs.causes import Hang
 from mpiscope.analysis.hangs.evidence import State
 from mpiscope.dashboard.widgets import markup, palette
 from mpiscope.dashboard.widgets.focus import Focus, Pick, pick_attributes
-from mpiscope.dashboard.widgets.markup import tag
+from mpiscope.dashboard.widgets.markup import Content, tag
 from mpiscope.dashboard.widgets.rank_text import format_ranks
 
 _MOST_NODES = 8
 _WIDTH, _RADIUS = 760, 24
+_LABEL_GAP = _RADIUS + 10
+_STROKE = {"stroke": palette.NEUTRAL, "stroke_width": "2"}
 # What fits between a node and the picture's edge.
 _LONGEST_LABEL = 25
 _Point = tuple[float, float]
@@ -43,14 +45,8 @@ def draw(hang: Hang, focus: Focus) -> Markup:
         # In a crowded ring, arrows leave the top and bottom nodes where their labels would be.
         outward = (position[1] - height / 2) / 9 if len(shown) > 4 else 0
         parts.append(_node(hang, ranks, position, position[1] + outward, focus))
-    picture = tag(
-        "svg",
-        *parts,
-        viewBox=f"0 0 {_WIDTH} {height}",
-        cls="graph",
-        role="img",
-        aria_label="Who waits for whom",
-    )
+    box, label = f"0 0 {_WIDTH} {height}", "Who waits for whom"
+    picture = tag("svg", *parts, viewBox=box, cls="graph", role="img", aria_label=label)
     key = "Arrows lead to the rank waited for, dashed if any one would do. Bold rings are causes."
     return picture + markup.muted(key, "p")
 
@@ -96,49 +92,31 @@ def _position(index: int, count: int, height: int) -> _Point:
 
 def _node(hang: Hang, ranks: list[int], position: _Point, label_y: float, focus: Focus) -> Markup:
     x, y = position
-    color = palette.NEUTRAL if set(hang.finding.culprits).isdisjoint(ranks) else palette.LOSS
     what, where = activity_text(hang, ranks[0])
     if any(activity_text(hang, rank) != (what, where) for rank in ranks):
         what, where = "the other ranks", ""
-    chosen = not set(focus.ranks).isdisjoint(ranks)
-    side = -1 if x < _WIDTH / 2 else 1
-    beside = {
-        "x": f"{x + side * (_RADIUS + 10):.0f}",
-        "text_anchor": "end" if side < 0 else "start",
-    }
+    is_cause = not set(hang.finding.culprits).isdisjoint(ranks)
+    color = palette.LOSS if is_cause else palette.NEUTRAL
+    look: dict[str, Content] = {"fill": color, "fill_opacity": "0.15"}
+    if not set(focus.ranks).isdisjoint(ranks):
+        look = {"fill": palette.MPI, "fill_opacity": "0.5"}
+    look |= {"stroke": color, "stroke_width": 4 if is_cause else 1}
+    name = ranks[0] if len(ranks) == 1 else f"{len(ranks)}\u00d7"
+    size = "11" if len(ranks) > 999 else None
+    label_x, anchor = (x - _LABEL_GAP, "end") if x < _WIDTH / 2 else (x + _LABEL_GAP, "start")
     return tag(
         "g",
         tag("title", f"{ranks_text(ranks)}: {what} {where}"),
-        tag(
-            "circle",
-            cx=f"{x:.0f}",
-            cy=f"{y:.0f}",
-            r=_RADIUS,
-            fill=palette.MPI if chosen else color,
-            fill_opacity="0.5" if chosen else "0.15",
-            stroke=color,
-            stroke_width=4 if color == palette.LOSS else 1,
-        ),
-        tag(
-            "text",
-            ranks[0] if len(ranks) == 1 else f"{len(ranks)}\u00d7",
-            x=f"{x:.0f}",
-            y=f"{y + 5:.0f}",
-            text_anchor="middle",
-            font_weight="bold",
-            font_size="11" if len(ranks) > 999 else None,
-        ),
-        tag(
-            "text",
-            _label(what),
-            y=f"{label_y + (-3 if where else 5):.0f}",
-            font_weight="bold",
-            **beside,
-        ),
-        tag("text", _label(where), y=f"{label_y + 15:.0f}", opacity="0.75", **beside),
-        cls=None,
+        tag("circle", cls=None, cx=f"{x:.0f}", cy=f"{y:.0f}", r=_RADIUS, **look),
+        _text(name, x, y + 5, "middle", font_weight="bold", font_size=size),
+        _text(_label(what), label_x, label_y + (-3 if where else 5), anchor, font_weight="bold"),
+        _text(_label(where), label_x, label_y + 15, anchor, opacity="0.75"),
         **(pick_attributes(Pick(format_ranks(ranks))) if focus.clickable else {}),
     )
+
+
+def _text(text: Content, x: float, y: float, anchor: str, **style: str | None) -> Markup:
+    return tag("text", text, x=f"{x:.0f}", y=f"{y:.0f}", text_anchor=anchor, **style)
 
 
 def _label(text: str) -> str:
@@ -153,13 +131,7 @@ def _loop(position: _Point) -> Markup:
     side = 1 if x < _WIDTH / 2 else -1
     return tag(
         "g",
-        tag(
-            "path",
-            d="M24-11h22a11 11 0 0 1 0 22h-12",
-            fill="none",
-            stroke=palette.NEUTRAL,
-            stroke_width=2,
-        ),
+        tag("path", d="M24-11h22a11 11 0 0 1 0 22h-12", fill="none", **_STROKE),
         tag("polygon", points="25,11 36,6 36,16", fill=palette.NEUTRAL),
         transform=f"translate({x:.0f} {y:.0f}) scale({side} 1)",
     )
@@ -176,18 +148,10 @@ def _arrow(start: _Point, end: _Point, dashed: bool) -> Markup:
         return f"{x:.1f},{start[1] + along[1] * distance + along[0] * aside:.1f}"
 
     tip = length - _RADIUS - 3
+    shaft = f"{point(_RADIUS + 2)} {point(tip - 8)}"
+    head = f"{point(tip)} {point(tip - 11, 5)} {point(tip - 11, -5)}"
     return tag(
         "g",
-        tag(
-            "polyline",
-            points=f"{point(_RADIUS + 2)} {point(tip - 8)}",
-            stroke=palette.NEUTRAL,
-            stroke_width=2,
-            stroke_dasharray="5 4" if dashed else None,
-        ),
-        tag(
-            "polygon",
-            points=f"{point(tip)} {point(tip - 11, 5)} {point(tip - 11, -5)}",
-            fill=palette.NEUTRAL,
-        ),
+        tag("polyline", points=shaft, **_STROKE, stroke_dasharray="5 4" if dashed else None),
+        tag("polygon", points=head, fill=palette.NEUTRAL),
     )
