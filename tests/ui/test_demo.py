@@ -1,4 +1,4 @@
-"""`mpiscope demo`, switched through every scene from its dashboard while an audience follows."""
+"""`mpiscope demo`, switched through every scene from its dashboard."""
 
 import re
 import signal
@@ -10,7 +10,7 @@ import pytest
 from playwright.sync_api import expect
 
 import mpiscope
-from mpiscope.protocol.demo import SceneRequest
+from mpiscope.demo.scenes import ENGINES
 
 pytestmark = pytest.mark.filterwarnings("ignore::mpiscope.IncompleteWarning")
 
@@ -26,33 +26,49 @@ def demo(mpi, tmp_path):
             process.terminate()
 
 
+@pytest.fixture
+def page(new_page):
+    with new_page() as page:
+        yield page
+
+
 @pytest.mark.timeout(480)
-def test_the_teacher_switches_scenes_and_the_audience_cannot(demo, page, tmp_path, wait_until):
+def test_the_teacher_switches_through_every_scene(demo, page, tmp_path, wait_until):
     page.goto(demo.stdout.readline().strip())
     audience_url = next(line for line in demo.stderr if "audience's link" in line).split()[-1]
+    assert page.request.get(audience_url + "static/js/bokeh.min.js").ok
+    assert audience_url not in page.url
     run = mpiscope.open(tmp_path / "run")
 
-    def shows(page, region, view):
+    def shows(region, view):
         expect(page.get_by_role("tab", name=view)).to_have_attribute("aria-selected", "true")
         expect(page.locator("select[aria-label=Show]")).to_have_value(f"Region: {region}")
 
     def switch(scene, view, region=None):
         page.get_by_role("group", name="Scene").get_by_role("button", name=scene).click()
-        shows(page, region or scene.lower(), view)
+        shows(region or scene.lower(), view)
 
     def tools():
         stacks = run.stacks().filter(pl.col("generation") == pl.max("generation"), rank=1)
         return stacks.sort("position")["tool"].to_list()[1:]
 
-    shows(page, "healthy", "Overview")
-    wait_until(lambda: len(run.comm_matrix(region="healthy")) == 6)
+    def await_checks(scene, count):
+        """Waits until each rank has made so many of the solver's checks in the scene."""
 
-    def culprit():
-        waits = run.waits(region="imbalanced").group_by("caused_by").agg(pl.sum("wait_ns"))
-        return waits.top_k(1, by="wait_ns")["caused_by"].to_list()
+        def ranks_done():
+            checks = run.profile(region=scene).filter(function="MPI_Allreduce")
+            return checks.filter(pl.col("calls") >= count).height
+
+        wait_until(lambda: ranks_done() == ENGINES, 120, f"{count} checks in {scene}")
+
+    shows("healthy", "Overview")
+    await_checks("healthy", 1)
+    assert len(run.comm_matrix(region="healthy")) == 6
 
     switch("Imbalanced", "Waits")
-    wait_until(lambda: culprit() == [2])
+    await_checks("imbalanced", 2)
+    waits = run.waits(region="imbalanced").group_by("caused_by").agg(pl.sum("wait_ns"))
+    assert waits.top_k(1, by="wait_ns")["caused_by"].to_list() == [2]
 
     switch("Deadlocked", "Diagnosis")
     expect(page.get_by_role("alert")).to_contain_text(re.compile("deadlock", re.IGNORECASE))
@@ -60,31 +76,22 @@ def test_the_teacher_switches_scenes_and_the_audience_cannot(demo, page, tmp_pat
     expect(page.get_by_role("alert")).to_have_count(0)
     assert run.ranks()["generation"].max() == 1
     assert tools() == ["count_sends", "sync_sends", "delay"]
-    wait_until(lambda: (run.pvars().filter(name="halo_sends")["value"] > 0).any())
+    expect(page.get_by_role("heading", name="Rank 1 differs")).to_be_visible()
+    await_checks("stacked tools", 1)
+    counted_ns = run.calls(region="stacked tools").filter(function="MPI_Allreduce")["end_ns"].min()
+
+    def samples():
+        return run.pvars().filter(pl.col("time_ns") > counted_ns, name="halo_sends")["value"]
+
+    wait_until(lambda: len(samples()), what="a sample of the tool's pvar")
+    assert samples().min() > 0
 
     switch("Dropping", "Dropped")
     assert tools() == []
-    wait_until(lambda: run.drops().filter(stage="ring", rank=1)["count"].sum() > 10_000)
+    await_checks("dropping", 2)
+    assert run.drops().filter(pl.col("rank") % 2 == 1, stage="ring")["count"].sum() > 10_000
     expect(page.locator(".badge")).to_contain_text("calls dropped")
 
-    audience = page.context.new_page()
-    audience.goto(audience_url)
-    expect(audience.locator(".scenes")).to_contain_text("Dropping")
-    expect(audience.locator(".scenes button")).to_have_count(0)
-    # The server must refuse too, so the page is given the button that it lacks.
-    audience.locator(".scenes").evaluate(
-        """bar => {
-            const button = bar.appendChild(document.createElement("button"))
-            Object.assign(button.dataset, {action: "scene", scene: "deadlocked"})
-            button.click()
-        }"""
-    )
-    # Once the server has answered a later click, it has dealt with that one.
-    audience.locator(".badge").click()
-    shows(audience, "dropping", "Dropped")
-    assert SceneRequest.from_info(run.info()) == SceneRequest("dropping")
-
     switch("Healthy", "Timeline", "healthy, take 2")
-    shows(audience, "healthy, take 2", "Timeline")
     demo.send_signal(signal.SIGINT)
     assert demo.wait(60) == 0

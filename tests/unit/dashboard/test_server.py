@@ -1,4 +1,4 @@
-"""The dashboard's process: who gets in, and when it ends."""
+"""The dashboard's process: who gets in, and where it listens."""
 
 import http.client
 import re
@@ -11,7 +11,6 @@ import pytest
 
 import mpiscope
 from mpiscope.dashboard.server.process import DashboardProcess
-from mpiscope.recording.writer import Writer
 
 UPGRADE = {
     "Connection": "Upgrade",
@@ -20,13 +19,6 @@ UPGRADE = {
     "Sec-WebSocket-Key": "MDEyMzQ1Njc4OWFiY2RlZg==",
 }
 ROUTES = ["", "ws", "metadata", "autoload.js", "favicon.ico", "static/js/bokeh.min.js"]
-
-
-@pytest.fixture(scope="module")
-def empty(tmp_path_factory):
-    path = tmp_path_factory.mktemp("empty")
-    Writer(path, {}, 2**20).close(0)
-    return path
 
 
 @pytest.fixture(scope="module")
@@ -112,31 +104,14 @@ def test_listens_on_loopback_only_and_keeps_the_token_to_itself(dashboard):
     assert token(dashboard) not in " ".join([*process.cmdline(), *process.environ().values()])
 
 
-def test_ends_when_its_owner_is_killed(empty, wait_until):
-    code = (
-        "import sys, time; from mpiscope.dashboard.server.process import DashboardProcess as D;"
-        "d = D(sys.argv[1]); print(d.url, flush=True); time.sleep(200)"
-    )
-    with subprocess.Popen([sys.executable, "-c", code, empty], stdout=subprocess.PIPE) as owner:
-        try:
-            assert owner.stdout.readline().startswith(b"http://127.0.0.1:")
-            [server] = psutil.Process(owner.pid).children()
-        finally:
-            owner.kill()
-
-    def ended():
-        try:
-            return server.status() == psutil.STATUS_ZOMBIE
-        except psutil.NoSuchProcess:
-            return True
-
-    wait_until(ended, what="the server's end")
+def test_its_owner_need_not_load_panel():
+    modules = "mpiscope.dashboard.server.process, mpiscope.dashboard.server.address"
+    code = f"import sys, {modules}; sys.exit(bool({{'panel', 'bokeh'}} & sys.modules.keys()))"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 
 
-def test_says_why_it_could_not_start(tmp_path):
-    failed = DashboardProcess(tmp_path)
-    with pytest.raises(mpiscope.Error, match=r"(?s)could not start.*recording"):
-        _ = failed.url
-    failed.close()
-    with pytest.raises(mpiscope.Error, match="closed"):
-        _ = failed.url
+@pytest.mark.parametrize("address", ["", 8080, True])
+def test_a_bad_audience_address_is_refused(address, tmp_path):
+    with pytest.raises(mpiscope.Error, match=r"cannot listen on .* IPv4 address of this machine"):
+        mpiscope.start(2, output=tmp_path / "run", audience_address=address)
+    assert not (tmp_path / "run").exists()

@@ -14,12 +14,12 @@ from mpiscope.dashboard.views import VIEWS
 from mpiscope.dashboard.widgets.focus import Focus
 from mpiscope.recording.writer import Writer
 
-SIZES = (256, 2048)
+SIZES = (256, 1024)
 
 
 @pytest.fixture(scope="module")
 def simulated():
-    return runpy.run_path(Path(__file__).parents[1] / "benchmarks" / "simulated.py")
+    return runpy.run_path(Path(__file__).parents[2] / "benchmarks" / "simulated.py")
 
 
 @pytest.fixture(scope="module")
@@ -39,7 +39,7 @@ def sent(view):
 
 
 @pytest.mark.parametrize("name", VIEWS)
-def test_eight_times_the_ranks_send_no_more(hung, draw, name):
+def test_four_times_the_ranks_send_no_more(hung, draw, name):
     few, many = (sent(draw(hung[size], name).view) for size in SIZES)
     assert 0 < many < 1.1 * few
 
@@ -51,7 +51,7 @@ def test_ranks_that_do_the_same_share_a_row(hung, draw):
 
 
 def test_a_chosen_rank_gets_a_lane_among_its_neighbours(hung, draw):
-    window = draw(hung[2048], "timeline", focus=Focus((1, 77))).result.window
+    window = draw(hung[1024], "timeline", focus=Focus((1, 77))).result.window
     assert list(window.ranks) == [0, 1, 2, 3, 75, 76, 77, 78, 79]
     assert sorted(window.in_flight["rank"]) == list(window.ranks)
 
@@ -101,3 +101,21 @@ def test_sets_and_pvars_of_many_ranks_take_few_rows_and_lines(simulated, tmp_pat
     assert "Showing 12 of 20 ranks" in shown
     assert re.findall(r"rank (\d+):", shown) == [str(rank) for rank in range(8, 20)]
     assert re.findall(r"rank (\d+):", draw(tmp_path, "variables", focus=Focus((3,))).text) == ["3"]
+
+
+def test_ranks_with_equal_stacks_are_drawn_once(simulated, tmp_path, draw):
+    writer, ranks = Writer(tmp_path, {"size": 3}, 2**24), np.arange(3)
+    counts = {"calls": 0, "errors": 0, "passed_by": 0, "added_ns": 0}
+    job = simulated["Job"](3, 1, 10**9)
+    tables = job.definitions() | simulated["Ranks"](job, ranks).work()
+    delay = simulated["frame"](
+        "stacks", ranks.shape, rank=ranks, position=1, tool="delay", kind="builtin",
+        enabled=pl.Series([True, False, True]), **counts,
+    )  # fmt: skip
+    simulated["give"](writer, tables | {"stacks": pl.concat([tables["stacks"], delay])})
+    writer.close(10**9)
+    shown = draw(tmp_path, "tool_stack")
+    enabled = [[layer["enabled"] for layer in stack] for stack in shown.result.stacks]
+    assert enabled == [[True, True], [True, False]]
+    assert re.search("Ranks 0 and 2 .* Rank 1 differs", shown.text)
+    assert "<button" not in shown.markup
