@@ -21,13 +21,16 @@ unexport PYTHONDONTWRITEBYTECODE
 # The longest first, so that the short ones even out the end.
 TEST_PARTS := test-openmpi test-mpich test-ui test-rest
 
-.PHONY: help demo setup test $(TEST_PARTS) test-lessons-mpich test-installs lint wheel bench assets clean ALWAYS
+.PHONY: help demo setup check test-unit docs test $(TEST_PARTS) test-lessons-mpich test-installs lint wheel bench assets clean ALWAYS
 
 help:
 	@echo "make demo      watch real engines in a browser (ARGS='--duration 30')"
+	@echo "make check     lint, and the tests that need no MPI and no browser: about a minute"
 	@echo "make test      all tests on Open MPI, and the MPI tests again on MPICH (ARGS='-k ring')"
 	@echo "make test-all  those, and the slow ones: more MPIs and Pythons, sanitizers (tests/all.mk)"
 	@echo "make lint      style, types, import rules, and a C build without warnings"
+	@echo "make coverage  which lines of Python and C the tests run"
+	@echo "make docs      build docs/api.md from the docstrings"
 	@echo "make wheel     build the package into dist/"
 	@echo "make bench     what watching costs"
 	@echo "make assets    retake the pictures from a real run"
@@ -38,12 +41,18 @@ demo: $(OPENMPI)/probe.stamp
 
 setup: $(OPENMPI)/probe.stamp $(OPENMPI)/tools.stamp $(MPICH)/probe.stamp $(MPICH)/tools.stamp
 
+check: $(OPENMPI)/tools.stamp $(OPENMPI)/probe.stamp
+	@$(MAKE) --no-print-directory --jobs $(JOBS) --keep-going --output-sync test-unit lint
+
 test: setup
 	@echo "Testing on Open MPI and MPICH. Each part's report comes whole, after some minutes."
 	@$(MAKE) --no-print-directory --jobs $(JOBS) --keep-going --output-sync $(TEST_PARTS)
 
 # $(call pytest,ENVIRONMENT,TESTS). Status 5 means that ARGS chose no test of this part.
 pytest = $(1)/bin/python -m pytest $(2) $(ARGS) $(if $(ARGS),|| test $$? = 5)
+
+test-unit: $(OPENMPI)/tools.stamp $(OPENMPI)/probe.stamp
+	$(call pytest,$(OPENMPI),tests/unit)
 
 test-openmpi: $(OPENMPI)/tools.stamp $(OPENMPI)/probe.stamp
 	$(call pytest,$(OPENMPI),tests/mpi)
@@ -78,6 +87,9 @@ lint: wheel $(OPENMPI)/tools.stamp $(OPENMPI)/probe.stamp
 bench: $(OPENMPI)/tools.stamp $(OPENMPI)/probe.stamp
 	@$(UV) pip install --python $(OPENMPI) --constraint constraints.txt viztracer
 	$(OPENMPI)/bin/python tests/benchmarks/run.py $(ARGS)
+
+docs: $(OPENMPI)/probe.stamp
+	$(OPENMPI)/bin/python docs/build_api.py
 
 assets: $(OPENMPI)/tools.stamp $(OPENMPI)/probe.stamp
 	$(OPENMPI)/bin/python assets/retake.py

@@ -1,5 +1,5 @@
 # The parts of `make test-all`: what is too slow for `make test`, or needs more than it installs.
-# docs/mpi-libraries.md says what each needs. What takes long to get is kept in .cache.
+# docs/development.md says what each needs. What takes long to get is kept in .cache.
 
 LIBRARIES := openmpi-4 mpich-4 impi
 PYTHONS := 3.12 3.13 3.14
@@ -11,9 +11,12 @@ ALL_PARTS := $(LIBRARIES:%=test-%) $(PYTHONS:%=test-python-%) test-mpich-events 
 	test-mpi4py-openmpi test-mpi4py-mpich test-packages test-asan test-tsan \
 	test-slurm test-fuzz test-cut-link
 
-.PHONY: test-all $(ALL_PARTS)
+.PHONY: test-all test-newest-python coverage $(ALL_PARTS)
 
 test-all: test $(ALL_PARTS)
+
+# CI runs this one besides `make test`.
+test-newest-python: test-python-$(lastword $(PYTHONS))
 
 # A part whose MPI does not load must fail, rather than skip all its tests.
 $(ALL_PARTS): export CI := true
@@ -88,9 +91,14 @@ REBUILT := asan tsan $(PYTHONS:%=python-%)
 .venv/asan/probe.stamp: SANITIZE := address,undefined
 .venv/tsan/probe.stamp: SANITIZE := thread
 .venv/asan/probe.stamp .venv/tsan/probe.stamp: INTERPRETER := $(BUILDER)/bin/python
-$(PYTHONS:%=.venv/python-%/probe.stamp): INTERPRETER = $(patsubst python-%,%,$*)
+$(PYTHONS:%=.venv/python-%/probe.stamp): INTERPRETER = .cache/$*/bin/python
+$(PYTHONS:%=.venv/python-%/probe.stamp): .venv/%/probe.stamp: | .cache/%/bin/python
 
-$(REBUILT:%=.venv/%/probe.stamp): .venv/%/probe.stamp: $(BUILDER)/tools.stamp $(PROBE_SOURCES)
+$(PYTHONS:%=.cache/python-%/bin/python): .cache/python-%/bin/python:
+	micromamba create --yes --quiet --prefix $(abspath .cache/python-$*) --channel conda-forge python=$*
+
+$(REBUILT:%=.venv/%/probe.stamp): .venv/%/probe.stamp: \
+		$(BUILDER)/tools.stamp $(PROBE_SOURCES) build/modules.txt
 	@echo "Building the probe for $* into .venv/$*"
 	@$(UV) venv --allow-existing --no-python-downloads --python $(INTERPRETER) .venv/$*
 	@$(UV) pip install --python .venv/$* --constraint constraints.txt \

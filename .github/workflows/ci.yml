@@ -25,4 +25,7 @@ jobs:
       - uses: actions/checkout@v4
       - name: Let git use a checkout that belongs to the runner's user
         run: git config --global --add safe.directory "$GITHUB_WORKSPACE"
+      - uses: mamba-org/setup-micromamba@v2
+        with:
+          init-shell: none
       - run: .ci/run
