@@ -86,11 +86,18 @@ test-cut-link: $(MPICH)/tools.stamp $(MPICH)/probe.stamp
 
 # Other builds of the probe: for Open MPI alone, and without the optimization that takes so long.
 
-REBUILT := asan tsan $(PYTHONS:%=python-%)
+REBUILT := asan tsan coverage $(PYTHONS:%=python-%)
+NEWEST := .cache/python-$(lastword $(PYTHONS))/bin/python
+COVERAGE := $(CURDIR)/build/coverage
 
 .venv/asan/probe.stamp: SANITIZE := address,undefined
 .venv/tsan/probe.stamp: SANITIZE := thread
 .venv/asan/probe.stamp .venv/tsan/probe.stamp: INTERPRETER := $(BUILDER)/bin/python
+# From 3.12 on, coverage.py slows a line only the first time that it runs.
+.venv/coverage/probe.stamp: INTERPRETER := $(NEWEST)
+.venv/coverage/probe.stamp: ALSO := -Cbuild-dir=$(COVERAGE)/probe -Ccmake.define.MPISCOPE_COVERAGE=ON \
+	--editable '.[coverage,lab]'
+.venv/coverage/probe.stamp: | $(NEWEST)
 $(PYTHONS:%=.venv/python-%/probe.stamp): INTERPRETER = .cache/$*/bin/python
 $(PYTHONS:%=.venv/python-%/probe.stamp): .venv/%/probe.stamp: | .cache/%/bin/python
 
@@ -104,7 +111,7 @@ $(REBUILT:%=.venv/%/probe.stamp): .venv/%/probe.stamp: \
 	@$(UV) pip install --python .venv/$* --constraint constraints.txt \
 		--build-constraint constraints.txt --reinstall-package mpiscope \
 		-Ccmake.build-type=None -Ccmake.define.MPISCOPE_ABIS=openmpi -Cinstall.strip=false \
-		-Ccmake.define.MPISCOPE_SANITIZE=$(SANITIZE) --editable '.[openmpi,test]'
+		-Ccmake.define.MPISCOPE_SANITIZE=$(SANITIZE) --editable '.[openmpi,test]' $(ALSO)
 	@touch $@
 
 # What depends on the interpreter's internals: lines, Python tools, and forks.
@@ -126,3 +133,12 @@ test-asan: .venv/asan/probe.stamp
 
 test-tsan: .venv/tsan/probe.stamp
 	$(call pytest,.venv/tsan,tests/libraries/test_races.py)
+
+# Every process counts its own lines, and one that is killed loses its count.
+coverage: export COVERAGE_FILE := $(COVERAGE)/counts/python
+coverage: .venv/coverage/probe.stamp
+	@rm -rf $(COVERAGE)/counts && mkdir $(COVERAGE)/counts && find $(COVERAGE) -name '*.gcda' -delete
+	-.venv/coverage/bin/coverage run -m pytest --ignore tests/package $(ARGS)
+	.venv/coverage/bin/coverage combine --quiet
+	.venv/coverage/bin/coverage report --show-missing --skip-covered | tee $(COVERAGE)/python.txt
+	.venv/coverage/bin/gcovr --filter mpiscope/probe $(COVERAGE)/probe | tee $(COVERAGE)/c.txt
