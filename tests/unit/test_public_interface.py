@@ -3,10 +3,9 @@
 Run this file as a script to print the list anew.
 """
 
-import dataclasses
-import enum
 import inspect
 import re
+import runpy
 from pathlib import Path
 
 import typer.main
@@ -14,37 +13,11 @@ import typer.main
 import mpiscope
 from mpiscope import mpit
 from mpiscope._recording import Limits
-from mpiscope.analysis.comparison import Comparison
-from mpiscope.analysis.finding import Site
 from mpiscope.cli.main import app
-from mpiscope.rank.additions import AddedCvar, AddedEvent, AddedPvar
 
 ROOT = Path(__file__).parents[2]
-# They have no public name, but public functions return them.
-RETURNED = (Comparison, Site, AddedCvar, AddedPvar, AddedEvent)
-
-
-def signature(function):
-    whole = inspect.signature(function)
-    bare = [each.replace(annotation=each.empty) for each in whole.parameters.values()]
-    return inspect.Signature([each for each in bare if each.name != "self"])
-
-
-def members(kind):
-    """Those that its own code gives it, apart from what a public base class has."""
-    if issubclass(kind, enum.Enum):
-        return list(kind.__members__)
-    if dataclasses.is_dataclass(kind):
-        names = [field.name for field in dataclasses.fields(kind)]
-    else:
-        names = list(getattr(kind, "_fields", ()))
-    public = [getattr(module, name) for module in (mpiscope, mpit) for name in module.__all__]
-    own = set()
-    for each in kind.__mro__:
-        if not each.__module__.startswith("mpiscope") or (each is not kind and each in public):
-            break
-        own |= {*vars(each), *re.findall(r"self\.(\w+)(?=[\w., ]* = )", inspect.getsource(each))}
-    return names + sorted(name for name in own - set(names) if not name.startswith("_"))
+API = runpy.run_path(str(ROOT / "docs" / "build_api.py"))
+RETURNED, members, signature = API["RETURNED"], API["members"], API["signature"]
 
 
 def describe(name, thing):
@@ -85,8 +58,13 @@ def test_the_public_names_are_those_listed():
     assert list(interface()) == listed
 
 
+def test_the_reference_is_built_from_todays_docstrings():
+    assert API["PAGE"].read_text("utf-8") == API["page"](), "run `make docs`"
+
+
 def test_the_manual_names_every_function_keyword_and_option():
-    manual = " ".join(page.read_text("utf-8") for page in (ROOT / "docs").glob("*.md"))
+    pages = set((ROOT / "docs").glob("*.md")) - {API["PAGE"]}
+    manual = " ".join(page.read_text("utf-8") for page in pages)
     classes = (mpiscope.Recording, mpiscope.Scope, mpiscope.Tool, mpiscope.Finding)
     names = {
         *mpiscope.__all__,
