@@ -31,7 +31,7 @@ def test_a_run_is_exact_unless_records_were_lost_on_both_sides_of_its_edge(
             rank.add("drops", thread=0, stage="ring", name="calls", count=1, **span)
         else:
             call = {"op": int(Op.SEND), "flags": int(Flag.POSTS), "sent_bytes": 8, "outside_ns": 0}
-            rank.add("records", **route, **span, **call, seq=seq, repeats=1)
+            rank.add("records", **route, **span, **call, function=1, seq=seq, repeats=1)
     with job.snapshot() as snapshot:
         result = comm_matrix(snapshot, Selection(region=("step", 1)))
     assert result.table.select("messages", "bytes").rows() == [(messages, 8 * messages)]
