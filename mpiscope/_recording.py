@@ -14,10 +14,9 @@ from mpiscope.analysis import comparison, diagnosis
 from mpiscope.analysis.finding import Finding
 from mpiscope.analysis.matching import messages
 from mpiscope.analysis.mpit import settings
-from mpiscope.analysis.query import clocks, stream, tables, totals
+from mpiscope.analysis.query import QueryResult, clocks, stream, tables, totals
 from mpiscope.analysis.query.activity import rank_count
 from mpiscope.analysis.query.limits import Limits, read_limits
-from mpiscope.analysis.query.result import QueryResult
 from mpiscope.analysis.query.selection import Selection
 from mpiscope.analysis.waits import wait_times
 from mpiscope.recording.reader import Reader
@@ -26,15 +25,6 @@ from mpiscope.recording.snapshot import Snapshot
 if TYPE_CHECKING:
     from mpiscope.dashboard.page.static_view import StaticView
     from mpiscope.dashboard.server.process import DashboardProcess
-
-_READ_BY_AGENTS = (
-    tables.catalog,
-    tables.cvars,
-    tables.pvars,
-    tables.events,
-    tables.psets,
-    tables.drops,
-)
 
 
 class Recording:
@@ -77,27 +67,27 @@ class Recording:
 
     def ranks(self) -> pl.DataFrame:
         """Where each rank runs and what it is doing."""
-        return self._ask(tables.ranks)
+        return self._table(tables.ranks)
 
     def calls(self, **limits: Unpack[Limits]) -> pl.DataFrame:
         """Every call that has returned, except trivial queries such as `MPI_Comm_rank`."""
-        return self._ask(stream.calls, limits)
+        return self._limited(stream.calls, limits)
 
     def messages(self, **limits: Unpack[Limits]) -> pl.DataFrame:
         """Point-to-point messages, from the send's start to the receive's return."""
-        return self._ask(messages.messages, limits)
+        return self._limited(messages.messages, limits)
 
     def profile(self, **limits: Unpack[Limits]) -> pl.DataFrame:
         """Calls, time and bytes by rank, function and line. Exact even if records were lost."""
-        return self._ask(totals.profile, limits)
+        return self._limited(totals.profile, limits)
 
     def comm_matrix(self, **limits: Unpack[Limits]) -> pl.DataFrame:
         """Point-to-point traffic by sender and receiver. Exact even if records were lost."""
-        return self._ask(totals.comm_matrix, limits)
+        return self._limited(totals.comm_matrix, limits)
 
     def waits(self, **limits: Unpack[Limits]) -> pl.DataFrame:
         """Time lost in MPI because another rank was late, by line, kind and cause."""
-        return self._ask(wait_times.waits, limits)
+        return self._limited(wait_times.waits, limits)
 
     def diagnose(self) -> list[Finding]:
         """The findings: why the run hangs, the most specific cause first, and then advice."""
@@ -107,19 +97,19 @@ class Recording:
 
     def regions(self) -> pl.DataFrame:
         """Each run of a `%%px` cell or a `mpiscope.region` block, on each rank."""
-        return self._ask(tables.regions)
+        return self._table(tables.regions)
 
     def communicators(self) -> pl.DataFrame:
         """Each communicator's origin and members."""
-        return self._ask(tables.communicators)
+        return self._table(tables.communicators)
 
     def catalog(self) -> pl.DataFrame:
         """The control variables, performance variables and events of the MPI and the tools."""
-        return self._ask(tables.catalog)
+        return self._table(tables.catalog, fresh=True)
 
     def cvars(self) -> pl.DataFrame:
         """The present value of each control variable on each rank."""
-        return self._ask(tables.cvars)
+        return self._table(tables.cvars, fresh=True)
 
     def cvar_exports(self) -> str:
         """The cvars that were set at launch or written since, as lines for a job script."""
@@ -127,27 +117,27 @@ class Recording:
 
     def pvars(self) -> pl.DataFrame:
         """Samples of the watched performance variables."""
-        return self._ask(tables.pvars)
+        return self._table(tables.pvars, fresh=True)
 
     def events(self) -> pl.DataFrame:
         """The subscribed events that were raised."""
-        return self._ask(tables.events)
+        return self._table(tables.events, fresh=True)
 
     def sessions(self) -> pl.DataFrame:
         """The MPI sessions of each rank."""
-        return self._ask(tables.sessions)
+        return self._table(tables.sessions)
 
     def psets(self) -> pl.DataFrame:
         """The process sets that each rank's sessions list."""
-        return self._ask(tables.psets)
+        return self._table(tables.psets, fresh=True)
 
     def stacks(self) -> pl.DataFrame:
         """The tools between the program and the MPI library, in their order on each rank."""
-        return self._ask(tables.stacks)
+        return self._table(tables.stacks)
 
     def drops(self) -> pl.DataFrame:
         """The records and events that were lost: how many, at which stage and when."""
-        return self._ask(tables.drops)
+        return self._table(tables.drops, fresh=True)
 
     def view(self, name: str, **limits: Unpack[Limits]) -> "StaticView":
         """A static view, which stays in a saved notebook. `name` is a tab of the dashboard."""
@@ -172,14 +162,20 @@ class Recording:
             self._dashboard = DashboardProcess(self._path)
         return self._dashboard
 
-    def _ask(
-        self, question: Callable[[Snapshot, Selection], QueryResult], limits: Limits | None = None
+    def _table(self, query: Callable[[Snapshot], QueryResult], fresh: bool = False) -> pl.DataFrame:
+        """`fresh` is for the tables that the ranks' agents report."""
+        unanswered = self._refresh() if fresh else ()
+        table, gaps = query(self._snapshot())
+        warn_of((*unanswered, *gaps), stacklevel=3)
+        return table
+
+    def _limited(
+        self, query: Callable[[Snapshot, Selection], QueryResult], limits: Limits
     ) -> pl.DataFrame:
-        unanswered = self._refresh() if question in _READ_BY_AGENTS else ()
         snapshot = self._snapshot()
-        answer = question(snapshot, read_limits(limits or {}, rank_count(snapshot)))
-        warn_of((*unanswered, *answer.gaps), stacklevel=3)
-        return answer.table
+        table, gaps = query(snapshot, read_limits(limits, rank_count(snapshot)))
+        warn_of(gaps, stacklevel=3)
+        return table
 
 
 def open(path: str | os.PathLike[str]) -> Recording:

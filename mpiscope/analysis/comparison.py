@@ -7,7 +7,7 @@ import polars as pl
 
 from mpiscope._wording import count_text, listing
 from mpiscope.analysis.mpit import settings
-from mpiscope.analysis.query import totals
+from mpiscope.analysis.query import QueryResult, totals
 from mpiscope.analysis.query.names import INITS, is_function, with_site
 from mpiscope.analysis.query.operations import IS_CALL
 from mpiscope.analysis.query.selection import RANK, THREAD, newest_generation, region_runs
@@ -75,7 +75,7 @@ def compare(before: Snapshot, after: Snapshot) -> tuple[Comparison, tuple[str, .
     return Comparison(lines, _changes(before, after)), gaps
 
 
-def _lines(snapshot: Snapshot) -> tuple[pl.DataFrame, tuple[str, ...]]:
+def _lines(snapshot: Snapshot) -> QueryResult:
     """Each line's calls in all, and its times on the mean rank."""
     profile, lost = totals.profile(snapshot), waits(snapshot)
     timed = profile.table.filter(pl.col("total_ns").is_not_null())
@@ -102,7 +102,7 @@ def _lines(snapshot: Snapshot) -> tuple[pl.DataFrame, tuple[str, ...]]:
         )
         .sort(pl.col("file").str.len_chars(), "file", "line")
     )
-    return lines, tuple(dict.fromkeys((*profile.gaps, *lost.gaps)))
+    return QueryResult(lines, tuple(dict.fromkeys((*profile.gaps, *lost.gaps))))
 
 
 def _compute_by_site(snapshot: Snapshot) -> pl.DataFrame:
@@ -198,7 +198,7 @@ def _environment(snapshot: Snapshot, with_cores: bool) -> dict[str, str]:
 
 
 def _launch_cvars(snapshot: Snapshot) -> dict[str, str]:
-    return {name: str(value) for name, value in (snapshot.info.get("cvars") or {}).items()}
+    return snapshot.info.get("cvars") or {}
 
 
 def _cvars(snapshot: Snapshot) -> dict[str, str]:

@@ -253,8 +253,7 @@ def _messages(snapshot: Snapshot, selected: BoundSelection) -> pl.DataFrame | No
         )
     if records.height > FEW_RECORDS:
         return None
-    records = pairing.point_to_point(records)
-    paired = pairing.pair(snapshot, pairing.sends(records), pairing.receives(records))
+    paired = pairing.pair(snapshot, pairing.point_to_point(records))
     crossing = selected.candidates(paired).filter(
         pl.col("start_ns") < end_ns, pl.col("received_ns") >= start_ns
     )

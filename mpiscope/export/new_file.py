@@ -1,6 +1,7 @@
 """Writing a result to a new file, which is either complete or absent."""
 
 import contextlib
+import functools
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,9 +13,11 @@ from mpiscope._errors import Error
 @contextlib.contextmanager
 def new_file(path: Path) -> Iterator[BinaryIO]:
     """Creates `path`, and removes it again unless the block runs to its end."""
+    # Only the user may read the file, as with the recording that it is made from.
+    private = functools.partial(os.open, mode=0o600)
     try:
         with contextlib.ExitStack() as on_failure:
-            with open(path, "xb", opener=_private) as file:
+            with open(path, "xb", opener=private) as file:
                 on_failure.callback(path.unlink, missing_ok=True)
                 yield file
             on_failure.pop_all()
@@ -22,8 +25,3 @@ def new_file(path: Path) -> Iterator[BinaryIO]:
         raise Error(f"{path} already exists. Remove it, or give another name.") from None
     except OSError as error:
         raise Error(f"Cannot write {path}: {error.strerror}. Give another place.") from None
-
-
-def _private(path: str, flags: int) -> int:
-    """Only the user may read the file, as with the recording that it is made from."""
-    return os.open(path, flags, 0o600)

@@ -8,10 +8,9 @@ from rich.progress import Progress
 
 from mpiscope._wording import count_text
 from mpiscope.analysis.matching import pairing
-from mpiscope.analysis.query import incomplete, tables
+from mpiscope.analysis.query import QueryResult, incomplete, tables
 from mpiscope.analysis.query.names import with_names
 from mpiscope.analysis.query.operations import IS_CALL
-from mpiscope.analysis.query.result import QueryResult
 from mpiscope.analysis.query.selection import EVERYTHING, THREAD, BoundSelection
 from mpiscope.analysis.query.stream import describe_calls
 from mpiscope.recording import Row
@@ -68,12 +67,9 @@ class Trace:
 
 def _arrows(snapshot: Snapshot) -> QueryResult:
     records = pl.concat(pairing.point_to_point(batch) for batch in snapshot.record_batches())
-    received = pairing.receives(records)
-    paired = pairing.pair(snapshot, pairing.sends(records), received)
-    ends = received.select(*pairing.MESSAGE, dest_thread="thread")
+    paired = pairing.pair(snapshot, records)
     table = (
         paired.drop_nulls("received_ns")
-        .join(ends, on=pairing.MESSAGE)
         .rename({"thread": "source_thread", "start_ns": "sent_ns"})
         .select(*pairing.CHANNEL, "bytes", "source_thread", "dest_thread", "sent_ns", "received_ns")
     )

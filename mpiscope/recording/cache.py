@@ -35,18 +35,18 @@ class ReadCache:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        # The last result of each `Snapshot.derive`, with the chunks that it came from.
+        # The last result of each `derived` function, with the chunks that it came from.
         self.derived: dict[Hashable, tuple[list[list[Chunk]], Any]] = {}
         # The results of each `Snapshot.reduce_chunks`, by file.
         self.reduced: dict[Hashable, dict[str, pl.DataFrame]] = {}
-        # The objects of `Snapshot.carried`, by their class.
-        self.carried: dict[type, Any] = {}
+        # The objects of `Snapshot.reader_state`, by their class.
+        self.states: dict[type, Any] = {}
+        self.damage: dict[str, Damage] = {}
         self._lock = threading.RLock()
         self._parsed: tuple[bytes, Manifest] | None = None
         # By file, with their size, the least recently used first.
         self._frames: OrderedDict[str, tuple[pl.DataFrame, int]] = OrderedDict()
         self._cached_bytes = 0
-        self._damage: dict[str, Damage] = {}
 
     def newest_manifest(self) -> Manifest:
         """The manifest that is on disk now; the same object until that changes."""
@@ -65,7 +65,7 @@ class ReadCache:
     def load(self, table: str, chunk: Chunk) -> pl.DataFrame | None:
         """A chunk's rows, or None if it is damaged. Raises FileNotFoundError if it has gone."""
         with self._lock:
-            if chunk.file in self._damage:
+            if chunk.file in self.damage:
                 return None
             if chunk.file in self._frames:
                 self._frames.move_to_end(chunk.file)
@@ -73,7 +73,7 @@ class ReadCache:
             try:
                 frame = chunks.load(self.path, table, chunk)
             except chunks.DamagedError as error:
-                self.note_damage(table, chunk, str(error))
+                self.damage[chunk.file] = Damage(table, chunk, str(error))
                 return None
             self._frames[chunk.file] = frame, (size := int(frame.estimated_size()))
             self._cached_bytes += size
@@ -86,11 +86,3 @@ class ReadCache:
         with self._lock:
             if chunk.file in self._frames:
                 self._frames.move_to_end(chunk.file, last=False)
-
-    def note_damage(self, table: str, chunk: Chunk, reason: str) -> None:
-        with self._lock:
-            self._damage[chunk.file] = Damage(table, chunk, reason)
-
-    def damage(self) -> list[Damage]:
-        with self._lock:
-            return list(self._damage.values())

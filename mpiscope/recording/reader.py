@@ -8,7 +8,7 @@ import time
 from collections.abc import Hashable
 from pathlib import Path
 
-from mpiscope._log import survive
+from mpiscope._log import log, survive
 from mpiscope.recording.cache import ATTEMPTS, ReadCache
 from mpiscope.recording.directory import MANIFEST
 from mpiscope.recording.manifest import LOCK, Manifest
@@ -64,7 +64,8 @@ class Reader:
             fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
         except BlockingIOError:
             return True
-        except OSError:
+        except OSError as error:
+            log.debug("Cannot ask for the recording's lock, so its age decides: %s", error)
             return None
         finally:
             os.close(file)

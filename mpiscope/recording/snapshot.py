@@ -1,6 +1,7 @@
 """A recording as of one commit."""
 
 import bisect
+import functools
 import itertools
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
@@ -76,14 +77,9 @@ class Snapshot:
 
         return self._derive((name, reduce), make, name)
 
-    def derive(self, function: Callable[["Snapshot"], T], *tables: str) -> T:
-        """`function(self)`, which later snapshots share until one of these tables changes."""
-        return self._derive(function, lambda: function(self), *tables)
-
-    def carried(self, kind: type[T]) -> T:
+    def reader_state(self, kind: type[T]) -> T:
         """The one `kind()` that all snapshots of this reader share, for an incremental analysis."""
-        carried = self._cache.carried
-        state: T = carried[kind] if kind in carried else carried.setdefault(kind, kind())
+        state: T = self._cache.states.setdefault(kind, kind())
         return state
 
     def _derive(self, key: Hashable, make: Callable[[], T], *tables: str) -> T:
@@ -195,7 +191,7 @@ class Snapshot:
 
     def damage(self, *tables: str) -> list[Damage]:
         """The chunks of these tables, or of all, that have been found unreadable so far."""
-        found = [*self._cache.damage(), *self.deleted_since.values()]
+        found = [*self._cache.damage.copy().values(), *self.deleted_since.values()]
         return [damage for damage in found if not tables or damage.table in tables]
 
     def _read(self, table: str, wanted: list[Chunk]) -> Iterator[pl.DataFrame]:
@@ -226,8 +222,21 @@ class Snapshot:
                 self.deleted_since[chunk.file] = Damage(table, chunk, reason)
                 return None
             return rows
-        self._cache.note_damage(table, chunk, "it is missing")
+        self._cache.damage[chunk.file] = Damage(table, chunk, "it is missing")
         return None
+
+
+def derived(*tables: str) -> Callable[[Callable[[Snapshot], T]], Callable[[Snapshot], T]]:
+    """Makes a reader's snapshots share a function's result until one of these tables changes."""
+
+    def decorate(function: Callable[[Snapshot], T]) -> Callable[[Snapshot], T]:
+        @functools.wraps(function)
+        def cached(snapshot: Snapshot) -> T:
+            return snapshot._derive(function, lambda: function(snapshot), *tables)
+
+        return cached
+
+    return decorate
 
 
 def _span(start_ns: int | None, end_ns: int | None) -> Span:

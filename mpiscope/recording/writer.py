@@ -139,8 +139,7 @@ class Writer:
             if frames := self._unwritten.pop(listed.name, None):
                 self.append("drops", listed.count_loss(pl.concat(frames)))
         self._files.budget_bytes = min(self._files.budget_bytes, self._size_bytes() * 3 // 4)
-        while self._is_over_budget() and self._drop_oldest():
-            pass
+        self._drop_to_budget()
         if not self._try_to_publish(now_ns, closing):
             # Deleting the dropped detail ahead of the manifest is the only way left to make room.
             for chunk in self._replaced:
@@ -183,8 +182,9 @@ class Writer:
             self._lists[table].add(self._files.store(table, rows, version, version, tier=0), rows)
             del self._unwritten[table]
 
-    def _is_over_budget(self) -> bool:
-        return self._size_bytes() > self._files.budget_bytes
+    def _drop_to_budget(self) -> None:
+        while self._size_bytes() > self._files.budget_bytes and self._drop_oldest():
+            pass
 
     def _size_bytes(self) -> int:
         return sum(listed.size_bytes() for listed in self._lists.values())
@@ -193,14 +193,13 @@ class Writer:
         for listed in self._summarized:
             while listed.has_too_many_rows() and listed.drop_summarized():
                 pass
-        if not self._is_over_budget():
+        if self._size_bytes() <= self._files.budget_bytes:
             return
         while sum(each.size_bytes() for each in self._summarized) > self._files.budget_bytes // 2:
             largest_first = sorted(self._summarized, key=ChunkList.size_bytes, reverse=True)
             if not any(listed.drop_summarized() for listed in largest_first):
                 break
-        while self._is_over_budget() and self._drop_oldest():
-            pass
+        self._drop_to_budget()
         self._write_rows()
 
     def _drop_oldest(self) -> bool:

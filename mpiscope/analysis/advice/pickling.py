@@ -4,17 +4,11 @@ from collections.abc import Iterator
 
 import polars as pl
 
-from mpiscope._wording import (
-    bytes_text,
-    capitalized,
-    count_text,
-    duration_text,
-    place_text,
-    ranks_text,
-)
+from mpiscope._wording import bytes_text, count_text, duration_text, place_text, ranks_text
 from mpiscope.analysis.finding import Finding, advice, site_of
 from mpiscope.analysis.query.names import with_names
 from mpiscope.analysis.query.selection import RANK
+from mpiscope.analysis.query.span_edges import CALLS
 from mpiscope.recording.snapshot import Snapshot
 
 # In C, pickled calls look like any others: only the line's own text tells.
@@ -27,7 +21,6 @@ _HOT_NS = 100_000_000
 # Bytes a second of a line's time, below which it was waiting rather than moving objects.
 _HOT_RATE = 20e6
 _MOST_LINES = 5
-_SUMS = ("calls", "total_ns", "sent_bytes", "received_bytes")
 
 
 def pickled_hot_paths(snapshot: Snapshot) -> Iterator[Finding]:
@@ -39,12 +32,12 @@ def pickled_hot_paths(snapshot: Snapshot) -> Iterator[Finding]:
         snapshot.summary("totals")
         .filter(pl.col("site").is_in(sites.implode()), pl.col("total_ns").is_not_null())
         .group_by(*RANK, "function", "site")
-        .agg(pl.sum(*_SUMS), pl.min("last_ns"))
+        .agg(pl.sum(*CALLS.sums), pl.min("last_ns"))
     )
     lines = (
         with_names(snapshot, by_site)
         .group_by(*RANK, "function", "file", "line", method=method)
-        .agg(pl.sum(*_SUMS), pl.min("last_ns"))
+        .agg(pl.sum(*CALLS.sums), pl.min("last_ns"))
         .with_columns(pl.min("last_ns").over("file", "line"))
         .group_by(*RANK, "file", "line", "method")
         # One method is often two C calls, such as Mprobe and Mrecv.
@@ -71,6 +64,6 @@ def pickled_hot_paths(snapshot: Snapshot) -> Iterator[Finding]:
             f"{place_text(row['file'], row['line'])} pickles its data with {name}(): "
             f"{count_text(row['calls'], 'MPI call')}, {bytes_text(row['bytes'])} and "
             f"{duration_text(row['total_ns'])} in MPI on {ranks_text(row['rank'])}, the pickling "
-            f"itself aside. {capitalized(name)}() on a NumPy array does no pickling."
+            f"itself aside. {name.capitalize()}() on a NumPy array does no pickling."
         )
         yield advice("pickled_hot_path", row["rank"], [site_of(row)], row["first_ns"], message)

@@ -51,7 +51,7 @@ def find_hangs(snapshot: Snapshot) -> list[Hang]:
     """Why ranks of the newest generation have waited for `hang_after_ns` or longer."""
     if not may_hang(snapshot, hang_after_ns(snapshot)):
         return []
-    cache = snapshot.carried(_Cache)
+    cache = snapshot.reader_state(_Cache)
     result = cache.last
     if result is None or not result.holds_for(snapshot):
         hangs = list(_apply_rules(WaitForAnalysis(snapshot, hang_after_ns(snapshot))))

@@ -74,25 +74,16 @@ def under_way(evidence: Evidence) -> pl.DataFrame:
 
 def history(snapshot: Snapshot, evidence: Evidence, comms: Iterable[int]) -> pl.DataFrame:
     """The collectives entered on some communicators, as far back as is quick to read."""
-    wanted = set(comms)
-    entered = (
-        is_op(Op.COLLECTIVE)
-        & flagged(Flag.POSTS)
-        & ~flagged(Flag.PERSISTENT)
-        & pl.col("comm").is_in(list(wanted))
-        & (pl.col("generation") == evidence.generation)
-    )
+    wanted = pl.col("comm").is_in(list(comms))
+    entered = is_op(Op.COLLECTIVE) & flagged(Flag.POSTS) & ~flagged(Flag.PERSISTENT) & wanted
+    entered &= pl.col("generation") == evidence.generation
     batches = [batch.filter(entered) for batch in snapshot.recent_records(_HISTORY_ROWS)]
-    frames = [under_way(evidence).filter(pl.col("comm").is_in(list(wanted)))]
+    frames = [under_way(evidence).filter(wanted)]
     if batches:
         frames.append(with_names(snapshot, pl.concat(batches)).rename({"peer": "root"}))
     # The counters name each rank's last collective even if its record was lost.
-    last = evidence.channels.filter(
-        pl.col("peer").is_null(),
-        pl.col("comm").is_in(list(wanted)),
-        pl.col("sent") > 0,
-        pl.col("function").is_not_null(),
-    )
+    counters = evidence.channels.filter(wanted, pl.col("peer").is_null(), pl.col("sent") > 0)
+    last = counters.drop_nulls("function")
     frames.append(last.rename({"sent": "ordinal", "peer": "root"}))
     entries = pl.concat(frame.select(_ENTRY.names()) for frame in frames)
     return entries.drop_nulls("ordinal").unique(["comm", "ordinal", "rank"], keep="first")

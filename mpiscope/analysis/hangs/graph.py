@@ -131,9 +131,8 @@ def _ranks(nodes: Iterable[object]) -> set[int]:
 
 
 def _may_end(wait: Wait, own: list[Dependency], met: Callable[[Dependency], bool]) -> bool:
-    if not own or wait.any_of:
-        return not own or any(map(met, own))
-    if not all(met(each) for each in own if each.strength is Strength.REQUIRED):
+    required = (each for each in own if each.strength is Strength.REQUIRED)
+    if not wait.any_of and not all(map(met, required)):
         return False
     # One dependency that may yet be met explains the wait, and the weaker ones may be done already.
-    return any(map(met, own))
+    return not own or any(map(met, own))

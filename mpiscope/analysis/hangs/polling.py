@@ -2,6 +2,7 @@
 
 import polars as pl
 
+from mpiscope.analysis.query.selection import RANK
 from mpiscope.recording import Row
 from mpiscope.recording.snapshot import Snapshot
 
@@ -36,12 +37,11 @@ def only_polls(rank: Row, thread: Row, samples: list[Row], cpu_share: float) -> 
 
 def cpu_shares(snapshot: Snapshot, generation: int) -> dict[int, float]:
     """The part of a core that each polling rank has used in its last seconds of polling."""
-    rank = ["generation", "rank"]
     polling = snapshot.table("threads").filter(pl.col("polls") > 0, generation=generation)
     seen = (
-        polling.group_by(rank)
+        polling.group_by(RANK)
         .agg(pl.min("polling_since_ns"))
-        .join(snapshot.table("ranks").select(*rank, "seen_ns"), on=rank)
+        .join(snapshot.table("ranks").select(*RANK, "seen_ns"), on=RANK)
         .drop_nulls()
         .with_columns(from_ns=pl.max_horizontal("polling_since_ns", pl.col("seen_ns") - _RECENT_NS))
     )
@@ -50,7 +50,7 @@ def cpu_shares(snapshot: Snapshot, generation: int) -> dict[int, float]:
     span = seen.select(pl.min("from_ns"), pl.max("seen_ns")).row(0)
     recent = (
         snapshot.summary_within("activity", span, _MOST_SAMPLES)
-        .join(seen, on=rank)
+        .join(seen, on=RANK)
         .filter(pl.col("time_ns").is_between("from_ns", "seen_ns"))
         .group_by("rank")
         .agg(pl.col("cpu_ns", "time_ns").max() - pl.col("cpu_ns", "time_ns").min())

@@ -3,17 +3,9 @@
 import polars as pl
 
 from mpiscope._wording import count_text
-from mpiscope.analysis.matching.pairing import (
-    CHANNEL,
-    any_late,
-    pair,
-    point_to_point,
-    receives,
-    sends,
-)
-from mpiscope.analysis.query import incomplete
+from mpiscope.analysis.matching.pairing import CHANNEL, any_late, pair, point_to_point
+from mpiscope.analysis.query import QueryResult, incomplete
 from mpiscope.analysis.query.operations import flagged, is_op
-from mpiscope.analysis.query.result import QueryResult
 from mpiscope.analysis.query.selection import EVERYTHING, BoundSelection, Selection
 from mpiscope.recording.schema import Flag, Op
 from mpiscope.recording.snapshot import Snapshot
@@ -33,8 +25,7 @@ def messages(snapshot: Snapshot, selection: Selection = EVERYTHING) -> QueryResu
     spans = [(None, None)] if late else [(start_ns, end_ns + 10**8), (start_ns, None)]
     for span in spans:
         records = pl.concat(point_to_point(batch) for batch in snapshot.record_batches(*span))
-        sent, received = sends(records), receives(records)
-        paired = selected.calls(pair(snapshot, sent, received))
+        paired = selected.calls(pair(snapshot, records))
         if not paired.filter("trusted")["received_ns"].has_nulls() or end_ns >= snapshot.now_ns:
             break
     table = paired.select(*CHANNEL, "bytes", sent_ns="start_ns", received_ns="received_ns")

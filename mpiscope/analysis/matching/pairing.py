@@ -33,7 +33,7 @@ def sends(records: pl.DataFrame) -> pl.DataFrame:
     """One row a message sent: its posting call, and its completing one as `done_*`."""
     rows = records.lazy().filter(is_op(Op.SEND))
     done = rows.filter(flagged(Flag.COMPLETES | Flag.FREED), ~flagged(Flag.POSTS)).select(
-        *_REQUEST, *_renamed("done"), cancelled=flagged(Flag.CANCELLED)
+        *_REQUEST, call_as("done_"), cancelled=flagged(Flag.CANCELLED)
     )
     posted = rows.filter(flagged(Flag.POSTS), pl.col("peer").is_not_null())
     blocking = flagged(Flag.COMPLETES)
@@ -61,7 +61,7 @@ def receives(records: pl.DataFrame) -> pl.DataFrame:
     rows = records.lazy().filter(is_op(Op.RECEIVE))
     sure = pl.when(~flagged(Flag.UNCERTAIN)).then("ordinal")
     posts = rows.filter(flagged(Flag.POSTS), ~flagged(Flag.COMPLETES))
-    posts = posts.select(*_REQUEST, *_renamed("post"), post_ordinal=sure)
+    posts = posts.select(*_REQUEST, call_as("post_"), post_ordinal=sure)
     numbers = rows.filter(flagged(Flag.NUMBERS), ~flagged(Flag.COMPLETES))
     numbers = numbers.select(*_REQUEST, late_ordinal=sure)
     blocking = flagged(Flag.POSTS)
@@ -89,8 +89,9 @@ def receives(records: pl.DataFrame) -> pl.DataFrame:
     )
 
 
-def _renamed(prefix: str) -> list[pl.Expr]:
-    return [pl.col(name).alias(f"{prefix}_{name}") for name in _CALL]
+def call_as(prefix: str) -> pl.Expr:
+    """The columns that describe a row's call, with a prefix."""
+    return pl.col(_CALL).name.prefix(prefix)
 
 
 def on_verified(snapshot: Snapshot) -> pl.Expr:
@@ -147,13 +148,15 @@ def with_trusted(snapshot: Snapshot, sent: pl.DataFrame, shifted: pl.DataFrame) 
     )
 
 
-def pair(snapshot: Snapshot, sent: pl.DataFrame, received: pl.DataFrame) -> pl.DataFrame:
-    """The sends, with `trusted`, `received_ns` and whether a receive is `unnumbered`."""
-    ends = received.select(*MESSAGE, received_ns="end_ns").unique(MESSAGE, keep="none")
+def pair(snapshot: Snapshot, records: pl.DataFrame) -> pl.DataFrame:
+    """The sends among rows of `point_to_point`, with `trusted`, the `received_ns` and `dest_thread`
+    of their receive, and whether a receive on their channel is `unnumbered`."""
+    sent, received = sends(records), receives(records)
+    ends = received.select(*MESSAGE, received_ns="end_ns", dest_thread="thread")
     unnumbered = received.filter(pl.col("ordinal").is_null()).select(CHANNEL).unique()
     return (
         with_trusted(snapshot, sent, shifted_channels(snapshot, sent, received))
-        .join(ends, on=MESSAGE, how="left")
+        .join(ends.unique(MESSAGE, keep="none"), on=MESSAGE, how="left")
         .join(unnumbered.with_columns(unnumbered=True), on=CHANNEL, how="left")
         .with_columns(pl.when("trusted").then("received_ns"))
     )

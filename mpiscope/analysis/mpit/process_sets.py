@@ -2,14 +2,14 @@
 
 import polars as pl
 
-from mpiscope.analysis.query import activity, incomplete, tables
-from mpiscope.analysis.query.result import QueryResult
+from mpiscope.analysis.query import QueryResult, activity, incomplete, tables
 from mpiscope.analysis.query.selection import RANK, newest_generation
-from mpiscope.recording.snapshot import Snapshot
+from mpiscope.recording.snapshot import Snapshot, derived
 
 _SETS_AT_A_TIME = 512
 
 
+@derived("psets")
 def pset_groups(snapshot: Snapshot) -> QueryResult:
     """Each pset with the `ranks` that list it, and when each first did, in `seen_ns`.
 
@@ -17,10 +17,6 @@ def pset_groups(snapshot: Snapshot) -> QueryResult:
     lacked it. `unlisted_by` are the ranks that have a list and no set of this name in it, and a set
     `overlaps` if another of its name shares only some of its members.
     """
-    return snapshot.derive(_pset_groups, "psets")
-
-
-def _pset_groups(snapshot: Snapshot) -> QueryResult:
     listed = snapshot.reduce_chunks("psets", _with_set_numbers)
     sets = listed.select("set", "members").drop_nulls().unique("set")
     present = listed.drop("members").unique([*RANK, "session", "name"], keep="last")
@@ -70,9 +66,9 @@ def _with_set_numbers(psets: pl.DataFrame) -> pl.DataFrame:
 
 def session_groups(snapshot: Snapshot) -> QueryResult:
     """The n-th session of all the ranks that opened it alike. `open` ranks have not ended it."""
-    result = tables.sessions(snapshot)
+    sessions, gaps = tables.sessions(snapshot)
     table = (
-        result.table.filter(generation=newest_generation(snapshot))
+        sessions.filter(generation=newest_generation(snapshot))
         .group_by("session", "thread_level", "info")
         .agg(
             ranks=pl.col("rank").sort(),
@@ -83,7 +79,7 @@ def session_groups(snapshot: Snapshot) -> QueryResult:
         )
         .sort("session", pl.col("ranks").list.first())
     )
-    return QueryResult(table, result.gaps)
+    return QueryResult(table, gaps)
 
 
 def descendants(snapshot: Snapshot) -> pl.DataFrame:

@@ -5,10 +5,9 @@ from dataclasses import dataclass
 import polars as pl
 
 from mpiscope.analysis.mpit import settings
-from mpiscope.analysis.query import activity, incomplete, tables
-from mpiscope.analysis.query.result import QueryResult
-from mpiscope.analysis.query.selection import EVERYTHING, RANK, newest_generation
-from mpiscope.recording.snapshot import Snapshot
+from mpiscope.analysis.query import QueryResult, activity, incomplete, tables
+from mpiscope.analysis.query.selection import RANK, newest_generation
+from mpiscope.recording.snapshot import Snapshot, derived
 
 PVAR = ["name", "var_class", "object"]
 # The classes that only grow, and so are read as rates.
@@ -31,7 +30,7 @@ def cvar_values(snapshot: Snapshot, wanted: CvarFilter) -> QueryResult:
     """The cvars that pass, each with its distinct `values` and their ranks, its `pending` value,
     and whether it was `changed`: set at launch, written, or no longer as it was first read."""
     described = tables.catalog(snapshot).table.filter(kind="cvar").unique("name")
-    values = snapshot.derive(_values_by_name, "cvars")
+    values = _values_by_name(snapshot)
     changed = {*values.filter("moved")["name"], *settings.set_by_user(snapshot)["name"]}
     pending = settings.writes(snapshot).filter(state="pending").unique("name")
     table = (
@@ -52,6 +51,7 @@ def cvar_values(snapshot: Snapshot, wanted: CvarFilter) -> QueryResult:
     )
 
 
+@derived("cvars")
 def _values_by_name(snapshot: Snapshot) -> pl.DataFrame:
     groups = settings.present_values(snapshot).group_by("name")
     return groups.agg(pl.any("moved"), values=pl.struct("value", "ranks"))
@@ -133,7 +133,7 @@ def pvar_series(snapshot: Snapshot, pvar: Pvar, step_ns: int) -> QueryResult:
         .filter(kept)
         .with_columns(rate=(value.diff() / time.diff() * 1e9).over(line))
     )
-    return QueryResult(table, incomplete.note_gaps(snapshot, EVERYTHING, "pvars"))
+    return QueryResult(table, incomplete.note_gaps(snapshot, "pvars"))
 
 
 def pvar_by_peer(snapshot: Snapshot, pvar: Pvar, end_ns: int) -> pl.DataFrame:
@@ -159,7 +159,7 @@ def event_types(snapshot: Snapshot) -> QueryResult:
         .join(seen, on="name", how="left")
         .sort("name")
     )
-    return QueryResult(table, incomplete.event_gaps(snapshot, EVERYTHING))
+    return QueryResult(table, incomplete.event_gaps(snapshot))
 
 
 def _count_events(events: pl.DataFrame) -> pl.DataFrame:

@@ -8,13 +8,7 @@ from mpiscope._wording import ranks_text
 from mpiscope.analysis.query import activity
 from mpiscope.analysis.query.selection import RANK
 from mpiscope.mpit._vendors import environment_names
-from mpiscope.recording.snapshot import Snapshot
-
-
-def present_values(snapshot: Snapshot) -> pl.DataFrame:
-    """Each `name` and `value` since the last restart, with the `ranks` that have it now and
-    whether it has `moved` on any of them since it was first read."""
-    return snapshot.derive(_present_values, "cvars")
+from mpiscope.recording.snapshot import Snapshot, derived
 
 
 def _by_value(cvars: pl.DataFrame) -> pl.DataFrame:
@@ -23,7 +17,10 @@ def _by_value(cvars: pl.DataFrame) -> pl.DataFrame:
     return groups.agg("rank", "nth").with_row_index("group")
 
 
-def _present_values(snapshot: Snapshot) -> pl.DataFrame:
+@derived("cvars")
+def present_values(snapshot: Snapshot) -> pl.DataFrame:
+    """Each `name` and `value` since the last restart, with the `ranks` that have it now and
+    whether it has `moved` on any of them since it was first read."""
     chunk = (pl.col("group") == 0).cum_sum()
     read = snapshot.reduce_chunks("cvars", _by_value).with_columns(chunk=chunk)
     read = activity.latest_generation(read)
@@ -84,9 +81,9 @@ def writes(snapshot: Snapshot) -> pl.DataFrame:
 
     A pending write is there only for as long as it is pending.
     """
-    if snapshot.table("cvar_writes").is_empty():
-        return snapshot.derive(_writes, "cvar_writes")
-    return _writes(snapshot)
+    # Every refresh asks, and an empty log gives the same whatever the ranks do.
+    empty = snapshot.table("cvar_writes").is_empty()
+    return (derived("cvar_writes")(_writes) if empty else _writes)(snapshot)
 
 
 def _writes(snapshot: Snapshot) -> pl.DataFrame:

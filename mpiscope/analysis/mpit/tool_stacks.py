@@ -2,8 +2,7 @@
 
 import polars as pl
 
-from mpiscope.analysis.query import activity, tables
-from mpiscope.analysis.query.result import QueryResult
+from mpiscope.analysis.query import QueryResult, activity, tables
 from mpiscope.analysis.query.selection import RANK, Selection
 from mpiscope.recording.snapshot import Snapshot
 

@@ -7,8 +7,7 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
-from mpiscope.analysis.query import incomplete, tables
-from mpiscope.analysis.query.result import QueryResult
+from mpiscope.analysis.query import QueryResult, incomplete, tables
 from mpiscope.analysis.query.selection import RANK, BoundSelection, Selection
 from mpiscope.recording.snapshot import Snapshot
 
@@ -81,9 +80,8 @@ def _samples(snapshot: Snapshot, selection: Selection, start_ns: int, end_ns: in
 
 def increments(snapshot: Snapshot, selection: Selection, edges_ns: Floats) -> Increments:
     """What the ranks added between consecutive `edges_ns`, interpolating between samples."""
-    return _interpolate(
-        _samples(snapshot, selection, int(edges_ns[0]), int(edges_ns[-1])), edges_ns
-    )
+    samples = _samples(snapshot, selection, int(edges_ns[0]), int(edges_ns[-1]))
+    return _interpolate(samples, edges_ns)
 
 
 def _interpolate(

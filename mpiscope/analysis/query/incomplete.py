@@ -5,8 +5,8 @@ from collections.abc import Collection
 import polars as pl
 
 from mpiscope._wording import capitalized, count_text, listing, ranks_text
-from mpiscope.analysis.query.selection import BoundSelection, Selection
-from mpiscope.recording.snapshot import Snapshot
+from mpiscope.analysis.query.selection import EVERYTHING, BoundSelection, Selection
+from mpiscope.recording.snapshot import Snapshot, derived
 
 # The names in `drops` that are not the names of events.
 _NOT_EVENTS = ("calls", "notes", "sites", "totals", "threads", "requests", "channels", "processes")
@@ -91,24 +91,21 @@ def missing_end(snapshot: Snapshot, selected: BoundSelection) -> tuple[str, ...]
     return tuple(gaps)
 
 
-def note_gaps(snapshot: Snapshot, selection: Selection, *tables: str) -> tuple[str, ...]:
+def note_gaps(snapshot: Snapshot, *tables: str, of: Selection = EVERYTHING) -> tuple[str, ...]:
     """Why tables that come from the ranks' notes are incomplete. Ask after reading them."""
-    lost = dropped(snapshot, BoundSelection(snapshot, Selection(selection.ranks)), ["notes"])
+    lost = dropped(snapshot, BoundSelection(snapshot, Selection(of.ranks)), ["notes"])
     return (*lost, *damaged(snapshot, *tables))
 
 
-def event_gaps(snapshot: Snapshot, selection: Selection) -> tuple[str, ...]:
+def event_gaps(snapshot: Snapshot) -> tuple[str, ...]:
     names = set(snapshot.table("drops")["name"].drop_nulls().unique()) - set(_NOT_EVENTS)
-    lost = dropped(snapshot, BoundSelection(snapshot, Selection(selection.ranks)), names)
-    return (*lost, *note_gaps(snapshot, selection, "events"))
+    lost = dropped(snapshot, BoundSelection(snapshot, EVERYTHING), names)
+    return (*lost, *note_gaps(snapshot, "events"))
 
 
+@derived("ranks")
 def unreachable(snapshot: Snapshot) -> pl.DataFrame:
     """The ranks that are out of contact, of any generation."""
-    return snapshot.derive(_unreachable, "ranks")
-
-
-def _unreachable(snapshot: Snapshot) -> pl.DataFrame:
     ranks = snapshot.table("ranks")
     # Each refresh asks, and planning a query would cost more than this test.
     if not (ranks["state"] == "unreachable").any():

@@ -4,8 +4,7 @@ from dataclasses import dataclass
 
 import polars as pl
 
-from mpiscope.analysis.query import tables
-from mpiscope.analysis.query.result import QueryResult
+from mpiscope.analysis.query import QueryResult, tables
 from mpiscope.analysis.query.selection import RANK, BoundSelection, Selection
 from mpiscope.recording.snapshot import Snapshot
 
@@ -26,8 +25,8 @@ def count(snapshot: Snapshot) -> Count:
 
 def in_selection(snapshot: Snapshot, selection: Selection) -> QueryResult:
     """The losses that may touch the selection, each in full."""
-    result = tables.drops(snapshot, selection)
-    return QueryResult(BoundSelection(snapshot, selection).overlapping(result.table), result.gaps)
+    drops, gaps = tables.drops(snapshot, selection)
+    return QueryResult(BoundSelection(snapshot, selection).overlapping(drops), gaps)
 
 
 def by_cause(drops: pl.DataFrame) -> pl.DataFrame:

@@ -3,7 +3,7 @@
 import numpy as np
 import polars as pl
 
-from mpiscope.recording.snapshot import Snapshot
+from mpiscope.recording.snapshot import Snapshot, derived
 
 INITS = ("MPI_Init", "MPI_Init_thread", "MPI_Session_init")
 
@@ -14,27 +14,26 @@ def is_function(snapshot: Snapshot, *names: str) -> pl.Expr:
     return pl.col("function").is_in(chosen["function"].implode())
 
 
-def with_function(snapshot: Snapshot, frame: pl.DataFrame) -> pl.DataFrame:
-    """Turn `function` into its name, and add `family`."""
-    found = _look_up(snapshot.derive(_functions, "functions"), frame["function"])
-    named = frame.hstack([found["family"]])
-    return named.replace_column(frame.get_column_index("function"), found["name"].alias("function"))
-
-
 def with_site(snapshot: Snapshot, frame: pl.DataFrame) -> pl.DataFrame:
     """Add the `file`, `line`, `caller` and `code` of each `site`."""
-    found = _look_up(snapshot.derive(_sites, "sites"), frame["site"])
+    found = _look_up(_sites(snapshot), frame["site"])
     return frame.hstack([found[name] for name in ("file", "line", "caller", "code")])
 
 
 def with_names(snapshot: Snapshot, frame: pl.DataFrame) -> pl.DataFrame:
-    return with_site(snapshot, with_function(snapshot, frame))
+    """As `with_site`, and turn `function` into its name, and add `family`."""
+    found = _look_up(_functions(snapshot), frame["function"])
+    named = frame.hstack([found["family"]])
+    named.replace_column(frame.get_column_index("function"), found["name"].alias("function"))
+    return with_site(snapshot, named)
 
 
+@derived("functions")
 def _functions(snapshot: Snapshot) -> pl.DataFrame:
     return _index(snapshot.table("functions"), "function")
 
 
+@derived("sites")
 def _sites(snapshot: Snapshot) -> pl.DataFrame:
     return _index(snapshot.table("sites"), "site")
 
@@ -56,11 +55,8 @@ def _look_up(index: pl.DataFrame, numbers: pl.Series) -> dict[str, pl.Series]:
     return {column.name: column[positions] for column in index}
 
 
+@derived("communicators")
 def latest_communicators(snapshot: Snapshot) -> pl.DataFrame:
     """Each communicator as last described."""
-    return snapshot.derive(_communicators, "communicators")
-
-
-def _communicators(snapshot: Snapshot) -> pl.DataFrame:
     described = snapshot.table("communicators")
     return described.unique(["generation", "comm"], keep="last", maintain_order=True)

@@ -35,9 +35,3 @@ def with_own_bytes(records: pl.DataFrame) -> pl.DataFrame:
         .with_columns(bytes=size.otherwise(own("received_bytes", "other_received")))
         .drop("other_sent", "other_received")
     )
-
-
-def posted_sends(records: pl.DataFrame) -> pl.DataFrame:
-    """One row for each message sent to a real peer, with its `bytes`."""
-    sends = with_own_bytes(records.filter(is_op(Op.SEND)))
-    return sends.filter(flagged(Flag.POSTS), pl.col("peer").is_not_null())

@@ -6,10 +6,9 @@ from math import ceil
 import numpy as np
 import polars as pl
 
-from mpiscope.analysis.query import activity, incomplete, totals
+from mpiscope.analysis.query import QueryResult, activity, incomplete, totals
 from mpiscope.analysis.query.activity import Floats
 from mpiscope.analysis.query.names import with_names
-from mpiscope.analysis.query.result import QueryResult
 from mpiscope.analysis.query.selection import BoundSelection, Selection
 from mpiscope.analysis.query.span_edges import CALLS, SENDS
 from mpiscope.recording.snapshot import Snapshot

@@ -2,18 +2,14 @@
 
 import polars as pl
 
-from mpiscope.analysis.query import incomplete
-from mpiscope.analysis.query.result import QueryResult
+from mpiscope.analysis.query import QueryResult, incomplete
 from mpiscope.analysis.query.selection import BoundSelection, Selection, region_runs
-from mpiscope.recording.snapshot import Snapshot
+from mpiscope.recording.snapshot import Snapshot, derived
 
 
+@derived("regions", "open_regions")
 def region_names(snapshot: Snapshot) -> list[str]:
     """In the order in which they first began."""
-    return snapshot.derive(_names, "regions", "open_regions")
-
-
-def _names(snapshot: Snapshot) -> list[str]:
     firsts = _all_sums(snapshot).group_by("name").agg(pl.min("first_ns"))
     return firsts.sort("first_ns", "name")["name"].to_list()
 
@@ -31,11 +27,10 @@ def region_durations(snapshot: Snapshot, selection: Selection) -> QueryResult:
     elif selection.ranks is not None:
         table = _by_name(_all_sums(snapshot).filter(selection.has_rank()))
     else:
-        table = snapshot.derive(_all_by_name, "regions", "open_regions")
+        table = _all_by_name(snapshot)
     ages = (snapshot.now_ns - table["opened_ns"]).alias("open_ns")
-    return QueryResult(
-        table.hstack([ages]), incomplete.note_gaps(snapshot, selection, "regions", "open_regions")
-    )
+    gaps = incomplete.note_gaps(snapshot, "regions", "open_regions", of=selection)
+    return QueryResult(table.hstack([ages]), gaps)
 
 
 def _sums(runs: pl.DataFrame) -> pl.DataFrame:
@@ -66,6 +61,7 @@ def _last_runs(runs: pl.DataFrame) -> pl.DataFrame:
     return runs.group_by("generation", "rank", "name").agg(pl.max("index"))
 
 
+@derived("regions", "open_regions")
 def _all_by_name(snapshot: Snapshot) -> pl.DataFrame:
     return _by_name(_all_sums(snapshot))
 

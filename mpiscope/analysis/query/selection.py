@@ -8,7 +8,7 @@ import polars as pl
 
 from mpiscope._errors import Error
 from mpiscope._wording import listing, ranks_text
-from mpiscope.recording.snapshot import Snapshot, Span
+from mpiscope.recording.snapshot import Snapshot, Span, derived
 
 RANK = ["generation", "rank"]
 THREAD = [*RANK, "thread"]
@@ -162,12 +162,9 @@ def newest_generation(snapshot: Snapshot) -> int:
     return int(snapshot.table("ranks")["generation"].to_numpy().max(initial=0))
 
 
+@derived("regions", "open_regions")
 def region_runs(snapshot: Snapshot) -> pl.DataFrame:
     """Every run of every region. One that is still open has nulls for its end and its sums."""
-    return snapshot.derive(_region_runs, "regions", "open_regions")
-
-
-def _region_runs(snapshot: Snapshot) -> pl.DataFrame:
     ended = snapshot.table("regions")
     unfinished = snapshot.table("open_regions").join(ended, on=[*RANK, "name", "index"], how="anti")
     return pl.concat([ended, unfinished], how="diagonal")

@@ -10,10 +10,10 @@ from dataclasses import dataclass
 import polars as pl
 
 from mpiscope._wording import ranks_text
-from mpiscope.analysis.query import incomplete
-from mpiscope.analysis.query.operations import IS_CALL, flagged, posted_sends
+from mpiscope.analysis.query import QueryResult, incomplete
+from mpiscope.analysis.query.operations import IS_CALL, flagged, is_op, with_own_bytes
 from mpiscope.analysis.query.selection import RANK, THREAD
-from mpiscope.recording.schema import Flag
+from mpiscope.recording.schema import Flag, Op
 from mpiscope.recording.snapshot import Snapshot, Span
 
 # The most records that a view reads. Nearly all of a row's calls began within one round of the
@@ -36,10 +36,11 @@ class CounterTable:
 
 def cut_to_span(
     snapshot: Snapshot, rows: pl.DataFrame, wanted: pl.Expr, counter: CounterTable, bounded: bool
-) -> tuple[pl.DataFrame, tuple[str, ...]]:
+) -> QueryResult:
     """Look in the stream for the calls of the `wanted` rows, and cut the sums to the span.
 
-    `measured` says that `longest_ns` is that of all the row's calls in the span.
+    Rows with no call in the span are left out. `measured` says that `longest_ns` is that of all
+    the row's calls in the span.
     """
     rows = rows.with_row_index("row")
     sought = rows.filter(wanted)
@@ -50,14 +51,14 @@ def cut_to_span(
         for start_ns, end_ns in spans
     )
     rows = rows.join(found, on="row", how="left").with_columns(read=pl.any_horizontal(False, *read))
-    rows, sums = _with_losses(snapshot, rows), counter.sums
-    count = sums[0]
+    rows = _with_losses(snapshot, rows)
+    count, merged = counter.sums[0], pl.col("merged").fill_null(False)
     seen_all = pl.col(f"{count}_seen").fill_null(0) == pl.col(count)
     no_straddling = ~pl.col("straddles").fill_null(False)
     # Failing that, the stream may still be unbroken on one side of the edge.
-    single = ~pl.col("merged").fill_null(False) & pl.col("seen_last").fill_null(False)
+    single = ~merged & pl.col("seen_last").fill_null(False)
     inside_known = (seen_all & no_straddling) | (single & ~pl.col("hole_inside"))
-    outside_known = ~pl.col("merged").fill_null(False) & ~pl.col("hole_outside") & pl.col("lossy")
+    outside_known = ~merged & ~pl.col("hole_outside") & pl.col("lossy")
 
     def cut(name: str) -> pl.Expr:
         inside = pl.col(f"{name}_inside").fill_null(0)
@@ -66,9 +67,9 @@ def cut_to_span(
         return pl.when("whole").then(name).otherwise(by_difference.otherwise(inside))
 
     rows = rows.with_columns(
-        *(cut(name) for name in sums),
+        *(cut(name) for name in counter.sums),
         exact=pl.col("whole") | inside_known | outside_known,
-        measured=inside_known & ~pl.col("merged").fill_null(False),
+        measured=inside_known & ~merged,
     )
     gaps = []
     inexact = rows.filter(~pl.col("exact"))
@@ -78,17 +79,18 @@ def cut_to_span(
             f"{ranks_text(unread['rank'])} near them are missing. The tables in Python have them."
         )
     inexact = inexact.filter("read")
-    if (polling := inexact.filter(pl.col("merged"))).height:
+    if (polling := inexact.filter(merged)).height:
         gaps.append(
             f"An edge of the span cuts a run of polls on {ranks_text(polling['rank'])}, which "
             "share one record: polls near that edge may be miscounted."
         )
-    if (lost := inexact.filter(~pl.col("merged").fill_null(False))).height:
+    if (lost := inexact.filter(~merged)).height:
         gaps.append(
             f"Records of {ranks_text(lost['rank'])} were lost at an edge of the span, so calls "
             "near it are missing. A region, selected by name, is exact."
         )
-    return rows, (*gaps, *(incomplete.damaged(snapshot, "records") if gaps else ()))
+    gaps += incomplete.damaged(snapshot, "records") if gaps else ()
+    return QueryResult(rows.filter(pl.col(count) > 0), tuple(gaps))
 
 
 def _spans(snapshot: Snapshot, sought: pl.DataFrame, bounded: bool) -> list[Span]:
@@ -194,7 +196,8 @@ def _count_calls(records: pl.DataFrame) -> pl.DataFrame:
 
 
 def _count_sends(records: pl.DataFrame) -> pl.DataFrame:
-    return posted_sends(records).select(
+    sends = with_own_bytes(records.filter(is_op(Op.SEND)))
+    return sends.filter(flagged(Flag.POSTS), pl.col("peer").is_not_null()).select(
         *THREAD,
         "peer",
         "context",

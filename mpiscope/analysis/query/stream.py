@@ -1,14 +1,17 @@
 """The table of calls."""
 
+from collections.abc import Collection
+
 import polars as pl
 
-from mpiscope.analysis.query import incomplete
+from mpiscope.analysis.query import QueryResult, incomplete
 from mpiscope.analysis.query.names import with_names
 from mpiscope.analysis.query.operations import IS_CALL, is_op
-from mpiscope.analysis.query.result import QueryResult
 from mpiscope.analysis.query.selection import EVERYTHING, THREAD, BoundSelection, Selection
 from mpiscope.recording.schema import Op
 from mpiscope.recording.snapshot import Snapshot
+
+_SEARCHED_ROWS = 1_000_000
 
 
 def calls(snapshot: Snapshot, selection: Selection = EVERYTHING) -> QueryResult:
@@ -18,6 +21,20 @@ def calls(snapshot: Snapshot, selection: Selection = EVERYTHING) -> QueryResult:
     records = pl.concat(selected.calls(batch.filter(IS_CALL)) for batch in batches)
     table = describe_calls(snapshot, records.sort(*THREAD, "seq"))
     return QueryResult(table, incomplete.stream_gaps(snapshot, selected, "sites"))
+
+
+def last_calls(
+    snapshot: Snapshot, generation: int, ranks: Collection[int], count: int
+) -> pl.DataFrame:
+    """Up to `count` calls of each rank, oldest first, in the columns of `calls`."""
+    ours = IS_CALL & pl.col("rank").is_in(list(ranks)) & (pl.col("generation") == generation)
+    found = snapshot.table("open_polls").filter(ours)
+    for batch in snapshot.recent_records(_SEARCHED_ROWS) if ranks else ():
+        found = pl.concat([batch.filter(ours), found]).sort("start_ns")
+        found = found.filter(pl.int_range(pl.len()).reverse().over("rank") < count)
+        if found.height == count * len(ranks):
+            break
+    return describe_calls(snapshot, found)
 
 
 def describe_calls(snapshot: Snapshot, records: pl.DataFrame) -> pl.DataFrame:

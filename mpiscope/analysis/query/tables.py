@@ -1,10 +1,9 @@
-"""The public tables that describe the state of the run. They heed only a selection's ranks."""
+"""The public tables that describe the state of the run. Of a selection they heed the ranks."""
 
 import polars as pl
 
-from mpiscope.analysis.query import incomplete
+from mpiscope.analysis.query import QueryResult, incomplete
 from mpiscope.analysis.query.names import latest_communicators, with_names
-from mpiscope.analysis.query.result import QueryResult
 from mpiscope.analysis.query.selection import EVERYTHING, RANK, Selection, region_runs
 from mpiscope.recording.snapshot import Snapshot
 
@@ -26,50 +25,39 @@ def ranks(snapshot: Snapshot, selection: Selection = EVERYTHING) -> QueryResult:
     return QueryResult(table.sort(RANK), (*damaged, *incomplete.never_closed(snapshot)))
 
 
-def regions(snapshot: Snapshot, selection: Selection = EVERYTHING) -> QueryResult:
-    """Each run of each region. One that is still open has no end yet."""
-    table = region_runs(snapshot).filter(selection.has_rank()).sort("start_ns", *RANK)
-    return QueryResult(table, incomplete.note_gaps(snapshot, selection, "regions", "open_regions"))
+def regions(snapshot: Snapshot) -> QueryResult:
+    table = region_runs(snapshot).sort("start_ns", *RANK)
+    return QueryResult(table, incomplete.note_gaps(snapshot, "regions", "open_regions"))
 
 
-def communicators(snapshot: Snapshot, selection: Selection = EVERYTHING) -> QueryResult:
+def communicators(snapshot: Snapshot) -> QueryResult:
     table = latest_communicators(snapshot).drop("key").sort("generation", "comm")
     return QueryResult(table, incomplete.damaged(snapshot, "communicators"))
 
 
-def catalog(snapshot: Snapshot, selection: Selection = EVERYTHING) -> QueryResult:
-    """The library's and mpiscope's variables and events."""
-    key = ["kind", "name", "var_class"]
-    table = snapshot.table("catalog").unique(key, keep="last").sort(key)
-    return QueryResult(table, incomplete.damaged(snapshot, "catalog"))
+def catalog(snapshot: Snapshot) -> QueryResult:
+    return _last(snapshot, "catalog", "kind", "name", "var_class")
 
 
-def cvars(snapshot: Snapshot, selection: Selection = EVERYTHING) -> QueryResult:
-    """The present value of each control variable, and when it was read."""
-    table = _last(snapshot, "cvars", selection, "name").select(*RANK, "name", "value", "time_ns")
-    return QueryResult(table, incomplete.damaged(snapshot, "cvars"))
+def cvars(snapshot: Snapshot) -> QueryResult:
+    table, gaps = _last(snapshot, "cvars", *RANK, "name")
+    return QueryResult(table.select(*RANK, "name", "value", "time_ns"), gaps)
 
 
-def pvars(snapshot: Snapshot, selection: Selection = EVERYTHING) -> QueryResult:
-    return QueryResult(
-        _rows(snapshot, "pvars", selection), incomplete.note_gaps(snapshot, selection, "pvars")
-    )
+def pvars(snapshot: Snapshot) -> QueryResult:
+    return QueryResult(_rows(snapshot, "pvars"), incomplete.note_gaps(snapshot, "pvars"))
 
 
-def events(snapshot: Snapshot, selection: Selection = EVERYTHING) -> QueryResult:
-    return QueryResult(
-        _rows(snapshot, "events", selection), incomplete.event_gaps(snapshot, selection)
-    )
+def events(snapshot: Snapshot) -> QueryResult:
+    return QueryResult(_rows(snapshot, "events"), incomplete.event_gaps(snapshot))
 
 
-def sessions(snapshot: Snapshot, selection: Selection = EVERYTHING) -> QueryResult:
-    table = _last(snapshot, "sessions", selection, "session")
-    return QueryResult(table, incomplete.damaged(snapshot, "sessions"))
+def sessions(snapshot: Snapshot) -> QueryResult:
+    return _last(snapshot, "sessions", *RANK, "session")
 
 
-def psets(snapshot: Snapshot, selection: Selection = EVERYTHING) -> QueryResult:
-    table = _last(snapshot, "psets", selection, "session", "name")
-    return QueryResult(table, incomplete.damaged(snapshot, "psets"))
+def psets(snapshot: Snapshot) -> QueryResult:
+    return _last(snapshot, "psets", *RANK, "session", "name")
 
 
 def stacks(snapshot: Snapshot, selection: Selection = EVERYTHING) -> QueryResult:
@@ -78,15 +66,16 @@ def stacks(snapshot: Snapshot, selection: Selection = EVERYTHING) -> QueryResult
 
 
 def drops(snapshot: Snapshot, selection: Selection = EVERYTHING) -> QueryResult:
-    """What was lost, where and when."""
     table = _rows(snapshot, "drops", selection).sort("start_ns", *RANK)
     return QueryResult(table, incomplete.damaged(snapshot))
 
 
-def _rows(snapshot: Snapshot, table: str, selection: Selection) -> pl.DataFrame:
+def _rows(snapshot: Snapshot, table: str, selection: Selection = EVERYTHING) -> pl.DataFrame:
     rows = snapshot.table(table)
     return rows.clone() if selection.ranks is None else rows.filter(selection.has_rank())
 
 
-def _last(snapshot: Snapshot, table: str, selection: Selection, *key: str) -> pl.DataFrame:
-    return _rows(snapshot, table, selection).unique([*RANK, *key], keep="last").sort(*RANK, *key)
+def _last(snapshot: Snapshot, table: str, *key: str) -> QueryResult:
+    """The last row of each key, in the order of the keys."""
+    rows = snapshot.table(table).unique(key, keep="last").sort(key)
+    return QueryResult(rows, incomplete.damaged(snapshot, table))

@@ -7,9 +7,8 @@ calls from the stream, and says so if they are not all there.
 import polars as pl
 
 from mpiscope._wording import ranks_text
-from mpiscope.analysis.query import incomplete
+from mpiscope.analysis.query import QueryResult, incomplete
 from mpiscope.analysis.query.names import with_names
-from mpiscope.analysis.query.result import QueryResult
 from mpiscope.analysis.query.selection import EVERYTHING, RANK, BoundSelection, Selection
 from mpiscope.analysis.query.span_edges import CALLS, SENDS, cut_to_span
 from mpiscope.recording.snapshot import Snapshot
@@ -56,9 +55,7 @@ def comm_matrix(snapshot: Snapshot, selection: Selection = EVERYTHING) -> QueryR
     return QueryResult(pairs.sort("generation", "source", "dest"), gaps)
 
 
-def call_totals(
-    snapshot: Snapshot, selected: BoundSelection, bounded: bool = False
-) -> tuple[pl.DataFrame, tuple[str, ...]]:
+def call_totals(snapshot: Snapshot, selected: BoundSelection, bounded: bool = False) -> QueryResult:
     """Rows of `totals` cut to the selection. `ceiling_ns` bounds a maximum that is not known.
 
     `bounded` is for views: its work does not grow with the span, and it gives no maxima.
@@ -66,14 +63,14 @@ def call_totals(
     if not selected.selection.by_time:
         rows = selected.candidates(snapshot.summary("totals"))
         unbounded = pl.Series("ceiling_ns", [None], pl.Int64).new_from_index(0, rows.height)
-        return rows.hstack([unbounded]), _counter_gaps(snapshot, selected, "totals")
+        return QueryResult(rows.hstack([unbounded]), _counter_gaps(snapshot, selected, "totals"))
     rows = snapshot.summary("totals", selected.edges if bounded else [selected.bounds])
     rows = selected.candidates(rows).filter(pl.col("total_ns").is_not_null())
     gaps = _counter_gaps(snapshot, selected, "totals")
     if bounded:
         rows = _touching(selected, rows, "calls")
         rows, cut = cut_to_span(snapshot, rows, ~pl.col("whole"), CALLS, bounded)
-        return rows.filter(pl.col("calls") > 0).drop("max_ns"), (*gaps, *cut)
+        return QueryResult(rows.drop("max_ns"), (*gaps, *cut))
     # A row without a maximum holds no call longer than the longest before it.
     so_far = pl.col("max_ns").forward_fill().over(CALLS.key, order_by="last_ns")
     rows = rows.with_columns(
@@ -88,21 +85,19 @@ def call_totals(
         max_ns=pl.when("whole").then(pl.coalesce("max_ns", "longest_ns")).otherwise("longest_ns"),
         ceiling_ns=pl.when(~pl.col("measured")).then("ceiling_ns"),
     )
-    return rows.filter(pl.col("calls") > 0), (*gaps, *cut)
+    return QueryResult(rows, (*gaps, *cut))
 
 
-def send_totals(
-    snapshot: Snapshot, selected: BoundSelection, bounded: bool = False
-) -> tuple[pl.DataFrame, tuple[str, ...]]:
+def send_totals(snapshot: Snapshot, selected: BoundSelection, bounded: bool = False) -> QueryResult:
     """Rows of `traffic` cut to the selection."""
     by_time = selected.selection.by_time
     rows = selected.candidates(snapshot.summary("traffic", selected.edges if by_time else ()))
     gaps = _counter_gaps(snapshot, selected, "traffic")
     if not by_time:
-        return rows, gaps
+        return QueryResult(rows, gaps)
     rows = _touching(selected, rows, "messages")
     rows, cut = cut_to_span(snapshot, rows, ~pl.col("whole"), SENDS, bounded)
-    return rows.filter(pl.col("messages") > 0), (*gaps, *cut)
+    return QueryResult(rows, (*gaps, *cut))
 
 
 def _counter_gaps(snapshot: Snapshot, selected: BoundSelection, table: str) -> tuple[str, ...]:

@@ -12,7 +12,7 @@ from mpiscope.analysis.query.selection import RANK, THREAD
 from mpiscope.analysis.waits import wait_states
 from mpiscope.analysis.waits.wait_states import INSTANCE
 from mpiscope.recording.schema import TABLES, Flag, Op
-from mpiscope.recording.snapshot import Snapshot
+from mpiscope.recording.snapshot import Snapshot, derived
 
 # Past this many, the oldest open rows are given up: their partners were most likely lost.
 _MOST_OPEN = 500_000
@@ -26,9 +26,7 @@ _TIMES = [*THREAD, "seq", "repeats", "start_ns", "end_ns"]
 
 
 @dataclass(frozen=True)
-class Found:
-    """The waits that one batch of records gave."""
-
+class BatchWaits:
     spans: pl.DataFrame
     # Waits in operations that are not over on every side. The next batch finds them again.
     provisional: pl.DataFrame
@@ -47,7 +45,7 @@ class MessageMatcher:
         # Channels whose numbers have proved to be out of step.
         self.shifted = _NO_CHANNELS
 
-    def feed(self, snapshot: Snapshot, records: pl.DataFrame) -> Found:
+    def feed(self, snapshot: Snapshot, records: pl.DataFrame) -> BatchWaits:
         self._note_absences(records)
         # Sizes serve only to catch the shifted channels of late ranks.
         rows = pairing.point_to_point(records, sized=pairing.any_late(snapshot))
@@ -78,7 +76,7 @@ class MessageMatcher:
 
         mprobe = snapshot.table("functions").filter(name="MPI_Mprobe")["function"].to_list()
         late = wait_states.late_messages(over, mprobe)
-        return Found(
+        return BatchWaits(
             pl.concat([late, wait_states.no_progress(over, self._absences)]),
             wait_states.late_messages(pairs.filter(~done), mprobe),
             _times_of(untrusted, racing, given_up),
@@ -103,9 +101,8 @@ class MessageMatcher:
         self._probes = pl.concat([self._probes, found])
         if self._probes.is_empty():
             return received
-        call = pl.col("thread", "seq", "function", "site", "context", "start_ns", "end_ns")
         probes = self._probes.select(
-            *_COMM, "tag", call.name.prefix("probe_"), source="peer", dest="rank"
+            *_COMM, "tag", pairing.call_as("probe_"), source="peer", dest="rank"
         )
         return received.sort("post_start_ns").join_asof(
             probes.sort("probe_end_ns"),
@@ -122,7 +119,7 @@ class CollectiveMatcher:
     def __init__(self) -> None:
         self._rows = _NOTHING
 
-    def feed(self, snapshot: Snapshot, records: pl.DataFrame) -> Found:
+    def feed(self, snapshot: Snapshot, records: pl.DataFrame) -> BatchWaits:
         new = records.filter(is_op(Op.COLLECTIVE), flagged(Flag.POSTS | Flag.COMPLETES))
         numbered = pl.col("ordinal").is_not_null() & ~flagged(Flag.PERSISTENT)
         known = pairing.on_verified(snapshot) & numbered
@@ -132,10 +129,10 @@ class CollectiveMatcher:
         )
         done = rows.filter(flagged(Flag.COMPLETES)).drop("peer")
         entries = (
-            posts.join(snapshot.derive(_sides, "communicators"), on=[*_COMM, "rank"])
+            posts.join(_sides(snapshot), on=[*_COMM, "rank"])
             .filter(pl.len().over(INSTANCE) == pl.col("size"))
             .join(done, on=[*INSTANCE, "rank"], how="left")
-            .join(snapshot.derive(wait_states.collective_kinds, "functions"), on="post_function")
+            .join(wait_states.collective_kinds(snapshot), on="post_function")
             .with_columns(
                 alike=(pl.min("post_function") == pl.max("post_function")).over(INSTANCE),
                 over=pl.col("end_ns").is_not_null().all().over(INSTANCE),
@@ -145,13 +142,14 @@ class CollectiveMatcher:
         unfinished = rows.join(over, on=INSTANCE, how="anti", maintain_order="left")
         self._rows, given_up = _split_off_oldest(unfinished)
         unknown = new.filter(~known, flagged(Flag.POSTS))
-        return Found(
+        return BatchWaits(
             wait_states.late_collectives(over.filter("alike")),
             wait_states.late_collectives(entries.filter("alike", ~pl.col("over"))),
             _times_of(unknown, over.filter(~pl.col("alike")), given_up),
         )
 
 
+@derived("communicators")
 def _sides(snapshot: Snapshot) -> pl.DataFrame:
     """Each member's `side` of its communicator, the side that it `awaits`, and their `size`."""
     comms = latest_communicators(snapshot).filter("verified")

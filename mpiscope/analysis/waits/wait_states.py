@@ -10,25 +10,23 @@ import polars as pl
 from mpiscope.analysis.query import ordering
 from mpiscope.analysis.query.operations import flagged
 from mpiscope.analysis.query.selection import RANK, THREAD
-from mpiscope.recording.schema import Flag
-from mpiscope.recording.snapshot import Snapshot
+from mpiscope.recording.schema import TABLES, Flag
+from mpiscope.recording.snapshot import Snapshot, derived
 
 # Where one call waits for several reasons at once, the time goes to the earliest kind here.
 KINDS = pl.Enum(
     ["late_sender", "wait_at_collective", "late_root", "early_root", "late_receiver", "no_progress"]
 )
+_CALL = ("thread", "seq", "function", "site", "context", "start_ns")
 SPAN = pl.Schema(
-    {"generation": pl.Int32(), "rank": pl.Int32(), "thread": pl.Int32(), "seq": pl.Int64()}
-    | {"function": pl.UInt16(), "site": pl.Int32(), "context": pl.Int32(), "start_ns": pl.Int64()}
-    | {"kind": KINDS, "caused_by": pl.Int32(), "comm": pl.Int32(), "tag": pl.Int32()}
-    | {"since_ns": pl.Int64(), "until_ns": pl.Int64()}
+    {name: TABLES["records"].columns[name] for name in (*RANK, *_CALL, "comm", "tag")}
+    | {"kind": KINDS, "caused_by": pl.Int32(), "since_ns": pl.Int64(), "until_ns": pl.Int64()}
 )
 NO_SPANS = SPAN.to_frame()
 # One collective, which all the members of a communicator enter.
 INSTANCE = ["generation", "comm", "ordinal"]
 # A rank that leaves MPI for less than this is not said to hold up a transfer.
 _ABSENCE_NS = 200_000
-_CALL = ("thread", "seq", "function", "site", "context", "start_ns")
 
 _COLLECTIVE_KINDS = {
     "wait_at_collective": r"i?(barrier|allreduce|allgatherv?|alltoall[vw]?|reduce_scatter(_block)?)"
@@ -141,6 +139,7 @@ def no_progress(pairs: pl.DataFrame, away: pl.DataFrame) -> pl.DataFrame:
     return _collect(found) if found else NO_SPANS
 
 
+@derived("functions")
 def collective_kinds(snapshot: Snapshot) -> pl.DataFrame:
     """The `kind` of wait that each function can have, as `post_function`."""
     name = pl.col("name").str.strip_prefix("MPI_").str.to_lowercase()

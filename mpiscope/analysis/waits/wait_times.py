@@ -6,9 +6,8 @@ from dataclasses import dataclass, field
 import polars as pl
 
 from mpiscope.analysis import timeline
-from mpiscope.analysis.query import activity, incomplete
+from mpiscope.analysis.query import QueryResult, activity, incomplete
 from mpiscope.analysis.query.names import with_names
-from mpiscope.analysis.query.result import QueryResult
 from mpiscope.analysis.query.selection import EVERYTHING, RANK, BoundSelection, Selection
 from mpiscope.analysis.waits.accumulator import LINE, WaitAccumulator
 from mpiscope.recording.snapshot import Snapshot
@@ -34,7 +33,7 @@ class _Cache:
 def waits(snapshot: Snapshot, selection: Selection = EVERYTHING) -> QueryResult:
     """Time lost by rank, kind, line and the rank that caused it, the most first."""
     selected = BoundSelection(snapshot, selection)
-    cache = snapshot.carried(_Cache)
+    cache = snapshot.reader_state(_Cache)
     with cache.lock:
         shared = matched = cache.whole or WaitAccumulator()
         cache.whole = None
@@ -54,7 +53,7 @@ def waits_for_view(snapshot: Snapshot, selection: Selection) -> QueryResult:
         return waits(snapshot, selection)
     selected = BoundSelection(snapshot, selection)
     start_ns, end_ns = activity.span(snapshot, selection)
-    cache = snapshot.carried(_Cache)
+    cache = snapshot.reader_state(_Cache)
     with cache.lock:
         cache.whole = None
         follows = not selection.by_time and (selection.region is None or end_ns == snapshot.now_ns)

@@ -6,8 +6,7 @@ import polars as pl
 from markupsafe import Markup
 
 from mpiscope._wording import bytes_text, count_text
-from mpiscope.analysis.query import profiles
-from mpiscope.analysis.query.result import QueryResult
+from mpiscope.analysis.query import QueryResult, profiles
 from mpiscope.analysis.query.selection import Selection
 from mpiscope.dashboard.views.base import PageActions, View
 from mpiscope.dashboard.widgets import inputs, markup, palette, units

@@ -11,8 +11,8 @@ from mpiscope.analysis.finding import Finding
 from mpiscope.analysis.hangs.causes import Hang, hang_after_ns
 from mpiscope.analysis.hangs.evidence import Rank, State
 from mpiscope.analysis.hangs.explanation import current_samples
-from mpiscope.analysis.hangs.recent import last_calls
 from mpiscope.analysis.query.selection import Selection
+from mpiscope.analysis.query.stream import last_calls
 from mpiscope.dashboard.views.base import PageActions, View
 from mpiscope.dashboard.widgets import markup, python_stack, units, wait_graph
 from mpiscope.dashboard.widgets.card import Card

@@ -13,7 +13,7 @@ from mpiscope.recording.schema import Flag, Op
 
 def find(analysis: WaitForAnalysis) -> Iterator[Cause]:
     for cycle in analysis.cycles:
-        if unmatched_message.in_cycle(analysis, cycle):
+        if unmatched_message.between(analysis, cycle, cycle):
             continue
         clauses = [_clause(analysis, rank, cycle) for rank in sorted(cycle)[:MOST_CLAUSES]]
         clauses += ["and so on"] * (len(cycle) > MOST_CLAUSES)

@@ -14,24 +14,21 @@ from mpiscope.recording.schema import Op
 
 
 def find(analysis: WaitForAnalysis) -> Iterator[Cause]:
-    causes = [in_cycle(analysis, cycle) for cycle in analysis.cycles]
+    causes = [between(analysis, cycle, cycle) for cycle in analysis.cycles]
     return filter(None, [*(in_abandoned(analysis, each) for each in analysis.abandoned), *causes])
-
-
-def in_cycle(analysis: WaitForAnalysis, cycle: Collection[int]) -> Cause | None:
-    return _between(analysis, cycle, cycle)
 
 
 def in_abandoned(analysis: WaitForAnalysis, group: Abandoned) -> Cause | None:
     # An exception or a death says more than a message that is waiting for its turn.
     if any(analysis.ranks[n].died or analysis.ranks[n].row["error"] for n in group.stopped):
         return None
-    return _between(analysis, group.waiters, group.stopped)
+    return between(analysis, group.waiters, group.stopped)
 
 
-def _between(
+def between(
     analysis: WaitForAnalysis, waiters: Collection[int], senders: Collection[int]
 ) -> Cause | None:
+    """The cause, if one of `waiters` waits while a message from one of `senders` is unmatched."""
     pairs = [
         (each.operation, message)
         for rank in sorted(waiters)
