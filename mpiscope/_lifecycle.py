@@ -50,7 +50,7 @@ def read_settings(snapshot: Snapshot, generation: int) -> Settings:
 class Lifecycle:
     """Any thread may restart or close, since a blocked cell holds the main one.
 
-    `with lifecycle as generation:` keeps other threads from doing either meanwhile.
+    Holding `lock` keeps other threads from doing either meanwhile.
     """
 
     # None if the engines were attached.
@@ -65,14 +65,7 @@ class Lifecycle:
 
     def __post_init__(self) -> None:
         self.state, self.generation = ScopeState.RUNNING, 0
-        self._lock = threading.RLock()
-
-    def __enter__(self) -> int:
-        self._lock.acquire()
-        return self.generation
-
-    def __exit__(self, *exception: object) -> None:
-        self._lock.release()
+        self.lock = threading.RLock()
 
     @property
     def closed(self) -> bool:
@@ -83,7 +76,7 @@ class Lifecycle:
             raise Error("This scope is closed. mpiscope.start(n) starts new engines.")
 
     def restart(self) -> None:
-        with self._lock:
+        with self.lock:
             self.check_open()
             if self.cluster is None:
                 raise Error(
@@ -107,7 +100,7 @@ class Lifecycle:
     def restart_for_page(self, generation: int) -> None:
         """Ignores a request about engines that are gone, as after a double click. Never raises."""
         try:
-            with self._lock:
+            with self.lock:
                 if generation == self.generation and not self.closed:
                     self.restart()
         except Exception as error:
@@ -119,7 +112,7 @@ class Lifecycle:
         if self.cluster is not None:
             # A restart holds the lock for as long as its batch job is queued.
             self.cluster.cancel_start()
-        with self._lock:
+        with self.lock:
             if not self.closed:
                 self.state = ScopeState.CLOSED
                 clean_up()

@@ -1,12 +1,13 @@
 """The log of errors that mpiscope survives. Ranks use it, so it needs only the standard library.
 
 Each user has one file on each host. It holds warnings, and more if MPISCOPE_LOG says "info" or
-"debug". Nothing goes to the program's own loggers or to its output.
+"debug". Nothing goes to the program's own loggers or to its output, unless by `say`.
 """
 
 import contextlib
 import logging
 import os
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -59,3 +60,9 @@ def survive(doing: str, *errors: type[Exception], level: int = logging.DEBUG) ->
     except errors:
         # Past this generator and contextlib lies the caller's line.
         log.log(level, "Failed while %s", doing, exc_info=True, stacklevel=3)
+
+
+def say(message: str) -> None:
+    """Tells the user on standard error, since standard output belongs to the watched program."""
+    with survive("printing a message", OSError):
+        print(f"mpiscope: {message}", file=sys.stderr, flush=True)

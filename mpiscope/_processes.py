@@ -1,4 +1,4 @@
-"""mpiscope's own background processes, which end themselves when their owner has gone."""
+"""Running other processes: short commands, and our own, which end when their owner has gone."""
 
 import atexit
 import gc
@@ -9,7 +9,8 @@ import signal
 import subprocess
 import sys
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import IO, Any
 
 from mpiscope._log import log
@@ -20,6 +21,41 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 KEEP_POLARS_MEMORY = {"_RJEM_MALLOC_CONF": "dirty_decay_ms:6000,muzzy_decay_ms:0"}
 
 _owner_pid: int | None = None
+
+
+def capture(
+    command: Sequence[str | Path],
+    environment: Mapping[str, str | None] | None = None,
+    timeout_s: float | None = None,
+    stdin: str = "",
+) -> subprocess.CompletedProcess[str]:
+    """Runs a command to its end. One that cannot start, or takes too long, fails with status 1.
+
+    `environment` adds to this process's, and None there removes a variable.
+    """
+    merged = {**os.environ, **(environment or {})}
+    try:
+        done = subprocess.run(
+            command,
+            env={name: value for name, value in merged.items() if value is not None},
+            input=stdin,
+            capture_output=True,
+            text=True,
+            errors="replace",
+            timeout=timeout_s,
+        )
+    except (OSError, subprocess.TimeoutExpired) as error:
+        done = subprocess.CompletedProcess(command, 1, "", str(error))
+    if done.returncode != 0:
+        log.info("%s ended with status %d: %s", command, done.returncode, done.stderr)
+    return done
+
+
+def wait_until(condition: Callable[[], bool], timeout_s: float) -> None:
+    """Returns when the condition holds, or when time runs out."""
+    deadline = time.monotonic() + timeout_s
+    while not condition() and time.monotonic() < deadline:
+        time.sleep(0.02)
 
 
 def spawn(

@@ -229,18 +229,8 @@ class Scope(Recording):
     def _serve(self) -> DashboardProcess:
         if self._dashboard is None and not self._lifecycle.closed:
             restart = None if self._lifecycle.cluster is None else self._lifecycle.restart_for_page
-            self._dashboard = DashboardProcess(self.path, self._collector.control_address, restart)
+            self._dashboard = DashboardProcess(self.path, self._collector.client_address, restart)
         return super()._serve()
-
-
-def between_restarts(scope: Scope) -> contextlib.AbstractContextManager[int]:
-    """Gives the engines' generation, and keeps other threads from restarting them meanwhile."""
-    return scope._lifecycle
-
-
-def update_info(scope: Scope, info: Mapping[str, Any]) -> None:
-    """Adds to the recording's info, which every page sees."""
-    scope._collector.update_info(info)
 
 
 def _warn(outcome: Outcome) -> str:

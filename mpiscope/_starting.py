@@ -2,12 +2,12 @@
 
 import contextlib
 import os
-import sys
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from mpiscope._errors import Error
-from mpiscope.control.tool_sources import AnyTool, check_tools, native
+from mpiscope._log import say
+from mpiscope.control.tool_sources import AnyTool, check_tools
 from mpiscope.dashboard.server.address import listening_address
 from mpiscope.launch.ipyparallel import notebook
 from mpiscope.launch.ipyparallel.cluster import Cluster
@@ -58,7 +58,7 @@ def start(
     """
     if n is None:
         raise Error("start needs the number of engines, as in mpiscope.start(4).")
-    specs = native(check_tools(tools))
+    specs = check_tools(tools)
     audience = listening_address(audience_address)
     found = find_launcher(n, mpi, launcher, cvars, specs)
     own = Cluster(found, init, thread_level, cluster, user_launcher=launcher is not None)
@@ -76,7 +76,7 @@ def start(
         for earlier in list(open_scopes):
             if notebook.is_rerun(earlier._starting_cell, notebook.running_cell()):
                 _replace(earlier)
-        engines = launch_watched(own, recording.collector, specs, _say)
+        engines = launch_watched(own, recording.collector, specs, say)
         scope = Scope(recording, engines, own, specs, audience)
         on_failure.callback(scope.close)
         scope._control.tools.add_listed(tools)
@@ -125,8 +125,4 @@ def attach(
 
 def _replace(earlier: "Scope") -> None:
     earlier.close()
-    _say(f"Closed the earlier scope. Its recording stays in {earlier.path}.")
-
-
-def _say(message: str) -> None:
-    print(f"mpiscope: {message}", file=sys.stderr)
+    say(f"Closed the earlier scope. Its recording stays in {earlier.path}.")

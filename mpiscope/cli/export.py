@@ -5,8 +5,9 @@ from typing import Annotated
 
 import typer
 
+from mpiscope._log import say
 from mpiscope.cli import options
-from mpiscope.cli.terminal import interrupt_on_termination, progress_bar, say
+from mpiscope.cli.terminal import interrupt_on_termination, progress_bar
 from mpiscope.export.formats import Format
 
 

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from mpiscope._errors import Error
-from mpiscope.cli.terminal import say
+from mpiscope._log import say
 from mpiscope.launch.lessons import copy_lessons, exec_jupyterlab
 
 _DEFAULT_FOLDER = "mpiscope-lessons"

@@ -5,8 +5,8 @@ import sys
 import typer
 
 from mpiscope._errors import Error
+from mpiscope._log import say
 from mpiscope.cli import demo, doctor, export, lab, report, run, variables, view
-from mpiscope.cli.terminal import say
 
 app = typer.Typer(
     help="See what an MPI program is doing while it does it.",

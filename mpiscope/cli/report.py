@@ -8,8 +8,9 @@ from typing import Annotated
 import typer
 
 from mpiscope._errors import Error
+from mpiscope._log import say
 from mpiscope.cli import options
-from mpiscope.cli.terminal import interrupt_on_termination, progress_bar, say
+from mpiscope.cli.terminal import interrupt_on_termination, progress_bar
 
 
 def report(

@@ -5,15 +5,16 @@ import enum
 import shlex
 import threading
 from collections.abc import Iterator
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from mpiscope._errors import Error
-from mpiscope._log import hint
+from mpiscope._log import hint, say
 from mpiscope._wording import ranks_text
 from mpiscope.cli import options
-from mpiscope.cli.terminal import interrupt_on_termination, say
+from mpiscope.cli.terminal import interrupt_on_termination
 
 if TYPE_CHECKING:
     from mpiscope.launch.job.job import Job
@@ -35,7 +36,15 @@ def run(
         str | None,
         typer.Option(metavar="COMMAND", help='Your own launcher, such as "srun -n 512".'),
     ] = None,
-    output: options.Output = None,
+    output: Annotated[
+        Path | None,
+        typer.Option(
+            "-o",
+            "--output",
+            metavar="DIR",
+            help="The recording's directory, new or empty. By default a new one here.",
+        ),
+    ] = None,
     no_dashboard: Annotated[bool, typer.Option("--no-dashboard", help="Only record.")] = False,
     tool: Annotated[
         list[str] | None,
@@ -98,7 +107,7 @@ def run(
         if hang_after is not None:
             job.collector.update_info({"hang_after_s": hang_after})
         with contextlib.nullcontext() if no_dashboard else _dashboard(job):
-            status = run_in_foreground(job, say, abort_on_hang=on_hang is OnHang.ABORT)
+            status = run_in_foreground(job, abort_on_hang=on_hang is OnHang.ABORT)
     _print_outcome(job, status)
     exit_like(status)
 
@@ -145,7 +154,7 @@ def _dashboard(job: "Job") -> Iterator[None]:
             say(message)
 
     ended = threading.Event()
-    dashboard = DashboardProcess(job.path, job.collector.control_address)
+    dashboard = DashboardProcess(job.path, job.collector.client_address)
     try:
         threading.Thread(target=announce, daemon=True).start()
         yield

@@ -1,19 +1,10 @@
-"""What the commands share: their own lines of output, and ending on a signal."""
+"""What the commands share: a progress bar, and ending on a signal."""
 
 import signal
-import sys
 from typing import TYPE_CHECKING
-
-from mpiscope._log import survive
 
 if TYPE_CHECKING:
     from rich.progress import Progress
-
-
-def say(message: str) -> None:
-    """Prints to standard error, since standard output belongs to the watched program."""
-    with survive("printing a message", OSError):
-        print(f"mpiscope: {message}", file=sys.stderr, flush=True)
 
 
 def progress_bar() -> "Progress":

@@ -5,8 +5,8 @@ from typing import Annotated, Any
 
 import typer
 
+from mpiscope._log import say
 from mpiscope.cli import options
-from mpiscope.cli.terminal import say
 
 
 def variables(

@@ -3,8 +3,9 @@
 import contextlib
 import signal
 
+from mpiscope._log import say
 from mpiscope.cli import options
-from mpiscope.cli.terminal import interrupt_on_termination, say
+from mpiscope.cli.terminal import interrupt_on_termination
 
 
 def view(directory: options.Recording) -> None:

@@ -4,10 +4,9 @@ import itertools
 import linecache
 import os
 import re
-import shutil
-import subprocess
 
-from mpiscope._log import log, survive
+from mpiscope._log import survive
+from mpiscope._processes import capture
 from mpiscope.protocol.batch import SiteDefinition
 
 _LONGEST_LINE = 500
@@ -62,22 +61,10 @@ def native_sites(binary: str, offsets: list[int]) -> list[SiteDefinition]:
     """The sites of return addresses. Without debug information, a site has no line."""
     name = os.path.basename(binary)
     sites = [_native_site(name, None, f"{name}+{offset:#x}") for offset in offsets]
-    program = shutil.which("addr2line")
-    if program is None:
-        return sites
     # A return address is the instruction after the call.
     addresses = "".join(f"{offset - 1:#x}\n" for offset in offsets)
-    try:
-        output = subprocess.run(
-            [program, "--functions", "--demangle", f"--exe={binary}"],
-            input=addresses,
-            capture_output=True,
-            errors="replace",
-            timeout=5,
-        ).stdout.splitlines()
-    except (OSError, subprocess.TimeoutExpired):
-        log.warning("addr2line failed on %s", binary, exc_info=True)
-        return sites
+    command = ["addr2line", "--functions", "--demangle", f"--exe={binary}"]
+    output = capture(command, timeout_s=5, stdin=addresses).stdout.splitlines()
     for index, caller, place in zip(range(len(sites)), output[::2], output[1::2], strict=False):
         match = re.match(r"(?!\?\?)(.*):([1-9]\d*)", place)
         if match is not None:

@@ -3,16 +3,15 @@
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Generic, Literal, TypeVar
+from typing import Generic, Literal, TypeVar
 
 import msgspec
 
 from mpiscope._errors import Error
 from mpiscope._wording import ranks_text
+from mpiscope.collect.client.hub_client import HubClient
 from mpiscope.protocol import commands
-
-if TYPE_CHECKING:
-    from mpiscope.collect.client.hub_client import HubClient
+from mpiscope.protocol.client_hub import RunCommand
 
 R = TypeVar("R")
 
@@ -36,7 +35,7 @@ class Replies(Generic[R]):
 class Agents:
     """The agents of a job. Where `ranks` is None, a command goes to all that are running."""
 
-    def __init__(self, hub: "HubClient") -> None:
+    def __init__(self, hub: HubClient) -> None:
         self._hub = hub
 
     def send(
@@ -45,10 +44,11 @@ class Agents:
         ranks: Iterable[int] | None = None,
         timeout_s: float = 10.0,
     ) -> Replies[R]:
-        """Each rank's result or refusal."""
-        name, args = commands.encode(command)
+        """Each rank's result or refusal. What the command changed is committed on return."""
+        chosen = None if ranks is None else list(ranks)
+        request = RunCommand(*commands.encode(command), chosen, timeout_s)
         replies, kind = Replies[R]({}, {}), commands.result_type(command)
-        for rank, reply in self._hub.command(name, args, ranks, timeout_s).items():
+        for rank, reply in self._hub.ask(request, timeout_s).replies.items():
             if reply.error is None:
                 replies.results[rank] = msgspec.convert(reply.value, kind)
             else:

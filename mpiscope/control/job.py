@@ -11,15 +11,16 @@ from mpiscope._wording import ranks_text
 from mpiscope.analysis.query import activity
 from mpiscope.analysis.query.limits import Ranks, chosen_ranks
 from mpiscope.analysis.query.names import latest_communicators
+from mpiscope.collect.client.hub_client import HubClient
 from mpiscope.control import cvars
 from mpiscope.control.agents import Agents, Outcome, refusals_text
-from mpiscope.control.tools import Engines, ToolControl
+from mpiscope.control.tools import ToolControl
 from mpiscope.mpit._errors import unknown_name
 from mpiscope.protocol.commands import Refresh, Subscribe, Unsubscribe, Unwatch, Watch
 from mpiscope.recording.snapshot import Snapshot
 
 if TYPE_CHECKING:
-    from mpiscope.collect.client.hub_client import HubClient
+    from mpiscope.launch.ipyparallel.engines import Engines
 
 __all__ = ["JobControl", "Outcome", "Ranks"]
 
@@ -34,7 +35,7 @@ class JobControl:
     """
 
     def __init__(
-        self, hub: "HubClient", snapshot: Callable[[], Snapshot], engines: Engines | None = None
+        self, hub: HubClient, snapshot: Callable[[], Snapshot], engines: "Engines | None" = None
     ) -> None:
         self._agents, self._snapshot = Agents(hub), snapshot
         self.tools = ToolControl(self._agents, self._rank_count, engines)

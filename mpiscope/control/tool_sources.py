@@ -23,17 +23,12 @@ class ToolSource:
     options: Mapping[str, Any]
 
 
-def check_tools(given: Sequence[AnyTool]) -> tuple[AnyTool, ...]:
-    """Raises for a list of tools that is sure to be refused, before anything is launched."""
+def check_tools(given: Sequence[AnyTool]) -> list[str]:
+    """Raises if they are sure to be refused. Gives the specs of those that the probe can load."""
     if isinstance(given, str) or not isinstance(given, Sequence):
         raise Error(f"tools must be a list, as in tools=[{given!r}].")
     for tool in given:
         source_of(tool, {})
-    return tuple(given)
-
-
-def native(given: Sequence[AnyTool]) -> list[str]:
-    """The specs of the tools that the probe loads by itself: all but instances of `Tool`."""
     return [tool_specs.resolve(tool) for tool in given if not isinstance(tool, Tool)]
 
 

@@ -2,7 +2,7 @@
 
 import secrets
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any
 
 from mpiscope._errors import Error
 from mpiscope.analysis.query.limits import Ranks, chosen_ranks
@@ -23,23 +23,18 @@ from mpiscope.protocol.tool_layers import Layer, check_position, why_fixed
 from mpiscope.rank.pickled_tools import prepare_pickled
 from mpiscope.rank.tool import Tool
 
+if TYPE_CHECKING:
+    from mpiscope.launch.ipyparallel.engines import Engines
+
 # Each rank's tools from the top, as their names and whether they are on.
 Arrangement = dict[int, list[tuple[str, bool]]]
-
-
-class Engines(Protocol):
-    """The ipyparallel engines of a job, through which a Python tool reaches its ranks."""
-
-    ids: list[int]
-
-    def apply(self, function: Callable[..., Any], *args: Any) -> dict[int, Any]: ...
 
 
 class ToolControl:
     """The part of `JobControl` that changes tools. It remembers those it added, for a restart."""
 
     def __init__(
-        self, agents: Agents, rank_count: Callable[[], int], engines: Engines | None
+        self, agents: Agents, rank_count: Callable[[], int], engines: "Engines | None"
     ) -> None:
         self._agents, self._rank_count, self._engines = agents, rank_count, engines
         # By rank and name.
@@ -81,7 +76,7 @@ class ToolControl:
     def remove(self, name: str, ranks: Ranks = None) -> None:
         self._agents.ask(RemoveTool(name), self._stacks_with(name, ranks))
 
-    def restore(self, engines: Engines, wanted: Arrangement) -> None:
+    def restore(self, engines: "Engines", wanted: Arrangement) -> None:
         """After a restart, gives the new engines the stacks that the old ones had."""
         self._engines = engines
         present = self._agents.ask(ListTools(), sorted(wanted))

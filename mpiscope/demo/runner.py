@@ -1,8 +1,11 @@
 """Runs the demo's scenes on a scope's engines, and changes them when a page asks."""
 
 import importlib.resources
+import os
+import tempfile
 import textwrap
 import time
+import warnings
 from collections import Counter
 from pathlib import Path
 from typing import Any
@@ -10,20 +13,52 @@ from typing import Any
 import ipyparallel as ipp
 
 import mpiscope
-from mpiscope._errors import Error
-from mpiscope._scope import Scope, between_restarts, update_info
-from mpiscope.demo.scenes import ENGINES, SCENES
+from mpiscope._errors import Error, IncompleteWarning
+from mpiscope._log import say
+from mpiscope._scope import Scope
+from mpiscope.demo.scenes import ENGINES, RING_RECORDS, SCENES
 from mpiscope.protocol.demo import CurrentScene, SceneRequest
 
 _POLL_S = 0.2
 _SCENE_TIMEOUT_S = 20.0
 
 
+def run_demo(
+    first: str,
+    duration_s: float,
+    output: Path | None,
+    mpi: Path | None,
+    audience_address: str | None,
+) -> None:
+    """Starts the engines, prints the dashboard's address, and runs scenes from `first` on."""
+    os.environ["MPISCOPE_RING_RECORDS"] = str(RING_RECORDS)
+    # One scene loses records on purpose, and the dashboard says so.
+    warnings.simplefilter("ignore", IncompleteWarning)
+    say(f"Starting {ENGINES} engines.")
+    with (
+        tempfile.TemporaryDirectory(prefix="mpiscope-demo-") as scratch,
+        mpiscope.start(
+            ENGINES,
+            output=output or Path(scratch, "recording"),
+            mpi=mpi,
+            audience_address=audience_address,
+        ) as scope,
+    ):
+        url = scope.url
+        runner = SceneRunner(scope, Path(scratch, "stop"), first)
+        print(url, flush=True)
+        say("Open that address in a browser. Ctrl-C stops the demo.")
+        if audience_address is not None:
+            say(f"The audience's link is {scope.audience_url}")
+        runner.run_until(time.monotonic() + duration_s)
+        say(f"The engines made {scope.profile()['calls'].sum():,} MPI calls.")
+
+
 class SceneRunner:
     """Starts the scene `first`. It ends a scene by creating `stop_file`, which the engines see."""
 
     def __init__(self, scope: Scope, stop_file: Path, first: str) -> None:
-        self._scope = scope
+        self._scope, self._lifecycle = scope, scope._lifecycle
         self._stop_file = stop_file
         # Reading this, unlike the scope, sends no request to the ranks.
         self._recording = mpiscope.open(scope.path)
@@ -40,8 +75,8 @@ class SceneRunner:
             request = SceneRequest.from_info(self._recording.info())
             wanted = request.scene if request and request.scene in SCENES else self._scene
             # The banner's Restart comes on another thread.
-            with between_restarts(self._scope) as generation:
-                restarted = self._prepared_generation != generation
+            with self._lifecycle.lock:
+                restarted = self._prepared_generation != self._lifecycle.generation
                 if not restarted and self._cell.done():
                     self._raise_if_failed(self._cell)
                 if restarted or wanted != self._scene:
@@ -51,12 +86,12 @@ class SceneRunner:
 
     def _load_solver(self, engines: Any) -> None:
         """Runs heat.py on the engines, once for each generation."""
-        with between_restarts(self._scope) as generation:
-            if self._prepared_generation != generation:
+        with self._lifecycle.lock:
+            if self._prepared_generation != self._lifecycle.generation:
                 solver = importlib.resources.files("mpiscope.demo").joinpath("heat.py")
                 self._raise_if_failed(engines.execute(solver.read_text("utf-8"), block=False))
                 self._raise_if_failed(engines.push({"flag": str(self._stop_file)}, block=False))
-                self._prepared_generation = generation
+                self._prepared_generation = self._lifecycle.generation
 
     def _start_scene(self, name: str) -> None:
         scene, engines = SCENES[name], self._scope.client[:]
@@ -74,7 +109,7 @@ class SceneRunner:
         while self._ranks_in(region) < ENGINES and time.monotonic() < deadline:
             time.sleep(_POLL_S / 2)
         current = CurrentScene(tuple(SCENES), name, scene.caption, region, scene.view)
-        update_info(self._scope, current.to_info())
+        self._scope._collector.update_info(current.to_info())
 
     def _ranks_in(self, region: str) -> int:
         return self._recording.regions().filter(name=region).height

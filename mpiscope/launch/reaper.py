@@ -9,13 +9,13 @@ import tempfile
 import time
 from collections.abc import Iterable
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 
 from mpiscope import _processes
 from mpiscope._log import survive
-from mpiscope.launch.subprocesses import capture, is_running, wait_until
-from mpiscope.protocol.cleanup import CleanupList
+from mpiscope._processes import capture, wait_until
 
 _GRACE_S = 3
 _CANCEL_S = 30
@@ -24,6 +24,18 @@ _MPI_SHARED_MEMORY = re.compile(
     r"(\d+) +(/dev/shm/(?:sm_segment|vader_segment|osc_|mpich_|ucx_shm_|Intel_MPI_)\S*)$",
     re.MULTILINE,
 )
+
+
+class CleanupList(NamedTuple):
+    """All that must not outlive the owner. It reaches the reaper as a JSON array."""
+
+    # Each process's id and start time. Its descendants end with it.
+    processes: list[tuple[int, str]]
+    # The command that cancels each batch job.
+    batch_jobs: list[list[str]]
+    files: list[str]
+    # The inode of each file of MPI's shared memory, by its path.
+    shared_memory: dict[str, int]
 
 
 class JobReaper:
@@ -85,6 +97,14 @@ class JobReaper:
     def _save(self) -> None:
         # Appended, so that the last whole line is valid whenever this process is killed.
         self._file.write(json.dumps(self._list).encode() + b"\n")
+
+
+def is_running(process: psutil.Process) -> bool:
+    """False for a zombie too."""
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
 
 
 def _clean_up(listed: CleanupList) -> None:

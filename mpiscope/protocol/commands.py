@@ -8,7 +8,7 @@ arguments, so fields and results must be what JSON can hold.
 import json
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, Generic, NamedTuple, TypeVar, get_args
+from typing import Any, ClassVar, Generic, NamedTuple, TypeVar, dataclass_transform, get_args
 
 from mpiscope._errors import Error
 from mpiscope.protocol.tool_layers import Layer
@@ -16,8 +16,13 @@ from mpiscope.protocol.tool_layers import Layer
 R = TypeVar("R")
 
 
+@dataclass_transform(frozen_default=True)
 class Command(Generic[R]):
-    """A request to one rank, whose result has the type R."""
+    """A request to one rank, whose result has the type R. Each subclass is a frozen dataclass."""
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        dataclass(frozen=True)(cls)
 
 
 class MpitCommand(Command[R]):
@@ -59,12 +64,10 @@ class Progress(NamedTuple):
     open_collectives: int
 
 
-@dataclass(frozen=True)
 class Refresh(MpitCommand[None]):
     """Report variables, events and psets now, instead of at the next tick."""
 
 
-@dataclass(frozen=True)
 class CheckCvar(MpitCommand[CvarPlan]):
     """Say what a write would do, or refuse it. Changes nothing."""
 
@@ -72,7 +75,6 @@ class CheckCvar(MpitCommand[CvarPlan]):
     value: Any
 
 
-@dataclass(frozen=True)
 class WriteCvar(MpitCommand[str]):
     """Write a cvar and read it back. The result is the value before."""
 
@@ -84,7 +86,6 @@ class WriteCvar(MpitCommand[str]):
     undo: bool = False
 
 
-@dataclass(frozen=True)
 class HoldEngine(MpitCommand[Progress | None]):
     """Keep an idle engine from beginning a cell, or with 0 seconds let it go.
 
@@ -96,7 +97,6 @@ class HoldEngine(MpitCommand[Progress | None]):
     seconds: float
 
 
-@dataclass(frozen=True)
 class DeferWrite(MpitCommand[None]):
     """Record a write as pending. It replaces any earlier pending write of the same cvar."""
 
@@ -107,7 +107,6 @@ class DeferWrite(MpitCommand[None]):
     reason: str
 
 
-@dataclass(frozen=True)
 class IsWritePending(MpitCommand[bool]):
     """Say whether a deferred write is still to be made."""
 
@@ -116,7 +115,6 @@ class IsWritePending(MpitCommand[bool]):
     write_id: str
 
 
-@dataclass(frozen=True)
 class UpdatePendingWrite(MpitCommand[None]):
     """Record a new reason why a deferred write waits, or why it has failed for good."""
 
@@ -127,7 +125,6 @@ class UpdatePendingWrite(MpitCommand[None]):
     failed: bool = False
 
 
-@dataclass(frozen=True)
 class Watch(MpitCommand[bool]):
     """Start sampling a pvar. The result is whether it is known to be safe."""
 
@@ -140,7 +137,6 @@ class Watch(MpitCommand[bool]):
     check_only: bool = False
 
 
-@dataclass(frozen=True)
 class Unwatch(MpitCommand[None]):
     """Stop sampling a pvar: on one communicator, or on all."""
 
@@ -149,7 +145,6 @@ class Unwatch(MpitCommand[None]):
     comm_label: str | None = None
 
 
-@dataclass(frozen=True)
 class Subscribe(MpitCommand[str | None]):
     """Start recording an event. The result is a warning, if its occurrences will be dropped."""
 
@@ -158,19 +153,14 @@ class Subscribe(MpitCommand[str | None]):
     check_only: bool = False
 
 
-@dataclass(frozen=True)
 class Unsubscribe(MpitCommand[None]):
-    """Stop recording an event."""
-
     name: str
 
 
-@dataclass(frozen=True)
 class ListTools(StackCommand[list[Layer]]):
     """List the layers below the recorder, from the top."""
 
 
-@dataclass(frozen=True)
 class PrepareTool(StackCommand[None]):
     """Load and initialize a tool, and keep it under `key` for `CommitTool` or `DiscardTool`."""
 
@@ -178,7 +168,6 @@ class PrepareTool(StackCommand[None]):
     spec: str
 
 
-@dataclass(frozen=True)
 class CommitTool(StackCommand[str]):
     """Put a prepared tool in the stack, by default at the bottom. The result is its name."""
 
@@ -186,14 +175,12 @@ class CommitTool(StackCommand[str]):
     position: int | None
 
 
-@dataclass(frozen=True)
 class DiscardTool(StackCommand[None]):
     """Drop a prepared tool, if this rank has one under `key`."""
 
     key: str
 
 
-@dataclass(frozen=True)
 class MoveTool(StackCommand[None]):
     """Move a tool. Position 1 is right below the recorder."""
 
@@ -201,18 +188,12 @@ class MoveTool(StackCommand[None]):
     position: int
 
 
-@dataclass(frozen=True)
 class EnableTool(StackCommand[None]):
-    """Switch a tool on or off."""
-
     name: str
     enabled: bool
 
 
-@dataclass(frozen=True)
 class RemoveTool(StackCommand[None]):
-    """Take a tool out of the stack."""
-
     name: str
 
 

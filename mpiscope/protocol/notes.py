@@ -6,7 +6,7 @@ probe_notes.py. All times are in the probe's ticks.
 
 import json
 from dataclasses import dataclass
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, dataclass_transform
 
 # A region's name, how many of that name the rank had entered before, and its start.
 OpenRegion = tuple[str, int, int]
@@ -16,46 +16,46 @@ EndedRegion = tuple[str, int, int, int, int, int]
 PythonState = Literal["busy", "idle", "failed", "exiting"]
 
 
-@dataclass
-class AgentNote:
+@dataclass_transform()
+class Note:
+    """Each subclass is a dataclass, and names the `kind` that its lines have."""
+
+    kind: ClassVar[str]
+
+    def __init_subclass__(cls, kind: str) -> None:
+        cls.kind = kind
+        dataclass(cls)
+
+
+class AgentNote(Note, kind="agent"):
     """The rank's agent has started, so the rank takes commands."""
 
-    kind: ClassVar[str] = "agent"
 
-
-@dataclass
-class SourceNote:
+class SourceNote(Note, kind="source"):
     """Code that was compiled under the name `file`, such as a cell, shows as `label`."""
 
-    kind: ClassVar[str] = "source"
     file: str
     label: str
     text: str
 
 
-@dataclass
-class ContextNote:
+class ContextNote(Note, kind="context"):
     """Gives a number to a set of regions that are open together."""
 
-    kind: ClassVar[str] = "context"
     context: int
     names: list[str]
 
 
-@dataclass
-class RegionsNote:
+class RegionsNote(Note, kind="regions"):
     """A region has begun or ended. It lists all open ones, so that a lost note leaves none open."""
 
-    kind: ClassVar[str] = "regions"
     open: list[OpenRegion]
     ended: EndedRegion | None
 
 
-@dataclass
-class StateNote:
+class StateNote(Note, kind="state"):
     """What Python does from now on and, if it has failed, with which exception."""
 
-    kind: ClassVar[str] = "state"
     state: PythonState
     ticks: int
     error: str | None = None
@@ -64,30 +64,24 @@ class StateNote:
     traceback: str | None = None
 
 
-@dataclass
-class RowsNote:
+class RowsNote(Note, kind="rows"):
     """Rows for a table of the recording. A key X_ticks becomes the column X_ns."""
 
-    kind: ClassVar[str] = "rows"
     table: str
     rows: list[dict[str, Any]]
 
 
-@dataclass
-class ReplyNote:
+class ReplyNote(Note, kind="reply"):
     """The outcome of the command that came with this `id`."""
 
-    kind: ClassVar[str] = "reply"
     id: int
     value: Any = None
     error: str | None = None
 
 
-@dataclass
-class ToolErrorNote:
+class ToolErrorNote(Note, kind="tool_error"):
     """A hook of the Python tool with this number has raised an exception."""
 
-    kind: ClassVar[str] = "tool_error"
     tool: int
     traceback: str
 

@@ -6,26 +6,23 @@ own way, and its times are in ticks.
 
 import json
 from collections.abc import Iterable
-from typing import ClassVar, get_args
+from typing import get_args
 
 import msgspec
-from msgspec import Struct
 
-from mpiscope.protocol.notes import PythonNote
+from mpiscope.protocol.notes import Note, PythonNote
 from mpiscope.protocol.wire import RankRange
 
 
-class LibraryNote(Struct):
-    kind: ClassVar[str] = "library"
+class LibraryNote(Note, kind="library"):
     version: str
     abi: str
     size: int
 
 
-class SiteNote(Struct):
+class SiteNote(Note, kind="site"):
     """A line of Python, or else a return address at `offset` in the binary `object`."""
 
-    kind: ClassVar[str] = "site"
     site: int
     file: str = ""
     label: str | None = None
@@ -35,8 +32,7 @@ class SiteNote(Struct):
     offset: int = 0
 
 
-class CommNote(Struct):
-    kind: ClassVar[str] = "comm"
+class CommNote(Note, kind="comm"):
     comm: int
     key: int
     # The key of an earlier communicator that cannot be told from this one, or 0.
@@ -52,14 +48,12 @@ class CommNote(Struct):
     session: int | None = None
 
 
-class CommNameNote(Struct):
-    kind: ClassVar[str] = "comm_name"
+class CommNameNote(Note, kind="comm_name"):
     comm: int
     name: str
 
 
-class SessionNote(Struct):
-    kind: ClassVar[str] = "session"
+class SessionNote(Note, kind="session"):
     session: int
     thread_level: str
     start_ticks: int
@@ -67,13 +61,12 @@ class SessionNote(Struct):
     info: str | None = None
 
 
-class ToolOption(Struct):
+class ToolOption(msgspec.Struct):
     name: str
     value: str
 
 
-class ToolNote(Struct):
-    kind: ClassVar[str] = "tool"
+class ToolNote(Note, kind="tool"):
     tool: int
     name: str
     tool_kind: str
@@ -83,20 +76,18 @@ class ToolNote(Struct):
     options: list[ToolOption]
 
 
-class StackNote(Struct):
+class StackNote(Note, kind="stack"):
     """A change to `tool`. `layers` is the stack after it: each tool, and whether it is enabled."""
 
-    kind: ClassVar[str] = "stack"
     ticks: int
     tool: int
     change: str
     layers: list[tuple[int, bool]]
 
 
-class SpawnedNote(Struct):
+class SpawnedNote(Note, kind="spawned"):
     """This process was spawned. With `on_node`, `name` covers only that many of its world."""
 
-    kind: ClassVar[str] = "spawned"
     size: int
     ticks: int
     name: str
@@ -105,19 +96,17 @@ class SpawnedNote(Struct):
     command: str = ""
 
 
-class ParentsNote(Struct):
+class ParentsNote(Note, kind="parents"):
     """A spawned process numbers its `count` parents from `first` on."""
 
-    kind: ClassVar[str] = "parents"
     first: int
     count: int
     ticks: int
 
 
-class SpawningNote(Struct):
+class SpawningNote(Note, kind="spawning"):
     """This process is the root of a call that has begun to spawn."""
 
-    kind: ClassVar[str] = "spawning"
     call: int
     parents: list[RankRange]
     root: int
@@ -125,10 +114,9 @@ class SpawningNote(Struct):
     arguments: str = ""
 
 
-class ChildrenNote(Struct):
+class ChildrenNote(Note, kind="children"):
     """A call has spawned `count` children, which this process numbers from `first` on."""
 
-    kind: ClassVar[str] = "children"
     call: int
     parents: list[RankRange]
     first: int
@@ -138,16 +126,16 @@ class ChildrenNote(Struct):
 
 SpawnNote = SpawnedNote | ParentsNote | SpawningNote | ChildrenNote
 ProbeNote = LibraryNote | SiteNote | CommNote | CommNameNote | SessionNote | ToolNote | StackNote
-Note = PythonNote | ProbeNote | SpawnNote
+AnyNote = PythonNote | ProbeNote | SpawnNote
 
-_TYPES = {each.kind: each for each in get_args(Note)}
+_TYPES = {each.kind: each for each in get_args(AnyNote)}
 _SPAWN_PREFIXES = tuple(f'{{"kind":"{each.kind}"' for each in get_args(SpawnNote))
 
 
-def decode(line: str) -> Note:
+def decode(line: str) -> AnyNote:
     # Not msgspec's parser, which refuses the NaN that a variable's value may be.
     fields = json.loads(line)
-    note: Note = msgspec.convert(fields, _TYPES[fields["kind"]])
+    note: AnyNote = msgspec.convert(fields, _TYPES[fields["kind"]])
     return note
 
 

@@ -36,7 +36,7 @@ def run(mpi, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def shared_page(run, new_page):
-    dashboard = DashboardProcess(run.path, run.collector.control_address)
+    dashboard = DashboardProcess(run.path, run.collector.client_address)
     with contextlib.closing(dashboard), new_page() as page:
         page.goto(f"{dashboard.url}?view=tool_stack&theme=light")
         expect(page.locator("[data-action=off]")).to_have_count(2)

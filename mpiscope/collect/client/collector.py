@@ -8,7 +8,6 @@ import os
 import secrets
 import shutil
 import socket
-import sys
 import tempfile
 import time
 from collections.abc import Mapping, Sequence
@@ -18,7 +17,7 @@ from typing import Any
 
 from mpiscope import _processes
 from mpiscope._errors import Error
-from mpiscope._log import hint, survive
+from mpiscope._log import hint, say, survive
 from mpiscope.collect.client import network
 from mpiscope.collect.client.hub_client import HubClient, NoAnswerError
 from mpiscope.probe import files
@@ -137,7 +136,7 @@ class Collector(HubClient):
         return super().ask(message, timeout_s)
 
     @property
-    def control_address(self) -> str:
+    def client_address(self) -> str:
         self.wait_until_ready()
         return self._address
 
@@ -162,8 +161,9 @@ class Collector(HubClient):
         }
 
     def sync(self, timeout_s: float = 5.0) -> list[int]:
+        """Commits all that has happened so far. Gives the ranks whose part may be missing."""
         with survive("syncing the recording", NoAnswerError):
-            return super().sync(timeout_s)
+            return sorted(set(self.ask(Sync(timeout_s), timeout_s).silent))
         return list(range(self._size or 1))
 
     def unseen_ranks(self) -> list[int]:
@@ -192,8 +192,7 @@ class Collector(HubClient):
             return
         timeout_s = _SILENCE_S + (_START_S if before is _State.STARTING else 0)
         if self._hub.poll() is not None:
-            problem = "the hub has died, so the recording stops early."
-            print(f"mpiscope: {problem} {hint()}", file=sys.stderr)
+            say(f"the hub has died, so the recording stops early. {hint()}")
         try:
             with survive("stopping the hub", NoAnswerError, TimeoutExpired, level=logging.WARNING):
                 self.ask(Stop(_SILENCE_S, self._relay.poll() is None), timeout_s)

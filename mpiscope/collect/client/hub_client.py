@@ -1,6 +1,6 @@
 """Sends requests to a run's hub, from any thread or process of the user on its node."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import zmq
@@ -8,9 +8,6 @@ import zmq
 from mpiscope._errors import Error
 from mpiscope._log import hint, survive
 from mpiscope.protocol import client_hub, wire
-from mpiscope.protocol.client_hub import Reply
-
-__all__ = ["HubClient", "NoAnswerError", "Reply"]
 
 # On top of the time that the hub is told to wait for others.
 _MARGIN_S = 5.0
@@ -51,19 +48,3 @@ class HubClient:
     def update_info(self, info: Mapping[str, Any]) -> None:
         """Adds to the recording's `info()`, and commits."""
         self._tell(client_hub.Update(info=dict(info)))
-
-    def sync(self, timeout_s: float = 5.0) -> list[int]:
-        """Commits all that has happened so far. Gives the ranks whose part may be missing."""
-        return sorted(set(self.ask(client_hub.Sync(timeout_s), timeout_s).silent))
-
-    def command(
-        self,
-        name: str,
-        args: Mapping[str, Any],
-        ranks: Iterable[int] | None = None,
-        timeout_s: float = 10.0,
-    ) -> dict[int, Reply]:
-        """Has agents carry out a command. What it changed is committed on return."""
-        chosen = None if ranks is None else list(ranks)
-        request = client_hub.RunCommand(name, dict(args), chosen, timeout_s)
-        return self.ask(request, timeout_s).replies

@@ -2,13 +2,12 @@
 
 import enum
 import itertools
-import sys
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 import polars as pl
 
-from mpiscope._log import log
+from mpiscope._log import hint, log, say
 from mpiscope.collect.clock import Clock
 from mpiscope.collect.hub.ingest import Ingester
 from mpiscope.collect.hub.relays import LinkState, RankRegistry, RelayLink
@@ -150,7 +149,7 @@ class Hub:
             self._warned.add(text)
             shown = "".join(each if each.isprintable() else " " for each in text[:1000])
             log.warning("%s", shown, exc_info=error)
-            print(f"mpiscope: {shown}", file=sys.stderr, flush=True)
+            say(shown if error is None else f"{shown} {hint()}")
 
     def _receive(self, incoming: Incoming, now: float) -> None:
         route, from_client, frames = incoming
@@ -218,7 +217,7 @@ class Hub:
             link.move_to(LinkState.DROPPED)
             self._commit_due = now
             lost = f"node {link.name.partition(' ')[0]} is no longer recorded."
-            self._warn(f"{lost} Its relay sent bad data: {error!r}", error)
+            self._warn(f"{lost} Its relay sent bad data: {error!r}.", error)
         else:
             self._after_batch(link, batch, now)
 

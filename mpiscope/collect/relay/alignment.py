@@ -29,10 +29,6 @@ class Exchange(NamedTuple):
     hub_ns: int
     received_ticks: int
 
-    @property
-    def round_trip_ticks(self) -> int:
-        return self.received_ticks - self.sent_ticks
-
 
 class Alignment:
     """`ns_per_tick` is the rate by this node's own clock."""

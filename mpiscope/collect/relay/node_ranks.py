@@ -4,7 +4,7 @@ import json
 import socket
 from collections.abc import Iterator
 
-from mpiscope._log import log
+from mpiscope._log import hint, log
 from mpiscope.collect.clock import Clock
 from mpiscope.collect.numbering import Numbering
 from mpiscope.collect.relay.batch_builder import BatchBuilder, DeltaEncoder, Part, pack
@@ -138,7 +138,7 @@ class NodeRanks:
             # A program that writes to stray addresses can spoil its segment.
             who = f"rank {reader.identity['rank']} on {socket.gethostname()}"
             log.warning("Cannot read %s", who, exc_info=True)
-            self.warnings.append(f"{who} is no longer recorded: {error!r}.")
+            self.warnings.append(f"{who} is no longer recorded: {error!r}. {hint()}")
             reader.abandon(out)
 
     def _parts_of(self, table: str) -> list[Part]:

@@ -3,8 +3,6 @@
 from collections import defaultdict
 from typing import assert_never
 
-from msgspec.structs import asdict
-
 from mpiscope.collect import sources
 from mpiscope.collect.clock import Clock
 from mpiscope.collect.numbering import Numbering, Translation
@@ -84,7 +82,7 @@ class NoteReader:
         self.read(definitions + saved.last_lines, out.without_rows())
         self.count, self._idle_ns, self.is_engine = saved.count, saved.idle_ns, saved.is_engine
 
-    def _handle(self, note: probe_notes.Note, out: BatchBuilder) -> None:
+    def _handle(self, note: probe_notes.AnyNote, out: BatchBuilder) -> None:
         match note:
             case notes.AgentNote():
                 self.has_agent = True
@@ -119,7 +117,7 @@ class NoteReader:
                     self._numbering.comm(out.batch, generation, key, name=note.name)
             case probe_notes.SessionNote():
                 level = note.thread_level.removeprefix("MPI_THREAD_").lower() or None
-                out.append("sessions", [self._row(asdict(note) | {"thread_level": level})])
+                out.append("sessions", [self._row(vars(note) | {"thread_level": level})])
             case probe_notes.ToolNote():
                 self._on_tool(note)
             case probe_notes.StackNote():

@@ -140,7 +140,7 @@ class Uplink:
             if pong.ticks == self._pinged_ticks:
                 self._ping(now)
             return
-        best = min(self._burst, key=lambda exchange: exchange.round_trip_ticks)
+        best = min(self._burst, key=lambda each: each.received_ticks - each.sent_ticks)
         self._burst = []
         if self.alignment is None:
             self.alignment = Alignment(self._own_rate, best)

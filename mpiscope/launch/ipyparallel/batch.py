@@ -10,7 +10,7 @@ from typing import Any
 from ipyparallel.cluster import launcher as launchers
 
 from mpiscope._errors import Error
-from mpiscope.launch.subprocesses import capture
+from mpiscope._processes import capture
 
 _COMMAND_S = 30
 # A site's scheduler serves everybody, so it is asked ever more rarely.

@@ -14,10 +14,10 @@ import traitlets.log
 from ipyparallel.cluster.launcher import LocalControllerLauncher, MPILauncher, SSHLauncher
 
 from mpiscope._errors import Error
+from mpiscope._processes import wait_until
 from mpiscope.launch.ipyparallel import batch, cluster_settings, launchers, ports
 from mpiscope.launch.mpi.launcher import Launcher, names_hosts
 from mpiscope.launch.reaper import JobReaper
-from mpiscope.launch.subprocesses import wait_until
 
 _SHUTDOWN_S = 5
 _CONTROLLER_S = 30
@@ -81,7 +81,7 @@ class Cluster:
             return self._launcher.spans_nodes or any(map(names_hosts, self._configured.mpi_args))
         return batch.is_batch(self._configured) or isinstance(self._configured, SSHLauncher)
 
-    def launch_controller(self, address: str | None = None) -> None:
+    def launch_controller(self, address: str | None) -> None:
         """Launches it without waiting. Other nodes reach this one at `address`, or "*" for any."""
         self._address, self._reaper = address, JobReaper()
         self._state = ClusterState.CONTROLLER_LAUNCHED
@@ -118,8 +118,6 @@ class Cluster:
 
     def start_engines(self, environment: Mapping[str, str], say: Say) -> None:
         """Launches engines with these further variables, and waits until all have registered."""
-        if self._state is ClusterState.CONFIGURED:
-            self.launch_controller()
         if self._state is ClusterState.CONTROLLER_LAUNCHED:
             self._await_controller(say)
         cluster = self._cluster
@@ -164,7 +162,8 @@ class Cluster:
                 # Idle ranks can finalize MPI and flush their files. Others would wait for ever.
                 self._reaper.track_descendants()
                 client.shutdown(block=False)
-                wait_until(launchers.Progress(engine_set).has_ended, _SHUTDOWN_S)
+                job = _job_of(engine_set, lambda _: None)
+                wait_until(lambda: launchers.has_ended(engine_set, job), _SHUTDOWN_S)
             for engine in list(client.ids):
                 # Else the controller finds out only by missing heartbeats for half a minute.
                 client._send(client._query_stream, "unregistration_request", {"id": engine})
@@ -232,16 +231,21 @@ class Cluster:
         self, what: str, launcher: Any, is_up: Callable[[], bool], timeout_s: float, say: Say
     ) -> None:
         """Time in a queue does not count. Raises if the launcher ends, but not if time runs out."""
-        if batch.is_batch(launcher):
+        if job := _job_of(launcher, say):
             say(f"Submitted job {launcher.job_id} for {what}. An interrupt cancels it.")
-        progress = launchers.Progress(launcher, say)
         deadline = math.inf
         while not is_up() and time.monotonic() < deadline:
-            if progress.has_ended():
-                raise launchers.launch_error(f"{progress.ending} before {what} came up", launcher)
-            deadline = math.inf if progress.queued else min(deadline, time.monotonic() + timeout_s)
+            if launchers.has_ended(launcher, job):
+                ending = "The launcher ended" if job is None else f"The job was {job.state}"
+                raise launchers.launch_error(f"{ending} before {what} came up", launcher)
+            queued = job is not None and job.state != "RUNNING"
+            deadline = math.inf if queued else min(deadline, time.monotonic() + timeout_s)
             if self._cancelled.wait(0.01):
                 raise Error(f"The scope was closed before {what} came up.")
+
+
+def _job_of(launcher: Any, say: Say) -> batch.QueuedJob | None:
+    return batch.QueuedJob(launcher, say, time.monotonic()) if batch.is_batch(launcher) else None
 
 
 def _as_configured(launcher_class: Any, cluster: Any) -> Any:

@@ -12,35 +12,12 @@ from ipyparallel.cluster.launcher import LauncherError
 
 from mpiscope._errors import Error
 from mpiscope._log import hint, survive
+from mpiscope._processes import wait_until
 from mpiscope.launch.ipyparallel import batch
-from mpiscope.launch.reaper import JobReaper
-from mpiscope.launch.subprocesses import is_running, wait_until
+from mpiscope.launch.reaper import JobReaper, is_running
 
 _SUBMISSION_S = 10
 _OUTPUT_LINES = 40
-
-
-class Progress:
-    """Whether a launcher's process or batch job is yet to run, or has ended."""
-
-    def __init__(self, launcher: Any, say: Callable[[str], None] = lambda _: None) -> None:
-        self._launcher = launcher
-        is_batch = batch.is_batch(launcher)
-        self._job = batch.QueuedJob(launcher, say, time.monotonic()) if is_batch else None
-
-    def has_ended(self) -> bool:
-        if self._job is None:
-            return has_ended(self._launcher)
-        self._job.refresh(time.monotonic())
-        return self._job.ended
-
-    @property
-    def queued(self) -> bool:
-        return self._job is not None and self._job.state != "RUNNING"
-
-    @property
-    def ending(self) -> str:
-        return "The launcher ended" if self._job is None else f"The job was {self._job.state}"
 
 
 @contextlib.contextmanager
@@ -89,7 +66,11 @@ def set_quiet(launcher: Any, quiet: bool) -> None:
     launcher.stop_callbacks.clear()
 
 
-def has_ended(launcher: Any) -> bool:
+def has_ended(launcher: Any, job: batch.QueuedJob | None = None) -> bool:
+    """Whether its process has ended or, if it has submitted one, its `job`."""
+    if job is not None:
+        job.refresh(time.monotonic())
+        return job.ended
     process = getattr(launcher, "process", None)
     return bool(launcher.state == "after") if process is None else not is_running(process)
 

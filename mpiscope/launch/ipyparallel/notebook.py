@@ -2,12 +2,12 @@
 
 import functools
 import linecache
-import sys
 from collections.abc import Callable
 from typing import Any
 
 import IPython
 
+from mpiscope._log import say
 from mpiscope.rank.cells import CELL_KEY
 
 Sources = dict[str, tuple[str, str]]
@@ -59,12 +59,11 @@ class CellOutput:
             self._kernel = None
 
     def say(self, message: str) -> None:
-        text = f"mpiscope: {message}\n"
         if (kernel := self._kernel) is None:
-            print(text, end="", file=sys.stderr, flush=True)
+            say(message)
         else:
             # A thread's print goes under the cell that started the thread.
-            content = {"name": "stderr", "text": text}
+            content = {"name": "stderr", "text": f"mpiscope: {message}\n"}
             kernel.session.send(kernel.iopub_socket, "stream", content, parent=self._request)
 
     def _remember_cell(self, info: Any = None) -> None:

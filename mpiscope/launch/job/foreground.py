@@ -6,10 +6,9 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Callable
 from typing import NoReturn
 
-from mpiscope._log import survive
+from mpiscope._log import say, survive
 from mpiscope.launch.hang_reporter import HangReporter
 from mpiscope.launch.job.job import Job
 
@@ -25,15 +24,15 @@ _SI_KERNEL = 0x80
 _HANG_STATUS = 86
 
 
-def run_in_foreground(job: Job, say: Callable[[str], None], abort_on_hang: bool) -> int:
-    """Runs the job on our streams, reports its hangs to `say`, and returns the exit status."""
+def run_in_foreground(job: Job, abort_on_hang: bool) -> int:
+    """Runs the job on our streams, reports its hangs, and returns the exit status."""
     aborted = threading.Event()
 
     def abort() -> None:
         if abort_on_hang and not aborted.is_set():
             aborted.set()
             say("Ending the job, as --on-hang abort asks.")
-            job.abort()
+            job.reaper.end_processes()
 
     reporter = HangReporter(say, on_certain=abort)
     reporter.start(job.path)
@@ -67,7 +66,7 @@ def _forward_signals_until_exit(job: Job) -> int:
     while process.poll() is None:
         got = signal.sigtimedwait(awaited, 0.25)
         if (age_s := time.monotonic() - started) > next_look or got is not None:
-            job.track_shared_memory()
+            job.reaper.track_shared_memory()
             next_look = age_s * 1.2
         if got is None or got.si_signo == signal.SIGCHLD:
             continue

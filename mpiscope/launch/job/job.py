@@ -52,7 +52,7 @@ class Job:
                 found = found.forwarding({**found.environment, **added})
             self._full_command = found.command_for(command)
             self._environment = {**found.environment, **added}
-            self._reaper = JobReaper()
+            self.reaper = JobReaper()
         except BaseException:
             self._recording.discard()
             raise
@@ -67,25 +67,18 @@ class Job:
         except OSError as error:
             raise Error(f"Cannot run the launcher {self.command[0]}: {error.strerror}.") from None
         self._state = JobState.LAUNCHED
-        self._reaper.track_process(self._process.pid)
+        self.reaper.track_process(self._process.pid)
         return self._process
-
-    def track_shared_memory(self) -> None:
-        """Has `close` remove the shared memory that MPI has now, should the ranks be killed."""
-        self._reaper.track_shared_memory()
-
-    def abort(self) -> None:
-        """Ends the ranks and their launcher now. Any thread may call this."""
-        self._reaper.end_processes()
 
     def close(self) -> None:
         """Ends the job if it still runs, and finishes its recording or removes a useless one."""
         before, self._state = self._state, JobState.CLOSED
+        if before is JobState.CLOSED:
+            return
+        self.reaper.close()
         if before is JobState.PREPARED:
-            self._reaper.close()
             self._recording.discard()
-        elif before is JobState.LAUNCHED:
-            self._reaper.close()
+        else:
             status = self._process.wait()
             self.collector.update_info({"exit_status": status})
             self.collector.close()

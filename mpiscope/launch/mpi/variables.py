@@ -12,8 +12,8 @@ import msgspec
 
 from mpiscope._errors import Error
 from mpiscope._log import hint, survive
+from mpiscope._processes import capture
 from mpiscope.launch.mpi.library import Mpi
-from mpiscope.launch.subprocesses import capture
 from mpiscope.protocol.commands import Subscribe, Watch, to_environment
 from mpiscope.protocol.mpit_query import (
     BadVariable,

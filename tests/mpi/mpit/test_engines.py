@@ -379,6 +379,7 @@ def test_sessions_only_engines_and_a_pset_that_appears(
 def test_attaching_twice_leaves_the_programs_handles_alone(mpi, shared, tmp_path):
     launcher = find_launcher(2)
     with contextlib.closing(Cluster(launcher, True, None, None)) as cluster:
+        cluster.launch_controller(None)
         cluster.start_engines({}, print)
         engines = cluster.client[:]
         for turn in range(3):

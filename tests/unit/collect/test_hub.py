@@ -124,7 +124,9 @@ def test_bad_data_costs_only_its_node_and_is_reported(start, capsys, bad):
     assert (marks(run), states(run)) == ([2], ["unreachable", "computing"])
     (warning,) = capsys.readouterr().err.splitlines()
     assert "is no longer recorded. Its relay sent bad data" in warning
-    assert warning.removeprefix("mpiscope: ") in _log.path().read_text()
+    problem, _, hint = warning.removeprefix("mpiscope: ").partition(" The log ")
+    assert problem in _log.path().read_text()
+    assert hint.startswith(str(_log.path()))
 
 
 def test_a_relays_warning_is_printed_once_and_without_control_characters(start, capsys):

@@ -7,10 +7,10 @@ from unittest import mock
 import pytest
 
 import mpiscope
-from mpiscope.collect.client.hub_client import Reply
 from mpiscope.control import cvars
 from mpiscope.control.job import JobControl
 from mpiscope.protocol import commands as c
+from mpiscope.protocol.client_hub import Reply, Response
 from mpiscope.protocol.tool_layers import Layer
 
 
@@ -73,14 +73,15 @@ class Hub:
     def __init__(self, ranks):
         self.ranks = ranks
 
-    def command(self, name, args, ranks, timeout_s):
-        command = c.decode(name, json.loads(json.dumps(args)))
-        return {
+    def ask(self, request, timeout_s):
+        command = c.decode(request.name, json.loads(json.dumps(request.args)))
+        replies = {
             number: Reply(error="refused")
             if self.ranks[number].refuses(command)
             else Reply(json.loads(json.dumps(self.ranks[number].handle(command))))
-            for number in (range(len(self.ranks)) if ranks is None else ranks)
+            for number in (range(len(self.ranks)) if request.ranks is None else request.ranks)
         }
+        return Response(replies=replies)
 
 
 @pytest.fixture

@@ -7,8 +7,7 @@ import sys
 import psutil
 import pytest
 
-from mpiscope.launch.reaper import JobReaper
-from mpiscope.launch.subprocesses import is_running
+from mpiscope.launch.reaper import JobReaper, is_running
 
 KILLED_OWNER = """
 import os, sys
