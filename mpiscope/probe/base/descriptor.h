@@ -12,8 +12,8 @@ struct descriptor {
 };
 
 static inline ino_t inode_of(int file) {
-    struct stat status;
-    return fstat(file, &status) == 0 ? status.st_ino : 0;
+    struct stat info;
+    return fstat(file, &info) == 0 ? info.st_ino : 0;
 }
 
 /* Moves it to a high number, so that the program's files get the numbers they would unwatched. */

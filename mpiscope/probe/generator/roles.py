@@ -1,7 +1,6 @@
 """What the recorder does around each function: its family, and a C statement before and after."""
 
 import re
-from collections.abc import Callable
 from dataclasses import dataclass
 
 from mpiscope.probe.generator.standard import Function
@@ -106,10 +105,6 @@ _SPECIAL = {
 }
 
 
-def _query(function: Function) -> Role | None:
-    return Role("other", timed=False) if _QUERY.fullmatch(function.base) else None
-
-
 def _send(function: Function) -> Role | None:
     match = re.fullmatch(r"(i?)([bsr]?)send", function.base.lower())
     if match is None:
@@ -203,13 +198,9 @@ def _buffer(function: Function, side: str) -> str:
     kind = first(f"{side}types", f"{side}type", "datatype")
     if count is None or kind is None:
         return "NULL"
-    macro = (
-        "VARYING_TYPES"
-        if kind.endswith("s")
-        else "VARYING_COUNTS"
-        if count.endswith("s")
-        else "SAME_BLOCKS"
-    )
+    macro = "VARYING_COUNTS" if count.endswith("s") else "SAME_BLOCKS"
+    if kind.endswith("s"):
+        macro = "VARYING_TYPES"
     return f"{macro}({first(f'{side}buf', 'buffer')}, {count}, {kind})"
 
 
@@ -304,20 +295,19 @@ def _other(function: Function) -> Role:
     return Role(family, "use_comm(&call, comm)" if has_comm else "")
 
 
-_FINDERS: list[Callable[[Function], Role | None]] = [
-    _query,
-    lambda function: _SPECIAL.get(function.base),
-    _send,
-    _receive,
-    _persistent,
-    _exchange,
-    _completion,
-    _collective,
-    _one_sided,
-    _io,
-    _communicator,
-]
-
-
 def role_of(function: Function) -> Role:
-    return next(filter(None, (find(function) for find in _FINDERS)), None) or _other(function)
+    if _QUERY.fullmatch(function.base):
+        return Role("other", timed=False)
+    return (
+        _SPECIAL.get(function.base)
+        or _send(function)
+        or _receive(function)
+        or _persistent(function)
+        or _exchange(function)
+        or _completion(function)
+        or _collective(function)
+        or _one_sided(function)
+        or _io(function)
+        or _communicator(function)
+        or _other(function)
+    )

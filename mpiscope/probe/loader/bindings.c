@@ -7,7 +7,7 @@
 enum { MAX_PROBE_FRAMES = 16 };
 
 static bool is_named(const struct object *object, const char *part) {
-    const char *file = object_file_name(object);
+    const char *file = basename(object->path);
     return strncmp(file, "libmpi", 6) == 0 && strstr(file, part) != NULL;
 }
 

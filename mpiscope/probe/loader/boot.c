@@ -23,7 +23,7 @@ static bool keep_if_mpi(const struct object *object, void *found) {
 }
 
 static const char *abi_of(const struct object *libmpi) {
-    if (strstr(object_file_name(libmpi), "mpi_abi") != NULL)
+    if (strstr(basename(libmpi->path), "mpi_abi") != NULL)
         return NULL;
     if (object_symbol(libmpi, "ompi_mpi_comm_self"))
         return "openmpi";

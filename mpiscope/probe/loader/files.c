@@ -20,14 +20,14 @@ struct symbol_table {
 
 /* Empty if the file cannot be read, and unmapping that does nothing. */
 static struct file map_file(const char *path) {
-    struct stat status;
+    struct stat info;
     int descriptor = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
-    void *bytes = descriptor >= 0 && fstat(descriptor, &status) == 0
-                      ? mmap(NULL, (size_t)status.st_size, PROT_READ, MAP_PRIVATE, descriptor, 0)
+    void *bytes = descriptor >= 0 && fstat(descriptor, &info) == 0
+                      ? mmap(NULL, (size_t)info.st_size, PROT_READ, MAP_PRIVATE, descriptor, 0)
                       : MAP_FAILED;
     if (descriptor >= 0)
         close(descriptor);
-    return bytes != MAP_FAILED ? (struct file){bytes, (size_t)status.st_size} : (struct file){0};
+    return bytes != MAP_FAILED ? (struct file){bytes, (size_t)info.st_size} : (struct file){0};
 }
 
 static const void *part(struct file file, uint64_t offset, uint64_t size) {

@@ -99,11 +99,6 @@ bool object_at(const void *address, struct object *found) {
     return each_object(keep_if_containing, &search);
 }
 
-const char *object_file_name(const struct object *object) {
-    const char *slash = strrchr(object->path, '/');
-    return slash != NULL ? slash + 1 : object->path;
-}
-
 static bool defines(const struct object *object, uint32_t index, const char *name) {
     const Elf64_Sym *symbol = &object->symbols[index];
     return symbol->st_shndx != SHN_UNDEF && strcmp(object->strings + symbol->st_name, name) == 0;

@@ -25,7 +25,6 @@ struct object {
 bool each_object(bool (*visit)(const struct object *, void *), void *context);
 bool object_at(const void *address, struct object *found);
 bool object_contains(const struct object *object, const void *address);
-const char *object_file_name(const struct object *object);
 
 /* The object's own exported definition of a name, or NULL. */
 Elf64_Sym *object_symbol(const struct object *object, const char *name);

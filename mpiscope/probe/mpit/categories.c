@@ -46,11 +46,9 @@ static int list_members(const struct item *category, enum kind kind, int room, i
 int mpiscope_T_category_get_info(int index, char *name, int *name_len, char *desc, int *desc_len,
                                  int *num_cvars, int *num_pvars, int *num_categories) {
     struct location place = locate(KIND_CATEGORY, index);
-    if (place.error != MPI_SUCCESS)
-        return place.error;
     if (place.item == NULL)
-        return LIBRARY(T_category_get_info, place.library_index, name, name_len, desc, desc_len,
-                       num_cvars, num_pvars, num_categories);
+        return ERROR_OR_LIBRARY(place, T_category_get_info, place.library_index, name, name_len,
+                                desc, desc_len, num_cvars, num_pvars, num_categories);
     output_text(place.item->name, name, name_len);
     output_text(place.item->description, desc, desc_len);
     SET_OUTPUT(num_cvars, list_members(place.item, KIND_CVAR, 0, NULL));

@@ -79,11 +79,11 @@ EXPORT int mpiscope_provide_cvar(const char *provider, const mpiscope_cvar *give
     for (const char *const *choice = given->choices; choice != NULL && *choice != NULL; choice++)
         if (!add_label(&cvar->item, *choice))
             return T_ERR_MEMORY;
-    lock_registry();
+    pthread_mutex_lock(&registry_lock);
     int result = publish_item(KIND_CVAR, &cvar->item);
     if (result == MPI_SUCCESS)
         set_from_environment(cvar);
-    unlock_registry();
+    pthread_mutex_unlock(&registry_lock);
     return result;
 }
 
@@ -91,12 +91,10 @@ int mpiscope_T_cvar_get_info(int index, char *name, int *name_len, int *verbosit
                              MPI_Datatype *datatype, MPI_T_enum *enumtype, char *desc,
                              int *desc_len, int *bind, int *scope) {
     struct location place = locate(KIND_CVAR, index);
-    if (place.error != MPI_SUCCESS)
-        return place.error;
     const struct cvar *cvar = (struct cvar *)place.item;
     if (cvar == NULL)
-        return LIBRARY(T_cvar_get_info, place.library_index, name, name_len, verbosity, datatype,
-                       enumtype, desc, desc_len, bind, scope);
+        return ERROR_OR_LIBRARY(place, T_cvar_get_info, place.library_index, name, name_len,
+                                verbosity, datatype, enumtype, desc, desc_len, bind, scope);
     output_text(cvar->item.name, name, name_len);
     output_text(cvar->item.description, desc, desc_len);
     SET_OUTPUT(verbosity, T_VERBOSITY_USER_BASIC);
@@ -131,7 +129,7 @@ int mpiscope_T_cvar_read(MPI_T_cvar_handle handle, void *buffer) {
     if (cvar == NULL)
         return LIBRARY(T_cvar_read, handle, buffer);
     const mpiscope_cvar *given = &cvar->given;
-    lock_registry();
+    pthread_mutex_lock(&registry_lock);
     int result = buffer == NULL       ? T_ERR_INVALID
                  : cvar->item.retired ? T_ERR_INVALID_HANDLE
                                       : MPI_SUCCESS;
@@ -139,7 +137,7 @@ int mpiscope_T_cvar_read(MPI_T_cvar_handle handle, void *buffer) {
         snprintf(buffer, (size_t)given->length, "%.*s", given->length - 1, (char *)given->address);
     else if (result == MPI_SUCCESS)
         memcpy(buffer, given->address, size_of_type(given->type));
-    unlock_registry();
+    pthread_mutex_unlock(&registry_lock);
     return result;
 }
 
@@ -147,10 +145,10 @@ int mpiscope_T_cvar_write(MPI_T_cvar_handle handle, const void *buffer) {
     struct cvar *cvar = from_handle(handle);
     if (cvar == NULL)
         return LIBRARY(T_cvar_write, handle, buffer);
-    lock_registry();
+    pthread_mutex_lock(&registry_lock);
     int result = buffer == NULL       ? T_ERR_INVALID
                  : cvar->item.retired ? T_ERR_INVALID_HANDLE
                                       : store(cvar, buffer);
-    unlock_registry();
+    pthread_mutex_unlock(&registry_lock);
     return result;
 }

@@ -28,7 +28,7 @@ struct listener {
 };
 
 int add_listener(mpiscope_event_type *type, void **registration) {
-    lock_registry();
+    pthread_mutex_lock(&registry_lock);
     struct listener *listener = type->listeners;
     while (listener != NULL && LOAD(listener->taken))
         listener = listener->next;
@@ -49,7 +49,7 @@ int add_listener(mpiscope_event_type *type, void **registration) {
         __atomic_fetch_add(type->counter, 1, __ATOMIC_RELEASE);
         *registration = as_handle(listener);
     }
-    unlock_registry();
+    pthread_mutex_unlock(&registry_lock);
     return listener != NULL ? MPI_SUCCESS : T_ERR_MEMORY;
 }
 
@@ -147,7 +147,7 @@ int mpiscope_T_event_register_callback(void *registration, mpiscope_safety safet
     if (listener == NULL)
         return LIBRARY(T_event_register_callback, registration, (int)safety, info, user_data,
                        (void *)function);
-    lock_registry();
+    pthread_mutex_lock(&registry_lock);
     int result = check(listener, safety);
     struct callback *callback = NULL;
     if (result == MPI_SUCCESS && function != NULL && (callback = malloc(sizeof *callback)) == NULL)
@@ -160,7 +160,7 @@ int mpiscope_T_event_register_callback(void *registration, mpiscope_safety safet
         STORE(listener->callbacks[safety], callback);
     if (callback != NULL)
         warn_if_never_called(listener);
-    unlock_registry();
+    pthread_mutex_unlock(&registry_lock);
     return result;
 }
 
@@ -187,7 +187,7 @@ static void forward_drops(MPI_Count count, void *registration, int source, mpisc
 }
 
 static int set_handler_in_library(void *registration, mpiscope_dropped_callback *handler) {
-    lock_registry();
+    pthread_mutex_lock(&registry_lock);
     struct forwarding *forwarding = forwarding_of(registration);
     if (forwarding == NULL && (forwarding = malloc(sizeof *forwarding)) != NULL) {
         *forwarding = (struct forwarding){forwardings, registration, NULL};
@@ -195,7 +195,7 @@ static int set_handler_in_library(void *registration, mpiscope_dropped_callback 
     }
     if (forwarding != NULL)
         STORE(forwarding->handler, handler);
-    unlock_registry();
+    pthread_mutex_unlock(&registry_lock);
     if (forwarding == NULL)
         return T_ERR_MEMORY;
     return LIBRARY(T_event_set_dropped_handler, registration,

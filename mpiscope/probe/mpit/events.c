@@ -32,12 +32,11 @@ int mpiscope_T_event_get_info(int index, char *name, int *name_len, int *verbosi
                               MPI_T_enum *enumtype, MPI_Info *info, char *desc, int *desc_len,
                               int *bind) {
     struct location place = locate(KIND_EVENT, index);
-    if (place.error != MPI_SUCCESS)
-        return place.error;
     const mpiscope_event_type *type = (mpiscope_event_type *)place.item;
     if (type == NULL)
-        return LIBRARY(T_event_get_info, place.library_index, name, name_len, verbosity, datatypes,
-                       displacements, num_elements, enumtype, info, desc, desc_len, bind);
+        return ERROR_OR_LIBRARY(place, T_event_get_info, place.library_index, name, name_len,
+                                verbosity, datatypes, displacements, num_elements, enumtype, info,
+                                desc, desc_len, bind);
     output_text(type->item.name, name, name_len);
     output_text(type->item.description, desc, desc_len);
     for (int i = 0; num_elements != NULL && i < *num_elements && i < type->item.label_count; i++) {
@@ -55,9 +54,8 @@ int mpiscope_T_event_get_info(int index, char *name, int *name_len, int *verbosi
 
 /* The least that an added event demands, which MPI_T has no way to ask. */
 EXPORT int mpiscope_T_event_demand(int index) {
-    struct location place = locate(KIND_EVENT, index);
-    bool added = place.error == MPI_SUCCESS && place.item != NULL;
-    return added ? (int)((mpiscope_event_type *)place.item)->demands : MPISCOPE_NONE;
+    const mpiscope_event_type *type = (mpiscope_event_type *)locate(KIND_EVENT, index).item;
+    return type != NULL ? (int)type->demands : MPISCOPE_NONE;
 }
 
 int mpiscope_T_event_handle_alloc(int index, void *object, MPI_Info info, void **registration) {
@@ -115,11 +113,9 @@ int mpiscope_T_source_get_info(int index, char *name, int *name_len, char *desc,
                                int *ordering, MPI_Count *ticks_per_second, MPI_Count *max_ticks,
                                MPI_Info *info) {
     struct location place = locate(KIND_SOURCE, index);
-    if (place.error != MPI_SUCCESS)
-        return place.error;
     if (place.item == NULL)
-        return LIBRARY(T_source_get_info, place.library_index, name, name_len, desc, desc_len,
-                       ordering, ticks_per_second, max_ticks, info);
+        return ERROR_OR_LIBRARY(place, T_source_get_info, place.library_index, name, name_len, desc,
+                                desc_len, ordering, ticks_per_second, max_ticks, info);
     output_text(place.item->name, name, name_len);
     output_text(place.item->description, desc, desc_len);
     /* Threads may raise events at once, and nothing makes them wait for each other. */
@@ -131,10 +127,8 @@ int mpiscope_T_source_get_info(int index, char *name, int *name_len, char *desc,
 
 int mpiscope_T_source_get_timestamp(int index, MPI_Count *timestamp) {
     struct location place = locate(KIND_SOURCE, index);
-    if (place.error != MPI_SUCCESS)
-        return place.error;
     if (place.item == NULL)
-        return LIBRARY(T_source_get_timestamp, place.library_index, timestamp);
+        return ERROR_OR_LIBRARY(place, T_source_get_timestamp, place.library_index, timestamp);
     SET_OUTPUT(timestamp, (MPI_Count)monotonic_ns());
     return MPI_SUCCESS;
 }

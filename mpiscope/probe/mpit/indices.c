@@ -47,11 +47,11 @@ int number_all(enum kind kind, int *count) {
     int in_library = 0, result = count_in_library(kind, &in_library);
     if (result != MPI_SUCCESS)
         return result;
-    lock_registry();
+    pthread_mutex_lock(&registry_lock);
     extend(kind, false, in_library);
     extend(kind, true, item_count(kind));
     SET_OUTPUT(count, totals[kind]);
-    unlock_registry();
+    pthread_mutex_unlock(&registry_lock);
     return MPI_SUCCESS;
 }
 
@@ -70,9 +70,12 @@ struct location locate(enum kind kind, int index) {
     if (error != MPI_SUCCESS || run == NULL)
         return (struct location){.error = error != MPI_SUCCESS ? error : T_ERR_INVALID_INDEX};
     int own = run->own_first + index - run->first;
-    struct item *item = run->added ? item_at(kind, own) : NULL;
-    bool retired = item != NULL && LOAD(item->retired);
-    return (struct location){item, own, retired ? T_ERR_INVALID_INDEX : MPI_SUCCESS};
+    if (!run->added)
+        return (struct location){.library_index = own};
+    struct item *item = item_at(kind, own);
+    if (LOAD(item->retired))
+        return (struct location){.provider = item->provider, .error = T_ERR_INVALID_INDEX};
+    return (struct location){item, item->provider};
 }
 
 int joint_index(enum kind kind, bool added, int own_index) {
@@ -103,11 +106,10 @@ int index_by_name(enum kind kind, const char *name, int *index) {
 
 const char *mpiscope_T_provider(const char *kind, int index) {
     static const char *const names[] = {"cvar", "pvar", "event", "source", "category"};
-    struct location place = {0};
     for (enum kind each = KIND_CVAR; kind != NULL && each < KIND_COUNT; each++)
         if (strcmp(kind, names[each]) == 0)
-            place = locate(each, index);
-    return place.item != NULL ? place.item->provider : NULL;
+            return locate(each, index).provider;
+    return NULL;
 }
 
 #define GET_NUM(name, kind)                                                                        \

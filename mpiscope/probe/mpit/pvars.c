@@ -54,8 +54,7 @@ EXPORT int mpiscope_provide_pvar(const char *provider, const mpiscope_pvar *give
 int mpiscope_T_pvar_get_index(const char *name, int var_class, int *index) {
     int found, result = index != NULL ? index_by_name(KIND_PVAR, name, &found) : T_ERR_INVALID;
     const struct pvar *pvar = result == MPI_SUCCESS ? (void *)locate(KIND_PVAR, found).item : NULL;
-    if (pvar != NULL && !LOAD(pvar->item.retired) &&
-        T_PVAR_CLASS_STATE + (int)pvar->given.var_class == var_class) {
+    if (pvar != NULL && T_PVAR_CLASS_STATE + (int)pvar->given.var_class == var_class) {
         *index = found;
         return MPI_SUCCESS;
     }
@@ -69,12 +68,11 @@ int mpiscope_T_pvar_get_info(int index, char *name, int *name_len, int *verbosit
                              int *desc_len, int *bind, int *readonly, int *continuous,
                              int *atomic) {
     struct location place = locate(KIND_PVAR, index);
-    if (place.error != MPI_SUCCESS)
-        return place.error;
     const struct pvar *pvar = (struct pvar *)place.item;
     if (pvar == NULL)
-        return LIBRARY(T_pvar_get_info, place.library_index, name, name_len, verbosity, var_class,
-                       datatype, enumtype, desc, desc_len, bind, readonly, continuous, atomic);
+        return ERROR_OR_LIBRARY(place, T_pvar_get_info, place.library_index, name, name_len,
+                                verbosity, var_class, datatype, enumtype, desc, desc_len, bind,
+                                readonly, continuous, atomic);
     output_text(pvar->item.name, name, name_len);
     output_text(pvar->item.description, desc, desc_len);
     SET_OUTPUT(verbosity, T_VERBOSITY_USER_BASIC);
@@ -95,7 +93,7 @@ int mpiscope_T_pvar_session_create(MPI_T_pvar_session *session) {
 /* Frees one handle of a session or, with NULL, all. Returns how many it has freed. */
 static int free_handles(MPI_T_pvar_session session, const struct handle *only) {
     int freed = 0;
-    lock_registry();
+    pthread_mutex_lock(&registry_lock);
     for (struct handle **place = &handles, *handle; (handle = *place) != NULL;) {
         if (handle->session == session && (only == NULL || handle == only)) {
             *place = handle->next;
@@ -105,7 +103,7 @@ static int free_handles(MPI_T_pvar_session session, const struct handle *only) {
             place = &handle->next;
         }
     }
-    unlock_registry();
+    pthread_mutex_unlock(&registry_lock);
     return freed;
 }
 
@@ -127,10 +125,10 @@ int mpiscope_T_pvar_handle_alloc(MPI_T_pvar_session session, int index, void *ob
     struct handle *handle = malloc(sizeof *handle);
     if (handle == NULL)
         return T_ERR_MEMORY;
-    lock_registry();
+    pthread_mutex_lock(&registry_lock);
     *handle = (struct handle){handles, session, (struct pvar *)place.item, .running = false};
     handles = handle;
-    unlock_registry();
+    pthread_mutex_unlock(&registry_lock);
     *made = as_handle(handle);
     SET_OUTPUT(count, 1);
     return MPI_SUCCESS;
@@ -185,11 +183,11 @@ static int act(struct handle *handle, int action, void *out, const void *in) {
 static int act_in(MPI_T_pvar_session session, const void *only, int action, void *out,
                   const void *in) {
     int result = T_ERR_INVALID_HANDLE;
-    lock_registry();
+    pthread_mutex_lock(&registry_lock);
     for (struct handle *handle = handles; handle != NULL; handle = handle->next)
         if (handle->session == session && (only == NULL || handle == only))
             result = act(handle, action, out, in);
-    unlock_registry();
+    pthread_mutex_unlock(&registry_lock);
     return result;
 }
 

@@ -20,7 +20,8 @@ extern int recorder_listeners[RECORDER_EVENTS];
 /* At each attach, once the library's functions are known. */
 void add_recorder_items(void *(*find)(const char *));
 
-/* The caller holds none of the recorder's locks. The fields are those listed in own.c. */
+/* The caller holds none of the recorder's locks. The fields are those listed in recorder_items.c.
+ */
 void raise_recorder_event(enum recorder_event event, int64_t first, int64_t second, int64_t third);
 
 /* Costs one branch: the fields are worked out only if the event has a registration. */

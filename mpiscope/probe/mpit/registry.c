@@ -1,23 +1,14 @@
 #include "mpit/registry.h"
 
-#include <pthread.h>
 #include <stdlib.h>
 
 struct library_constants constants;
 int registry_changes;
 __thread int calls_to_library;
 
-static pthread_mutex_t lock = PTHREAD_RECURSIVE_MUTEX_INITIALIZER_NP;
+pthread_mutex_t registry_lock = PTHREAD_RECURSIVE_MUTEX_INITIALIZER_NP;
 static struct item *items[KIND_COUNT][MAX_ITEMS];
 static int counts[KIND_COUNT];
-
-void lock_registry(void) {
-    pthread_mutex_lock(&lock);
-}
-
-void unlock_registry(void) {
-    pthread_mutex_unlock(&lock);
-}
 
 void bind_constants(void *(*find)(const char *)) {
     constants = (struct library_constants){
@@ -95,12 +86,12 @@ static void add_category(const char *provider) {
 int publish_item(enum kind kind, struct item *item) {
     if (item == NULL)
         return T_ERR_MEMORY;
-    lock_registry();
+    pthread_mutex_lock(&registry_lock);
     bool free_name = is_name(item->name) && find_item(kind, item->name) == NULL;
     int result = free_name ? list(kind, item) : T_ERR_INVALID_NAME;
     if (result == MPI_SUCCESS)
         add_category(item->provider);
-    unlock_registry();
+    pthread_mutex_unlock(&registry_lock);
     if (result != MPI_SUCCESS) {
         for (int i = 0; i < item->label_count; i++)
             free((void *)item->labels[i]);
@@ -115,7 +106,7 @@ EXPORT int mpiscope_provide_source(const char *provider, const char *name, const
                                    int *source) {
     if (name == NULL || source == NULL)
         return T_ERR_INVALID;
-    lock_registry();
+    pthread_mutex_lock(&registry_lock);
     struct item *item = find_item(KIND_SOURCE, name);
     int result = MPI_SUCCESS;
     if (item == NULL || strcmp(item->provider, provider) != 0)
@@ -123,12 +114,12 @@ EXPORT int mpiscope_provide_source(const char *provider, const char *name, const
             publish_item(KIND_SOURCE, item = new_item(sizeof *item, provider, name, description));
     if (result == MPI_SUCCESS)
         *source = item->number;
-    unlock_registry();
+    pthread_mutex_unlock(&registry_lock);
     return result;
 }
 
 EXPORT void mpiscope_retire(const char *provider) {
-    lock_registry();
+    pthread_mutex_lock(&registry_lock);
     for (enum kind kind = KIND_CVAR; kind <= KIND_EVENT; kind++) {
         for (int i = 0; i < counts[kind]; i++) {
             struct item *item = items[kind][i];
@@ -138,7 +129,7 @@ EXPORT void mpiscope_retire(const char *provider) {
             }
         }
     }
-    unlock_registry();
+    pthread_mutex_unlock(&registry_lock);
 }
 
 void output_text(const char *text, char *buffer, int *length) {

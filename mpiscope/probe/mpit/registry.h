@@ -1,6 +1,8 @@
 /* The items that tools have added to MPI_T, and the joint lists of those and the library's. */
 #pragma once
 
+#include <pthread.h>
+
 #include "mpit/constants.h"
 #include "process/probe.h"
 
@@ -49,8 +51,7 @@ struct item {
 
 /* Guards additions, retirement and the reading and writing of added variables. It is recursive,
  * and is never held across a call into the library. */
-void lock_registry(void);
-void unlock_registry(void);
+extern pthread_mutex_t registry_lock;
 
 /* new_item gives NULL without memory. publish_item lists an item, or frees it and gives an error.
  */
@@ -74,9 +75,10 @@ struct item *item_at(enum kind kind, int number);
 /* Rises whenever something is added or retired. */
 extern int registry_changes;
 
-/* Where an index of the joint list leads: to an item, or else to an index of the library's. */
+/* Where an index of the joint list leads: to an item, an index of the library's, or an error. */
 struct location {
     struct item *item;
+    const char *provider; /* also of a retired item */
     int library_index, error;
 };
 
@@ -128,3 +130,7 @@ extern __thread int calls_to_library;
         calls_to_library--;                                                                        \
         result_;                                                                                   \
     })
+
+/* For a location without an item: its error, or else what the library's function returns. */
+#define ERROR_OR_LIBRARY(place, ...)                                                               \
+    ((place).error != MPI_SUCCESS ? (place).error : LIBRARY(__VA_ARGS__))

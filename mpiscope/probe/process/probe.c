@@ -1,5 +1,7 @@
 #include "process/probe.h"
 
+#include <errno.h>
+
 struct probe probe;
 
 #define FROM(state) (1 << LIFE_##state)
@@ -33,6 +35,16 @@ bool move_to(enum life life) {
     if (transitions[life].phase != PHASE_LOADED && probe.header != NULL)
         STORE(probe.header->phase, transitions[life].phase);
     return true;
+}
+
+bool call_agent(const char *event, int64_t number, const char *text) {
+    if (probe.python == NULL)
+        return false;
+    int saved_errno = errno, before = mpiscope_set_internal(INTERNAL_DIRECT);
+    bool handled = probe.python->call_agent(event, number, text);
+    mpiscope_set_internal(before);
+    errno = saved_errno;
+    return handled;
 }
 
 void save_coverage(void) {

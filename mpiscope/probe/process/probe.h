@@ -117,6 +117,10 @@ static inline bool is_watched(void) {
 /* False, and nothing changes, unless the present state leads to `life`. */
 bool move_to(enum life life);
 
+/* Has the Python agent handle an event on this thread, with internal calls. False if it
+ * has failed, or there is no Python. */
+bool call_agent(const char *event, int64_t number, const char *text);
+
 /* In a coverage build, saves the counts so far: the process may end without its exit handlers. */
 void save_coverage(void);
 
@@ -129,10 +133,6 @@ struct thread *this_thread(void);
 bool give_area(struct thread *thread);
 /* Sets the calling thread's `enum internal`, and returns the one that it had. */
 int mpiscope_set_internal(int internal);
-
-/* agent.c: has the Python agent handle an event on this thread, with internal calls. False if it
- * has failed, or there is no Python. */
-bool call_agent(const char *event, int64_t number, const char *text);
 
 /* topology.c: how many neighbours this rank has in a communicator. */
 void count_neighbors(MPI_Comm handle, int *indegree, int *outdegree);

@@ -9,7 +9,6 @@
 #include <sys/socket.h>
 #include <sys/un.h>
 
-#include "base/daemon.h"
 #include "process/probe.h"
 
 /* The first byte of the checkpoint, as in collect/relay/checkpoint.py. */

@@ -15,3 +15,7 @@ void forget_relay(void);
 /* Asks the relay to read now rather than at its next round, and replaces one that has died. Never
  * waits for a relay. */
 void mpiscope_wake_relay(void);
+
+/* daemon.c: runs `arguments` with `inherited` as its descriptor 3, and with our standard error. It
+ * is no child of ours, has its own session, may use every core, and has all signals blocked. */
+bool start_daemon(char *const *arguments, char *const *environment, int inherited);

@@ -1,4 +1,5 @@
-/* The extension's entry points, for the core and for `import`, and calls into the agent. */
+/* The extension's entry point for the core, which loads it with dlopen, and calls into the agent.
+ */
 #include "python/extension.h"
 
 const struct core *core;
@@ -92,12 +93,4 @@ EXPORT const struct python *mpiscope_python(const struct core *given) {
     core = given;
     patch_code_dealloc();
     return &python;
-}
-
-static struct PyModuleDef module = {PyModuleDef_HEAD_INIT, .m_name = "mpiscope.probe._extension",
-                                    .m_size = -1};
-
-/* Importing it is how Python finds the directory of the probe's libraries. */
-PyMODINIT_FUNC PyInit__hook(void) {
-    return PyModule_Create(&module);
 }

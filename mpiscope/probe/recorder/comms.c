@@ -5,19 +5,19 @@
 
 #include "mpit/recorder_items.h"
 #include "recorder/channels.h"
-#include "recorder/foreign_groups.h"
 #include "recorder/groups.h"
 #include "recorder/lock.h"
 
 enum { COMMS_IN_BLOCK = 128 };
 enum { KEY_WORLD = 1, KEY_SELF, KEY_OF_PARENT, KEY_OF_GROUP, KEY_FOUND, KEY_SPAWNED };
 
-static struct map by_handle, times_seen;
+struct map comms_by_handle;
+static struct map times_seen;
 static struct comm *world, *free_comms;
 static uint32_t last_number;
 
 void reset_comms(void) {
-    by_handle = times_seen = (struct map){0};
+    comms_by_handle = times_seen = (struct map){0};
     world = free_comms = NULL;
     last_number = 0;
 }
@@ -144,11 +144,11 @@ static struct comm *add_comm(const MPI_Comm *handle, const struct comm *groups, 
                               .indegree = -1,
                               .references = 1};
         comm->collectives = add_channel(comm, NO_PEER, NO_TAG);
-        struct comm *stale = handle != NULL ? map_take(&by_handle, (uint64_t)*handle) : NULL;
+        struct comm *stale = handle != NULL ? map_take(&comms_by_handle, (uint64_t)*handle) : NULL;
         if (stale != NULL)
             release_comm(stale);
         if (handle != NULL)
-            map_put(&by_handle, (uint64_t)*handle, comm);
+            map_put(&comms_by_handle, (uint64_t)*handle, comm);
     }
     unlock_tables();
     if (comm != NULL)
@@ -156,14 +156,6 @@ static struct comm *add_comm(const MPI_Comm *handle, const struct comm *groups, 
     if (comm != NULL && creation->made_by != NULL)
         RAISE(EVENT_COMMUNICATOR_CREATED, comm->size, comm->rank, 0);
     return comm;
-}
-
-void each_comm(void (*visit)(uint64_t handle, const struct comm *, void *), void *context) {
-    lock_tables();
-    for (size_t i = 0; i < by_handle.capacity; i++)
-        if (by_handle.entries[i].value != NULL)
-            visit(by_handle.entries[i].key, by_handle.entries[i].value, context);
-    unlock_tables();
 }
 
 void release_comm(struct comm *comm) {
@@ -198,7 +190,7 @@ static RARE struct comm *adopt_comm(MPI_Comm handle) {
     while (__atomic_exchange_n(&adopting, true, __ATOMIC_ACQUIRE))
         sched_yield();
     lock_tables();
-    struct comm *comm = map_get(&by_handle, (uint64_t)handle);
+    struct comm *comm = map_get(&comms_by_handle, (uint64_t)handle);
     unlock_tables();
     if (comm == NULL) {
         uint64_t kind = hash_with(KEY_FOUND, members_hash(&groups)), before = next_occurrence(kind);
@@ -214,7 +206,7 @@ struct comm *find_comm(MPI_Comm handle) {
     if (handle == MPI_COMM_WORLD)
         return LOAD(world);
     lock_tables();
-    struct comm *comm = map_get(&by_handle, (uint64_t)handle);
+    struct comm *comm = map_get(&comms_by_handle, (uint64_t)handle);
     unlock_tables();
     if (LIKELY(comm != NULL))
         return comm;
@@ -315,7 +307,7 @@ void begin_free_comm(struct call *call, const MPI_Comm *handle) {
         return;
     call->handle = (uint64_t)*handle;
     lock_tables();
-    struct comm *comm = map_get(&by_handle, call->handle);
+    struct comm *comm = map_get(&comms_by_handle, call->handle);
     if (comm != NULL)
         comm->references++;
     unlock_tables();
@@ -331,8 +323,8 @@ void end_free_comm(struct call *call) {
         return;
     lock_tables();
     /* Another thread may have been given the same handle already. */
-    if (succeeded(call) && map_get(&by_handle, call->handle) == call->comm)
-        release_comm(map_take(&by_handle, call->handle));
+    if (succeeded(call) && map_get(&comms_by_handle, call->handle) == call->comm)
+        release_comm(map_take(&comms_by_handle, call->handle));
     release_comm(call->comm);
     unlock_tables();
 }

@@ -33,7 +33,7 @@ struct comm {
     struct comm *next_free;
 };
 
-/* A group as ranks in MPI_COMM_WORLD. Parents and children have numbers beyond those (spawns.h),
+/* A group as ranks in MPI_COMM_WORLD. Parents and children have numbers beyond those (spawns.c),
  * and any other process is NO_PEER. Equal groups share one. */
 struct members {
     uint64_t hash;
@@ -46,13 +46,13 @@ static inline int job_rank(const struct comm *comm, int rank) {
                                                                        : NO_PEER;
 }
 
+extern struct map comms_by_handle;
+
 void reset_comms(void);
 void add_world_comms(void);
 
 /* NULL for a handle that is no communicator. */
 struct comm *find_comm(MPI_Comm handle);
-/* Visits those that have a handle, with the lock held. */
-void each_comm(void (*visit)(uint64_t handle, const struct comm *, void *), void *context);
 /* A stand-in for the communicator of a window or file that was made before the probe came in. */
 struct comm *comm_of_group(MPI_Group group);
 /* The caller holds the lock. */

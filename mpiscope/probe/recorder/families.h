@@ -5,7 +5,6 @@
 #include "recorder/comms.h"
 #include "recorder/datatypes.h"
 #include "recorder/groups.h"
-#include "recorder/spawns.h"
 
 /* The recorder needs the status even if the program does not. */
 static inline void keep_status(struct call *call, MPI_Status **status) {
@@ -103,6 +102,15 @@ void end_collective(struct call *call, enum shape shape, const struct buffer *se
     end_collective(call, SHAPE_BARRIER, NULL, NULL, NULL, request)
 void init_collective(struct call *call, enum shape shape, const struct buffer *send,
                      const struct buffer *receive, const int *root, const MPI_Request *request);
+
+/* spawns.c */
+void reset_spawns(void);
+/* Before MPI is up. Returns whether this process was spawned. */
+bool note_if_spawned(void);
+void add_parent_comm(void);
+/* `arguments` are the children's, ended by NULL. They may be NULL, and count only at the root. */
+void begin_spawn(struct call *call, MPI_Comm parent, int root, char *const *arguments);
+void end_spawn(struct call *call, const MPI_Comm *made);
 
 /* windows_and_files.c */
 void reset_windows_and_files(void);

@@ -1,7 +1,8 @@
-#include "recorder/foreign_groups.h"
-
+/* A foreign process is one of another MPI_COMM_WORLD. MPI can say who it is only by its rank in
+ * some group, so the groups of the live communicators that have such members are kept. */
 #include <stdlib.h>
 
+#include "recorder/groups.h"
 #include "recorder/lock.h"
 
 /* One group of a communicator. A thread that looks in it holds a reference, but not the lock. */

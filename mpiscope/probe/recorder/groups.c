@@ -2,7 +2,6 @@
 
 #include <stdlib.h>
 
-#include "recorder/foreign_groups.h"
 #include "recorder/lock.h"
 #include "recorder/sessions.h"
 

@@ -23,3 +23,13 @@ void end_group_of_pset(struct call *call, MPI_Session session, const char *pset,
                        const MPI_Group *made);
 void end_subgroup(struct call *call, MPI_Group parent, const MPI_Group *made);
 void forget_group(const MPI_Group *group);
+
+/* foreign_groups.c */
+void reset_foreign_groups(void);
+/* Keeps those groups of `comm` that have a foreign member with a number. They are read from
+ * `usable`, which is `handle` itself unless that may not be used yet. */
+void keep_foreign_groups(MPI_Comm handle, MPI_Comm usable, const struct comm *comm);
+/* Drops those of one communicator or, with NULL, all. */
+void drop_foreign_groups(const MPI_Comm *handle);
+/* Fills in those of a group's members that are still NO_PEER. `ranks` counts from 0. */
+void look_up_foreign_members(MPI_Group group, const int *ranks, struct members *members);

@@ -1,6 +1,5 @@
 /* Moves the rank through its life as MPI comes up and goes down, and finds out who it is. */
 #include "loader/launcher.h"
-#include "recorder/foreign_groups.h"
 #include "recorder/messages.h"
 #include "recorder/prepare.h"
 #include "recorder/sessions.h"

@@ -7,7 +7,7 @@
 
 #include "process/redirect.h"
 #include "process/segment.h"
-#include "recorder/sites.h"
+#include "recorder/slots.h"
 #include "stack/tools.h"
 
 static void describe_status(const void *address, int64_t source_tag_and_bytes[3]) {
@@ -69,7 +69,7 @@ bool ensure_segment(void) {
  * program's callbacks. */
 static bool is_library_plugin(const void *caller) {
     struct object object;
-    return object_at(caller, &object) && strstr(object_file_name(&object), "mca_") != NULL;
+    return object_at(caller, &object) && strstr(basename(object.path), "mca_") != NULL;
 }
 
 static struct thread *prepare_thread(bool timed, const void *caller) {

@@ -1,6 +1,7 @@
 /* How far this rank is in its collectives, for cvars that all ranks must write at one point. */
 #include "process/segment.h"
 #include "recorder/channels.h"
+#include "recorder/lock.h"
 
 /* Those that are posted and not complete, and those that a thread is in. */
 EXPORT int mpiscope_open_collectives(void) {
@@ -20,11 +21,6 @@ struct comm_state {
     int peer_count, ranks_in_job, key_is_sure;
 };
 
-struct listing {
-    struct comm_state *states;
-    int count, capacity;
-};
-
 static int in_job(const struct members *members) {
     int count = 0;
     for (int i = 0; members != NULL && i < members->count; i++)
@@ -32,23 +28,24 @@ static int in_job(const struct members *members) {
     return count;
 }
 
-static void list_comm(uint64_t handle, const struct comm *comm, void *context) {
-    struct listing *listing = context;
-    if (listing->count++ >= listing->capacity)
-        return;
-    listing->states[listing->count - 1] = (struct comm_state){
-        .handle = sizeof(MPI_Comm) == sizeof(int) ? (uint32_t)handle : handle,
-        .key = comm->key,
-        .collectives = comm->collectives != NULL ? comm->collectives->counts->sent : UINT64_MAX,
-        .peers = comm->peers->ranks,
-        .peer_count = comm->peer_count,
-        .ranks_in_job = in_job(comm->members) + in_job(comm->remote),
-        .key_is_sure = comm->key_is_sure};
-}
-
 /* Describes the live communicators, and returns how many there are. */
 EXPORT int mpiscope_comm_states(struct comm_state *states, int capacity) {
-    struct listing listing = {states, 0, capacity};
-    each_comm(list_comm, &listing);
-    return listing.count;
+    int count = 0;
+    lock_tables();
+    for (size_t i = 0; i < comms_by_handle.capacity; i++) {
+        uint64_t handle = comms_by_handle.entries[i].key;
+        const struct comm *comm = comms_by_handle.entries[i].value;
+        if (comm == NULL || count++ >= capacity)
+            continue;
+        states[count - 1] = (struct comm_state){
+            .handle = sizeof(MPI_Comm) == sizeof(int) ? (uint32_t)handle : handle,
+            .key = comm->key,
+            .collectives = comm->collectives != NULL ? comm->collectives->counts->sent : UINT64_MAX,
+            .peers = comm->peers->ranks,
+            .peer_count = comm->peer_count,
+            .ranks_in_job = in_job(comm->members) + in_job(comm->remote),
+            .key_is_sure = comm->key_is_sure};
+    }
+    unlock_tables();
+    return count;
 }

@@ -1,11 +1,10 @@
-#include "recorder/sites.h"
-
+/* Numbers for the sites: the lines that call MPI. Site 0 is the unknown one. */
 #include <pthread.h>
 #include <stdlib.h>
 
-#include "base/map.h"
 #include "loader/bindings.h"
 #include "process/segment.h"
+#include "recorder/slots.h"
 
 enum { CACHED_ADDRESSES = 1024 };
 

@@ -1,7 +1,5 @@
 #include "recorder/slots.h"
 
-#include "recorder/sites.h"
-
 /* Kept free for the totals of calls whose own slot no longer fits: one for each function. */
 enum { RESERVED_SLOTS = 1024 };
 _Static_assert(FN_COUNT + 65 < RESERVED_SLOTS, "one slot for each function and size class");

@@ -4,6 +4,13 @@
 #include "base/map.h"
 #include "process/probe.h"
 
+/* sites.c */
+void reset_sites(void);
+/* A new site is noted before this returns, since its first call may hang. */
+uint32_t name_site(const char *file, int line, const char *caller);
+/* The site of a return address, in a program without Python. */
+uint32_t native_site(struct thread *thread, const void *address);
+
 /* Finds the slot, or makes it. */
 struct slot *find_slot(struct thread *thread, uint64_t key);
 struct slot *slot_by_site(struct thread *thread, unsigned function, const void *caller);

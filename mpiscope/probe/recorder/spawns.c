@@ -1,5 +1,5 @@
-#include "recorder/spawns.h"
-
+/* Spawning. The probe cannot ask what ranks in the job its parents or children have, so it numbers
+ * them on from the end of its own MPI_COMM_WORLD, and notes what lets the hub work that out. */
 #include <fcntl.h>
 #include <inttypes.h>
 #include <stdio.h>
@@ -21,11 +21,11 @@ static int parent_of(int process) {
     char path[64], line[128];
     int parent = 0;
     snprintf(path, sizeof path, "/proc/%d/status", process);
-    FILE *status = fopen(path, "re");
-    while (status != NULL && parent == 0 && fgets(line, sizeof line, status) != NULL)
+    FILE *file = fopen(path, "re");
+    while (file != NULL && parent == 0 && fgets(line, sizeof line, file) != NULL)
         sscanf(line, "PPid: %d", &parent);
-    if (status != NULL)
-        fclose(status);
+    if (file != NULL)
+        fclose(file);
     return parent;
 }
 

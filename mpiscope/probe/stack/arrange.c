@@ -7,7 +7,7 @@
 #include "process/segment.h"
 #include "stack/tools.h"
 
-static pthread_mutex_t arranging = PTHREAD_RECURSIVE_MUTEX_INITIALIZER_NP;
+pthread_mutex_t stack_lock = PTHREAD_RECURSIVE_MUTEX_INITIALIZER_NP;
 static const struct stack empty;
 /* No stack is freed, since a call may be on it for as long as it blocks. An order that recurs
  * reuses its stack, so reordering for ever takes bounded memory. */
@@ -20,14 +20,6 @@ struct order {
         bool enabled;
     } layers[MAX_LAYERS];
 };
-
-void lock_stack(void) {
-    pthread_mutex_lock(&arranging);
-}
-
-void unlock_stack(void) {
-    pthread_mutex_unlock(&arranging);
-}
 
 void reset_stack(void) {
     STORE(probe.stack, &empty);
@@ -90,7 +82,7 @@ static bool publish(const struct order *order, struct mpiscope_tool *changed, co
         STORE(probe.stack, stack);
         note_stack(stack, changed, change);
     }
-    unlock_stack();
+    pthread_mutex_unlock(&stack_lock);
     if (stack == NULL || stack == before)
         return stack != NULL;
     if (stack->count < before->count)
@@ -105,7 +97,7 @@ static bool publish(const struct order *order, struct mpiscope_tool *changed, co
 
 /* Takes the lock, and gives the present order less one tool. */
 static struct order order_without(const struct mpiscope_tool *tool) {
-    lock_stack();
+    pthread_mutex_lock(&stack_lock);
     const struct stack *stack = probe.stack;
     struct order order = {0};
     for (int i = 0; i < stack->count; i++) {
@@ -133,7 +125,7 @@ static void place(struct order *order, struct mpiscope_tool *tool, int position,
 bool insert_tool(struct mpiscope_tool *tool, int position) {
     struct order order = order_without(tool);
     if (order.count == MAX_LAYERS) {
-        unlock_stack();
+        pthread_mutex_unlock(&stack_lock);
         return false;
     }
     int before = position_of(tool);

@@ -18,14 +18,6 @@ static int refuse_unknown_options(struct mpiscope_tool *tool, const char *const 
     return 0;
 }
 
-/* Copies the next item of a list like "1+3", and returns the rest, or NULL after the last. */
-static const char *next_item(const char *list, char item[static 80]) {
-    size_t length = strcspn(list, "+"), kept = length < 79 ? length : 79;
-    memcpy(item, list, kept);
-    item[kept] = '\0';
-    return list[length] == '+' ? list + length + 1 : NULL;
-}
-
 struct delay {
     uint64_t ns;
     size_t rank_count; /* 0 for every rank */
@@ -76,23 +68,21 @@ static int init_delay(struct mpiscope_tool *tool) {
     tool->run = run_delay;
 
     /* The program's locale may have another decimal point. */
-    char item[80], *end;
+    char *end;
     locale_t plain = newlocale(LC_ALL_MASK, "C", (locale_t)0);
     double value = strtod_l(seconds != NULL ? seconds : "0.001", &end, plain);
     freelocale(plain);
     if (*end != '\0' || end == seconds || !(value >= 0 && value <= 3600))
         return refuse(tool, "seconds must be a number from 0 to 3600, not '%s'", seconds);
     delay->ns = (uint64_t)(value * 1e9);
-    while (ranks != NULL) {
-        ranks = next_item(ranks, item);
+    for (char *list = ranks != NULL ? strdupa(ranks) : NULL; list != NULL;) {
+        const char *item = strsep(&list, "+");
         delay->ranks[delay->rank_count] = strtol(item, &end, 10);
         if (*end != '\0' || end == item || delay->ranks[delay->rank_count++] < 0)
             return refuse(tool, "ranks must be a list like 1+3, and '%s' is no rank", item);
     }
-    for (names = names != NULL ? names : "send+collective"; names != NULL;) {
-        names = next_item(names, item);
-        wrap_named(tool, item);
-    }
+    for (char *list = strdupa(names != NULL ? names : "send+collective"); list != NULL;)
+        wrap_named(tool, strsep(&list, "+"));
     return 0;
 }
 

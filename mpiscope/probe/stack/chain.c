@@ -1,7 +1,5 @@
 #include "stack/chain.h"
 
-#include "stack/widths.h"
-
 /* Reading the clock costs more than passing through a layer, so a quick layer is timed on one call
  * in about this many, which then stands for them all. Slow and rare layers are always timed. */
 enum { MEAN_PERIOD = 256, SLOW_TICKS = 4000, ALWAYS_TIMED_CALLS = 256 };

@@ -149,8 +149,8 @@ static const struct mpiscope_tool *layer_named(const char *wanted) {
 
 /* A second instance of a tool is numbered, unless the user named it. */
 static void choose_name(struct mpiscope_tool *tool) {
-    const char *given = option(tool, "name"), *slash = strrchr(tool->source, '/');
-    const char *base = given != NULL ? given : slash != NULL ? slash + 1 : tool->source;
+    const char *given = option(tool, "name");
+    const char *base = given != NULL ? given : basename(tool->source);
     char chosen[200];
     snprintf(chosen, sizeof chosen, "%s", base);
     const struct mpiscope_tool *other = layer_named(chosen);
@@ -239,11 +239,11 @@ bool initialize_tool(struct mpiscope_tool *tool, int (*init)(struct mpiscope_too
     if (tool->problem[0] == '\0' && init != NULL) {
         int before = mpiscope_set_internal(INTERNAL_DIRECT);
         tool->initializing = true;
-        int status = init(tool);
+        int result = init(tool);
         tool->initializing = false;
         mpiscope_set_internal(before);
-        if (status != 0)
-            refuse(tool, "its init function returned %d", status);
+        if (result != 0)
+            refuse(tool, "its init function returned %d", result);
         check_against_stack(tool);
         if (tool->problem[0] != '\0')
             mpiscope_retire(tool->name);

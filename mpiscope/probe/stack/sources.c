@@ -10,36 +10,29 @@
 static int holds;
 static bool registrations_waiting;
 
-static char *decode(const char *text, size_t length) {
-    char *decoded = calloc(length + 1, 1), *next = decoded;
-    for (size_t i = 0; decoded != NULL && i < length; i++) {
-        bool escaped = text[i] == '%' && i + 2 < length && isxdigit((unsigned char)text[i + 1]) &&
-                       isxdigit((unsigned char)text[i + 2]);
-        *next++ = escaped ? (char)strtol((char[]){text[i + 1], text[i + 2], 0}, NULL, 16) : text[i];
-        i += escaped ? 2 : 0;
+static char *decode(const char *text) {
+    char *decoded = calloc(strlen(text) + 1, 1), *next = decoded;
+    while (decoded != NULL && *text != '\0') {
+        bool escaped =
+            text[0] == '%' && isxdigit((unsigned char)text[1]) && isxdigit((unsigned char)text[2]);
+        *next++ = escaped ? (char)strtol((char[]){text[1], text[2], 0}, NULL, 16) : text[0];
+        text += escaped ? 3 : 1;
     }
     return decoded;
 }
 
-static const char *find(const char *from, const char *end, char letter) {
-    const char *found = memchr(from, letter, (size_t)(end - from));
-    return found != NULL ? found : end;
-}
-
-struct spec *parse_spec(const char *text, size_t length) {
+struct spec *parse_spec(const char *text) {
     struct spec *spec = calloc(1, sizeof *spec);
-    char **pair = calloc(2 * length + 1, sizeof *pair);
-    if (spec == NULL || pair == NULL)
+    char **pair = calloc(2 * strlen(text) + 1, sizeof *pair), *copy = strdup(text), *rest = copy;
+    if (spec == NULL || pair == NULL || copy == NULL)
         abort();
-    const char *end = text + length, *field_end = find(text, end, ':');
-    spec->source = decode(text, (size_t)(field_end - text));
-    for (spec->options = pair; field_end < end; pair += 2) {
-        const char *field = field_end + 1;
-        field_end = find(field, end, ':');
-        const char *equals = find(field, field_end, '=');
-        pair[0] = decode(field, (size_t)(equals - field));
-        pair[1] = equals < field_end ? decode(equals + 1, (size_t)(field_end - equals - 1)) : "";
+    spec->source = decode(strsep(&rest, ":"));
+    for (spec->options = pair; rest != NULL; pair += 2) {
+        char *field = strsep(&rest, ":");
+        pair[0] = decode(strsep(&field, "="));
+        pair[1] = field != NULL ? decode(field) : "";
     }
+    free(copy);
     return spec;
 }
 
@@ -180,7 +173,7 @@ void release_registrations(void) {
 void add_unlisted_tools(void) {
     if (!LOAD(registrations_waiting))
         return;
-    lock_stack();
+    pthread_mutex_lock(&stack_lock);
     bool waiting =
         LOAD(holds) == 0 && __atomic_exchange_n(&registrations_waiting, false, __ATOMIC_ACQ_REL);
     struct registration *each = waiting ? LOAD(probe.boot->registrations) : NULL;
@@ -194,7 +187,7 @@ void add_unlisted_tools(void) {
         else
             fprintf(stderr, "mpiscope: %s.\n", spec.problem);
     }
-    unlock_stack();
+    pthread_mutex_unlock(&stack_lock);
 }
 
 static int number_or_problem(struct mpiscope_tool *tool, struct spec *spec, char *problem) {
@@ -206,14 +199,14 @@ static int number_or_problem(struct mpiscope_tool *tool, struct spec *spec, char
 
 /* Makes an instance for mpiscope_place_tool. Returns its number, or -1 and the problem. */
 EXPORT int mpiscope_prepare_tool(const char *text, char problem[PROBLEM_BYTES]) {
-    struct spec *spec = parse_spec(text, strlen(text));
+    struct spec *spec = parse_spec(text);
     struct mpiscope_tool *tool = NULL;
     /* Whatever else the library registers must wait until this tool is accepted or refused. */
     hold_registrations();
     if (load_spec(spec)) {
-        lock_stack();
+        pthread_mutex_lock(&stack_lock);
         tool = instantiate(spec, false);
-        unlock_stack();
+        pthread_mutex_unlock(&stack_lock);
     }
     struct registration *other = LOAD(probe.boot->registrations);
     while (tool == NULL && spec->library && other &&
@@ -238,11 +231,11 @@ static void notify_python_tool(struct mpiscope_tool *tool) {
 EXPORT int mpiscope_prepare_python_tool(const char *text, const char *origin, void *hooks,
                                         uint64_t code, const uint16_t *wrapped, int wrapped_count,
                                         char problem[PROBLEM_BYTES]) {
-    struct spec *spec = parse_spec(text, strlen(text));
+    struct spec *spec = parse_spec(text);
     if (probe.python == NULL)
         return number_or_problem(fail(spec, "mpiscope was built for another version of Python"),
                                  spec, problem);
-    lock_stack();
+    pthread_mutex_lock(&stack_lock);
     struct mpiscope_tool *tool =
         new_tool(TOOL_PYTHON, spec->source, (void *)code, spec->options, origin);
     if (tool != NULL) {
@@ -253,6 +246,6 @@ EXPORT int mpiscope_prepare_python_tool(const char *text, const char *origin, vo
             wrap_function(tool, wrapped[i]);
     }
     tool = checked(tool, spec, NULL);
-    unlock_stack();
+    pthread_mutex_unlock(&stack_lock);
     return number_or_problem(tool, spec, problem);
 }

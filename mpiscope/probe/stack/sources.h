@@ -12,7 +12,7 @@ struct spec {
     char problem[PROBLEM_BYTES];
 };
 
-struct spec *parse_spec(const char *text, size_t length);
+struct spec *parse_spec(const char *text);
 
 static inline bool is_python_file(const struct spec *spec) {
     size_t length = strlen(spec->source);

@@ -61,20 +61,20 @@ static void add_preloaded_tools(void) {
 
 static void read_lists(void) {
     const char *text = probe.boot->late ? NULL : getenv("MPISCOPE_TOOLS");
-    lock_stack();
+    pthread_mutex_lock(&stack_lock);
     if (!lists_read) {
         lists_read = true;
         add_preloaded_tools();
-        for (size_t length; text != NULL && *text != '\0'; text += length + (text[length] == ',')) {
-            length = strcspn(text, ",");
-            if (length > 0 && listed_count == MAX_LAYERS)
+        char *list = text != NULL ? strdupa(text) : NULL;
+        for (char *item; (item = strsep(&list, ",")) != NULL;) {
+            if (*item == '\0')
+                continue;
+            if (listed_count == MAX_LAYERS)
                 exit_with("MPISCOPE_TOOLS lists too many tools");
-            if (length > 0)
-                listed[listed_count++] =
-                    (struct listed){parse_spec(text, length), .text = strndup(text, length)};
+            listed[listed_count++] = (struct listed){parse_spec(item), .text = strdup(item)};
         }
     }
-    unlock_stack();
+    pthread_mutex_unlock(&stack_lock);
 }
 
 struct search {
@@ -94,7 +94,7 @@ static bool find_registering_function(const struct object *object, void *context
 static void call_registering_functions(void) {
     static size_t done;
     const char *list = getenv("MPI_TOOL_INIT");
-    lock_stack();
+    pthread_mutex_lock(&stack_lock);
     /* One of them may call MPI, which then carries on with the rest. */
     while (!symbols_called && list != NULL && done < strlen(list)) {
         char name[256], problem[400];
@@ -116,7 +116,7 @@ static void call_registering_functions(void) {
         mpiscope_set_internal(before);
     }
     symbols_called = true;
-    unlock_stack();
+    pthread_mutex_unlock(&stack_lock);
 }
 
 /* Below those of the earlier listed tools that have been started. */
@@ -129,7 +129,7 @@ static int position_for(int index) {
 
 static void start_listed(int index) {
     struct listed *entry = &listed[index];
-    lock_stack();
+    pthread_mutex_lock(&stack_lock);
     /* A constructor that calls MPI before it registers cannot intercept that call. */
     bool mine = !entry->begun && (LOAD(entry->loading) == 0 || spec_is_ready(entry->spec));
     entry->begun |= mine;
@@ -139,7 +139,7 @@ static void start_listed(int index) {
             exit_with(entry->spec->problem);
         insert_tool(tool, position_for(index));
     }
-    unlock_stack();
+    pthread_mutex_unlock(&stack_lock);
     if (mine && is_python_file(entry->spec) &&
         !call_agent("load_tool", position_for(index), entry->text))
         exit_with("A tool in Python needs a program in the Python that mpiscope is installed for");

@@ -24,8 +24,7 @@ int refuse(struct mpiscope_tool *tool, const char *format, ...)
 void wrap_function(struct mpiscope_tool *tool, unsigned function);
 
 /* arrange.c. The lock is recursive, and is never held while a library is being loaded. */
-void lock_stack(void);
-void unlock_stack(void);
+extern pthread_mutex_t stack_lock;
 void reset_stack(void);
 /* `position` counts from 1; anything else means the bottom, above tools that the user preloaded. */
 bool insert_tool(struct mpiscope_tool *tool, int position);

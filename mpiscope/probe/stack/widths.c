@@ -1,10 +1,9 @@
-#include "stack/widths.h"
-
 #include <limits.h>
 #include <pthread.h>
 #include <stdlib.h>
 
 #include "base/map.h"
+#include "stack/chain.h"
 
 struct block {
     struct block *next;

@@ -1,5 +1,4 @@
-#include "base/daemon.h"
-
+/* Starts the relay as a process that the program cannot notice. */
 #include <fcntl.h>
 #include <sched.h>
 #include <signal.h>
@@ -8,6 +7,8 @@
 #include <sys/syscall.h>
 #include <sys/wait.h>
 #include <unistd.h>
+
+#include "process/relay.h"
 
 /* The number of close_range, which older headers lack, is the same on every processor. */
 enum { CLOSE_RANGE = 436, INHERITED = 3, STACK_BYTES = 1 << 17, MOST_DESCRIPTORS = 1 << 16 };
