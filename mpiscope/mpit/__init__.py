@@ -19,10 +19,9 @@ from mpiscope.mpit._errors import (
     UnsafeError,
     UnsafeWarning,
 )
-from mpiscope.mpit._events import Event, Occurrence, Registration, event, events
+from mpiscope.mpit._events import Event, Occurrence, Registration, Source, event, events, sources
 from mpiscope.mpit._pvars import Pvar, PvarHandle, PvarSession, pvar, pvars
 from mpiscope.mpit._safety import Safety
-from mpiscope.mpit._sources import Source, sources
 
 __all__ = [
     "Category",

@@ -5,7 +5,7 @@ from ctypes import byref, c_int, c_void_p
 from dataclasses import dataclass, field
 
 from mpiscope.mpit import _abi, _vendors
-from mpiscope.mpit._errors import InvalidHandleError, ReadOnlyError, UnknownNameError
+from mpiscope.mpit._errors import ReadOnlyError, UnknownNameError
 from mpiscope.mpit._library import DESCRIPTION_BYTES, NAME_BYTES, Library, StringOut, library
 from mpiscope.mpit._objects import BoundObject, Freeable, MpiObject
 from mpiscope.mpit._values import Codec, Value, read_enum
@@ -74,17 +74,16 @@ class CvarHandle(Freeable):
         self._call(
             "handle_alloc", variable.index, self._bound.argument, byref(handle), byref(count)
         )
-        self._handle: c_void_p | None = handle
+        self._handle, self._what = handle, f"handle of {variable.name}"
         self.count = count.value
 
     def _call(self, name: str, *args: object) -> None:
         self._library.call(f"cvar_{name}", *args, on=self.variable.name)
 
     def _live(self) -> c_void_p:
-        if self._handle is None:
-            raise InvalidHandleError(f"This handle of {self.variable.name} has been freed.")
+        handle = super()._live()
         self._bound.check()
-        return self._handle
+        return handle
 
     def read(self) -> Value:
         """Returns the value in this process: a tuple, if it has several elements."""

@@ -1,4 +1,4 @@
-"""Types of events, and the callbacks for their occurrences and for their loss."""
+"""Types of events, their sources, and the callbacks for their occurrences and for their loss."""
 
 import atexit
 import ctypes
@@ -10,11 +10,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from mpiscope.mpit import _abi
-from mpiscope.mpit._errors import DropWarning, InvalidHandleError
+from mpiscope.mpit._errors import DropWarning
 from mpiscope.mpit._library import DESCRIPTION_BYTES, NAME_BYTES, Library, StringOut, library
 from mpiscope.mpit._objects import BoundObject, Freeable, MpiObject
 from mpiscope.mpit._safety import Safety, python_safety
-from mpiscope.mpit._sources import Source, describe_source
 from mpiscope.mpit._values import Codec, Value, read_enum
 
 _MOST_FIELDS = 256
@@ -90,6 +89,55 @@ def event(name: str) -> Event:
 
 
 @dataclass(frozen=True)
+class Source:
+    """A source of events, which has a clock of its own.
+
+    - `name`, `description`, `index`: as MPI_T lists it.
+    - `ordered`: whether its events are delivered in the order of their timestamps.
+    - `ticks_per_second`, `max_ticks`: its clock's rate, and the value after which it wraps round.
+    - `provider`: the library's vendor, or the tool that added it.
+    """
+
+    name: str
+    index: int = field(repr=False)
+    ordered: bool
+    ticks_per_second: int = field(repr=False)
+    max_ticks: int = field(repr=False)
+    provider: str
+    description: str = field(repr=False)
+
+    def ticks(self) -> int:
+        """Returns the present time on this source's clock."""
+        now = c_longlong()
+        library().call("source_get_timestamp", self.index, byref(now), on=self.name)
+        return now.value
+
+
+def describe_source(library: Library, index: int) -> Source:
+    name, description = StringOut(NAME_BYTES), StringOut(DESCRIPTION_BYTES)
+    unordered, per_second, most = c_int(), c_longlong(), c_longlong()
+    library.call(
+        "source_get_info",
+        *(index, *name.args, *description.args, byref(unordered), byref(per_second), byref(most)),
+        None,
+    )
+    return Source(
+        name=str(name),
+        index=index,
+        ordered=not unordered,
+        ticks_per_second=per_second.value,
+        max_ticks=most.value,
+        provider=library.added_by("source", index) or library.vendor,
+        description=str(description),
+    )
+
+
+def sources() -> list[Source]:
+    """Lists the sources of events."""
+    return library().listed("source", describe_source)
+
+
+@dataclass(frozen=True)
 class Occurrence:
     """One event that has happened, as a callback receives it.
 
@@ -134,7 +182,7 @@ class Registration(Freeable):
         self._dropped: DroppedHandler | None = None
         handle = c_void_p()
         self._call("handle_alloc", event.index, self._bound.argument, self._no_info, byref(handle))
-        self._handle: c_void_p | None = handle
+        self._handle, self._what = handle, f"registration for {event.name}"
         self._key = next(_keys)
         _registrations[self._key] = self
         if self._library.registry:
@@ -142,11 +190,6 @@ class Registration(Freeable):
 
     def _call(self, name: str, *args: object) -> None:
         self._library.call(f"event_{name}", *args, on=self.event.name)
-
-    def _live(self) -> c_void_p:
-        if self._handle is None:
-            raise InvalidHandleError(f"This registration for {self.event.name} has been freed.")
-        return self._handle
 
     def set_callback(
         self,

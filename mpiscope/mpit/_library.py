@@ -56,7 +56,6 @@ class Library:
         self._datatypes = {self.handles[name]: name for name in _abi.DATATYPES}
         # In a watched process, the probe's core, which keeps what tools have added to MPI_T.
         self.registry: ctypes.PyDLL | None = None
-        self._functions: dict[str, Any] = {}
         self._pid = 0
         # The program and the agent each initialize and finalize MPI_T for themselves.
         self.ready_for_program = self.ready_for_agent = False
@@ -71,16 +70,12 @@ class Library:
         """From now on call the probe's functions, which list what tools have added too."""
         self.registry = ctypes.PyDLL(probe_path)
         self.registry.mpiscope_T_provider.restype = ctypes.c_char_p
-        self._functions = {}
 
     def function(self, name: str) -> Any:
         """MPI_T_`name`, or None if the library lacks it."""
-        if name not in self._functions:
-            if self.registry:
-                self._functions[name] = getattr(self.registry, f"mpiscope_T_{name}", None)
-            else:
-                self._functions[name] = getattr(self.c, f"MPI_T_{name}", None)
-        return self._functions[name]
+        if self.registry:
+            return getattr(self.registry, f"mpiscope_T_{name}", None)
+        return getattr(self.c, f"MPI_T_{name}", None)
 
     def call(self, name: str, *args: object, on: str = "") -> None:
         function = self.function(name)

@@ -1,7 +1,7 @@
 """What handles share: the MPI object that one is bound to, and being freed."""
 
 from abc import ABC, abstractmethod
-from ctypes import byref
+from ctypes import byref, c_void_p
 from typing import Any, Protocol, Self
 
 from mpiscope.mpit._errors import InvalidHandleError, InvalidValueError
@@ -16,6 +16,15 @@ class MpiObject(Protocol):
 
 
 class Freeable(ABC):
+    # None once it has been freed.
+    _handle: c_void_p | None
+    _what: str
+
+    def _live(self) -> c_void_p:
+        if self._handle is None:
+            raise InvalidHandleError(f"This {self._what} has been freed.")
+        return self._handle
+
     @abstractmethod
     def free(self) -> None:
         """Frees it, as the end of a `with` block does."""

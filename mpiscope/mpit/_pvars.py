@@ -61,14 +61,8 @@ class PvarSession(Freeable):
     def __init__(self) -> None:
         self._library = library()
         self._handles: list[PvarHandle] = []
-        session = c_void_p()
-        self._library.call("pvar_session_create", byref(session))
-        self._session: c_void_p | None = session
-
-    def _live(self) -> c_void_p:
-        if self._session is None:
-            raise InvalidHandleError("This pvar session has been freed.")
-        return self._session
+        self._handle, self._what = c_void_p(), "pvar session"
+        self._library.call("pvar_session_create", byref(self._handle))
 
     def bind(
         self, variable: Pvar | str, target: MpiObject | None = None, *, force: bool = False
@@ -108,11 +102,11 @@ class PvarSession(Freeable):
 
     def free(self) -> None:
         """Frees the session and its handles. A second call does nothing."""
-        if self._session is None:
+        if self._handle is None:
             return
         for handle in list(self._handles):
             handle.free()
-        session, self._session = self._session, None
+        session, self._handle = self._handle, None
         self._library.call("pvar_session_free", byref(session))
 
 
@@ -136,7 +130,7 @@ class PvarHandle(Freeable):
             *(session._live(), variable.index, self._bound.argument, byref(handle), byref(count)),
             on=variable.name,
         )
-        self._handle: c_void_p | None = handle
+        self._handle, self._what = handle, f"handle of {variable.name}"
         self.count = count.value
         session._handles.append(self)
 
@@ -145,12 +139,11 @@ class PvarHandle(Freeable):
             raise InvalidHandleError(f"Open MPI gave up {self.variable.name} in MPI_Finalize.")
 
     def _call(self, name: str, *args: object) -> None:
-        if self._handle is None:
-            raise InvalidHandleError(f"This handle of {self.variable.name} has been freed.")
+        handle = self._live()
         self._bound.check()
         self._check_library()
         session = self._session._live()
-        self._library.call(f"pvar_{name}", session, self._handle, *args, on=self.variable.name)
+        self._library.call(f"pvar_{name}", session, handle, *args, on=self.variable.name)
 
     def start(self) -> None:
         """Starts counting. Does nothing if it is counting already."""

@@ -11,6 +11,8 @@ from ctypes import byref, c_char_p, c_double, c_int, c_ulonglong, c_void_p
 from typing import Any
 
 from mpiscope._errors import Error
+from mpiscope.mpit._abi import CLASSES
+from mpiscope.mpit._safety import parse_safety
 
 # mpiscope_type, mpiscope_class and mpiscope_safety in the tool header.
 _INT, _UNSIGNED, _DOUBLE, _TEXT = range(4)
@@ -146,8 +148,6 @@ class AddedPvar(Addition):
     """A tool's performance variable, with its `name` and `description`. See `Tool.add_pvar`."""
 
     def __init__(self, name: str, var_class: str, description: str) -> None:
-        from mpiscope.mpit._abi import CLASSES
-
         super().__init__(name, description)
         if var_class not in CLASSES:
             raise Error(f"The class of {name} is one of {', '.join(CLASSES)}, not {var_class!r}.")
@@ -175,8 +175,6 @@ class AddedEvent(Addition):
     def __init__(
         self, name: str, fields: Mapping[str, type], description: str, demands: object
     ) -> None:
-        from mpiscope.mpit._safety import parse_safety
-
         super().__init__(name, description)
         if len(fields) > _MOST_FIELDS or not set(fields.values()) <= {int, float}:
             raise Error(f"{name} may have up to {_MOST_FIELDS} fields, each an int or a float.")
@@ -189,8 +187,6 @@ class AddedEvent(Addition):
 
         `demands` is a safety level that this one occurrence needs, on top of its type's.
         """
-        from mpiscope.mpit._safety import parse_safety
-
         if fields.keys() != self._types.keys():
             raise Error(f"{self.name} has the fields {list(self._types)}, not {list(fields)}.")
         values = (_Value * len(fields))()

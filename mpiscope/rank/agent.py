@@ -187,7 +187,8 @@ class Agent:
     def _ask_for_turn(self) -> None:
         if (wake := self.cells.wake) and not self.cells.in_cell:
             wake()
-        self.probe.request_turn()
+        # The program's next timed call then runs `take_turn` first.
+        self.probe.core.mpiscope_request_turn()
 
     def _serve(self) -> None:
         # Signals must go on reaching the threads that they reach in an unwatched program.

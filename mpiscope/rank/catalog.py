@@ -43,26 +43,24 @@ def rows(library: Library, items: list[Item]) -> list[Row]:
         for kind in ("cvar", "pvar", "event")
         for index in member_indices(library, category.index, f"{kind}s")
     }
-    described = []
-    for item in items:
-        row = _columns_of_kind(item)
-        row |= {
-            "name": item.name,
-            "binding": item.binding,
-            "category": categories.get((row["kind"], item.index)),
-            "provider": item.provider,
-            "description": item.description,
-        }
-        described.append(row)
-    return described
+    return [_row(item, categories) for item in items]
 
 
-def _columns_of_kind(item: Item) -> Row:
-    row: Row = dict.fromkeys(("kind", "name", "var_class", "datatype", "scope", "choices"))
+def _row(item: Item, categories: dict[tuple[str, int], str]) -> Row:
+    kind = type(item).__name__.lower()
     if isinstance(item, mpit.Event):
-        fields = ", ".join(f"{name}: {datatype}" for name, datatype in item.fields.items())
-        return row | {"kind": "event", "datatype": fields}
-    row |= {"datatype": item.datatype, "choices": list(item.choices) or None}
-    if isinstance(item, mpit.Cvar):
-        return row | {"kind": "cvar", "scope": item.scope}
-    return row | {"kind": "pvar", "var_class": item.var_class}
+        datatype = ", ".join(f"{name}: {datatype}" for name, datatype in item.fields.items())
+    else:
+        datatype = item.datatype
+    return {
+        "kind": kind,
+        "name": item.name,
+        "var_class": item.var_class if isinstance(item, mpit.Pvar) else None,
+        "datatype": datatype,
+        "scope": item.scope if isinstance(item, mpit.Cvar) else None,
+        "choices": None if isinstance(item, mpit.Event) else list(item.choices) or None,
+        "binding": item.binding,
+        "category": categories.get((kind, item.index)),
+        "provider": item.provider,
+        "description": item.description,
+    }

@@ -149,14 +149,6 @@ class Probe:
         finally:
             self.core.mpiscope_set_internal(before)
 
-    def request_turn(self) -> None:
-        """Has the program's next timed call run `Agent.take_turn` first."""
-        self.core.mpiscope_request_turn()
-
-    def notify_before_free(self, comm: int) -> None:
-        """Has the freeing of a communicator, or of a window on it, run `Agent.on_free` first."""
-        self.core.mpiscope_guard_comm(comm)
-
     def windows_on(self, comm: int) -> tuple[int, int]:
         """How many windows a communicator has, and the handle of one."""
         window = c_uint64()

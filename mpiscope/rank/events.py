@@ -26,10 +26,8 @@ class _Subscription:
         self.event, self._core = event, core
         core.mpiscope_subscribe.restype = c_void_p
         fields = len(event.fields)
-        self._handle = c_void_p(
-            core.mpiscope_subscribe(event.index, safety, fields, _BUFFER_EVENTS)
-        )
-        if not self._handle:
+        self.handle = c_void_p(core.mpiscope_subscribe(event.index, safety, fields, _BUFFER_EVENTS))
+        if not self.handle:
             raise mpit.NotSupportedError(f"{event.provider} refused a callback for {event.name}.")
         # Each field has 8 bytes, and its value at their start.
         codes = (_abi.DATATYPES.get(name, (ctypes.c_uint64,))[0] for name in event.fields.values())
@@ -37,11 +35,11 @@ class _Subscription:
         self._buffer = ctypes.create_string_buffer(_BUFFER_EVENTS * self._entry.size)
 
     def set_level(self, safety: mpit.Safety) -> None:
-        if self._core.mpiscope_set_subscription_level(self._handle, safety):
+        if self._core.mpiscope_set_subscription_level(self.handle, safety):
             raise mpit.NotSupportedError(f"{self.event.provider} refused a callback at that level.")
 
     def take(self, sources: dict[int, str]) -> Iterator[Row]:
-        count = self._core.mpiscope_take_events(self._handle, self._buffer)
+        count = self._core.mpiscope_take_events(self.handle, self._buffer)
         taken = memoryview(self._buffer)[: count * self._entry.size]
         for ticks, source, *values in self._entry.iter_unpack(taken):
             # JSON has no number for "nan" and "inf".
@@ -55,19 +53,13 @@ class _Subscription:
     def take_losses(self, sources: dict[int, str]) -> Iterator[Row]:
         counts = (c_uint64 * 3)()
         for index, origin in sources.items():
-            demanded = self._core.mpiscope_take_losses(self._handle, index, counts)
+            demanded = self._core.mpiscope_take_losses(self.handle, index, counts)
             too_demanding, reported, overflowed = counts
             which = {"name": self.event.name, "origin": origin}
             if too_demanding or reported:
                 yield which | _safety_loss(demanded, too_demanding, reported)
             if overflowed:
                 yield which | {"reason": "buffer", "dropped": overflowed, "reported": 0}
-
-    def stop(self) -> None:
-        self._core.mpiscope_unsubscribe(self._handle)
-
-    def free(self) -> None:
-        self._core.mpiscope_free_subscription(self._handle)
 
 
 def _struct_code(c_type: Any) -> str:
@@ -131,9 +123,9 @@ class Events:
                 self._end(name, "Its tool was removed.")
 
     def _end(self, name: str, note: str | None) -> None:
-        self._subscriptions[name].stop()
+        self._core.mpiscope_unsubscribe(self._subscriptions[name].handle)
         self.report()
-        self._subscriptions.pop(name).free()
+        self._core.mpiscope_free_subscription(self._subscriptions.pop(name).handle)
         self._record(name, False, note)
 
     def _record(self, name: str, active: bool, note: str | None) -> None:

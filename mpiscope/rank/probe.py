@@ -3,6 +3,7 @@
 import atexit
 import ctypes
 import gc
+import importlib.util
 import os
 import sys
 import threading
@@ -67,8 +68,6 @@ def current() -> Probe | None:
 def load_mpi() -> None:
     """Loads the library that mpi4py will use, without initializing it."""
     if "mpi4py.MPI" not in sys.modules:
-        import importlib.util
-
         # A build for several MPIs loads one to choose its extension; any other links to its own.
         spec = importlib.util.find_spec("mpi4py.MPI")
         if spec is not None and spec.origin is not None:

@@ -138,36 +138,25 @@ class Psets:
     def _members(self, name: bytes) -> list[int] | None:
         if self._library.vendor == "Open MPI" and name not in _SAFE_IN_OPEN_MPI:
             return None
-        mpi, library = self._mpi, self._library
-        with (
-            _made_group(
-                mpi, library, mpi.MPI_Group_from_session_pset, self._own_session, _WORLD
-            ) as world,
-            _made_group(mpi, library, self._group_through_tools, name) as group,
-        ):
-            return _translate(mpi, group, world)
+        with self._group(_WORLD) as world, self._group(name, through_tools=True) as group:
+            return _translate(self._mpi, group, world)
 
-    def _group_through_tools(self, name: bytes, group: Any) -> int:
-        with self._probe.internal_calls(through_tools=True):
-            return int(self._mpi.MPI_Group_from_session_pset(self._own_session, name, group))
+    @contextlib.contextmanager
+    def _group(self, name: bytes, through_tools: bool = False) -> Iterator[Any]:
+        """The group of a pset, or None if it cannot be made."""
+        group = self._library.abi.handle()
+        with self._probe.internal_calls(through_tools):
+            failed = self._mpi.MPI_Group_from_session_pset(self._own_session, name, byref(group))
+        try:
+            yield None if failed else group
+        finally:
+            if not failed:
+                self._mpi.MPI_Group_free(byref(group))
 
     def release(self) -> None:
         session, self._own_session, self._usable = self._own_session, None, False
         if session is not None:
             self._mpi.MPI_Session_finalize(byref(session))
-
-
-@contextlib.contextmanager
-def _made_group(mpi: ctypes.CDLL, library: Library, make: Any, *args: object) -> Iterator[Any]:
-    """The group that `make(*args, &group)` gives, or None if it fails."""
-    group = library.abi.handle()
-    if make(*args, byref(group)):
-        yield None
-        return
-    try:
-        yield group
-    finally:
-        mpi.MPI_Group_free(byref(group))
 
 
 def _size(info: dict[str, str], members: list[int] | None) -> int | None:

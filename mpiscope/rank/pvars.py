@@ -168,9 +168,9 @@ class Pvars:
         )
 
     def _bind(self, variable: mpit.Pvar, label: str, keys: Sequence[str]) -> Comm | Win:
-        """The communicator or its window. The agent is told before it is freed."""
+        """The communicator or its window. Freeing either will run `Agent.on_free` first."""
         comm = self._find(label, keys)
-        self._probe.notify_before_free(comm.handle)
+        self._probe.core.mpiscope_guard_comm(comm.handle)
         if variable.binding != "win":
             return comm
         count, window = self._probe.windows_on(comm.handle)

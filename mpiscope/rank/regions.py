@@ -64,8 +64,8 @@ class _Regions:
         return self._sums[0], self._sums[1], self._sums[2]
 
     def _report(self, ended: notes.EndedRegion | None) -> None:
-        still_open = [entered[:3] for entered in self._open]
-        self.probe.note(notes.RegionsNote(still_open, ended), lossy=True)
+        open_regions = [entered[:3] for entered in self._open]
+        self.probe.note(notes.RegionsNote(open_regions, ended), lossy=True)
 
 
 _regions: _Regions | None = None

@@ -62,9 +62,9 @@ class ToolStack:
     def layers(self) -> list[Layer]:
         self.core.mpiscope_bring_up_tools()
         found: list[Layer] = []
-        facts = (ctypes.c_int * 3)()
-        while name := self.core.mpiscope_layer(len(found) + 1, facts):
-            found.append(Layer(os.fsdecode(name), facts[0], _KINDS[facts[1]], bool(facts[2])))
+        numbers = (ctypes.c_int * 3)()
+        while name := self.core.mpiscope_layer(len(found) + 1, numbers):
+            found.append(Layer(os.fsdecode(name), numbers[0], _KINDS[numbers[1]], bool(numbers[2])))
         return found
 
     def _changeable(self, name: str) -> int:
@@ -78,9 +78,8 @@ class ToolStack:
     def prepare(self, key: str, spec: str) -> None:
         self.core.mpiscope_bring_up_tools()
         problem = ctypes.create_string_buffer(_PROBLEM_BYTES)
-        self.prepared[key] = _checked(
-            self.core.mpiscope_prepare_tool(os.fsencode(spec), problem), problem
-        )
+        number = self.core.mpiscope_prepare_tool(os.fsencode(spec), problem)
+        self.prepared[key] = _checked(number, problem)
 
     def prepare_python(self, tool: Tool, options: Mapping[str, Any], origin: str) -> int:
         hooks: dict[str | None, Any] = dict(hooks_of(tool).items())
@@ -107,18 +106,15 @@ class ToolStack:
         hooks[None] = functools.partial(self.switch_off, number)
         _all_hooks.append(hooks)
         try:
-            publish_additions(tool, self.core, self._name_of(number))
+            publish_additions(tool, self.core, os.fsdecode(self.core.mpiscope_tool_name(number)))
         except Error:
             self._withdraw_additions(number)
             raise
         return int(number)
 
-    def _name_of(self, number: int) -> str:
-        return os.fsdecode(self.core.mpiscope_tool_name(number))
-
     def _withdraw_additions(self, number: int) -> None:
         """Takes back what a tool that never entered the stack has added to MPI_T."""
-        self.core.mpiscope_retire(os.fsencode(self._name_of(number)))
+        self.core.mpiscope_retire(self.core.mpiscope_tool_name(number))
 
     def switch_off(self, number: int, error: BaseException) -> None:
         traceback = describe_error(error).traceback
