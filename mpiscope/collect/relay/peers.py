@@ -1,6 +1,6 @@
 """Turns the numbers that one process has for others into ranks in the job.
 
-They differ only where something was spawned: see the probe's spawns.h and hub/worlds.py.
+They differ only where something was spawned: see the probe's spawns.c and hub/worlds.py.
 """
 
 import hashlib
