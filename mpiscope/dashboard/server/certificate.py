@@ -1,8 +1,8 @@
 """TLS for a dashboard that others reach, with a key that only its process ever holds."""
 
+import ctypes
 import datetime
 import ipaddress
-import os
 import ssl
 
 from cryptography import x509
@@ -11,6 +11,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 
 _VALID = datetime.timedelta(days=365)
 _CLOCK_ERROR = datetime.timedelta(days=1)
+_MFD_CLOEXEC = 1
 
 
 def self_signed(host: str) -> tuple[ssl.SSLContext, str]:
@@ -30,7 +31,9 @@ def self_signed(host: str) -> tuple[ssl.SSLContext, str]:
     pem, plain = serialization.Encoding.PEM, serialization.NoEncryption()
     context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
     # The ssl module reads keys only from files. This one is on no disk.
-    with open(os.memfd_create("mpiscope-key"), "wb", buffering=0) as file:
+    # Not os.memfd_create, which conda-forge's builds of Python may lack.
+    descriptor = ctypes.CDLL(None).memfd_create(b"mpiscope-key", _MFD_CLOEXEC)
+    with open(descriptor, "wb", buffering=0) as file:
         file.write(key.private_bytes(pem, serialization.PrivateFormat.PKCS8, plain))
         file.write(certificate.public_bytes(pem))
         context.load_cert_chain(f"/proc/self/fd/{file.fileno()}")

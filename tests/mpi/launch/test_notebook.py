@@ -92,7 +92,8 @@ def test_running_the_start_cell_again_leaks_no_cluster(kernel, footprint):
     earlier = footprint(kernel.pid)
     _, text = kernel.run(START)
     assert "Closed the earlier scope" in text
-    assert earlier.remains() == []
+    # From Python 3.14 on, the lock of %%px's progress bar starts one such process in a kernel.
+    assert [each for each in earlier.remains() if "resource_tracker" not in each] == []
     _, text = kernel.run("%%px\nprint('size', MPI.COMM_WORLD.size)")
     assert text.count("size 2") == 2
 

@@ -1,6 +1,7 @@
 """A program may write to stray addresses. That must cost no more than its own rank's recording."""
 
 import contextlib
+import ctypes
 import mmap
 import os
 import random
@@ -28,6 +29,8 @@ pytestmark = pytest.mark.any_mpi
 ROUNDS = int(os.environ.get("MPISCOPE_FUZZ_ROUNDS", "80"))
 SEED = int(os.environ.get("MPISCOPE_FUZZ_SEED", "1"))
 PAGE = 4096
+# Not every build of Python has it in `os`.
+memfd_create = ctypes.CDLL(None).memfd_create
 
 
 @pytest.fixture(scope="module")
@@ -70,7 +73,7 @@ def is_notes(offset):
 
 def add_rank(ranks, sample, change, clock, rank):
     size, pages = sample
-    file = os.memfd_create("copy")
+    file = memfd_create(b"copy", 0)
     os.ftruncate(file, size)
     with mmap.mmap(file, size) as memory:
         for start, page in pages.items():
@@ -80,7 +83,7 @@ def add_rank(ranks, sample, change, clock, rank):
         change(memory, pages)
     with socket.socket(socket.AF_UNIX) as link, contextlib.suppress(BadSegmentError):
         process = RankProcess(link, os.getpid())
-        process.take_memory(Segment(file), Checkpoint(os.memfd_create("checkpoint")))
+        process.take_memory(Segment(file), Checkpoint(memfd_create(b"checkpoint", 0)))
         ranks.candidates.append(process)
     for claim in ranks.claims():
         ranks.assign(RankAssignment(claim.segment, rank), clock)

@@ -1,6 +1,7 @@
 """A real hub and real relays in one thread, with made-up ranks, links and time."""
 
 import contextlib
+import ctypes
 import itertools
 import json
 import mmap
@@ -27,6 +28,8 @@ from mpiscope.recording.schema import TABLES
 
 RING_RECORDS = 16
 STEP_S = 0.125
+# Not every build of Python has it in `os`.
+memfd_create = ctypes.CDLL(None).memfd_create
 
 
 class MemoryWriter:
@@ -119,7 +122,7 @@ class Rank:
     """Writes a segment as the probe would, with one thread and one call site."""
 
     def __init__(self, run, rank, size, spawned):
-        self._run, self._files = run, [os.memfd_create("segment"), os.memfd_create("checkpoint")]
+        self._run, self._files = run, [memfd_create(b"segment", 0), memfd_create(b"checkpoint", 0)]
         for file in self._files:
             run.stack.callback(os.close, file)
         area_bytes = layout.RING_OFFSET + layout.PAGE_BYTES
