@@ -5,8 +5,7 @@ from dataclasses import replace
 
 from mpiscope._errors import Error
 from mpiscope.dashboard.widgets import inputs
-from mpiscope.dashboard.widgets.focus import Focus, Pick
-from mpiscope.dashboard.widgets.rank_text import format_ranks, parse_ranks
+from mpiscope.dashboard.widgets.focus import Focus, Pick, format_ranks, parse_ranks
 
 
 class FocusInput:

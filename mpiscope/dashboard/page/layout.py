@@ -12,7 +12,6 @@ from markupsafe import Markup
 from panel_material_ui.template.base import ThemeToggle
 
 from mpiscope.dashboard import static
-from mpiscope.dashboard.page import theme
 from mpiscope.dashboard.views import VIEWS
 from mpiscope.dashboard.widgets import palette
 from mpiscope.dashboard.widgets.card import row
@@ -31,6 +30,38 @@ _HEADER_STYLE = {
     "background": "var(--mui-palette-background-paper)",
     "border-bottom": f"1px solid {palette.IDLE}",
 }
+# Material UI's inputs are made to match `static/style.css`.
+_BACKGROUNDS = {"light": "#f4f5f8", "dark": "#101318"}
+_FOCUS_RING = {"outline": f"2px solid {palette.MPI}", "outlineOffset": "-2px"}
+_THEME: dict[str, Any] = {
+    name: {
+        "palette": {
+            "primary": {"main": main},
+            "background": {
+                "default": _BACKGROUNDS[name],
+                "paper": palette.PAPER_COLORS[name == "dark"],
+            },
+        },
+        "components": {
+            "MuiButtonBase": {"styleOverrides": {"root": {"&.Mui-focusVisible": _FOCUS_RING}}}
+        },
+    }
+    for name, main in (("light", "#5646c0"), ("dark", "#b0a6f5"))
+}
+_TAB_STYLE = {
+    "minHeight": "38px",
+    # They come and go with the width, which shifts the tabs. The arrow keys scroll anyway.
+    "& .MuiTabs-scrollButtons": {"display": "none"},
+    "& .MuiTab-root": {
+        "textTransform": "none",
+        "fontSize": "0.94rem",
+        "minWidth": 0,
+        "minHeight": "38px",
+        "padding": "6px 0.9em",
+        "letterSpacing": 0,
+        "@media (max-width: 1100px)": {"fontSize": "14px", "padding": "6px 9px"},
+    },
+}
 
 
 class Layout:
@@ -45,7 +76,7 @@ class Layout:
             items=[view.title for view in VIEWS.values()],
             active=0,
             variant="scrollable",
-            sx=theme.TAB_STYLE,
+            sx=_TAB_STYLE,
             visible=False,
             **_WIDE,
         )
@@ -86,12 +117,12 @@ class Layout:
             styles={"min-width": "0", "padding": "10px 16px", "gap": "10px"},
         )
         scenes.param.watch(lambda shown: self._leave_room(_SCENES_REM * shown.new), "visible")
-        root = pmui.Column(header, main, **_WIDE, theme_config=theme.THEME)
+        root = pmui.Column(header, main, **_WIDE, theme_config=_THEME)
         # Material UI writes Panel's sum of all the inputs' widths over any style of ours.
         root.stylesheets = [":host, .column { min-width: 0 !important }"]
         root.server_doc(document, title="mpiscope", location=False)
         document.template = _TEMPLATE
-        background = theme.BACKGROUNDS["dark" if self.dark.value else "light"]
+        background = _BACKGROUNDS["dark" if self.dark.value else "light"]
         document.template_variables["background"] = background
 
     def _leave_room(self, rem: float) -> None:

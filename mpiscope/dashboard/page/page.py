@@ -167,11 +167,11 @@ class Page:
         settings = view.settings()
 
         def compute(now: Snapshot) -> tuple[_Header, ViewData | Exception]:
-            hang = cached(hang_banner, now, self._restart is not None)
-            header = _Header(cached(read_status_line, now), hang, read_scenes(now))
+            hang = cached(hang_banner, self._restart is not None)
+            header = _Header(cached(read_status_line), hang, read_scenes(now))
             selection = replace(limits.selection(now), ranks=focus.ranks or None)
             try:
-                return header, cached(view.compute, now, selection, settings)
+                return header, cached(view.compute, selection, settings)
             except Exception as error:
                 return header, error
 

@@ -1,12 +1,13 @@
 """Reads the recording for all pages: it paces their refreshes, and computes each result once."""
 
 import asyncio
+import functools
 import math
 import time
 from collections import deque
 from collections.abc import Callable, Hashable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import TypeVar, cast
 
 from mpiscope.recording.reader import Reader
 from mpiscope.recording.snapshot import Snapshot
@@ -50,7 +51,7 @@ class SharedReader:
         self._reader = reader
         # With one thread, a second page's request waits, and then finds the first one's result.
         self._worker = ThreadPoolExecutor(1, "reader")
-        self._cache: dict[Hashable, Any] = {}
+        self._cache = functools.lru_cache(_MOST_CACHED)(lambda f, *args: f(self._latest, *args))
         self._latest = reader.snapshot()
         self._snapshot_at = -math.inf
         self._next_round: asyncio.Task[None] | None = None
@@ -81,19 +82,14 @@ class SharedReader:
         now = time.monotonic()
         return await asyncio.wrap_future(self._worker.submit(lambda: work(self._snapshot(now))))
 
-    def cached(self, function: Callable[..., T], snapshot: Snapshot, *args: Hashable) -> T:
+    def cached(self, function: Callable[..., T], *args: Hashable) -> T:
         """`function(snapshot, *args)`, the same object until the next commit. Only within `run`."""
-        key = (function, args)
-        result: T = self._cache.pop(key) if key in self._cache else function(snapshot, *args)
-        self._cache[key] = result
-        if len(self._cache) > _MOST_CACHED:
-            del self._cache[next(iter(self._cache))]
-        return result
+        return cast(T, self._cache(function, *args))
 
     def _snapshot(self, requested_at: float) -> Snapshot:
         if requested_at > self._snapshot_at + _SNAPSHOT_REUSE_S:
             snapshot = self._reader.snapshot()
             if snapshot.version != self._latest.version:
-                self._cache.clear()
+                self._cache.cache_clear()
             self._latest, self._snapshot_at = snapshot, time.monotonic()
         return self._latest

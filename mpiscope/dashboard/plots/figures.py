@@ -8,8 +8,6 @@ import polars as pl
 from bokeh.models import AdaptiveTicker, ColumnDataSource, CustomJSTickFormatter, HoverTool, Range1d
 from bokeh.plotting import figure
 
-TIME_LABEL = "time since the start (s)"
-
 _FEWEST_ROWS = 3
 
 # As many decimals as tell the ticks apart, however far the axis is zoomed.
@@ -53,7 +51,7 @@ def plot(x_label: str, y_label: str) -> Any:
 
 
 def time_plot(y_label: str) -> Any:
-    made = plot(TIME_LABEL, y_label)
+    made = plot("time since the start (s)", y_label)
     made.xaxis.formatter = CustomJSTickFormatter(code=_SECONDS_TICKS_JS)
     return made
 

@@ -13,9 +13,8 @@ from mpiscope._wording import consecutive_ranges
 from mpiscope.analysis.query.activity import Floats
 from mpiscope.dashboard.plots import figures
 from mpiscope.dashboard.widgets import palette
-from mpiscope.dashboard.widgets.focus import Pick
+from mpiscope.dashboard.widgets.focus import Pick, format_ranks
 from mpiscope.dashboard.widgets.markup import muted, tag
-from mpiscope.dashboard.widgets.rank_text import format_ranks
 
 _SCALE = Viridis256[30:231]
 _MOST_LABELLED = 6

@@ -15,8 +15,7 @@ from mpiscope.analysis.timeline import Window, at_lines
 from mpiscope.dashboard.plots import figures, raster
 from mpiscope.dashboard.plots.boxes import CallBoxes, LossBoxes
 from mpiscope.dashboard.widgets import palette
-from mpiscope.dashboard.widgets.focus import Focus, Pick
-from mpiscope.dashboard.widgets.rank_text import format_ranks
+from mpiscope.dashboard.widgets.focus import Focus, Pick, format_ranks
 from mpiscope.recording.schema import FAMILIES
 
 # By how much of the plot's width a click may miss a call.

@@ -3,19 +3,22 @@
 import enum
 import logging
 import secrets
+import socket
 import subprocess
 import tempfile
 import threading
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from pathlib import Path
+from urllib.parse import urlsplit
 
 import msgspec
+from markupsafe import Markup
 
 from mpiscope import _log, _processes
 from mpiscope._errors import Error
+from mpiscope.dashboard import static
 from mpiscope.dashboard.server.address import LOOPBACK, host_in_links
-from mpiscope.dashboard.server.frame import frame_html
 from mpiscope.protocol.dashboard import Ready, RestartRequest, Settings, decode
 
 _START_TIMEOUT_S = 90
@@ -81,7 +84,12 @@ class DashboardProcess:
 
     def html(self) -> str:
         """The dashboard in a frame, for a notebook."""
-        return frame_html(self.url)
+        url = self.url
+        port = urlsplit(url).port
+        forward = f"ssh -L {port}:127.0.0.1:{port} {socket.gethostname()}"
+        # Only the browser can tell whether it reaches the server directly or by Jupyter's proxy.
+        frame, connect = Markup(static.read("frame.html")), static.read("frame.js")
+        return str(frame.format(url=url, forward=forward, connect=connect))
 
     def close(self) -> None:
         with self._lock:

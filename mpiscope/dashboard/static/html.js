@@ -85,7 +85,7 @@ export function render({model}) {
     const target = event.target.closest("[data-action]")
     if (target !== null) model.send_msg({...target.dataset})
   })
-  root.addEventListener("change", (event) => model.send_msg({value: event.target.value}))
+  root.addEventListener("change", (event) => model.send_msg({action: event.target.value}))
   model.on("markup", update)
   update()
   return root

@@ -41,7 +41,7 @@ class CallSitesView(View[QueryResult]):
         self.cards = [self._card]
 
     def settings(self) -> str:
-        return self._sort_by.value
+        return str(self._sort_by.value)
 
     @staticmethod
     def compute(snapshot: Snapshot, selection: Selection, settings: str) -> QueryResult:

@@ -1,6 +1,7 @@
 """Control variables to browse and to write, and the log of what was written."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import polars as pl
@@ -15,9 +16,8 @@ from mpiscope.dashboard.views.base import PageActions
 from mpiscope.dashboard.views.run_info import why_no_mpit_data
 from mpiscope.dashboard.widgets import inputs, markup, units
 from mpiscope.dashboard.widgets.card import Card
-from mpiscope.dashboard.widgets.focus import Focus
+from mpiscope.dashboard.widgets.focus import Focus, parse_ranks
 from mpiscope.dashboard.widgets.markup import chip, muted, tag
-from mpiscope.dashboard.widgets.rank_text import parse_ranks
 from mpiscope.recording.snapshot import Snapshot
 
 _MOST_CVARS = 60
@@ -90,17 +90,14 @@ class CvarCards:
         self._category.set_options({"All": "", **categories})
         self._draw_changes(result)
         self._shown = {row["name"]: row for row in result.cvars.head(_MOST_CVARS).to_dicts()}
-        if not self._shown:
-            self._cvars.show_empty(_why_empty(result))
-            return
         writable = result.live and self._page.change is not None
         columns = {
             "Name": "prose third", "Value": "prose fifth", "Description": "prose muted",
             "Set on": "index",
         }  # fmt: skip
-        rows = (_cvar_cells(cvar, writable, focus) for cvar in self._shown.values())
-        rest = markup.left_out(result.cvars.height, _MOST_CVARS, "cvars; search for others")
-        self._cvars.show(markup.table(columns, rows, rest))
+        cells, what = partial(_cvar_cells, writable, focus), "cvars; search for others"
+        cvars = markup.head_table(columns, result.cvars, cells, _MOST_CVARS, what)
+        self._cvars.show(cvars, if_empty=_why_empty(result))
 
     def _draw_changes(self, result: CvarData) -> None:
         self._changes.layout.visible = bool(result.writes.height or result.exports)
@@ -108,9 +105,7 @@ class CvarCards:
             "When": "number", "Name": "prose third", "Value": "prose fifth", "Ranks": "index",
             "State": "prose",
         }  # fmt: skip
-        rows = map(_write_cells, result.writes.head(_MOST_WRITES).to_dicts())
-        rest = markup.left_out(result.writes.height, _MOST_WRITES, "writes")
-        log = markup.table(columns, rows, rest) if result.writes.height else None
+        log = markup.head_table(columns, result.writes, _write_cells, _MOST_WRITES, "writes")
         script = muted("For a job script:", "p") + tag("pre", result.exports)
         self._changes.show(markup.join([log, script if result.exports else None]))
 
@@ -169,7 +164,7 @@ def _code(value: str | None) -> Markup:
     return tag("code", value) if value else muted("empty")
 
 
-def _cvar_cells(cvar: dict[str, Any], writable: bool, focus: Focus) -> list[markup.Content]:
+def _cvar_cells(writable: bool, focus: Focus, cvar: dict[str, Any]) -> list[markup.Content]:
     def holders(ranks: list[int]) -> Markup:
         return focus.group(ranks, muted(ranks_text(ranks)))
 

@@ -29,7 +29,7 @@ _CALL_COLUMNS = {"Began": "number", "Call": "index", "With": "index", "Line": "r
 @dataclass(frozen=True)
 class DiagnosisData:
     found: diagnosis.Diagnosis
-    # The ranks that are shown in detail, the causes first, each with its hang.
+    # Each rank that is involved, with its hang. The chosen ones come first, then the causes.
     ranks: dict[int, Hang]
     calls: pl.DataFrame
     no_hang_text: str
@@ -60,55 +60,36 @@ class DiagnosisView(View[DiagnosisData]):
             for rank in (*hang.finding.culprits, *hang.finding.ranks):
                 hang_by_rank.setdefault(rank, hang)
         chosen = set(selection.ranks or ())
-        ranks = dict(
-            sorted(hang_by_rank.items(), key=lambda each: each[0] not in chosen)[:_MOST_RANKS]
-        )
+        ranks = dict(sorted(hang_by_rank.items(), key=lambda each: each[0] not in chosen))
         generation = found.hangs[0].generation if found.hangs else 0
         threshold = units.duration(hang_after_ns(snapshot))
         subject = "No rank has" if snapshot.live else "When the run ended, no rank had"
         no_hang_text = f"{subject} been waiting for another for {threshold} or more."
-        calls = last_calls(snapshot, generation, ranks, _LAST_CALLS)
+        calls = last_calls(snapshot, generation, list(ranks)[:_MOST_RANKS], _LAST_CALLS)
         return DiagnosisData(found, ranks, calls, no_hang_text, found.gaps)
 
     def draw(self, result: DiagnosisData) -> None:
         hangs, focus = result.found.hangs, self.focus
+        rest = markup.left_out(len(hangs), _MOST_HANGS, "findings; diagnose() has them all")
+        drawn = join(_finding(hang.finding, focus, hang) for hang in hangs[:_MOST_HANGS])
+        self._hangs.show(drawn and drawn + muted(rest), if_empty=result.no_hang_text)
         self._ranks.layout.visible = bool(hangs)
-        if hangs:
-            rest = markup.left_out(len(hangs), _MOST_HANGS, "findings; diagnose() has them all")
-            drawn = (
-                _finding(
-                    each.finding,
-                    markup.finding_tone(each.finding),
-                    focus,
-                    wait_graph.draw(each, focus),
-                )
-                for each in hangs[:_MOST_HANGS]
-            )
-            self._hangs.show(join(drawn) + muted(rest))
-            involved = {
-                rank for each in hangs for rank in (*each.finding.ranks, *each.finding.culprits)
-            }
-            boxes = (
-                _rank_details(hang, rank, result.calls, focus)
-                for rank, hang in result.ranks.items()
-            )
-            rest = markup.left_out(len(involved), len(result.ranks), "ranks")
-            self._ranks.show(tag("div", *boxes, cls="ranks") + muted(rest))
-        else:
-            self._hangs.show_empty(result.no_hang_text)
-        if result.found.advice:
-            self._advice.show(join(_finding(finding, "", focus) for finding in result.found.advice))
-        else:
-            self._advice.show_empty(
-                "There is no sign of pickled hot paths, leaked requests, truncated receives, "
-                "uneven work or shared cores."
-            )
+        shown = list(result.ranks.items())[:_MOST_RANKS]
+        boxes = (_rank_details(hang, rank, result.calls, focus) for rank, hang in shown)
+        rest = markup.left_out(len(result.ranks), _MOST_RANKS, "ranks")
+        self._ranks.show(tag("div", *boxes, cls="ranks") + muted(rest))
+        self._advice.show(
+            join(_finding(finding, focus) for finding in result.found.advice),
+            if_empty="There is no sign of pickled hot paths, leaked requests, truncated receives, "
+            "uneven work or shared cores.",
+        )
 
 
-def _finding(finding: Finding, tone: str, focus: Focus, picture: Markup | None = None) -> Markup:
+def _finding(finding: Finding, focus: Focus, hang: Hang | None = None) -> Markup:
+    tone = "" if hang is None else markup.finding_tone(finding)
     heading = focus.finding_button(finding, chip(diagnosis.title(finding), tone))
     words = tag("p", heading, " ", finding.message.partition("\n")[0])
-    return tag("div", words, picture, cls="finding")
+    return tag("div", words, None if hang is None else wait_graph.draw(hang, focus), cls="finding")
 
 
 def _rank_details(hang: Hang, number: int, calls: pl.DataFrame, focus: Focus) -> Markup:

@@ -32,7 +32,6 @@ return `${2 ** (tick - 1 - 10 * unit)} ${["B", "KiB", "MiB", "GiB", "TiB", "PiB"
 @dataclass(frozen=True)
 class MessagesData:
     matrix: Matrix
-    sizes: pl.DataFrame
     measure: str
     whole_run: bool
     gaps: tuple[str, ...]
@@ -75,13 +74,13 @@ class MessagesView(View[MessagesData]):
         return plot
 
     def settings(self) -> str:
-        return self._measure.value
+        return str(self._measure.value)
 
     @staticmethod
     def compute(snapshot: Snapshot, selection: Selection, settings: str) -> MessagesData:
         matrix = profiles.matrix(snapshot, selection)
         whole_run = of_all_ranks(selection) == EVERYTHING
-        return MessagesData(matrix, matrix.sizes, settings, whole_run, matrix.gaps)
+        return MessagesData(matrix, settings, whole_run, matrix.gaps)
 
     def draw(self, result: MessagesData) -> None:
         where = "has been recorded" if result.whole_run else "was sent within the filter"
@@ -92,10 +91,10 @@ class MessagesView(View[MessagesData]):
                 f"No point-to-point message {where}. Collectives are in Call sites."
             )
         self._sizes.set_title(f"Sizes sent by {self.focus.ranks_text}")
-        if result.sizes.is_empty():
+        if result.matrix.sizes.is_empty():
             self._sizes.show_empty("There are no messages to measure.")
         else:
-            self._draw_sizes(result.sizes)
+            self._draw_sizes(result.matrix.sizes)
 
     def _draw_matrix(self, matrix: Matrix, measure: str) -> None:
         values = matrix.bytes if measure == "bytes" else matrix.messages

@@ -20,6 +20,11 @@ from mpiscope.recording.snapshot import Snapshot
 
 _HEIGHT = screen_height(190, 360, 720)
 _MOST_REGIONS = 50
+_NO_REGION_IF_COMPILED = "Regions are marked from Python, and these ranks run none."
+_NO_REGION = (
+    "No region here. Each run of a %%px cell is one, "
+    'and so is a block under "with mpiscope.region(name)".'
+)
 
 
 @dataclass(frozen=True)
@@ -106,20 +111,12 @@ class OverviewView(View[OverviewData]):
         note = f"Calls that have returned, summed over {self.focus.ranks_text}"
         self._tiles.show(markup.tiles(tiles, note))
         if result.ranks.is_empty():
-            self._ranks.show_empty(
-                "No rank has reported yet." if result.live else "No rank reported."
-            )
+            why = "No rank has reported yet." if result.live else "No rank reported."
+            self._ranks.show_empty(why)
         else:
             self._ranks.show(rank_table.draw(result.ranks, self.focus, result.live))
-        if result.regions.is_empty() and result.compiled:
-            self._regions.show_empty("Regions are marked from Python, and these ranks run none.")
-        elif result.regions.is_empty():
-            self._regions.show_empty(
-                "No region here. Each run of a %%px cell is one, "
-                'and so is a block under "with mpiscope.region(name)".'
-            )
-        else:
-            self._regions.show(_region_table(result.regions, result.live))
+        why = _NO_REGION_IF_COMPILED if result.compiled else _NO_REGION
+        self._regions.show(_region_table(result.regions, result.live), if_empty=why)
         self._shares.set_title(f"Where the time goes, on {self.focus.ranks_text}")
         self._rate.set_title(f"Call rate of {self.focus.ranks_text}")
         self._draw_steps(result)
@@ -161,5 +158,4 @@ def _region_table(regions: pl.DataFrame, live: bool) -> Markup:
         "Region": "rest", "Runs a rank": "number", "Mean": "number", "Longest": "number",
         "In MPI": "meter",
     }  # fmt: skip
-    rows = map(cells, regions.head(_MOST_REGIONS).iter_rows(named=True))
-    return markup.table(columns, rows, markup.left_out(regions.height, _MOST_REGIONS, "regions"))
+    return markup.head_table(columns, regions, cells, _MOST_REGIONS, "regions")

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import polars as pl
 from markupsafe import Markup
@@ -24,6 +25,14 @@ _MOST_SQUARES = 32
 _MOST_OWN_SETS = 8
 _MOST_TIMES = 8
 _MOST_COMMS = 200
+_PSET_COLUMNS = {
+    "Name": "index", "Listed by ranks": "prose", "Members": "prose", "Size": "number",
+    "First seen": "prose", "Info": "prose",
+}  # fmt: skip
+_SESSION_COLUMNS = {
+    "Session": "index", "Ranks": "index", "Thread level": "word", "Lifetime": "prose third",
+    "Info": "prose",
+}  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -83,34 +92,15 @@ class SessionsView(View[SessionsData]):
         whose = f" of {self.focus.ranks_text}" if chosen else ""
         self._psets.set_title(f"Process sets{whose}")
         self._sessions.set_title(f"Sessions{whose}" if chosen else "The program's sessions")
-        if result.psets.is_empty():
-            self._psets.show_empty(result.why_no_psets)
-        else:
-            columns = {
-                "Name": "index", "Listed by ranks": "prose", "Members": "prose", "Size": "number",
-                "First seen": "prose", "Info": "prose",
-            }  # fmt: skip
-            rows = (
-                _pset_cells(row, result.ranks, chosen)
-                for row in result.psets.head(_MOST_ROWS).to_dicts()
-            )
-            rest = markup.left_out(result.psets.height, _MOST_ROWS, "sets; psets() has them all")
-            self._psets.show(markup.table(columns, rows, rest))
-        if result.sessions.is_empty():
-            self._sessions.show_empty(
-                "The program has opened no session: MPI.Session.Init() opens one."
-            )
-        else:
-            columns = {
-                "Session": "index", "Ranks": "index", "Thread level": "word",
-                "Lifetime": "prose third", "Info": "prose",
-            }  # fmt: skip
-            rest = markup.left_out(result.sessions.height, _MOST_ROWS, "sessions")
-            rows = (
-                _session_cells(row, result.now_ns)
-                for row in result.sessions.head(_MOST_ROWS).to_dicts()
-            )
-            self._sessions.show(markup.table(columns, rows, rest))
+        cells = partial(_pset_cells, result.ranks, chosen)
+        what = "sets; psets() has them all"
+        psets = markup.head_table(_PSET_COLUMNS, result.psets, cells, _MOST_ROWS, what)
+        self._psets.show(psets, if_empty=result.why_no_psets)
+        cells = partial(_session_cells, result.now_ns)
+        self._sessions.show(
+            markup.head_table(_SESSION_COLUMNS, result.sessions, cells, _MOST_ROWS, "sessions"),
+            if_empty="The program has opened no session: MPI.Session.Init() opens one.",
+        )
         if result.comms.is_empty():
             self._tree.show_empty("No communicator has been made from a pset's group.")
         else:
@@ -135,7 +125,7 @@ def _fold_own_sets(psets: pl.DataFrame) -> pl.DataFrame:
     )
 
 
-def _pset_cells(pset: Row, ranks: int, chosen: Sequence[int]) -> list[markup.Content]:
+def _pset_cells(ranks: int, chosen: Sequence[int], pset: Row) -> list[markup.Content]:
     listed = _squares(pset["ranks"], ranks, palette.COMPUTE, chosen)
     if pset["unlisted_by"]:
         missing = muted(f" not listed by {ranks_text(pset['unlisted_by'])}")
@@ -176,7 +166,7 @@ def _info(text: str | None) -> Markup:
     return markup.join(tag("div", tag("code", f"{k}={v}"), cls="muted") for k, v in pairs.items())
 
 
-def _session_cells(session: Row, now_ns: int) -> list[markup.Content]:
+def _session_cells(now_ns: int, session: Row) -> list[markup.Content]:
     start_ns, end_ns = session["first_start_ns"], now_ns if session["open"] else session["end_ns"]
     whole = max(now_ns, end_ns, 1)
     place = f"left:{start_ns / whole:.1%};width:{(end_ns - start_ns) / whole:.1%}"

@@ -30,6 +30,7 @@ _LENGTHS_NS = {"100 ms": 10**8, "1 s": 10**9, "10 s": 10**10, "All": _ALL}
 _LIVE_LENGTH_NS = _LENGTHS_NS["10 s"]
 _SHORTEST_NS, _LONGEST_NS = 100, 10**17
 _NEIGHBOURS = 2
+_LABELS = {"completion": "wait, test", "one_sided": "one-sided", "io": "file"}
 # By a button's label: its name, how far it shifts the span, and how it scales it.
 _MOVES = {
     "\u2039": ("Earlier", -0.5, 1),
@@ -109,7 +110,7 @@ class TimelineView(View[TimelineData]):
         )
 
     def draw(self, result: TimelineData) -> None:
-        self._live = result.live
+        self._live, window = result.live, result.window
         self._set_zoom(result.zoom if self._zoom is None else self._zoom)
         rows = result.writes.to_dicts()
         marks = {
@@ -118,31 +119,27 @@ class TimelineView(View[TimelineData]):
             "ranks": [ranks_text(row["ranks"]) for row in rows],
         }
         figures.fill(self._writes, marks)
-        self._draw_window(result.window, result.uncertainty_ns)
-
-    def _draw_window(self, result: Window, uncertainty_ns: int) -> None:
-        self._lanes.draw(result, self.focus)
+        self._lanes.draw(window, self.focus)
         # Once the user has moved or paused the axis, refreshes leave it alone.
         if not isinstance(self._zoom, tuple):
-            self._show_span(result.start_ns, result.end_ns)
+            self._show_span(window.start_ns, window.end_ns)
         keys = {
-            palette.FAMILY_LABELS[family]: color
+            _LABELS.get(family, family): color
             for family, color in palette.FAMILY_COLORS.items()
             if family in self._lanes.families
         }
-        if result.in_mpi is not None:
+        if window.in_mpi is not None:
             keys["in MPI, any call"] = palette.MPI
         elif self.focus.lines:
             keys["other lines"] = palette.OTHER_LINES
-        if result.in_flight.height:
+        if window.in_flight.height:
             keys["not yet returned"] = palette.hatched(palette.NEUTRAL, 45)
-        if result.holes.height:
+        if window.holes.height:
             keys["records dropped"] = palette.hatched(palette.LOSS, -45)
-        if self._writes.data["x"]:
+        if rows:
             keys["cvar written"] = palette.hatched(palette.MPI, 0)
-        how_to_zoom = "Zoom in" if self.page.pick else "Give start_ns and end_ns"
-        caption = _caption(result, how_to_zoom)
-        if uncertainty_ns:
+        caption = _caption(window, "Zoom in" if self.page.pick else "Give start_ns and end_ns")
+        if uncertainty_ns := result.uncertainty_ns:
             caption += f" Other nodes' times may be off by {units.duration(uncertainty_ns)}."
         self._card.show(markup.muted(caption, "div") + markup.legend(keys))
 

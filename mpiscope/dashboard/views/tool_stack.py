@@ -16,6 +16,7 @@ from mpiscope.dashboard.widgets import inputs, markup, python_stack, units
 from mpiscope.dashboard.widgets.card import Card
 from mpiscope.dashboard.widgets.focus import Focus
 from mpiscope.dashboard.widgets.markup import chip, muted, tag
+from mpiscope.recording import Row
 from mpiscope.recording.snapshot import Snapshot
 
 _ANY = "any"
@@ -32,15 +33,13 @@ _KINDS = {
 # The recorder is always first, and an unmodified PMPI library cannot be told of a change.
 _FIXED = ("recorder", "pmpi")
 
-Layer = dict[str, Any]
-
 
 @dataclass(frozen=True)
 class ToolStackData:
     live: bool
     compiled: bool
     library: str
-    stacks: list[list[Layer]]
+    stacks: list[list[Row]]
     history: pl.DataFrame
     functions: list[str]
     function: str
@@ -59,7 +58,7 @@ class ToolStackView(View[ToolStackData]):
     def __init__(self, page: PageActions) -> None:
         super().__init__(page)
         self._function = inputs.Menu("Path of", {"Any function": _ANY}, page.refresh)
-        self._stacks: list[list[Layer]] = []
+        self._stacks: list[list[Row]] = []
         self._layers = Card("Layers", inputs=[self._function.layout], on_action=self._change)
         self._history = Card("Changes")
         self.cards = [self._layers, self._history]
@@ -96,16 +95,9 @@ class ToolStackView(View[ToolStackData]):
             self._layers.show(tag("div", *drawn, cls="stacks") + muted(rest, "div"))
         else:
             self._layers.show_empty("No rank has reported its stack.")
-        if result.history.is_empty():
-            self._history.show_empty("No tool has been added, moved or switched.")
-            return
-        rows = (
-            [units.timestamp(time_ns), tool, change, units.rank_list(ranks)]
-            for time_ns, tool, change, ranks in result.history.head(_MOST_CHANGES).rows()
-        )
         columns = {"When": "number", "Tool": "prose", "Change": "prose", "Ranks": "prose"}
-        rest = markup.left_out(result.history.height, _MOST_CHANGES, "changes")
-        self._history.show(markup.table(columns, rows, rest))
+        history = markup.head_table(columns, result.history, _cells, _MOST_CHANGES, "changes")
+        self._history.show(history, if_empty="No tool has been added, moved or switched.")
 
     def _change(self, data: dict[str, str]) -> None:
         """Does what a layer's button says, on the ranks that share its stack."""
@@ -122,12 +114,17 @@ class ToolStackView(View[ToolStackData]):
             self.page.change(lambda job: job.tools.move(name, position, ranks), notify)
 
 
-def _key(layer: Layer) -> str:
+def _cells(row: Row) -> list[markup.Content]:
+    time_ns, tool, change, ranks = row.values()
+    return [units.timestamp(time_ns), tool, change, units.rank_list(ranks)]
+
+
+def _key(layer: Row) -> str:
     """Identifies a layer with its stack, so that a click on an outdated drawing does nothing."""
     return json.dumps([layer["ranks"][0], len(layer["ranks"]), layer["position"], layer["tool"]])
 
 
-def _stack(stack: list[Layer], result: ToolStackData, editable: bool, focus: Focus) -> Markup:
+def _stack(stack: list[Row], result: ToolStackData, editable: bool, focus: Focus) -> Markup:
     first_stack = {_compared_fields(layer) for layer in result.stacks[0]}
     differs = stack is not result.stacks[0]
     heading = tag(
@@ -148,11 +145,11 @@ def _stack(stack: list[Layer], result: ToolStackData, editable: bool, focus: Foc
     return tag("div", heading, tag("div", "↓", cls="flow").join(boxes), cls="stack")
 
 
-def _compared_fields(layer: Layer) -> tuple[Any, ...]:
+def _compared_fields(layer: Row) -> tuple[Any, ...]:
     return layer["position"], layer["tool"], layer["kind"], layer["enabled"], layer["options"]
 
 
-def _layer(layer: Layer, function: str, differs: bool, buttons: Markup | None) -> Markup:
+def _layer(layer: Row, function: str, differs: bool, buttons: Markup | None) -> Markup:
     recorder = layer["kind"] == "recorder"
     functions = layer["functions"] or []
     wraps = recorder or function == _ANY or function in functions
@@ -173,10 +170,11 @@ def _layer(layer: Layer, function: str, differs: bool, buttons: Markup | None) -
     )
     if layer["passed_by"]:
         seen.append(f"{layer['passed_by']:,} too large for it")
+    since = None if layer["added_ns"] is None else f"since {units.timestamp(layer['added_ns'])}"
     details: dict[str, markup.Content] = {
         "Seen": ", ".join(seen),
         "Wraps": "every function" if recorder else _functions(functions),
-        "Origin": ", ".join(filter(None, [layer["origin"], _when(layer["added_ns"])])),
+        "Origin": ", ".join(filter(None, [layer["origin"], since])),
         "Options": tag("code", layer["options"]) if layer["options"] else None,
     }
     listed = (muted(term, "dt") + tag("dd", detail) for term, detail in details.items() if detail)
@@ -188,17 +186,13 @@ def _layer(layer: Layer, function: str, differs: bool, buttons: Markup | None) -
     return tag("div", header, tag("dl", *listed), failure, cls=state, data_key=layer["tool"])
 
 
-def _when(time_ns: int | None) -> str:
-    return "" if time_ns is None else f"since {units.timestamp(time_ns)}"
-
-
 def _functions(names: list[str]) -> markup.Content:
     if len(names) <= _MOST_NAMED:
         return ", ".join(names) or "nothing"
     return markup.folded(count_text(len(names), "function"), ", ".join(sorted(names)))
 
 
-def _buttons(layer: Layer, height: int) -> Markup | None:
+def _buttons(layer: Row, height: int) -> Markup | None:
     if layer["kind"] in _FIXED or layer["tool"] == "expose_mpit":
         return None
     switch = "off" if layer["enabled"] else "on"

@@ -57,9 +57,6 @@ class VariablesView(View[VariablesData]):
     def draw(self, result: VariablesData) -> None:
         self._pvars.draw(result.pvars, self.focus)
         self._cvars.draw(result.cvars, self.focus)
-        self._draw_events(result)
-
-    def _draw_events(self, result: VariablesData) -> None:
         if result.events.is_empty():
             self._events.show_empty(result.cvars.why_no_cvars)
             return

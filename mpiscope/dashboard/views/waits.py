@@ -89,12 +89,11 @@ class WaitsView(View[WaitsData]):
         def bar(wait_ns: int) -> markup.Content:
             return markup.bar(wait_ns / total_ns, palette.MPI, units.duration(wait_ns))
 
-        causes = [
-            [focus.rank(rank, f"rank {rank}"), bar(ns)]
-            for rank, ns in result.causes.head(_MOST_RANKS).rows()
-        ]
-        rest = markup.left_out(result.causes.height, _MOST_RANKS, "ranks")
-        self._causes.show(markup.table({"Cause": "index", "Lost by others": ""}, causes, rest))
+        def cause(row: dict[str, Any]) -> list[markup.Content]:
+            return [focus.rank(row["caused_by"], f"rank {row['caused_by']}"), bar(row["wait_ns"])]
+
+        columns = {"Cause": "index", "Lost by others": ""}
+        self._causes.show(markup.head_table(columns, result.causes, cause, _MOST_RANKS, "ranks"))
         kinds = [
             [_kind(kind), bar(ns), markup.muted(_MEANINGS[kind])]
             for kind, ns in result.kinds.rows()

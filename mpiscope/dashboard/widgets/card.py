@@ -64,8 +64,8 @@ class Card:
         self.title = title
         self._heading.put(tag("h2", title))
 
-    def show(self, content: Markup | str = "") -> None:
-        self.body.put(content)
+    def show(self, content: Markup | str = "", if_empty: str = "") -> None:
+        self.body.put(tag("p", if_empty, cls="empty") if if_empty and not content else content)
         if self._pane is not None:
             self._pane.visible = True
 

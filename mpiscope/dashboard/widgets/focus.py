@@ -1,5 +1,6 @@
 """The ranks and lines that the user has chosen, and the buttons that choose and mark them."""
 
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
@@ -7,21 +8,22 @@ import msgspec
 import polars as pl
 from markupsafe import Markup
 
-from mpiscope._wording import place_text, ranks_text
+from mpiscope._errors import Error
+from mpiscope._wording import consecutive_ranges, place_text, ranks_text
 from mpiscope.analysis.diagnosis import title
 from mpiscope.analysis.finding import Finding, Site
 from mpiscope.analysis.query.selection import Selection
 from mpiscope.analysis.timeline import at_lines
 from mpiscope.dashboard.widgets.markup import Content, muted, tag
-from mpiscope.dashboard.widgets.rank_text import format_ranks, parse_ranks
 
 _MOST_LINES = 32
+_RUN = re.compile(r"([0-9]{1,9})(?:-([0-9]{1,9}))?")
 
 
 class Pick(msgspec.Struct, frozen=True, omit_defaults=True):
     """What one click chooses. A part that is None stays as it was."""
 
-    # As `parse_ranks` reads them.
+    # As a user types them: 0 2 4-7.
     ranks: str | None = None
     lines: tuple[Site, ...] | None = None
     finding: str | None = None
@@ -108,22 +110,41 @@ class Focus:
             return Markup().join(tag("span", label, cls="chip accent") for label in parts)
         return Markup().join(
             tag("button", tag("span", label), cls="chip chosen", title=f"Clear {label}",
-                aria_label=f"Clear {label}", **pick_attributes(pick))
+                aria_label=f"Clear {label}", **self.on_click(pick))
             for label, pick in parts.items()
         )  # fmt: skip
+
+    def on_click(self, pick: Pick) -> dict[str, str]:
+        """The attributes of an element whose click makes `pick`."""
+        attributes = {"data_action": "pick", "data_pick": msgspec.json.encode(pick).decode()}
+        return attributes if self.clickable else {}
 
     def _button(self, pick: Pick, chosen: bool, label: Content, name: str | None = None) -> Markup:
         if not self.clickable:
             return tag("span", label, cls="pick on" if chosen else "pick")
         return tag(
             "button", label, cls="pick on" if chosen else "pick", aria_label=name,
-            aria_pressed=str(chosen).lower(), **pick_attributes(pick),
+            aria_pressed=str(chosen).lower(), **self.on_click(pick),
         )  # fmt: skip
 
 
-def pick_attributes(pick: Pick) -> dict[str, str]:
-    """The attributes of an element whose click makes `pick`."""
-    return {"data_action": "pick", "data_pick": msgspec.json.encode(pick).decode()}
+def format_ranks(ranks: Iterable[int]) -> str:
+    return " ".join(
+        str(low) if low == high else f"{low}-{high}" for low, high in consecutive_ranges(ranks)
+    )
+
+
+def parse_ranks(text: str, rank_count: int) -> tuple[int, ...]:
+    ranks: set[int] = set()
+    for word in set(re.sub(r"\s*-\s*", "-", text).replace(",", " ").split()):
+        if (run := _RUN.fullmatch(word)) is None:
+            raise Error(f"Ranks are numbers such as 0 2 or 4-7, not “{text}”.")
+        low, high = sorted((int(run[1]), int(run[2] or run[1])))
+        if high >= rank_count:
+            has = f"It has {ranks_text(range(rank_count))}." if rank_count else "It has none yet."
+            raise Error(f"The run has no rank {high}. {has}")
+        ranks.update(range(low, high + 1))
+    return tuple(sorted(ranks))
 
 
 def of_all_ranks(selection: Selection) -> Selection:

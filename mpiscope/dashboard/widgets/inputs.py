@@ -45,27 +45,6 @@ def button_group(name: str, *buttons: Markup) -> Markup:
     return tag("span", *buttons, cls="button-group", role="group", aria_label=name)
 
 
-class RadioButtons:
-    """Buttons of which one is pressed, initially the first. `options` maps labels to values."""
-
-    def __init__(
-        self, name: str, options: Mapping[str, str], on_change: Callable[[], None]
-    ) -> None:
-        self.value = next(iter(options.values()))
-        self.layout = toolbar(self._press)
-        self._name, self._options, self._on_change = name, options, on_change
-        self._draw()
-
-    def _press(self, data: dict[str, str]) -> None:
-        self.value = self._options.get(data.get("action", ""), self.value)
-        self._draw()
-        self._on_change()
-
-    def _draw(self) -> None:
-        each = (group_button(label, value == self.value) for label, value in self._options.items())
-        self.layout.put(button_group(self._name, *each))
-
-
 class Menu:
     """The browser's own drop-down list, as the keyboard cannot reach the items of Material UI's."""
 
@@ -106,7 +85,7 @@ class Menu:
         return next((label for label, value in self.options.items() if value == self.value), "")
 
     def _on_choice(self, data: dict[str, str]) -> None:
-        self.value = self.options.get(data.get("value", ""), self.value)
+        self.value = self.options.get(data.get("action", ""), self.value)
         self._draw()
         self._on_change()
 
@@ -116,3 +95,11 @@ class Menu:
         menu = tag("select", *items, aria_label=self._label, **state)
         label = tag("span", self._label, aria_hidden="true")
         self.layout.put(tag("div", label, menu, cls="menu", style=f"width:{self._width / 16}rem"))
+
+
+class RadioButtons(Menu):
+    """A menu whose options lie side by side, with the chosen one pressed."""
+
+    def _draw(self) -> None:
+        each = (group_button(label, value == self.value) for label, value in self.options.items())
+        self.layout.put(button_group(self._label, *each))

@@ -1,14 +1,17 @@
 """Small pieces of HTML. Every plain string that goes in is escaped, so users' text stays text."""
 
 import html
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
+import polars as pl
 from markupsafe import Markup
 
 from mpiscope.analysis.finding import Finding
 from mpiscope.dashboard.widgets import palette
+from mpiscope.recording import Row
 
 Content = Markup | str | int | None
+Cells = Callable[[Row], Sequence[Content]]
 
 
 def tag(name: str, *children: Content, cls: str | None = None, **attributes: Content) -> Markup:
@@ -44,6 +47,14 @@ def table(columns: Mapping[str, str], rows: Iterable[Sequence[Content]], rest: s
     )
     grid = tag("table", tag("thead", head), tag("tbody", *body))
     return tag("div", grid, cls="scroll", tabindex=0) + (muted(rest, "p") if rest else Markup())
+
+
+def head_table(
+    columns: Mapping[str, str], frame: pl.DataFrame, cells: Cells, most: int, what: str
+) -> Markup:
+    """A table of `frame`'s first rows that says how many `what` there are. Empty if it has none."""
+    rows = [cells(row) for row in frame.head(most).to_dicts()]
+    return table(columns, rows, left_out(frame.height, most, what)) if rows else Markup()
 
 
 def left_out(total: int, shown: int, what: str) -> str:

@@ -11,16 +11,6 @@ FAMILY_COLORS = {
     "communicator": "#d55e00",
     "other": "#8c8c8c",
 }
-FAMILY_LABELS = {
-    "send": "send",
-    "receive": "receive",
-    "completion": "wait, test",
-    "collective": "collective",
-    "one_sided": "one-sided",
-    "io": "file",
-    "communicator": "communicator",
-    "other": "other",
-}
 
 # MPI of any family; the program's own work; an engine between cells.
 MPI = "#7b6cdb"

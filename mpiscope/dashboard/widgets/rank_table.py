@@ -7,9 +7,8 @@ from markupsafe import Markup
 
 from mpiscope._wording import count_text, place_text, ranks_text
 from mpiscope.dashboard.widgets import markup, palette, python_stack, units
-from mpiscope.dashboard.widgets.focus import Focus, Pick, pick_attributes
+from mpiscope.dashboard.widgets.focus import Focus, Pick, format_ranks
 from mpiscope.dashboard.widgets.markup import chip, muted, tag
-from mpiscope.dashboard.widgets.rank_text import format_ranks
 
 _MOST_ROWS = 16
 _MOST_CELLS = 128
@@ -58,14 +57,12 @@ def _groups(ranks: pl.DataFrame, focus: Focus) -> Markup:
         .sort(~pl.col("chosen"), _URGENCY, "file", "line", "function", "in_flight")
     )
 
-    def members(group: list[int]) -> Markup:
-        return focus.group(group, tag("span", units.few_ranks(group), title=ranks_text(group)))
+    def cells(group: dict[str, Any]) -> list[markup.Content]:
+        label = tag("span", units.few_ranks(group["ranks"]), title=ranks_text(group["ranks"]))
+        return [focus.group(group["ranks"], label), *_cells(group, focus)]
 
-    rows = (
-        [members(row["ranks"]), *_cells(row, focus)] for row in groups.head(_MOST_ROWS).to_dicts()
-    )
-    rest = markup.left_out(groups.height, _MOST_ROWS, "groups; ranks() has every rank")
-    return markup.table(_GROUP_COLUMNS, rows, rest)
+    what = "groups; ranks() has every rank"
+    return markup.head_table(_GROUP_COLUMNS, groups, cells, _MOST_ROWS, what)
 
 
 def _cells(rank: dict[str, Any], focus: Focus) -> list[markup.Content]:
@@ -116,7 +113,7 @@ def _strip(ranks: pl.DataFrame, focus: Focus) -> Markup:
         return tag(
             "span", tag("i", style=f"height:{share:.0%}"), cls="cell on" if chosen else "cell",
             style=f"border-color:{color}", title=f"{own}: {units.percent(share)} in MPI",
-            **(pick_attributes(Pick(own)) if focus.clickable else {}),
+            **focus.on_click(Pick(own)),
         )  # fmt: skip
 
     strip = tag("div", *(cell(*row) for row in cells.drop("cell").rows()), cls="strip")

@@ -10,9 +10,8 @@ from mpiscope._wording import place_text, ranks_text
 from mpiscope.analysis.hangs.causes import Hang
 from mpiscope.analysis.hangs.evidence import State
 from mpiscope.dashboard.widgets import markup, palette
-from mpiscope.dashboard.widgets.focus import Focus, Pick, pick_attributes
+from mpiscope.dashboard.widgets.focus import Focus, Pick, format_ranks
 from mpiscope.dashboard.widgets.markup import Content, tag
-from mpiscope.dashboard.widgets.rank_text import format_ranks
 
 _MOST_NODES = 8
 _WIDTH, _RADIUS = 760, 24
@@ -111,7 +110,7 @@ def _node(hang: Hang, ranks: list[int], position: _Point, label_y: float, focus:
         _text(name, x, y + 5, "middle", font_weight="bold", font_size=size),
         _text(_label(what), label_x, label_y + (-3 if where else 5), anchor, font_weight="bold"),
         _text(_label(where), label_x, label_y + 15, anchor, opacity="0.75"),
-        **(pick_attributes(Pick(format_ranks(ranks))) if focus.clickable else {}),
+        **focus.on_click(Pick(format_ranks(ranks))),
     )
 
 

@@ -9,8 +9,7 @@ from mpiscope.analysis import timeline
 from mpiscope.analysis.finding import Site
 from mpiscope.analysis.query.selection import Selection
 from mpiscope.dashboard.views import VIEWS
-from mpiscope.dashboard.widgets.focus import Focus, Pick
-from mpiscope.dashboard.widgets.rank_text import format_ranks, parse_ranks
+from mpiscope.dashboard.widgets.focus import Focus, Pick, format_ranks, parse_ranks
 from mpiscope.recording.schema import FAMILIES
 
 pytestmark = pytest.mark.filterwarnings("ignore::mpiscope.IncompleteWarning")

@@ -25,7 +25,7 @@ def test_thirty_pages_wait_for_a_commit_and_share_one_result(tmp_path, monkeypat
 
     async def refresh(shared):
         await shared.next_round()
-        return await shared.run(lambda snapshot: shared.cached(compute, snapshot))
+        return await shared.run(lambda _: shared.cached(compute))
 
     async def follow(shared):
         await refresh(shared)
@@ -44,7 +44,7 @@ def test_only_equal_requests_share_a_result(empty):
         return object()
 
     def request(argument):
-        return asyncio.run(shared.run(lambda snapshot: shared.cached(compute, snapshot, argument)))
+        return asyncio.run(shared.run(lambda _: shared.cached(compute, argument)))
 
     first, second, other = map(request, "aab")
     assert first is second is not other
