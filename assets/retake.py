@@ -26,7 +26,9 @@ IN_SIGHT = """parts => parts.filter((part) => {
 }).map((part) => part.textContent)"""
 
 
-class Camera:
+class Screenshots:
+    """Steps through a page, and saves it as pictures and as frames of one animation."""
+
     def __init__(self, page: Page) -> None:
         self._page = page
         self._frames: list[Image.Image] = []
@@ -49,7 +51,7 @@ class Camera:
     def save_picture(self, file: str) -> None:
         self._take().save(HERE / file, optimize=True)
 
-    def film(self, frames: int, hold_ms: int = 0) -> None:
+    def add_frames(self, frames: int, hold_ms: int = 0) -> None:
         """A frame for each refresh, so a slow machine gives a time lapse and not a stutter."""
         clock = self._page.locator(".status .muted")
         for _ in range(frames):
@@ -58,7 +60,7 @@ class Camera:
             self._durations_ms.append(FRAME_MS)
         self._durations_ms[-1] += hold_ms
 
-    def save_film(self, file: str) -> None:
+    def save_animation(self, file: str) -> None:
         first, *rest = self._frames
         # Every frame is whole, since lossy differences leave traces of the frames before.
         first.save(
@@ -74,40 +76,40 @@ class Camera:
 
 
 def tour(page: Page, stop_file: Path) -> None:
-    camera = Camera(page)
-    camera.wait_for("MPI_Waitall")
+    shots = Screenshots(page)
+    shots.wait_for("MPI_Waitall")
     page.get_by_role("combobox", name="Show").select_option("Last 10 s")
     page.wait_for_timeout(10_000)
-    camera.open("Timeline", "Each lane is a rank")
-    camera.press("1 s", "An arrow is")
-    camera.film(12)
-    camera.open("Overview", "Ranks now")
-    camera.save_picture("overview.png")
-    camera.film(7)
-    camera.open("Waits", "Chief cause")
-    camera.film(2, hold_ms=1200)
-    camera.press("rank 2", "waits of and for rank 2")
-    camera.film(1, hold_ms=800)
-    camera.open("Timeline", "An arrow is")
-    camera.save_picture("timeline.png")
-    camera.film(6)
-    camera.press("Clear rank 2", "An arrow is")
+    shots.open("Timeline", "Each lane is a rank")
+    shots.press("1 s", "An arrow is")
+    shots.add_frames(12)
+    shots.open("Overview", "Ranks now")
+    shots.save_picture("overview.png")
+    shots.add_frames(7)
+    shots.open("Waits", "Chief cause")
+    shots.add_frames(2, hold_ms=1200)
+    shots.press("rank 2", "waits of and for rank 2")
+    shots.add_frames(1, hold_ms=800)
+    shots.open("Timeline", "An arrow is")
+    shots.save_picture("timeline.png")
+    shots.add_frames(6)
+    shots.press("Clear rank 2", "An arrow is")
 
     page.get_by_role("button", name="Toggle theme").click()
-    camera.open("Call sites", "Least to most")
-    camera.save_picture("call-sites.png")
-    camera.open("Tool stack", "differs from the first stack")
-    camera.save_picture("tool-stack.png")
+    shots.open("Call sites", "Least to most")
+    shots.save_picture("call-sites.png")
+    shots.open("Tool stack", "differs from the first stack")
+    shots.save_picture("tool-stack.png")
     page.get_by_role("button", name="Toggle theme").click()
 
-    camera.open("Timeline", "An arrow is")
+    shots.open("Timeline", "An arrow is")
     stop_file.touch()
-    camera.film(3)
-    camera.wait_for("Deadlock.")
-    camera.open("Diagnosis", "Arrows lead")
-    camera.save_picture("diagnosis.png")
-    camera.film(1, hold_ms=3500)
-    camera.save_film("demo.webp")
+    shots.add_frames(3)
+    shots.wait_for("Deadlock.")
+    shots.open("Diagnosis", "Arrows lead")
+    shots.save_picture("diagnosis.png")
+    shots.add_frames(1, hold_ms=3500)
+    shots.save_animation("demo.webp")
 
 
 def main() -> None:

@@ -17,6 +17,7 @@ from mpiscope.control.agents import Agents, Outcome, refusals_text
 from mpiscope.control.tools import ToolControl
 from mpiscope.mpit._errors import unknown_name
 from mpiscope.protocol.commands import Refresh, Subscribe, Unsubscribe, Unwatch, Watch
+from mpiscope.protocol.demo import SceneRequest
 from mpiscope.recording.snapshot import Snapshot
 
 if TYPE_CHECKING:
@@ -37,7 +38,7 @@ class JobControl:
     def __init__(
         self, hub: HubClient, snapshot: Callable[[], Snapshot], engines: "Engines | None" = None
     ) -> None:
-        self._agents, self._snapshot = Agents(hub), snapshot
+        self._hub, self._agents, self._snapshot = hub, Agents(hub), snapshot
         self.tools = ToolControl(self._agents, self._rank_count, engines)
 
     def refresh(self) -> tuple[str, ...]:
@@ -91,6 +92,10 @@ class JobControl:
 
     def unsubscribe(self, event: str, ranks: Ranks = None) -> None:
         self._agents.ask(Unsubscribe(_checked_name("event", event)), self._chosen(ranks))
+
+    def request_scene(self, scene: str) -> None:
+        """Asks `mpiscope demo` to change its scene."""
+        self._hub.update_info(SceneRequest(scene).to_info())
 
     def _find_comm(self, comm: object) -> tuple[str | None, list[str], list[int] | None]:
         """The label, the keys and the members of a communicator, given by its number or name."""

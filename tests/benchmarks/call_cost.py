@@ -49,8 +49,8 @@ def preloaded_peers():
     return peers
 
 
-class Contest:
-    """Each contestant is a process that takes turns of a millisecond with an unwatched one, since
+class Comparison:
+    """Each variant is a process that takes turns of a millisecond with an unwatched one, since
     a shared machine's speed can double or halve within seconds. Two processes swap our probe each
     round, which cancels what else differs between them."""
 
@@ -91,7 +91,7 @@ class Contest:
         self.ratios[label].append(statistics.median(ours / theirs for ours, theirs in pairs))
         self.unwatched[label] += [theirs for _, theirs in pairs]
 
-    def play(self, number):
+    def run_round(self, number):
         for name in ("other bare", *self.peers):
             self.compare(name, name, "bare")
         if self.has_viztracer:
@@ -143,19 +143,19 @@ class Contest:
         return np.sqrt(np.multiply(ratios[::2], ratios[1::2])) * base - base
 
 
-def report(contest):
+def report(comparison):
     def row(measure, label, calls=1, limit=None, less=None):
-        added = (contest.added(label) - (contest.added(less) if less else 0)) / calls
+        added = (comparison.added(label) - (comparison.added(less) if less else 0)) / calls
         figure, spread = np.median(added), f"{added.min():.1f} to {added.max():.1f}"
         verdict = () if limit is None else (f"{limit:.0f}", figure <= limit)
         print_row(measure, f"{figure:.1f}", spread, *verdict)
         return figure
 
-    bare = quick(contest.unwatched["send"])
+    bare = quick(comparison.unwatched["send"])
     print_heading(f"Nanoseconds added to a call. An unwatched Send to PROC_NULL takes {bare:.0f}")
-    peers = {name: row(f"Send, under {name}", name) for name in contest.peers}
+    peers = {name: row(f"Send, under {name}", name) for name in comparison.peers}
     limits = [peers["EZTrace"] / 6] if "EZTrace" in peers else []
-    if contest.has_viztracer:
+    if comparison.has_viztracer:
         limits.append(row("Send, under viztracer", "viztracer") / 2)
     limit = min(limits, default=None)
     twice = limit and 2 * limit
@@ -177,8 +177,8 @@ def report(contest):
 def main():
     with tempfile.TemporaryDirectory() as folder:
         with contextlib.ExitStack() as stack:
-            contest = Contest(Path(folder), stack)
+            comparison = Comparison(Path(folder), stack)
             for number in range(ROUNDS):
-                contest.play(number)
-        contest.check_recordings()
-    report(contest)
+                comparison.run_round(number)
+        comparison.check_recordings()
+    report(comparison)

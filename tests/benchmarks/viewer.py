@@ -14,7 +14,7 @@ from measuring import print_row
 from tornado.httpclient import AsyncHTTPClient
 from tornado.websocket import websocket_connect
 
-_PATIENCE_S = 60
+_TIMEOUT_S = 60
 
 
 class Viewer:
@@ -25,7 +25,7 @@ class Viewer:
     async def open(cls, url, view):
         """Returns once the view has come."""
         viewer = cls()
-        page = await AsyncHTTPClient().fetch(f"{url}?view={view}", request_timeout=_PATIENCE_S)
+        page = await AsyncHTTPClient().fetch(f"{url}?view={view}", request_timeout=_TIMEOUT_S)
         token = re.search(r'"token":\s*"([^"]+)"', page.body.decode())[1]
         viewer._socket = await websocket_connect(
             f"ws{url.removeprefix('http')}ws", subprotocols=["bokeh", token], max_message_size=2**30
@@ -73,7 +73,7 @@ class Viewer:
         """All text up to a frame with one of the signs, or only that frame."""
         text = ""
         while not any(sign in text for sign in signs):
-            async with asyncio.timeout(_PATIENCE_S):
+            async with asyncio.timeout(_TIMEOUT_S):
                 frame = await self._socket.read_message()
             assert frame is not None, "the dashboard hung up"
             text += frame if isinstance(frame, str) else ""

@@ -7,6 +7,7 @@ import polars as pl
 import pytest
 
 from mpiscope.analysis import timeline
+from mpiscope.analysis.hangs.causes import hang_after_ns
 from mpiscope.analysis.query import activity
 from mpiscope.analysis.query.selection import EVERYTHING, Selection
 from mpiscope.dashboard.views import VIEWS
@@ -77,9 +78,14 @@ def test_a_crowded_span_is_drawn_from_summaries_and_says_so(showcase, monkeypatc
 def test_a_rank_that_waits_for_itself_is_shown_in_its_call_and_in_the_graph(mpi, draw, wait_until):
     source = "from mpi4py import MPI\nMPI.COMM_WORLD.Recv(bytearray(1), 0)\n"
     run = mpi.start(mpi.script(source, "a_name_too_long_to_stand_beside_a_node.py"), ranks=1)
-    wait_until(
-        lambda: any(each.kind == "deadlock" for each in run.recording.diagnose()), 90, "the hang"
-    )
+    reader = Reader(run.path)
+
+    def is_blocked():
+        now = reader.snapshot()
+        receiving = activity.rank_overview(now).filter(function="MPI_Recv")
+        return (receiving["for_ns"] > hang_after_ns(now)).any() and len(activity.unmoved_ranks(now))
+
+    wait_until(is_blocked, 90, "the rank to block")
     assert re.search(r"in MPI .* MPI_Recv a_name\w+.py, line 2", draw(run.path, "overview").text)
 
     shown = draw(run.path, "timeline")

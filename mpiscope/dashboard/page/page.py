@@ -92,7 +92,7 @@ class Page:
         # Panel may call a watcher without the document's lock, which Bokeh's own models need.
         self._layout.dark.param.watch(lambda _: self._with_lock(self._on_theme_change), "value")
         self._layout.tabs.param.watch(lambda _: self._open_view(), "active")
-        self._scenes = SceneSwitch(hub, self._filter.set_region, self._layout.open)
+        self._scenes = SceneSwitch(self._actions, self._filter.set_region, self._layout.open)
         self._requester = RefreshRequester(self._on_refresh_request)
 
     def serve(self) -> None:

@@ -1,9 +1,8 @@
 """The buttons that switch between the scenes of `mpiscope demo`, above every view."""
 
-import asyncio
 from collections.abc import Callable
 
-from mpiscope.collect.client.hub_client import HubClient
+from mpiscope.dashboard.views.base import PageActions
 from mpiscope.dashboard.widgets.components import Html
 from mpiscope.dashboard.widgets.inputs import group_button
 from mpiscope.dashboard.widgets.markup import muted, tag
@@ -24,11 +23,11 @@ class SceneSwitch:
 
     def __init__(
         self,
-        hub: HubClient | None,
+        page: PageActions,
         show_region: Callable[[str], None],
         open_view: Callable[[str], None],
     ) -> None:
-        self._hub = hub
+        self._page = page
         self._show_region = show_region
         self._open_view = open_view
         self._current: CurrentScene | None = None
@@ -45,7 +44,7 @@ class SceneSwitch:
         )
         choice = (
             tag("b", requested.capitalize())
-            if self._hub is None
+            if self._page.change is None
             else tag("div", *buttons, cls="actions", role="group", aria_label="Scene")
         )
         caption = current.caption if requested == current.scene else muted("Changing the scene…")
@@ -59,6 +58,5 @@ class SceneSwitch:
 
     def _on_button(self, data: dict[str, str]) -> None:
         scene = data.get("scene", "")
-        if self._hub and self._current and scene in self._current.scenes:
-            info = SceneRequest(scene).to_info()
-            asyncio.get_running_loop().run_in_executor(None, self._hub.update_info, info)
+        if self._page.change and self._current and scene in self._current.scenes:
+            self._page.change(lambda job: job.request_scene(scene), self._page.notify)

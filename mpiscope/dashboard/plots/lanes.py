@@ -25,14 +25,16 @@ _MOST_BOLD_ARROWS = 100
 
 
 class Lanes:
+    """Draws a `Window` in `figure`, and tells what a click in it chooses."""
+
     def __init__(self) -> None:
         # The families of the calls that are drawn, for the legend.
         self.families: set[str] = set()
         self._window: Window | None = None
         self._image = figures.source("image", "x", "y", "dw", "dh")
         self._arrows = figures.source("x_start", "y_start", "x_end", "y_end")
-        # A track lies behind each lane, and a veil dims the lanes that are not chosen.
-        self._tracks, self._veils = figures.source("y0", "y1"), figures.source("y0", "y1")
+        # A track lies behind each lane, and an overlay dims the lanes that are not chosen.
+        self._tracks, self._dimmed = figures.source("y0", "y1"), figures.source("y0", "y1")
 
         self.figure = plot = figures.time_plot("rank")
         plot.ygrid.visible = False
@@ -49,8 +51,8 @@ class Lanes:
         self._calls = CallBoxes(plot, mapper, returned=True)
         self._in_flight = CallBoxes(plot, mapper, returned=False)
         self._loss_boxes = LossBoxes(plot)
-        veil = plot.hstrip("y0", "y1", source=self._veils, fill_alpha=0.72, line_color=None)
-        self._veil = veil.glyph
+        overlay = plot.hstrip("y0", "y1", source=self._dimmed, fill_alpha=0.72, line_color=None)
+        self._overlay = overlay.glyph
         ends = {name: name for name in self._arrows.column_names}
         self._arrow: Any = Arrow(end=VeeHead(size=8), source=self._arrows, **ends)
         plot.add_layout(self._arrow)
@@ -73,16 +75,16 @@ class Lanes:
         lost = window.holes.join(rows, on="rank", how="left").with_columns(rank="row")
         self._loss_boxes.draw(lost.with_columns(name=pl.lit("calls")), span_ns, rows.height)
         self._draw_arrows(window, rows, focus)
-        veils = consecutive_ranges(
+        dimmed = consecutive_ranges(
             rows.filter(~pl.col("rank").is_in(focus.ranks), bool(focus.ranks))["row"]
         )
-        edges = {"y0": [low - 0.5 for low, _ in veils], "y1": [high + 0.5 for _, high in veils]}
-        figures.fill(self._veils, edges)
+        edges = {"y0": [low - 0.5 for low, _ in dimmed], "y1": [high + 0.5 for _, high in dimmed]}
+        figures.fill(self._dimmed, edges)
 
     def recolor(self, dark: bool) -> None:
         self._arrow.line_color = color = palette.TEXT_COLORS[dark]
         self._arrow.end.update(fill_color=color, line_color=color)
-        self._veil.fill_color = palette.PAPER_COLORS[dark]
+        self._overlay.fill_color = palette.PAPER_COLORS[dark]
 
     def pick_at(self, time_ns: float, row: int) -> Pick | None:
         """What a click chooses: the line of the call that it hits, or else its lane's ranks."""
