@@ -108,7 +108,7 @@ def test_the_audience_follows_the_run_and_cannot_change_it(scope, page, audience
     press_both(audience)
     # A page's messages are handled in order, so the presses are over once this view is there.
     audience.locator(".badge").click()
-    expect(audience.get_by_text("Nothing has been dropped")).to_be_visible()
+    expect(audience.get_by_text(VIEWS["dropped"].help_text)).to_be_visible()
     assert state() == ([True, True], None)
 
     press_both(page)

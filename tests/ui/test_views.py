@@ -78,7 +78,7 @@ def test_a_crowded_span_is_drawn_from_summaries_and_says_so(showcase, monkeypatc
 def test_a_rank_that_waits_for_itself_is_shown_in_its_call_and_in_the_graph(mpi, draw, wait_until):
     source = "from mpi4py import MPI\nMPI.COMM_WORLD.Recv(bytearray(1), 0)\n"
     run = mpi.start(mpi.script(source, "a_name_too_long_to_stand_beside_a_node.py"), ranks=1)
-    reader = Reader(run.path)
+    reader = Reader(run.recording.path)
 
     def is_blocked():
         now = reader.snapshot()
