@@ -10,6 +10,7 @@ import psutil
 import pytest
 
 import mpiscope
+from mpiscope.dashboard.server.certificate import self_signed
 from mpiscope.dashboard.server.process import DashboardProcess
 
 UPGRADE = {
@@ -115,3 +116,8 @@ def test_a_bad_audience_address_is_refused(address, tmp_path):
     with pytest.raises(mpiscope.Error, match=r"cannot listen on .* IPv4 address of this machine"):
         mpiscope.start(2, output=tmp_path / "run", audience_address=address)
     assert not (tmp_path / "run").exists()
+
+
+def test_a_certificate_is_made_by_a_python_without_memfd_create(monkeypatch):
+    monkeypatch.delattr("os.memfd_create", raising=False)
+    assert re.fullmatch("[0-9a-f]{64}", self_signed("127.0.0.2")[1])
