@@ -202,7 +202,8 @@ def test_the_dashboard_comes_through_the_proxy_and_a_static_view_outlives_the_ke
 
 
 def expect_static_view(page):
-    cell = page.locator(".jp-NotebookPanel:visible .jp-Cell").nth(1)
+    # A notebook behind another tab keeps its box, so `:visible` would match it too.
+    cell = page.locator(".jp-NotebookPanel").last.locator(".jp-Cell").nth(1)
     static_view = cell.frame_locator("iframe")
     expect(static_view.get_by_text("40 messages, 40 KiB in all")).to_be_visible()
     expect(static_view.locator(".bk-Figure:visible")).to_have_count(2)
