@@ -11,7 +11,7 @@ from mpiscope.protocol import wire
 
 VARIABLE = "MPISCOPE_RELAY"
 # Ends the socket name of the relay that the run's owner starts itself, as in the probe's relay.c.
-PRESTARTED_SUFFIX = "-resident"
+PRESTARTED_SUFFIX = "-prestarted"
 
 
 class RemoteHub(msgspec.Struct, array_like=True, frozen=True):

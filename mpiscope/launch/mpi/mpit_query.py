@@ -37,7 +37,7 @@ def _open(initialize: bool) -> _library.Library:
     library = _library.load(MPI.__file__)
     library.use_registry(str(files.core_library(library.abi.name)))
     assert library.registry is not None
-    library.registry.mpiscope_survey(ctypes.c_void_p(library.c._handle))
+    library.registry.mpiscope_start_unwatched(ctypes.c_void_p(library.c._handle))
     if initialize:
         MPI.Init_thread()
     return _library.library()

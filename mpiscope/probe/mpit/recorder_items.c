@@ -215,16 +215,16 @@ EXPORT void mpiscope_pset_appeared(int session, int index, int size) {
     RAISE(EVENT_PSET_APPEARED, session, index, size);
 }
 
-static void *surveyed;
+static void *unwatched_library;
 
-static void *find_in_surveyed(const char *name) {
-    return dlsym(surveyed, name);
+static void *find_in_unwatched(const char *name) {
+    return dlsym(unwatched_library, name);
 }
 
 /* Lets a process that is not watched list what a watched one has. `library` is from dlopen. */
-EXPORT void mpiscope_survey(void *library) {
-    surveyed = library;
+EXPORT void mpiscope_start_unwatched(void *library) {
+    unwatched_library = library;
     for (int i = 0; i < FN_COUNT; i++)
         probe.real[i] = (any_function *)dlsym(library, functions[i].name);
-    add_recorder_items(find_in_surveyed);
+    add_recorder_items(find_in_unwatched);
 }

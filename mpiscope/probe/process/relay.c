@@ -11,6 +11,9 @@
 
 #include "process/probe.h"
 
+/* Ends the socket name of the relay that the run's owner starts, as in protocol/ticket.py. */
+#define PRESTARTED_SUFFIX "-prestarted"
+
 /* The first byte of the checkpoint, as in collect/relay/checkpoint.py. */
 enum { UNREAD = 0, NO_SUCCESSOR = 'x' };
 /* A relay that dies before it has read anything will most likely do so again. */
@@ -86,8 +89,8 @@ static bool connect_to(int link, const char *suffix) {
 }
 
 static const char *find_relay(int link) {
-    /* On its own node, the run's owner keeps a relay outside the job. */
-    relay_in_job = !connect_to(link, "-resident");
+    /* On its own node, the run's owner has started a relay outside the job. */
+    relay_in_job = !connect_to(link, PRESTARTED_SUFFIX);
     for (int attempt = 0; relay_in_job && !connect_to(link, ""); attempt++) {
         if (attempt == CONNECT_ATTEMPTS)
             return "its node's relay takes no connection";
@@ -135,7 +138,7 @@ const char *join_relay(const struct descriptor *memory) {
 
 bool report_no_segment(void) {
     int link = new_socket();
-    bool told = (connect_to(link, "-resident") || connect_to(link, "")) &&
+    bool told = (connect_to(link, PRESTARTED_SUFFIX) || connect_to(link, "")) &&
                 send(link, "u", 1, MSG_NOSIGNAL) == 1;
     close(link);
     return told;
