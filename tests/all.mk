@@ -89,6 +89,8 @@ test-cut-link: $(MPICH)/tools.stamp $(MPICH)/probe.stamp
 REBUILT := asan tsan coverage $(PYTHONS:%=python-%)
 NEWEST := .cache/python-$(lastword $(PYTHONS))/bin/python
 COVERAGE := $(CURDIR)/build/coverage
+# This test needs the core for MPICH, which these builds lack.
+NO_MPICH := --deselect 'tests/mpi/probe/test_compiled.py::test_fortran[mpifort.mpich]'
 
 .venv/asan/probe.stamp: SANITIZE := address,undefined
 .venv/tsan/probe.stamp: SANITIZE := thread
@@ -128,7 +130,7 @@ test-asan: .venv/asan/probe.stamp
 	@rm -rf $(REPORTS) && mkdir -p $(REPORTS)
 	export ASAN_OPTIONS=$(SANITIZER_OPTIONS):verify_asan_link_order=0 \
 		UBSAN_OPTIONS=$(SANITIZER_OPTIONS) LD_PRELOAD=$$($(CC) -print-file-name=libasan.so); \
-		$(call pytest,.venv/asan,tests/mpi/probe tests/mpi/stack tests/mpi/mpit); \
+		$(call pytest,.venv/asan,$(NO_MPICH) tests/mpi/probe tests/mpi/stack tests/mpi/mpit); \
 		status=$$?; ! grep -rh '' $(REPORTS) && exit $$status
 
 test-tsan: .venv/tsan/probe.stamp
@@ -138,7 +140,7 @@ test-tsan: .venv/tsan/probe.stamp
 coverage: export COVERAGE_FILE := $(COVERAGE)/counts/python
 coverage: .venv/coverage/probe.stamp
 	@rm -rf $(COVERAGE)/counts && mkdir $(COVERAGE)/counts && find $(COVERAGE) -name '*.gcda' -delete
-	-.venv/coverage/bin/coverage run -m pytest --ignore tests/package $(ARGS)
+	-.venv/coverage/bin/coverage run -m pytest --ignore tests/package $(NO_MPICH) $(ARGS)
 	.venv/coverage/bin/coverage combine --quiet
 	.venv/coverage/bin/coverage report --show-missing --skip-covered | tee $(COVERAGE)/python.txt
 	.venv/coverage/bin/gcovr --filter mpiscope/probe $(COVERAGE)/probe | tee $(COVERAGE)/c.txt
