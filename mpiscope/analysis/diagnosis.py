@@ -7,6 +7,7 @@ from mpiscope.analysis.advice.imbalance import imbalance
 from mpiscope.analysis.advice.nonlocal_calls import nonlocal_calls
 from mpiscope.analysis.advice.pickling import pickled_hot_paths
 from mpiscope.analysis.advice.requests import leaked_requests, truncated_receives
+from mpiscope.analysis.cell_code import with_code
 from mpiscope.analysis.finding import Finding
 from mpiscope.analysis.hangs.causes import HANGS, Hang, find_hangs
 from mpiscope.analysis.query import incomplete
@@ -36,7 +37,7 @@ class Diagnosis:
 
 def diagnose(snapshot: Snapshot) -> Diagnosis:
     hangs = find_hangs(snapshot)
-    advice = [finding for rule in _ADVICE for finding in rule(snapshot)]
+    advice = [with_code(snapshot, finding) for rule in _ADVICE for finding in rule(snapshot)]
     return Diagnosis(hangs, advice, incomplete.damaged(snapshot))
 
 

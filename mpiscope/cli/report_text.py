@@ -46,7 +46,7 @@ def print_report(report: dict[str, Any]) -> None:
     sites = [_site(row) for row in report["call_sites"]]
     section("Top call sites, all ranks", "Line|Call|>Time|>Calls|>Bytes|Code", sites, "None.")
     waits = [_wait(row) for row in report["waits"]]
-    section("Waits, all ranks", "Line|Call|Kind|>Lost|Waiting|Chief cause", waits, "None.")
+    section("Waits, all ranks", "Line|Call|Kind|>Lost|Waiting|Chief cause|Code", waits, "None.")
     losses = [_loss(row) for row in report["losses"]]
     section("Losses", "Stage|What|>Count|Where", losses, "Nothing was dropped.")
     if against := report.get("against"):
@@ -92,6 +92,7 @@ def _wait(row: dict[str, Any]) -> list[str]:
         duration_text(row["wait_ns"]),
         ranks_text(row["ranks"]),
         f"rank {row['caused_by']} ({row['share']:.0%})",
+        row["code"] or "",
     ]
 
 

@@ -1,8 +1,9 @@
 """Running the hang rules, and deciding whether what they find is certain."""
 
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from mpiscope.analysis.cell_code import with_code
 from mpiscope.analysis.finding import Finding, known_sites
 from mpiscope.analysis.hangs import explanation, graph
 from mpiscope.analysis.hangs.dependencies import Dependency
@@ -55,6 +56,7 @@ def find_hangs(snapshot: Snapshot) -> list[Hang]:
     result = cache.last
     if result is None or not result.holds_for(snapshot):
         hangs = list(_apply_rules(WaitForAnalysis(snapshot, hang_after_ns(snapshot))))
+        hangs = [replace(hang, finding=with_code(snapshot, hang.finding)) for hang in hangs]
         result = cache.last = _Result(hangs, snapshot.version, snapshot.now_ns, _progress(snapshot))
     return result.hangs
 

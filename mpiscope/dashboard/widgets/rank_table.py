@@ -6,6 +6,7 @@ import polars as pl
 from markupsafe import Markup
 
 from mpiscope._wording import count_text, place_text, ranks_text
+from mpiscope.analysis import cell_code
 from mpiscope.dashboard.widgets import markup, palette, python_stack, units
 from mpiscope.dashboard.widgets.focus import Focus, Pick, format_ranks
 from mpiscope.dashboard.widgets.markup import chip, muted, tag
@@ -127,7 +128,9 @@ def _strip(ranks: pl.DataFrame, focus: Focus) -> Markup:
 
 
 def _error(rank: dict[str, Any]) -> Markup:
-    where = place_text(rank["error_file"], rank["error_line"])
+    file, line = rank["error_file"], rank["error_line"]
+    code = cell_code.code_in_frames(rank["traceback"], file, line) if file else None
+    where = cell_code.quoting(place_text(file, line), code, in_parentheses=True)
     summary = f"Rank {rank['rank']} raised {rank['error']} ({where})"
     frames = python_stack.draw(rank["traceback"] or "")
     return markup.notice(markup.folded(summary, frames), tone="bad")

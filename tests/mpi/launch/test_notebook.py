@@ -73,8 +73,9 @@ def test_the_blocked_cell_shows_the_finding_and_a_restart_releases_it(kernel, tm
     number, text = kernel.run(RAISES_ON_ONE, fails=True, on_output=restart_once_reported)
     assert "mpiscope: Suspected missing rank. Rank 0 has waited" in text
     assert (
-        f"in Allreduce (cell {number}, line 3). Rank 1 never got there: it raised "
-        "ZeroDivisionError (division by zero) at line 2."
+        f"in Allreduce (cell {number}, line 3: `{RAISES_ON_ONE.splitlines()[-1][:59]}…`). "
+        "Rank 1 never got there: it raised ZeroDivisionError (division by zero) at "
+        f"cell {number}, line 2 (`1 / (MPI.COMM_WORLD.rank - 1)`)."
     ) in text
     kernel.run("restarter.join()")
     errors = kernel.value("sorted(each[0] for each in blocked.exception().elist)")

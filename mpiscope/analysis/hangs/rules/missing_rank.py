@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from mpiscope._wording import capitalized, place_text, ranks_text
+from mpiscope.analysis.cell_code import is_cell
 from mpiscope.analysis.finding import Site, call_text, site_of
 from mpiscope.analysis.hangs import explanation
 from mpiscope.analysis.hangs.dependencies import Strength
@@ -28,7 +29,7 @@ def _explain(evidence: Evidence, group: Abandoned) -> Cause:
     else:
         failure = "never made the matching call"
     sites = explanation.waiting_sites(evidence, group.waiters)
-    file = next((site.file for site in sites if site), None)
+    file = next((site.file for site in sites if site and not is_cell(site.file)), None)
     raised_first = sorted(group.stopped, key=lambda n: (not evidence.ranks[n].row["error"], n))
     endings = explanation.grouped(raised_first, lambda n: _how_it_ended(evidence.ranks[n], file))
     text = [explanation.who_waits_where(evidence, group.waiters)] + [
