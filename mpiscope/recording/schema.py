@@ -33,6 +33,9 @@ TIME, COUNT, REMARK = required(INT64), required(INT64), optional(TEXT)
 _LASTING, _INSTANT = ("start_ns", "end_ns"), ("time_ns", "time_ns")
 
 _RANK = {"generation": required(INT32), "rank": required(INT32)}
+# Tells apart nodes with one host name. The hub numbers each relay, and one that takes over from
+# another keeps its number. Where it is null, the host name alone stands for the node.
+_NODE = optional(INT32)
 # The function that a row is about, and the line that called it.
 _CALL = {"function": UINT16, "site": INT32}
 # The same where every row has one, with the regions that were open.
@@ -185,12 +188,15 @@ TABLES: dict[str, Table] = {
         start_ns=INT64,
         end_ns=INT64,
     ),
-    # From `time_ns` until its next row, times on a host are this close to the hub's clock.
-    "clocks": Table().with_columns(host=required(TEXT), time_ns=TIME, uncertainty_ns=COUNT),
+    # From `time_ns` until its next row, times on a node are this close to the hub's clock.
+    "clocks": Table().with_columns(
+        host=required(TEXT), node=_NODE, time_ns=TIME, uncertainty_ns=COUNT
+    ),
     # The present state. Each rank, and what it is doing.
     "ranks": Table(latest=True).with_columns(
         **_RANK,
         host=TEXT,
+        node=_NODE,
         pid=optional(INT32),
         cpus=optional(INT32_LIST),
         cpu_ns=optional(INT64),

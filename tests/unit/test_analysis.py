@@ -120,6 +120,12 @@ def test_ranks_are_crowded_only_where_some_must_share_a_core(tmp_path, cpus, cro
     assert all(each.message.startswith("On a, ranks 0") for each in found)
 
 
+def test_nodes_with_one_host_name_share_no_cores(tmp_path):
+    nodes = {"host": "localhost", "node": [0, 1], "cpus": [[0], [0]]}
+    ranks = pl.DataFrame({"generation": 0, "rank": range(2), **nodes})
+    assert oversubscription(written(tmp_path, ranks=ranks)) == []
+
+
 def test_process_sets_are_grouped_by_their_last_members(tmp_path, monkeypatch):
     monkeypatch.setattr(process_sets, "_SETS_AT_A_TIME", 2)
     listed = [(0, [0, 1]), (1, [0, 1]), (2, [0, 1]), (3, None), (4, []), (0, [1, 0]), (5, [1, 0])]

@@ -26,13 +26,16 @@ def oversubscription(snapshot: Snapshot) -> list[Finding]:
         snapshot.table("ranks")
         .filter(pl.col("cpus").list.len() > 0, generation=generation)
         .join(busy, on="rank", how="left")
-        .select("host", "cpus", "rank", pl.col("threads").fill_null(1).clip(1), "first_seen_ns")
+        .with_columns(pl.col("threads").fill_null(1).clip(1), pl.col("node").fill_null(0))
+        .select("host", "node", "cpus", "rank", "threads", "first_seen_ns")
     )
-    hosts: dict[str, dict[frozenset[int], dict[int, int]]] = defaultdict(lambda: defaultdict(dict))
-    for host, cpus, rank, threads, _ in _on_busy_hosts(ranks).iter_rows():
-        hosts[host][frozenset(cpus)][rank] = threads
+    # Two nodes may have one host name.
+    hosts: dict[tuple[str, int], dict[frozenset[int], dict[int, int]]]
+    hosts = defaultdict(lambda: defaultdict(dict))
+    for host, node, cpus, rank, threads, _ in _on_busy_hosts(ranks).iter_rows():
+        hosts[host, node][frozenset(cpus)][rank] = threads
     overloads = []
-    for host, bindings in sorted(hosts.items()):
+    for (host, _), bindings in sorted(hosts.items()):
         for cores in (frozenset[int]().union(*bindings), *bindings):
             # The busy threads of each rank that may run only on these cores.
             load = {r: n for cpus, on in bindings.items() if cpus <= cores for r, n in on.items()}

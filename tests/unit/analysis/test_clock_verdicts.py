@@ -1,6 +1,7 @@
 """No wait between two nodes is reported that their clocks' error could account for."""
 
 import polars as pl
+import pytest
 
 from mpiscope.analysis.query import clocks
 from mpiscope.recording.reader import Reader
@@ -9,13 +10,20 @@ from mpiscope.recording.writer import Writer
 SECOND = 10**9
 
 
-def test_waits_finer_than_the_clocks_are_left_out_only_between_nodes(tmp_path):
+@pytest.mark.parametrize("one_name", [False, True])
+def test_waits_finer_than_the_clocks_are_left_out_only_between_nodes(tmp_path, one_name):
+    """Earlier recordings tell nodes apart by their names alone."""
+
+    def named(frame):
+        numbers = pl.col("host").replace_strict({"hub": 0, "a": 1, "b": 2})
+        return frame.with_columns(node=numbers, host=pl.lit("localhost")) if one_name else frame
+
     writer = Writer(tmp_path, {}, 10**9)
     hosts = {"generation": 0, "rank": [0, 1, 2, 3], "host": ["hub", "a", "a", "b"]}
-    writer.replace("ranks", pl.DataFrame(hosts))
+    writer.replace("ranks", named(pl.DataFrame(hosts)))
     stated = [("a", SECOND, 100), ("b", SECOND, 50), ("a", 5 * SECOND, 1000)]
     writer.append(
-        "clocks", pl.DataFrame(stated, ["host", "time_ns", "uncertainty_ns"], orient="row")
+        "clocks", named(pl.DataFrame(stated, ["host", "time_ns", "uncertainty_ns"], orient="row"))
     )
     writer.close(9 * SECOND)
     snapshot = Reader(tmp_path).snapshot()
