@@ -1,5 +1,6 @@
 """Telling the user why a run hangs, as soon as its recording shows it."""
 
+import os
 import signal
 import threading
 from collections.abc import Callable, Hashable
@@ -8,6 +9,7 @@ from pathlib import Path
 from mpiscope._log import log
 from mpiscope._wording import printable
 from mpiscope.analysis.finding import Finding
+from mpiscope.recording.directory import MANIFEST
 
 _PERIOD_S = 0.5
 _MOST_REMEMBERED = 1000
@@ -61,6 +63,10 @@ class HangReporter:
         # A short job ends before it has paid for these imports.
         if self._stopping.wait(2 * _PERIOD_S):
             return
+        # The hub makes the recording, and on a busy machine it may start long after the job.
+        while not os.path.exists(path / MANIFEST):
+            if self._stopping.wait(_PERIOD_S):
+                return
         from mpiscope.analysis.hangs.causes import find_hangs
         from mpiscope.recording.reader import Reader
 

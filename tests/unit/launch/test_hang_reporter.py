@@ -1,11 +1,14 @@
 """Which hangs are reported, and which may end a job."""
 
+import threading
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
 from mpiscope.analysis.finding import Finding, Site
 from mpiscope.launch.hang_reporter import HangReporter
+from mpiscope.recording.writer import Writer
 
 STRAGGLER = Finding("straggler", False, (0,), (1,), (Site("a.py", 3),), 10, "Rank 1 is slow.")
 DEADLOCK = Finding("deadlock", True, (0, 1), (0, 1), (Site("a.py", 5),), 20, "Both \x1bwait.")
@@ -40,3 +43,23 @@ def test_a_hang_is_reported_again_only_if_it_is_another_or_has_become_certain(re
         reporter.report([hang])
     titles = [text.partition(".")[0] for text in said]
     assert titles == ["Suspected deadlock", "Deadlock", "certain", "Suspected deadlock"]
+
+
+def test_hangs_are_reported_though_the_hub_starts_late(reporter, said, tmp_path, monkeypatch):
+    hang = SimpleNamespace(generation=0, finding=DEADLOCK, evidence=SimpleNamespace(over=False))
+    monkeypatch.setattr("mpiscope.analysis.hangs.causes.find_hangs", lambda _: [hang])
+    waits_s, writers = [], []
+
+    class Time(threading.Event):
+        """Passes at once. The hub starts after 10 s, and the job ends after 20 s."""
+
+        def wait(self, seconds):
+            waits_s.append(seconds)
+            if sum(waits_s) > 10 and not writers:
+                writers.append(Writer(tmp_path, {}, 2**20))
+            return sum(waits_s) > 20
+
+    reporter._stopping = Time()
+    reporter.start(tmp_path)
+    reporter._thread.join()
+    assert said == ["Deadlock. Both \ufffdwait.\nRestart.", "certain"]
