@@ -2,7 +2,6 @@
 
 import os
 import re
-import shutil
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -16,7 +15,7 @@ DEFAULT_BUDGET = "2GiB"
 
 
 class NewRecording:
-    """Creates the directory `path`, and starts the `collector` that fills it."""
+    """Claims the directory `path`, and starts the `collector` that fills it."""
 
     def __init__(
         self,
@@ -47,13 +46,11 @@ class NewRecording:
             self._remove()
 
     def _remove(self) -> None:
-        # A directory that the user made stays. It was empty, so all that it holds is ours.
-        for entry in self.path.iterdir() if self._existed else [self.path]:
-            with survive(f"removing {entry}", OSError):
-                if entry.is_dir():
-                    shutil.rmtree(entry)
-                else:
-                    entry.unlink()
+        directory.remove_files(self.path)
+        # A directory that the user made stays, and so does one that holds anything else by now.
+        if not self._existed:
+            with survive(f"removing {self.path}", OSError):
+                self.path.rmdir()
 
 
 def parse_budget(budget: int | str) -> int:

@@ -23,12 +23,15 @@ _UNKNOWN_COMMIT = 2**63 - 1
 
 
 class ChunkWriter:
-    """One process's source of chunk files. `number` comes from `Writer.add_writer`."""
+    """One process's source of chunk files. `number` comes from `Writer.add_writer`.
 
-    def __init__(self, path: Path, number: int, budget_bytes: int) -> None:
+    It counts its files from `first`, which is not 0 if it carries on from a writer that has died.
+    """
+
+    def __init__(self, path: Path, number: int, budget_bytes: int, first: int = 0) -> None:
         self.path = path
         self.budget_bytes = budget_bytes
-        self._numbers = itertools.count(number * FILES_A_WRITER)
+        self._numbers = itertools.count(number * FILES_A_WRITER + first)
 
     def write(self, table: str, frame: pl.DataFrame, job_size: int) -> list[Chunk]:
         """Writes rows for `Writer.adopt`, which must get the chunks in the order of writing."""

@@ -4,7 +4,7 @@ import itertools
 
 import polars as pl
 
-from mpiscope.recording import summaries
+from mpiscope.recording import chunks, summaries
 from mpiscope.recording.chunk_files import LARGE_ROWS, ChunkWriter
 from mpiscope.recording.manifest import Chunk
 from mpiscope.recording.schema import SUMMARY, TABLES
@@ -33,6 +33,20 @@ class ChunkList:
 
     def entries(self) -> dict[str, list[Chunk]]:
         return {self.name: self.listed}
+
+    def resume(self, tables: dict[str, list[Chunk]]) -> None:
+        """Carries on from a manifest's lists. Raises as `chunks.load` does."""
+        self.listed = list(tables.get(self.name, ()))
+        if not self.table.latest:
+            for chunk in itertools.dropwhile(self._is_sealed, self.listed):
+                self._unsealed[chunk] = self._load(chunk) if self.needs_rows(chunk) else None
+
+    def _is_sealed(self, chunk: Chunk) -> bool:
+        """Of a chunk that only sealed ones precede."""
+        return not chunk.file.endswith(".arrow")
+
+    def _load(self, chunk: Chunk) -> pl.DataFrame:
+        return chunks.load(self._files.path, self.name, chunk)
 
     def size_bytes(self) -> int:
         return sum(chunk.bytes for listed in self.entries().values() for chunk in listed)
@@ -129,6 +143,22 @@ class SummarizedChunkList(ChunkList):
 
     def entries(self) -> dict[str, list[Chunk]]:
         return {self.name: self.listed, self.name + SUMMARY: self._summary}
+
+    def resume(self, tables: dict[str, list[Chunk]]) -> None:
+        self._summary = list(tables.get(self.name + SUMMARY, ()))
+        super().resume(tables)
+        self._commits = len(self._unsealed)
+        for scale in range(1, max((chunk.tier for chunk in self._summary), default=0) + 1):
+            held = self._summarized_until(scale)
+            waiting = (c for c in self._summary if c.tier == scale and c.first > held)
+            self._waiting.append([(self._load(c), c.first, c.last) for c in waiting])
+
+    def _is_sealed(self, chunk: Chunk) -> bool:
+        return chunk.last <= self._summarized_until(0)
+
+    def _summarized_until(self, scale: int) -> int:
+        """The last commit that a coarser scale than this one holds."""
+        return max((chunk.last for chunk in self._summary if chunk.tier > scale), default=-1)
 
     def has_too_many_rows(self) -> bool:
         most = self.table.most_rows

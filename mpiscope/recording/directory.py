@@ -1,19 +1,35 @@
-"""Making the directory that a new recording goes into."""
+"""The directory of a recording: claiming it for one run, and removing that run's files."""
 
+import fcntl
 import itertools
+import os
+import re
 import tempfile
 import time
+from collections.abc import Container
 from pathlib import Path
 
 from mpiscope._errors import Error
+from mpiscope._log import survive
 
 MANIFEST = "manifest.json"
+# Making this file claims the directory. It stays, and is locked, until the recording is closed.
+LOCK = "writer.lock"
+# Space held back, so that a full disk still has room for the count of what was lost.
+RESERVE = "reserve"
+CHUNK_NAME = r"[a-z_]+-[0-9]{1,30}\.(arrow|parquet)"
+
+_NAMES = "|".join([*map(re.escape, (MANIFEST, LOCK, RESERVE)), CHUNK_NAME])
+_OWN_FILE = re.compile(rf"{_NAMES}|\.({_NAMES})\.draft")
 # Less would not hold even the count of what was lost.
 _LEAST_ROOM_BYTES = 1 << 16
 
 
 def create(path: Path | None) -> Path:
-    """Returns an empty directory that only this user can read; a fresh one here for None."""
+    """Claims a new or empty directory, which only this user can read; a fresh one here for None.
+
+    Of the runs that ask for one directory, at the same time or not, only one gets it.
+    """
     try:
         return _create_fresh() if path is None else _create_named(path.expanduser().absolute())
     except OSError as error:
@@ -21,6 +37,23 @@ def create(path: Path | None) -> Path:
             f"Cannot record to {path or Path.cwd()}: {error.strerror}. "
             "Give an output directory that you can write to, on a disk with room."
         ) from None
+
+
+def lock(path: Path) -> int:
+    """A descriptor that tells readers that the recording is live, while any process has it."""
+    descriptor = os.open(path / LOCK, os.O_WRONLY | os.O_CREAT, 0o600)
+    with survive("locking the recording, so readers go by the manifest's age", OSError):
+        fcntl.flock(descriptor, fcntl.LOCK_EX)
+    return descriptor
+
+
+def remove_files(path: Path, keep: Container[str] = ()) -> None:
+    """Deletes a recording's files, and nothing that a program or another run has put there."""
+    with survive(f"listing {path}", OSError):
+        for name in os.listdir(path):
+            if _OWN_FILE.fullmatch(name) and name not in keep:
+                with survive(f"removing {name}", OSError):
+                    (path / name).unlink()
 
 
 def _create_fresh() -> Path:
@@ -31,6 +64,7 @@ def _create_fresh() -> Path:
     while True:
         try:
             path.mkdir(mode=0o700)
+            (path / LOCK).touch(0o600, exist_ok=False)
         except FileExistsError:
             path = path.with_name(f"{stem}-{next(attempts)}")
         else:
@@ -38,16 +72,40 @@ def _create_fresh() -> Path:
 
 
 def _create_named(path: Path) -> Path:
-    if path.is_dir():
-        if any(path.iterdir()):
-            found = "already holds a recording" if (path / MANIFEST).exists() else "is not empty"
-            raise Error(f"{path} {found}. Choose another output directory, or remove this one.")
-    elif path.exists():
+    if not path.exists():
+        _check_room(next(each for each in path.parents if each.exists()))
+        path.mkdir(mode=0o700, parents=True, exist_ok=True)
+    if not path.is_dir():
         raise Error(f"{path} is a file. Give a new or empty directory as the output.")
-    _check_room(next(each for each in (path, *path.parents) if each.exists()))
-    path.mkdir(mode=0o700, parents=True, exist_ok=True)
-    path.chmod(0o700)
+    _refuse_unless_empty(path, set(os.listdir(path)))
+    try:
+        (path / LOCK).touch(0o600, exist_ok=False)
+    except FileExistsError:
+        raise _in_use(path) from None
+    try:
+        # Another run may have come and gone since the first look.
+        _refuse_unless_empty(path, set(os.listdir(path)) - {LOCK})
+        _check_room(path)
+        path.chmod(0o700)
+    except BaseException:
+        (path / LOCK).unlink()
+        raise
     return path
+
+
+def _refuse_unless_empty(path: Path, names: set[str]) -> None:
+    if LOCK in names:
+        raise _in_use(path)
+    if names:
+        found = "already holds a recording" if MANIFEST in names else "is not empty"
+        raise Error(f"{path} {found}. Choose another output directory, or remove this one.")
+
+
+def _in_use(path: Path) -> Error:
+    return Error(
+        f"{path} already holds a recording, which another run is writing or has never closed. "
+        "Choose another output directory."
+    )
 
 
 def _check_room(folder: Path) -> None:

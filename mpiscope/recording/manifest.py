@@ -8,13 +8,11 @@ from typing import Annotated, Any
 import msgspec
 
 from mpiscope._errors import Error
-from mpiscope.recording.directory import MANIFEST
+from mpiscope.recording.directory import CHUNK_NAME, MANIFEST
 from mpiscope.recording.schema import SUMMARY, TABLES
 
 MAGIC = "mpiscope recording"
 FORMAT = 1
-# The manifest's writer holds a lock on this file for as long as it lives.
-LOCK = "writer.lock"
 
 _Count = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
 _Time = Annotated[int, msgspec.Meta(ge=-(2**63), le=2**63 - 1)]
@@ -27,7 +25,7 @@ _MOST_RANKS = 2**22
 class Chunk(msgspec.Struct, frozen=True, omit_defaults=True):
     """One file of a table, holding the rows that commits `first` to `last` added."""
 
-    file: Annotated[str, msgspec.Meta(pattern=r"\A[a-z_]+-[0-9]{1,30}\.(arrow|parquet)\Z")]
+    file: Annotated[str, msgspec.Meta(pattern=rf"\A{CHUNK_NAME}\Z")]
     rows: _Count
     bytes: Annotated[int, msgspec.Meta(ge=0, le=_LARGEST_CHUNK_BYTES)]
     crc32: _Count

@@ -10,8 +10,8 @@ from pathlib import Path
 
 from mpiscope._log import log, survive
 from mpiscope.recording.cache import ATTEMPTS, ReadCache
-from mpiscope.recording.directory import MANIFEST
-from mpiscope.recording.manifest import LOCK, Manifest
+from mpiscope.recording.directory import LOCK, MANIFEST
+from mpiscope.recording.manifest import Manifest
 from mpiscope.recording.snapshot import Snapshot
 
 # Where a lock cannot tell, a writer that has not committed for this long is taken for dead.

@@ -1,6 +1,5 @@
 """The writer that keeps a recording's manifest, and with it the budget."""
 
-import fcntl
 import logging
 import os
 import socket
@@ -13,29 +12,42 @@ import msgspec
 import polars as pl
 
 from mpiscope._log import log, survive
-from mpiscope.recording import call_bins, chunks, manifest, summaries
+from mpiscope.recording import call_bins, chunks, directory, manifest, summaries
 from mpiscope.recording.chunk_files import AFTER_OWNER, FILES_A_WRITER, OWNER, ChunkWriter
 from mpiscope.recording.chunk_lists import ChunkList, SummarizedChunkList
-from mpiscope.recording.manifest import FORMAT, LOCK, MAGIC, Chunk, Manifest, write_file
+from mpiscope.recording.directory import LOCK, MANIFEST, RESERVE
+from mpiscope.recording.manifest import FORMAT, MAGIC, Chunk, Manifest, write_file
 from mpiscope.recording.schema import TABLES
 
 # While the disk takes nothing, a summarized table is coarsened when this many frames wait.
 _HELD_FRAMES = 16
 # A reader that has just read the manifest must still find the files that it names.
 _GRACE_NS = 10**9
-# Space held back, so that a full disk still has room for the count of what was lost.
-_RESERVE = "reserve"
 _RESERVE_BYTES = 1 << 20
 
 
 class Writer:
-    """Collects rows and others' chunks, and shows them to readers all at once on each `commit`."""
+    """Collects rows and others' chunks, and shows them to readers all at once on each `commit`.
 
-    def __init__(self, path: Path, info: dict[str, Any], budget_bytes: int) -> None:
+    It takes over `lock`, from `directory.lock`, or else locks the directory itself. With `earlier`,
+    the last manifest of a writer that has died, it carries on with that recording.
+    """
+
+    def __init__(
+        self,
+        path: Path,
+        info: dict[str, Any],
+        budget_bytes: int,
+        lock: int | None = None,
+        earlier: Manifest | None = None,
+    ) -> None:
         self._path = path
         self._info = dict(info)
-        self._version = 0
-        self._files = ChunkWriter(path, OWNER, budget_bytes)
+        # Rows that are given now are in every manifest of a higher version than this, and no other.
+        self.version = 0 if earlier is None else earlier.version
+        found = [] if earlier is None else [c for each in earlier.tables.values() for c in each]
+        first = max((c.number + 1 for c in found if c.number < FILES_A_WRITER), default=0)
+        self._files = ChunkWriter(path, OWNER, budget_bytes, first)
         # Chunks that the next manifest leaves out.
         self._replaced: list[Chunk] = []
         self._lists = {
@@ -53,17 +65,28 @@ class Writer:
         # Chunks that are no longer listed, and since when. Their files wait for late readers.
         self._expiring: deque[tuple[int, Chunk]] = deque()
         self._warned = False
-        self._lock: int | None = os.open(path / LOCK, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
-        with survive("locking the recording, so readers go by the manifest's age", OSError):
-            fcntl.flock(self._lock, fcntl.LOCK_EX)
-        self.commit(0)
+        self._lock: int | None = directory.lock(path) if lock is None else lock
+        if earlier is None:
+            self.commit(0)
+        else:
+            directory.remove_files(path, keep={MANIFEST, LOCK, *(chunk.file for chunk in found)})
+            for listed in self._lists.values():
+                listed.resume(earlier.tables)
         with survive("reserving room on the disk", OSError, level=logging.WARNING):
-            write_file(path / _RESERVE, os.urandom(min(_RESERVE_BYTES, budget_bytes // 16)))
+            write_file(path / RESERVE, os.urandom(min(_RESERVE_BYTES, budget_bytes // 16)))
 
     def append(self, table: str, frame: pl.DataFrame) -> None:
         """Adds rows to a table that grows. A column that they lack is null."""
         if frame.height:
             self._unwritten[table].append(chunks.conform(frame, TABLES[table].columns))
+
+    def discard_uncommitted(self) -> None:
+        """Forgets the rows that were appended since the last commit."""
+        for table in self._unwritten.keys() - self._latest.keys():
+            del self._unwritten[table]
+
+    def has_rows(self, table: str) -> bool:
+        return bool(self._lists[table].listed or self._unwritten.get(table))
 
     def replace(self, table: str, frame: pl.DataFrame) -> None:
         """Gives all the rows of a table that is replaced whole."""
@@ -90,12 +113,12 @@ class Writer:
         if chunk.number <= self._adopted[writer]:
             return
         # A version adds at most one chunk to a table, so each adopted chunk gets its own.
-        version, rows = self._version + 1, None
+        version, rows = self.version + 1, None
         if listed.needs_rows(chunk):
             stored = chunks.load(self._path, listed.name, chunk)
             rows = chunks.with_commit(chunks.without_commit(stored), version)
         listed.add(msgspec.structs.replace(chunk, first=version, last=version), rows)
-        self._version, self._adopted[writer] = version, chunk.number
+        self.version, self._adopted[writer] = version, chunk.number
 
     def update_info(self, info: dict[str, Any]) -> None:
         self._info.update(info)
@@ -103,7 +126,7 @@ class Writer:
     def close(self, now_ns: int) -> None:
         if self._lock is None:
             return
-        self._remove(_RESERVE)
+        self._remove(RESERVE)
         self.commit(now_ns, closing=True)
         self._expire(now_ns)
         self._remove(LOCK)
@@ -133,7 +156,7 @@ class Writer:
                 "detail that does not fit is dropped and counted.",
                 file=sys.stderr,
             )
-        self._remove(_RESERVE)
+        self._remove(RESERVE)
         self._expire(now_ns)
         for listed in self._droppable:
             if frames := self._unwritten.pop(listed.name, None):
@@ -160,7 +183,7 @@ class Writer:
         """Keeps memory bounded for as long as the disk takes nothing."""
         for listed in self._summarized:
             if len(frames := self._unwritten.get(listed.name, [])) >= _HELD_FRAMES:
-                rows = chunks.with_commit(pl.concat(frames), self._version)
+                rows = chunks.with_commit(pl.concat(frames), self.version)
                 frames[:] = [chunks.without_commit(summaries.coarsen(listed.table, rows))]
 
     def _bin_records(self) -> None:
@@ -176,7 +199,7 @@ class Writer:
 
     def _write_rows(self) -> None:
         # A version adds at most one chunk to a table.
-        self._version = version = self._version + 1
+        self.version = version = self.version + 1
         for table, frames in list(self._unwritten.items()):
             rows = chunks.with_commit(pl.concat(frames, rechunk=True), version)
             self._lists[table].add(self._files.store(table, rows, version, version, tier=0), rows)
@@ -223,7 +246,7 @@ class Writer:
         host = socket.gethostname()
         manifest.write(
             self._path,
-            Manifest(MAGIC, FORMAT, self._version, now_ns, closed, host, self._info, tables),
+            Manifest(MAGIC, FORMAT, self.version, now_ns, closed, host, self._info, tables),
         )
         self._expiring.extend((now_ns, chunk) for chunk in self._replaced)
         self._replaced.clear()

@@ -11,6 +11,7 @@ from mpiscope.launch.mpi.launcher import find_launcher
 from mpiscope.launch.mpi.variables import watch_environment
 from mpiscope.launch.new_recording import DEFAULT_BUDGET, NewRecording, launch_info
 from mpiscope.launch.reaper import JobReaper
+from mpiscope.recording.directory import MANIFEST
 
 
 class JobState(enum.Enum):
@@ -89,7 +90,7 @@ class Job:
         """Empty if no rank was recorded. Else each rank's host, or None if it was never seen."""
         from mpiscope.recording.reader import Reader
 
-        if not self.path.exists():
+        if not (self.path / MANIFEST).exists():
             return {}
         return dict(Reader(self.path).snapshot().table("ranks").select("rank", "host").iter_rows())
 

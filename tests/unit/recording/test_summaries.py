@@ -31,7 +31,7 @@ JOB, ROUNDS = simulated.Job(4, 40, 200_000_000), 76
 END_NS = ROUNDS * JOB.round_ns
 
 
-def record(path, rounds, budget_bytes=2**31):
+def record(path, rounds, budget_bytes=2**31, dying_every=None):
     writer = Writer(path, JOB.info, budget_bytes)
     simulated.give(writer, JOB.definitions())
     with pytest.MonkeyPatch.context() as patch:
@@ -40,6 +40,9 @@ def record(path, rounds, budget_bytes=2**31):
         for number, tables in enumerate(rounds, 1):
             simulated.give(writer, tables)
             writer.commit(number * JOB.round_ns)
+            if dying_every and number % dying_every == 0:
+                earlier = Reader(path).snapshot().manifest
+                writer = Writer(path, JOB.info, budget_bytes, writer._lock, earlier)
         writer.close(END_NS)
     return Reader(path).snapshot()
 
@@ -233,3 +236,14 @@ def test_a_large_deadlock_is_not_worked_out_anew_until_a_rank_moves(tmp_path):
     cut_off = pl.when(rank=7).then(pl.lit("unreachable")).otherwise("state")
     assert "deadlock" not in [h.finding.kind for h in hangs_after(1, ranks.hang, state=cut_off)]
     writer.close(ranks.now_ns)
+
+
+def test_writers_that_carry_on_from_each_other_summarize_as_one_does(tmp_path, rounds, whole):
+    def layout(snapshot, table):
+        return [(c.first, c.last, c.rows, c.tier) for c in snapshot.manifest.tables[table]]
+
+    resumed = record(tmp_path, rounds, dying_every=13)
+    for table in ("totals", "totals_summary", "activity_summary", "coverage_summary", "records"):
+        assert layout(resumed, table) == layout(whole, table)
+    assert_frame_equal(resumed.summary("totals"), whole.summary("totals"))
+    assert_frame_equal(resumed.records(), whole.records())
