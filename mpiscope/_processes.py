@@ -1,6 +1,7 @@
 """Running other processes: short commands, and our own, which end when their owner has gone."""
 
 import atexit
+import contextlib
 import gc
 import json
 import os
@@ -9,7 +10,7 @@ import signal
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import IO, Any
 
@@ -88,6 +89,19 @@ def spawn(
     return process
 
 
+@contextlib.contextmanager
+def signals_blocked() -> Iterator[None]:
+    """A process or thread that the block starts heeds no signal, from its first instruction on.
+
+    At a time limit a batch system signals every process of a job, and ours must outlast the ranks.
+    """
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
 def read_settings() -> dict[str, Any]:
     """In a spawned process: what its owner passed to `spawn`."""
     global _owner_pid
@@ -128,15 +142,17 @@ def owner_alive() -> bool:
     return os.getppid() == _owner_pid
 
 
-def stop(process: subprocess.Popen[bytes], grace_s: float = 5) -> None:
-    """Ask a process to end with SIGTERM, kill it after `grace_s`, and reap it."""
-    process.terminate()
+def stop(
+    process: subprocess.Popen[bytes], grace_s: float = 5, number: int = signal.SIGTERM
+) -> None:
+    """Ask a process to end with a signal, kill it after `grace_s`, and reap it."""
+    process.send_signal(number)
     # A stopped process would sit out the grace.
     process.send_signal(signal.SIGCONT)
     try:
         process.wait(grace_s)
     except subprocess.TimeoutExpired:
-        log.warning("Killing %s, which has outlived SIGTERM by %g s", process.args, grace_s)
+        log.warning("Killing %s, which has outlived its signal by %g s", process.args, grace_s)
         process.kill()
         process.wait()
     for stream in (process.stdout, process.stderr):

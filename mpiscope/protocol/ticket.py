@@ -1,6 +1,7 @@
 """What a rank needs to find or start its node's relay, and a relay to reach the hub."""
 
 import base64
+import signal
 import socket
 import sys
 from typing import Self
@@ -12,6 +13,8 @@ from mpiscope.protocol import wire
 VARIABLE = "MPISCOPE_RELAY"
 # Ends the socket name of the relay that the run's owner starts itself, as in the probe's relay.c.
 PRESTARTED_SUFFIX = "-prestarted"
+# The owner ends that relay with this signal, which no terminal or batch system sends.
+END_SIGNAL = signal.SIGRTMAX
 
 
 class RemoteHub(msgspec.Struct, array_like=True, frozen=True):

@@ -1,5 +1,6 @@
 """A real hub on loopback: whom it lets in, what it lets them say, and nonsense."""
 
+import concurrent.futures
 import contextlib
 import itertools
 import os
@@ -15,11 +16,12 @@ import zmq
 import mpiscope
 from mpiscope import _log
 from mpiscope.collect.client.collector import Collector
+from mpiscope.collect.client.hub_client import HubClient
 from mpiscope.collect.relay.batch_builder import pack
 from mpiscope.collect.relay.hub_socket import dial
 from mpiscope.protocol import wire
 from mpiscope.protocol.batch import Batch, CommDefinition, SiteDefinition
-from mpiscope.protocol.client_hub import Stop, Update
+from mpiscope.protocol.client_hub import RunCommand, Stop, Sync, Update
 from mpiscope.protocol.relay_hub import BatchHeader, Ping, RankClaim, decode_from_hub
 from mpiscope.recording.schema import TABLES
 
@@ -32,8 +34,8 @@ _numbers = itertools.count(2)
 
 
 class FakeRelay:
-    def __init__(self, dealer):
-        self.socket, self.name, self.sent = dealer, f"node {next(_numbers)}", 0
+    def __init__(self, dealer, name=None):
+        self.socket, self.name, self.sent = dealer, name or f"node {next(_numbers)}", 0
         dealer.setsockopt(zmq.SNDTIMEO, 30_000)
         dealer.setsockopt(zmq.RCVTIMEO, 30_000)
 
@@ -148,6 +150,34 @@ def test_an_oversized_frame_costs_only_its_connection(collector, dealer, path):
     assert kept(collector, path).count(2) == 1
 
 
+def test_a_killed_hub_is_replaced_under_its_clients_and_relays(tmp_path):
+    with start_hub(tmp_path) as collector, dial(collector.ticket.remote, "127.0.0.1") as dealer:
+        # As the dashboard has it.
+        client = HubClient(collector.client_address)
+        relay, recording = FakeRelay(dealer), mpiscope.open(tmp_path)
+        dealer.send(wire.encode(Ping(relay.name, 0, 0, [RankClaim("segment", 0, 0)])))
+        relay.send(wire.encode(msgspec.structs.replace(batch(3), last=False)))
+        assert relay.ping().acked == 1
+        # The relay answers neither request, so both are open at the kill.
+        with concurrent.futures.ThreadPoolExecutor() as pool:
+            command = pool.submit(client.ask, RunCommand("name", {}, [0], 60), 60)
+            assert isinstance(decode_from_hub(dealer.recv()), RunCommand)
+            sync = pool.submit(client.ask, Sync(60), 60)
+            assert isinstance(decode_from_hub(dealer.recv()), Sync)
+            collector._hub.kill()
+            with pytest.raises(mpiscope.Error, match="may or may not have done"):
+                command.result()
+            assert recording._snapshot().live
+            collector.update_info({"restarted": True})
+            # The dealer may not have seen its old connection end yet.
+            with dial(collector.ticket.remote, "127.0.0.1") as again:
+                relay = FakeRelay(again, relay.name)
+                assert relay.ping().acked == 1
+                relay.send(wire.encode(batch(4)), 2)
+                assert sync.result().silent == []
+        assert kept(collector, tmp_path) == [3, 4]
+
+
 def spoil(chance, message):
     """Its bytes with some changed, or with one of its values or names replaced."""
     data = bytearray(wire.encode(message))
@@ -199,10 +229,10 @@ def test_an_address_that_cannot_work_is_refused_with_the_fix(tmp_path, address):
 
 
 def test_a_crash_of_the_hub_is_in_the_log_to_which_the_error_points(tmp_path, capfd):
-    with contextlib.closing(Collector(tmp_path / "missing", {}, 1, 10**9)) as collector:
+    with contextlib.closing(Collector(tmp_path, {}, 1, "no number")) as collector:
         assert collector.listens_on is None
         with pytest.raises(mpiscope.Error, match="does not answer") as raised:
             collector.wait_until_ready()
     assert str(_log.path()) in str(raised.value)
     for text in (_log.path().read_text(), capfd.readouterr().err):
-        assert f"No such file or directory: '{tmp_path}/missing" in text
+        assert "TypeError" in text

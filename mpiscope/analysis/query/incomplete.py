@@ -10,6 +10,7 @@ from mpiscope.recording.snapshot import Snapshot, derived
 
 # The names in `drops` that are not the names of events.
 _NOT_EVENTS = ("calls", "notes", "sites", "totals", "threads", "requests", "channels", "processes")
+_RUNNING = ("starting", "computing", "in_mpi", "idle")
 
 _CAUSES = {
     "ring": "the ring overflowed; raise MPISCOPE_RING_RECORDS",
@@ -77,10 +78,24 @@ def never_closed(snapshot: Snapshot) -> tuple[str, ...]:
     )
 
 
+def left_running(snapshot: Snapshot) -> tuple[str, ...]:
+    """A sentence if the run's owner died, and the hub closed the recording before the job's end."""
+    if not (snapshot.manifest.closed and snapshot.info.get("owner_died")):
+        return ()
+    ranks = snapshot.table("ranks")
+    running = ranks.filter(pl.col("state").is_in(_RUNNING))["rank"]
+    if ranks.height and running.is_empty():
+        return ()
+    return (
+        f"The process that started the recording died, so it stops {snapshot.now_ns / 1e9:.1f} s "
+        f"into the run, before the end of {ranks_text(running) if ranks.height else 'the job'}.",
+    )
+
+
 def missing_end(snapshot: Snapshot, selected: BoundSelection) -> tuple[str, ...]:
     """Why the selection's last moments may be missing, in cases that `drops` cannot count."""
     end_ns = selected.bounds[1]
-    gaps = list(never_closed(snapshot)) if end_ns > snapshot.now_ns else []
+    gaps = [*never_closed(snapshot), *left_running(snapshot)] if end_ns > snapshot.now_ns else []
     silent = unreachable(snapshot)
     if silent.height:
         silent = silent.filter(selected.selection.has_rank())

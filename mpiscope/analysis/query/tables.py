@@ -19,10 +19,12 @@ def ranks(snapshot: Snapshot, selection: Selection = EVERYTHING) -> QueryResult:
             pl.col("kept") - gone, pl.col("dropped") + gone
         )
     first = [*RANK, "host", "pid", "cpus", "cpu_ns", "state", "function", "file", "line"]
-    rest = [name for name in table.columns if name not in (*first, "site", "caller", "count")]
+    hidden = ("node", "site", "caller", "count")
+    rest = [name for name in table.columns if name not in (*first, *hidden)]
     table = pl.DataFrame([table[name] for name in (*first, *rest)])
     damaged = incomplete.damaged(snapshot, "ranks", "functions", "sites", "drops")
-    return QueryResult(table.sort(RANK), (*damaged, *incomplete.never_closed(snapshot)))
+    early = (*incomplete.never_closed(snapshot), *incomplete.left_running(snapshot))
+    return QueryResult(table.sort(RANK), (*damaged, *early))
 
 
 def regions(snapshot: Snapshot) -> QueryResult:

@@ -1,7 +1,6 @@
 """Starts and ends a run's hub and relay, and tells ranks how to reach them."""
 
 import contextlib
-import enum
 import json
 import logging
 import os
@@ -12,7 +11,7 @@ import tempfile
 import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from subprocess import TimeoutExpired
+from subprocess import Popen
 from typing import Any
 
 from mpiscope import _processes
@@ -20,10 +19,12 @@ from mpiscope._errors import Error
 from mpiscope._log import hint, say, survive
 from mpiscope.collect.client import network
 from mpiscope.collect.client.hub_client import HubClient, NoAnswerError
+from mpiscope.collect.client.supervisor import HubSupervisor
 from mpiscope.probe import files
 from mpiscope.protocol import tool_specs
 from mpiscope.protocol.client_hub import ExpectEnd, Request, Response, Stop, Sync, Update
-from mpiscope.protocol.ticket import PRESTARTED_SUFFIX, VARIABLE, Ticket
+from mpiscope.protocol.ticket import END_SIGNAL, PRESTARTED_SUFFIX, VARIABLE, Ticket
+from mpiscope.recording import directory
 
 _RING_RECORDS = range(16, 2**24 + 1)
 _START_S = 60.0
@@ -33,16 +34,6 @@ _FIRST_CONTACT_S = 8.0
 _SILENCE_S = 20.0
 # A Unix socket's path has room for 107 bytes.
 _LONGEST_TEMPORARY_DIRECTORY = 70
-# Polars and NumPy would otherwise take every core at once, from ranks too.
-_HUB_ENVIRONMENT = {"POLARS_MAX_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
-_HUB_ENVIRONMENT |= _processes.KEEP_POLARS_MEMORY
-
-
-class _State(enum.Enum):
-    # The hub has yet to respond, and the recording may not exist.
-    STARTING = enum.auto()
-    READY = enum.auto()
-    CLOSED = enum.auto()
 
 
 def _ring_setting() -> dict[str, str]:
@@ -64,8 +55,16 @@ def _private_directory() -> Path:
     return Path(tempfile.mkdtemp(prefix="mpiscope-", dir=usual if fits else "/tmp"))
 
 
+def _listen(path: str, held: contextlib.ExitStack) -> tuple[int, str]:
+    server = held.enter_context(socket.socket(socket.AF_UNIX))
+    server.bind(path)
+    server.listen(socket.SOMAXCONN)
+    server.setblocking(False)
+    return server.fileno(), path
+
+
 class Collector(HubClient):
-    """Owns a hub and a relay, which close the recording and end if this process dies.
+    """Owns a hub and a relay, which close the recording by themselves if this process dies.
 
     The hub listens on a network only if the job `spans_nodes`, or if `hub_address` is given.
     """
@@ -83,12 +82,14 @@ class Collector(HubClient):
         self._boot_library = files.boot_library()
         self._size = size
         self._generation = 0
-        self._state = _State.STARTING
+        self._closed = False
+        # The hub that last responded. Any other is still starting.
+        self._answered: Popen[bytes] | None = None
         listener = network.listen(hub_address, spans_nodes)
         # An address, "*" for all, or None.
         self.listens_on = None if listener is None else listener.host
         self._directory = _private_directory()
-        super().__init__(f"ipc://{self._directory}/hub", lambda: self._hub.poll() is None)
+        super().__init__(f"ipc://{self._directory}/hub", lambda: self._supervisor.is_running())
         self._path, self._counts_path = path, self._directory / "counts"
         self._origin_ns = time.monotonic_ns()
         started = time.strftime("%Y-%m-%dT%H:%M:%S%z")
@@ -100,19 +101,13 @@ class Collector(HubClient):
             "info": {"started": started, "size": size, "budget_bytes": budget_bytes, **info},
             "size": size,
             "budget_bytes": budget_bytes,
-            "client_address": self._address,
-            "relay_address": f"ipc://{self.ticket.path}",
             "network": for_hub,
             "origin_ns": self._origin_ns,
             "run_directory": str(self._directory),
         }
-        with contextlib.ExitStack() as handed:
-            ports = () if listener is None else (handed.enter_context(listener.server).fileno(),)
-            self._hub = _processes.spawn(
-                "mpiscope.collect.hub.main", hub, pass_fds=ports, environment=_HUB_ENVIRONMENT
-            )
+        self._supervisor = self._start_hub(hub, listener)
         # Listening here lets ranks hand over their segments before the relay is up.
-        with socket.socket(socket.AF_UNIX) as server:
+        with socket.socket(socket.AF_UNIX) as server, _processes.signals_blocked():
             server.bind(f"\0{name}{PRESTARTED_SUFFIX}")
             server.listen(socket.SOMAXCONN)
             relay = {
@@ -124,16 +119,40 @@ class Collector(HubClient):
                 "mpiscope.collect.relay.main", relay, pass_fds=(server.fileno(),)
             )
 
+    def _start_hub(
+        self, settings: dict[str, Any], listener: network.ListeningPort | None
+    ) -> HubSupervisor:
+        """What must outlast a hub that is killed is opened here: sockets, lock and journal."""
+        with contextlib.ExitStack() as held:
+            ports = [] if listener is None else [held.enter_context(listener.server).fileno()]
+            for_clients = _listen(self._address.removeprefix("ipc://"), held)
+            for_relays = _listen(self.ticket.path, held)
+            held.callback(os.close, lock := directory.lock(self._path))
+            journal = [
+                held.enter_context(tempfile.TemporaryFile(dir=self._directory)).fileno()
+                for _ in range(2)
+            ]
+            settings = settings | {"for_clients": for_clients, "for_relays": for_relays}
+            settings |= {"lock": lock, "journal": journal}
+            descriptors = (*ports, for_clients[0], for_relays[0], lock, *journal)
+            return HubSupervisor(settings, descriptors, held)
+
+    @property
+    def _hub(self) -> Popen[bytes]:
+        return self._supervisor.process
+
     def wait_until_ready(self) -> None:
         """Returns once the recording can be opened."""
-        if self._state is _State.STARTING:
-            super().ask(Update(), _START_S)
-            # Another thread may have closed it meanwhile.
-            self._state = _State.READY if self._state is _State.STARTING else self._state
+        if self._answered is None and not self._closed:
+            self.ask(Update())
+
+    def _margin_s(self) -> float:
+        return super()._margin_s() + (0 if self._answered is self._hub else _START_S)
 
     def ask(self, message: Request, timeout_s: float = 0.0) -> Response:
-        self.wait_until_ready()
-        return super().ask(message, timeout_s)
+        response = super().ask(message, timeout_s)
+        self._answered = self._hub
+        return response
 
     @property
     def client_address(self) -> str:
@@ -187,19 +206,16 @@ class Collector(HubClient):
 
     def close(self) -> None:
         """Returns once all is read and the recording is closed."""
-        before, self._state = self._state, _State.CLOSED
-        if before is _State.CLOSED:
+        closed, self._closed = self._closed, True
+        if closed:
             return
-        timeout_s = _SILENCE_S + (_START_S if before is _State.STARTING else 0)
-        if self._hub.poll() is not None:
-            say(f"the hub has died, so the recording stops early. {hint()}")
         try:
-            with survive("stopping the hub", NoAnswerError, TimeoutExpired, level=logging.WARNING):
-                self.ask(Stop(_SILENCE_S, self._relay.poll() is None), timeout_s)
-                self._hub.wait(_CLOSE_S + _SILENCE_S)
+            with survive("stopping the hub", NoAnswerError, level=logging.WARNING):
+                self.ask(Stop(_SILENCE_S, self._relay.poll() is None), _SILENCE_S)
+                self._supervisor.wait(_CLOSE_S + _SILENCE_S)
         finally:
-            _processes.stop(self._relay)
-            _processes.stop(self._hub, 1.0)
+            _processes.stop(self._relay, number=END_SIGNAL)
+            self._supervisor.kill()
             self._count_lost_calls()
             shutil.rmtree(self._directory, ignore_errors=True)
 
@@ -207,6 +223,7 @@ class Collector(HubClient):
         """Adds what a dead hub missed to `drops`. Even without, readers warn of an early end."""
         if self._hub.returncode == 0:
             return
+        say(f"the hub has died, so the recording stops early. {hint()}")
         from mpiscope.collect.client.unrecorded import count_unrecorded
 
         with survive("counting lost calls", Error, OSError, ValueError, level=logging.WARNING):

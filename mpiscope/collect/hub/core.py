@@ -1,17 +1,19 @@
 """What the hub does with each message, and when it commits. `now` is always monotonic seconds."""
 
 import enum
-import itertools
+import secrets
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import polars as pl
 
 from mpiscope._log import hint, log, say
 from mpiscope.collect.clock import Clock
 from mpiscope.collect.hub.ingest import Ingester
+from mpiscope.collect.hub.journal import Entry, Journal
 from mpiscope.collect.hub.relays import LinkState, RankRegistry, RelayLink
-from mpiscope.collect.hub.sockets import Incoming, Route
+from mpiscope.collect.hub.sockets import HeldRoute, Incoming, Route
 from mpiscope.protocol import client_hub, relay_hub, wire
 from mpiscope.protocol.batch import Batch, decode_batch
 from mpiscope.protocol.client_hub import Reply, Response, RunCommand, Stop, Sync
@@ -26,6 +28,8 @@ _OUT_OF_CONTACT_S = 4.0
 # How long the end of a run waits for ranks whose node's relay may still be starting.
 _STRAGGLER_S = 2.0
 _LONGEST_STEP_S = 0.5
+# How long a hub whose owner has died waits for a silent relay.
+_ORPHAN_TIMEOUT_S = 5.0
 _MOST_WARNINGS = 20
 
 
@@ -49,27 +53,57 @@ class _OpenRequest:
 
 
 class Hub:
-    """`networked` says that ranks may be on nodes whose relays have yet to call."""
+    """`networked` says that ranks may be on nodes whose relays have yet to call.
+
+    The state in the journal is this object, pickled.
+    """
 
     def __init__(
-        self, writer: Writer, size: int | None, mapping: relay_hub.TickMapping, networked: bool
+        self,
+        writer: Writer,
+        journal: Journal,
+        size: int | None,
+        mapping: relay_hub.TickMapping,
+        networked: bool,
     ) -> None:
         self.state = HubState.RECORDING
-        self._writer, self._networked = writer, networked
+        self._writer, self._journal, self._networked = writer, journal, networked
         self._mapping, self._clock = mapping, Clock(mapping)
         self._ingester = Ingester(writer, size)
         self._registry = RankRegistry()
         self._links: dict[str, RelayLink] = {}
         self._requests: dict[int, _OpenRequest] = {}
-        self._ids = itertools.count(1)
         self._stepped = self._committed = self._commit_due = 0.0
         # A relay's silence does not count while the hub itself is stopped or held up.
         self._listening_since = 0.0
         # A sync has waited in vain for the unseen ranks of this generation.
         self._given_up: int | None = None
         self._stop = Stop()
+        # It does not stop the relays, which end with their ranks.
+        self._awaits_ranks_end = False
         self._stopping_since = self._stop_sent = 0.0
         self._warned: set[str] = set()
+        self._replaying = self._rewrite_due = False
+        journal.rewrite(0, self)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Clients see their connections end with a hub, so no open request is kept."""
+        return vars(self) | {"_writer": None, "_journal": None, "_requests": {}, "_stepped": 0.0}
+
+    def resume(self, writer: Writer, journal: Journal, entries: Iterable[Entry]) -> None:
+        """Carries on from the journal, with a writer that has resumed the recording."""
+        self._writer, self._journal, self._replaying = writer, journal, True
+        self._ingester.write_to(writer)
+        committed = writer.version
+        for version, now, from_client, frames in entries:
+            self._receive(Incoming(HeldRoute(), from_client, frames), now)
+            if version < committed:
+                writer.discard_uncommitted()
+            # Commits that failed have used up versions too.
+            writer.version = max(writer.version, version)
+        for link in self._links.values():
+            link.route = HeldRoute()
+        self._replaying, self._commit_due = False, 0.0
 
     def timeout_s(self, now: float) -> float:
         """How long the next `step` can wait, if no message comes."""
@@ -97,16 +131,27 @@ class Hub:
         self.state, self._stop = HubState.STOPPING, stop
         self._stopping_since, self._stop_sent = now, 0.0
 
+    def lose_owner(self, await_ranks: bool, now: float) -> None:
+        """Closes the recording of an owner that has died: at once, or when the ranks have ended."""
+        self._writer.update_info({"owner_died": True})
+        self._awaits_ranks_end = await_ranks
+        self.stop(Stop(_ORPHAN_TIMEOUT_S, await_prestarted=True), now)
+
     def _active(self) -> list[RelayLink]:
         return [link for link in self._links.values() if link.state is LinkState.ACTIVE]
 
     def _send_stop(self, now: float) -> None:
         """Again and again, in case it is lost. That also shows a relay that has been killed."""
-        if now > self._stop_sent + _LONGEST_STEP_S:
+        if not self._awaits_ranks_end and now > self._stop_sent + _LONGEST_STEP_S:
             self._stop_sent = now
             for link in self._active():
                 if not link.route.send(self._stop):
-                    link.move_to(LinkState.DROPPED)
+                    self._drop(link, now)
+
+    def _drop(self, link: RelayLink, now: float) -> None:
+        link.move_to(LinkState.DROPPED)
+        # A successor could not tell that from the messages alone.
+        self._commit_due, self._rewrite_due = now, True
 
     def _awaits_relays(self, now: float) -> bool:
         links, since = self._links.values(), max(self._stopping_since, self._listening_since)
@@ -141,12 +186,18 @@ class Hub:
             if link.state is LinkState.DROPPED or (link.state is LinkState.ACTIVE and silent):
                 self._ingester.set_reachable(link.tables, False)
         self._ingester.publish()
+        version = self._writer.version
         self._writer.commit(self._clock.now_ns())
         self._committed, self._commit_due = now, now + _LONGEST_COMMIT_S
+        if self._rewrite_due or self._journal.is_long():
+            self._rewrite_due = False
+            self._journal.rewrite(version, self)
 
     def _warn(self, text: str, error: BaseException | None = None) -> None:
         if text not in self._warned and len(self._warned) < _MOST_WARNINGS:
             self._warned.add(text)
+            if self._replaying:
+                return
             shown = "".join(each if each.isprintable() else " " for each in text[:1000])
             log.warning("%s", shown, exc_info=error)
             say(shown if error is None else f"{shown} {hint()}")
@@ -159,6 +210,8 @@ class Hub:
         except wire.MALFORMED as error:
             self._warn("the hub has ignored a message that it does not understand.", error)
             return
+        if not (self._replaying or isinstance(message, Sync | RunCommand | client_hub.ExpectEnd)):
+            self._journal.append(Entry(self._writer.version, now, from_client, frames))
         match message:
             case relay_hub.Ping():
                 self._on_ping(route, message, now)
@@ -171,7 +224,7 @@ class Hub:
                 self._ingester.sources |= message.sources
                 if message.generation is not None:
                     self._ingester.generation = message.generation
-                if message.info:
+                if message.info and not self._replaying:
                     self._commit(now)
                 route.send(Response())
             case client_hub.ExpectEnd():
@@ -188,7 +241,7 @@ class Hub:
             tables = self._ingester.add_node()
             self._links[ping.relay] = RelayLink(ping.relay, route, now, tables, ping.prestarted)
         link = self._links[ping.relay]
-        link.route = route
+        link.connect(route)
         if ping.claims:
             link.move_to(LinkState.ACTIVE)
         pong = relay_hub.Pong(ping.ticks, ping.sent, link.acked, now_ns, self._mapping)
@@ -199,13 +252,18 @@ class Hub:
             self._forward(request, link)
 
     def _on_batch(
-        self, route: Route, header: relay_hub.BatchHeader, frames: list[memoryview], now: float
+        self,
+        route: Route,
+        header: relay_hub.BatchHeader,
+        frames: Sequence[bytes | memoryview],
+        now: float,
     ) -> None:
         link = self._links.get(header.relay)
         # Any other is a repeat, or follows one that was lost and will come again.
         if link is None or header.number != link.acked + 1:
             return
-        link.route, link.heard, link.acked = route, now, header.number
+        link.connect(route)
+        link.heard, link.acked = now, header.number
         route.send(relay_hub.Ack(link.acked))
         if link.state is LinkState.DROPPED:
             return
@@ -214,8 +272,7 @@ class Hub:
             self._ingester.ingest(link.tables, batch)
         except (Exception, pl.exceptions.PanicException) as error:
             # Its later batches build on this one.
-            link.move_to(LinkState.DROPPED)
-            self._commit_due = now
+            self._drop(link, now)
             lost = f"node {link.name.partition(' ')[0]} is no longer recorded."
             self._warn(f"{lost} Its relay sent bad data: {error!r}.", error)
         else:
@@ -240,7 +297,8 @@ class Hub:
             self._commit_due = min(self._commit_due, max(now, soonest))
 
     def _open_request(self, client: Route, message: Sync | RunCommand, now: float) -> None:
-        message.id = next(self._ids)
+        # Not a count: answers to an earlier hub's requests may still be on their way.
+        message.id = secrets.randbits(62)
         if isinstance(message, RunCommand):
             message.generation = self._ingester.generation
             message.until_ns = self._clock.now_ns() + int(message.timeout_s * 1e9)

@@ -1,13 +1,13 @@
 """Turns the batches of all relays into the recording's tables."""
 
-import functools
+from typing import Any
 
 import numpy as np
 import polars as pl
 from msgspec.structs import asdict, replace
 
 from mpiscope.collect import sources
-from mpiscope.collect.hub.unpack import BadBatchError, NodeTables, constant_column
+from mpiscope.collect.hub.unpack import BadBatchError, NodeTables
 from mpiscope.collect.numbering import Numbering
 from mpiscope.probe import files
 from mpiscope.protocol import wire
@@ -33,21 +33,28 @@ def _members(ranges: list[wire.RankRange]) -> list[int | None]:
 
 class Ingester:
     def __init__(self, writer: Writer, size: int | None) -> None:
-        self._writer = writer
         self.size = size
         self.generation = 0
         self._nodes: list[NodeTables] = []
-        self._constant_column = functools.lru_cache(maxsize=64)(constant_column)
         # The cells of the client's own notebook, where applied functions come from.
         self.sources: dict[str, tuple[str, str]] = {}
         self._numbering = Numbering()
         self._catalog: set[tuple[str | None, ...]] = set()
-        self._changed: set[str] = set()
-        plain = [each._asdict() for each in files.functions() if each.symbol == each.name]
-        writer.append("functions", _from_rows("functions", plain))
+        self.write_to(writer)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_writer": None}
+
+    def write_to(self, writer: Writer) -> None:
+        """Takes a new writer, which knows nothing yet of the tables of the present."""
+        self._writer = writer
+        self._changed = {table for node in self._nodes for table in node.latest}
+        if not writer.has_rows("functions"):
+            plain = [each._asdict() for each in files.functions() if each.symbol == each.name]
+            writer.append("functions", _from_rows("functions", plain))
 
     def add_node(self) -> NodeTables:
-        self._nodes.append(NodeTables(self._constant_column))
+        self._nodes.append(NodeTables(len(self._nodes)))
         return self._nodes[-1]
 
     def ingest(self, node: NodeTables, batch: Batch) -> None:

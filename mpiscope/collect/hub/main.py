@@ -2,33 +2,28 @@
 
 import shutil
 import time
-from pathlib import Path
 
 from mpiscope import _processes
 from mpiscope.collect.clock import calibrate
-from mpiscope.collect.hub.core import Hub, HubState
+from mpiscope.collect.hub.core import HubState
 from mpiscope.collect.hub.sockets import HubSockets
-from mpiscope.protocol.client_hub import Stop
-from mpiscope.recording.writer import Writer
-
-# How long a hub whose owner has died waits for a silent relay.
-_ORPHAN_TIMEOUT_S = 5.0
+from mpiscope.collect.hub.start import start_hub
 
 
 def main() -> None:
     _processes.prepare_to_collect()
     settings = _processes.read_settings()
+    # The reaper ends the ranks of an owner that has died, but attached engines run on.
+    await_ranks = not settings["info"].get("attached")
     try:
-        sockets = HubSockets(settings["client_address"], settings["relay_address"])
+        hub = start_hub(settings, calibrate(settings["origin_ns"]))
+        sockets = HubSockets(settings["for_clients"], settings["for_relays"])
         if network := settings["network"]:
             sockets.open_to_network(**network)
-        mapping = calibrate(settings["origin_ns"])
-        writer = Writer(Path(settings["path"]), settings["info"], settings["budget_bytes"])
-        hub = Hub(writer, settings["size"], mapping, networked=bool(network))
-        while hub.state is not HubState.CLOSED:
+        while hub is not None and hub.state is not HubState.CLOSED:
             messages = sockets.receive(hub.timeout_s(time.monotonic()))
             if hub.state is HubState.RECORDING and not _processes.owner_alive():
-                hub.stop(Stop(_ORPHAN_TIMEOUT_S), time.monotonic())
+                hub.lose_owner(await_ranks, time.monotonic())
             hub.step(messages, time.monotonic())
         sockets.close()
     finally:

@@ -3,8 +3,9 @@
 import enum
 from collections import Counter, defaultdict
 from dataclasses import dataclass
+from typing import Any
 
-from mpiscope.collect.hub.sockets import Route
+from mpiscope.collect.hub.sockets import HeldRoute, Route
 from mpiscope.collect.hub.unpack import NodeTables
 from mpiscope.collect.hub.worlds import SpawnedWorlds
 from mpiscope.protocol.relay_hub import RankAssignment, RankClaim, SpawnQuestion, SpawnRanks
@@ -31,6 +32,15 @@ class RelayLink:
     prestarted: bool
     acked: int = 0
     state: LinkState = LinkState.ACTIVE
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"route": HeldRoute()}
+
+    def connect(self, route: Route) -> None:
+        """Takes the route of the relay's latest message."""
+        before, self.route = self.route, route
+        for message in before.messages if isinstance(before, HeldRoute) else ():
+            route.send(message)
 
     def move_to(self, state: LinkState) -> None:
         if self.state is not LinkState.DROPPED:
@@ -88,6 +98,7 @@ class RankRegistry:
             # A rank turns to another relay only when its own has died. Batches of that one may
             # still be on their way, and would repeat what is now read again from the position.
             holder.move_to(LinkState.DROPPED)
+            link.tables.number = holder.tables.number
             link.tables.predecessors |= {holder.tables, *holder.tables.predecessors}
         self.counts[claim.generation] += key not in self._holders and not claim.spawned
         self._holders[key] = segment, link

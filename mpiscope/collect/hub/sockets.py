@@ -2,8 +2,10 @@
 
 import hmac
 import math
+from collections import deque
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import zmq
 from zmq.utils import z85
@@ -12,17 +14,33 @@ from mpiscope._log import log, survive
 from mpiscope.protocol import relay_hub, wire
 
 _HANDSHAKE_MS = 10_000
+_MOST_HELD = 256
+
+
+class Route(Protocol):
+    """The way back to whoever has sent a message."""
+
+    def send(self, message: object) -> bool:
+        """False if the connection is known to be gone."""
+
+
+class HeldRoute:
+    """Keeps the latest messages for a relay that has yet to call a restarted hub."""
+
+    def __init__(self) -> None:
+        self.messages: deque[object] = deque(maxlen=_MOST_HELD)
+
+    def send(self, message: object) -> bool:
+        self.messages.append(message)
+        return True
 
 
 @dataclass(frozen=True)
-class Route:
-    """The way back to whoever has sent a message."""
-
+class _SocketRoute:
     router: zmq.Socket[bytes]
     identity: bytes
 
     def send(self, message: object) -> bool:
-        """False if the connection is known to be gone."""
         try:
             self.router.send_multipart([self.identity, wire.encode(message)], zmq.NOBLOCK)
         except zmq.ZMQError as error:
@@ -34,18 +52,26 @@ class Route:
 class Incoming(NamedTuple):
     route: Route
     from_client: bool
-    frames: list[memoryview]
+    frames: Sequence[bytes | memoryview]
 
 
 class HubSockets:
-    """Those for clients and for local relays lie in a directory that is the user's alone."""
+    """Those for clients and for local relays lie in a directory that is the user's alone.
 
-    def __init__(self, client_address: str, relay_address: str) -> None:
+    The run's owner listens on them all, so that callers wait while a hub starts. Those two come
+    as a descriptor and a path.
+    """
+
+    def __init__(self, for_clients: tuple[int, str], for_relays: tuple[int, str]) -> None:
         self._poller = zmq.Poller()
         self._routers: list[zmq.Socket[bytes]] = []
         self._for_clients = self._router()
-        self._for_clients.bind(client_address)
-        self._router().bind(relay_address)
+        for router, (server, path) in (
+            (self._for_clients, for_clients),
+            (self._router(), for_relays),
+        ):
+            router.setsockopt(zmq.USE_FD, server)
+            router.bind(f"ipc://{path}")
         self._authenticator: zmq.Socket[bytes] | None = None
         self._relay_key = b""
 
@@ -84,9 +110,8 @@ class HubSockets:
             with survive("receiving a message", zmq.Again):
                 identity, *frames = router.recv_multipart(zmq.NOBLOCK, copy=False)
                 buffers = [frame.buffer for frame in frames]
-                messages.append(
-                    Incoming(Route(router, identity.bytes), router is self._for_clients, buffers)
-                )
+                route = _SocketRoute(router, identity.bytes)
+                messages.append(Incoming(route, router is self._for_clients, buffers))
         return messages
 
     def _authenticate(self, authenticator: zmq.Socket[bytes]) -> None:

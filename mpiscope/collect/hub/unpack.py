@@ -1,6 +1,6 @@
 """Turns the packed rows of one relay into frames with the recording's columns and numbers."""
 
-from collections.abc import Callable
+import functools
 from typing import Any
 
 import numpy as np
@@ -17,7 +17,8 @@ class BadBatchError(Exception):
     """A relay has sent what no relay of ours would."""
 
 
-def constant_column(name: str, value: int | None, height: int) -> pl.Series:
+@functools.lru_cache(maxsize=64)
+def _constant_column(name: str, value: int | None, height: int) -> pl.Series:
     """A column of `records` with the same value in each row."""
     return pl.Series(name, [value], TABLES["records"].columns[name]).new_from_index(0, height)
 
@@ -25,10 +26,9 @@ def constant_column(name: str, value: int | None, height: int) -> pl.Series:
 class NodeTables:
     """One relay's numbers, and its part of each table of the present."""
 
-    def __init__(
-        self, constant: Callable[[str, int | None, int], pl.Series] = constant_column
-    ) -> None:
-        self._constant = constant
+    def __init__(self, number: int = 0) -> None:
+        # What the column `node` has in its rows.
+        self.number = number
         self.numbers = {"site": Translation(), "context": Translation(-1), "comm": Translation()}
         self.latest: dict[str, pl.DataFrame] = {}
         self.reachable = True
@@ -56,6 +56,8 @@ class NodeTables:
                 raise BadBatchError("its columns differ in length")
             return pl.DataFrame([given.get(each.name, each) for each in before.get_columns()])
         height = max(map(len, given.values()), default=0)
+        if "node" in schema:
+            given["node"] = pl.Series("node", [self.number] * height, schema["node"])
         return pl.DataFrame(
             [
                 given[name] if name in given else pl.Series(name, [None] * height, dtype)
@@ -81,7 +83,7 @@ class NodeTables:
         if height is not None and len(values) == 1:
             value = None if int(values[0]) == NULLS.get(name) else int(values[0])
             # A power of two, so that batches of like size can share a cached column.
-            return self._constant(name, value, 1 << (height - 1).bit_length())[:height]
+            return _constant_column(name, value, 1 << (height - 1).bit_length())[:height]
         series = pl.Series(name, values)
         if name in NULLS and (absent := values == NULLS[name]).any():
             series.scatter(np.flatnonzero(absent).astype(np.uint32), None)

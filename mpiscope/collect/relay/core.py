@@ -42,7 +42,7 @@ class Relay:
 
     def __init__(self, listener: RankListener, uplink: Uplink) -> None:
         self.state = RelayState.RUNNING
-        self._listener, self._uplink, self._prestarted = listener, uplink, uplink.prestarted
+        self._listener, self._uplink, self._stays = listener, uplink, uplink.prestarted
         self.ranks = NodeRanks()
         # The rest of the round that is under way.
         self._round: Iterator[BatchBuilder] | None = None
@@ -53,7 +53,7 @@ class Relay:
         # A rank has asked for a round since the last one.
         self._woken = False
         # What `drops` blames for calls that the rings lose now: their size, or a link or relay.
-        self._loss_stage = "ring" if self._prestarted else "transport"
+        self._loss_stage = "ring" if uplink.prestarted else "transport"
         # The numbers of the latest full batch, and of one that was to be the last.
         self._full_batch = 0
         self._last_batch: int | None = None
@@ -100,6 +100,10 @@ class Relay:
             self._read_by(self._stepped)
             self._listener.accept()
 
+    def end_with_ranks(self) -> None:
+        """For a prestarted relay whose owner has died, and so will never stop it."""
+        self._stays = False
+
     def _read_by(self, deadline: float) -> None:
         self._due = min(self._due, deadline)
 
@@ -109,7 +113,7 @@ class Relay:
             self._listener.accept()
             return stopping or not (self._listener.processes or self._listener.arrivals)
         silent_s = now - uplink.heard
-        if silent_s < FIRST_CONTACT_S or (self._prestarted and not stopping):
+        if silent_s < FIRST_CONTACT_S or (self._stays and not stopping):
             return False
         if uplink.socket.hub_is_dead():
             return True
@@ -144,12 +148,15 @@ class Relay:
         uplink.ask(ranks.claims(), ranks.questions(), now)
 
     def _let_ranks_exit(self, now: float) -> None:
-        """A rank may exit once the hub has its last calls, or when the hub is out of reach."""
+        """A rank may exit once the hub has its last calls, or if the hub was never in reach.
+
+        A hub that has fallen silent may be back at any moment. The rank limits its own wait.
+        """
         if self._uplink.acked >= self._full_batch and self._round is None:
             while self._exiting:
                 self._exiting.pop().allow_exit()
         for process in self._listener.exiting():
-            if self._uplink.state(now) in (UplinkState.UNREACHABLE, UplinkState.SILENT):
+            if self._uplink.state(now) is UplinkState.UNREACHABLE:
                 process.allow_exit()
             elif process not in self._exiting:
                 self._read_by(now)
@@ -207,7 +214,7 @@ class Relay:
             row = {"host": socket.gethostname(), "time_ns": bound[0], "uncertainty_ns": bound[1]}
             out.append("clocks", [row])
         out.batch.now_ns = clock.now_ns()
-        out.batch.last = stopping or not (self._prestarted or self.ranks.open_processes())
+        out.batch.last = stopping or not (self._stays or self.ranks.open_processes())
         self._full_batch = self._uplink.sent + 1
         self._last_batch = self._full_batch if out.batch.last else None
         for request in requests:

@@ -44,12 +44,13 @@ def _run(server: socket.socket, given: ticket.Ticket, counts_path: str | None) -
         os._exit(0)
 
     if counts_path is not None:
-        signal.signal(signal.SIGTERM, lambda *_: save_counts_and_exit(counts_path))
+        signal.signal(ticket.END_SIGNAL, lambda *_: save_counts_and_exit(counts_path))
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, {ticket.END_SIGNAL})
     holds_stderr = not prestarted
     while relay.state is not RelayState.ENDED:
         events = poller.poll(math.ceil(relay.timeout_s(time.monotonic()) * 1000))
         if prestarted and not _processes.owner_alive():
-            relay.stop()
+            relay.end_with_ranks()
         now = time.monotonic()
         # Before the step, which may let the last rank exit and so end the job.
         if holds_stderr and (state := uplink.state(now)) is not UplinkState.CONNECTING:

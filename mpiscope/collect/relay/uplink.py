@@ -16,8 +16,8 @@ from mpiscope.protocol import relay_hub, wire
 from mpiscope.protocol.batch import Batch, encode_batch
 from mpiscope.protocol.client_hub import Forwarded
 
-# Both are less than a rank waits at its exit. The hub may still be starting when we first call.
-_SILENT_S, FIRST_CONTACT_S = 4.0, 8.0
+# Less than a rank waits at its exit. The hub may still be starting when we first call.
+FIRST_CONTACT_S = 8.0
 _WINDOW_BYTES = 1 << 26
 _SHORTEST_PAUSE_S, _LONGEST_PAUSE_S = 0.1, 2.0
 # The quickest of so many pings in a row sets the clock.
@@ -25,12 +25,11 @@ _FIRST_BURST, _BURST = 12, 3
 
 
 class UplinkState(enum.Enum):
-    """CONNECTING -> (UNREACHABLE ->) UP, and from then on UP or SILENT."""
+    """CONNECTING -> (UNREACHABLE ->) UP, which it stays even if the hub falls silent."""
 
     CONNECTING = enum.auto()
     UNREACHABLE = enum.auto()
     UP = enum.auto()
-    SILENT = enum.auto()
 
 
 class Uplink:
@@ -57,7 +56,7 @@ class Uplink:
 
     def state(self, now: float) -> UplinkState:
         if self.clock is not None:
-            return UplinkState.SILENT if now - self.heard > _SILENT_S else UplinkState.UP
+            return UplinkState.UP
         if self.socket.has_address and now - self.heard <= FIRST_CONTACT_S:
             return UplinkState.CONNECTING
         return UplinkState.UNREACHABLE

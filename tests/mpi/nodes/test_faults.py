@@ -76,10 +76,10 @@ def ranks_that_obey(collector):
 
 @pytest.fixture(scope="module")
 def troubled(mpi, wait_until):
-    """One job, whose relay is stopped, and then its hub, and whose relay is then killed."""
+    """One job, whose relay is stopped, and then its hub. Then both are killed in turn."""
     env = {"MPISCOPE_RING_RECORDS": str(RING_RECORDS)}
     ring = Ring(mpi, wait_until, env=env, tools=["sync_sends"])
-    collector, seen = ring.collector, SimpleNamespace(recording=ring.recording, gaps={})
+    collector, seen = ring.collector, SimpleNamespace(recording=ring.recording, gaps={}, live=[])
     with ring.run:
         # A relay that is slow to wake puts a whole ring in each batch that may be under way.
         for name, rings in (("relay", 2), ("hub", relay_hub.WINDOW + 2)):
@@ -97,6 +97,13 @@ def troubled(mpi, wait_until):
             killed_ns = kill_relay(collector)
             ring.go_on(10)
         wait_for_successor(ring.run, killed_ns, wait_until)
+        for _ in range(2):
+            killed = collector._hub
+            killed.kill()
+            ring.go_on(5)
+            seen.live.append(ring.recording._snapshot().live)
+            ring.sync()
+            assert collector._hub is not killed
         seen.obeying = ranks_that_obey(collector)
         seen.turns = ring.finish()
     return seen
@@ -115,6 +122,12 @@ def test_a_new_relay_takes_over_from_one_that_is_killed_with_batches_under_way(t
     assert troubled.obeying == [0, 1]
     assert troubled.recording.stacks()["tool"].to_list() == ["recorder", "sync_sends"] * 2
     assert troubled.recording.profile().filter(function="MPI_Bcast")["line"].null_count() == 0
+
+
+def test_a_new_hub_carries_on_with_the_recording_of_one_that_is_killed(troubled):
+    assert troubled.live == [True, True]
+    assert troubled.recording._snapshot().manifest.closed
+    assert troubled.recording.info()["exit_status"] == 0
 
 
 def test_every_call_is_kept_once_or_counted(troubled):
@@ -167,14 +180,14 @@ def test_a_compiled_program_replaces_its_relay_too(mpi, wait_until, tmp_path):
     assert barriers.group_by("rank").agg(pl.sum("repeats"))["repeats"].to_list() == [1001] * 2
 
 
-def test_the_program_outlives_its_hub_and_the_recording_counts_what_it_lacks(
+def test_the_program_outlives_its_last_hub_and_the_recording_counts_what_it_lacks(
     mpi, wait_until, troubled
 ):
     ring = Ring(mpi, wait_until)
     # Nothing of a plain run on one node listens on a network.
     for process in (ring.collector._hub, ring.collector._relay):
         assert psutil.Process(process.pid).net_connections("inet") == []
-    ring.collector._hub.kill()
+    ring.collector._supervisor.kill()
     ring.go_on(10)
     turns = ring.finish()
     with pytest.warns(mpiscope.IncompleteWarning, match="never closed"):

@@ -47,7 +47,7 @@ def secrets_of(relay):
 
 @pytest.fixture(scope="module")
 def troubled(on_hydra, make_hosts, wait_until):
-    """One job, during which the link to `right` is cut, and then the relays are killed."""
+    """One job, during which the link to `right` is cut, and then relays and hub are killed."""
     with contextlib.closing(make_hosts()) as hosts:
         path, seen = hosts.folder / "run", SimpleNamespace()
         job = hosts.run_job("--hub-address", "net2", "--", sys.executable, PROGRAMS / "ring.py")
@@ -72,6 +72,8 @@ def troubled(on_hydra, make_hosts, wait_until):
         for relay in relays:
             relay.kill()
         wait_until(lambda: len(set(hosts.relays()) - set(relays)) == 2)
+        (hub,) = (each for each in hosts.processes() if "mpiscope.collect.hub.main" in each.words)
+        hub.kill()
         (hosts.folder / "stop").touch()
         out, seen.errors = hosts.finish(job)
         wait_until(lambda: not hosts.relays(), what="the relays to end")
@@ -130,7 +132,7 @@ def test_ranks_behind_a_cut_link_are_out_of_contact_and_not_hung(troubled):
     assert troubled.before_kill.is_empty()
 
 
-def test_every_call_arrives_once_despite_the_cut_and_the_killed_relays(troubled):
+def test_every_call_arrives_once_despite_the_cut_and_the_killed_relays_and_hub(troubled):
     run, turns = troubled.recording, len(troubled.reports[0]["wall_ns"])
     assert run.ranks()["state"].to_list() == ["finished"] * 3
     assert run.profile().filter(function="MPI_Sendrecv")["calls"].to_list() == [turns] * 3

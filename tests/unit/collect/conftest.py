@@ -8,6 +8,7 @@ import mmap
 import os
 import secrets
 import socket
+import tempfile
 from collections import defaultdict
 
 import numpy as np
@@ -17,17 +18,22 @@ import zmq
 
 from mpiscope.collect import clock
 from mpiscope.collect.hub.core import Hub, HubState
+from mpiscope.collect.hub.journal import Journal
 from mpiscope.collect.hub.sockets import Incoming
+from mpiscope.collect.hub.start import start_hub
 from mpiscope.collect.relay.core import Relay, RelayState
 from mpiscope.collect.relay.listener import RankListener
 from mpiscope.collect.relay.segment import Segment, dtype_of
 from mpiscope.collect.relay.uplink import Uplink
 from mpiscope.probe import layout
 from mpiscope.protocol import relay_hub, wire
+from mpiscope.recording import directory
+from mpiscope.recording.reader import Reader
 from mpiscope.recording.schema import TABLES
 
 RING_RECORDS = 16
 STEP_S = 0.125
+MAPPING = relay_hub.TickMapping(0, 0, 1.0)
 # Not every build of Python has it in `os`.
 memfd_create = ctypes.CDLL(None).memfd_create
 
@@ -41,6 +47,13 @@ class MemoryWriter:
 
     def append(self, table, frame):
         self._given[table] = [*self._given[table], frame]
+
+    def has_rows(self, table):
+        return bool(self._given[table])
+
+    @property
+    def version(self):
+        return self.commits
 
     def replace(self, table, frame):
         self._given[table] = [frame]
@@ -183,13 +196,28 @@ class Rank:
 
 
 class Run:
-    """Nothing happens but in `wait`. A tick is a nanosecond."""
+    """Nothing happens but in `wait`. A tick is a nanosecond.
 
-    def __init__(self, stack, size, networked):
+    With a `path`, the hub writes a real recording there.
+    """
+
+    def __init__(self, stack, size, networked, path):
         self.stack, self.now, self._size, self._reads = stack, 100.0, size, itertools.count()
         self.recording, self.incoming, self.nodes = MemoryWriter(), [], []
-        self.hub = Hub(self.recording, size, relay_hub.TickMapping(0, 0, 1.0), networked)
-        self.hub_is_stopped = False
+        self.path, self.hub_is_stopped = path, False
+        self._journal = [stack.enter_context(tempfile.TemporaryFile()).fileno() for _ in range(2)]  # noqa: SIM115
+        if path is None:
+            self.hub = Hub(self.recording, Journal(self._journal), size, MAPPING, networked)
+        else:
+            self._lock = directory.lock(path)
+            stack.callback(os.close, self._lock)
+            self.replace_hub()
+
+    def replace_hub(self):
+        """As after a kill, which loses the messages that the hub has yet to take."""
+        settings = {"path": self.path, "info": {}, "budget_bytes": 2**20, "size": self._size}
+        settings |= {"network": None, "journal": self._journal, "lock": os.dup(self._lock)}
+        self.incoming, self.hub = [], start_hub(settings, MAPPING)
 
     def ticks(self):
         return int(self.now * 1e9) + next(self._reads)
@@ -224,17 +252,17 @@ class Run:
                     self.hub.step(messages, self.now)
 
     def column(self, table, name, **where):
-        frame = self.recording.table(table)
+        frame = (Reader(self.path).snapshot() if self.path else self.recording).table(table)
         return (frame.filter(**where) if where else frame)[name].to_list()
 
 
 @pytest.fixture
 def start(monkeypatch):
-    """`start(size=1, networked=False)` gives a `Run`."""
+    """`start(size=1, networked=False, path=None)` gives a `Run`."""
     with contextlib.ExitStack() as stack:
 
-        def start(size=1, networked=False):
-            run = Run(stack, size, networked)
+        def start(size=1, networked=False, path=None):
+            run = Run(stack, size, networked, path)
             monkeypatch.setattr(clock, "_sample", lambda: (run.ticks(), 0))
             return run
 

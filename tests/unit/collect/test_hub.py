@@ -87,6 +87,15 @@ def test_a_successor_gets_the_last_position_and_its_predecessor_no_longer_counts
     assert first.ping(claim).assignments[0].rank is None
 
 
+def test_each_relay_is_a_node_with_its_own_clock_unless_it_takes_over(start):
+    run = start(2)
+    relays = [ScriptedRelay(run, rank=0), ScriptedRelay(run, rank=1), ScriptedRelay(run, rank=1)]
+    for number in (0, 2):
+        relays[number].send(mark=number)
+    run.wait(0.25)
+    assert run.column("ranks", "node") == run.column("clocks", "node") == [0, 1]
+
+
 def test_a_spawned_process_waits_for_the_size_of_the_job_but_not_for_ever(start):
     relay = ScriptedRelay(run := start(size=None))
     claim = RankClaim("child", 0, 0, spawned=True, world=WorldPart("world", 1, 1))

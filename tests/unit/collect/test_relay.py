@@ -67,11 +67,9 @@ def test_batches_that_a_cut_link_loses_come_again_once_and_in_order(run, node, r
         rank.call(10)
         rank.wake_relay()
         run.wait(1)
-    assert node.uplink.state(run.now) is UplinkState.SILENT
     assert run.column("records", "seq") == []
     node.link.cut = False
     run.wait(2.5)
-    assert node.uplink.state(run.now) is UplinkState.UP
     assert (run.column("records", "seq"), drops(run)) == (list(range(50)), [])
 
 
@@ -205,6 +203,20 @@ def test_an_exiting_rank_is_held_until_the_hub_has_its_calls(run, rank):
     assert rank.received() is None
     run.hub_is_stopped = False
     run.wait(0.25)
+    assert (rank.received(), run.column("records", "seq")) == (b"", [0])
+
+
+def test_an_exiting_rank_is_held_though_the_link_has_long_been_silent(run):
+    rank = run.rank(node := run.node(prestarted=False))
+    run.wait(0.5)
+    node.link.cut = True
+    run.wait(6)
+    rank.call()
+    rank.socket.send(b"x")
+    run.wait(3)
+    assert rank.received() is None
+    node.link.cut = False
+    run.wait(2.5)
     assert (rank.received(), run.column("records", "seq")) == (b"", [0])
 
 
