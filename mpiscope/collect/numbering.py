@@ -6,6 +6,7 @@ A relay does this for the ranks of its node, and the hub again for all relays.
 from typing import Any
 
 import numpy as np
+from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from mpiscope.protocol.batch import Batch, CommDefinition, SiteDefinition
@@ -73,3 +74,13 @@ class Numbering:
             comm.name, comm.verified = name, verified
         batch.comms.append(comm)
         return comm.number
+
+    def edges(self, batch: Batch, generation: int, key: int, edges: list[tuple[int, int]]) -> None:
+        """Adds to a communicator's topology. All its ranks share one definition in a batch."""
+        comm = self._comms[generation, key]
+        for sent in reversed(batch.comms):
+            if sent.number == comm.number and sent.edges:
+                sent.edges += edges
+                return
+        if edges:
+            batch.comms.append(replace(comm, edges=list(edges)))

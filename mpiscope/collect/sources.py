@@ -10,6 +10,8 @@ from mpiscope._processes import capture
 from mpiscope.protocol.batch import SiteDefinition
 
 _LONGEST_LINE = 500
+# Through these, Python code calls a C function itself.
+_FOREIGN_CALLERS = ("libffi", "_ctypes", "_cffi_backend")
 
 
 def line_of(text: str, line: int | None) -> str | None:
@@ -25,6 +27,14 @@ def line_in_file(path: str, line: int | None) -> str | None:
         return None
     linecache.checkcache(path)
     return line_of(linecache.getline(path, line), 1)
+
+
+def library_at(path: str) -> str | None:
+    """The package or shared library that a file is of, unless it only passes calls on."""
+    package = re.match(r".*-packages/([^/.]+)", path)
+    name = package[1] if package else os.path.basename(path).partition(".")[0]
+    passes_on = "/mpi4py/" in path or os.path.basename(path).startswith(_FOREIGN_CALLERS)
+    return None if passes_on else name or None
 
 
 def _demangle_fortran(function: str) -> str:

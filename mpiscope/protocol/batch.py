@@ -43,10 +43,11 @@ class SiteDefinition(msgspec.Struct, frozen=True):
     line: Int31 | None
     caller: str | None
     code: str | None
+    library: str | None = None
 
 
 class CommDefinition(msgspec.Struct):
-    """A communicator. It is sent again if it gets a name, or turns out to be unverified."""
+    """A communicator. It is sent again if it gets a name or edges, or proves unverified."""
 
     number: Int31
     generation: Int31
@@ -59,6 +60,8 @@ class CommDefinition(msgspec.Struct):
     members: list[RankRange] = []
     remote: list[RankRange] | None = None
     verified: bool = True
+    # Pairs of a rank and a neighbor in its topology. Each is sent once.
+    edges: list[tuple[Int31, Int31]] = []
 
     def __post_init__(self) -> None:
         if sum(count for _, count, _ in [*self.members, *(self.remote or ())]) > wire.MOST_RANKS:

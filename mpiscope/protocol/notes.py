@@ -31,6 +31,12 @@ class AgentNote(Note, kind="agent"):
     """The rank's agent has started, so the rank takes commands."""
 
 
+class ReadyNote(Note, kind="ready"):
+    """MPI has come up, the agent has done its part, and the program goes on."""
+
+    ticks: int
+
+
 class SourceNote(Note, kind="source"):
     """Code that was compiled under the name `file`, such as a cell, shows as `label`."""
 
@@ -88,6 +94,7 @@ class ToolErrorNote(Note, kind="tool_error"):
 
 PythonNote = (
     AgentNote
+    | ReadyNote
     | SourceNote
     | ContextNote
     | RegionsNote

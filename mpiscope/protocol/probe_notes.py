@@ -28,6 +28,8 @@ class SiteNote(Note, kind="site"):
     label: str | None = None
     line: int = 0
     caller: str | None = None
+    # The file of a package, or else the compiled code, by way of which the line called MPI.
+    via: str = ""
     object: str | None = None
     offset: int = 0
 
@@ -51,6 +53,13 @@ class CommNote(Note, kind="comm"):
 class CommNameNote(Note, kind="comm_name"):
     comm: int
     name: str
+
+
+class NeighborsNote(Note, kind="neighbors"):
+    """This process and those that it exchanges with in a communicator's topology. -1 is nobody."""
+
+    comm: int
+    ranks: list[int]
 
 
 class SessionNote(Note, kind="session"):
@@ -126,7 +135,7 @@ class ChildrenNote(Note, kind="children"):
 
 SpawnNote = SpawnedNote | ParentsNote | SpawningNote | ChildrenNote
 ProbeNote = LibraryNote | SiteNote | CommNote | CommNameNote | SessionNote | ToolNote | StackNote
-AnyNote = PythonNote | ProbeNote | SpawnNote
+AnyNote = PythonNote | ProbeNote | NeighborsNote | SpawnNote
 
 _TYPES = {each.kind: each for each in get_args(AnyNote)}
 _SPAWN_PREFIXES = tuple(f'{{"kind":"{each.kind}"' for each in get_args(SpawnNote))

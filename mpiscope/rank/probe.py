@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING
 from mpiscope._errors import Error
 from mpiscope._log import survive
 from mpiscope.probe import files
+from mpiscope.protocol.notes import ReadyNote
 from mpiscope.rank.core import Probe
 
 if TYPE_CHECKING:
@@ -143,6 +144,7 @@ def on_event(event: str, number: int, text: str | None) -> None:
     match event:
         case "mpi_up":
             agent.on_mpi_up()
+            agent.probe.note(ReadyNote(agent.probe.ticks()))
         case "mpi_down":
             agent.on_mpi_down()
         case "session_end":

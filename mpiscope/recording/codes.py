@@ -16,6 +16,10 @@ FAMILIES = (
     "other",
 )
 
+# The row that starts a persistent collective has as its `tag` the function that made the request,
+# plus this many times that call's ordinal, in 31 bits. Its own `ordinal` counts the starts.
+PERSISTENT_TAG_STEP = 1024
+
 
 class Op(IntEnum):
     """The operation that a record or a pending request stands for."""

@@ -49,7 +49,8 @@ _OPERATION = {
     "peer": INT32,
     "tag": INT32,
     # Counts from 1 along a channel (comm, source, dest, tag), or along a communicator's
-    # collectives. A receive has it on completion. Null where unknown.
+    # collectives. A receive has it on completion. Null where unknown. For a persistent
+    # collective, see PERSISTENT_TAG_STEP.
     "ordinal": INT64,
     # Joins a POSTS row to its COMPLETES and NUMBERS rows, and rises in the order of posting on
     # its rank. Null for a blocking send or collective.
@@ -92,8 +93,10 @@ TABLES: dict[str, Table] = {
         timed=BOOL,
     ),
     # Site 0 is the unknown one, and has no row. `caller` is the enclosing function's name.
+    # `library` is the package or shared library, other than mpi4py, by way of which a line of
+    # Python made its first call.
     "sites": Table(Reporter.HUB).with_columns(
-        site=required(INT32), file=TEXT, line=INT32, caller=REMARK, code=REMARK
+        site=required(INT32), file=TEXT, line=INT32, caller=REMARK, code=REMARK, library=REMARK
     ),
     # One row for each region that is open in a context. Context 0 has none, and -1 is unknown.
     "contexts": Table(Reporter.HUB).with_columns(context=required(INT32), name=required(TEXT)),
@@ -114,6 +117,10 @@ TABLES: dict[str, Table] = {
         verified=BOOL,
         # What its members' probes know it by.
         key=UINT64,
+        # Pairs of a rank and a neighbor in the topology, which add to those of earlier rows. A
+        # rank gives them in its first neighborhood collective, and is paired with itself too.
+        edge_ranks=optional(INT32_LIST),
+        edge_neighbors=optional(INT32_LIST),
     ),
     # The stream of calls, from which some may be lost.
     "records": Table(span=_LASTING, loss=Loss("calls", weight="repeats")).with_columns(**_RECORD),
@@ -150,7 +157,15 @@ TABLES: dict[str, Table] = {
     # Samples of running sums. `mpi_ns` adds up threads and includes calls in flight, `calls`
     # counts timed calls, and `idle_ns` is an engine's time between cells.
     "activity": Table(span=_INSTANT, summary=Samples(counters=("calls", "mpi_ns"))).with_columns(
-        **_RANK, time_ns=TIME, calls=COUNT, mpi_ns=COUNT, idle_ns=INT64, cpu_ns=optional(INT64)
+        **_RANK,
+        time_ns=TIME,
+        calls=COUNT,
+        mpi_ns=COUNT,
+        idle_ns=INT64,
+        cpu_ns=optional(INT64),
+        # The parts of the time outside MPI and of `mpi_ns` for which the process was suspended.
+        suspended_compute_ns=optional(INT64),
+        suspended_mpi_ns=optional(INT64),
     ),
     # The calls of `records` in bins of time, which outlive them. A row has calls of the `ranks`
     # ranks from `rank` on that began close together: they lay within its span, and took `mpi_ns`.
@@ -208,6 +223,8 @@ TABLES: dict[str, Table] = {
         # When watching began, and the last time that the process was seen alive.
         first_seen_ns=INT64,
         seen_ns=INT64,
+        # When the program went on after MPI had first come up and the agent had started.
+        ready_ns=optional(INT64),
         # MPI was already initialized when the probe came in, so earlier traffic is unknown.
         late=BOOL,
         # "single", "funneled", "serialized" or "multiple"; null before initialization.

@@ -58,5 +58,5 @@ def _look_up(index: pl.DataFrame, numbers: pl.Series) -> dict[str, pl.Series]:
 @derived("communicators")
 def latest_communicators(snapshot: Snapshot) -> pl.DataFrame:
     """Each communicator as last described."""
-    described = snapshot.table("communicators")
+    described = snapshot.table("communicators").drop("edge_ranks", "edge_neighbors")
     return described.unique(["generation", "comm"], keep="last", maintain_order=True)

@@ -51,7 +51,7 @@ def describe_calls(snapshot: Snapshot, records: pl.DataFrame) -> pl.DataFrame:
         "comm",
         pl.when(~collective).then("peer"),
         pl.when(collective).then("peer").alias("root"),
-        "tag",
+        pl.when(~collective).then("tag"),
         "sent_bytes",
         "received_bytes",
         "error",

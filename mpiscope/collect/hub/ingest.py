@@ -112,7 +112,10 @@ class Ingester:
             if comm.number > node.numbers["comm"].highest + 1:
                 raise BadBatchError("a communicator is out of turn")
             facts = asdict(comm) | {"parent": node.numbers["comm"].one(comm.parent)}
+            del facts["edges"]
             node.numbers["comm"].define(facts.pop("number"), self._numbering.comm(new, **facts))
+            if comm.edges:
+                self._numbering.edges(new, comm.generation, comm.key, comm.edges)
         comms = [
             asdict(comm)
             | {
@@ -120,6 +123,8 @@ class Ingester:
                 "parent": comm.parent or None,
                 "members": _members(comm.members),
                 "remote": None if comm.remote is None else _members(comm.remote),
+                "edge_ranks": [rank for rank, _ in comm.edges],
+                "edge_neighbors": [neighbor for _, neighbor in comm.edges],
             }
             for comm in new.comms
         ]

@@ -28,6 +28,8 @@ class ReadPosition(msgspec.Struct, array_like=True):
     totals_version: int
     lost: list[int]
     read_ns: int
+    # The sums of suspended time outside MPI and inside it.
+    suspended_ns: tuple[int, int] = (0, 0)
 
 
 class SavedNotes(msgspec.Struct, array_like=True):

@@ -87,6 +87,9 @@ class Relay:
         self._let_ranks_exit(now)
         if (clock := self._uplink.clock) is not None:
             self._send_batches(clock, now)
+            # Otherwise a round that waits for the hub would pass for a suspension of this node.
+            if now >= self._due or self._round is not None:
+                self.ranks.look_for_suspension()
             self._uplink.ask(self._uplink.claims, self.ranks.questions(), now)
         if self._may_end(now):
             if self.state is RelayState.STOPPING or self._uplink.socket.hub_is_dead():

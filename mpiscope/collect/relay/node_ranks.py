@@ -85,6 +85,11 @@ class NodeRanks:
         drop = {"generation": generation, "stage": "ring", "name": "processes", "count": processes}
         self._drops.append(drop | dict.fromkeys(("start_ns", "end_ns"), clock.now_ns()))
 
+    def look_for_suspension(self) -> None:
+        for reader in self.readers:
+            if not reader.ended:
+                reader.tracker.look_for_suspension()
+
     def expect_end(self) -> None:
         for reader in self.readers:
             reader.tracker.end_expected = reader.ended or reader.process.is_alive()

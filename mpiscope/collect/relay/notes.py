@@ -13,7 +13,7 @@ from mpiscope.probe import files
 from mpiscope.protocol import notes, probe_notes
 from mpiscope.protocol.batch import Batch, LibraryInfo, RankReply, SiteDefinition
 from mpiscope.protocol.client_hub import Reply
-from mpiscope.protocol.wire import checked
+from mpiscope.protocol.wire import Int31, checked
 from mpiscope.recording import Row
 from mpiscope.recording.schema import TABLES
 from mpiscope.recording.table import Reporter
@@ -38,6 +38,7 @@ class NoteReader:
         self._last_lines: dict[str, str] = {}
 
         self.has_agent = False
+        self.ready_ns: int | None = None
         self.state: notes.PythonState | None = None
         self.state_ns = 0
         self.is_engine = False
@@ -86,6 +87,8 @@ class NoteReader:
         match note:
             case notes.AgentNote():
                 self.has_agent = True
+            case notes.ReadyNote():
+                self.ready_ns = self.ready_ns or self._clock.time_ns(note.ticks)
             case notes.SourceNote():
                 self._sources[note.file] = note
             case notes.ContextNote():
@@ -115,6 +118,8 @@ class NoteReader:
                 if (key := self._comm_keys.get(note.comm)) is not None:
                     generation = self._identity["generation"]
                     self._numbering.comm(out.batch, generation, key, name=note.name)
+            case probe_notes.NeighborsNote():
+                self._on_neighbors(note, out.batch)
             case probe_notes.SessionNote():
                 level = note.thread_level.removeprefix("MPI_THREAD_").lower() or None
                 out.append("sessions", [self._row(vars(note) | {"thread_level": level})])
@@ -145,7 +150,8 @@ class NoteReader:
             code = sources.line_in_file(note.file, line)
         else:
             code = sources.line_of(source.text, line)
-        site = SiteDefinition(note.label or note.file, line, note.caller, code)
+        library = sources.library_at(note.via)
+        site = SiteDefinition(note.label or note.file, line, note.caller, code, library)
         self.sites.define(note.site, self._numbering.site(batch, site))
 
     def _on_comm(self, note: probe_notes.CommNote, batch: Batch) -> None:
@@ -166,6 +172,13 @@ class NoteReader:
         self.comms.define(note.comm, self._numbering.comm(batch, generation, key, **facts))
         if rival:
             self._numbering.comm(batch, generation, rival, verified=False)
+
+    def _on_neighbors(self, note: probe_notes.NeighborsNote, batch: Batch) -> None:
+        if (key := self._comm_keys.get(note.comm)) is not None:
+            neighbors = set(map(self.peers.one, note.ranks))
+            edges = [(self._identity["rank"], each) for each in neighbors if each is not None]
+            edges = checked(edges, list[tuple[Int31, Int31]])
+            self._numbering.edges(batch, self._identity["generation"], key, edges)
 
     def _on_regions(self, note: notes.RegionsNote, out: BatchBuilder) -> None:
         self.latest["open_regions"] = [

@@ -177,6 +177,7 @@ class RankReader:
     def _report_position(self, out: BatchBuilder) -> None:
         areas, notes = [area.position() for area in self._areas], self.notes.count
         position = ReadPosition(areas, notes, self._totals_version, self._lost, self._read_ns)
+        position.suspended_ns = self.tracker.suspension.compute_ns, self.tracker.suspension.mpi_ns
         out.batch.positions[self.process.name] = msgspec.msgpack.encode(position)
 
     def _resume(self, out: BatchBuilder) -> None:
@@ -190,6 +191,7 @@ class RankReader:
         if self._assignment.position is not None:
             start = msgspec.msgpack.decode(self._assignment.position, type=ReadPosition)
             self.tracker.resume(start.read_ns)
+            self.tracker.suspension.resume(start.read_ns, start.suspended_ns)
         self._totals_version = version = start.totals_version
         self._lost, self._read_ns = start.lost, start.read_ns
         totals = self._checkpoint.load_totals(version) if version else []

@@ -11,6 +11,7 @@ from mpiscope.collect.relay.areas import AreaReader
 from mpiscope.collect.relay.batch_builder import BatchBuilder
 from mpiscope.collect.relay.listener import RankProcess
 from mpiscope.collect.relay.notes import NoteReader
+from mpiscope.collect.relay.suspension import SuspensionMeter, main_thread
 from mpiscope.probe import layout
 from mpiscope.probe.layout import Lost, Phase
 from mpiscope.recording import Row
@@ -46,6 +47,7 @@ class StateTracker:
         self._cpus: list[int] | None = None
         self._cpu_ns: int | None = None
         self._mpi_ns = 0
+        self.suspension = SuspensionMeter(self.first_ns)
         self._sampled: tuple[int, tuple[Any, ...]] = (0, ())
         # The latest sample of an idle engine, if it was left out for saying nothing new.
         self._left_out: list[Row] = []
@@ -61,11 +63,17 @@ class StateTracker:
     def poll_process(self) -> bool:
         """Reads the process's CPU time and affinity. False if it has ended."""
         if self._process.is_alive():
+            self.look_for_suspension()
             with survive("reading a rank's CPU time", OSError):
                 self._cpu_ns = _processes.cpu_ns(self._pid)
                 self._cpus = sorted(os.sched_getaffinity(self._pid))
                 return True
         return False
+
+    def look_for_suspension(self) -> None:
+        if self.suspension.is_due(now_ns := self._clock.now_ns()):
+            with survive("reading whether a rank is suspended", OSError):
+                self.suspension.look(now_ns, main_thread(self._pid))
 
     def _thread_row(self, area: AreaReader, requests: int) -> Row:
         now, clock = area.now, self._clock
@@ -170,6 +178,7 @@ class StateTracker:
                 "mpi_ns": mpi_ns,
                 "first_seen_ns": self.first_ns,
                 "seen_ns": end_ns,
+                "ready_ns": self.notes.ready_ns,
                 "late": bool(self._header["late"]),
                 "thread_level": THREAD_LEVELS[level] if level in range(4) else None,
                 "agent": self.notes.has_agent,
@@ -184,10 +193,14 @@ class StateTracker:
         )
         last_ns, last = self._sampled
         sample = calls, self._mpi_ns, self.notes.state_ns
+        idle_ns = self.notes.idle_ns(self.seen_ns)
+        self.suspension.assign(self.seen_ns, self._mpi_ns, idle_ns)
         sums = {
             "calls": calls,
             "mpi_ns": self._mpi_ns,
-            "idle_ns": self.notes.idle_ns(self.seen_ns),
+            "idle_ns": idle_ns,
+            "suspended_compute_ns": self.suspension.compute_ns,
+            "suspended_mpi_ns": self.suspension.mpi_ns,
         }
         rows = [{"time_ns": self.seen_ns, "cpu_ns": self._cpu_ns or 0, **sums}]
         if not last:

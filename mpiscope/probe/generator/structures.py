@@ -3,7 +3,7 @@
 from enum import IntEnum, IntFlag
 
 from mpiscope.probe import layout
-from mpiscope.recording.codes import Flag, Op
+from mpiscope.recording.codes import PERSISTENT_TAG_STEP, Flag, Op
 
 
 def _member(field: layout.Field) -> str:
@@ -33,6 +33,7 @@ def header() -> str:
         [
             "#pragma once\n#include <stdint.h>\n",
             *(f"#define SEGMENT_{name} UINT64_C({value})\n" for name, value in constants.items()),
+            f"#define PERSISTENT_TAG_STEP {PERSISTENT_TAG_STEP}\n",
             *(_enum(Op), _enum(Flag), _enum(layout.Phase), _enum(layout.Lost)),
             *map(_structure, layout.STRUCTURES),
         ]

@@ -136,3 +136,6 @@ int mpiscope_set_internal(int internal);
 
 /* topology.c: how many neighbours this rank has in a communicator. */
 void count_neighbors(MPI_Comm handle, int *indegree, int *outdegree);
+/* The ranks of those that it receives from and then of those that it sends to, or NULL. The caller
+ * frees them. */
+int *list_neighbors(MPI_Comm handle, int indegree, int outdegree);

@@ -133,12 +133,26 @@ static NOINLINE void classify(struct cached *entry, _PyInterpreterFrame *frame, 
     *entry = (struct cached){INSTRUCTION_OF(frame), now, .is_users = is_users(frame)};
 }
 
-static NOINLINE void name(struct cached *entry, _PyInterpreterFrame *frame) {
-    char file[LONGEST_NAME], caller[LONGEST_NAME];
+/* The file of the outermost frame of an installed package, from `inner` out to `site`, or NULL. */
+static const char *package_file(_PyInterpreterFrame *inner, _PyInterpreterFrame *site,
+                                char file[LONGEST_NAME]) {
+    PyObject *found = NULL;
+    for (;; inner = skip_shims(inner->previous)) {
+        if (strstr(to_utf8(CODE_OF(inner)->co_filename, file), "-packages/") != NULL)
+            found = CODE_OF(inner)->co_filename;
+        if (inner == site)
+            return found != NULL ? to_utf8(found, file) : NULL;
+    }
+}
+
+static NOINLINE void name(struct cached *entry, _PyInterpreterFrame *frame,
+                          _PyInterpreterFrame *innermost, const void *return_address) {
+    char file[LONGEST_NAME], caller[LONGEST_NAME], package[LONGEST_NAME];
     PyCodeObject *code = CODE_OF(frame);
     int line = PyCode_Addr2Line(code, _PyInterpreterFrame_LASTI(frame) * (int)sizeof(_Py_CODEUNIT));
     entry->site =
-        core->name_site(to_utf8(code->co_filename, file), line, to_utf8(code->co_qualname, caller));
+        core->name_site(to_utf8(code->co_filename, file), line, to_utf8(code->co_qualname, caller),
+                        package_file(innermost, frame, package), return_address);
     entry->is_named = true;
 }
 
@@ -150,7 +164,7 @@ static inline struct cached *look_up(struct cached *cache, _PyInterpreterFrame *
     return entry;
 }
 
-struct python_site python_site(void **cache) {
+struct python_site python_site(void **cache, const void *return_address) {
     /* While the interpreter shuts down it frees the state of threads that are still running. */
     PyThreadState *state = Py_IsFinalizing() ? NULL : PyGILState_GetThisThreadState();
     _PyInterpreterFrame *innermost = state != NULL ? skip_shims(FRAME_OF(state)) : NULL;
@@ -166,6 +180,6 @@ struct python_site python_site(void **cache) {
         entry = look_up(*cache, frame != NULL ? frame : innermost, now);
     }
     if (__builtin_expect(!entry->is_named, 0))
-        name(entry, frame != NULL ? frame : innermost);
+        name(entry, frame != NULL ? frame : innermost, innermost, return_address);
     return (struct python_site){entry->site, frame == FRAME_OF(state) ? state : NULL};
 }

@@ -11,7 +11,8 @@ struct core {
     const struct function *functions;
     size_t handle_bytes;
     const void *status_ignore;
-    uint32_t (*name_site)(const char *file, int line, const char *caller);
+    uint32_t (*name_site)(const char *file, int line, const char *caller, const char *package_file,
+                          const void *address);
     void (*describe_status)(const void *status, int64_t source_tag_and_bytes[3]);
 };
 
@@ -30,7 +31,7 @@ struct python_site {
 
 struct python {
     /* The calling thread's site, without the GIL. `cache` is the thread's own, at first NULL. */
-    struct python_site (*site)(void **cache);
+    struct python_site (*site)(void **cache, const void *return_address);
     const struct python_frames *frames;
     /* These two take the GIL. */
     bool (*call_agent)(const char *event, int64_t number, const char *text);

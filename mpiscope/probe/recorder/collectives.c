@@ -1,5 +1,8 @@
 /* A collective's bytes are those of this rank's own buffers. With MPI_IN_PLACE they are what they
  * would be with two buffers. Arguments are read only where the standard makes them significant. */
+#include <stdlib.h>
+
+#include "process/segment.h"
 #include "recorder/messages.h"
 
 void begin_collective(struct call *call, MPI_Comm handle, const int *root) {
@@ -44,6 +47,22 @@ static uint64_t blocks(const struct buffer *side, int count) {
     return side->types != NULL ? sum : bytes_of((MPI_Count)sum, side->type);
 }
 
+/* The note lists the rank itself first, so that it is never empty. */
+static RARE void learn_neighbors(struct comm *comm, MPI_Comm handle) {
+    count_neighbors(handle, &comm->indegree, &comm->outdegree);
+    int *ranks = list_neighbors(handle, comm->indegree, comm->outdegree);
+    if (ranks == NULL)
+        return;
+    struct note note = begin_note("neighbors");
+    note_number(&note, "comm", comm->number);
+    note_raw(&note, ",\"ranks\":[%d", job_rank(comm, comm->rank));
+    for (int i = 0; i < comm->indegree + comm->outdegree; i++)
+        note_raw(&note, ",%d", job_rank(comm, ranks[i]));
+    note_raw(&note, "]");
+    send_note(&note, false);
+    free(ranks);
+}
+
 static void measure(struct call *call, enum shape shape, const struct buffer *send,
                     const struct buffer *receive, const int *root) {
     struct comm *comm = call->comm;
@@ -54,7 +73,7 @@ static void measure(struct call *call, enum shape shape, const struct buffer *se
     bool has_block = root != NULL && *root >= 0;
     bool in_place = send->buffer == MPI_IN_PLACE;
     if (shape >= SHAPE_NEIGHBOR_ALLGATHER && comm->indegree < 0)
-        count_neighbors((MPI_Comm)call->handle, &comm->indegree, &comm->outdegree);
+        learn_neighbors(comm, (MPI_Comm)call->handle);
 
     switch (shape) {
     case SHAPE_BARRIER:

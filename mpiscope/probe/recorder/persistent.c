@@ -1,6 +1,9 @@
 /* A persistent request is a pattern, and each start makes a request of its own from it. */
 #include "recorder/messages.h"
 
+_Static_assert((int)FN_COUNT <= PERSISTENT_TAG_STEP,
+               "a collective's tag has room for its function");
+
 static struct request *new_pattern(struct call *call, const MPI_Request *variable, int op) {
     struct request *pattern = new_request(call->comm, op);
     if (pattern != NULL) {
@@ -38,7 +41,8 @@ void init_message(struct call *call, int direction, uint64_t bytes, int rank, in
     unlock_tables();
 }
 
-/* The initialization is the collective that takes an ordinal: starts may come in any order. */
+/* The initialization is the collective that takes an ordinal: starts may come in any order. So they
+ * are numbered on their own, under a tag that is made of that ordinal and the function. */
 void init_collective(struct call *call, enum shape shape, const struct buffer *send,
                      const struct buffer *receive, const int *root, const MPI_Request *request) {
     struct record *record = call->record;
@@ -48,6 +52,10 @@ void init_collective(struct call *call, enum shape shape, const struct buffer *s
     lock_tables();
     struct request *pattern = new_pattern(call, request, OP_COLLECTIVE);
     if (pattern != NULL) {
+        uint64_t ordinal = record->operation.ordinal;
+        uint64_t tag = ordinal * PERSISTENT_TAG_STEP + (call->key & 0xffff);
+        pattern->tag = ordinal != 0 ? (int)(tag & INT32_MAX) : NO_TAG;
+        pattern->starts = 0;
         pattern->rank = record->operation.peer;
         pattern->sent_bytes = record->sent_bytes;
         pattern->received_bytes = record->received_bytes;
@@ -113,6 +121,9 @@ static void report_start(struct call *call, struct request *pattern) {
     }
     if (pattern->is_traffic)
         count_traffic(call, job_rank(pattern->comm, pattern->rank), pattern->sent_bytes);
+    bool is_numbered = pattern->op == OP_COLLECTIVE && pattern->tag != NO_TAG;
+    if (is_numbered)
+        pattern->starts++;
     struct outcome outcome = {.operation = {.peer = NO_PEER, .tag = NO_TAG},
                               .sent_bytes = pattern->sent_bytes,
                               .received_bytes = pattern->received_bytes,
@@ -123,6 +134,10 @@ static void report_start(struct call *call, struct request *pattern) {
             return;
         outcome.operation = posting->pending->operation;
         outcome.operation.flags |= FLAG_POSTS;
+        if (is_numbered) {
+            outcome.operation.tag = pattern->tag;
+            outcome.operation.ordinal = pattern->starts;
+        }
     }
     add_operation(call, &outcome);
 }

@@ -28,6 +28,7 @@ struct request {
     /* The send of an MPI_Isendrecv, or the present posting of a persistent request. */
     struct request *part;
     bool persistent;
+    uint32_t starts; /* of a persistent collective, so far */
 
     struct channel *channel;
     uint32_t races; /* a persistent send, while it is being started: see end_channel_send */

@@ -33,7 +33,19 @@ static uint32_t define_site(uint64_t key, struct note *note) {
     return site;
 }
 
-uint32_t name_site(const char *file, int line, const char *caller) {
+/* The path of the compiled code that a call returns to, past any bindings. */
+static const char *calling_object(const void *address) {
+    struct object object;
+    struct binding_frame frames[MAX_BINDING_FRAMES];
+    int count;
+    if (object_at(address, &object) && is_binding(&object))
+        address = unwind_bindings(address, frames, &count);
+    return object_at(address, &object) ? object.path : "";
+}
+
+uint32_t name_site(const char *file, int line, const char *caller, const char *package_file,
+                   const void *address) {
+    const char *via = package_file != NULL ? package_file : calling_object(address);
     pthread_mutex_lock(&naming);
     const char *label = map_get(&labels, hash_text(file));
     struct note note = begin_note("site");
@@ -41,8 +53,9 @@ uint32_t name_site(const char *file, int line, const char *caller) {
     note_text(&note, "label", label);
     note_number(&note, "line", line);
     note_text(&note, "caller", caller);
+    note_text(&note, "via", via);
     uint64_t key = hash_with(hash_with(hash_text(file), hash_text(label)), hash_text(caller));
-    uint32_t site = define_site(hash_with(key, (uint64_t)line), &note);
+    uint32_t site = define_site(hash_with(hash_with(key, hash_text(via)), (uint64_t)line), &note);
     pthread_mutex_unlock(&naming);
     return site;
 }

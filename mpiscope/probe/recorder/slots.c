@@ -44,7 +44,7 @@ NOINLINE struct slot *slot_by_site(struct thread *thread, unsigned function, con
         return find_slot(thread, slot_key(function, LOAD(probe.context) << 16, site));
     }
     uint64_t conditions = conditions_now(function);
-    struct python_site site = probe.python->site(&thread->site_cache);
+    struct python_site site = probe.python->site(&thread->site_cache, caller);
     uint64_t key = slot_key(function, conditions, site.number);
     struct slot *slot = find_slot(thread, key);
     if (site.state == NULL)

@@ -6,8 +6,10 @@
 
 /* sites.c */
 void reset_sites(void);
-/* A new site is noted before this returns, since its first call may hang. */
-uint32_t name_site(const char *file, int line, const char *caller);
+/* A new site is noted before this returns, since its first call may hang. That call came by way of
+ * an installed package's `package_file`, if not NULL, and returns to `address`. */
+uint32_t name_site(const char *file, int line, const char *caller, const char *package_file,
+                   const void *address);
 /* The site of a return address, in a program without Python. */
 uint32_t native_site(struct thread *thread, const void *address);
 
