@@ -84,9 +84,9 @@ CARELESS = """
 import os, time
 from mpi4py import MPI
 comm, began = MPI.COMM_WORLD, time.monotonic()
-for _ in range(2500):
-    comm.sendrecv("[bold]x[/]", comm.rank, source=comm.rank)
-    comm.Sendrecv_replace(bytearray(1), comm.rank, source=comm.rank)
+for _ in range(200):
+    comm.sendrecv("[bold]x[/]" * 200_000, comm.rank, source=comm.rank)
+    comm.Sendrecv_replace(bytearray(1 << 19), comm.rank, source=comm.rank)
 if comm.rank == 0:
     forgotten = comm.Irecv(bytearray(1), 1, tag=7)
     try:

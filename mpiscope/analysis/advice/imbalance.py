@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import polars as pl
 
 from mpiscope._wording import capitalized, duration_text, ranks_text
+from mpiscope.analysis.advice.compute_time import compute_times
 from mpiscope.analysis.finding import Finding, advice, call_text, site_of
 from mpiscope.analysis.query.names import INITS, is_function, with_names
 from mpiscope.analysis.query.selection import newest_generation
@@ -12,8 +13,6 @@ from mpiscope.recording.snapshot import Snapshot
 
 _UNEVEN_NS = 500_000_000
 _UNEVEN_SHARE = 0.2
-_START_UP_NS = 60_000_000_000
-_MOST_SAMPLES = 100_000
 
 
 def imbalance(snapshot: Snapshot) -> Iterator[Finding]:
@@ -22,8 +21,10 @@ def imbalance(snapshot: Snapshot) -> Iterator[Finding]:
     # Starting and ending take uneven time on any busy machine.
     calls = totals.filter(~is_function(snapshot, *INITS, "MPI_Finalize"))
     ranks = (
-        _compute_times(snapshot, totals, generation)
+        compute_times(snapshot, generation)
+        .lazy()
         .join(calls.group_by("rank").agg(pl.sum("total_ns")), on="rank")
+        .with_columns(total_ns=(pl.col("total_ns") - pl.col("suspended_mpi_ns")).clip(0))
         .collect(engine="in-memory")
     )
     if ranks.height < 2:
@@ -56,34 +57,3 @@ def imbalance(snapshot: Snapshot) -> Iterator[Finding]:
     began_ns = ranks.select(pl.min("began_ns")).item()
     culprits = slow["rank"].to_list()
     yield advice("imbalance", others["rank"].to_list(), [site_of(top)], began_ns, message, culprits)
-
-
-def _compute_times(snapshot: Snapshot, totals: pl.LazyFrame, generation: int) -> pl.LazyFrame:
-    """Each rank's `compute_ns`: its time outside MPI and not idle, once it had started up."""
-    # mpi4py makes more calls from the line that initializes, and mpiscope's agent starts there.
-    initializing = totals.filter(is_function(snapshot, *INITS)).select("rank", "site")
-    inits = initializing.collect(engine="in-memory")
-    ready = (
-        totals.filter(pl.col("site").is_in(inits["site"].implode()))
-        .drop_nulls("total_ns")
-        .join(inits.lazy(), on=["rank", "site"], how="semi")
-        .group_by("rank")
-        .agg(time_ns=(pl.col("last_ns") + pl.col("total_ns")).max(), mpi_ns=pl.sum("total_ns"))
-    )
-    # That moment serves as a sample, since the first real one may come much later.
-    samples = (
-        snapshot.summary("activity", [(0, _START_UP_NS)], _MOST_SAMPLES)
-        .lazy()
-        .filter(generation=generation)
-        .join(ready.select("rank", ready_ns="time_ns"), on="rank", how="left")
-        .filter(pl.col("time_ns") >= pl.col("ready_ns").fill_null(0))
-    )
-    idle = pl.col("idle_ns").fill_null(0)
-    outside = pl.col("time_ns") - pl.col("mpi_ns") - idle
-    return (
-        pl.concat([samples, ready], how="diagonal")
-        # An engine has started up when it is first idle.
-        .filter((idle > 0) | (idle.max().over("rank") == 0))
-        .group_by("rank")
-        .agg(began_ns=pl.min("time_ns"), compute_ns=outside.max() - outside.min())
-    )

@@ -30,19 +30,27 @@ def leaked_requests(snapshot: Snapshot) -> Iterator[Finding]:
     ended = pl.concat([finalizing.select(RANK), finished.select(RANK)])
     ended = ended.join(unmoved_ranks(snapshot), on=RANK)
     leaks = (
-        with_names(snapshot, snapshot.table("pending").join(ended, on=RANK, how="semi"))
+        _with_library(snapshot, snapshot.table("pending").join(ended, on=RANK, how="semi"))
         .filter(pl.col("waiter").is_null() | pl.col("polled_ns").is_not_null())
-        .group_by("function", "file", "line")
+        .group_by("function", "file", "line", "library")
         .agg("rank", pl.min("posted_ns"))
         .sort("posted_ns")
     )
     for row in leaks.head(_MOST_OF_A_KIND).to_dicts():
-        message = (
-            f"{capitalized(ranks_text(row['rank']))} reached MPI_Finalize with "
-            f"{count_text(len(row['rank']), 'request')} from "
-            f"{call_text(row['function'], site_of(row))} never completed. Wait for each request, "
-            "and keep its buffer until then: an unfinished one may send or receive nothing."
-        )
+        who = f"{capitalized(ranks_text(row['rank']))} reached MPI_Finalize"
+        requests = count_text(len(row["rank"]), "request")
+        call = call_text(row["function"], site_of(row))
+        if library := row["library"]:
+            message = (
+                f"{who} with {requests} that the library {library} made with {call} and never "
+                f"completed. Unless {library} hands its requests to you, or has a call to shut it "
+                "down, this is for its authors to fix and needs no change in your code."
+            )
+        else:
+            message = (
+                f"{who} with {requests} from {call} never completed. Wait for each request, and "
+                "keep its buffer until then: an unfinished one may send or receive nothing."
+            )
         yield advice("leaked_request", row["rank"], [site_of(row)], row["posted_ns"], message)
 
 
@@ -76,7 +84,7 @@ def truncated_receives(snapshot: Snapshot) -> Iterator[Finding]:
     )
     too_small = pl.col("send_bytes") > pl.col("capacity_bytes")
     truncated = (
-        with_names(snapshot, received)
+        _with_library(snapshot, received)
         .join(sent, on=pairing.MESSAGE, how="left")
         .filter(too_small | (pl.col("error") == _TRUNCATE.get(snapshot.info.get("abi", ""), -1)))
         .sort("start_ns")
@@ -85,15 +93,28 @@ def truncated_receives(snapshot: Snapshot) -> Iterator[Finding]:
         origin = site_of({"file": row["send_file"], "line": row["send_line"]})
         size = "more" if row["send_bytes"] is None else f"{row['send_bytes']:,} bytes"
         sent_by = f" with {call_text(row['send_function'], origin)}" if origin else ""
-        lowercase = ".irecv" in (row["code"] or "") and row["capacity_bytes"] == _IRECV_BYTES
-        fix = (
-            "Lowercase irecv holds only 32 KiB by default: pass it a larger buffer, or use recv."
-            if lowercase
-            else "Give the receive a larger buffer, or probe for the size first."
-        )
+        if row["library"]:
+            fix = (
+                f"The library {row['library']} made that receive: check the sizes that you give it."
+            )
+        elif ".irecv" in (row["code"] or "") and row["capacity_bytes"] == _IRECV_BYTES:
+            fix = (
+                "Lowercase irecv holds only 32 KiB by default: "
+                "pass it a larger buffer, or use recv."
+            )
+        else:
+            fix = "Give the receive a larger buffer, or probe for the size first."
         message = (
             f"Rank {row['dest']}'s {call_text(row['function'], site_of(row))} had room for "
             f"{row['capacity_bytes']:,} bytes, but rank {row['source']} sent {size}{sent_by}. {fix}"
         )
         sites = [site_of(row), origin]
         yield advice("truncated_receive", [row["dest"]], sites, row["start_ns"], message)
+
+
+def _with_library(snapshot: Snapshot, calls: pl.DataFrame) -> pl.DataFrame:
+    """As `with_names`, and add the `library` that made each call, if the program did not."""
+    # In a compiled program, a site in a shared library that has no lines is named after that.
+    shared = pl.when(pl.col("line").is_null()).then(pl.col("file").str.extract(r"^([^/]+?)\.so\b"))
+    sites = snapshot.table("sites").select("site", library=pl.coalesce("library", shared))
+    return with_names(snapshot, calls).join(sites.unique("site"), on="site", how="left")
