@@ -86,7 +86,7 @@ class Recording:
         return self._limited(totals.comm_matrix, limits)
 
     def waits(self, **limits: Unpack[Limits]) -> pl.DataFrame:
-        """Time lost in MPI because another rank was late, by line, kind and cause."""
+        """Time lost in MPI or polling because another rank was late, by line, kind and cause."""
         return self._limited(wait_times.waits, limits)
 
     def diagnose(self) -> list[Finding]:

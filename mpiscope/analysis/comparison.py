@@ -91,7 +91,12 @@ def _lines(snapshot: Snapshot) -> QueryResult:
         .group_by(_PLACE)
         .agg(pl.sum("calls"), pl.sum("total_ns", "wait_ns", "compute_ns") // ranks)
         .join(callers, on=_PLACE, how="left")
-        .with_columns(other_mpi_ns=pl.col("total_ns") - pl.col("wait_ns"))
+        # A loop of polls waits between its calls too.
+        .with_columns(between_ns=(pl.col("wait_ns") - pl.col("total_ns")).clip(0, "compute_ns"))
+        .with_columns(
+            compute_ns=pl.col("compute_ns") - pl.col("between_ns"),
+            other_mpi_ns=pl.col("total_ns") + pl.col("between_ns") - pl.col("wait_ns"),
+        )
         # Without its text, a line is known only by where it is.
         .with_columns(
             text=pl.coalesce(
@@ -112,8 +117,12 @@ def _compute_by_site(snapshot: Snapshot) -> pl.DataFrame:
     columns = [*THREAD, "seq", "repeats", "function", "site", "start_ns", "end_ns", "outside_ns"]
     last = snapshot.table("open_polls").clear().select(columns).with_columns(new=False)
     initializing = is_function(snapshot, *INITS)
-    # Within the line that initializes MPI, the time after that call is mpiscope's own start.
-    our_startup = initializing.shift() & (pl.col("site") == pl.col("site").shift())
+    # After MPI has come up, mpiscope's agent starts. A recording need not say how long that took.
+    ready = snapshot.table("ranks").select(*RANK, "ready_ns").unique(RANK)
+    same_line = pl.col("site") == pl.col("site").shift()
+    our_startup = initializing.shift() & same_line & pl.col("ready_ns").is_null()
+    ready_ns = pl.when(initializing.shift() & (pl.col("ready_ns") <= pl.col("start_ns")))
+    previous_ns = pl.max_horizontal(pl.col("end_ns").shift(), ready_ns.then("ready_ns"))
     sums = []
     for batch in snapshot.record_batches():
         new = batch.filter(IS_CALL).select(columns).with_columns(new=True)
@@ -122,9 +131,8 @@ def _compute_by_site(snapshot: Snapshot) -> pl.DataFrame:
         unbroken = pl.col("seq") == (pl.col("seq") + pl.col("repeats")).shift().over(THREAD)
         gap = pl.col("start_ns") - pl.max_horizontal("previous_ns", "cell_ns")
         sums.append(
-            calls.with_columns(
-                previous_ns=pl.col("end_ns").shift(), unbroken=unbroken & ~our_startup
-            )
+            calls.join(ready, on=RANK, how="left", maintain_order="left")
+            .with_columns(previous_ns=previous_ns, unbroken=unbroken & ~our_startup)
             .filter("new", "unbroken")
             .sort("start_ns")
             .join_asof(

@@ -45,8 +45,9 @@ def print_report(report: dict[str, Any]) -> None:
         say("None.")
     sites = [_site(row) for row in report["call_sites"]]
     section("Top call sites, all ranks", "Line|Call|>Time|>Calls|>Bytes|Code", sites, "None.")
+    no_waits = "None found in what is complete." if report["incomplete"] else "None."
     waits = [_wait(row) for row in report["waits"]]
-    section("Waits, all ranks", "Line|Call|Kind|>Lost|Waiting|Chief cause|Code", waits, "None.")
+    section("Waits, all ranks", "Line|Call|Kind|>Lost|Waiting|Chief cause|Code", waits, no_waits)
     losses = [_loss(row) for row in report["losses"]]
     section("Losses", "Stage|What|>Count|Where", losses, "Nothing was dropped.")
     if against := report.get("against"):

@@ -8,7 +8,8 @@ from mpiscope._wording import count_text
 from mpiscope.analysis.matching import pairing
 from mpiscope.analysis.query import clocks
 from mpiscope.analysis.query.selection import EARLIEST, RANK, BoundSelection
-from mpiscope.analysis.waits import matchers, wait_states
+from mpiscope.analysis.waits import matchers, unmeasured, wait_states
+from mpiscope.analysis.waits.polling_loops import PollingLoops
 from mpiscope.recording.snapshot import Snapshot
 
 # How many waits are kept one by one, and how many records are matched at a time.
@@ -34,10 +35,12 @@ class WaitAccumulator:
         self.summed_until_ns = -(2**63)
         self._summed: list[pl.DataFrame] = []
         self._keep = keep
+        self._loops = PollingLoops()
         self._messages = matchers.MessageMatcher()
         self._collectives = matchers.CollectiveMatcher()
         self._spans = self._provisional = wait_states.NO_SPANS
         self._unmatched: list[pl.DataFrame] = []
+        self._unmeasured: list[pl.DataFrame] = []
 
     def is_behind_by_at_most(self, snapshot: Snapshot, records: int) -> bool:
         is_behind = self.version <= snapshot.manifest.version
@@ -67,21 +70,27 @@ class WaitAccumulator:
         spans = selected.calls(pl.concat([self._spans, self._provisional]))
         return pl.concat([*map(selected.calls, self._summed), self._by_call(snapshot, spans)])
 
-    def unmatched(self, selected: BoundSelection) -> tuple[str, ...]:
-        """Why operations whose records are all there could not be matched."""
+    def left_out(self, snapshot: Snapshot, selected: BoundSelection) -> tuple[str, ...]:
+        """Why waits may be missing although their records are all there."""
         unmatched = pl.concat([*self._unmatched, _count_by_rank(self._messages.unnumbered())])
         gaps = []
         if count := int(selected.overlapping(unmatched)["count"].sum()):
             gaps.append(
                 f"{count_text(count, 'operation')} could not be matched with certainty: threads "
-                "raced, collectives were persistent or differed, or the traffic is older than the "
-                "recording."
+                "raced, collectives differed, or the recording lacks what came before or what an "
+                "older mpiscope did not note."
             )
         if self._messages.shifted.height:
             gaps.append("Channels that had traffic pending when watching began are left out.")
+        if self._unmeasured:
+            gaps += unmeasured.gaps(snapshot, selected, pl.concat(self._unmeasured))
         return tuple(gaps)
 
     def _feed(self, snapshot: Snapshot, records: pl.DataFrame) -> None:
+        self._messages.note_absences(records)
+        records, other_loops = self._loops.feed(snapshot, records)
+        if (sums := unmeasured.sums(snapshot, records, other_loops)).height:
+            self._unmeasured.append(sums)
         found = [each.feed(snapshot, records) for each in (self._messages, self._collectives)]
         self._spans = pl.concat([self._spans, *(self._keep(each.spans) for each in found)])
         self._provisional = pl.concat(each.provisional for each in found)

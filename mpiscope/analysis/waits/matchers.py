@@ -6,11 +6,12 @@ import polars as pl
 
 from mpiscope.analysis.matching import pairing
 from mpiscope.analysis.matching.pairing import CHANNEL, MESSAGE
-from mpiscope.analysis.query.names import latest_communicators
+from mpiscope.analysis.query.names import is_function, latest_communicators
 from mpiscope.analysis.query.operations import IS_CALL, flagged, is_op
 from mpiscope.analysis.query.selection import RANK, THREAD
-from mpiscope.analysis.waits import wait_states
-from mpiscope.analysis.waits.wait_states import INSTANCE
+from mpiscope.analysis.waits import collectives, wait_states
+from mpiscope.analysis.waits.collectives import INSTANCE
+from mpiscope.recording.codes import PERSISTENT_TAG_STEP
 from mpiscope.recording.schema import TABLES, Flag, Op
 from mpiscope.recording.snapshot import Snapshot, derived
 
@@ -46,7 +47,6 @@ class MessageMatcher:
         self.shifted = _NO_CHANNELS
 
     def feed(self, snapshot: Snapshot, records: pl.DataFrame) -> BatchWaits:
-        self._note_absences(records)
         # Sizes serve only to catch the shifted channels of late ranks.
         rows = pairing.point_to_point(records, sized=pairing.any_late(snapshot))
         rows = pl.concat([self._rows, rows], rechunk=True) if self._rows.height else rows
@@ -74,7 +74,8 @@ class MessageMatcher:
                 claimed, on=[*THREAD, "seq"], how="anti", maintain_order="left"
             ).tail(_MOST_PROBES)
 
-        mprobe = snapshot.table("functions").filter(name="MPI_Mprobe")["function"].to_list()
+        probes = is_function(snapshot, "MPI_Mprobe", "MPI_Improbe")
+        mprobe = snapshot.table("functions").filter(probes)["function"].to_list()
         late = wait_states.late_messages(over, mprobe)
         return BatchWaits(
             pl.concat([late, wait_states.no_progress(over, self._absences)]),
@@ -89,7 +90,8 @@ class MessageMatcher:
             return _times_of(_NOTHING)
         return _times_of(pairing.receives(self._rows).filter(pl.col("ordinal").is_null()))
 
-    def _note_absences(self, records: pl.DataFrame) -> None:
+    def note_absences(self, records: pl.DataFrame) -> None:
+        """Comes before `feed`, with each call's own start."""
         calls = pl.concat([self._last_calls, records.select(_TIMES).filter(IS_CALL)], rechunk=True)
         away, self._last_calls = wait_states.absences(calls)
         self._absences = pl.concat([self._absences, away], how="diagonal").tail(_MOST_OPEN)
@@ -121,18 +123,23 @@ class CollectiveMatcher:
 
     def feed(self, snapshot: Snapshot, records: pl.DataFrame) -> BatchWaits:
         new = records.filter(is_op(Op.COLLECTIVE), flagged(Flag.POSTS | Flag.COMPLETES))
-        numbered = pl.col("ordinal").is_not_null() & ~flagged(Flag.PERSISTENT)
-        known = pairing.on_verified(snapshot) & numbered
+        new = self._with_instances(new)
+        known = pairing.on_verified(snapshot) & pl.col("ordinal").is_not_null()
         rows = pl.concat([self._rows, new.filter(known)], rechunk=True)
+        made_by = (pl.col("tag") % PERSISTENT_TAG_STEP).cast(pl.UInt16)
         posts = rows.filter(flagged(Flag.POSTS)).select(
-            *INSTANCE, "rank", root="peer", post_function="function", entered_ns="start_ns"
+            *INSTANCE,
+            "rank",
+            root="peer",
+            post_function=pl.when(flagged(Flag.PERSISTENT)).then(made_by).otherwise("function"),
+            entered_ns="start_ns",
         )
         done = rows.filter(flagged(Flag.COMPLETES)).drop("peer")
         entries = (
             posts.join(_sides(snapshot), on=[*_COMM, "rank"])
             .filter(pl.len().over(INSTANCE) == pl.col("size"))
             .join(done, on=[*INSTANCE, "rank"], how="left")
-            .join(wait_states.collective_kinds(snapshot), on="post_function")
+            .join(collectives.patterns(snapshot), on="post_function")
             .with_columns(
                 alike=(pl.min("post_function") == pl.max("post_function")).over(INSTANCE),
                 over=pl.col("end_ns").is_not_null().all().over(INSTANCE),
@@ -142,16 +149,34 @@ class CollectiveMatcher:
         unfinished = rows.join(over, on=INSTANCE, how="anti", maintain_order="left")
         self._rows, given_up = _split_off_oldest(unfinished)
         unknown = new.filter(~known, flagged(Flag.POSTS))
+        unplaced = collectives.without_neighbors(snapshot, over)
         return BatchWaits(
-            wait_states.late_collectives(over.filter("alike")),
-            wait_states.late_collectives(entries.filter("alike", ~pl.col("over"))),
-            _times_of(unknown, over.filter(~pl.col("alike")), given_up),
+            collectives.late_ranks(snapshot, over.filter("alike")),
+            collectives.late_ranks(snapshot, entries.filter("alike", ~pl.col("over"))),
+            _times_of(unknown, over.filter(~pl.col("alike")), unplaced, given_up),
+        )
+
+    def _with_instances(self, new: pl.DataFrame) -> pl.DataFrame:
+        """Give each row all of `INSTANCE`. Only the start of a persistent collective has it."""
+        persistent = flagged(Flag.PERSISTENT)
+        new = new.with_columns(tag=pl.when(persistent).then("tag").otherwise(-1))
+        if not new.select(persistent.any()).item():
+            return new
+        starts = pl.concat([self._rows, new]).filter(persistent, flagged(Flag.POSTS))
+        starts = starts.select(*RANK, "request", start_tag="tag", start_ordinal="ordinal")
+        return (
+            new.join(starts, on=[*RANK, "request"], how="left", maintain_order="left")
+            .with_columns(
+                tag=pl.coalesce("tag", "start_tag"), ordinal=pl.coalesce("ordinal", "start_ordinal")
+            )
+            .select(new.columns)
         )
 
 
 @derived("communicators")
 def _sides(snapshot: Snapshot) -> pl.DataFrame:
-    """Each member's `side` of its communicator, the side that it `awaits`, and their `size`."""
+    """Each member's `side` of its communicator, the side that it `awaits`, its `position` among
+    them all, and their `size`."""
     comms = latest_communicators(snapshot).filter("verified")
     inter = pl.col("remote").list.len().fill_null(0) > 0
     groups = pl.concat(
@@ -159,7 +184,9 @@ def _sides(snapshot: Snapshot) -> pl.DataFrame:
         for side, group in ((False, "members"), (True, "remote"))
     )
     members = groups.explode("rank", empty_as_null=False, keep_nulls=False)
-    return members.with_columns(size=pl.len().over(_COMM))
+    return members.with_columns(
+        size=pl.len().over(_COMM), position=pl.int_range(pl.len()).over(_COMM)
+    )
 
 
 def _has_no_partner() -> pl.Expr:

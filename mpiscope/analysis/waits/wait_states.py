@@ -1,4 +1,4 @@
-"""The kinds of wait. Each is a function from matched calls to the spans in which they waited.
+"""The kinds of wait, and those of messages. Each is a function from matched calls to spans.
 
 A span is a row with the waiting call, `kind`, `caused_by`, and `since_ns` and `until_ns`.
 """
@@ -11,7 +11,6 @@ from mpiscope.analysis.query import ordering
 from mpiscope.analysis.query.operations import flagged
 from mpiscope.analysis.query.selection import RANK, THREAD
 from mpiscope.recording.schema import TABLES, Flag
-from mpiscope.recording.snapshot import Snapshot, derived
 
 # Where one call waits for several reasons at once, the time goes to the earliest kind here.
 KINDS = pl.Enum(
@@ -23,23 +22,13 @@ SPAN = pl.Schema(
     | {"kind": KINDS, "caused_by": pl.Int32(), "since_ns": pl.Int64(), "until_ns": pl.Int64()}
 )
 NO_SPANS = SPAN.to_frame()
-# One collective, which all the members of a communicator enter.
-INSTANCE = ["generation", "comm", "ordinal"]
 # A rank that leaves MPI for less than this is not said to hold up a transfer.
 _ABSENCE_NS = 200_000
 
-_COLLECTIVE_KINDS = {
-    "wait_at_collective": r"i?(barrier|allreduce|allgatherv?|alltoall[vw]?|reduce_scatter(_block)?)"
-    r"|comm_(split.*|dup.*|create)|(cart|graph)_create|cart_sub|dist_graph_create.*"
-    r"|win_(create.*|allocate.*)|file_open",
-    "late_root": r"i?(bcast|scatterv?)",
-    "early_root": r"i?(reduce|gatherv?)",
-}
 
-
-def _spans(
+def spans_of(
     rows: pl.LazyFrame,
-    kind: str | pl.Expr,
+    kind: str,
     call: str,
     rank: str,
     cause: str,
@@ -50,7 +39,7 @@ def _spans(
     blocked = until.is_between(f"{call}start_ns", f"{call}end_ns", closed="right")
     columns = {name: pl.col(f"{call}{name}") for name in _CALL} | {
         "rank": pl.col(rank),
-        "kind": pl.lit(kind, KINDS) if isinstance(kind, str) else kind,
+        "kind": pl.lit(kind, KINDS),
         "caused_by": pl.col(cause),
         "since_ns": pl.col(since or f"{call}start_ns"),
         "until_ns": until,
@@ -58,7 +47,7 @@ def _spans(
     return rows.filter(blocked).select(**{name: columns.get(name, pl.col(name)) for name in SPAN})
 
 
-def _collect(spans: Iterable[pl.LazyFrame]) -> pl.DataFrame:
+def collect(spans: Iterable[pl.LazyFrame]) -> pl.DataFrame:
     """The rows have dozens of columns, and a query copies only those that it uses."""
     return pl.concat(each.collect(engine="in-memory") for each in spans)
 
@@ -70,15 +59,15 @@ def late_messages(pairs: pl.DataFrame, matched_probe: list[int]) -> pl.DataFrame
     rows, sent, posted = pairs.lazy(), pl.col("start_ns"), pl.col("r_post_start_ns")
     unbuffered = rows.filter(~flagged(Flag.BUFFERED))
     spans = [
-        _spans(rows, "late_sender", "r_", "dest", "source", sent),
-        _spans(unbuffered, "late_receiver", "done_", "source", "dest", posted),
+        spans_of(rows, "late_sender", "r_", "dest", "source", sent),
+        spans_of(unbuffered, "late_receiver", "done_", "source", "dest", posted),
     ]
     # Lowercase recv, and a probe before a receive, do their waiting in the probe.
     probing = rows.filter(pl.col("r_post_function").is_in(matched_probe))
-    spans.append(_spans(probing, "late_sender", "r_post_", "dest", "source", sent))
+    spans.append(spans_of(probing, "late_sender", "r_post_", "dest", "source", sent))
     if "r_probe_start_ns" in pairs:
-        spans.append(_spans(rows, "late_sender", "r_probe_", "dest", "source", sent))
-    return _collect(spans)
+        spans.append(spans_of(rows, "late_sender", "r_probe_", "dest", "source", sent))
+    return collect(spans)
 
 
 def absences(calls: pl.DataFrame) -> tuple[pl.DataFrame, pl.DataFrame]:
@@ -135,44 +124,8 @@ def no_progress(pairs: pl.DataFrame, away: pl.DataFrame) -> pl.DataFrame:
             )
             .with_columns(since_ns=since)
         )
-        found.append(_spans(rows, "no_progress", call, rank, peer, pl.col("back_ns"), "since_ns"))
-    return _collect(found) if found else NO_SPANS
-
-
-@derived("functions")
-def collective_kinds(snapshot: Snapshot) -> pl.DataFrame:
-    """The `kind` of wait that each function can have, as `post_function`."""
-    name = pl.col("name").str.strip_prefix("MPI_").str.to_lowercase()
-    kinds = [
-        pl.when(name.str.contains(f"^({pattern})$")).then(pl.lit(kind))
-        for kind, pattern in _COLLECTIVE_KINDS.items()
-    ]
-    kind = pl.coalesce(kinds).cast(KINDS)
-    return snapshot.table("functions").select(post_function="function", kind=kind).unique()
-
-
-def late_collectives(entries: pl.DataFrame) -> pl.DataFrame:
-    """Waits in collectives that all their ranks have entered.
-
-    An entry has `kind`, `root`, `entered_ns`, the call that completes it, and the `side` of an
-    inter-communicator that it is on and the one that it `awaits`.
-    """
-    if entries.is_empty():
-        return NO_SPANS
-    rows, kind, is_root = entries.lazy(), pl.col("kind"), pl.col("rank") == pl.col("root")
-    last = rows.group_by(*INSTANCE, awaits="side").agg(
-        last_ns=pl.max("entered_ns"), last=pl.col("rank").get(pl.col("entered_ns").arg_max())
-    )
-    for_last = rows.filter((kind == "wait_at_collective") | ((kind == "early_root") & is_root))
-    for_last = for_last.join(last, on=[*INSTANCE, "awaits"])
-    roots = rows.select(*INSTANCE, root="rank", root_ns="entered_ns")
-    for_root = rows.filter(kind == "late_root", ~is_root).join(roots, on=[*INSTANCE, "root"])
-    return _collect(
-        [
-            _spans(for_last, kind, "", "rank", "last", pl.col("last_ns")),
-            _spans(for_root, kind, "", "rank", "root", pl.col("root_ns")),
-        ]
-    )
+        found.append(spans_of(rows, "no_progress", call, rank, peer, pl.col("back_ns"), "since_ns"))
+    return collect(found) if found else NO_SPANS
 
 
 def with_wait_ns(spans: pl.DataFrame) -> pl.DataFrame:

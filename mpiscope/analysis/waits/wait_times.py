@@ -99,7 +99,7 @@ def _result(snapshot: Snapshot, selected: BoundSelection, matched: WaitAccumulat
         snapshot, Selection(None, min(max(start_ns, matched.since_ns), end_ns), end_ns)
     )
     gaps = incomplete.stream_gaps(snapshot, anyone, "sites", "channels", "requests")
-    return QueryResult(table, (*gaps, *matched.unmatched(selected)))
+    return QueryResult(table, (*gaps, *matched.left_out(snapshot, selected)))
 
 
 def by_line(table: pl.DataFrame) -> pl.DataFrame:

@@ -6,6 +6,7 @@ from typing import Any
 import polars as pl
 
 from mpiscope._wording import ranks_text
+from mpiscope.analysis.advice.compute_time import suspension_caveat
 from mpiscope.analysis.advice.cores import oversubscription
 from mpiscope.analysis.query import clocks
 from mpiscope.analysis.query.selection import Selection
@@ -22,7 +23,7 @@ _MOST_RANKS = 8
 _MEANINGS = {
     "late_sender": "The receive began before its message was sent.",
     "late_receiver": "The send was blocked until its receive was posted.",
-    "wait_at_collective": "The collective could not finish until its last rank came.",
+    "wait_at_collective": "The collective could not finish until another of its ranks came.",
     "late_root": "The broadcast or scatter was entered before its root came.",
     "early_root": "The root of a reduce or gather came before the others.",
     "no_progress": "Both sides were posted, but the peer stayed outside MPI.",
@@ -49,7 +50,9 @@ class WaitsData:
 class WaitsView(View[WaitsData]):
     name = "waits"
     title = "Waits"
-    help_text = "A wait is time that a rank spent in MPI only because another rank was late."
+    help_text = (
+        "A wait is time that a rank spent in MPI, or polling, only because another rank was late."
+    )
 
     def __init__(self, page: PageActions) -> None:
         super().__init__(page)
@@ -68,7 +71,8 @@ class WaitsView(View[WaitsData]):
             return sums.sort("wait_ns", column, descending=[True, False])
 
         oversubscribed = (finding.message for finding in oversubscription(snapshot))
-        caveats = tuple(filter(None, (clocks.caveat(snapshot), *oversubscribed)))
+        suspended = suspension_caveat(snapshot)
+        caveats = tuple(filter(None, (clocks.caveat(snapshot), suspended, *oversubscribed)))
         return WaitsData(
             wait_times.by_line(table), by("caused_by"), by("kind"), caveats, waits.gaps
         )
@@ -82,6 +86,9 @@ class WaitsView(View[WaitsData]):
         caveats = markup.join(markup.muted(caveat, "p") for caveat in result.caveats)
         if result.lines.is_empty():
             why = "No call that has returned in this part of the run waited for a rank."
+            if result.gaps:
+                why = "No wait was found, but some may have been left out."
+            why += " Starting and ending MPI are not counted."
             self._lines.show_empty(why, above=caveats)
             return
         total_ns = result.lines.select(pl.sum("wait_ns")).item()
