@@ -41,8 +41,9 @@ def stop_affects_all_handles(vendor: str, pvar: str) -> bool:
 def returns_pset_errors(vendor: str, version: str) -> bool:
     """Whether an unknown pset is only an error. Intel MPI aborts whatever the session's handler,
     and MPICH is trusted from the version on which that is tested."""
-    major = re.search(r"\d+", version)
-    return vendor == "Open MPI" or (vendor == "MPICH" and major is not None and int(major[0]) >= 5)
+    # Libraries that derive from MPICH have numbers of their own. Cray's also names its base.
+    major = re.search(r"(?:^MPICH Version:|ANL base)\s*(\d+)", version)
+    return vendor == "Open MPI" or (major is not None and int(major[1]) >= 5)
 
 
 def described_choices(vendor: str, datatype: str, description: str) -> dict[str, int]:

@@ -1,5 +1,7 @@
 """What several views need to know about a run's ranks and its MPI library."""
 
+import re
+
 from mpiscope.recording.snapshot import Snapshot
 
 
@@ -12,7 +14,7 @@ def is_compiled(snapshot: Snapshot) -> bool:
 def library_name(snapshot: Snapshot) -> str:
     """The MPI's name and version, from the start of its MPI_Get_library_version."""
     first = str(snapshot.info.get("mpi") or "").partition("\n")[0].partition(",")[0]
-    return " ".join(first.replace("Version:", "").split())
+    return " ".join(re.sub(r"^MPI VERSION\s*:|\b[Vv]ersion\b\s*:?", "", first).split())
 
 
 def why_no_mpit_data(snapshot: Snapshot) -> str:

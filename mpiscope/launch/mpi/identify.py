@@ -46,11 +46,17 @@ def _load(path: str) -> tuple[ctypes.CDLL, str, tuple[int, ...]]:
     library = ctypes.CDLL(path)
     text = ctypes.create_string_buffer(_VERSION_BYTES)
     library.MPI_Get_library_version(text, ctypes.byref(ctypes.c_int()))
-    said = text.value.decode(errors="replace").replace("(R)", "")
-    match = re.match(r"\s*(.*?)(?:\s+Library|\s+Version\s*:)?\s+v?(\d+(?:\.\d+)+)", said)
+    return library, *parse_version(text.value.decode(errors="replace"))
+
+
+def parse_version(said: str) -> tuple[str, tuple[int, ...]]:
+    """The vendor and the version, from what MPI_Get_library_version gives."""
+    # Cray's begins with "MPI VERSION    : CRAY MPICH version 8.1.28.2".
+    said = re.sub(r"^MPI VERSION\s*:|\(R\)", "", said)
+    match = re.match(r"\s*(.*?)(?:\s+Library|\s+[Vv]ersion\s*:?)?\s+v?(\d+(?:\.\d+)+)", said)
     if match is None:
-        return library, "an MPI of unknown make", (0,)
-    return library, match[1], tuple(map(int, match[2].split(".")))
+        return "an MPI of unknown make", (0,)
+    return match[1], tuple(map(int, match[2].split(".")))
 
 
 def _abi_of(library: ctypes.CDLL, path: str) -> str:
