@@ -39,6 +39,8 @@ struct probe {
     /* MPI may be asked about the program's handles: it is up, or after a late attach it may be. */
     bool may_query;
     bool agent_wants_turn; /* the next timed call runs the agent first */
+    /* The first call came from Python. Any other program at most links or embeds it. */
+    bool is_python_program;
     const struct stack *stack;
     const struct python *python; /* NULL in a program without our version of Python */
     struct python_frames frames; /* a copy of the extension's, to spare each call a load */
@@ -83,8 +85,8 @@ struct thread {
     struct slot *slots;
     struct layer_counts *layers;
     uint16_t *slot_index;
-    void *site_cache;
-    const void *python_state; /* NULL if the thread can take no shortcut */
+    void *python_sites, *native_sites; /* caches, at first NULL */
+    const void *python_state;          /* NULL if the thread can take no shortcut */
     bool knows_python_state;
 
     /* While the layer at the cursor is being timed: the ticks spent below it. */

@@ -15,6 +15,7 @@ extern const struct core *core;
 /* frames.c */
 void patch_code_dealloc(void);
 void restore_code_dealloc(void);
+bool has_python_frame(void);
 struct python_site python_site(void **cache, const void *return_address);
 extern const struct python_frames python_frames;
 

@@ -112,8 +112,9 @@ static bool is_installed(PyCodeObject *code) {
     return false;
 }
 
+/* Tracebacks leave out the same frames. From 3.13 on, an incomplete one lies under `__init__`. */
 static _PyInterpreterFrame *skip_shims(_PyInterpreterFrame *frame) {
-    while (frame != NULL && IS_SHIM(frame))
+    while (frame != NULL && (IS_SHIM(frame) || _PyFrame_IsIncomplete(frame)))
         frame = frame->previous;
     return frame;
 }
@@ -164,9 +165,18 @@ static inline struct cached *look_up(struct cached *cache, _PyInterpreterFrame *
     return entry;
 }
 
+/* While the interpreter shuts down it frees the state of threads that are still running. */
+static inline PyThreadState *own_state(void) {
+    return Py_IsFinalizing() ? NULL : PyGILState_GetThisThreadState();
+}
+
+bool has_python_frame(void) {
+    PyThreadState *state = own_state();
+    return state != NULL && skip_shims(FRAME_OF(state)) != NULL;
+}
+
 struct python_site python_site(void **cache, const void *return_address) {
-    /* While the interpreter shuts down it frees the state of threads that are still running. */
-    PyThreadState *state = Py_IsFinalizing() ? NULL : PyGILState_GetThisThreadState();
+    PyThreadState *state = own_state();
     _PyInterpreterFrame *innermost = state != NULL ? skip_shims(FRAME_OF(state)) : NULL;
     if (innermost == NULL ||
         (*cache == NULL && (*cache = calloc(CACHED_SITES, sizeof(struct cached))) == NULL))

@@ -32,6 +32,8 @@ struct python_site {
 struct python {
     /* The calling thread's site, without the GIL. `cache` is the thread's own, at first NULL. */
     struct python_site (*site)(void **cache, const void *return_address);
+    /* Whether the calling thread is running Python code, without the GIL. */
+    bool (*has_frame)(void);
     const struct python_frames *frames;
     /* These two take the GIL. */
     bool (*call_agent)(const char *event, int64_t number, const char *text);

@@ -46,6 +46,7 @@ const char *make_segment(void) {
     pthread_mutex_lock(&segment_lock);
     if (LOAD(probe.life) == LIFE_ATTACHED) {
         probe.python = python;
+        probe.is_python_program = python != NULL && python->has_frame();
         if (python != NULL)
             probe.frames = *python->frames;
         problem = open_segment();

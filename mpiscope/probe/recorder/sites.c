@@ -114,9 +114,9 @@ static RARE uint32_t learn_site(struct cached *cache, const void *address,
 /* Unwinding takes microseconds, so it is done once. A call in a binding always leads to the same
  * wrapper, and so lies at the same distance from this function's frame. */
 NOINLINE uint32_t native_site(struct thread *thread, const void *address) {
-    struct cached *cache = thread->site_cache;
+    struct cached *cache = thread->native_sites;
     if (cache == NULL &&
-        (cache = thread->site_cache = calloc(CACHED_ADDRESSES, sizeof *cache)) == NULL)
+        (cache = thread->native_sites = calloc(CACHED_ADDRESSES, sizeof *cache)) == NULL)
         return 0;
     const void *const *frame = __builtin_frame_address(0), *const *stack = frame;
     for (const void *next = address;;) {

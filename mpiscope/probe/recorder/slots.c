@@ -39,12 +39,12 @@ static inline uint64_t slot_key(unsigned function, uint64_t conditions, uint32_t
 }
 
 NOINLINE struct slot *slot_by_site(struct thread *thread, unsigned function, const void *caller) {
-    if (probe.python == NULL) {
+    if (!probe.is_python_program && (probe.python == NULL || !probe.python->has_frame())) {
         uint32_t site = native_site(thread, caller);
         return find_slot(thread, slot_key(function, LOAD(probe.context) << 16, site));
     }
     uint64_t conditions = conditions_now(function);
-    struct python_site site = probe.python->site(&thread->site_cache, caller);
+    struct python_site site = probe.python->site(&thread->python_sites, caller);
     uint64_t key = slot_key(function, conditions, site.number);
     struct slot *slot = find_slot(thread, key);
     if (site.state == NULL)

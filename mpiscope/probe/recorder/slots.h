@@ -10,7 +10,7 @@ void reset_sites(void);
  * an installed package's `package_file`, if not NULL, and returns to `address`. */
 uint32_t name_site(const char *file, int line, const char *caller, const char *package_file,
                    const void *address);
-/* The site of a return address, in a program without Python. */
+/* The site of a return address, in a compiled program. */
 uint32_t native_site(struct thread *thread, const void *address);
 
 /* Finds the slot, or makes it. */

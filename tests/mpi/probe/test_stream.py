@@ -227,3 +227,24 @@ def test_the_agents_start_is_not_time_in_mpi(mpi, wait_until):
     recording = run.wait().recording
     own_ns = recording.profile()["total_ns"].sum()
     assert 0 < recording.ranks()["mpi_ns"].item() < own_ns + 1000
+
+
+CONSTRUCTING = """
+from mpi4py import MPI
+package = {}
+source = "class Solver:\\n def __init__(self, comm): comm.Barrier()"
+exec(compile(source, "/site-packages/solver.py", "exec"), package)
+Solver = package["Solver"]
+for _ in range(100):
+    Solver(MPI.COMM_WORLD)
+"""
+
+
+@pytest.mark.any_mpi
+def test_a_call_in_a_packages_constructor_counts_on_the_line_that_constructs(mpi):
+    """Once the loop is warm, Python 3.13 and later put a frame of their own between the two."""
+    program = mpi.script(CONSTRUCTING)
+    barriers = mpi.record(program, ranks=1).profile().filter(function="MPI_Barrier")
+    assert barriers.select("file", "code", "calls").rows() == [
+        (str(program), "Solver(MPI.COMM_WORLD)", 100)
+    ]
