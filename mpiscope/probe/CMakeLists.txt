@@ -11,7 +11,6 @@ if(NOT CMAKE_SYSTEM_NAME STREQUAL "Linux")
 endif()
 
 find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
-find_package(Threads REQUIRED)
 
 set(CMAKE_C_STANDARD 11)
 set(CMAKE_C_VISIBILITY_PRESET hidden)
@@ -49,8 +48,20 @@ add_custom_command(
 add_custom_target(generate DEPENDS ${generated}/wrappers.c)
 include_directories(${CMAKE_CURRENT_SOURCE_DIR} ${generated})
 
+# A rank may run on glibc 2.17, as in a container, whichever version the build machine has. Newer ones
+# have moved these two libraries' functions into libc, and given them new versions. Linking against
+# stand-ins, which are not installed, asks for them with no version, and loads the old libraries.
+set(CMAKE_SKIP_BUILD_RPATH ON)
+add_library(stand_in_dl SHARED glibc/libdl.c)
+add_library(stand_in_pthread SHARED glibc/libpthread.c)
+set_target_properties(stand_in_dl PROPERTIES OUTPUT_NAME dl SOVERSION 2)
+set_target_properties(stand_in_pthread PROPERTIES OUTPUT_NAME pthread SOVERSION 0)
+set_target_properties(stand_in_dl stand_in_pthread PROPERTIES C_VISIBILITY_PRESET default)
+add_library(old_glibc INTERFACE)
+target_compile_options(old_glibc INTERFACE -include ${CMAKE_CURRENT_SOURCE_DIR}/glibc/old_names.h)
+
 add_library(mpiscope_boot MODULE loader/boot.c loader/objects.c)
-target_link_libraries(mpiscope_boot PRIVATE ${CMAKE_DL_LIBS})
+target_link_libraries(mpiscope_boot PRIVATE old_glibc stand_in_dl)
 # Its hook runs before a sanitizer's runtime is up, and also in launchers.
 if(MPISCOPE_SANITIZE)
   target_compile_options(mpiscope_boot PRIVATE -fno-sanitize=all)
@@ -65,14 +76,14 @@ math(EXPR python_version "${Python_VERSION_MAJOR} * 256 + ${Python_VERSION_MINOR
 foreach(abi ${MPISCOPE_ABIS})
   string(TOUPPER ${abi} upper)
   add_library(mpiscope_${abi} MODULE ${core} loader/bindings.c loader/files.c loader/objects.c
-                                     ${generated}/wrappers.c)
+                                     glibc/find_object.c ${generated}/wrappers.c)
   add_dependencies(mpiscope_${abi} generate)
   set_property(TARGET mpiscope_${abi} PROPERTY INTERPROCEDURAL_OPTIMIZATION
                                                ${can_inline_across_files})
   target_compile_definitions(
     mpiscope_${abi} PRIVATE ABI_${upper} PYTHON_VERSION_BUILT=${python_version}
                             PYTHON_EXTENSION_FILE="$<TARGET_FILE_NAME:_extension>")
-  target_link_libraries(mpiscope_${abi} PRIVATE ${CMAKE_DL_LIBS} Threads::Threads)
+  target_link_libraries(mpiscope_${abi} PRIVATE old_glibc stand_in_dl stand_in_pthread)
   # With an unwinder of its own, so that the program is not given a libgcc_s that it did not ask for.
   target_link_options(mpiscope_${abi} PRIVATE -Wl,--no-undefined -static-libgcc)
   install(TARGETS mpiscope_${abi} DESTINATION mpiscope/probe)

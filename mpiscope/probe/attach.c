@@ -16,6 +16,7 @@ static void end_attachment(enum life life) {
 static void on_fork_in_child(void) {
     end_attachment(LIFE_FORKED);
     abandon_segment();
+    forget_agent_waits();
     save_coverage();
 }
 
@@ -60,6 +61,7 @@ EXPORT void mpiscope_detach(void) {
     end_attachment(LIFE_DETACHED);
     if (probe.header != NULL)
         close_segment();
+    forget_agent_waits();
     if (probe.python != NULL)
         probe.python->stop();
     pthread_mutex_unlock(&segment_lock);

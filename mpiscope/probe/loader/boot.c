@@ -80,6 +80,13 @@ __attribute__((constructor)) static void on_preload(void) {
     look_for_mpi();
 }
 
+/* GCC's AddressSanitizer ends a program in which a library comes before its own, lest that replace
+ * malloc, which this one does not. ASAN_OPTIONS says the same, for a program that has this function
+ * itself, but a job's script may overwrite that. */
+EXPORT const char *__asan_default_options(void) {
+    return "verify_asan_link_order=0";
+}
+
 /* Starts watching a process that is already running. Returns NULL, or why it cannot. */
 EXPORT const char *mpiscope_attach(const char *relay, int generation, long ring_records) {
     if (!each_object(keep_if_mpi, &boot.libmpi))

@@ -3,7 +3,6 @@
 #include <fcntl.h>
 #include <string.h>
 #include <sys/mman.h>
-#include <sys/stat.h>
 #include <unistd.h>
 
 struct file {
@@ -20,14 +19,13 @@ struct symbol_table {
 
 /* Empty if the file cannot be read, and unmapping that does nothing. */
 static struct file map_file(const char *path) {
-    struct stat info;
     int descriptor = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
-    void *bytes = descriptor >= 0 && fstat(descriptor, &info) == 0
-                      ? mmap(NULL, (size_t)info.st_size, PROT_READ, MAP_PRIVATE, descriptor, 0)
-                      : MAP_FAILED;
-    if (descriptor >= 0)
-        close(descriptor);
-    return bytes != MAP_FAILED ? (struct file){bytes, (size_t)info.st_size} : (struct file){0};
+    if (descriptor < 0)
+        return (struct file){0};
+    size_t size = (size_t)lseek(descriptor, 0, SEEK_END);
+    void *bytes = mmap(NULL, size, PROT_READ, MAP_PRIVATE, descriptor, 0);
+    close(descriptor);
+    return bytes != MAP_FAILED ? (struct file){bytes, size} : (struct file){0};
 }
 
 static const void *part(struct file file, uint64_t offset, uint64_t size) {

@@ -5,7 +5,6 @@
 #include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
-#include <sys/mman.h>
 #include <sys/socket.h>
 #include <sys/un.h>
 
@@ -129,11 +128,9 @@ const char *join_relay(const struct descriptor *memory) {
     segment = memory;
     replacements = 0;
     remember_environment();
-    checkpoint = keep_descriptor(memfd_create("mpiscope-checkpoint", MFD_CLOEXEC));
-    fchmod(checkpoint.number, 0600);
-    int link = new_socket();
-    relay = (struct descriptor){link, inode_of(link)};
-    return send_descriptors(link);
+    checkpoint = new_memory_file("mpiscope-checkpoint");
+    relay = identify(new_socket());
+    return send_descriptors(relay.number);
 }
 
 bool report_no_segment(void) {
@@ -165,7 +162,7 @@ static void replace_dead_relay(void) {
         int link = new_socket();
         /* Keep the descriptor's number, since other threads may be about to use it. */
         if (send_descriptors(link) == NULL && dup3(link, relay.number, O_CLOEXEC) >= 0)
-            relay.inode = inode_of(link);
+            relay = identify(relay.number);
         close(link);
     }
     pthread_mutex_unlock(&replacing);
@@ -182,11 +179,18 @@ EXPORT RARE void mpiscope_wake_relay(void) {
     errno = saved_errno;
 }
 
-/* The connection to the relay, which is replaced first if it has died. -1 if there is none. */
-EXPORT int mpiscope_relay_socket(void) {
+int relay_socket(void) {
     if (has_hung_up())
         replace_dead_relay();
     return is_ours(&relay) && !has_hung_up() && !LOAD(exiting) ? relay.number : -1;
+}
+
+size_t receive_from_relay(char *buffer, size_t capacity, int *connection) {
+    pthread_mutex_lock(&replacing);
+    ssize_t bytes = is_ours(&relay) ? recv(relay.number, buffer, capacity, MSG_DONTWAIT) : 0;
+    *connection = replacements;
+    pthread_mutex_unlock(&replacing);
+    return bytes > 0 ? (size_t)bytes : 0;
 }
 
 void forget_relay(void) {
@@ -208,8 +212,7 @@ void leave_relay(void) {
 /* A batch system kills a relay that a rank has started as soon as the ranks have ended. So the
  * process stays, now that its program is over, until the relay says that the hub has its calls. */
 __attribute__((destructor)) static void wait_for_relay_at_exit(void) {
-    if (mpiscope_relay_socket() < 0 || !relay_in_job || probe.header == NULL ||
-        LOAD(probe.header->rank) < 0)
+    if (relay_socket() < 0 || !relay_in_job || probe.header == NULL || LOAD(probe.header->rank) < 0)
         return;
     STORE(exiting, true);
     if (tell_relay("x"))

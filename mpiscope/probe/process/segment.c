@@ -37,13 +37,12 @@ const char *open_segment(void) {
     area_bytes = (area_bytes + SEGMENT_PAGE_BYTES - 1) & -SEGMENT_PAGE_BYTES;
     area_count = 0;
 
-    memory = keep_descriptor(memfd_create("mpiscope", MFD_CLOEXEC));
+    memory = new_memory_file("mpiscope");
     struct header *header = extend(0, SEGMENT_AREAS_OFFSET);
     if (header == NULL) {
         abandon_segment();
         return report_no_segment() ? "" : "there is no shared memory for it; see ulimit -f and -v";
     }
-    fchmod(memory.number, 0600);
     *header = (struct header){.magic = SEGMENT_MAGIC,
                               .version = SEGMENT_VERSION,
                               .generation = probe.boot->generation,

@@ -5,7 +5,18 @@ from pathlib import Path
 
 PROBE = Path(__file__).parents[3] / "mpiscope" / "probe"
 # Each may include only itself and those before it. The files at the top may include all.
-FOLDERS = ["abi", "include", "base", "loader", "python", "process", "mpit", "stack", "recorder"]
+FOLDERS = [
+    "abi",
+    "include",
+    "base",
+    "loader",
+    "glibc",
+    "python",
+    "process",
+    "mpit",
+    "stack",
+    "recorder",
+]
 
 
 def test_no_folder_includes_a_later_one():
