@@ -20,6 +20,11 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 # The environment of a process that uses Polars again and again. Its allocator would return freed
 # memory within half a second, only to fault it in again.
 KEEP_POLARS_MEMORY = {"_RJEM_MALLOC_CONF": "dirty_decay_ms:6000,muzzy_decay_ms:0"}
+# Added to the environment of our own processes, which share the job's `ulimit -v`. glibc would
+# reserve 64 MB of addresses for each thread.
+FEW_ADDRESSES = {"MALLOC_ARENA_MAX": "1"}
+# Polars and NumPy would otherwise take every core at once, from ranks too.
+ONE_THREAD = {"POLARS_MAX_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
 
 _owner_pid: int | None = None
 
@@ -52,6 +57,18 @@ def capture(
     return done
 
 
+def run_module(module: str, *arguments: str | Path, stdin: str = "") -> str | None:
+    """Runs one of our modules as a script, and gives its output, or None if it has failed.
+
+    For work with Polars, which aborts a process that is short of memory.
+    """
+    command = [sys.executable, "-P", "-m", module, *arguments]
+    done = capture(command, FEW_ADDRESSES | ONE_THREAD, stdin=stdin)
+    if done.returncode != 0:
+        log.warning("%s has failed: %s", module, done.stderr)
+    return done.stdout if done.returncode == 0 else None
+
+
 def wait_until(condition: Callable[[], bool], timeout_s: float) -> None:
     """Returns when the condition holds, or when time runs out."""
     deadline = time.monotonic() + timeout_s
@@ -80,7 +97,7 @@ def spawn(
         stdout=stdout,
         stderr=stderr,
         pass_fds=pass_fds,
-        env={**os.environ, **(environment or {})},
+        env={**os.environ, **FEW_ADDRESSES, **(environment or {})},
         start_new_session=True,
     )
     assert process.stdin is not None

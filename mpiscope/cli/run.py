@@ -2,6 +2,7 @@
 
 import contextlib
 import enum
+import resource
 import shlex
 import threading
 from collections.abc import Iterator
@@ -11,13 +12,16 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from mpiscope._errors import Error
-from mpiscope._log import hint, say
+from mpiscope._log import hint, log, say
 from mpiscope._wording import ranks_text
 from mpiscope.cli import options
 from mpiscope.cli.terminal import interrupt_on_termination
 
 if TYPE_CHECKING:
     from mpiscope.launch.job.job import Job
+
+# The address space in which the hub can load Polars and write a small recording.
+_LEAST_ADDRESS_BYTES = 400_000_000
 
 
 class OnHang(enum.StrEnum):
@@ -89,6 +93,8 @@ def run(
         raise Error('Say how many ranks to start: -n 4, or --launcher "srun -n 512".')
     if hang_after is not None and not 0 < hang_after < 1e9:
         raise Error(f"--hang-after takes seconds above zero, such as 10, not {hang_after}.")
+    if 0 <= resource.getrlimit(resource.RLIMIT_AS)[0] < _LEAST_ADDRESS_BYTES:
+        say("`ulimit -v` may leave too little memory to record. Raise it to 500000 or more.")
     interrupt_on_termination()
     job = Job(
         command,
@@ -103,17 +109,28 @@ def run(
         launcher=launcher,
         hub_address=hub_address,
     )
-    with job:
-        if hang_after is not None:
-            job.collector.update_info({"hang_after_s": hang_after})
-        with contextlib.nullcontext() if no_dashboard else _dashboard(job):
-            status = run_in_foreground(job, abort_on_hang=on_hang is OnHang.ABORT)
-    _print_outcome(job, status)
+    status = None
+    try:
+        with job:
+            if hang_after is not None:
+                job.collector.update_info({"hang_after_s": hang_after})
+            with contextlib.nullcontext() if no_dashboard else _dashboard(job):
+                status = run_in_foreground(job, abort_on_hang=on_hang is OnHang.ABORT)
+        _print_outcome(job, status)
+    except Exception as error:
+        # Once the job has run, the exit status is its own.
+        if status is None:
+            raise
+        log.warning("Failed while finishing the recording", exc_info=True)
+        say(f"The recording could not be finished: {error!r}. {hint()}")
     exit_like(status)
 
 
 def _print_outcome(job: "Job", status: int) -> None:
-    if hosts := job.rank_hosts():
+    if (hosts := job.rank_hosts) is None:
+        say(f"The recording in {job.path} could not be read. {hint()}")
+        return
+    if hosts:
         say(f"To see the recording: mpiscope view {shlex.quote(str(job.path))}")
     elif status != 0:
         ending = f"with status {status}" if status > 0 else f"by signal {-status}"
@@ -154,7 +171,12 @@ def _dashboard(job: "Job") -> Iterator[None]:
             say(message)
 
     ended = threading.Event()
-    dashboard = DashboardProcess(job.path, job.collector.client_address)
+    try:
+        dashboard = DashboardProcess(job.path, job.collector.client_address)
+    except Error as error:
+        say(f"The program runs without a dashboard. {error}")
+        yield
+        return
     try:
         threading.Thread(target=announce, daemon=True).start()
         yield

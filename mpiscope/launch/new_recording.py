@@ -70,7 +70,12 @@ def launch_info(
 ) -> dict[str, Any]:
     """What `info()` says about how a run was started."""
     return {
-        "command": list(command),
-        "tools": list(map(str, tools)),
-        "cvars": {name: str(value) for name, value in (cvars or {}).items()},
+        "command": list(map(_as_text, command)),
+        "tools": list(map(_as_text, tools)),
+        "cvars": {name: _as_text(value) for name, value in (cvars or {}).items()},
     }
+
+
+def _as_text(word: object) -> str:
+    r"""A command line may hold bytes that are not UTF-8, which JSON cannot. They read as \xe9."""
+    return os.fsencode(str(word)).decode(errors="backslashreplace")

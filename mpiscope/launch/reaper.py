@@ -50,7 +50,9 @@ class JobReaper:
         # Nameless, so that it cannot be left behind. The reaper reads it through its stdout.
         self._file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
         self._save()
-        self._reaper = _processes.spawn(__name__, {}, stdout=self._file)
+        # The job may run on after a signal to all of its processes, and then still needs it.
+        with _processes.signals_blocked():
+            self._reaper = _processes.spawn(__name__, {}, stdout=self._file)
 
     def track_process(self, pid: int) -> None:
         if (started := _start_ticks(pid)) is not None:
@@ -91,7 +93,8 @@ class JobReaper:
 
     def close(self) -> None:
         _clean_up(self._list)
-        _processes.stop(self._reaper)
+        self._reaper.kill()
+        self._reaper.wait()
         self._file.close()
 
     def _save(self) -> None:

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import re
+import shlex
 import signal
 import sys
 import warnings
@@ -58,14 +59,14 @@ def read_until(stream, text):
     pytest.fail(f"it never said {text!r}:\n{''.join(lines)}")
 
 
-def assert_whole(path, generations=1):
+def assert_whole(path, generations=1, remote=("node1", "node2")):
     run = mpiscope.open(path)
     with warnings.catch_warnings(action="error"):
         ranks, messages = run.ranks(), run.messages()
     expected = [(0, "node1", "finished"), (1, "node2", "finished")] * generations
     assert ranks.select("rank", "host", "state").rows() == expected
     # Only a relay that came over the network has a clock to align.
-    assert set(run._snapshot().table("clocks")["host"]) == {"node1", "node2"}
+    assert set(run._snapshot().table("clocks")["host"]) == set(remote)
     pairs = messages.drop_nulls("received_ns").select("source", "dest")
     assert sorted(pairs.rows()) == sorted([(0, 1), (1, 0)] * generations)
 
@@ -78,8 +79,21 @@ def test_run_in_an_allocation(site, srun, tmp_path):
     assert_whole(tmp_path)
 
 
-def test_start_in_an_allocation(site, srun, tmp_path):
-    with start_engines(site, *ALLOCATION, launcher=srun, output=tmp_path) as owner:
+def test_run_in_a_job_that_exports_nothing(site, srun, tmp_path):
+    options = ("--no-dashboard", "-o", tmp_path, "--launcher", f"{srun} -n 2")
+    program = (sys.executable, "-m", "mpiscope.launch.job.two_ranks")
+    program = ("/usr/bin/env", f"HOME={site.folder}", "UCX_TLS=tcp,self", *program)
+    words = (sys.executable, "-m", "mpiscope", "run", *options, "--", *program)
+    site.run(
+        "sbatch", "--wait", "--nodes=2", "--export=NONE", "--wrap", shlex.join(map(str, words))
+    )
+    # The script, and so the hub, runs on the first node.
+    assert_whole(tmp_path, remote=["node2"])
+
+
+@pytest.mark.parametrize("exported", [(), ("env", "SLURM_EXPORT_ENV=NONE")], ids=["all", "none"])
+def test_start_in_an_allocation(site, srun, tmp_path, exported):
+    with start_engines(site, *ALLOCATION, *exported, launcher=srun, output=tmp_path) as owner:
         errors = owner.communicate("close\n", timeout=180)[1]
     assert (owner.returncode, errors) == (0, "")
     assert_whole(tmp_path)

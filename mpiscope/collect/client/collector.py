@@ -1,7 +1,6 @@
 """Starts and ends a run's hub and relay, and tells ranks how to reach them."""
 
 import contextlib
-import json
 import logging
 import os
 import secrets
@@ -51,7 +50,8 @@ def _ring_setting() -> dict[str, str]:
 def _private_directory() -> Path:
     """Makes one, at a path that suits both a socket and LD_PRELOAD."""
     usual = tempfile.gettempdir()
-    fits = len(os.fsencode(usual)) <= _LONGEST_TEMPORARY_DIRECTORY and not {" ", ":"} & set(usual)
+    is_plain = usual.isprintable() and not {" ", ":"} & set(usual)
+    fits = is_plain and len(os.fsencode(usual)) <= _LONGEST_TEMPORARY_DIRECTORY
     return Path(tempfile.mkdtemp(prefix="mpiscope-", dir=usual if fits else "/tmp"))
 
 
@@ -175,6 +175,8 @@ class Collector(HubClient):
         listed = tools or [each for each in os.environ.get("MPISCOPE_TOOLS", "").split(",") if each]
         return self.attach_settings() | {
             "LD_PRELOAD": " ".join(filter(None, [os.environ.get("LD_PRELOAD"), str(preload)])),
+            # GCC's AddressSanitizer would refuse any preloaded library. The user's options win.
+            "ASAN_OPTIONS": f"verify_asan_link_order=0:{os.environ.get('ASAN_OPTIONS', '')}",
             "MPISCOPE_PACKAGE": str(Path(__file__).parents[2]),
             "MPISCOPE_TOOLS": ",".join(map(tool_specs.resolve, listed)),
         }
@@ -224,8 +226,7 @@ class Collector(HubClient):
         if self._hub.returncode == 0:
             return
         say(f"the hub has died, so the recording stops early. {hint()}")
-        from mpiscope.collect.client.unrecorded import count_unrecorded
-
-        with survive("counting lost calls", Error, OSError, ValueError, level=logging.WARNING):
-            counts = json.loads(self._counts_path.read_text())
-            count_unrecorded(self._path, counts, time.monotonic_ns() - self._origin_ns)
+        with survive("counting lost calls", OSError, level=logging.WARNING):
+            end_ns, counts = time.monotonic_ns() - self._origin_ns, self._counts_path.read_text()
+            module = "mpiscope.collect.client.unrecorded"
+            _processes.run_module(module, self._path, str(end_ns), stdin=counts)

@@ -13,9 +13,7 @@ from mpiscope._log import log, survive
 
 # A hub that the kernel kills for its memory may well be killed again and again.
 _MOST_RESTARTS = 16
-# Polars and NumPy would otherwise take every core at once, from ranks too.
-_ENVIRONMENT = {"POLARS_MAX_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
-_ENVIRONMENT |= _processes.KEEP_POLARS_MEMORY
+_ENVIRONMENT = _processes.ONE_THREAD | _processes.KEEP_POLARS_MEMORY
 
 
 class HubSupervisor:

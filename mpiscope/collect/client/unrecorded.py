@@ -1,5 +1,7 @@
 """Counts, once the run is over, the calls that a dead hub never recorded."""
 
+import json
+import sys
 from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
@@ -42,3 +44,7 @@ def count_unrecorded(path: Path, streamed: Iterable[tuple[int, int, int]], end_n
         drops = [*last.tables.get("drops", []), files.store("drops", frame, version, version, 0)]
         tables = last.tables | {"drops": drops}
         manifest.write(path, msgspec.structs.replace(last, version=version, tables=tables))
+
+
+if __name__ == "__main__":
+    count_unrecorded(Path(sys.argv[1]), json.load(sys.stdin), int(sys.argv[2]))

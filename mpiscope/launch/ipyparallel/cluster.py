@@ -16,6 +16,7 @@ from ipyparallel.cluster.launcher import LocalControllerLauncher, MPILauncher, S
 from mpiscope._errors import Error
 from mpiscope._processes import wait_until
 from mpiscope.launch.ipyparallel import batch, cluster_settings, launchers, ports
+from mpiscope.launch.mpi.forwarding import forwarding_to_engines
 from mpiscope.launch.mpi.launcher import Launcher, names_hosts
 from mpiscope.launch.reaper import JobReaper
 
@@ -197,7 +198,9 @@ class Cluster:
         configured = self._configured
         added, launcher = {**self._environment, **environment}, self._launcher
         if self._address is not None:
-            launcher = launcher.forwarding([*configured.environment, *added, *_ENGINE_VARIABLES])
+            launcher = forwarding_to_engines(
+                launcher, [*configured.environment, *added, *_ENGINE_VARIABLES]
+            )
         options: dict[str, Any] = {
             "environment": {**configured.environment, **launcher.environment, **added},
             "engine_args": [*configured.engine_args, *(["--mpi"] if self.init else [])],

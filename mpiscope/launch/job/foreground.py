@@ -1,16 +1,20 @@
 """Running a job from a shell, so that signals and the exit status work as they do unwatched."""
 
+import contextlib
 import os
 import resource
 import signal
+import subprocess
 import sys
 import threading
 import time
 from typing import NoReturn
 
 from mpiscope._log import say, survive
-from mpiscope.launch.hang_reporter import HangReporter
+from mpiscope.launch.job.hang_process import HangProcess
 from mpiscope.launch.job.job import Job
+from mpiscope.launch.job.signal_witness import SignalWitness
+from mpiscope.launch.reaper import JobReaper
 
 _FORWARDED = {
     signal.SIGHUP,
@@ -20,7 +24,6 @@ _FORWARDED = {
     signal.SIGUSR1,
     signal.SIGUSR2,
 }
-_SI_KERNEL = 0x80
 _HANG_STATUS = 86
 
 
@@ -34,44 +37,44 @@ def run_in_foreground(job: Job, abort_on_hang: bool) -> int:
             say("Ending the job, as --on-hang abort asks.")
             job.reaper.end_processes()
 
-    reporter = HangReporter(say, on_certain=abort)
-    reporter.start(job.path)
-    try:
-        status = _forward_signals_until_exit(job)
-    finally:
-        reporter.stop()
+    # On a terminal the launcher shares our process group, as it must to read from it.
+    process_group = None if _has_terminal() else 0
+    with (
+        contextlib.closing(HangProcess(job.path, on_certain=abort)),
+        contextlib.closing(SignalWitness(process_group)) as witness,
+    ):
+        # Inherited descriptors, as of `3<input` or `<(command)`, are the launcher's to use.
+        process = job.launch(process_group=process_group, close_fds=False)
+        status = _forward_signals_until_exit(process, job.reaper, witness)
     return _HANG_STATUS if aborted.is_set() else status
 
 
-def _forward_signals_until_exit(job: Job) -> int:
-    """Launches the job, and returns its status. Each signal reaches the launcher once.
+def _forward_signals_until_exit(
+    process: subprocess.Popen[bytes], reaper: JobReaper, witness: SignalWitness
+) -> int:
+    """Returns the launcher's status. Each signal reaches it once, from the sender or from us.
 
-    A second Ctrl-C makes launchers quit without cleaning up, so none may arrive twice. On a
-    terminal the launcher shares our process group, as it must to read from it, and gets the
-    terminal's signals itself. Elsewhere it has its own group, and gets all of them from us.
-    The signals stay blocked afterwards, so that they do not cut short the closing of the job.
+    Launchers pass a second SIGTERM on to ranks that are saving their work, and quit without
+    cleaning up at a second Ctrl-C. The signals stay blocked afterwards, so that they do not cut
+    short the closing of the job.
     """
-    terminal = _has_terminal()
-    # Inherited descriptors, as of `3<input` or `<(command)`, are the launcher's to use.
-    process = job.launch(process_group=None if terminal else 0, close_fds=False)
     forwarded = {number for number in _FORWARDED if signal.getsignal(number) != signal.SIG_IGN}
-    for number in forwarded:
-        # For a signal that a library's thread takes instead of the wait below.
-        signal.signal(number, lambda number, _: process.send_signal(number))
     awaited = {*forwarded, signal.SIGCHLD}
     signal.pthread_sigmask(signal.SIG_BLOCK, awaited)
+    for number in forwarded:
+        # A signal that another thread takes goes to this one, and so to the wait below.
+        signal.signal(number, lambda number, _: signal.raise_signal(number))
     # A typed Ctrl-C or a crash gives no notice, so MPI's shared memory must be tracked beforehand.
     # MPI makes it early, so we look ever more rarely.
     started, next_look = time.monotonic(), 0.0
     while process.poll() is None:
         got = signal.sigtimedwait(awaited, 0.25)
         if (age_s := time.monotonic() - started) > next_look or got is not None:
-            job.reaper.track_shared_memory()
+            reaper.track_shared_memory()
             next_look = age_s * 1.2
         if got is None or got.si_signo == signal.SIGCHLD:
-            continue
-        typed = got.si_code == _SI_KERNEL and got.si_signo in (signal.SIGINT, signal.SIGQUIT)
-        if not (terminal and typed):
+            witness.refresh()
+        elif not witness.also_received(got.si_signo):
             process.send_signal(got.si_signo)
     return process.returncode
 

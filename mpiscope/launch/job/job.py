@@ -1,12 +1,16 @@
 """A plain job: a command under the MPI's launcher, watched."""
 
 import enum
+import functools
+import json
 import os
 import subprocess
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
 from mpiscope._errors import Error
+from mpiscope._processes import run_module
+from mpiscope.launch.mpi.forwarding import forwarding
 from mpiscope.launch.mpi.launcher import find_launcher
 from mpiscope.launch.mpi.variables import watch_environment
 from mpiscope.launch.new_recording import DEFAULT_BUDGET, NewRecording, launch_info
@@ -50,7 +54,7 @@ class Job:
         try:
             added = {**watches, **self.collector.rank_environment(tools)}
             if self.collector.listens_on is not None:
-                found = found.forwarding({**found.environment, **added})
+                found = forwarding(found, {**found.environment, **added})
             self._full_command = found.command_for(command)
             self._environment = {**found.environment, **added}
             self.reaper = JobReaper()
@@ -83,16 +87,19 @@ class Job:
             status = self._process.wait()
             self.collector.update_info({"exit_status": status})
             self.collector.close()
-            if status != 0 and not self.rank_hosts():
+            if status != 0 and self.rank_hosts == {}:
                 self._recording.discard()
 
-    def rank_hosts(self) -> dict[int, str | None]:
-        """Empty if no rank was recorded. Else each rank's host, or None if it was never seen."""
-        from mpiscope.recording.reader import Reader
+    @functools.cached_property
+    def rank_hosts(self) -> dict[int, str | None] | None:
+        """Once closed: each rank's host, or None if it was never seen.
 
+        It is empty if no rank was recorded, and None if the recording cannot be read.
+        """
         if not (self.path / MANIFEST).exists():
             return {}
-        return dict(Reader(self.path).snapshot().table("ranks").select("rank", "host").iter_rows())
+        printed = run_module("mpiscope.launch.job.rank_hosts", self.path)
+        return None if printed is None else dict(json.loads(printed.splitlines()[-1]))
 
     def __enter__(self) -> Self:
         return self

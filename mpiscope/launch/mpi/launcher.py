@@ -4,8 +4,8 @@ import os
 import re
 import shlex
 import shutil
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 from mpiscope._errors import Error
@@ -27,7 +27,6 @@ _HOST_LISTS = (
     "PRTE_MCA_prte_default_hostfile",
 )
 _HOST_OPTION = re.compile(r"^--?(H|f|rf|app|dvm)(=|$)|host|machine|rankfile|configfile")
-_ENVIRONMENT_LIST = "OMPI_MCA_mca_base_env_list"
 
 
 @dataclass(frozen=True)
@@ -49,23 +48,6 @@ class Launcher:
         if not is_mpiexec(self.command[0]) or any(os.environ.get(name) for name in _HOST_LISTS):
             return True
         return any(map(names_hosts, self.command[1:]))
-
-    def forwarding(self, names: Iterable[str]) -> "Launcher":
-        """A launcher that passes these variables on to other nodes. Only Open MPI must be told to.
-
-        It is given their names and not their values, since anybody can read a command line.
-        """
-        if self.mpi.abi != "openmpi":
-            return self
-        listed = {**os.environ, **self.environment}.get(_ENVIRONMENT_LIST)
-        # Open MPI 4 refuses both ways at once, and 5 does not heed this variable.
-        if self.mpi.version[0] < 5 and (listed or not is_mpiexec(self.command[0])):
-            listed = ";".join(filter(None, [listed, *names]))
-            return replace(self, environment={**self.environment, _ENVIRONMENT_LIST: listed})
-        if not is_mpiexec(self.command[0]):
-            return self
-        flags = [word for name in names for word in ("-x", name)]
-        return replace(self, command=(self.command[0], *flags, *self.command[1:]))
 
 
 def names_hosts(word: str) -> bool:

@@ -115,7 +115,7 @@ def _mpi_of_program(program: str, wanted: Path | None) -> Mpi | None:
 def find_mpiexec(mpi: Mpi) -> Path:
     """The launcher installed with `mpi`, else one on PATH that can start its programs."""
     mismatches = []
-    for candidate in _candidates(mpi):
+    for candidate in find_programs(mpi, *_LAUNCHER_NAMES[mpi.abi]):
         other = _foreign_mpi(candidate, mpi)
         if other is None:
             return candidate
@@ -150,11 +150,12 @@ def _library_under(prefix: Path) -> Path:
     )
 
 
-def _candidates(mpi: Mpi) -> Iterator[Path]:
+def find_programs(mpi: Mpi, *names: str) -> Iterator[Path]:
+    """The programs with these names: first those installed with `mpi`, then those on PATH."""
     # A library lies in PREFIX/lib, PREFIX/lib/release or the like.
     folders = [str(parent / "bin") for parent in mpi.library.resolve().parents[1:3]]
     for folder in [*folders, *os.get_exec_path()]:
-        for name in _LAUNCHER_NAMES[mpi.abi]:
+        for name in names:
             if found := shutil.which(name, path=folder):
                 yield Path(found).absolute()
 

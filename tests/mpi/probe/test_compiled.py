@@ -3,6 +3,7 @@
 import os
 import shutil
 import subprocess
+import sysconfig
 from pathlib import Path
 
 import pytest
@@ -96,3 +97,29 @@ def test_an_mpi_of_an_unknown_abi_runs_unwatched_with_one_warning(mpi, build):
     (warning,) = run.stderr.splitlines()
     assert "libmpi_abi.so.1 runs unwatched: its binary interface is neither" in warning
     assert run.recording.ranks().is_empty()
+
+
+@pytest.mark.any_mpi
+def test_a_program_that_only_links_python_has_its_own_lines(mpi, build, missing):
+    # It must be the version that mpiscope is built for, and Debian's will do.
+    name = f"libpython{sysconfig.get_python_version()}.so.1.0"
+    folders = (sysconfig.get_config_var("LIBDIR"), *Path("/usr/lib").glob("*-linux-gnu"))
+    found = [path for folder in folders if (path := Path(folder, name)).exists()]
+    library = found[0] if found else missing(f"needs {name}")
+    flags = ("-Wl,--no-as-needed", library, f"-Wl,-rpath,{library.parent}")
+    run = mpi.watch(build(sibling(mpi, "mpicc"), "ring.c", "-g", *flags))
+    check_exchanges(run, "ring.c", ["pass_on"])
+
+
+@pytest.mark.any_mpi
+@pytest.mark.parametrize("options_from", ["the program", "the job's script"])
+def test_a_program_with_address_sanitizer(mpi, build, tmp_path, options_from):
+    """The options turn off the search for leaks, since MPI has its own."""
+    flags, script = ["-g", "-fsanitize=address"], []
+    if options_from == "the program":
+        flags.append(source := tmp_path / "options.c")
+        source.write_text('const char *__asan_default_options(void) { return "detect_leaks=0"; }')
+    else:
+        script = ["env", "ASAN_OPTIONS=detect_leaks=0"]
+    run = mpi.watch([*script, build(sibling(mpi, "mpicc"), "ring.c", *flags)])
+    check_exchanges(run, "ring.c", ["pass_on"])
