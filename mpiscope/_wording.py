@@ -1,6 +1,7 @@
 """Ranks, times, sizes and places as they read in a sentence."""
 
-from collections.abc import Iterable, Sequence
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
 
 _MOST_NAMED = 8
 
@@ -18,7 +19,7 @@ def consecutive_ranges(numbers: Iterable[int]) -> list[tuple[int, int]]:
     return list(zip(firsts, lasts, strict=True))
 
 
-def ranks_text(ranks: Iterable[int], joint: str = "and") -> str:
+def ranks_text(ranks: Iterable[int], joint: str = "and", most_named: int = _MOST_NAMED) -> str:
     """Name ranks as in: rank 2; ranks 0, 1 and 3; ranks 0 to 511 and 513."""
     parts: list[tuple[str, int]] = []
     for first, last in consecutive_ranges(ranks):
@@ -27,8 +28,8 @@ def ranks_text(ranks: Iterable[int], joint: str = "and") -> str:
             parts.append((f"{first} to {last}", len(run)))
         else:
             parts += [(str(rank), 1) for rank in run]
-    words = [word for word, _ in parts[:_MOST_NAMED]]
-    if unnamed := sum(count for _, count in parts[_MOST_NAMED:]):
+    words = [word for word, _ in parts[:most_named]]
+    if unnamed := sum(count for _, count in parts[most_named:]):
         words.append(f"{unnamed:,} more")
     one = sum(count for _, count in parts) == 1
     return f"{'rank' if one else 'ranks'} {listing(words, joint)}"
@@ -61,14 +62,34 @@ def _figure(value: float) -> str:
     return f"{value:,.0f}" if abs(value) >= 99.5 else f"{value:.3g}"
 
 
-def place_text(file: str | None, line: int | None) -> str:
-    """Name a line as in: cell 4, line 9; solver.py, line 9."""
+def distinct_names(files: Iterable[str | None]) -> dict[str, str]:
+    """For files that share a name, the shortest end of each path that no other has."""
+    paths = {file: file.split("/") for file in files if file}
+    ends = Counter(tuple(path[start:]) for path in paths.values() for start in range(len(path)))
+    names = {}
+    for file, path in paths.items():
+        start = len(path) - 1
+        while start > 0 and ends[tuple(path[start:])] > 1:
+            start -= 1
+        if start < len(path) - 1:
+            names[file] = "/".join(path[start:])
+    return names
+
+
+def shortened(text: str, longest: int) -> str:
+    """Cut text in the middle, so that a line number at its end stays."""
+    half = (longest - 1) // 2
+    return text if len(text) <= longest else f"{text[:half]}…{text[-half:]}"
+
+
+def place_text(file: str | None, line: int | None, names: Mapping[str, str] | None = None) -> str:
+    """Name a line as in: cell 4, line 9; solver.py, line 9. `names` is from `distinct_names`."""
     if not file:
         return "an unknown line"
     if file.startswith("<frozen importlib"):
         # None of the user's lines led there, as when an engine starts and imports mpi4py.
         return "an import"
-    name = file.rsplit("/", 1)[-1]
+    name = (names or {}).get(file) or file.rsplit("/", 1)[-1]
     return f"{name}, line {line}" if line else name
 
 

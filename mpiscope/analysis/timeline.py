@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from mpiscope.analysis.finding import Site
 from mpiscope.analysis.matching import pairing
-from mpiscope.analysis.query import activity, incomplete, losses
+from mpiscope.analysis.query import activity, clipping, incomplete, losses, peers
 from mpiscope.analysis.query.activity import Floats
 from mpiscope.analysis.query.names import with_names
 from mpiscope.analysis.query.operations import IS_CALL
@@ -32,7 +32,7 @@ _MOST_SUMMARY_ROWS = 400_000
 MOST_LANES = 128
 
 _CALL = [
-    *THREAD, "function", "site", "start_ns", "end_ns", "repeats", "outside_ns", "peer", "tag",
+    *THREAD, "function", "site", "start_ns", "end_ns", "repeats", "outside_ns", "seq",
     "sent_bytes", "received_bytes", "context",
 ]  # fmt: skip
 
@@ -57,7 +57,7 @@ class Window:
     # Calls that overlap the span; None if the stream was not read.
     count: int | None = None
     calls: pl.DataFrame | None = None
-    # source, dest, sent_ns, received_ns. None where there are too many.
+    # source, dest, tag, bytes, sent_ns, received_ns. None where there are too many.
     messages: pl.DataFrame | None = None
     # Shares of time, by (family, lane, bin) and by (lane, bin). Where lines were chosen, the calls
     # of all other lines are one more family, the last.
@@ -99,7 +99,7 @@ def window(
     )
     # The last lane may hold fewer ranks than the others.
     members = np.bincount(lane_of[ranks])[:, None]
-    in_flight = _in_flight(snapshot, start_ns, end_ns).filter(selection.has_rank())
+    in_flight = _in_flight(snapshot, selected)
     lost = selected.overlapping(snapshot.table("drops").filter(name="calls"))
 
     def describe(lost: pl.DataFrame, gaps: tuple[str, ...], **calls: Any) -> Window:
@@ -150,6 +150,8 @@ def window(
     count = int(calls["repeats"].sum())
     if calls.height > MOST_CALLS:
         return describe(lost, gaps, count=count, by_family=shares(calls))
+    operations = snapshot.records_in([(start_ns, end_ns - 1)], peers.RECORD_COLUMNS)
+    calls = peers.of_returned(calls, pl.concat(o.filter(selection.has_rank()) for o in operations))
     named = _with_slots(snapshot, with_names(snapshot, calls.drop("context", "from_ns", "to_ns")))
     return describe(lost, gaps, count=count, calls=named, messages=_messages(snapshot, selected))
 
@@ -218,14 +220,8 @@ def _coverage(
     return np.where(covered > 1e-9, covered, 0)
 
 
-def _in_flight(snapshot: Snapshot, start_ns: int, end_ns: int) -> pl.DataFrame:
-    seen = snapshot.table("ranks").select(*RANK, end_ns="seen_ns")
-    calls = (
-        snapshot.table("threads")
-        .join(seen, on=RANK)
-        .with_columns(end_ns=pl.max_horizontal("start_ns", "end_ns"))
-        .filter(pl.col("start_ns") < end_ns, pl.col("end_ns") >= start_ns)
-    )
+def _in_flight(snapshot: Snapshot, selected: BoundSelection) -> pl.DataFrame:
+    calls = peers.of_in_flight(snapshot, clipping.in_flight(snapshot, selected))
     return _with_slots(snapshot, with_names(snapshot, calls))
 
 
@@ -259,4 +255,4 @@ def _messages(snapshot: Snapshot, selected: BoundSelection) -> pl.DataFrame | No
     )
     if crossing.height > MOST_ARROWS:
         return None
-    return crossing.select("source", "dest", "received_ns", sent_ns="start_ns")
+    return crossing.select("source", "dest", "tag", "bytes", "received_ns", sent_ns="start_ns")

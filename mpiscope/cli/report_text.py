@@ -1,6 +1,6 @@
 """A run's report as text for a terminal."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from rich import box
@@ -11,13 +11,17 @@ from rich.text import Text
 from mpiscope._wording import (
     bytes_text,
     count_text,
+    distinct_names,
     duration_text,
     place_text,
     printable,
     ranks_text,
+    shortened,
 )
 
 _PIPED_WIDTH = 120
+# A table that is too wide is cut at the ends of its cells, which is where line numbers are.
+_LONGEST_PLACE = 33
 
 
 def print_report(report: dict[str, Any]) -> None:
@@ -43,16 +47,19 @@ def print_report(report: dict[str, Any]) -> None:
         say(f"{finding['title']}. {finding['message']}", "red" if finding["certain"] else None)
     if not report["findings"]:
         say("None.")
-    sites = [_site(row) for row in report["call_sites"]]
+    names = distinct_names(row["file"] for row in (*report["call_sites"], *report["waits"]))
+    sites = [_site(row, names) for row in report["call_sites"]]
     section("Top call sites, all ranks", "Line|Call|>Time|>Calls|>Bytes|Code", sites, "None.")
     no_waits = "None found in what is complete." if report["incomplete"] else "None."
-    waits = [_wait(row) for row in report["waits"]]
+    waits = [_wait(row, names) for row in report["waits"]]
     section("Waits, all ranks", "Line|Call|Kind|>Lost|Waiting|Chief cause|Code", waits, no_waits)
     losses = [_loss(row) for row in report["losses"]]
     section("Losses", "Stage|What|>Count|Where", losses, "Nothing was dropped.")
     if against := report.get("against"):
         columns = "Line|>Before|>After|>Compute|>Waiting|>Other MPI|Code"
-        lines = [_difference(row) for row in against["lines"]]
+        for side in ("before_file", "file"):
+            names |= distinct_names(row[side] for row in against["lines"])
+        lines = [_difference(row, names) for row in against["lines"]]
         section(f"Against {against['path']}, the mean rank", columns, lines, "No calls.")
         for change in against["changes"] or ["MPI, cvars, tools and placement are the same."]:
             say(change)
@@ -69,14 +76,14 @@ def _table(columns: str, rows: Iterable[Iterable[str]]) -> Table:
     return table
 
 
-def _place(file: str | None, line: int | None) -> str:
-    return place_text(file, line) if file else "(no line)"
+def _place(file: str | None, line: int | None, names: Mapping[str, str]) -> str:
+    return shortened(place_text(file, line, names), _LONGEST_PLACE) if file else "(no line)"
 
 
-def _site(row: dict[str, Any]) -> list[str]:
+def _site(row: dict[str, Any], names: Mapping[str, str]) -> list[str]:
     moved = bytes_text(row["sent_bytes"] + row["received_bytes"])
     return [
-        _place(row["file"], row["line"]),
+        _place(row["file"], row["line"], names),
         row["function"] or "",
         duration_text(row["total_ns"]),
         f"{row['calls']:,}",
@@ -85,9 +92,9 @@ def _site(row: dict[str, Any]) -> list[str]:
     ]
 
 
-def _wait(row: dict[str, Any]) -> list[str]:
+def _wait(row: dict[str, Any], names: Mapping[str, str]) -> list[str]:
     return [
-        _place(row["file"], row["line"]),
+        _place(row["file"], row["line"], names),
         row["function"] or "",
         row["kind"],
         duration_text(row["wait_ns"]),
@@ -102,11 +109,11 @@ def _loss(row: dict[str, Any]) -> list[str]:
     return [row["stage"], row["name"], f"{row['count']:,}", where]
 
 
-def _difference(row: dict[str, Any]) -> list[str]:
+def _difference(row: dict[str, Any], names: Mapping[str, str]) -> list[str]:
     if not row["after_calls"]:
-        place = f"{_place(row['before_file'], row['before_line'])} (gone)"
+        place = f"{_place(row['before_file'], row['before_line'], names)} (gone)"
     else:
-        place = _place(row["file"], row["line"]) + ("" if row["before_calls"] else " (new)")
+        place = _place(row["file"], row["line"], names) + ("" if row["before_calls"] else " (new)")
     parts = (row[name] for name in ("compute_ns", "wait_ns", "other_mpi_ns"))
     signed = [("+" if ns > 0 else "") + duration_text(ns) for ns in parts]
     before, after = duration_text(row["before_ns"]), duration_text(row["after_ns"])

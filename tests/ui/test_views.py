@@ -90,6 +90,7 @@ def test_a_rank_that_waits_for_itself_is_shown_in_its_call_and_in_the_graph(mpi,
 
     shown = draw(run.path, "timeline")
     assert shown.result.window.in_flight["function"].to_list() == ["MPI_Recv"]
+    assert shown.result.window.in_flight["sources"].to_list() == [[0]]
     assert "not yet returned" in shown.text
     assert shown.result.window.end_ns == shown.result.window.in_flight["end_ns"][0]
 

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 
 from mpiscope.analysis.cell_code import with_code
+from mpiscope.analysis.file_folders import with_folders
 from mpiscope.analysis.finding import Finding, known_sites
 from mpiscope.analysis.hangs import explanation, graph
 from mpiscope.analysis.hangs.dependencies import Dependency
@@ -56,7 +57,10 @@ def find_hangs(snapshot: Snapshot) -> list[Hang]:
     result = cache.last
     if result is None or not result.holds_for(snapshot):
         hangs = list(_apply_rules(WaitForAnalysis(snapshot, hang_after_ns(snapshot))))
-        hangs = [replace(hang, finding=with_code(snapshot, hang.finding)) for hang in hangs]
+        hangs = [
+            replace(hang, finding=with_code(snapshot, with_folders(snapshot, hang.finding)))
+            for hang in hangs
+        ]
         result = cache.last = _Result(hangs, snapshot.version, snapshot.now_ns, _progress(snapshot))
     return result.hangs
 

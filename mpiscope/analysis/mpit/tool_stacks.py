@@ -1,14 +1,30 @@
 """Tool stacks, with the ranks that have equal ones taken together."""
 
+from collections.abc import Sequence
+from typing import NamedTuple
+
 import polars as pl
 
 from mpiscope.analysis.query import QueryResult, activity, tables
 from mpiscope.analysis.query.selection import RANK, Selection
+from mpiscope.recording import Row
 from mpiscope.recording.snapshot import Snapshot
 
 _SHAPE = ["position", "tool", "kind", "enabled", "options"]
 # One command reaches the ranks at slightly different times.
 _SAME_CHANGE_NS = 10**9
+_SYNCHRONOUS = {
+    "MPI_Send": "MPI_Ssend",
+    "MPI_Isend": "MPI_Issend",
+    "MPI_Send_init": "MPI_Ssend_init",
+}
+
+
+class Step(NamedTuple):
+    """Whether a layer wraps the function that reaches it, and the function that goes on."""
+
+    wraps: bool
+    passes_on: str
 
 
 def grouped(snapshot: Snapshot, selection: Selection) -> QueryResult:
@@ -41,6 +57,23 @@ def grouped(snapshot: Snapshot, selection: Selection) -> QueryResult:
         .sort("group", "position")
     )
     return QueryResult(table, result.gaps)
+
+
+def path(stack: Sequence[Row], function: str) -> list[Step]:
+    """A step for each layer. Of the user's own tools, each is taken to pass a call on as it is."""
+    steps = []
+    for layer in stack:
+        wraps = layer["kind"] == "recorder" or function in (layer["functions"] or ())
+        if wraps and layer["enabled"] and _is_sync_sends(layer):
+            function = _SYNCHRONOUS[function]
+        steps.append(Step(wraps, function))
+    return steps
+
+
+def _is_sync_sends(layer: Row) -> bool:
+    """It may have been given any name. A `delay` wraps these functions only through an option."""
+    wrapped = set(layer["functions"] or ())
+    return layer["kind"] == "builtin" and not layer["options"] and wrapped <= _SYNCHRONOUS.keys()
 
 
 def history(snapshot: Snapshot) -> pl.DataFrame:

@@ -3,6 +3,7 @@
 import numpy as np
 import polars as pl
 
+from mpiscope._wording import distinct_names
 from mpiscope.recording.snapshot import Snapshot, derived
 
 INITS = ("MPI_Init", "MPI_Init_thread", "MPI_Session_init")
@@ -26,6 +27,12 @@ def with_names(snapshot: Snapshot, frame: pl.DataFrame) -> pl.DataFrame:
     named = frame.hstack([found["family"]])
     named.replace_column(frame.get_column_index("function"), found["name"].alias("function"))
     return with_site(snapshot, named)
+
+
+@derived("sites")
+def file_names(snapshot: Snapshot) -> dict[str, str]:
+    """What to call those of the run's files that share a name."""
+    return distinct_names(snapshot.table("sites")["file"].unique())
 
 
 @derived("functions")

@@ -6,7 +6,7 @@ from math import ceil
 import numpy as np
 import polars as pl
 
-from mpiscope.analysis.query import QueryResult, activity, incomplete, totals
+from mpiscope.analysis.query import QueryResult, activity, clipping, incomplete, totals
 from mpiscope.analysis.query.activity import Floats
 from mpiscope.analysis.query.names import with_names
 from mpiscope.analysis.query.selection import BoundSelection, Selection
@@ -18,15 +18,20 @@ _MOST_CELLS_A_SIDE = 128
 
 
 def overall(snapshot: Snapshot, selection: Selection) -> tuple[dict[str, int], tuple[str, ...]]:
-    """The selection's calls, time and bytes, and why they are incomplete."""
-    rows, gaps = totals.call_totals(snapshot, BoundSelection(snapshot, selection), bounded=True)
-    return {name: int(rows[name].sum()) for name in CALLS.sums}, gaps
+    """The selection's calls, time and bytes, and why they are incomplete.
+
+    `in_flight_ns` is the time in calls that have not returned, which the other sums lack.
+    """
+    selected = BoundSelection(snapshot, selection)
+    rows, gaps = clipping.call_totals(snapshot, selected)
+    sums = {name: int(rows[name].sum()) for name in CALLS.sums}
+    return sums | {"in_flight_ns": clipping.in_flight_ns(snapshot, selected)}, gaps
 
 
 def by_site(snapshot: Snapshot, selection: Selection) -> QueryResult:
     """The profile over all ranks, with the spread of time among the ranks that ran each line."""
     selected = BoundSelection(snapshot, selection)
-    rows, gaps = totals.call_totals(snapshot, selected, bounded=True)
+    rows, gaps = clipping.call_totals(snapshot, selected)
     timed = pl.col("total_ns").count() > 0
     counts = pl.sum("calls", "sent_bytes", "received_bytes")
     sums = [counts, pl.when(timed).then(pl.sum("total_ns"))]

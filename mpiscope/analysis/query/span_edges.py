@@ -93,6 +93,11 @@ def cut_to_span(
     return QueryResult(rows.filter(pl.col(count) > 0), tuple(gaps))
 
 
+def can_view(snapshot: Snapshot, spans: Sequence[Span]) -> bool:
+    """Whether the stream has few enough records in these spans for a view to read them."""
+    return snapshot.count_in(spans) <= _VIEWED_RECORDS
+
+
 def _spans(snapshot: Snapshot, sought: pl.DataFrame, bounded: bool) -> list[Span]:
     """The parts of the stream to read: those with these rows' calls, or as much as a view may."""
     recent = pl.max_horizontal("after_ns", pl.col("last_ns") - _ROUND_NS)
@@ -103,7 +108,7 @@ def _spans(snapshot: Snapshot, sought: pl.DataFrame, bounded: bool) -> list[Span
         apart = ((pause > 0) & among_longest).fill_null(False)
         joined = ordered.group_by(span=apart.cum_sum()).agg(pl.min("start_ns"), pl.max("end_ns"))
         spans: list[Span] = joined.drop("span").rows()
-        if not bounded or snapshot.count_in(spans) <= _VIEWED_RECORDS:
+        if not bounded or can_view(snapshot, spans):
             return spans
     return []
 

@@ -4,7 +4,7 @@ from collections.abc import Collection
 
 import polars as pl
 
-from mpiscope.analysis.query import QueryResult, incomplete
+from mpiscope.analysis.query import QueryResult, incomplete, peers
 from mpiscope.analysis.query.names import with_names
 from mpiscope.analysis.query.operations import IS_CALL, is_op
 from mpiscope.analysis.query.selection import EVERYTHING, THREAD, BoundSelection, Selection
@@ -26,15 +26,17 @@ def calls(snapshot: Snapshot, selection: Selection = EVERYTHING) -> QueryResult:
 def last_calls(
     snapshot: Snapshot, generation: int, ranks: Collection[int], count: int
 ) -> pl.DataFrame:
-    """Up to `count` calls of each rank, oldest first, in the columns of `calls`."""
-    ours = IS_CALL & pl.col("rank").is_in(list(ranks)) & (pl.col("generation") == generation)
-    found = snapshot.table("open_polls").filter(ours)
+    """Up to `count` calls of each rank, oldest first, in the columns of `calls` and of `peers`."""
+    ours = pl.col("rank").is_in(list(ranks)) & (pl.col("generation") == generation)
+    read = [snapshot.table("open_polls").filter(ours)]
+    found = read[0].filter(IS_CALL)
     for batch in snapshot.recent_records(_SEARCHED_ROWS) if ranks else ():
-        found = pl.concat([batch.filter(ours), found]).sort("start_ns")
+        read.append(batch.filter(ours))
+        found = pl.concat([read[-1].filter(IS_CALL), found]).sort("start_ns")
         found = found.filter(pl.int_range(pl.len()).reverse().over("rank") < count)
         if found.height == count * len(ranks):
             break
-    return describe_calls(snapshot, found)
+    return peers.of_returned(describe_calls(snapshot, found), pl.concat(read))
 
 
 def describe_calls(snapshot: Snapshot, records: pl.DataFrame) -> pl.DataFrame:

@@ -108,14 +108,15 @@ class WaitAccumulator:
                 spans = spans.join(shifted, left_on=own, right_on=pairing.CHANNEL, how="anti")
         spans = clocks.drop_uncertain_waits(snapshot, spans)
         waited = wait_states.with_wait_ns(spans.filter(pairing.on_verified(snapshot)))
-        return waited.select(*LINE, "start_ns", "wait_ns", calls=pl.lit(1, pl.Int64))
+        return waited.select(*LINE, "start_ns", "until_ns", "wait_ns", calls=pl.lit(1, pl.Int64))
 
     def _sum_oldest(self, snapshot: Snapshot) -> None:
         middle_ns = int(self._spans.select(pl.median("start_ns")).item())
         self.summed_until_ns = max(self.summed_until_ns, middle_ns)
         old = pl.col("start_ns") <= self.summed_until_ns
         lines = pl.concat([*self._summed, self._by_call(snapshot, self._spans.filter(old))])
-        self._summed = [lines.group_by(LINE).agg(pl.min("start_ns"), pl.sum("wait_ns", "calls"))]
+        sums = pl.min("start_ns"), pl.max("until_ns"), pl.sum("wait_ns", "calls")
+        self._summed = [lines.group_by(LINE).agg(sums)]
         self._spans = self._spans.filter(~old)
 
 

@@ -6,10 +6,11 @@ from dataclasses import dataclass, field
 import polars as pl
 
 from mpiscope.analysis import timeline
-from mpiscope.analysis.query import QueryResult, activity, incomplete
+from mpiscope.analysis.query import QueryResult, activity, clipping, incomplete
 from mpiscope.analysis.query.names import with_names
 from mpiscope.analysis.query.selection import EVERYTHING, RANK, BoundSelection, Selection
 from mpiscope.analysis.waits.accumulator import LINE, WaitAccumulator
+from mpiscope.analysis.waits.clipped import ClippedSelection
 from mpiscope.recording.snapshot import Snapshot
 
 # A view matches a stream of up to this many records whole, and of a longer one a window, which
@@ -32,7 +33,10 @@ class _Cache:
 
 def waits(snapshot: Snapshot, selection: Selection = EVERYTHING) -> QueryResult:
     """Time lost by rank, kind, line and the rank that caused it, the most first."""
-    selected = BoundSelection(snapshot, selection)
+    return _of_whole_stream(snapshot, BoundSelection(snapshot, selection))
+
+
+def _of_whole_stream(snapshot: Snapshot, selected: BoundSelection) -> QueryResult:
     cache = snapshot.reader_state(_Cache)
     with cache.lock:
         shared = matched = cache.whole or WaitAccumulator()
@@ -41,17 +45,18 @@ def waits(snapshot: Snapshot, selection: Selection = EVERYTHING) -> QueryResult:
             matched = WaitAccumulator(selected.calls)
         matched.catch_up(snapshot)
         cache.whole = shared
-        if selection.by_time and selected.bounds[0] <= matched.summed_until_ns:
+        if selected.selection.by_time and selected.bounds[0] <= matched.summed_until_ns:
             matched = WaitAccumulator(selected.calls)
             matched.catch_up(snapshot)
         return _result(snapshot, selected, matched)
 
 
 def waits_for_view(snapshot: Snapshot, selection: Selection) -> QueryResult:
-    """As `waits`, with bounded work: of a long stream only the last part, and it says so."""
+    """As `waits`, but clipped to the span, and with bounded work: of a long stream only the last
+    part, and it says so."""
+    selected = (ClippedSelection if selection.by_time else BoundSelection)(snapshot, selection)
     if snapshot.count_records() <= _VIEWED_WHOLE:
-        return waits(snapshot, selection)
-    selected = BoundSelection(snapshot, selection)
+        return _of_whole_stream(snapshot, selected)
     start_ns, end_ns = activity.span(snapshot, selection)
     cache = snapshot.reader_state(_Cache)
     with cache.lock:
@@ -68,24 +73,42 @@ def waits_for_view(snapshot: Snapshot, selection: Selection) -> QueryResult:
             until_ns = timeline.latest(snapshot, selection, None)[1]
             since_ns = snapshot.reach_back(until_ns, _VIEWED_WINDOW) or 0
             follows &= until_ns >= (snapshot.reach_back(end_ns, _VIEWED_WINDOW // 2) or 0)
-            matched = WaitAccumulator(most_spans=_VIEWED_SPANS)
+            matched = WaitAccumulator(most_spans=_VIEWED_SPANS if follows else None)
             if follows:
                 matched.read_window(snapshot, since_ns, None)
             else:
-                matched.read_window(snapshot, max(since_ns, start_ns), end_ns := until_ns)
+                start_ns, end_ns = _widened(snapshot, selected, start_ns, until_ns)
+                matched.read_window(snapshot, max(since_ns, start_ns), end_ns)
         if follows:
             cache.window = matched
         result = _result(snapshot, selected, matched)
     window = (
         f"The run is too long to match for a view, so these are the waits from "
         f"{matched.since_ns / 1e9:,.2f} to {end_ns / 1e9:,.2f} s, less any that cross either end. "
-        "Filter to another span, or call waits() for all of them."
+        "The dashboard can filter to another span, and waits() has them all."
     )
     return QueryResult(result.table, (window, *result.gaps))
 
 
+def _widened(
+    snapshot: Snapshot, selected: BoundSelection, start_ns: int, end_ns: int
+) -> tuple[int, int]:
+    """A window that also holds the partners of waits that cross the span, if those are near."""
+    first_ns, last_ns = clipping.reach(snapshot, selected)
+    if first_ns < selected.bounds[0]:
+        start_ns = min(start_ns, first_ns)
+    if (
+        last_ns > selected.bounds[1]
+        and (snapshot.reach_back(last_ns, _VIEWED_WINDOW) or 0) <= end_ns
+    ):
+        end_ns = max(end_ns, last_ns)
+    return start_ns, end_ns
+
+
 def _result(snapshot: Snapshot, selected: BoundSelection, matched: WaitAccumulator) -> QueryResult:
-    lines = matched.lines(snapshot, selected)
+    lines, (start_ns, end_ns) = matched.lines(snapshot, selected), selected.bounds
+    if isinstance(selected, ClippedSelection):
+        lines, (start_ns, end_ns) = selected.clip(lines), clipping.reach(snapshot, selected)
     line = ["function", "family", "file", "line", "code"]
     table = (
         with_names(snapshot, lines.group_by(LINE).agg(pl.sum("wait_ns", "calls")))
@@ -94,7 +117,6 @@ def _result(snapshot: Snapshot, selected: BoundSelection, matched: WaitAccumulat
         .sort(["wait_ns", *RANK, "caused_by"], descending=[True, False, False, False])
     )
     # A wait needs its partner's records too, and a partner may be any rank.
-    start_ns, end_ns = selected.bounds
     anyone = BoundSelection(
         snapshot, Selection(None, min(max(start_ns, matched.since_ns), end_ns), end_ns)
     )

@@ -1,10 +1,14 @@
 """The filter by region or span of time, which all views share."""
 
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from decimal import Decimal
+from typing import Any
 
+from mpiscope._errors import Error
 from mpiscope.analysis.query.selection import Selection
-from mpiscope.dashboard.widgets import inputs
+from mpiscope.dashboard.widgets import inputs, units
 from mpiscope.dashboard.widgets.card import row
 from mpiscope.recording.snapshot import Snapshot
 
@@ -18,6 +22,8 @@ _STANDARD_OPTIONS = {
     "Last minute": "last 60",
     "A span of time": _SPAN,
 }
+_TIME = re.compile(r"((?:[0-9]{1,15}\.?[0-9]*|\.[0-9]+)(?:e-?[0-9])?) *([mun]?s)?")
+_UNITS_NS = {"s": 10**9, "ms": 10**6, "us": 10**3, "ns": 1}
 
 
 @dataclass(frozen=True)
@@ -38,8 +44,8 @@ class Filter:
 
     def __init__(self, on_change: Callable[[], None]) -> None:
         self._menu = inputs.Menu("Show", _STANDARD_OPTIONS, self._on_choice, width=170)
-        self._start = inputs.seconds("From (s)")
-        self._end = inputs.seconds("To (s)")
+        self._start = inputs.seconds("From (s)", "the start")
+        self._end = inputs.seconds("To (s)", "the end")
         self._on_change = on_change
         self._now_ns = 0
         self._start.visible = self._end.visible = False
@@ -61,18 +67,21 @@ class Filter:
         if value.startswith(_REGION):
             return FilterValue(Selection(region=value.removeprefix(_REGION)))
         if value == _SPAN and not self.problem:
-            return FilterValue(Selection(start_ns=self._span_ns[0], end_ns=self._span_ns[1]))
+            return FilterValue(self._span())
         return FilterValue(Selection(), _RECENT_NS.get(value))
 
     @property
     def problem(self) -> str | None:
-        if self._menu.value == _SPAN and self._span_ns[0] >= self._span_ns[1]:
-            return "The span must end after it starts. Until it does, this shows the whole run."
+        try:
+            if self._menu.value == _SPAN:
+                self._span()
+        except Error as error:
+            return f"{error} Until then, this shows the whole run."
         return None
 
-    def set_span(self, start_ns: int, end_ns: int) -> None:
-        self._start.value = max(start_ns, 0) / 1e9
-        self._end.value = max(end_ns, 0) / 1e9
+    def set_span(self, start_ns: int, end_ns: int | None) -> None:
+        _put(self._start, start_ns)
+        _put(self._end, end_ns)
         self._menu.choose(_SPAN)
 
     def set_region(self, name: str) -> None:
@@ -88,13 +97,31 @@ class Filter:
             options[f"Region: {chosen.removeprefix(_REGION)}"] = chosen
         self._menu.set_options(_STANDARD_OPTIONS | options)
 
-    @property
-    def _span_ns(self) -> tuple[int, int]:
-        return round((self._start.value or 0) * 1e9), round((self._end.value or 0) * 1e9)
+    def _span(self) -> Selection:
+        start_ns, end_ns = parse_time(self._start.value) or 0, parse_time(self._end.value)
+        if end_ns is not None and start_ns >= end_ns:
+            raise Error("The span must end after it starts.")
+        return Selection(start_ns=start_ns, end_ns=end_ns)
 
     def _on_choice(self) -> None:
         is_span = self._menu.value == _SPAN
         self._start.visible = self._end.visible = is_span
-        if is_span and not self._end.value:
-            self._end.value = round(self._now_ns / 1e9, 1) + 0.1
+        if is_span and not (self._start.value or self._end.value):
+            _put(self._start, 0)
+            _put(self._end, (self._now_ns // 10**8 + 1) * 10**8)
         self._on_change()
+
+
+def parse_time(text: str) -> int | None:
+    """The nanoseconds of a time in seconds, or in the unit that follows it. None if it is empty."""
+    if not text.strip():
+        return None
+    # Both characters for micro fold to the Greek letter.
+    if (time := _TIME.fullmatch(text.strip().casefold().replace("\u03bc", "u"))) is None:
+        raise Error(f"Give a time such as 1.5, 20 ms or 350 µs, not “{text}”.")
+    return round(Decimal(time[1]) * _UNITS_NS[time[2] or "s"])
+
+
+def _put(field: Any, time_ns: int | None) -> None:
+    text = "" if time_ns is None else units.seconds(max(time_ns, 0))
+    field.param.update(value=text, value_input=text)

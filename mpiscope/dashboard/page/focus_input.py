@@ -1,6 +1,6 @@
 """The Ranks field, and the page's `Focus`, which all its views share."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 
 from mpiscope._errors import Error
@@ -29,6 +29,9 @@ class FocusInput:
             text = format_ranks(self.focus.ranks)
             self.field.param.update(value=text, value_input=text)
         self._on_change()
+
+    def name_files(self, names: Mapping[str, str]) -> None:
+        self.focus = replace(self.focus, file_names=names)
 
     def _on_typed(self) -> None:
         try:

@@ -16,6 +16,7 @@ from panel.io.state import set_curdoc
 
 from mpiscope._errors import Error
 from mpiscope._log import log
+from mpiscope.analysis.query.names import file_names
 from mpiscope.analysis.query.selection import Selection
 from mpiscope.collect.client.hub_client import HubClient
 from mpiscope.control.job import JobControl
@@ -43,6 +44,7 @@ class _Header:
     status: StatusLine
     hang: Markup
     scenes: tuple[CurrentScene, str] | None
+    file_names: dict[str, str]
 
 
 class _RefreshState(enum.Enum):
@@ -168,7 +170,7 @@ class Page:
 
         def compute(now: Snapshot) -> tuple[_Header, ViewData | Exception]:
             hang = cached(hang_banner, self._restart is not None)
-            header = _Header(cached(read_status_line), hang, read_scenes(now))
+            header = _Header(cached(read_status_line), hang, read_scenes(now), file_names(now))
             selection = replace(limits.selection(now), ranks=focus.ranks or None)
             try:
                 return header, cached(view.compute, selection, settings)
@@ -186,6 +188,8 @@ class Page:
         gaps = Markup()
         try:
             if header is not None:
+                view.focus = replace(view.focus, file_names=header.file_names)
+                self._focus_input.name_files(header.file_names)
                 self._show_header(header)
             if isinstance(outcome, Exception):
                 raise outcome

@@ -1,13 +1,15 @@
 """The findings and the main views as one page, which needs no server and no network."""
 
+import shlex
 from collections.abc import Callable, Iterable, Sequence
 
 from markupsafe import Markup
 
 from mpiscope._wording import duration_text
 from mpiscope.analysis import comparison
+from mpiscope.analysis.query.names import file_names
 from mpiscope.dashboard import static
-from mpiscope.dashboard.page.static_view import draw_once, embed_cards
+from mpiscope.dashboard.page.static_view import THEME_SCRIPT, draw_once, embed_cards
 from mpiscope.dashboard.page.status_line import read_status_line
 from mpiscope.dashboard.views import VIEWS
 from mpiscope.dashboard.widgets.components import STYLE
@@ -31,9 +33,10 @@ def report_page(
     cards, script = embed_cards(views)
 
     parts = [
-        (view.name, view.title, view.help_text, alert + tag("div", drawn, cls="cards"))
+        (view.name, view.title, view.static_help_text or view.help_text,
+         alert + tag("div", drawn, cls="cards"))
         for view, alert, drawn in zip(views, gaps, cards, strict=True)
-    ]
+    ]  # fmt: skip
     if earlier is not None:
         help_text = f"The mean rank's time by line, against {earlier.path.name}."
         parts.insert(1, ("comparison", "Comparison", help_text, _comparison(earlier, snapshot)))
@@ -42,6 +45,8 @@ def report_page(
     page = _PAGE.format(
         title=snapshot.path.name,
         style=Markup(STYLE),
+        theme=THEME_SCRIPT,
+        folder=shlex.quote(snapshot.path.name),
         status=status.draw(Markup(), static=True),
         unfinished=join([unfinished, status.no_contact]),
         links=join(tag("a", title, href=f"#{name}") for name, title, _, _ in parts),
@@ -56,13 +61,15 @@ def report_page(
 
 def _comparison(earlier: Snapshot, snapshot: Snapshot) -> Markup:
     compared, gaps = comparison.compare(earlier, snapshot)
+    # A file that has only moved between the runs keeps its short name.
+    focus = Focus(file_names=file_names(earlier) | file_names(snapshot))
     rows = []
     for row in compared.lines.head(_MOST_LINES).iter_rows(named=True):
         side = "" if row["after_calls"] else "before_"
         changes = (row[column] for column in _DIFFERENCES.values())
         rows.append(
             [
-                Focus().site(row[f"{side}file"], row[f"{side}line"], row["code"]),
+                focus.site(row[f"{side}file"], row[f"{side}line"], row["code"]),
                 duration_text(row["before_ns"]) if row["before_calls"] else "new",
                 duration_text(row["after_ns"]) if row["after_calls"] else "gone",
                 *(("+" if ns > 0 else "") + duration_text(ns) for ns in changes),

@@ -8,6 +8,7 @@ from bokeh.resources import Resources
 from markupsafe import Markup
 
 from mpiscope._errors import Error
+from mpiscope.analysis.query.names import file_names
 from mpiscope.analysis.query.selection import EVERYTHING, Selection
 from mpiscope.dashboard import static
 from mpiscope.dashboard.page.status_line import read_status_line
@@ -21,6 +22,7 @@ from mpiscope.dashboard.widgets.markup import chip, incomplete, join, tag
 from mpiscope.recording.snapshot import Snapshot
 
 _PAGE = Markup(static.read("static_view.html"))
+THEME_SCRIPT = tag("script", Markup(static.read("theme.js")))
 # A frame that loads hides the advice after it, and follows the height of its content.
 _ON_LOAD = (
     "this.nextSibling.hidden = true;"
@@ -46,8 +48,9 @@ class StaticView:
             _PAGE.format(
                 title=self._label,
                 style=Markup(STYLE),
+                theme=THEME_SCRIPT,
                 status=status.draw(limits, static=True),
-                help_text=view.help_text,
+                help_text=view.static_help_text or view.help_text,
                 gaps=status.no_contact + gaps,
                 cards=cards,
                 script=script,
@@ -70,8 +73,8 @@ def _selection_chips(selection: Selection) -> Markup:
     words = [
         None if region is None else f"region {selection.region_name}",
         f"run {region[1]}" if isinstance(region, tuple) else None,
-        None if start_ns is None else f"from {units.timestamp(start_ns)}",
-        None if end_ns is None else f"until {units.timestamp(end_ns)}",
+        None if start_ns is None else f"from {units.seconds(start_ns)} s",
+        None if end_ns is None else f"until {units.seconds(end_ns)} s",
     ]
     return join(chip(text, "accent") for text in words if text is not None)
 
@@ -81,7 +84,7 @@ def draw_once(
 ) -> tuple[View[Any], Markup]:
     """Draws a view outside any page. Also returns its Incomplete alert, which may be empty."""
     view = view_class(PageActions())
-    view.focus = Focus(tuple(sorted(set(selection.ranks or ()))))
+    view.focus = Focus(tuple(sorted(set(selection.ranks or ()))), file_names=file_names(snapshot))
     result = view.compute(snapshot, selection, view.settings())
     view.draw(result)
     return view, incomplete(result.gaps)

@@ -6,8 +6,8 @@ import polars as pl
 from bokeh.core.property.vectorization import Field
 from bokeh.models import CustomJSHover
 
-from mpiscope._wording import bytes_text, place_text
-from mpiscope.analysis.query import losses
+from mpiscope._wording import bytes_text
+from mpiscope.analysis.query import losses, peers
 from mpiscope.analysis.timeline import MOST_LANES, at_lines
 from mpiscope.dashboard.plots import figures, raster
 from mpiscope.dashboard.widgets import palette
@@ -16,17 +16,12 @@ from mpiscope.recording.schema import FAMILIES
 
 _BOX = {"left": "left", "right": "right", "top": "top", "bottom": "bottom"}
 _TOOLTIP_COLUMNS = [
-    "function", "family", "file", "line", "code", "repeats", "peer", "tag", "sent_bytes",
-    "received_bytes",
+    "function", "family", "file", "line", "code", "repeats", "sent_bytes", "received_bytes",
+    *peers.COLUMNS,
 ]  # fmt: skip
 # Losses that lie closer than this part of the span are drawn as one.
 _MERGE_GAP = 1 / 200
 _TOOLTIP_JS = "return tooltips.data[format][value]"
-_DURATION_JS = """
-const units = [["s", 1e9], ["ms", 1e6], ["µs", 1e3]]
-const [unit, scale] = units.find(([, ns]) => value >= ns) ?? ["ns", 1]
-return `${(value / scale).toLocaleString("en", {maximumSignificantDigits: 3})} ${unit}`
-"""
 
 
 class CallBoxes:
@@ -54,9 +49,13 @@ class CallBoxes:
         }  # fmt: skip
         formatters = {
             "@tooltip": CustomJSHover(args={"tooltips": self._tooltips}, code=_TOOLTIP_JS),
-            "@lasted_ns": CustomJSHover(code=_DURATION_JS),
+            "@lasted_ns": CustomJSHover(code=figures.DURATION_JS),
         }
-        figures.add_hover(plot, quads, tips, formatters=formatters, limit=2)
+        # The middle of a long call may lie outside the plot.
+        figures.add_hover(
+            plot, quads, tips, formatters=formatters, limit=2, attachment="above",
+            point_policy="follow_mouse",
+        )  # fmt: skip
 
     def draw(self, calls: pl.DataFrame, span_ns: tuple[int, int], focus: Focus) -> None:
         """Each call has the `row` of its rank, and may have a `height` in rows."""
@@ -84,7 +83,7 @@ class CallBoxes:
         rows = tooltips.to_dicts()
         texts = {
             "call": [_call_text(call) for call in rows],
-            "where": [place_text(call["file"], call["line"]) for call in rows],
+            "where": [focus.place_text(call["file"], call["line"]) for call in rows],
             "code": [call["code"] or "" for call in rows],
         }
         figures.fill(self._tooltips, texts)
@@ -133,12 +132,9 @@ def _call_text(call: dict[str, Any]) -> str:
     parts = []
     if call.get("repeats", 1) > 1:
         parts.append(f"{call['repeats']:,} polls")
-    if call["peer"] is not None:
-        parts.append(f"{'root' if call['family'] == 'collective' else 'peer'} {call['peer']}")
-    if call["tag"] is not None:
-        parts.append(f"tag {call['tag']}")
+    parts += peers.phrases(call)
     for verb in ("sent", "received"):
         if size := call.get(f"{verb}_bytes"):
             parts.append(f"{verb} {bytes_text(size)}")
     name = call["function"] or "unknown"
-    return f"{name} ({', '.join(parts)})" if parts else name
+    return f"{name} ({'; '.join(parts)})" if parts else name

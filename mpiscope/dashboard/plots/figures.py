@@ -8,7 +8,10 @@ import polars as pl
 from bokeh.models import AdaptiveTicker, ColumnDataSource, CustomJSTickFormatter, HoverTool, Range1d
 from bokeh.plotting import figure
 
+from mpiscope.dashboard.widgets import palette
+
 _FEWEST_ROWS = 3
+_ON_WHITE = palette.TEXT_COLORS[False]
 
 # As many decimals as tell the ticks apart, however far the axis is zoomed.
 _SECONDS_TICKS_JS = """
@@ -18,6 +21,13 @@ return tick.toFixed(Math.min(9, Math.max(0, Math.ceil(-Math.log10(step) - 1e-3))
 _COMPACT_TICKS_JS = """
 return tick.toLocaleString("en", {notation: "compact", maximumSignificantDigits: 6})
     .replace("K", "k").replace("B", "G")
+"""
+_RANK_TICKS_JS = 'return ranks[tick] ?? ""'
+# For a `CustomJSHover`.
+DURATION_JS = """
+const units = [["s", 1e9], ["ms", 1e6], ["µs", 1e3]]
+const [unit, scale] = units.find(([, ns]) => value >= ns) ?? ["ns", 1]
+return `${(value / scale).toLocaleString("en", {maximumSignificantDigits: 3})} ${unit}`
 """
 
 
@@ -34,8 +44,8 @@ def plot(x_label: str, y_label: str) -> Any:
         background_fill_alpha=0,
         border_fill_alpha=0,
         outline_line_color=None,
-        # Grows with the page's text on a wide screen.
-        styles={"font-size": "0.85rem"},
+        # The size grows with the page's text on a wide screen. The colour is for Bokeh's hints.
+        styles={"font-size": "0.85rem", "color": _ON_WHITE},
         # Fixed, so that the plot does not jump when a tick's label grows.
         min_border_left=80,
         min_border_right=24,
@@ -66,9 +76,8 @@ def set_rank_rows(target: Any, ranks: Sequence[int]) -> None:
     """Gives each of `ranks` a row, from the top. One or two rows do not grow to fill the plot."""
     spare = max(_FEWEST_ROWS - len(ranks), 0) / 2
     set_range(target.y_range, len(ranks) - 0.5 + spare, -0.5 - spare)
-    names = dict.fromkeys((-2, -1, len(ranks), len(ranks) + 1), "")
-    names |= {row: str(rank) for row, rank in enumerate(ranks) if row != rank}
-    target.yaxis.major_label_overrides = names
+    # Not `major_label_overrides`: the browser goes on drawing one that has been removed.
+    target.yaxis.formatter.update(code=_RANK_TICKS_JS, args={"ranks": list(ranks)})
     target.yaxis.ticker.desired_num_ticks = 20 if len(ranks) <= 16 else 8
 
 
@@ -83,7 +92,10 @@ def add_hover(target: Any, renderer: Any, tooltips: dict[str, str], **options: A
         f'<span style="color:#5c6370">{label}</span><span>{fields}</span>'
         for label, fields in tooltips.items()
     )
-    grid = "display:grid;grid-template-columns:auto auto;gap:0 10px;max-width:480px;font-size:13px"
+    grid = (
+        "display:grid;grid-template-columns:max-content auto;gap:0 10px;max-width:480px;"
+        f"font-size:13px;overflow-wrap:anywhere;color:{_ON_WHITE}"
+    )
     template = f'<div style="{grid}">{rows}</div>'
     tool = HoverTool(renderers=[renderer], tooltips=template, **options)
     tool.visible = False

@@ -5,14 +5,15 @@ from typing import Any
 
 import numpy as np
 import polars as pl
-from bokeh.models import LinearColorMapper
-from bokeh.models.annotations.arrows import Arrow, VeeHead
-from bokeh.models.tools import PanTool, WheelZoomTool
+from bokeh.core.property.vectorization import Field
+from bokeh.models import CustomJSTransform, LinearColorMapper
+from bokeh.models.tools import PanTool, ResetTool, WheelZoomTool, ZoomInTool, ZoomOutTool
 
 from mpiscope._wording import consecutive_ranges
 from mpiscope.analysis.finding import Site
 from mpiscope.analysis.timeline import Window, at_lines
 from mpiscope.dashboard.plots import figures, raster
+from mpiscope.dashboard.plots.arrows import Arrows
 from mpiscope.dashboard.plots.boxes import CallBoxes, LossBoxes
 from mpiscope.dashboard.widgets import palette
 from mpiscope.dashboard.widgets.focus import Focus, Pick, format_ranks
@@ -20,25 +21,29 @@ from mpiscope.recording.schema import FAMILIES
 
 # By how much of the plot's width a click may miss a call.
 _CLICK_TOLERANCE = 1 / 400
-# More would hide the calls.
-_MOST_BOLD_ARROWS = 100
+_STATIC_COLOR_JS = """
+return Array(xs.length).fill(document.documentElement.dataset.theme === "dark" ? dark : light)
+"""
 
 
 class Lanes:
-    """Draws a `Window` in `figure`, and tells what a click in it chooses."""
+    """Draws a `Window` in `figure`, and tells what a click in it chooses.
 
-    def __init__(self) -> None:
+    A `static` one has no server behind it, and lies in a page that the wheel must scroll.
+    """
+
+    def __init__(self, static: bool) -> None:
+        self._static = static
         # The families of the calls that are drawn, for the legend.
         self.families: set[str] = set()
         self._window: Window | None = None
         self._image = figures.source("image", "x", "y", "dw", "dh")
-        self._arrows = figures.source("x_start", "y_start", "x_end", "y_end")
         # A track lies behind each lane, and an overlay dims the lanes that are not chosen.
         self._tracks, self._dimmed = figures.source("y0", "y1"), figures.source("y0", "y1")
 
         self.figure = plot = figures.time_plot("rank")
         plot.ygrid.visible = False
-        plot.x_range.min_interval = 1e-7
+        plot.x_range.update(min_interval=1e-7, bounds=(0, None))
         pan = PanTool(dimensions="width")
         wheel = WheelZoomTool(dimensions="width", maintain_focus=False, speed=1 / 300)
         plot.add_tools(pan, wheel)
@@ -53,15 +58,27 @@ class Lanes:
         self._loss_boxes = LossBoxes(plot)
         overlay = plot.hstrip("y0", "y1", source=self._dimmed, fill_alpha=0.72, line_color=None)
         self._overlay = overlay.glyph
-        ends = {name: name for name in self._arrows.column_names}
-        self._arrow: Any = Arrow(end=VeeHead(size=8), source=self._arrows, **ends)
-        plot.add_layout(self._arrow)
+        self._arrows = Arrows(plot)
         self.recolor(dark=False)
+        if static:
+            wheel.modifiers = "ctrl"
+            pan.visible = wheel.visible = False
+            self._add_toolbar()
+
+    def _add_toolbar(self) -> None:
+        plot = self.figure
+        zooms = (tool(dimensions="width", factor=0.5) for tool in (ZoomOutTool, ZoomInTool))
+        plot.add_tools(*zooms, ResetTool())
+        plot.toolbar_location, plot.toolbar.logo = "above", None
+        plot.select_one(ZoomOutTool).maintain_focus = False
 
     def draw(self, window: Window, focus: Focus) -> None:
         if self._window is None or window.ranks != self._window.ranks:
             self._set_ranks(window.ranks)
         self._window = window
+        if self._static:
+            # Nothing outside the window is drawn, which would look as if nothing happened there.
+            self.figure.x_range.bounds = (window.start_ns / 1e9, window.end_ns / 1e9)
         self._draw_image(window)
         span_ns, per_lane = (window.start_ns, window.end_ns), window.ranks_per_lane
         rows = _rows(window.ranks)
@@ -74,7 +91,7 @@ class Lanes:
             self.families.update(coloured["family"].unique())
         lost = window.holes.join(rows, on="rank", how="left").with_columns(rank="row")
         self._loss_boxes.draw(lost.with_columns(name=pl.lit("calls")), span_ns, rows.height)
-        self._draw_arrows(window, rows, focus)
+        self._arrows.draw(window.messages, rows, focus)
         dimmed = consecutive_ranges(
             rows.filter(~pl.col("rank").is_in(focus.ranks), bool(focus.ranks))["row"]
         )
@@ -82,9 +99,17 @@ class Lanes:
         figures.fill(self._dimmed, edges)
 
     def recolor(self, dark: bool) -> None:
-        self._arrow.line_color = color = palette.TEXT_COLORS[dark]
-        self._arrow.end.update(fill_color=color, line_color=color)
-        self._overlay.fill_color = palette.PAPER_COLORS[dark]
+        arrow = self._arrows.model
+        arrow.line_color = color = self._color(palette.TEXT_COLORS, dark, "x_start")
+        arrow.end.update(fill_color=color, line_color=color)
+        self._overlay.fill_color = self._color(palette.PAPER_COLORS, dark, "y0")
+
+    def _color(self, colors: dict[bool, str], dark: bool, column: str) -> Any:
+        """A static page's theme is known only in the browser, which colours `column`'s rows."""
+        if not self._static:
+            return colors[dark]
+        args: Any = {"light": colors[False], "dark": colors[True]}
+        return Field(column, transform=CustomJSTransform(args=args, v_func=_STATIC_COLOR_JS))
 
     def pick_at(self, time_ns: float, row: int) -> Pick | None:
         """What a click chooses: the line of the call that it hits, or else its lane's ranks."""
@@ -105,26 +130,6 @@ class Lanes:
         figures.set_rank_rows(self.figure, ranks)
         middles = np.arange(len(ranks) * (len(ranks) <= raster.MOST_LANES_WITH_BARS), dtype=float)
         self._tracks.data = {"y0": middles - raster.FILL / 2, "y1": middles + raster.FILL / 2}
-
-    def _draw_arrows(self, window: Window, rows: pl.DataFrame, focus: Focus) -> None:
-        if window.messages is None:
-            figures.clear(self._arrows)
-            return
-        chosen = pl.any_horizontal(pl.col("source", "dest").is_in(focus.ranks), not focus.ranks)
-        ends = (
-            window.messages.filter(chosen)
-            .join(rows.select(source="rank", y_start="row"), on="source")
-            .join(rows.select(dest="rank", y_end="row"), on="dest")
-            .select(
-                "y_start",
-                "y_end",
-                x_start=pl.col("sent_ns") / 1e9,
-                x_end=pl.col("received_ns") / 1e9,
-            )
-        )
-        figures.fill(self._arrows, figures.columns(ends))
-        alpha = 0.3 if focus.lines or ends.height > _MOST_BOLD_ARROWS else 0.85
-        self._arrow.line_alpha = self._arrow.end.fill_alpha = self._arrow.end.line_alpha = alpha
 
     def _draw_image(self, window: Window) -> None:
         self.families = set()

@@ -41,6 +41,10 @@ class PageActions:
     # the view again. None where the page may change nothing.
     change: Callable[[Change, Callable[[Markup], None]], None] | None = None
 
+    @property
+    def static(self) -> bool:
+        return self.pick is None
+
 
 class View(ABC, Generic[R]):
     """One tab. Each page has its own instance, and all pages share `compute`'s results."""
@@ -50,6 +54,8 @@ class View(ABC, Generic[R]):
     title: ClassVar[str]
     # One sentence on how to read it.
     help_text: ClassVar[str]
+    # Takes its place in a static view and a report, if it asks for what needs a server.
+    static_help_text: ClassVar[str | None] = None
     # Whether the filter by region or time applies.
     filtered: ClassVar[bool] = True
 

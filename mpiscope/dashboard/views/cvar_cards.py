@@ -95,7 +95,8 @@ class CvarCards:
             "Name": "prose third", "Value": "prose fifth", "Description": "prose muted",
             "Set on": "index",
         }  # fmt: skip
-        cells, what = partial(_cvar_cells, writable, focus), "cvars; search for others"
+        cells = partial(_cvar_cells, writable, focus)
+        what = "cvars; cvars() has them all" if self._page.static else "cvars; search for others"
         cvars = markup.head_table(columns, result.cvars, cells, _MOST_CVARS, what)
         self._cvars.show(cvars, if_empty=_why_empty(result))
 

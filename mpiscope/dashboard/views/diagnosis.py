@@ -11,6 +11,7 @@ from mpiscope.analysis.finding import Finding
 from mpiscope.analysis.hangs.causes import Hang, hang_after_ns
 from mpiscope.analysis.hangs.evidence import Rank, State
 from mpiscope.analysis.hangs.explanation import current_samples
+from mpiscope.analysis.query import peers
 from mpiscope.analysis.query.selection import Selection
 from mpiscope.analysis.query.stream import last_calls
 from mpiscope.dashboard.views.base import PageActions, View
@@ -42,6 +43,9 @@ class DiagnosisView(View[DiagnosisData]):
     help_text = (
         "A finding is certain unless it is called suspected, or a straggler, which is only slow: "
         "choose one to follow it through the other views."
+    )
+    static_help_text = (
+        "A finding is certain unless it is called suspected, or a straggler, which is only slow."
     )
     filtered = False
 
@@ -94,7 +98,7 @@ def _finding(finding: Finding, focus: Focus, hang: Hang | None = None) -> Markup
 
 def _rank_details(hang: Hang, number: int, calls: pl.DataFrame, focus: Focus) -> Markup:
     rank = hang.evidence.ranks[number]
-    what, where = wait_graph.activity_text(hang, number)
+    what, where = wait_graph.activity_text(hang, number, focus)
     waited = f" for {units.duration(rank.waits[0].waited_ns)}" if rank.waits else ""
     cause = chip("cause", "bad") if number in hang.finding.culprits else None
     rows = [_call_cells(call, focus) for call in calls.filter(rank=number).iter_rows(named=True)]
@@ -126,12 +130,11 @@ def _why_no_stack(rank: Rank) -> str:
 
 
 def _call_cells(call: dict[str, Any], focus: Focus) -> list[markup.Content]:
-    arguments = {"rank": call["peer"], "root": call["root"], "tag": call["tag"]}
-    partner = ", ".join(f"{name} {value}" for name, value in arguments.items() if value is not None)
+    partners = "; ".join(peers.phrases(call))
     repeats = f" \u00d7{call['repeats']:,}" if call["repeats"] > 1 else ""
     return [
         units.timestamp(call["start_ns"]),
         markup.function(call["function"], call["family"]) + repeats,
-        partner,
+        tag("span", partners, title=partners, cls="partners"),
         focus.site(call["file"], call["line"], call["code"]),
     ]

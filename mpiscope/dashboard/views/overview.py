@@ -108,6 +108,8 @@ class OverviewView(View[OverviewData]):
             "sent": bytes_text(result.sums["sent_bytes"]),
             "received": bytes_text(result.sums["received_bytes"]),
         }
+        if result.live or result.sums["in_flight_ns"]:
+            tiles["not yet returned"] = units.duration(result.sums["in_flight_ns"])
         note = f"Calls that have returned, summed over {self.focus.ranks_text}"
         self._tiles.show(markup.tiles(tiles, note))
         if result.ranks.is_empty():

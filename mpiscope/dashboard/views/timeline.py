@@ -61,19 +61,23 @@ class TimelineView(View[TimelineData]):
         "Each lane is a rank, coloured while it is in MPI: "
         "scroll to zoom, drag to move, and click to choose a call's line or a lane."
     )
+    static_help_text = (
+        "Each lane is a rank, coloured while it is in MPI: "
+        "hold Ctrl and scroll to magnify, drag to move, and point at a call or an arrow."
+    )
 
     def __init__(self, page: PageActions) -> None:
         super().__init__(page)
         self._zoom: Zoom = None
         self._shown_ns = (0, 1)
-        self._lanes = Lanes()
+        self._lanes = Lanes(page.static)
         plot = self._lanes.figure
         self._writes = figures.source("x", "write", "ranks")
         marks = plot.vspan(
             x="x", source=self._writes, line_color=palette.MPI, line_width=2, line_dash="dashed"
         )
         figures.add_hover(plot, marks, {"cvar written": "@write", "on": "@ranks"})
-        if page.pick is not None:
+        if not page.static:
             plot.on_event(PanStart, lambda: self._pause_at(*self._shown_ns))
             plot.on_event(RangesUpdate, self._on_range_change)
             plot.on_event(Tap, self._on_tap)
@@ -138,7 +142,7 @@ class TimelineView(View[TimelineData]):
             keys["records dropped"] = palette.hatched(palette.LOSS, -45)
         if rows:
             keys["cvar written"] = palette.hatched(palette.MPI, 0)
-        caption = _caption(window, "Zoom in" if self.page.pick else "Give start_ns and end_ns")
+        caption = _caption(window, "The dashboard can zoom in" if self.page.static else "Zoom in")
         if uncertainty_ns := result.uncertainty_ns:
             caption += f" Other nodes' times may be off by {units.duration(uncertainty_ns)}."
         self._card.show(markup.muted(caption, "div") + markup.legend(keys))
@@ -175,7 +179,8 @@ class TimelineView(View[TimelineData]):
 
     def _pause_at(self, start_ns: int, end_ns: int) -> None:
         """Stops following the run, and stays on this span."""
-        span = (start_ns, max(end_ns, start_ns + _SHORTEST_NS))
+        length_ns = max(end_ns - start_ns, _SHORTEST_NS)
+        span = (max(start_ns, 0), max(start_ns, 0) + length_ns)
         if isinstance(self._zoom, tuple):
             self._shown_ns = span
         else:

@@ -92,6 +92,11 @@ class ToolStackView(View[ToolStackData]):
             rest = markup.left_out(len(result.stacks), _MOST_STACKS, "different stacks")
             if editable and result.compiled:
                 rest += " Changing the stack needs mpiscope's agent, which runs in Python."
+            kinds = {layer["kind"] for stack in result.stacks for layer in stack}
+            if result.function != _ANY and not kinds <= {"recorder", "builtin"}:
+                rest += (
+                    " If a tool of yours calls another function in its place, that is not shown."
+                )
             self._layers.show(tag("div", *drawn, cls="stacks") + muted(rest, "div"))
         else:
             self._layers.show_empty("No rank has reported its stack.")
@@ -133,26 +138,27 @@ def _stack(stack: list[Row], result: ToolStackData, editable: bool, focus: Focus
         " ",
         chip("differs from the first stack", "warn") if differs else None,
     )
-    boxes = [
-        tag("div", "The program" if result.function == _ANY else result.function, cls="end"),
-        *(
-            _layer(layer, result.function, _compared_fields(layer) not in first_stack,
-                   _buttons(layer, len(stack)) if editable else None)
-            for layer in stack
-        ),
-        tag("div", result.library, cls="end"),
-    ]  # fmt: skip
-    return tag("div", heading, tag("div", "↓", cls="flow").join(boxes), cls="stack")
+    function = result.function
+    parts = [tag("div", "The program" if function == _ANY else function, cls="end"), _flow()]
+    for layer, step in zip(stack, tool_stacks.path(stack, function), strict=True):
+        wraps = step.wraps or function == _ANY
+        buttons = _buttons(layer, len(stack)) if editable else None
+        parts.append(_layer(layer, wraps, _compared_fields(layer) not in first_stack, buttons))
+        parts.append(_flow(None if step.passes_on == function else f" as {step.passes_on}"))
+    return tag("div", heading, *parts, tag("div", result.library, cls="end"), cls="stack")
+
+
+def _flow(label: str | None = None) -> Markup:
+    return tag("div", "↓", label, cls="flow")
 
 
 def _compared_fields(layer: Row) -> tuple[Any, ...]:
     return layer["position"], layer["tool"], layer["kind"], layer["enabled"], layer["options"]
 
 
-def _layer(layer: Row, function: str, differs: bool, buttons: Markup | None) -> Markup:
+def _layer(layer: Row, wraps: bool, differs: bool, buttons: Markup | None) -> Markup:
     recorder = layer["kind"] == "recorder"
     functions = layer["functions"] or []
-    wraps = recorder or function == _ANY or function in functions
     header = tag(
         "header",
         tag("b", layer["tool"]),

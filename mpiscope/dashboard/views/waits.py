@@ -8,8 +8,8 @@ import polars as pl
 from mpiscope._wording import ranks_text
 from mpiscope.analysis.advice.compute_time import suspension_caveat
 from mpiscope.analysis.advice.cores import oversubscription
-from mpiscope.analysis.query import clocks
-from mpiscope.analysis.query.selection import Selection
+from mpiscope.analysis.query import clipping, clocks
+from mpiscope.analysis.query.selection import BoundSelection, Selection
 from mpiscope.analysis.waits import wait_times
 from mpiscope.dashboard.views.base import PageActions, View
 from mpiscope.dashboard.widgets import markup, palette, units
@@ -43,6 +43,7 @@ class WaitsData:
     lines: pl.DataFrame
     causes: pl.DataFrame
     kinds: pl.DataFrame
+    in_flight_ns: int
     caveats: tuple[str, ...]
     gaps: tuple[str, ...]
 
@@ -73,8 +74,14 @@ class WaitsView(View[WaitsData]):
         oversubscribed = (finding.message for finding in oversubscription(snapshot))
         suspended = suspension_caveat(snapshot)
         caveats = tuple(filter(None, (clocks.caveat(snapshot), suspended, *oversubscribed)))
+        in_flight_ns = clipping.in_flight_ns(snapshot, BoundSelection(snapshot, selection))
         return WaitsData(
-            wait_times.by_line(table), by("caused_by"), by("kind"), caveats, waits.gaps
+            wait_times.by_line(table),
+            by("caused_by"),
+            by("kind"),
+            in_flight_ns,
+            caveats,
+            waits.gaps,
         )
 
     def draw(self, result: WaitsData) -> None:
@@ -89,6 +96,9 @@ class WaitsView(View[WaitsData]):
             if result.gaps:
                 why = "No wait was found, but some may have been left out."
             why += " Starting and ending MPI are not counted."
+            if result.in_flight_ns:
+                spent = units.duration(result.in_flight_ns)
+                why += f" Calls not yet returned add up to {spent} in it: see Diagnosis."
             self._lines.show_empty(why, above=caveats)
             return
         total_ns = result.lines.select(pl.sum("wait_ns")).item()

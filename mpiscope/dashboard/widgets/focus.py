@@ -1,8 +1,8 @@
 """The ranks and lines that the user has chosen, and the buttons that choose and mark them."""
 
 import re
-from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
 
 import msgspec
 import polars as pl
@@ -18,6 +18,9 @@ from mpiscope.dashboard.widgets.markup import Content, muted, tag
 
 _MOST_LINES = 32
 _RUN = re.compile(r"([0-9]{1,9})(?:-([0-9]{1,9}))?")
+# Ranks may also be typed as the page words them: ranks 0, 2 and 4 to 7.
+_THROUGH = re.compile(r"\s*(?:[-\u2013]|\.\.|to)\s*")
+_BETWEEN = re.compile(r"[,;]|\band\b|\branks?(?=\s*[0-9])")
 
 
 class Pick(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -39,6 +42,8 @@ class Focus:
     finding: str | None = None
     # False in a static view, where a click would do nothing.
     clickable: bool = False
+    # What to call the run's files that share a name.
+    file_names: Mapping[str, str] = field(default_factory=dict)
 
     def with_pick(self, pick: Pick, rank_count: int) -> "Focus":
         """The focus after a click. A click on what is already chosen clears it."""
@@ -67,8 +72,11 @@ class Focus:
         chosen = bool(self.ranks) and set(self.ranks).issuperset(members)
         return self._button(Pick(format_ranks(members)), chosen, label)
 
+    def place_text(self, file: str | None, line: int | None) -> str:
+        return place_text(file, line, self.file_names)
+
     def place(self, file: str | None, line: int | None) -> Markup:
-        where = tag("span", place_text(file, line), cls="muted", title=file)
+        where = tag("span", self._keeping_line(file, line), cls="muted place", title=file)
         if not file:
             return where
         return self._button(Pick(lines=(Site(file, line),)), (file, line) in self.lines, where)
@@ -93,24 +101,27 @@ class Focus:
     def missing_lines(self, table: pl.DataFrame, why: str) -> Markup:
         """A note that names the chosen lines which a table lacks, if there are any."""
         shown = table["file", "line"].rows()
-        absent = [place_text(*line) for line in self.lines if line not in shown]
+        absent = [self.place_text(*line) for line in self.lines if line not in shown]
         return muted(f"Not here: {'; '.join(absent)}. {why}", "p") if absent else Markup()
 
     def chips(self) -> Markup:
         """A chip each for the chosen finding, ranks and lines. A click on one clears it."""
-        parts = {}
+        parts: dict[Markup, Pick] = {}
         if self.finding is not None:
-            parts[self.finding] = Pick("", ())
+            parts[tag("span", self.finding)] = Pick("", ())
         if self.ranks:
-            parts[ranks_text(self.ranks)] = Pick(ranks="")
-        if self.lines:
-            label = f"{len(self.lines)} lines" if self.lines[1:] else place_text(*self.lines[0])
-            parts[label] = Pick(lines=())
+            parts[tag("span", ranks_text(self.ranks))] = Pick(ranks="")
+        if self.lines[1:]:
+            parts[tag("span", f"{len(self.lines)} lines")] = Pick(lines=())
+        elif self.lines:
+            parts[self._keeping_line(*self.lines[0])] = Pick(lines=())
         if not self.clickable:
-            return Markup().join(tag("span", label, cls="chip accent") for label in parts)
+            return Markup().join(
+                tag("span", label.striptags(), cls="chip accent") for label in parts
+            )
         return Markup().join(
-            tag("button", tag("span", label), cls="chip chosen", title=f"Clear {label}",
-                aria_label=f"Clear {label}", **self.on_click(pick))
+            tag("button", label, cls="chip chosen", title=f"Clear {label.striptags()}",
+                aria_label=f"Clear {label.striptags()}", **self.on_click(pick))
             for label, pick in parts.items()
         )  # fmt: skip
 
@@ -118,6 +129,11 @@ class Focus:
         """The attributes of an element whose click makes `pick`."""
         attributes = {"data_action": "pick", "data_pick": msgspec.json.encode(pick).decode()}
         return attributes if self.clickable else {}
+
+    def _keeping_line(self, file: str | None, line: int | None) -> Markup:
+        """A place whose file is in an element of its own, so that CSS cuts only that."""
+        name = self.place_text(file, None)
+        return tag("span", name) + self.place_text(file, line).removeprefix(name)
 
     def _button(self, pick: Pick, chosen: bool, label: Content, name: str | None = None) -> Markup:
         if not self.clickable:
@@ -136,9 +152,9 @@ def format_ranks(ranks: Iterable[int]) -> str:
 
 def parse_ranks(text: str, rank_count: int) -> tuple[int, ...]:
     ranks: set[int] = set()
-    for word in set(re.sub(r"\s*-\s*", "-", text).replace(",", " ").split()):
+    for word in set(_THROUGH.sub("-", _BETWEEN.sub(" ", text.lower())).split()):
         if (run := _RUN.fullmatch(word)) is None:
-            raise Error(f"Ranks are numbers such as 0 2 or 4-7, not “{text}”.")
+            raise Error(f"Ranks are numbers such as 0 2, 4-7 or 4 to 7, not “{text}”.")
         low, high = sorted((int(run[1]), int(run[2] or run[1])))
         if high >= rank_count:
             has = f"It has {ranks_text(range(rank_count))}." if rank_count else "It has none yet."

@@ -22,8 +22,10 @@ def text(label: str, width: int = 260, **params: Any) -> Any:
     return pmui.TextInput(label=label, **_sized(width), **params)
 
 
-def seconds(label: str) -> Any:
-    return pmui.FloatInput(label=label, value=0.0, start=0, step=0.1, **_sized(130))
+def seconds(label: str, placeholder: str) -> Any:
+    """A text field that has room for minutes of seconds to nine decimals."""
+    narrow = {"& input": {"paddingLeft": "8px", "paddingRight": "4px"}}
+    return text(label, width=128, placeholder=placeholder, sx=narrow)
 
 
 def button(label: str, **params: Any) -> Any:

@@ -5,7 +5,7 @@ from typing import Any
 import polars as pl
 from markupsafe import Markup
 
-from mpiscope._wording import count_text, place_text, ranks_text
+from mpiscope._wording import count_text, ranks_text
 from mpiscope.analysis import cell_code
 from mpiscope.dashboard.widgets import markup, palette, python_stack, units
 from mpiscope.dashboard.widgets.focus import Focus, Pick, format_ranks
@@ -39,7 +39,7 @@ _GROUP_COLUMNS = {
 
 def draw(ranks: pl.DataFrame, focus: Focus, live: bool) -> Markup:
     failed = ranks.drop_nulls("error")
-    errors = [_error(rank) for rank in failed.head(_MOST_ERRORS).to_dicts()]
+    errors = [_error(rank, focus) for rank in failed.head(_MOST_ERRORS).to_dicts()]
     if rest := markup.left_out(failed.height, _MOST_ERRORS, "exceptions; ranks() has them all"):
         errors.append(muted(rest, "p"))
     if ranks.height <= _MOST_ROWS:
@@ -127,10 +127,10 @@ def _strip(ranks: pl.DataFrame, focus: Focus) -> Markup:
     return markup.legend(keys) + strip + tag("div", *ends, cls="ends")
 
 
-def _error(rank: dict[str, Any]) -> Markup:
+def _error(rank: dict[str, Any], focus: Focus) -> Markup:
     file, line = rank["error_file"], rank["error_line"]
     code = cell_code.code_in_frames(rank["traceback"], file, line) if file else None
-    where = cell_code.quoting(place_text(file, line), code, in_parentheses=True)
+    where = cell_code.quoting(focus.place_text(file, line), code, in_parentheses=True)
     summary = f"Rank {rank['rank']} raised {rank['error']} ({where})"
     frames = python_stack.draw(rank["traceback"] or "")
     return markup.notice(markup.folded(summary, frames), tone="bad")

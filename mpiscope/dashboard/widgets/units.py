@@ -1,6 +1,7 @@
 """Numbers and ranks as text for tables and tiles, beyond what `_wording` has."""
 
 from collections.abc import Iterable, Sequence
+from decimal import Decimal
 
 from mpiscope._wording import count_text, duration_text, ranks_text
 
@@ -15,6 +16,11 @@ def duration(ns: float | None) -> str:
 def timestamp(ns: float | None) -> str:
     """A time since the run's start."""
     return "" if ns is None else f"{ns / 1e9:,.3f} s"
+
+
+def seconds(ns: int) -> str:
+    """A time in seconds, exactly, and with no more decimals than that takes."""
+    return f"{Decimal(ns).scaleb(-9).normalize():f}"
 
 
 def percent(share: float) -> str:

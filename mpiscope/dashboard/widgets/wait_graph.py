@@ -6,7 +6,7 @@ from collections.abc import Hashable
 
 from markupsafe import Markup
 
-from mpiscope._wording import place_text, ranks_text
+from mpiscope._wording import ranks_text, shortened
 from mpiscope.analysis.hangs.causes import Hang
 from mpiscope.analysis.hangs.evidence import State
 from mpiscope.dashboard.widgets import markup, palette
@@ -24,7 +24,7 @@ _Point = tuple[float, float]
 
 def draw(hang: Hang, focus: Focus) -> Markup:
     """An arrow leads to a rank that is waited for. Many ranks that are alike share a node."""
-    shown = _groups(hang)
+    shown = _groups(hang, focus)
     height = 90 if len(shown) <= 2 else 130 + 22 * len(shown)
     positions = [_position(index, len(shown), height) for index in range(len(shown))]
     sets = [frozenset(ranks) for ranks in shown]
@@ -50,22 +50,22 @@ def draw(hang: Hang, focus: Focus) -> Markup:
     return picture + markup.muted(key, "p")
 
 
-def activity_text(hang: Hang, number: int) -> tuple[str, str]:
+def activity_text(hang: Hang, number: int, focus: Focus) -> tuple[str, str]:
     """What a rank is doing, and where."""
     rank = hang.evidence.ranks[number]
     row = rank.row
     if rank.waits:
         wait = rank.waits[0]
-        return wait.function.removeprefix("MPI_"), place_text(*(wait.site or (None, None)))
+        return wait.function.removeprefix("MPI_"), focus.place_text(*(wait.site or (None, None)))
     if row["error"]:
         kind = row["error"].partition(":")[0].rpartition(".")[2]
-        return f"raised {kind}", place_text(row["error_file"], row["error_line"])
+        return f"raised {kind}", focus.place_text(row["error_file"], row["error_line"])
     if rank.state is State.ENDED:
         return "died" if rank.died else "finished", ""
     return "idle" if rank.state is State.IDLE else "computing", ""
 
 
-def _groups(hang: Hang) -> list[list[int]]:
+def _groups(hang: Hang, focus: Focus) -> list[list[int]]:
     """The ranks of each node."""
     culprits = set(hang.finding.culprits)
     ranks = sorted(culprits | set(hang.finding.ranks))
@@ -74,7 +74,7 @@ def _groups(hang: Hang) -> list[list[int]]:
     alike: dict[Hashable, list[int]] = defaultdict(list)
     for rank in sorted(ranks, key=lambda rank: rank not in culprits):
         needed = frozenset(need.ranks for need in hang.dependencies.get(rank, ()))
-        alike[rank in culprits, activity_text(hang, rank), needed].append(rank)
+        alike[rank in culprits, activity_text(hang, rank, focus), needed].append(rank)
     groups = list(alike.values())
     if len(groups) <= _MOST_NODES:
         return groups
@@ -91,8 +91,8 @@ def _position(index: int, count: int, height: int) -> _Point:
 
 def _node(hang: Hang, ranks: list[int], position: _Point, label_y: float, focus: Focus) -> Markup:
     x, y = position
-    what, where = activity_text(hang, ranks[0])
-    if any(activity_text(hang, rank) != (what, where) for rank in ranks):
+    what, where = activity_text(hang, ranks[0], focus)
+    if any(activity_text(hang, rank, focus) != (what, where) for rank in ranks):
         what, where = "the other ranks", ""
     is_cause = not set(hang.finding.culprits).isdisjoint(ranks)
     color = palette.LOSS if is_cause else palette.NEUTRAL
@@ -119,9 +119,7 @@ def _text(text: Content, x: float, y: float, anchor: str, **style: str | None) -
 
 
 def _label(text: str) -> str:
-    """Shortens a label in the middle, so that a line number at its end stays."""
-    half = _LONGEST_LABEL // 2
-    return text if len(text) <= _LONGEST_LABEL else f"{text[:half]}…{text[-half:]}"
+    return shortened(text, _LONGEST_LABEL)
 
 
 def _loop(position: _Point) -> Markup:

@@ -11,6 +11,7 @@ from types import SimpleNamespace
 import pytest
 
 import mpiscope
+from mpiscope.analysis.query.names import file_names
 from mpiscope.analysis.query.selection import EVERYTHING
 from mpiscope.dashboard.views import VIEWS
 from mpiscope.dashboard.views.base import PageActions
@@ -28,13 +29,14 @@ def draw():
         if path not in readers:
             readers[path] = Reader(path)
         view = VIEWS[name](PageActions())
-        view.focus = focus or Focus()
+        snapshot = readers[path].snapshot()
+        view.focus = replace(focus or Focus(), file_names=file_names(snapshot))
         selection = replace(selection, ranks=view.focus.ranks or None)
-        result = view.compute(readers[path].snapshot(), selection, view.settings())
+        result = view.compute(snapshot, selection, view.settings())
         view.draw(result)
         cards = (card for card in view.cards if card.layout.visible)
         markup = " ".join(f"{html.escape(card.title)} {card.body.markup}" for card in cards)
-        words = html.unescape(re.sub(r"<[^>]*>", " ", markup)).split()
+        words = html.unescape(re.sub(r"<[^>]*>", " ", markup.replace("</span>,", ","))).split()
         return SimpleNamespace(view=view, result=result, markup=markup, text=" ".join(words))
 
     return drawn

@@ -26,7 +26,14 @@ def marked(shown):
 
 @pytest.mark.parametrize(
     ("typed", "ranks", "spelled"),
-    [("", (), ""), (" 3, 1 1", (1, 3), "1 3"), ("6 - 4 0,7", (0, 4, 5, 6, 7), "0 4-7")],
+    [
+        ("", (), ""),
+        (" 3, 1 1", (1, 3), "1 3"),
+        ("6 - 4 0,7", (0, 4, 5, 6, 7), "0 4-7"),
+        ("1 to 3", (1, 2, 3), "1-3"),
+        ("1..2; 4\u20135", (1, 2, 4, 5), "1-2 4-5"),
+        ("Ranks 0, 2 and 4 to 7", (0, 2, 4, 5, 6, 7), "0 2 4-7"),
+    ],
 )
 def test_typed_ranks(typed, ranks, spelled):
     assert parse_ranks(typed, 8) == ranks
@@ -35,7 +42,13 @@ def test_typed_ranks(typed, ranks, spelled):
 
 @pytest.mark.parametrize(
     ("typed", "error"),
-    [("-1", "such as 0 2"), ("one", "not “one”"), ("0-999999999", "no rank 999999999.*0 to 7")],
+    [
+        ("-1", "such as 0 2"),
+        ("one", "not “one”"),
+        ("1 to", "not “1 to”"),
+        ("rank", "not “rank”"),
+        ("0-999999999", "no rank 999999999.*0 to 7"),
+    ],
 )
 def test_ranks_that_cannot_be_chosen(typed, error):
     with pytest.raises(mpiscope.Error, match=error):
@@ -97,5 +110,5 @@ def test_the_timeline_colours_the_chosen_line_only(released, draw, monkeypatch, 
 def test_a_static_view_says_what_it_is_limited_to_and_offers_no_button(released):
     page = released.view("call_sites", ranks=[1], region="step", end_ns=10**12)._html
     chips = re.findall('<span class="chip accent">(.*?)</span>', page)
-    assert chips == ["rank 1", "region step", "until 1,000.000 s"]
+    assert chips == ["rank 1", "region step", "until 1000 s"]
     assert "<button" not in page

@@ -90,3 +90,9 @@ def test_a_static_view_links_to_nothing(static_views, name):
 def test_an_unknown_view_lists_the_known_ones(released):
     with pytest.raises(mpiscope.Error, match=r"no view named 'matrix'.*overview, timeline"):
         released.view("matrix")
+
+
+@pytest.mark.parametrize("name", VIEWS)
+def test_a_static_view_asks_for_nothing_that_needs_a_server(static_views, name):
+    body = re.sub(r"(?s)<(script|style).*?</\1>", "", static_views[name])
+    assert not re.search(r"\b(click|choose one|search for|Zoom in|Filter to|start_ns)\b", body)

@@ -81,7 +81,9 @@ def test_sums_over_any_span_are_those_of_its_calls(whole, span):
     assert_frame_equal(summed(profile, "rank", "line"), summed(calls, "rank", "line"))
     assert profile["max_ns"].max() == calls["total_ns"].max()
     viewed = profiles.by_site(whole, Selection(None, *span))
-    assert_frame_equal(summed(viewed.table, "line"), summed(calls, "line"))
+    inside = pl.col("end_ns").clip(*span) - pl.col("start_ns").clip(*span)
+    clipped = run.calls().with_columns(calls="repeats", total_ns=inside).filter(inside > 0)
+    assert_frame_equal(summed(viewed.table, "line"), summed(clipped, "line"))
     matrix = profiles.matrix(whole, Selection(None, *span))
     assert matrix.messages.sum() == calls.filter(function="MPI_Isend").height
     assert viewed.gaps == matrix.gaps == ()
@@ -91,8 +93,8 @@ def test_a_view_says_when_it_leaves_the_edges_of_a_span_uncounted(whole, monkeyp
     selection = Selection(None, *spans(1)[0])
     exact, _ = profiles.overall(whole, selection)
     monkeypatch.setattr(span_edges, "_VIEWED_RECORDS", 10)
-    sums, [gap] = profiles.overall(whole, selection)
-    assert "Too many records" in gap
+    sums, gaps = profiles.overall(whole, selection)
+    assert ["Too many records" in gap for gap in gaps] == [True, True]
     assert 0 < exact["calls"] - sums["calls"] <= 2 * JOB.calls_a_round
 
 
