@@ -129,7 +129,9 @@ def _strip(ranks: pl.DataFrame, focus: Focus) -> Markup:
 
 def _error(rank: dict[str, Any], focus: Focus) -> Markup:
     file, line = rank["error_file"], rank["error_line"]
-    code = cell_code.code_in_frames(rank["traceback"], file, line) if file else None
+    code = (
+        cell_code.code_in_frames(rank["traceback"], file, line) if cell_code.is_cell(file) else None
+    )
     where = cell_code.quoting(focus.place_text(file, line), code, in_parentheses=True)
     summary = f"Rank {rank['rank']} raised {rank['error']} ({where})"
     frames = python_stack.draw(rank["traceback"] or "")
