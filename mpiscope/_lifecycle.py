@@ -7,14 +7,15 @@ from dataclasses import dataclass
 from typing import Any
 
 from mpiscope._errors import Error
-from mpiscope._log import log
-from mpiscope._wording import ranks_text
+from mpiscope._log import hint, log
+from mpiscope._wording import listing, ranks_text
 from mpiscope.analysis.mpit.settings import set_by_user
 from mpiscope.collect.client.collector import Collector
 from mpiscope.control.job import JobControl
 from mpiscope.control.tools import Arrangement
 from mpiscope.launch.ipyparallel.cluster import Cluster, Say
 from mpiscope.launch.ipyparallel.engines import Engines
+from mpiscope.launch.ipyparallel.launchers import LaunchError
 from mpiscope.recording.snapshot import Snapshot
 
 
@@ -50,7 +51,7 @@ def read_settings(snapshot: Snapshot, generation: int) -> Settings:
 class Lifecycle:
     """Any thread may restart or close, since a blocked cell holds the main one.
 
-    Holding `lock` keeps other threads from doing either meanwhile.
+    Holding `lock` keeps other threads from doing either meanwhile, and from using the engines.
     """
 
     # None if the engines were attached.
@@ -66,6 +67,8 @@ class Lifecycle:
     def __post_init__(self) -> None:
         self.state, self.generation = ScopeState.RUNNING, 0
         self.lock = threading.RLock()
+        # The written cvars with which engines last came up, as environment variables.
+        self._launched: dict[str, str] = {}
 
     @property
     def closed(self) -> bool:
@@ -75,6 +78,15 @@ class Lifecycle:
         if self.closed:
             raise Error("This scope is closed. mpiscope.start(n) starts new engines.")
 
+    def wait_for_restart(self) -> None:
+        """Returns once no other thread is restarting the engines."""
+        if self.state is not ScopeState.RESTARTING:
+            return
+        if not self.lock.acquire(blocking=False):
+            self.say("Waiting for the restart to finish.")
+            self.lock.acquire()
+        self.lock.release()
+
     def restart(self) -> None:
         with self.lock:
             self.check_open()
@@ -83,18 +95,21 @@ class Lifecycle:
                     "These engines were attached, so mpiscope does not know how to start them. "
                     "Close this scope, restart their cluster, and attach again."
                 )
-            self.collector.expect_end()
-            if self.state is ScopeState.RUNNING:
-                self._settings = self.settings_of(self.generation)
-            self.state, outcome = ScopeState.RESTARTING, ScopeState.RESTART_FAILED
+            outcome, self.state = self.state, ScopeState.RESTARTING
             try:
-                engines = self._replace_engines(self.cluster)
+                self.collector.update_info({"restarting": True})
+                self.collector.expect_end()
+                if outcome is ScopeState.RUNNING:
+                    self._settings = self.settings_of(self.generation)
+                outcome = ScopeState.RESTART_FAILED
+                engines = self._replace_with_cvars(self.cluster)
                 outcome = ScopeState.RUNNING
                 self._restore(engines)
             finally:
                 # A signal's handler on this thread may have closed the scope.
                 if not self.closed:
                     self.state = outcome
+                    self.collector.update_info({"restarting": False})
         self.say(f"Restarted {self.cluster.size} engines. Their variables and imports are gone.")
 
     def restart_for_page(self, generation: int) -> None:
@@ -117,16 +132,42 @@ class Lifecycle:
                 self.state = ScopeState.CLOSED
                 clean_up()
 
-    def _replace_engines(self, cluster: Cluster) -> Engines:
+    def _replace_with_cvars(self, cluster: Cluster) -> Engines:
+        """Gives the new engines the written cvars, but for those that keep MPI from starting."""
+        rows = [row for row in self._settings.cvars if row["everywhere"]]
+        refused = [row for row in rows if row["refused"]]
+        untried = [
+            row
+            for row in rows
+            if not row["refused"] and self._launched.get(row["variable"]) != row["value"]
+        ]
+        known = {v: self._launched[v] for row in rows if (v := row["variable"]) in self._launched}
+        try:
+            engines = self._replace_engines(
+                cluster, known | {row["variable"]: row["value"] for row in untried}
+            )
+        except LaunchError:
+            if not untried:
+                raise
+            log.warning("The engines did not start with the written cvars", exc_info=True)
+            self.say(f"The engines did not start with {_assignments(untried)}. Trying without.")
+            engines = self._replace_engines(cluster, known)
+            self.say(f"They started without {_assignments(untried)}. {hint()}")
+        if refused:
+            self.say(f"Left out {_assignments(refused)}, with which MPI does not start.")
+        return engines
+
+    def _replace_engines(self, cluster: Cluster, cvars: dict[str, str]) -> Engines:
         cluster.stop_engines()
         self.collector.next_generation()
         self.generation += 1
-        cvars = {row["variable"]: row["value"] for row in self._settings.cvars if row["everywhere"]}
         try:
-            return self.launch(cluster, cvars)
+            engines = self.launch(cluster, cvars)
         except BaseException:
             cluster.stop_engines()
             raise
+        self._launched = cvars
+        return engines
 
     def _restore(self, engines: Engines) -> None:
         """Restores what the launch could not: the stacks, and cvars that differ among ranks."""
@@ -141,3 +182,7 @@ class Lifecycle:
                     self.control.set_cvar(name, value, ranks)
             except Error as error:
                 self.say(f"{name} is no longer {value} on {ranks_text(ranks)}. {error}")
+
+
+def _assignments(cvars: list[dict[str, Any]]) -> str:
+    return listing([f"{row['name']}={row['value']}" for row in cvars])

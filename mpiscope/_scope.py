@@ -16,7 +16,9 @@ from mpiscope.dashboard.server.process import DashboardProcess
 from mpiscope.launch.hang_reporter import HangReporter
 from mpiscope.launch.ipyparallel import notebook
 from mpiscope.launch.ipyparallel.cluster import Cluster
+from mpiscope.launch.ipyparallel.endings import EndingReporter
 from mpiscope.launch.ipyparallel.engines import Engines, launch_watched
+from mpiscope.launch.ipyparallel.request_gate import RequestGate
 from mpiscope.launch.new_recording import NewRecording
 from mpiscope.recording.snapshot import Snapshot
 
@@ -54,8 +56,11 @@ class Scope(Recording):
         self._audience: DashboardProcess | None = None
         self._control = JobControl(self._collector, self._snapshot, engines)
         self._starting_cell = notebook.running_cell()
-        self._labeler = notebook.CellLabeler(engines.client, self._collector.add_sources)
         self._output = notebook.CellOutput()
+        self._labeler = notebook.CellLabeler(
+            engines.client, self._collector.add_sources, self._output.say
+        )
+        self._endings = EndingReporter(engines.client, cluster, self._output.say)
         self._lifecycle = Lifecycle(
             cluster,
             self._collector,
@@ -64,6 +69,7 @@ class Scope(Recording):
             self._launch_engines,
             self._output.say,
         )
+        self._gate = RequestGate(engines.client, self._lifecycle.wait_for_restart)
         self._hangs = HangReporter(self._output.say, None if cluster is None else _HANG_ADVICE)
         self._hangs.start(self.path)
         notebook.activate(engines.client, keep_settings=cluster is None)
@@ -95,7 +101,7 @@ class Scope(Recording):
 
         Returns "written" or "pending". A cvar that must be equal on all ranks is pending until all
         are between cells and have made the same collectives. Warns if the write alone has no
-        effect, as when it needs another cvar or a restart.
+        effect, as when it needs another cvar or a restart, and if MPI would not start with it.
         """
         return _warn(self._open_control().set_cvar(name, value, ranks))
 
@@ -177,8 +183,9 @@ class Scope(Recording):
         """Replace the engines with new ones, which releases a cell that is blocked in MPI.
 
         The engines' variables are lost. Tools and written cvars are carried over, the recording
-        goes on in its next generation, and the dashboard keeps its address. A restart that fails
-        can be tried again. Attached engines cannot be restarted.
+        goes on in its next generation, and the dashboard keeps its address. A cvar's value with
+        which MPI does not start is named and left out. Cells that are run meanwhile wait for the
+        new engines. A restart that fails can be tried again. Attached engines cannot be restarted.
         """
         self._lifecycle.restart()
 
@@ -212,9 +219,12 @@ class Scope(Recording):
             steps.callback(self._output.close)
             steps.callback(self._hangs.stop)
             steps.callback(self._collector.expect_end)
+            steps.callback(self._gate.close)
+            steps.callback(self._endings.close)
             self._labeler.close()
 
     def _open_control(self) -> JobControl:
+        self._lifecycle.wait_for_restart()
         self._lifecycle.check_open()
         return self._control
 

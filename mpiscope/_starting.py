@@ -3,18 +3,22 @@
 import contextlib
 import os
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from mpiscope._errors import Error
 from mpiscope._log import say
+from mpiscope._wording import listing
 from mpiscope.control.tool_sources import AnyTool, check_tools
 from mpiscope.dashboard.server.address import listening_address
 from mpiscope.launch.ipyparallel import notebook
 from mpiscope.launch.ipyparallel.cluster import Cluster
 from mpiscope.launch.ipyparallel.engines import Engines, launch_watched
+from mpiscope.launch.ipyparallel.launchers import LaunchError
 from mpiscope.launch.mpi.launcher import find_launcher
 from mpiscope.launch.mpi.library import check_platform
 from mpiscope.launch.new_recording import DEFAULT_BUDGET, NewRecording, launch_info
+from mpiscope.recording.directory import MANIFEST
 
 if TYPE_CHECKING:
     from mpiscope._scope import Scope
@@ -37,8 +41,9 @@ def start(
 ) -> "Scope":
     """Start `n` watched engines as one MPI job, point `%%px` at them, and return their `Scope`.
 
-    Running the same notebook cell again first closes the scope that it started before. A bad
-    setting or a failed launch raises `Error`, and leaves no process or recording behind.
+    Running the same notebook cell again first closes the scope that it started before. Each run
+    needs an `output` of its own. A bad setting or a failed launch raises `Error`, and leaves no
+    process or recording behind.
 
     Args:
         output: The recording's directory, new or empty. By default a new one in this directory.
@@ -62,7 +67,8 @@ def start(
     audience = listening_address(audience_address)
     found = find_launcher(n, mpi, launcher, cvars, specs)
     own = Cluster(found, init, thread_level, cluster, user_launcher=launcher is not None)
-    info = launch_info(own.command, specs, cvars)
+    info = launch_info(own.command, specs, cvars) | {"mpi_library": str(found.mpi.library)}
+    _check_not_in_use(output)
     recording = NewRecording(output, budget, n, info, hub_address, own.spans_nodes)
     with contextlib.ExitStack() as on_failure:
         on_failure.callback(recording.discard)
@@ -76,7 +82,13 @@ def start(
         for earlier in list(open_scopes):
             if notebook.is_rerun(earlier._starting_cell, notebook.running_cell()):
                 _replace(earlier)
-        engines = launch_watched(own, recording.collector, specs, say)
+        try:
+            engines = launch_watched(own, recording.collector, specs, say)
+        except LaunchError as error:
+            if not cvars:
+                raise
+            given = listing([f"{name}={value}" for name, value in cvars.items()], "or")
+            raise LaunchError(f"MPI may have refused {given}. {error}") from None
         scope = Scope(recording, engines, own, specs, audience)
         on_failure.callback(scope.close)
         scope._control.tools.add_listed(tools)
@@ -106,6 +118,7 @@ def attach(
     engines = Engines(client)
     engines.check(launched=False)
     size, info = len(engines.ids), {"attached": True}
+    _check_not_in_use(output)
     recording = NewRecording(output, budget, size, info, hub_address, engines.span_nodes())
     with contextlib.ExitStack() as on_failure:
         on_failure.callback(recording.discard)
@@ -121,6 +134,22 @@ def attach(
             scope.add_tool(tool)
         on_failure.pop_all()
     return scope
+
+
+def _check_not_in_use(output: str | os.PathLike[str] | None) -> None:
+    """Refuses the directory of an open scope, as when a cell with `output` is run again."""
+    if output is None or not os.path.exists((path := Path(output).expanduser()) / MANIFEST):
+        return
+    from mpiscope._scope import open_scopes
+
+    for scope in open_scopes:
+        if scope.path.resolve() == path.resolve():
+            attached = scope._lifecycle.cluster is None
+            restart = "" if attached else " For new engines in the same recording, call restart()."
+            raise Error(
+                f"{scope.path} holds the recording of a scope that is still open, and goes on "
+                f"running. For a new recording, give another output or leave it out.{restart}"
+            )
 
 
 def _replace(earlier: "Scope") -> None:

@@ -4,7 +4,7 @@ import secrets
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from mpiscope._errors import Error
 from mpiscope._log import survive
@@ -12,6 +12,7 @@ from mpiscope._wording import ranks_text
 from mpiscope.control.agents import Agents, Outcome, Replies, refusals_text
 from mpiscope.protocol.commands import (
     CheckCvar,
+    CvarPlan,
     DeferWrite,
     HoldEngine,
     IsWritePending,
@@ -27,23 +28,34 @@ _HOLD_S = 35.0
 _RETRY_S = 0.25
 
 
-def set_cvar(agents: Agents, name: str, value: object, ranks: list[int] | None) -> Outcome:
+def set_cvar(
+    agents: Agents,
+    name: str,
+    value: object,
+    ranks: list[int] | None,
+    try_at_launch: Callable[[CvarPlan], tuple[str, ...]],
+) -> Outcome:
+    """`try_at_launch` gives warnings. It comes before the write, which exports see at once."""
     plans = agents.ask(CheckCvar(name, _sendable(name, value)), ranks)
     plan = next(iter(plans.values()))
-    caveats = tuple(dict.fromkeys(f"{name}: {p.caveat}" for p in plans.values() if p.caveat))
-    if plan.scope not in _COLLECTIVE_SCOPES:
-        _write_or_undo(agents, WriteCvar(name, plan.value), plans)
-        return Outcome("written", caveats)
-    if len(plans) < plan.job_size:
+    is_collective = plan.scope in _COLLECTIVE_SCOPES
+    if is_collective and len(plans) < plan.job_size:
         raise Error(
             f"{name} must be equal on all ranks (its scope is {plan.scope}), so it cannot "
             f"be written on {ranks_text(plans)} alone. Leave ranks out."
         )
-    if not all(each.is_engine for each in plans.values()):
+    if is_collective and not all(each.is_engine for each in plans.values()):
         raise Error(
             f"{name} must be equal on all ranks, and a running script has no point at which "
             f"that is safe. Set it at launch: --cvar {name}={plan.value}."
         )
+    caveats = tuple(dict.fromkeys(f"{name}: {p.caveat}" for p in plans.values() if p.caveat))
+    if plan.variable is not None:
+        # A caveat may advise the restart that would leave the value out.
+        caveats = try_at_launch(plan) or caveats
+    if not is_collective:
+        _write_or_undo(agents, WriteCvar(name, plan.value), plans)
+        return Outcome("written", caveats)
     write = _CollectiveWrite(agents, name, plan.value)
     if (obstacle := write.attempt(deferred=False)) is None:
         return Outcome("written", caveats)

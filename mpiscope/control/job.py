@@ -12,7 +12,7 @@ from mpiscope.analysis.query import activity
 from mpiscope.analysis.query.limits import Ranks, chosen_ranks
 from mpiscope.analysis.query.names import latest_communicators
 from mpiscope.collect.client.hub_client import HubClient
-from mpiscope.control import cvars
+from mpiscope.control import cvars, trial_start
 from mpiscope.control.agents import Agents, Outcome, refusals_text
 from mpiscope.control.tools import ToolControl
 from mpiscope.mpit._errors import unknown_name
@@ -51,7 +51,13 @@ class JobControl:
 
     def set_cvar(self, name: str, value: object, ranks: Ranks = None) -> Outcome:
         chosen = self._chosen(ranks)
-        return cvars.set_cvar(self._agents, _checked_name("cvar", name), value, chosen)
+        return cvars.set_cvar(
+            self._agents,
+            _checked_name("cvar", name),
+            value,
+            chosen,
+            lambda plan: trial_start.try_value(self._hub, self._snapshot(), name, plan),
+        )
 
     def watch(
         self,

@@ -69,7 +69,8 @@ class CvarHandle(Freeable):
         self._library = library()
         self._bound = BoundObject(self._library, variable.name, variable.binding, target)
         style = _vendors.choice_style(variable.name, variable.datatype, variable.choices)
-        self._codec = Codec(variable.name, variable.datatype, variable.choices, style)
+        is_switch = _vendors.is_switch(variable.name, variable.description, variable.choices)
+        self._codec = Codec(variable.name, variable.datatype, variable.choices, style, is_switch)
         handle, count = c_void_p(), c_int()
         self._call(
             "handle_alloc", variable.index, self._bound.argument, byref(handle), byref(count)

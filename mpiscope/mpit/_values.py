@@ -42,6 +42,8 @@ class Codec:
     choices: Mapping[str, int] = field(default_factory=dict)
     # "closed": only the choices. "open": any number. "flags": any sum of the choices.
     style: str = "closed"
+    # Whether words such as "yes" stand for the integers 0 and 1.
+    is_switch: bool = False
 
     @property
     def c_type(self) -> Any:
@@ -126,8 +128,7 @@ class Codec:
         try:
             if not isinstance(value, str):
                 return operator.index(value)
-            # The MPICH family keeps its switches in integers.
-            return int(_TRUTHS.get(value.strip().lower(), value))
+            return int(_TRUTHS.get(value.strip().lower(), value) if self.is_switch else value)
         except (TypeError, ValueError):
             raise self._refusal(wanted, value) from None
 

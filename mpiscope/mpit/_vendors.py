@@ -14,6 +14,9 @@ _SAFE_IN_OPEN_MPI = re.compile(
 )
 _PER_PEER = re.compile(r"pml_ob1_\w+_length|(pml|osc|coll)_monitoring_messages_\w+")
 _CHOICE = re.compile(r"^(\w+)\s+- ", re.MULTILINE)
+_AMOUNT_NAME = re.compile(r"(?i)(^|_)(size|sz|kval|threshold|count|num|max|limit|timeout)(_|$)")
+_SWITCH_NAME = re.compile(r"(?i)(^|_)((en|dis)able|use|skip|force|by_block|\w*dump)(_|$)")
+_SWITCH_TEXT = re.compile(r"(?i)\b(true|false|enable[sd]?|disable|whether|if on|if set(?=,))\b")
 
 # Open MPI 5 keeps these in a stack frame that has ended. A read gives noise, and a write would
 # damage whatever lies there now. They can still be set at launch.
@@ -62,6 +65,14 @@ def choice_style(cvar: str, datatype: str, choices: Mapping[str, int]) -> str:
         return "open"
     bits = all(number > 0 and number.bit_count() == 1 for number in choices.values())
     return "flags" if bits and (datatype == "MPI_UNSIGNED" or len(choices) > 2) else "closed"
+
+
+def is_switch(cvar: str, description: str, choices: Mapping[str, int]) -> bool:
+    """Whether an integer is on or off. MPI_T gives a switch the same type as a count."""
+    if choices:
+        return choices.keys() >= {"false", "true"} or choices.keys() >= {"off", "on"}
+    says_so = _SWITCH_NAME.search(cvar) or _SWITCH_TEXT.search(description)
+    return bool(says_so) and not _AMOUNT_NAME.search(cvar)
 
 
 def environment_names(provider: str, cvar: str) -> tuple[str, ...]:

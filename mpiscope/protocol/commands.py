@@ -46,6 +46,8 @@ class CvarPlan(NamedTuple):
     caveat: str | None
     job_size: int
     is_engine: bool
+    # The environment variable that sets it at launch, if MPI may refuse the value there.
+    variable: str | None = None
 
 
 class CommProgress(NamedTuple):

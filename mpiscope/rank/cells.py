@@ -89,6 +89,7 @@ class _Hooks:
         self._undo = contextlib.ExitStack()
         self._unnumbered = itertools.count(1)
         self._cell: str | None = None
+        self._keeps_queue = False
 
     def add(self) -> None:
         # A cell's file name differs from engine to engine, which would split its call sites.
@@ -97,6 +98,7 @@ class _Hooks:
             self._probe.label_source(filename, f"earlier cell {number}", text)
         self._wrap(self._kernel, "do_execute", self._execute)
         self._wrap(self._kernel, "do_apply", self._apply)
+        self._wrap(self._kernel, "_abort_queues", self._abort_queues)
         self._wrap(self._shell.compile, "cache", self._cache)
         self._probe.set_state("idle")
         cells = self._agent.cells
@@ -134,7 +136,15 @@ class _Hooks:
                     errors.append(result.error_before_exec or result.error_in_exec)
         finally:
             self._cell = None
+        # The kernel calls `_abort_queues` next, unless the cell was silent.
+        self._keeps_queue = reply.get("ename") == "KeyboardInterrupt" and not kwargs.get("silent")
         return reply
+
+    def _abort_queues(self, original: Any, *args: Any) -> Any:
+        """A rank that is in MPI takes an interrupt late. By then it may have been sent the next
+        cell, which the other ranks are running, so it must not skip that."""
+        keeps_queue, self._keeps_queue = self._keeps_queue, False
+        return None if keeps_queue else original(*args)
 
     def _apply(self, original: Any, content: Any, buffers: Any, id: str, metadata: Any) -> Any:
         if metadata.get("label") == OWN_LABEL:

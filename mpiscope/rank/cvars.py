@@ -88,7 +88,11 @@ class Cvars:
         variable = handle.variable
         caveat = _vendors.caveat(variable.provider, name, variable.datatype, self._values.get)
         text = spell(handle._parse(value))
-        return CvarPlan(text, variable.scope, caveat, self._probe.size, self._cells.is_engine)
+        # A tool's cvar cannot keep MPI from starting, and MPI has itself listed the choices.
+        is_safe = self.is_added_by_tool(name) or text in variable.choices
+        to_try = None if is_safe else _vendors.environment_names(variable.provider, name)[0]
+        size, is_engine = self._probe.size, self._cells.is_engine
+        return CvarPlan(text, variable.scope, caveat, size, is_engine, to_try)
 
     def write(self, command: WriteCvar, now_s: float) -> str:
         name, value = command.name, command.value

@@ -67,6 +67,7 @@ class _Info(msgspec.Struct):
     exit_status: int | None = None
     abi: str | None = None
     cvars: dict[str, str] | None = None
+    refused_cvars: dict[str, list[str]] | None = None
 
 
 def read_file(path: Path, most_bytes: int) -> bytes:

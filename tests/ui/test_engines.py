@@ -163,9 +163,7 @@ def test_the_banner_explains_a_hang_and_restarts_the_engines(scope, page, reset,
     wait_until(cell.ready, 60, "the blocked cell's release")
     expect(banner).to_be_hidden()
     assert tiles.bounding_box()["y"] == under_the_banner
-    # The lock is the restart's own, so this waits for the new engines.
-    with scope._lifecycle.lock:
-        assert scope.client[:].apply_sync(abs, -1) == [1, 1]
+    assert scope.client[:].apply_sync(abs, -1) == [1, 1]
     assert scope.ranks()["generation"].to_list() == [0, 0, 1, 1]
     assert scope.url == url
     errors = mpiscope.open(scope.path).ranks()["error"]

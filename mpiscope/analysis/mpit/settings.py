@@ -1,6 +1,7 @@
 """The cvars that the user has set, at launch or since, and how to set them again."""
 
 import shlex
+from collections.abc import Iterable
 
 import polars as pl
 
@@ -44,18 +45,26 @@ def present_values(snapshot: Snapshot) -> pl.DataFrame:
 
 
 def set_by_user(snapshot: Snapshot, at_launch: bool = True) -> pl.DataFrame:
-    """The present values of the cvars that the user set: name, value, ranks, everywhere, and the
-    environment `variable`. Without `at_launch`, only the cvars that were written while running."""
-    names = set(snapshot.table("cvar_writes").filter(state="written")["name"])
-    if at_launch:
-        names |= set(snapshot.info.get("cvars") or ())
+    """The present values of the cvars that the user set: name, value, ranks, everywhere, the
+    environment `variable`, and whether MPI has `refused` to start with the value.
+
+    Without `at_launch`, only the cvars that were written while running.
+    """
+    written = set(snapshot.table("cvar_writes").filter(state="written")["name", "value"].rows())
+    launched = set(snapshot.info.get("cvars") or ()) if at_launch else set()
+    names = launched | {name for name, _ in written}
+    refused = snapshot.info.get("refused_cvars") or {}
+    # A restart may have left a written value out, and the default is not the user's setting.
+    is_set = pl.col("moved") | pl.col("name").is_in(list(launched)) | _is_one_of(written)
     providers = dict(snapshot.table("catalog").filter(kind="cvar")["name", "provider"].rows())
     variables = {n: environment_names(providers[n], n)[0] for n in names if n in providers}
     return (
         present_values(snapshot)
         .filter(pl.col("name").is_in(list(variables)))
+        .filter(is_set.any().over("name"))
         .drop("moved")
         .with_columns(
+            refused=_is_one_of((name, value) for name in refused for value in refused[name]),
             everywhere=pl.col("ranks").list.len() == activity.rank_count(snapshot),
             variable=pl.col("name").replace_strict(variables, return_dtype=pl.String),
         )
@@ -63,10 +72,15 @@ def set_by_user(snapshot: Snapshot, at_launch: bool = True) -> pl.DataFrame:
     )
 
 
+def _is_one_of(names_and_values: Iterable[tuple[str, str]]) -> pl.Expr:
+    listed = [f"{name}={value}" for name, value in names_and_values]
+    return pl.concat_str("name", "value", separator="=").is_in(listed)
+
+
 def export_lines(snapshot: Snapshot) -> str:
     """Lines for a job script. A value that only some ranks have is a comment."""
     lines = []
-    for row in set_by_user(snapshot).to_dicts():
+    for row in set_by_user(snapshot).filter(refused=False).to_dicts():
         line = f"export {row['variable']}={shlex.quote(row['value'])}"
         if not row["everywhere"]:
             line = "\n".join(

@@ -68,6 +68,8 @@ class Cluster:
         self._state = ClusterState.CONFIGURED
         self._reserved_ports = contextlib.ExitStack()
         self._cancelled = threading.Event()
+        # The ids of the requests that were unanswered when `stop_engines` ended their engines.
+        self.stopped_requests: set[str] = set()
 
     @property
     def command(self) -> list[str]:
@@ -100,9 +102,8 @@ class Cluster:
             # A controller in a batch job has none of this node's addresses.
             elsewhere = not isinstance(configured, LocalControllerLauncher)
             cluster.controller_ip = "*" if elsewhere or ":" in address else address
-        added: list[str] = []
-        # Between nodes, the profile may have named the ports that a firewall lets through.
-        if address is None and not cluster_settings.has_option(cluster, configured, "port"):
+        added = cluster_settings.registration_option(cluster, configured)
+        if cluster_settings.may_choose_ports(cluster, configured, address is not None):
             added += ports.reserve(self._reserved_ports)
         self._beats_fast = not self.spans_nodes and cluster_settings.has_usual_heartbeat(
             cluster, configured, self._configured
@@ -143,6 +144,15 @@ class Cluster:
         self._reaper.track_shared_memory()
         launchers.set_quiet(engine_set, False)
 
+    def last_words(self) -> str:
+        """What the launcher has said about engines that ended by themselves."""
+        if (engine_set := self._cluster.engine_set) is None:
+            return ""
+        # It says why only once it has ended them all.
+        job = _job_of(engine_set, lambda _: None)
+        wait_until(lambda: launchers.has_ended(engine_set, job), _SHUTDOWN_S)
+        return launchers.last_words(engine_set.get_output())
+
     def cancel_start(self) -> None:
         """Makes a present or later wait in `start_engines` fail. Any thread may call this."""
         self._cancelled.set()
@@ -159,6 +169,7 @@ class Cluster:
         launchers.set_quiet(engine_set, True)
         if self._state is ClusterState.CONNECTED and not (client := self.client)._closed:
             self._reaper.track_shared_memory()
+            self.stopped_requests |= client.outstanding
             if len(client.ids) == self.size and not client.outstanding:
                 # Idle ranks can finalize MPI and flush their files. Others would wait for ever.
                 self._reaper.track_descendants()

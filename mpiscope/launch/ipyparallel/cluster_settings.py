@@ -2,6 +2,7 @@
 
 import difflib
 import logging
+import math
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -52,9 +53,33 @@ def has_option(cluster: Any, controller: Any, word: str) -> bool:
 def has_usual_heartbeat(cluster: Any, controller: Any, engines: Any) -> bool:
     """False if the user may have set the heartbeat, in an option or in the IPython profile."""
     words = [*cluster.controller_args, *controller.controller_args, *engines.engine_args]
-    profile = Path(cluster.profile_dir)
-    files = [*profile.glob("ipcontroller_config.*"), *profile.glob("ipengine_config.*")]
-    return not files and not any(re.match(r"--(ping|.*[Hh]eart)", word) for word in words)
+    has_files = _has_config_file(cluster, "ipcontroller") or _has_config_file(cluster, "ipengine")
+    return not has_files and not any(re.match(r"--(ping|.*[Hh]eart)", word) for word in words)
+
+
+def may_choose_ports(cluster: Any, controller: Any, serves_other_nodes: bool) -> bool:
+    """Whether the controller runs on this node, at ports that the user has left open."""
+    if has_option(cluster, controller, "port"):
+        return False
+    is_here = isinstance(controller, launchers.LocalControllerLauncher)
+    # Between nodes, the profile may have named the ports that a firewall lets through.
+    return not serves_other_nodes or (is_here and not _has_config_file(cluster, "ipcontroller"))
+
+
+def registration_option(cluster: Any, controller: Any) -> list[str]:
+    """Has the controller wait for an engine's first heartbeat as long as we wait for the engine.
+
+    By default it gives up after 30 s, and from then on ignores that engine's heartbeats.
+    """
+    is_set = has_option(cluster, controller, "registration_timeout")
+    is_longer = 30 < cluster.engine_timeout < math.inf
+    if is_set or not is_longer or _has_config_file(cluster, "ipcontroller"):
+        return []
+    return [f"--IPController.registration_timeout={math.ceil(cluster.engine_timeout)}"]
+
+
+def _has_config_file(cluster: Any, program: str) -> bool:
+    return any(Path(cluster.profile_dir).glob(f"{program}_config.*"))
 
 
 def configure(size: int, options: Mapping[str, Any] | None) -> Any:

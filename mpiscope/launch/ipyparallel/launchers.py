@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import os
+import re
 import subprocess
 import time
 from collections.abc import Callable, Iterator
@@ -13,11 +14,19 @@ from ipyparallel.cluster.launcher import LauncherError
 from mpiscope._errors import Error
 from mpiscope._log import hint, survive
 from mpiscope._processes import wait_until
+from mpiscope._wording import printable
 from mpiscope.launch.ipyparallel import batch
 from mpiscope.launch.reaper import JobReaper, is_running
 
 _SUBMISSION_S = 10
 _OUTPUT_LINES = 40
+_LAST_LINES = 10
+# A line of ipyparallel's log, or one that only sets others apart.
+_NOISE = re.compile(r"\s*\d{4}-\d\d-\d\d [\d:.]+ \[(IPEngine|KernelNanny)|[-=\s]*$")
+
+
+class LaunchError(Error):
+    """What was launched has ended, or did not come up in time."""
 
 
 @contextlib.contextmanager
@@ -75,11 +84,17 @@ def has_ended(launcher: Any, job: batch.QueuedJob | None = None) -> bool:
     return bool(launcher.state == "after") if process is None else not is_running(process)
 
 
-def launch_error(problem: str, *launchers: Any) -> Error:
+def launch_error(problem: str, *launchers: Any) -> LaunchError:
     """An error that quotes the end of each launcher's output."""
     quotes = []
     for launcher in launchers:
         lines = launcher.get_output().strip().splitlines()[-_OUTPUT_LINES:]
         said = "\n".join(["said:", *lines]) if lines else "printed nothing."
         quotes.append(f"`{launcher.arg_str}` {said}")
-    return Error(f"{problem}. " + "\n".join([*quotes, hint()]))
+    return LaunchError(f"{problem}. " + "\n".join([*quotes, hint()]))
+
+
+def last_words(output: str) -> str:
+    """The end of what the engines' launcher, MPI and the program printed once all were up."""
+    lines = re.split(r"Completed registration with id \d+", output)[-1].splitlines()
+    return printable("\n".join([line for line in lines if not _NOISE.match(line)][-_LAST_LINES:]))

@@ -5,6 +5,7 @@ import linecache
 from collections.abc import Callable
 from typing import Any
 
+import ipyparallel as ipp
 import IPython
 
 from mpiscope._log import say
@@ -13,13 +14,13 @@ from mpiscope.rank.cells import CELL_KEY
 Sources = dict[str, tuple[str, str]]
 
 
-def _shell() -> Any:
+def current_shell() -> Any:
     return IPython.get_ipython()  # type: ignore[attr-defined, no-untyped-call, unused-ignore]
 
 
 def running_cell() -> Any:
     """IPython's record of the cell that now runs in this process, if any."""
-    shell = _shell()
+    shell = current_shell()
     return None if shell is None else shell.displayhook.exec_result
 
 
@@ -34,7 +35,7 @@ def is_rerun(earlier: Any, now: Any) -> bool:
 
 def activate(client: Any, keep_settings: bool = False) -> None:
     """Points %%px at the client. With `keep_settings`, a magic that already does so stays."""
-    shell = _shell()
+    shell = current_shell()
     if shell is None:
         return
     magics = getattr(shell.find_cell_magic("px"), "__self__", None)
@@ -46,7 +47,7 @@ class CellOutput:
     """Prints messages, from any thread, under the cell that runs now or ran last."""
 
     def __init__(self) -> None:
-        self._shell = _shell()
+        self._shell = current_shell()
         self._kernel = getattr(self._shell, "kernel", None)
         self._request = None
         if self._kernel is not None:
@@ -71,11 +72,17 @@ class CellOutput:
 
 
 class CellLabeler:
-    """Until closed, numbers the cells that a client sends, and records the notebook's sources."""
+    """Until closed, numbers the cells that a client sends, and records the notebook's sources.
 
-    def __init__(self, client: Any, add_sources: Callable[[Sources], None]) -> None:
+    It also says when an engine skips a cell, which ipyparallel does not count as an error.
+    """
+
+    def __init__(
+        self, client: Any, add_sources: Callable[[Sources], None], say: Callable[[str], None]
+    ) -> None:
         self._client = client
-        self._add_sources = add_sources
+        self._add_sources, self._say = add_sources, say
+        self._skipped: set[int] = set()
         self._shared: dict[str, int] = {}
         self._count = 0
         self._code: str | None = None
@@ -89,7 +96,17 @@ class CellLabeler:
     def _execute(self, send: Any, socket: Any, code: str, *args: Any, **options: Any) -> Any:
         number = self._number(code, options.get("ident"))
         options["metadata"] = {**(options.get("metadata") or {}), CELL_KEY: number}
-        return send(socket, code, *args, **options)
+        reply = send(socket, code, *args, **options)
+        reply.add_done_callback(functools.partial(self._report_if_skipped, number))
+        return reply
+
+    def _report_if_skipped(self, number: int, reply: Any) -> None:
+        if isinstance(reply.result(), ipp.error.TaskAborted) and number not in self._skipped:
+            self._skipped.add(number)
+            self._say(
+                f"Not every engine ran cell {number}. An engine skips a queued cell if the one "
+                "before it fails there, or if it is aborted."
+            )
 
     def _number(self, code: str, receiver: bytes | None) -> int:
         cell = running_cell()
@@ -103,7 +120,7 @@ class CellLabeler:
 
     def _apply(self, send: Any, *args: Any, **options: Any) -> Any:
         """An applied function arrives as bytecode, and its engine cannot read the source."""
-        shell = _shell()
+        shell = current_shell()
         if shell is not None and shell.compile._filename_map != self._shared:
             cells = dict(shell.compile._filename_map)
             self._add_sources(

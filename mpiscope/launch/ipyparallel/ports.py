@@ -1,7 +1,8 @@
 """Ports for ipyparallel's controller that nothing takes while it comes up.
 
 Left to itself it picks free ephemeral ports, and binds some of them a second later. If any
-connection on the node has been given one by then, the engines never come up.
+connection on the node has been given one by then, the engines never come up. The heartbeat's ports
+are bound last, by a process whose failure the controller does not notice.
 """
 
 import contextlib
@@ -31,7 +32,7 @@ def reserve(held: contextlib.ExitStack) -> list[str]:
             claim.enter_context(socket.socket()).bind(("127.0.0.1", first))
             for port in range(first + 1, first + _BLOCK):
                 with socket.socket() as trial:
-                    trial.bind(("127.0.0.1", port))
+                    trial.bind(("", port))
             held.push(claim.pop_all())
             return [f"--ports={first + 1}-{first + _BLOCK - 1}"]
     return []

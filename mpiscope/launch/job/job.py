@@ -47,7 +47,7 @@ class Job:
         found = find_launcher(size, mpi, launcher, cvars, tools, command[0])
         watches = watch_environment(found.mpi, found.environment, watch, subscribe, tools)
         self.command = found.command_for(command)
-        info = launch_info(self.command, tools, cvars)
+        info = launch_info(self.command, tools, cvars) | {"mpi_library": str(found.mpi.library)}
         self._recording = NewRecording(output, budget, size, info, hub_address, found.spans_nodes)
         self.path, self.collector = self._recording.path, self._recording.collector
         self._state = JobState.PREPARED

@@ -27,6 +27,8 @@ from mpiscope.protocol.mpit_query import (
 
 _TOOLS_WITHOUT_VARIABLES = ("delay", "sync_sends", "expose_mpit")
 _QUERY_S = 60
+# Open MPI 4 would start a daemon for a lone process.
+_NO_DAEMON = {"OMPI_MCA_ess_singleton_isolated": "1"}
 _Reply = TypeVar("_Reply", VariableList, CheckedVariables)
 
 
@@ -35,8 +37,7 @@ class MpiStartError(Error):
 
 
 def _ask(mpi: Mpi, query: Query, reply: type[_Reply], environment: Mapping[str, str]) -> _Reply:
-    # Open MPI would start a daemon for a lone process.
-    alone = {"OMPI_MCA_ess_singleton_isolated": "1"} if mpi.version[0] < 5 else {}
+    alone = _NO_DAEMON if mpi.version[0] < 5 else {}
     command = [sys.executable, "-P", "-m", "mpiscope.launch.mpi.mpit_query"]
     text = encode(query)
     child = capture(command, {**mpi.environment, **alone, **environment}, _QUERY_S, text)
@@ -48,6 +49,12 @@ def _ask(mpi: Mpi, query: Query, reply: type[_Reply], environment: Mapping[str, 
     if isinstance(answer, BadVariable):
         raise Error(answer.message)
     return answer
+
+
+def starts_alone(environment: Mapping[str, str]) -> bool:
+    """Whether MPI_Init succeeds in a process of its own, with these further variables."""
+    command = [sys.executable, "-P", "-c", "from mpi4py import MPI"]
+    return capture(command, {**_NO_DAEMON, **environment}, _QUERY_S).returncode == 0
 
 
 def list_variables(mpi: Mpi) -> VariableList:

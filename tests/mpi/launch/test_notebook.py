@@ -27,6 +27,12 @@ from mpi4py import MPI
 1 / (MPI.COMM_WORLD.rank - 1)
 MPI.COMM_WORLD.Allreduce(MPI.IN_PLACE, bytearray(1), MPI.BOR)
 """
+CRASHES_ON_ONE = """%%px
+import ctypes
+if MPI.COMM_WORLD.rank == 1:
+    ctypes.string_at(0)
+MPI.COMM_WORLD.Barrier()
+"""
 
 pytestmark = pytest.mark.any_mpi
 
@@ -77,6 +83,10 @@ def test_the_blocked_cell_shows_the_finding_and_a_restart_releases_it(kernel, tm
         "Rank 1 never got there: it raised ZeroDivisionError (division by zero) at "
         f"cell {number}, line 2 (`1 / (MPI.COMM_WORLD.rank - 1)`)."
     ) in text
+    assert "A restart ended this cell" in text
+    # The new engines are not up yet.
+    _, text = kernel.run("%%px\nprint('sum', MPI.COMM_WORLD.allreduce(1))")
+    assert text.count("sum 2") == 2
     kernel.run("restarter.join()")
     errors = kernel.value("sorted(each[0] for each in blocked.exception().elist)")
     assert errors == ["EngineError", "ZeroDivisionError"]
@@ -87,6 +97,15 @@ def test_the_blocked_cell_shows_the_finding_and_a_restart_releases_it(kernel, tm
     assert 1 in kernel.value("set(scope.waits()['generation'])")
     _, text = kernel.run("%%px\nprint('size', MPI.COMM_WORLD.size)")
     assert text.count("size 2") == 2
+
+
+def test_a_cell_that_crashes_says_so(kernel):
+    _, text = kernel.run(CRASHES_ON_ONE, fails=True)
+    assert "The engines ended during this cell" in text
+    assert "Segmentation fault" in text.partition("The launcher's output ends with")[2]
+    _, text = kernel.run("%%px\npass", fails=True)
+    assert "restart() starts new engines" in text
+    kernel.run("scope.restart()")
 
 
 def test_running_the_start_cell_again_leaks_no_cluster(kernel, footprint):

@@ -103,6 +103,42 @@ def _run(code):
     exec(code, globals())
 
 
+def test_a_rank_that_takes_an_interrupt_late_runs_the_next_cell(scope, tmp_path, wait_until):
+    # Rank 1 is sent each cell first, so that it has it queued when rank 0 releases it.
+    view = scope.client[[1, 0]]
+    code = (
+        "import os, time\n"
+        "if comm.rank: comm.Recv(bytearray(1))\n"
+        f"else: os.mkdir({str(tmp_path / 'asleep')!r}); time.sleep(600)\n"
+        "time.sleep(600)"
+    )
+    view.execute(code, silent=False)
+    wait_until(lambda: (tmp_path / "asleep").exists() and states(scope)[1] == "in_mpi")
+    scope.client.send_signal("SIGINT", block=True)
+    following = "ran = True\nif not comm.rank: time.sleep(0.2); comm.Send(b'x', 1)"
+    view.execute(following, silent=False).get(30)
+    assert view.apply_sync(_run, "ran") == [None, None]
+
+
+@pytest.mark.any_mpi
+def test_a_cell_that_an_engine_skips_is_reported(scope, capsys):
+    view = scope.client[[1, 0]]
+    fails = "if comm.rank: comm.Recv(bytearray(1)); 1 / 0"
+    view.execute(fails, silent=False)
+    following = "import time\nif not comm.rank: time.sleep(0.2); comm.Send(b'x', 1)"
+    view.execute(following, silent=False).get(30)
+    # The client has dealt with the replies above before it takes these.
+    view.apply_sync(os.getpid)
+    assert f"Not every engine ran {last_cell(scope)}." in capsys.readouterr().err
+
+
+@pytest.mark.any_mpi
+def test_the_directory_of_an_open_scope_is_not_to_be_removed(scope):
+    with pytest.raises(mpiscope.Error, match=r"still open.*another output.*restart\(\)\.$"):
+        mpiscope.start(2, output=scope.path)
+    assert scope.client[:].apply_sync(abs, -1) == [1, 1]
+
+
 def test_restart_frees_a_blocked_cell_and_close_leaves_nothing(
     scope, earlier_processes, capsys, footprint, wait_until
 ):

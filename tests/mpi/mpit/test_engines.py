@@ -87,6 +87,7 @@ def test_bad_writes_change_nothing(scope, shared):
     for name, value, ranks, reason in [
         (shared[:-1], 1, None, f"Did you mean {shared}"),
         (shared, "many", None, "takes an integer"),
+        (shared, "yes", None, "takes an integer"),
         (shared, 2**70, None, "takes an integer from"),
         (shared, None, None, "must be a number"),
         (shared, 5, [0], "must be equal on all ranks"),
@@ -324,13 +325,26 @@ def test_expose_mpit_is_for_the_launch_only(scope):
         scope.add_tool("expose_mpit")
 
 
-def test_written_values_survive_a_restart_and_export(scope, mpi, shared):
+def test_written_values_survive_a_restart_and_export(scope, mpi, shared, capsys):
     text = "a b'$c"
     scope.set_cvar(shared, 41)
     scope.set_cvar("adder_label", text)
     scope.set_cvar("adder_limit", 7)
     scope.set_cvar("adder_limit", 8, ranks=[1])
+    refused = {}
+    if mpi.vendor == "MPICH":
+        refused = {"MPIR_CVAR_BCAST_DEVICE_COLLECTIVE": 2, "MPIR_CVAR_CH4_NETMOD": "ofii"}
+    for name, value in refused.items():
+        with pytest.warns(UserWarning, match=f"MPI does not start with {name}={value}"):
+            scope.set_cvar(name, value)
+    exports = scope.cvar_exports()
     scope.restart()
+    said = capsys.readouterr().err
+    assert scope.cvar_exports() == exports
+    for name, value in refused.items():
+        assert f"{name}={value}" in said
+        assert name not in exports
+    assert scope.info()["restarting"] is False
     assert [values(scope, name) for name in (shared, "adder_label", "adder_limit")] == [
         ["41", "41"],
         [text, text],

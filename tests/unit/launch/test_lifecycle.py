@@ -8,9 +8,15 @@ import pytest
 
 from mpiscope import Error
 from mpiscope._lifecycle import Lifecycle, ScopeState, Settings
+from mpiscope.launch.ipyparallel.launchers import LaunchError
 
-EVERYWHERE = {"name": "a", "variable": "MCA_a", "value": "1", "ranks": [0, 1], "everywhere": True}
-ON_ONE = {"name": "b", "variable": "MCA_b", "value": "2", "ranks": [1], "everywhere": False}
+
+def written(name, value, ranks=(0, 1), refused=False):
+    row = {"name": name, "variable": f"MCA_{name}", "value": value, "ranks": list(ranks)}
+    return row | {"everywhere": len(ranks) == 2, "refused": refused}
+
+
+EVERYWHERE, ON_ONE = written("a", "1"), written("b", "2", [1])
 STACKS = {0: [("delay", True)], 1: []}
 RESTARTED = "Restarted 2 engines. Their variables and imports are gone."
 
@@ -44,6 +50,7 @@ def said(parts):
 def test_a_restart_carries_cvars_and_stacks_into_the_next_generation(life, parts):
     life.restart()
     assert parts.mock_calls == [
+        mock.call.collector.update_info({"restarting": True}),
         mock.call.collector.expect_end(),
         mock.call.settings_of(0),
         mock.call.cluster.stop_engines(),
@@ -51,6 +58,7 @@ def test_a_restart_carries_cvars_and_stacks_into_the_next_generation(life, parts
         mock.call.launch(parts.cluster, {"MCA_a": "1"}),
         mock.call.control.tools.restore(parts.launch.return_value, STACKS),
         mock.call.control.set_cvar("b", "2", [1]),
+        mock.call.collector.update_info({"restarting": False}),
         mock.call.say(RESTARTED),
     ]
     assert (life.state, life.generation) == (ScopeState.RUNNING, 1)
@@ -64,13 +72,66 @@ def test_a_failed_restart_keeps_the_settings_for_the_next(life, parts, failure):
     with pytest.raises(failure):
         life.restart()
     assert life.state is ScopeState.RESTART_FAILED
-    assert steps(parts)[-2:] == ["launch", "cluster.stop_engines"]
+    assert steps(parts)[-3:] == ["launch", "cluster.stop_engines", "collector.update_info"]
+    parts.collector.update_info.assert_called_with({"restarting": False})
 
     life.restart()
     assert (life.state, life.generation) == (ScopeState.RUNNING, 2)
     parts.launch.assert_called_with(parts.cluster, {"MCA_a": "1"})
     parts.control.tools.restore.assert_called_once_with(mock.sentinel.engines, STACKS)
     parts.control.set_cvar.assert_called_once_with("b", "2", [1])
+
+
+def restart_with(life, parts, *cvars):
+    """Restarts with these written cvars, and gives the environment of each launch."""
+    parts.reset_mock()
+    parts.settings_of.side_effect = lambda _: Settings(list(cvars), {})
+    life.restart()
+    return [call.args[1] for call in parts.launch.call_args_list]
+
+
+def test_a_refused_value_is_named_and_the_last_good_one_kept(life, parts):
+    restart_with(life, parts, written("a", "1"))
+    cvars = written("a", "2", refused=True), written("b", "x", refused=True), written("c", "3")
+    assert restart_with(life, parts, *cvars) == [{"MCA_a": "1", "MCA_c": "3"}]
+    assert said(parts) == ["Left out a=2 and b=x, with which MPI does not start.", RESTARTED]
+
+
+def test_a_launch_that_fails_is_made_again_without_the_new_values(life, parts):
+    restart_with(life, parts, written("a", "1"))
+    parts.launch.side_effect = [LaunchError("Ended."), mock.sentinel.engines]
+    launches = restart_with(life, parts, written("a", "1"), written("b", "x"))
+    assert launches == [{"MCA_a": "1", "MCA_b": "x"}, {"MCA_a": "1"}]
+    assert life.state is ScopeState.RUNNING
+    assert said(parts)[1].startswith("They started without b=x.")
+
+
+def test_values_are_kept_if_the_launch_fails_without_them_too(life, parts):
+    parts.launch.side_effect = [LaunchError("First."), LaunchError("No nodes."), mock.DEFAULT]
+    with pytest.raises(LaunchError, match="No nodes"):
+        life.restart()
+    life.restart()
+    parts.launch.assert_called_with(parts.cluster, {"MCA_a": "1"})
+
+
+def test_other_threads_wait_until_all_is_restored(life, parts):
+    waiting = threading.Event()
+    parts.say.side_effect = lambda text: waiting.set()
+
+    def use_the_engines():
+        life.wait_for_restart()
+        return life.state, parts.control.set_cvar.called
+
+    def launch(*_):
+        life.wait_for_restart()
+        users.append(pool.submit(use_the_engines))
+        assert waiting.wait(60)
+
+    users, parts.launch.side_effect = [], launch
+    with ThreadPoolExecutor() as pool:
+        life.restart()
+    assert users[0].result() == (ScopeState.RUNNING, True)
+    assert said(parts) == ["Waiting for the restart to finish.", RESTARTED]
 
 
 def test_what_cannot_be_restored_is_said_and_the_engines_run(life, parts):
@@ -116,7 +177,8 @@ def test_close_cancels_a_restart_and_cleans_up_after_it(life, parts):
         assert life.state is ScopeState.RESTARTING
         life.close(parts.clean_up)
     assert str(restart.exception()) == "Cancelled."
-    assert steps(parts)[-3:] == ["cluster.cancel_start", "cluster.stop_engines", "clean_up"]
+    assert steps(parts)[-4:-2] == ["cluster.cancel_start", "cluster.stop_engines"]
+    assert steps(parts)[-1] == "clean_up"
     assert life.state is ScopeState.CLOSED
 
 

@@ -6,9 +6,14 @@ import sys
 from types import SimpleNamespace
 
 import pytest
+from ipyparallel.cluster.launcher import LocalControllerLauncher, SlurmControllerLauncher
 
 import mpiscope
-from mpiscope.launch.ipyparallel.cluster_settings import has_usual_heartbeat
+from mpiscope.launch.ipyparallel.cluster_settings import (
+    has_usual_heartbeat,
+    may_choose_ports,
+    registration_option,
+)
 from mpiscope.launch.new_recording import parse_budget
 
 
@@ -49,6 +54,35 @@ def test_the_users_heartbeat_is_left_alone(tmp_path, controller_args, engine_arg
     cluster = SimpleNamespace(controller_args=controller_args, profile_dir=tmp_path)
     launcher = SimpleNamespace(controller_args=[], engine_args=engine_args)
     assert has_usual_heartbeat(cluster, launcher, launcher) == usual
+
+
+@pytest.mark.parametrize(
+    ("kind", "options", "file", "chosen"),
+    [
+        (LocalControllerLauncher, [], "ipython_config.py", True),
+        (LocalControllerLauncher, ["--ports=7000-7100"], "ipython_config.py", False),
+        (LocalControllerLauncher, [], "ipcontroller_config.py", False),
+        (SlurmControllerLauncher, [], "ipython_config.py", False),
+    ],
+)
+def test_ports_are_reserved_for_other_nodes_too(tmp_path, kind, options, file, chosen):
+    (tmp_path / file).touch()
+    cluster = SimpleNamespace(controller_args=options, profile_dir=tmp_path)
+    controller = kind(profile_dir=str(tmp_path))
+    assert may_choose_ports(cluster, controller, serves_other_nodes=True) == chosen
+
+
+@pytest.mark.parametrize(
+    ("timeout_s", "options", "added"),
+    [
+        (200, [], ["--IPController.registration_timeout=200"]),
+        (5, [], []),
+        (200, ["--IPController.registration_timeout=9"], []),
+    ],
+)
+def test_the_controller_awaits_a_heartbeat_as_long_as_start(tmp_path, timeout_s, options, added):
+    cluster = SimpleNamespace(controller_args=[], profile_dir=tmp_path, engine_timeout=timeout_s)
+    assert registration_option(cluster, SimpleNamespace(controller_args=options)) == added
 
 
 def test_help_loads_no_large_library():
