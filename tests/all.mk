@@ -9,7 +9,7 @@ MPI4PY := .cache/mpi4py-$(shell sed -n 's/^mpi4py==//p' constraints.txt)
 
 ALL_PARTS := $(LIBRARIES:%=test-%) $(PYTHONS:%=test-python-%) test-mpich-events \
 	test-mpi4py-openmpi test-mpi4py-mpich test-packages test-asan test-tsan \
-	test-slurm test-fuzz test-cut-link
+	test-slurm test-fuzz test-random-programs test-cut-link
 
 .PHONY: test-all test-newest-python coverage $(ALL_PARTS)
 
@@ -80,6 +80,14 @@ test-fuzz: $(OPENMPI)/tools.stamp $(OPENMPI)/probe.stamp
 		$(call pytest,$(OPENMPI),tests/unit/recording -k fuzz)
 	export MPISCOPE_FUZZ_ROUNDS=2000; \
 		$(call pytest,$(OPENMPI),tests/unit/test_wire.py tests/mpi/nodes/test_spoiled_segments.py)
+
+test-random-programs: setup
+	export MPISCOPE_FUZZ_ROUNDS=5000; \
+		$(call pytest,$(OPENMPI),tests/unit/analysis/test_random_programs.py)
+	export MPISCOPE_FUZZ_ROUNDS=1000; \
+		$(call pytest,$(OPENMPI),tests/mpi/test_hangs.py -k random_programs)
+	export MPISCOPE_FUZZ_ROUNDS=1000; \
+		$(call pytest,$(MPICH),tests/mpi/test_hangs.py -k random_programs)
 
 test-cut-link: $(MPICH)/tools.stamp $(MPICH)/probe.stamp
 	export MPISCOPE_CUT_SECONDS=30; $(call pytest,$(MPICH),tests/mpi/nodes/test_hosts.py -k cut)

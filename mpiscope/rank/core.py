@@ -27,6 +27,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "function": (c_void_p, c_int, c_bool),
     "guard_comm": (None, c_uint64),
     "header": (c_void_p,),
+    "is_older_than_mpi": (c_bool, c_int),
     "label_source": (None, c_char_p, c_char_p),
     "libmpi": (c_char_p,),
     "note": (c_bool, c_char_p, c_size_t, c_bool),

@@ -20,8 +20,24 @@ from mpiscope.recording import Row
 
 _PERIOD_S = 0.9
 _MOST_FRAMES = 20
-# Threads that start in these packages, or have these names, do not run the program's code.
-_SERVICES = {"IPython", "debugpy", "ipykernel", "ipyparallel", "mpiscope", "pydevd", "tqdm", "zmq"}
+# The frames of these packages lie outside the program's own.
+_HOSTS = {"IPython", "debugpy", "ipykernel", "ipyparallel", "mpiscope", "pydevd", "tqdm", "zmq"}
+# The threads of these modules, or with these names, never run the program's code. Other threads of
+# the same packages do, such as IPython's background jobs.
+_SERVICES = (
+    "IPython.core.history",
+    "ipykernel.control",
+    "ipykernel.heartbeat",
+    "ipykernel.iostream",
+    "ipykernel.parentpoller",
+    "mpiscope.rank.agent",
+    "tqdm._monitor",
+    "zmq.devices.basedevice",
+    "zmq.utils.garbage",
+    "debugpy",
+    "pydevd",
+    "_pydevd_bundle",
+)
 _NATIVE_SERVICES = ("ZMQbg/",)
 
 _FUTEX = {"x86_64": "202", "aarch64": "98"}.get(os.uname().machine)
@@ -37,7 +53,7 @@ class _Frame(NamedTuple):
     file: str
     line: int | None
     function: str
-    package: str
+    module: str
 
 
 class _Task(NamedTuple):
@@ -84,7 +100,7 @@ class ThreadSampler:
             # A native thread that calls into Python gets a dummy Thread, which outlives it.
             if thread is None or (isinstance(thread, threading._DummyThread) and not stack):
                 about = {"name": task.name, "kind": self._native_kind(tid, task)}
-            elif thread is not threading.main_thread() and _is_service(stack):
+            elif thread is not threading.main_thread() and _is_service(thread, stack):
                 about = {"name": thread.name, "kind": "service"}
             else:
                 about = {"name": thread.name, "kind": "python", **self._describe(stack)}
@@ -92,16 +108,19 @@ class ThreadSampler:
         return rows
 
     def _native_kind(self, tid: int, task: _Task) -> str:
-        # A pool's workers compute or wait on a lock; MPI's own threads wait for descriptors.
-        if tid in self._threads_at_init and task.asleep and not task.on_futex:
+        at_init = tid in self._threads_at_init
+        made_by_mpi = at_init and not self._probe.core.mpiscope_is_older_than_mpi(tid)
+        # MPI's own threads wait for descriptors; a pool's workers compute or wait on a lock.
+        if made_by_mpi and task.asleep and not task.on_futex:
             self._services.add(tid)
         if tid in self._services or task.name.startswith(_NATIVE_SERVICES):
             return "service"
-        return "pool" if tid in self._threads_at_init else "native"
+        works_or_waits = task.on_private_lock or not task.asleep
+        return "pool" if made_by_mpi or (at_init and works_or_waits) else "native"
 
     def _describe(self, stack: list[_Frame]) -> Row:
         def is_programs(frame: _Frame) -> bool:
-            return is_user_file(frame.file) and frame.package not in _SERVICES
+            return is_user_file(frame.file) and frame.module.partition(".")[0] not in _HOSTS
 
         # What lies outside the program's first frame is only the engine or `threading`.
         shown = list(itertools.dropwhile(lambda frame: not is_programs(frame), stack)) or stack
@@ -118,9 +137,11 @@ class ThreadSampler:
         return self._probe.labels.get(frame.file, frame.file)
 
 
-def _is_service(stack: list[_Frame]) -> bool:
-    entry = next((frame for frame in stack if frame.package != "threading"), None)
-    return entry is not None and entry.package in _SERVICES
+def _is_service(thread: threading.Thread, stack: list[_Frame]) -> bool:
+    """Goes by the module of the thread's class, or else by that of its target."""
+    modules = (type(thread).__module__, *(frame.module for frame in stack))
+    origin = next((module for module in modules if module != "threading"), "")
+    return origin in _SERVICES or origin.partition(".")[0] in _SERVICES
 
 
 def _stacks() -> dict[int, list[_Frame]]:
@@ -131,7 +152,7 @@ def _stacks() -> dict[int, list[_Frame]]:
                 frame.f_code.co_filename,
                 line,
                 frame.f_code.co_name,
-                str(frame.f_globals.get("__name__")).partition(".")[0],
+                str(frame.f_globals.get("__name__")),
             )
             for frame, line in traceback.walk_stack(innermost)
         ][::-1]

@@ -56,3 +56,7 @@ class Flag(IntFlag):
     CANCELLING = 2048
     # MPI_Request_free ended an active request, so no row COMPLETES it.
     FREED = 4096
+    # In this collective the rank receives no bytes from some rank, which it may not wait for.
+    EMPTY_BLOCK = 8192
+    # MPI_Finalize has run the last of the program's callbacks that could communicate.
+    PAST_CALLBACKS = 16384

@@ -278,7 +278,8 @@ TABLES: dict[str, Table] = {
         **_RANK, **_CALL, posted_ns=INT64, **_OPERATION, bytes=INT64, waiter=INT32, polled_ns=INT64
     ),
     # Sends posted to `peer` and receives from it known to have matched, with the last send's
-    # origin. The row with a null peer and tag has the collectives entered, in `sent`.
+    # origin. The row with a null peer and tag has the collectives entered, in `sent`. A member
+    # that lacks that row has freed the communicator, and its counts there are gone.
     "channels": Table(latest=True).with_columns(
         **_RANK,
         comm=INT32,
@@ -287,7 +288,7 @@ TABLES: dict[str, Table] = {
         sent=COUNT,
         received=COUNT,
         **_CALL,
-        # On the row of collectives: a receive on this communicator went untracked.
+        # On the row of collectives: a receive on it went untracked, or a send was cancelled.
         unverified=BOOL,
     ),
     # Every thread of a rank's process, as its agent last saw them. `kind` is "python" or "native"

@@ -1,6 +1,8 @@
 """Diagnoses of real programs, several to a job, held against their known answers."""
 
 import inspect
+import itertools
+import os
 import runpy
 import sys
 from pathlib import Path
@@ -10,7 +12,9 @@ import polars as pl
 import pytest
 
 from mpiscope.analysis.hangs.causes import HANGS, find_hangs
+from mpiscope.analysis.hangs.doubts import Doubt
 from mpiscope.analysis.query.names import with_names
+from mpiscope.recording.codes import Flag
 from mpiscope.recording.reader import Reader
 
 PROGRAMS = Path(__file__).parents[1] / "programs" / "diagnosis"
@@ -18,6 +22,9 @@ RANKS_A_JOB = 23
 HANG_AFTER_NS = 500_000_000
 # From this age on, a sample is not taken for a rank's present stack.
 STALE_NS = 2_500_000_000
+# MPISCOPE_FUZZ_ROUNDS makes for more jobs of random programs, and MPISCOPE_FUZZ_SEED varies them.
+RANDOM_JOBS = max(int(os.environ.get("MPISCOPE_FUZZ_ROUNDS", "0")) // 100, 1)
+SEED = int(os.environ.get("MPISCOPE_FUZZ_SEED", "1"))
 
 
 def load(program):
@@ -71,23 +78,32 @@ def facts_by_rank(snapshot):
     """How far each rank has got, from the recording's own tables."""
     marks = with_names(snapshot, snapshot.summary("totals")).filter(function="MPI_Wtick")
     since = pl.coalesce("polling_since_ns", "start_ns")
+    threads = with_names(snapshot, snapshot.table("threads"))
     parts = [
         marks.group_by("rank").agg(marked=pl.n_unique("thread"), marked_ns=pl.max("last_ns")),
-        with_names(snapshot, snapshot.table("threads"))
-        .group_by("rank")
-        .agg(
+        threads.group_by("rank").agg(
             pl.sum("progress"),
             calls=since.count(),
             since_ns=since.max(),
             polls=pl.sum("polls") > 0,
             finalizes=(pl.col("function") == "MPI_Finalize").any(),
+            past_callbacks=(pl.col("flags") & int(Flag.PAST_CALLBACKS) > 0).any(),
         ),
+        snapshot.table("activity")
+        .join(threads.group_by("rank").agg(since_ns=since.max()), on="rank")
+        .filter(pl.col("time_ns") >= pl.col("since_ns"))
+        .group_by("rank")
+        .agg(has_run=pl.n_unique("cpu_ns") >= 3),
         snapshot.table("stills").select("rank", read_at="progress", read_ns="time_ns"),
         snapshot.table("samples")
         .group_by("rank")
-        .agg(sampled_ns=pl.max("time_ns"), parked=pl.col("parked").filter(kind="python").any()),
+        .agg(
+            sampled_ns=pl.max("time_ns"),
+            parked=pl.col("parked").filter(kind="python").any(),
+            not_parked=(~pl.col("parked")).filter(kind="python").sum(),
+        ),
     ]
-    facts = snapshot.table("ranks").select("rank", "seen_ns", "state")
+    facts = snapshot.table("ranks").select("rank", "seen_ns", "state", moved_ns="since_ns")
     for part in parts:
         facts = facts.join(part, on="rank", how="left")
     return {row["rank"]: row for row in facts.fill_null(0).to_dicts()}
@@ -96,13 +112,24 @@ def facts_by_rank(snapshot):
 def is_blocked(rank):
     """Whether it has been in one call for long enough, and its pending operations were read."""
     lasted = rank["calls"] and rank["seen_ns"] - rank["since_ns"] >= HANG_AFTER_NS
-    return lasted and rank["read_at"] == rank["progress"] and rank["read_ns"] >= rank["since_ns"]
+    read = rank["read_at"] == rank["progress"] and rank["read_ns"] >= rank["since_ns"]
+    return lasted and read and (rank["has_run"] or rank["finalizes"])
+
+
+def has_ended(rank):
+    return (rank["past_callbacks"] and is_blocked(rank)) or rank["state"] == "finished"
+
+
+def were_seen_twice(facts):
+    """Whether each rank has been seen again since the pending operations of all were read."""
+    staying = [rank for rank in facts.values() if rank["marked"] and not rank["polls"]]
+    return all(one["read_ns"] < other["seen_ns"] for one in staying for other in staying)
 
 
 def has_arrived(rank, number, case):
     """Whether a rank of a program that hangs is where it will stay, and has been seen there."""
     if rank["finalizes"]:
-        return is_blocked(rank) or rank["state"] == "finished"
+        return has_ended(rank)
     if number in case.get("gil", ()):
         seen = rank["seen_ns"] - rank["sampled_ns"] > STALE_NS
     else:
@@ -137,9 +164,7 @@ def diagnose_hanging(mpi, wait_until, program, job, cases):
             for name, ranks in job.items()
             for number, rank in enumerate(ranks)
         )
-        # Each must have been seen again since the pending operations of all were read.
-        staying = [rank for rank in facts.values() if rank["marked"] and not rank["polls"]]
-        return arrived and max(r["read_ns"] for r in staying) < min(r["seen_ns"] for r in staying)
+        return arrived and were_seen_twice(facts)
 
     run, reader = start(mpi, wait_until, program, job)
     with run:
@@ -201,6 +226,64 @@ def test_the_fault_planted_in_a_random_schedule_is_found(mpi, wait_until, job):
         assert {seed: verdicts(found[seed], job[seed]) for seed in job} == expected
 
 
+def random_programs(count):
+    """Endings by seed, for about a job's ranks. Every second program hangs."""
+    fixed_ending, endings = load("generated.py")["fixed_ending"], {}
+    seeds = itertools.count(SEED * 10**7 + count * 10**4)
+    while sum(run.program.size for run in endings.values()) <= RANKS_A_JOB - 4:
+        if run := fixed_ending(seed := next(seeds), finishes=len(endings) % 2):
+            endings[seed] = run
+    return endings
+
+
+def is_at_its_ending(rank, number, ending):
+    steps = (thread.step for key, thread in ending.threads.items() if key[0] == number)
+    if not (blocked := sum(step is not None and step.kind != "join" for step in steps)):
+        return has_ended(rank)
+    sampled = rank["sampled_ns"] > rank["since_ns"] and rank["not_parked"] <= blocked
+    return sampled and rank["marked"] == rank["calls"] == blocked and is_blocked(rank)
+
+
+@pytest.mark.parametrize("count", range(RANDOM_JOBS))
+def test_random_programs_are_judged_as_the_model_judges_them(mpi, wait_until, count):
+    endings = random_programs(count)
+    [job] = into_jobs({seed: ending.program.size for seed, ending in endings.items()})
+    run, reader = start(mpi, wait_until, "generated.py", job)
+    accused = {}
+
+    def note_hangs(snapshot):
+        for seed, findings in hangs_in(snapshot, job).items():
+            accused.update((seed, finding) for finding in findings if finding.certain)
+
+    def all_stand_still(snapshot, facts):
+        note_hangs(snapshot)
+        since_ns = max(max(rank["moved_ns"] for rank in facts.values() if not rank["polls"]), begun)
+        return max(rank["seen_ns"] for rank in facts.values()) - since_ns > 3 * HANG_AFTER_NS
+
+    def all_have_arrived(snapshot, facts):
+        note_hangs(snapshot)
+        return were_seen_twice(facts) and all(
+            is_at_its_ending(facts[rank], number, endings[seed])
+            for seed, ranks in job.items()
+            for number, rank in enumerate(ranks)
+        )
+
+    with run:
+        begun = reader.snapshot().now_ns
+        wait_for_snapshot(wait_until, run, reader, all_stand_still)
+        (run.path.parent / "release").touch()
+        found = hangs_in(wait_for_snapshot(wait_until, run, reader, all_have_arrived), job)
+    # These programs have no other cause for a suspicion.
+    fair = Doubt.UNDECIDED, Doubt.MATCHED, Doubt.PARTIAL_COLLECTIVE
+    for seed, ending in endings.items():
+        if ending.finished:
+            assert (found[seed], accused.get(seed)) == ([], None), seed
+        else:
+            said = " ".join(finding.message for finding in found[seed])
+            assert seed in accused or any(doubt in said for doubt in fair), (seed, said)
+    assert accused
+
+
 @pytest.mark.parametrize(
     "job", into_jobs({name: case["ranks"] for name, case in AWKWARD.items()}), ids=min
 )
@@ -221,13 +304,13 @@ def test_a_correct_program_is_never_said_to_hang(mpi, wait_until, job):
             for rank in facts.values()
         )
 
-    def has_ended():
+    def is_over():
         note_hangs(reader.snapshot())
         return run.status is not None
 
     wait_for_snapshot(wait_until, run, reader, all_look_stuck)
     (run.path.parent / "release").touch()
-    wait_until(has_ended, 120)
+    wait_until(is_over, 120)
     assert run.wait().status == 0, run.stderr
     for name, findings in seen.items():
         assert not [finding for finding in findings if finding.certain], name
@@ -255,7 +338,9 @@ def test_a_rank_that_died_is_missing(mpi):
 
 
 BUSY_AND_ASLEEP = """
-import itertools, threading
+import ctypes, itertools, threading
+libc = ctypes.CDLL(None)
+libc.pthread_create(ctypes.byref(ctypes.c_ulong()), None, libc.sleep, ctypes.c_void_p(3600))
 from mpi4py import MPI
 threading.Thread(target=threading.Event().wait, args=[3600], name="sleeper").start()
 for _ in itertools.count():
@@ -264,7 +349,7 @@ for _ in itertools.count():
 
 
 @pytest.mark.any_mpi
-def test_a_thread_that_waits_for_the_agent_is_not_taken_for_asleep(mpi, wait_until):
+def test_a_busy_thread_is_not_taken_for_asleep_nor_an_older_one_for_mpis(mpi, wait_until):
     with mpi.start(mpi.script(BUSY_AND_ASLEEP), 1) as run:
         reader, looks = Reader(run.recording.path), {}
 
@@ -276,4 +361,71 @@ def test_a_thread_that_waits_for_the_agent_is_not_taken_for_asleep(mpi, wait_unt
             return len(looks) >= 3
 
         wait_until(has_looked_thrice)
+        kinds = reader.snapshot().table("samples")["kind"].to_list()
     assert not any(looks.values())
+    assert kinds.count("native") == 1
+
+
+ONLY_FINALIZE = """
+#include <mpi.h>
+int MPI_Finalize(void) { return PMPI_Finalize(); }
+"""
+BOTH_SEND_FIRST = """
+#include <mpi.h>
+static char data[1 << 24];
+int main(int argc, char **argv) {
+    int rank;
+    MPI_Init(&argc, &argv);
+    MPI_Comm_rank(MPI_COMM_WORLD, &rank);
+    MPI_Send(data, sizeof data, MPI_BYTE, 1 - rank, 0, MPI_COMM_WORLD);
+    return MPI_Finalize();
+}
+"""
+
+
+@pytest.mark.any_mpi
+def test_a_deadlock_is_certain_under_a_pmpi_library_that_wraps_other_calls(mpi, wait_until):
+    library = mpi.compile(ONLY_FINALIZE, shared=True)
+    with mpi.start(mpi.compile(BOTH_SEND_FIRST, flags=[library])) as run:
+        run.collector.update_info({"hang_after_s": HANG_AFTER_NS / 1e9})
+
+        def both_wait(_, facts):
+            sending = [rank | {"marked": 1} for rank in facts.values() if rank["progress"]]
+            blocked = len(sending) == 2 and all(map(is_blocked, sending))
+            return blocked and were_seen_twice(dict(enumerate(sending)))
+
+        snapshot = wait_for_snapshot(wait_until, run, Reader(run.recording.path), both_wait)
+        [hang] = find_hangs(snapshot)
+    assert snapshot.table("stacks").filter(kind="pmpi").height == 2
+    assert (hang.finding.kind, hang.finding.certain) == ("deadlock", True), hang.finding
+
+
+EMPTY_BLOCKS = """
+from mpi4py import MPI
+comm, data, rank = MPI.COMM_WORLD, lambda: bytearray(8), MPI.COMM_WORLD.rank
+nothing = MPI.BYTE.Create_contiguous(0).Commit()
+from_other, from_self = [8 * rank, 8 - 8 * rank], [8 - 8 * rank, 8 * rank]
+typed = lambda counts, kind=MPI.BYTE: [data(), counts, [0, 0], [kind] * 2]
+comm.Barrier()  # none
+comm.Allreduce(data(), data(), MPI.BOR)  # none
+comm.Iallreduce([data(), 0], [data(), 0], MPI.BOR).Wait()  # 0 1
+comm.Bcast([data(), 1, nothing], root=0)  # 1
+comm.Gatherv([data(), 8 - 8 * rank], [data(), [8, 0]], root=0)  # 0
+comm.Scatterv([data(), [0, 8]], [data(), 8 * rank], root=0)  # none
+comm.Reduce_scatter(data(), [data(), 8 * rank], [0, 8], MPI.BOR)  # 0
+comm.Alltoallv([data(), from_other], [data(), from_other])  # none
+comm.Alltoallv([data(), from_self], [data(), from_self])  # 0 1
+comm.Alltoallw(typed(from_other), typed(from_other))  # none
+comm.Alltoallw(typed(from_self), typed(from_self))  # 0 1
+"""
+
+
+def test_a_collective_says_on_which_ranks_it_may_not_wait(mpi):
+    snapshot = Reader(mpi.record(mpi.script(EMPTY_BLOCKS)).path).snapshot()
+    records = with_names(snapshot, snapshot.table("records")).filter(family="collective")
+    flagged = records.filter(pl.col("flags") & int(Flag.EMPTY_BLOCK) > 0)
+    assert sorted(flagged.select("line", "rank").rows()) == [
+        (number, int(rank))
+        for number, line in enumerate(EMPTY_BLOCKS.splitlines(), 1)
+        for rank in line.partition("  # ")[2].removesuffix("none").split()
+    ]

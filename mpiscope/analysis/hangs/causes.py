@@ -78,17 +78,24 @@ def _conclude(analysis: WaitForAnalysis, kind: str, cause: Cause) -> Hang:
     if held is None:
         behind = graph.reach(analysis.edges, waiters, backwards=True) - waiters
         held = {rank: analysis.unmet.get(rank, []) for rank in waiters | behind}
-        involved = graph.reach(analysis.edges, waiters).union(waiters, cause.culprits, cause.others)
-        doubts = {rank: analysis.doubts[rank] for rank in involved & analysis.doubts.keys()}
-        certain = not doubts and analysis.surely_stuck >= waiters
+        certain = _is_proven(analysis, cause)
         if behind:
             message += f" {explanation.ranks_are(evidence, behind, 'queued behind')}"
         if not certain:
-            message += f" {explanation.suspicion(evidence, doubts)}"
+            involved = graph.reach(analysis.edges, waiters).union(waiters, cause.others)
+            message += f" {explanation.suspicion(evidence, analysis.proof.doubts_about(involved))}"
     began_ns = min(wait.since_ns for rank in waiters for wait in evidence.ranks[rank].waits)
     ranks, culprits = tuple(sorted(held)), tuple(sorted(cause.culprits))
     finding = Finding(kind, certain, ranks, culprits, known_sites(cause.sites), began_ns, message)
     return Hang(finding, evidence.generation, held, evidence)
+
+
+def _is_proven(analysis: WaitForAnalysis, cause: Cause) -> bool:
+    """Whether the culprits are halted, and so are ranks that wait for them."""
+    halted = analysis.proof.halted
+    proven = {rank: analysis.unmet[rank] for rank in halted.intersection(cause.waiters)}
+    blamed = graph.reach(graph.edges_of(proven), proven).union(cause.others)
+    return bool(proven) and halted.issuperset(cause.others) and halted & blamed >= {*cause.culprits}
 
 
 def _progress(snapshot: Snapshot) -> tuple[object, ...]:

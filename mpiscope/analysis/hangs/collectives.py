@@ -40,6 +40,8 @@ class Mismatch:
     # The earliest collective on record whose call sites differ, if that was before this one.
     diverged_ordinal: int | None
     diverged_groups: tuple[CallGroup, ...]
+    # The ordinals of this and the later collectives on which they disagree.
+    disputed: frozenset[int]
 
     @property
     def ranks(self) -> set[int]:
@@ -107,7 +109,9 @@ def mismatches(entries: pl.DataFrame) -> list[Mismatch]:
             _groups(here.drop_nulls("root"), "root") if one_function else _groups(here, "function")
         )
         before = entries.filter(pl.col("ordinal").eq_missing(diverged), comm=comm)
-        found.append(Mismatch(comm, ordinal, groups, diverged, _groups(before, "file", "line")))
+        parted = _groups(before, "file", "line")
+        disputed = frozenset(differing.filter(comm=comm)["ordinal"])
+        found.append(Mismatch(comm, ordinal, groups, diverged, parted, disputed))
     return found
 
 

@@ -14,7 +14,7 @@ from mpiscope.analysis.hangs.polling import cpu_shares, only_polls
 from mpiscope.analysis.query.names import latest_communicators, with_names
 from mpiscope.analysis.query.selection import newest_generation
 from mpiscope.recording import Row
-from mpiscope.recording.schema import Flag
+from mpiscope.recording.schema import Flag, Op
 from mpiscope.recording.snapshot import Snapshot
 
 # A shorter call is not taken for waiting, unless the run's threshold for hangs is lower still.
@@ -22,12 +22,17 @@ _SHORTEST_WAIT_NS = 500_000_000
 # A launcher ends a job's ranks within this long, and those that it signals at once within less.
 _TEARDOWN_NS = 5_000_000_000
 _TOGETHER_NS = 400_000_000
+# A sample older than this is not the present: the agent gets no GIL, or no CPU time.
+FRESH_NS = 2_500_000_000
 
 # Launchers give a rank's fatal signal as their status, some with 128 added.
 _CRASHES = (signal.SIGABRT, signal.SIGBUS, signal.SIGFPE, signal.SIGKILL, signal.SIGSEGV)
 _CRASH_STATUSES = [number + offset for number in _CRASHES for offset in (0, 128)]
 
 _POLLS = re.compile(r"MPI_(Test.*|Im?probe|Request_get_status.*|Win_test|Parrived)")
+# These wait for their operations, and so do the collectives that do not merely post one.
+_BLOCKS = re.compile(r"MPI_(Wait.*|Send|[BRS]send|Sendrecv(_replace)?|Recv|Mrecv|Probe|Mprobe)")
+_ONLY_POSTS = re.compile(r"MPI_(I(?!ntercomm_).*|Comm_idup.*|.*_init)")
 _ANY_OF = ("MPI_Waitany", "MPI_Waitsome")
 
 
@@ -86,6 +91,8 @@ class Rank:
     waits: list[Wait] = field(default_factory=list)
     # The function of a call in flight, of any length.
     inside: str | None = None
+    # That call is MPI_Finalize, and has run the last callback that could communicate.
+    past_callbacks: bool = False
     # Its death came first, rather than with the end of the whole job. That may only be presumed.
     died: bool = False
     presumed_crashed: bool = False
@@ -171,7 +178,9 @@ def gather(snapshot: Snapshot, hang_after_ns: int) -> Evidence:
             rank.pending_read_ns, rank.all_tids = reading["time_ns"], reading["tids"]
         alive = [row for row in threads[number] if row["alive"] or rank.row["state"] == "dead"]
         rank.mpi_tids = {row["tid"] for row in alive}
-        rank.inside = next((row["function"] for row in alive if row["start_ns"] is not None), None)
+        if call := next((row for row in alive if row["start_ns"] is not None), None):
+            rank.inside = call["function"]
+            rank.past_callbacks = _operation(call).has(Flag.PAST_CALLBACKS)
         found = (_wait(rank, row, pending[number], shares.get(number, 1.0)) for row in alive)
         waits = [wait for wait in found if wait and wait.waited_ns >= shortest_ns]
         rank.state = _state(rank, waits)
@@ -251,16 +260,21 @@ def _wait(rank: Rank, thread: Row, pending: list[Row], cpu_share: float) -> Wait
     since_ns = _since_ns(thread)
     if since_ns is None or (polling and not only_polls(rank.row, thread, rank.samples, cpu_share)):
         return None
+    if not polling and (thread["last_end_ns"] or 0) > since_ns:
+        # MPI has returned, and the process was stopped before the probe was done with the call.
+        return None
     if polling:
         rows = [row for row in pending if (row["polled_ns"] or -1) >= since_ns]
     else:
         rows = [row for row in pending if row["waiter"] == thread["thread"]]
     operations = [_operation(row) for row in rows]
-    completes = function.startswith(("MPI_Wait", "MPI_Test"))
-    if thread["op"] and not completes and all(each.op != thread["op"] for each in operations):
+    # A call that completes requests has an operation of its own only for those that are unknown.
+    own = thread["op"] == Op.OTHER or not function.startswith(("MPI_Wait", "MPI_Test"))
+    if thread["op"] and own and all(each.op != thread["op"] for each in operations):
         operations.append(_operation(thread))
-    if not polling and re.fullmatch(r"MPI_(I(?!ntercomm_).*|Start.*|.*_init)", function):
-        # It only posts, so whatever keeps it is not another rank.
+    collective = thread["op"] == Op.COLLECTIVE and not _ONLY_POSTS.fullmatch(function)
+    if not (polling or collective or _BLOCKS.fullmatch(function)):
+        # Whatever keeps it is not the other side of an operation.
         operations = []
     any_of = function in _ANY_OF or (polling and function != "MPI_Testall")
     return Wait(
@@ -295,7 +309,9 @@ def _state(rank: Rank, waits: list[Wait]) -> State:
 def _has_working_thread(rank: Rank, waits: list[Wait]) -> bool:
     """Whether a thread of the program is plainly at work while others wait."""
     waiting, since_ns = {wait.tid for wait in waits}, max(wait.since_ns for wait in waits)
-    if not rank.samples:
+    sampled_ns = rank.samples[0]["time_ns"] if rank.samples else None
+    # With no sample, or until the next one comes, only the threads that have called MPI are known.
+    if sampled_ns is None or rank.row["seen_ns"] - FRESH_NS < sampled_ns <= since_ns:
         return bool(rank.mpi_tids - waiting)
     return any(
         row["tid"] in rank.mpi_tids or (row["kind"] == "python" and not row["asleep"])

@@ -5,18 +5,16 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 
 from mpiscope._wording import capitalized, ranks_text
 from mpiscope.analysis.finding import Site, call_text
-from mpiscope.analysis.hangs.evidence import Evidence, Rank
+from mpiscope.analysis.hangs.evidence import FRESH_NS, Evidence, Rank
 from mpiscope.recording import Row
 
 # How many ranks, or groups of them, an explanation describes one by one.
 MOST_CLAUSES = 4
-# A sample older than this is not the present stack: the agent gets no GIL, or no CPU time.
-_FRESH_NS = 2_500_000_000
 
 
 def current_samples(rank: Rank) -> list[Row]:
     """The rank's own Python threads, the busiest first, if the agent has seen them lately."""
-    fresh = [row for row in rank.samples if rank.row["seen_ns"] - row["time_ns"] < _FRESH_NS]
+    fresh = [row for row in rank.samples if rank.row["seen_ns"] - row["time_ns"] < FRESH_NS]
     ours = [row for row in fresh if row["kind"] == "python" and row["stack"]]
     return sorted(ours, key=lambda row: (row["parked"], row["asleep"], row["tid"]))
 

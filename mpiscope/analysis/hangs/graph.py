@@ -66,12 +66,20 @@ class WaitForGraph:
     def unmet(self) -> dict[int, list[Dependency]]:
         """For each stuck rank, the dependencies that block it, narrowed to their stuck ranks."""
         stuck_in = functools.cache(self.stuck.intersection)
-        return {
-            rank: [
+
+        def blocking(wait: Wait, own: list[Dependency]) -> list[Dependency]:
+            found = [
                 each._replace(ranks=held)
-                for each in self.blamed(rank)
+                for each in own
                 if len(held := stuck_in(each.ranks)) >= (1 if each.every else len(each.ranks))
+                if each is not UNKNOWN
             ]
+            # Beside one that is required, the others may be done already.
+            required = [each for each in found if each.strength is Strength.REQUIRED]
+            return required if required and not wait.any_of else found
+
+        return {
+            rank: [each for wait in self.waits[rank] for each in blocking(*wait)]
             for rank in self.stuck & self.waits.keys()
         }
 

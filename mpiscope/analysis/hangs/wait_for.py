@@ -1,5 +1,8 @@
 """What the hang rules are given, and what they give back."""
 
+import functools
+import itertools
+from collections import defaultdict
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -8,8 +11,8 @@ from mpiscope.analysis.finding import Site
 from mpiscope.analysis.hangs import collectives, graph
 from mpiscope.analysis.hangs.collectives import Mismatch
 from mpiscope.analysis.hangs.dependencies import Dependency, DependencyFinder, Strength
-from mpiscope.analysis.hangs.doubts import find_doubts
 from mpiscope.analysis.hangs.evidence import State, gather
+from mpiscope.analysis.hangs.proof import Proof
 from mpiscope.recording.snapshot import Snapshot
 
 
@@ -21,7 +24,7 @@ class Cause:
     culprits: Collection[int]
     text: str
     sites: list[Site | None]
-    # Further ranks that the explanation rests on. A doubt about one makes it a suspicion.
+    # Further ranks that the explanation rests on. They must be halted for it to be certain.
     others: Collection[int] = ()
     # Set if the waiters are not stuck, only kept waiting: whom each of them waits for.
     delayed: dict[int, list[Dependency]] | None = None
@@ -39,7 +42,7 @@ class WaitForAnalysis:
     """Who waits for whom in one snapshot, and who is stuck."""
 
     def __init__(self, snapshot: Snapshot, hang_after_ns: int) -> None:
-        self._hang_after_ns = hang_after_ns
+        self._snapshot, self._hang_after_ns = snapshot, hang_after_ns
         self.evidence = gather(snapshot, hang_after_ns)
         self.ranks = self.evidence.ranks
         self.finder = DependencyFinder(self.evidence)
@@ -56,8 +59,6 @@ class WaitForAnalysis:
             self.graph = graph.WaitForGraph(waits, stopped)
         self.unmet = self.graph.unmet()
         self.edges = graph.edges_of(self.unmet)
-        self.doubts = find_doubts(snapshot, self.evidence, self.unmet)
-        self.surely_stuck = self.graph.stuck_among(self.graph.stuck - self.doubts.keys())
         # Only those that have lasted long enough to be a hang.
         self.cycles = [
             cycle
@@ -65,6 +66,11 @@ class WaitForAnalysis:
             if all(self.waited_long([rank]) for rank in cycle)
         ]
         self.abandoned = list(self._abandoned())
+
+    @functools.cached_property
+    def proof(self) -> Proof:
+        mismatches = [mismatch for mismatch, _ in self.mismatches]
+        return Proof(self._snapshot, self.evidence, self.finder, self.graph.stuck, mismatches)
 
     def waited_long(self, ranks: Iterable[int]) -> bool:
         """Whether any of these ranks has waited long enough for a hang."""
@@ -90,18 +96,22 @@ class WaitForAnalysis:
         }
         if not comms:
             return []
-        found = []
-        for mismatch in collectives.mismatches(collectives.history(snapshot, self.evidence, comms)):
-            blocked = set()
-            for wait, dependencies, each in waiting:
-                if each.comm == mismatch.comm and (each.ordinal or 0) >= mismatch.ordinal:
-                    others = [other for other in dependencies if other.operation != each]
-                    if wait.any_of and len(others) < len(wait.operations) - 1:
-                        continue
-                    dependencies[:] = [*others, Dependency(each, frozenset(), Strength.REQUIRED)]
-                    blocked.add(wait.rank)
-            found.append((mismatch, blocked))
-        return found
+        found = collectives.mismatches(collectives.history(snapshot, self.evidence, comms))
+        first: dict[int | None, int] = {each.comm: each.ordinal for each in found}
+        blocked = defaultdict(set)
+        for wait, dependencies in itertools.chain(*self.graph.waits.values()):
+            broken = {
+                each: Dependency(each, frozenset(), Strength.REQUIRED)
+                for each in wait.operations
+                if collectives.is_counted(each) and each.comm in first
+                if (each.ordinal or 0) >= first[each.comm]
+            }
+            own = [broken.get(each) or self.finder.dependency(each) for each in wait.operations]
+            if broken and not (wait.any_of and None in own):
+                dependencies[:] = filter(None, own)
+                for each in broken:
+                    blocked[each.comm].add(wait.rank)
+        return [(mismatch, blocked[mismatch.comm]) for mismatch in found]
 
     def _abandoned(self) -> Iterable[Abandoned]:
         """The groups in which a rank died, or in or behind which one has waited long."""

@@ -4,6 +4,8 @@
 #define ABI_NAME "mpich"
 /* The status of an MPI_Isendrecv holds whatever an earlier request left in it. */
 #define ABI_ISENDRECV_HAS_STATUS false
+/* The last communicator whose attributes MPI_Finalize deletes before it waits for other ranks. */
+#define ABI_LAST_COMM_WITH_CALLBACKS MPI_COMM_WORLD
 
 typedef int MPI_Comm, MPI_Datatype, MPI_Errhandler, MPI_Group, MPI_Info, MPI_Message, MPI_Op,
     MPI_Request, MPI_Session, MPI_Win;

@@ -3,6 +3,7 @@
 
 #define ABI_NAME "openmpi"
 #define ABI_ISENDRECV_HAS_STATUS true
+#define ABI_LAST_COMM_WITH_CALLBACKS MPI_COMM_SELF
 
 typedef struct abi_comm *MPI_Comm;
 typedef struct abi_datatype *MPI_Datatype;

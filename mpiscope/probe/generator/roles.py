@@ -211,12 +211,13 @@ def _collective(function: Function) -> Role | None:
     shape = "ALLREDUCE" if match[1] == "scan" else match[1].upper()
     root = function.name_or_null("&root")
     request = function.name_or_null("request")
-    buffers = f"{_buffer(function, 'send')}, {_buffer(function, 'recv')}"
+    sent, received = _buffer(function, "send"), _buffer(function, "recv")
     finish = "init_collective" if function.base.endswith("_init") else "end_collective"
     return Role(
         "collective",
-        f"begin_collective(&call, comm, {root})",
-        f"{finish}(&call, SHAPE_{shape}, {buffers}, {root}, {request})",
+        f"begin_collective(&call, comm, {root});\n"
+        f"    flag_empty_block(&call, SHAPE_{shape}, {received}, {root})",
+        f"{finish}(&call, SHAPE_{shape}, {sent}, {received}, {root}, {request})",
     )
 
 

@@ -1,13 +1,21 @@
 #include "recorder/channels.h"
 
 #include <stdlib.h>
+#include <string.h>
 
 #include "process/segment.h"
 
+/* Other ranks may still wait for what was sent on a communicator that this one has freed, so the
+ * counts of its channels stay for a while. The relay reads them whenever the rank stands still. */
+enum { MOST_RETIRED = 256 };
+
 static struct channel *channels, *free_list;
+static struct channel *retired[MOST_RETIRED];
+static uint32_t next_retired;
 
 void reset_channels(void) {
     channels = free_list = NULL;
+    memset(retired, 0, sizeof retired);
 }
 
 RARE struct channel *add_channel(struct comm *comm, int peer, int tag) {
@@ -58,10 +66,24 @@ struct channel *find_channel(struct comm *comm, int rank, int tag) {
     return channel;
 }
 
-RARE void free_channels(struct comm *comm) {
+void mark_counts_unverified(struct comm *comm) {
+    if (comm != NULL && comm->collectives != NULL)
+        comm->collectives->counts->unverified = 1;
+}
+
+static void retire_channel(struct channel *channel) {
+    if (channel == NULL)
+        return;
+    struct channel **oldest = &retired[next_retired++ % MOST_RETIRED];
+    free_channel(*oldest);
+    *oldest = channel;
+}
+
+RARE void retire_channels(struct comm *comm) {
+    /* This one goes first, so that it is there only while all of the communicator's counts are. */
+    retire_channel(comm->collectives);
     for (size_t i = 0; i < comm->channels.capacity; i++)
-        free_channel(comm->channels.entries[i].value);
+        retire_channel(comm->channels.entries[i].value);
     map_clear(&comm->channels);
-    free_channel(comm->collectives);
     comm->collectives = NULL;
 }

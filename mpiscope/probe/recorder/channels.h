@@ -27,7 +27,9 @@ void reset_channels(void);
 struct channel *add_channel(struct comm *comm, int peer, int tag);
 /* NULL if the table is full or `rank` is none of the communicator's. */
 struct channel *find_channel(struct comm *comm, int rank, int tag);
-void free_channels(struct comm *comm);
+void retire_channels(struct comm *comm);
+/* The communicator's counts may no longer say which messages are under way. */
+void mark_counts_unverified(struct comm *comm);
 
 /* receive_order.c */
 

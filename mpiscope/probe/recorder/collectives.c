@@ -63,13 +63,52 @@ static RARE void learn_neighbors(struct comm *comm, MPI_Comm handle) {
     free(ranks);
 }
 
+static bool is_root_of(const struct comm *comm, const int *root) {
+    return root != NULL && *root == (comm->inter ? MPI_ROOT : comm->rank);
+}
+
+static bool any_peer_sends_nothing(const struct comm *comm, const struct buffer *receive) {
+    if (receive->counts == NULL)
+        return block(receive, 0) == 0;
+    for (int i = 0; i < comm->peer_count; i++)
+        if ((comm->inter || i != comm->rank) && block(receive, i) == 0)
+            return true;
+    return false;
+}
+
+static bool has_empty_block(const struct comm *comm, enum shape shape, const struct buffer *receive,
+                            const int *root) {
+    switch (shape) {
+    case SHAPE_BCAST:
+    case SHAPE_SCATTER:
+        return *root >= 0 && !is_root_of(comm, root) && block(receive, 0) == 0;
+    case SHAPE_GATHER:
+    case SHAPE_REDUCE:
+        return is_root_of(comm, root) && any_peer_sends_nothing(comm, receive);
+    case SHAPE_ALLGATHER:
+    case SHAPE_ALLTOALL:
+    case SHAPE_ALLREDUCE:
+        return any_peer_sends_nothing(comm, receive);
+    case SHAPE_REDUCE_SCATTER:
+        return block(receive, comm->rank) == 0;
+    default:
+        return false;
+    }
+}
+
+void flag_empty_block(struct call *call, enum shape shape, const struct buffer *receive,
+                      const int *root) {
+    if (UNLIKELY(call->comm != NULL && has_empty_block(call->comm, shape, receive, root)))
+        call->record->operation.flags |= FLAG_EMPTY_BLOCK;
+}
+
 static void measure(struct call *call, enum shape shape, const struct buffer *send,
                     const struct buffer *receive, const int *root) {
     struct comm *comm = call->comm;
     uint64_t *sent = &call->record->sent_bytes, *received = &call->record->received_bytes;
     int me = comm->rank, peers = comm->peer_count;
     /* On an inter-communicator, no process in the root's group has a block of its own. */
-    bool is_root = root != NULL && *root == (comm->inter ? MPI_ROOT : me);
+    bool is_root = is_root_of(comm, root);
     bool has_block = root != NULL && *root >= 0;
     bool in_place = send->buffer == MPI_IN_PLACE;
     if (shape >= SHAPE_NEIGHBOR_ALLGATHER && comm->indegree < 0)

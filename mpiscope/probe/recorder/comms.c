@@ -161,7 +161,7 @@ static struct comm *add_comm(const MPI_Comm *handle, const struct comm *groups, 
 void release_comm(struct comm *comm) {
     if (--comm->references > 0)
         return;
-    free_channels(comm);
+    retire_channels(comm);
     comm->next_free = free_comms;
     free_comms = comm;
 }

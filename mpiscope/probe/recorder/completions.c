@@ -99,8 +99,12 @@ void begin_completion(struct call *call, int count, const MPI_Request *requests,
     for (int i = 0; i < call->claim_count; i++) {
         call->claims[i] = claim_request(requests[i], count == 1 ? requests : NULL);
         struct request *request = call->claims[i].request;
-        if (request == NULL)
+        if (request == NULL) {
+            /* While the call lasts, this shows that it waits for more than its pending rows. */
+            if (requests[i] != MPI_REQUEST_NULL)
+                call->record->operation.op = OP_OTHER;
             continue;
+        }
         set_waiter(request, call->thread->area_number + 1);
         needs_status |= request->reads_status | request->cancelling;
     }
@@ -182,6 +186,8 @@ static void finish(struct call *call, bool failed_poll) {
     }
     unlock_tables();
     free_claims(call);
+    if (call->operations == 0)
+        call->record->operation.op = OP_NONE;
     if (failed_poll)
         call->record->operation.flags |= FLAG_POLL;
 }
@@ -245,6 +251,9 @@ void begin_cancel(struct call *call, const MPI_Request *handle) {
             posting->cancelling = true;
             posting->pending->operation.flags |= FLAG_CANCELLING;
             call->record->operation.comm = posting->pending->operation.comm;
+            /* Its channel has counted a message that may never arrive. */
+            if (posting->op == OP_SEND)
+                mark_counts_unverified(posting->comm);
         }
     }
     unlock_tables();

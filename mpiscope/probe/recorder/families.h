@@ -26,6 +26,9 @@ void after_init(const struct call *call);
 void begin_finalize(struct call *call, const MPI_Session *session);
 void end_finalize(struct call *call);
 
+/* older_threads.c */
+void list_older_threads(void);
+
 /* sends.c */
 void begin_send(struct call *call, uint64_t bytes, int dest, int tag, int flags, MPI_Comm comm);
 void end_send(struct call *call);
@@ -95,6 +98,9 @@ struct buffer {
     &(struct buffer){.buffer = at, .counts = how_many, .count_bytes = sizeof *how_many, .types = of}
 
 void begin_collective(struct call *call, MPI_Comm comm, const int *root);
+/* Before the call, so that it shows while the rank waits. */
+void flag_empty_block(struct call *call, enum shape shape, const struct buffer *receive,
+                      const int *root);
 void end_collective(struct call *call, enum shape shape, const struct buffer *send,
                     const struct buffer *receive, const int *root, const MPI_Request *request);
 /* For a collective that moves none of the program's data, such as one that makes an object. */

@@ -83,7 +83,34 @@ void join_late(void) {
     mpiscope_join();
 }
 
+static int copy_nothing(MPI_Comm comm UNUSED, int key UNUSED, void *state UNUSED,
+                        void *value UNUSED, void *copy UNUSED, int *copied) {
+    *copied = 0;
+    return MPI_SUCCESS;
+}
+
+static int flag_past_callbacks(MPI_Comm comm UNUSED, int key UNUSED, void *value UNUSED,
+                               void *state UNUSED) {
+    const struct thread *thread = current_thread;
+    if (is_watched() && thread != NULL && thread->attachment == LOAD(probe.attachment) &&
+        thread->depth > 0)
+        thread->area->current.operation.flags |= FLAG_PAST_CALLBACKS;
+    return MPI_SUCCESS;
+}
+
+/* MPI_Finalize runs the delete callbacks of attributes, and those may communicate. It takes the
+ * newest first, so one that is set before any of the program's shows when they are over. */
+static void set_first_attribute(void) {
+    int key;
+    if (REAL(Comm_create_keyval)((void *)copy_nothing, (void *)flag_past_callbacks, &key, NULL) !=
+        MPI_SUCCESS)
+        return;
+    REAL(Comm_set_attr)(ABI_LAST_COMM_WITH_CALLBACKS, key, NULL);
+    REAL(Comm_free_keyval)(&key);
+}
+
 void begin_init(void) {
+    list_older_threads();
     mpiscope_join();
     move_to(LIFE_INITIALIZING);
 }
@@ -97,6 +124,9 @@ void end_init(struct call *call, const MPI_Session *session) {
     if (!succeeded(call) || !initialized)
         return;
     probe.may_query = true;
+    /* What was attached must leave nothing behind when it is detached. */
+    if (session == NULL && !probe.header->late)
+        set_first_attribute();
     int level = session != NULL ? add_session(*session, call->record->end) : add_world();
     call->brought_mpi_up = enter_mpi_up(level);
 }

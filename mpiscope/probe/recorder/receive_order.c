@@ -4,8 +4,7 @@
 
 void mark_receives_uncertain(struct comm *comm) {
     comm->receives_uncertain = true;
-    if (comm->collectives != NULL)
-        comm->collectives->counts->unverified = 1;
+    mark_counts_unverified(comm);
 }
 
 static void enqueue(struct queue *queue, struct request *receive) {

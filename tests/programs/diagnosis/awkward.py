@@ -7,6 +7,7 @@ import os
 import subprocess
 import sys
 import threading
+from unittest import mock
 
 from stage import case, last, make_way, play_named, wait_for_file
 
@@ -16,6 +17,10 @@ LARGE = 1 << 20
 
 def data(size=8):
     return bytearray(size)
+
+
+def is_mpich():
+    return MPI.get_vendor()[0] == "MPICH"
 
 
 def slow(comm, rank):
@@ -217,6 +222,82 @@ def matched_probe_received_late(comm):
         slow(comm, 1)
         message.Recv(data(LARGE))
         comm.Barrier()
+
+
+@case(4, suspect=True)
+def senders_that_free_the_communicator_while_another_is_slow(comm):
+    work = comm.Dup()
+    slow(comm, 3)
+    if comm.rank == 0:
+        MPI.Request.Waitall([work.Irecv(data(), source) for source in (1, 2, 3)])
+    else:
+        work.Send(data(), 0)
+    work.Free()
+    # The probe does not keep the counts of so many.
+    for _ in range(300 if comm.rank == 2 else 0):
+        MPI.COMM_SELF.Dup().Free()
+    comm.Barrier()
+
+
+@case(3, suspect=True)
+def sends_from_callbacks_of_finalize(comm):
+    def send(*_):
+        last(wait_for_file)("release")
+        comm.Send(data(), 0)
+
+    make_way()
+    if comm.rank == 0:
+        MPI.Request.Waitall([comm.Irecv(data(), source) for source in (1, 2)])
+        return
+    # Only MPICH runs the callbacks of MPI_COMM_WORLD while they can still communicate.
+    owner = MPI.COMM_WORLD if comm.rank == 2 and is_mpich() else MPI.COMM_SELF
+    owner.Set_attr(MPI.Comm.Create_keyval(delete_fn=send), None)
+    MPI.Finalize()
+
+
+@case(3, suspect=True)
+def alltoallv_that_needs_only_the_slow_rank(comm):
+    counts = [8, 0, 8] if comm.rank != 1 else [0, 0, 0]
+    # Not every library lets a rank leave without those with which it exchanges nothing.
+    if comm.rank == 1 and is_mpich():
+        make_way()
+        comm.Recv(data(), 0)
+    slow(comm, 2)
+    comm.Alltoallv([data(16), counts], [data(16), counts])
+    if comm.rank == 0 and is_mpich():
+        comm.Send(data(), 1)
+
+
+@case(2, suspect=True)
+def background_job_that_sends_later(comm):
+    def send():
+        wait_for_file("release")
+        comm.Send(data(), 1)
+
+    if comm.rank == 0:
+        from IPython.lib import backgroundjobs
+
+        # A job takes the formatting of its tracebacks from the shell, and here is none.
+        with mock.patch.object(backgroundjobs, "get_ipython"):
+            backgroundjobs.BackgroundJobManager().new(send)
+    make_way()
+    comm.Recv(data(), 1 - comm.rank)
+    if comm.rank == 1:
+        comm.Send(data(), 0)
+
+
+@case(2)
+def waitany_with_a_generalized_request(comm):
+    make_way()
+    if comm.rank == 0:
+        own, receive = MPI.Grequest.Start(), comm.Irecv(data(), 1)
+        threading.Thread(target=lambda: (wait_for_file("release"), own.Complete())).start()
+        MPI.Request.Waitany([own, receive])
+        comm.Send(data(), 1)
+        receive.Wait()
+    else:
+        comm.Recv(data(), 0)
+        comm.Send(data(), 0)
 
 
 @case(2)

@@ -190,6 +190,17 @@ def large_send_to_a_finished_rank(comm):
         last(comm.Isend(data(LARGE), 1)).Wait()  # here
 
 
+@missing(2, [1])
+def one_message_short_on_a_communicator_that_the_sender_freed(comm):
+    work = comm.Dup()
+    if comm.rank == 0:
+        work.Recv(data(), 1)
+        last(work).Recv(data(), 1)  # here
+    else:
+        work.Send(data(), 0)
+        work.Free()
+
+
 @missing(2, [0])
 def broadcast_whose_root_exits(comm):
     if comm.rank == 0:

@@ -71,6 +71,8 @@ class Rank:
         self.pending_read_s = None
         self.last_seen_s = None
         self.unseen_tids = []
+        # Its CPU time at the relay's last three looks, while it is in a call.
+        self.cpu_ns = (1, 2, 3)
 
     def did(self, *calls):
         """Made calls that have returned. A receive names the message that it got."""
@@ -88,17 +90,17 @@ class Rank:
         self._completed += 1
         return self._pending(self._enter(call))
 
-    def blocks_in(self, call, since_s=1, thread=0):
+    def blocks_in(self, call, since_s=1, thread=0, **columns):
         row = self._enter(call)
-        self._threads[thread] = row | {"start_ns": ns(since_s)}
+        self._threads[thread] = row | {"start_ns": ns(since_s)} | columns
         if call.op == Op.RECEIVE:
             self._pending(row | {"waiter": thread})
         return self.has(state="in_mpi")
 
-    def waits_for(self, *requests, function="Waitall"):
+    def waits_for(self, *requests, function="Waitall", thread=0):
         for request in requests:
-            request["waiter"] = 0
-        return self.blocks_in(Call(function))
+            request["waiter"] = thread
+        return self.blocks_in(Call(function), thread=thread)
 
     def polls(self, call, *requests, every_s=1e-6, inside_s=0, cpu_share=1, until_s=None):
         """Has polled in vain since 1 s, with `inside_s` of each turn spent in MPI."""
@@ -109,7 +111,22 @@ class Rank:
         return self
 
     def finalizes(self):
-        return self.blocks_in(Call("Finalize"))
+        return self.blocks_in(Call("Finalize", flags=Flag.PAST_CALLBACKS))
+
+    def joined(self, comm):
+        self._channels[comm, None, None]["sent"] += 0
+
+    def forgot(self, *comms):
+        """Freed these communicators so long ago that their counts are gone."""
+        for key in [key for key in self._channels if key[0] in comms]:
+            del self._channels[key]
+        return self
+
+    def never_stood_still(self):
+        """The relay has no counts of it."""
+        self._channels.clear()
+        self.pending_read_s = 0
+        return self
 
     def raised(self, error, line):
         return self.has(error=error, error_file=FILE, error_line=line)
@@ -162,6 +179,12 @@ class Rank:
             for number, row in self._threads.items()
         ]
         activity = []
+        if any("start_ns" in row for row in threads):
+            activity = [
+                {"time_ns": ns(seen_s) - 2 + look, "cpu_ns": cpu_ns, "idle_ns": 0}
+                | {"calls": self._completed, "mpi_ns": 0}
+                for look, cpu_ns in enumerate(self.cpu_ns)
+            ]
         if self._polls:
             every_s, inside_s, cpu_share, until_s = self._polls
             polls = round(((until_s or seen_s) - 1) / every_s)
@@ -209,6 +232,8 @@ class Job:
         """Makes a communicator, and gives its number."""
         row = {"generation": 0, "comm": len(self._comms) + 1, "members": list(members)}
         self._comms.append(row | {"verified": True} | columns)
+        for number in (*members, *columns.get("remote", ())):
+            self[number].joined(row["comm"])
         return row["comm"]
 
     def number(self, function, line):

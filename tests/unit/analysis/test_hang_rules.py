@@ -6,7 +6,7 @@ import pytest
 
 from mpiscope.analysis.diagnosis import diagnose, title
 from mpiscope.analysis.hangs.causes import find_hangs
-from mpiscope.recording.codes import Flag
+from mpiscope.recording.codes import Flag, Op
 
 from .jobs import ANY, FILE, MAIN_TID, WORLD, Call, Job, collective, recv, send
 
@@ -123,6 +123,13 @@ class TestMissingRank:
         job[1].died(at_s=5)
         assert [each.kind for each in job.hangs(now_s)] == [kind]
 
+    def test_one_rank_that_surely_waits_for_it_is_enough(self):
+        job = Job(3)
+        job[0].waits_for(job[0].posted(send(1)), job[0].posted(recv(2)), function="Sendrecv")
+        job[1].finalizes()
+        job[2].waits_for(job[2].posted(send(0)), job[2].posted(recv(1)), function="Sendrecv")
+        assert explained(job, "missing_rank", (1,)).ranks == (0, 2)
+
     def test_a_broadcast_needs_only_its_root(self):
         job = Job(3)
         job[0].blocks_in(collective("Bcast", root=1))
@@ -237,6 +244,9 @@ def test_every_rank_of_a_cycle_must_have_waited():
     explained(job, "deadlock", (0, 1), now_s=6)
 
 
+PMPI = {"tool": "profiler", "kind": "pmpi", "enabled": True}
+
+
 class TestSuspicions:
     @pytest.mark.parametrize(
         ("change", "says"),
@@ -253,7 +263,17 @@ class TestSuspicions:
                 ),
                 "under a tool",
             ),
+            (
+                lambda rank: rank.add("stacks", position=1, functions=["MPI_Send"], **PMPI),
+                "under a tool",
+            ),
+            (
+                lambda rank: rank.add("stack_changes", time_ns=2 * 10**9, change="switched off"),
+                "under a tool",
+            ),
             (lambda rank: setattr(rank, "pending_read_s", 5), "yet to be seen waiting twice"),
+            (lambda rank: setattr(rank, "cpu_ns", (1, 1, 1)), "yet to be seen running"),
+            (lambda rank: setattr(rank, "cpu_ns", (1, 1, 2)), "yet to be seen running"),
         ],
     )
     def test_a_rank_of_the_cycle_may_move_after_all(self, change, says):
@@ -274,6 +294,11 @@ class TestSuspicions:
             (send, "stacks", {"tool": "sync_sends", "kind": "builtin", "enabled": True}),
             (send, "stacks", {"tool": "delay", "kind": "builtin", "enabled": False}),
             (recv, "stacks", {"tool": "delay", "kind": "builtin", "enabled": True}),
+            (send, "stacks", PMPI | {"functions": ["MPI_Finalize"]}),
+            (send, "stacks", PMPI | {"kind": "python", "functions": ["MPI_Recv"]}),
+            (recv, "stacks", PMPI | {"functions": ["MPI_Recv"]}),
+            (send, "stack_changes", {"time_ns": 1, "change": "removed"}),
+            (send, "stack_changes", {"time_ns": 2 * 10**9, "change": "added at 1"}),
         ],
     )
     def test_lost_records_and_harmless_tools_leave_it_certain(self, call, table, row):
@@ -292,7 +317,8 @@ class TestSuspicions:
                 "idle",
             ),
             (lambda rank: rank.blocks_in(Call("Session_finalize")), "ending one session"),
-            (lambda rank: rank.finalizes().add("sessions", session=1), "holding a session open"),
+            (lambda rank: rank.finalizes().add("sessions", session=0), "holding a session open"),
+            (lambda rank: rank.blocks_in(Call("Finalize")), "not past the callbacks"),
             (lambda rank: setattr(rank.finalizes(), "pending_read_s", 0), "missing from the count"),
         ],
     )
@@ -310,6 +336,50 @@ class TestSuspicions:
         job[0].waits_for(job[0].posted(call)) if call.op else job[0].blocks_in(call)
         job[1].finalizes()
         assert "partners are inferred" in explained(job, "missing_rank", (1,), False).message
+
+    def test_a_tool_that_may_change_the_call_that_posted_a_receive(self):
+        job = waiting_for_rank_1()
+        job[1].waits_for(job[1].posted(recv(0, function="Irecv")))
+        job[1].add("stacks", position=1, functions=["MPI_Irecv"], **PMPI | {"kind": "python"})
+        assert "under a tool" in explained(job, "deadlock", (0, 1), False).message
+
+    @pytest.mark.parametrize("call", [recv(1), send(1, function="Ssend"), collective()])
+    def test_a_member_that_has_lost_the_counts_of_a_communicator(self, call):
+        job = waiting_for_rank_1(call)
+        job[1].forgot(WORLD).finalizes()
+        assert "a member has freed" in explained(job, "missing_rank", (1,), False).message
+
+    def test_a_mismatch_that_another_member_has_yet_to_join(self):
+        job = Job(3)
+        job[0].blocks_in(collective("Barrier"))
+        job[1].blocks_in(collective("Allreduce"))
+        finding = explained(job, "collective_mismatch", (0, 1), False)
+        assert "rank 2 is still running" in finding.message
+
+    def test_a_send_that_may_wait_for_the_buffer_of_an_earlier_one(self):
+        job = Job(3)
+        job[0].did(send(2)).blocks_in(send(1))
+        job[1].finalizes()
+        assert "rank 2 is still running" in explained(job, "missing_rank", (1,), False).message
+
+    @pytest.mark.parametrize("received", [False, True])
+    def test_a_send_that_may_be_buffered_beside_one_that_may_be_slow(self, received):
+        job = Job(3)
+        job[0].waits_for(job[0].posted(send(1)), job[0].posted(send(2)))
+        job[1].finalizes()
+        job[2].did(recv(0)) if received else job[2].posted(recv(0))
+        job[2].blocks_in(recv(0, tag=1))
+        message = explained(job, "missing_rank", (1,), certain=received).message
+        assert ("in a matched transfer" in message) != received
+
+    @pytest.mark.parametrize("flags", [0, Flag.EMPTY_BLOCK])
+    def test_an_exchange_among_two_that_may_not_need_the_third(self, flags):
+        job = Job(3)
+        for rank in job[:2]:
+            rank.blocks_in(collective("Alltoallv")._replace(flags=flags))
+        job[2].blocks_in(recv(0))
+        [finding] = job.hangs()
+        assert finding.certain != bool(flags) == ("may not need the absent" in finding.message)
 
     def test_a_matched_transfer_that_the_peer_left(self):
         job = waiting_for_rank_1()
@@ -366,6 +436,16 @@ class TestThreads:
         job[1].sampled(at_s=4).sampled(at_s=4, thread=1, **other)
         assert verdicts(job) == [verdict]
 
+    def test_a_service_that_has_called_mpi_is_the_programs(self, job):
+        job[1].blocks_in(Call("Pcontrol"), thread=1, start_ns=None)
+        job[1].sampled(at_s=0.5, thread=1, kind="service")
+        explained(job, "deadlock", (0, 1), certain=False)
+
+    def test_a_session_may_allow_more_threads_than_the_first(self, job):
+        job[1].has(thread_level="single").add("sessions", session=1, thread_level="multiple")
+        job[1].sampled(at_s=4, thread=1, asleep=True)
+        explained(job, "deadlock", (0, 1), certain=False)
+
     def test_below_thread_multiple_no_other_thread_can_call(self, job):
         job[1].has(thread_level="serialized").sampled(at_s=4, thread=1, asleep=True)
         explained(job, "deadlock", (0, 1))
@@ -381,9 +461,12 @@ class TestThreads:
         message = explained(job, "deadlock", (0, 1), certain).message
         assert ("threads that mpiscope cannot see" in message) != certain
 
-    def test_a_thread_that_has_called_mpi_and_is_outside_it_is_at_work(self):
+    @pytest.mark.parametrize("sampled_just_before", [False, True])
+    def test_a_thread_that_has_called_mpi_and_is_outside_it_is_at_work(self, sampled_just_before):
         job = waiting_for_rank_1()
-        job[1].blocks_in(recv(0), thread=1)
+        job[1].blocks_in(recv(0), since_s=4, thread=1)
+        if sampled_just_before:
+            job[1].sampled(at_s=3.9)
         explained(job, "straggler", (1,), certain=False)
 
 
@@ -439,6 +522,45 @@ class TestCorrectPrograms:
         job[0].waits_for(job[0].posted(send(1, tag=1)), job[0].posted(recv(2)))
         job[1].blocks_in(recv(0, tag=2))
         self.blames_only_rank_2(job)
+
+    def test_a_sender_that_has_lost_the_counts_of_a_communicator(self):
+        job = Job(3)
+        work = job.comm([0, 1, 2])
+        job[0].waits_for(*(job[0].posted(recv(source, comm=work)) for source in (1, 2)))
+        job[1].did(send(0, comm=work)).forgot(work).blocks_in(collective())
+        self.blames_only_rank_2(job)
+
+    @pytest.mark.parametrize("function", ["Alltoallv", "Alltoallw", "Allreduce"])
+    def test_a_collective_in_which_a_member_has_no_data(self, function):
+        job = Job(3)
+        job[0].blocks_in(collective(function)._replace(flags=Flag.EMPTY_BLOCK))
+        job[1].blocks_in(recv(0))
+        self.blames_only_rank_2(job)
+
+    @pytest.mark.parametrize("first", [recv(ANY), recv(1)._replace(flags=Flag.CANCELLING)])
+    def test_an_earlier_receive_that_may_have_left_the_message(self, first):
+        job = Job(3)
+        job[0].posted(first)
+        job[0].waits_for(job[0].posted(recv(1)), job[0].posted(recv(2, tag=1)))
+        job[1].did(send(0)).finalizes()
+        job[2].never_stood_still()
+        self.blames_only_rank_2(job)
+
+    def test_waitany_with_a_request_that_the_probe_does_not_know(self):
+        job = Job(2)
+        job[0].waits_for(job[0].posted(recv(1))).blocks_in(Call("Waitany", Op.OTHER))
+        job[1].finalizes()
+        assert job.hangs() == []
+
+    def test_a_rank_that_was_stopped_just_after_mpi_returned(self):
+        job = waiting_for_rank_1()
+        job[1].blocks_in(recv(0), last_end_ns=10**9 + 1)
+        explained(job, "straggler", (1,), certain=False)
+
+    def test_a_rank_that_was_stopped_while_it_freed_a_request(self):
+        job = waiting_for_rank_1()
+        job[1].waits_for(job[1].posted(recv(0)), function="Request_free")
+        explained(job, "straggler", (1,), certain=False)
 
     def test_a_reduction_that_another_rank_has_left(self):
         job = Job(3)

@@ -35,7 +35,7 @@ def between(
         for each in analysis.unmet[rank]
         if each.operation and each.operation.op in (Op.RECEIVE, Op.PROBE)
         if each.strength is Strength.REQUIRED
-        for message in analysis.finder.unexpected_messages(each.operation)[:1]
+        for message in analysis.finder.counts.unexpected_messages(each.operation)[:1]
         if message["rank"] in senders
     ]
     if not pairs:
