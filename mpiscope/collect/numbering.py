@@ -61,7 +61,7 @@ class Numbering:
         return self._contexts[key]
 
     def comm(self, batch: Batch, generation: int, key: int, **facts: Any) -> int:
-        """Later facts can only rename a communicator, or make it unverified."""
+        """Later facts can only rename a communicator, or make it unverified or freed."""
         comm = self._comms.get((generation, key))
         if comm is None:
             comm = checked(CommDefinition(len(self._comms) + 1, generation, key, **facts))
@@ -69,9 +69,10 @@ class Numbering:
         else:
             name = facts.get("name") or comm.name
             verified = comm.verified and facts.get("verified", True)
-            if (name, verified) == (comm.name, comm.verified):
+            freed = comm.freed or facts.get("freed", False)
+            if (name, verified, freed) == (comm.name, comm.verified, comm.freed):
                 return comm.number
-            comm.name, comm.verified = name, verified
+            comm.name, comm.verified, comm.freed = name, verified, freed
         batch.comms.append(comm)
         return comm.number
 

@@ -47,7 +47,7 @@ class SiteDefinition(msgspec.Struct, frozen=True):
 
 
 class CommDefinition(msgspec.Struct):
-    """A communicator. It is sent again if it gets a name or edges, or proves unverified."""
+    """A communicator. It is sent again if it gets a name or edges, is freed or is unverified."""
 
     number: Int31
     generation: Int31
@@ -62,6 +62,7 @@ class CommDefinition(msgspec.Struct):
     verified: bool = True
     # Pairs of a rank and a neighbor in its topology. Each is sent once.
     edges: list[tuple[Int31, Int31]] = []
+    freed: bool = False
 
     def __post_init__(self) -> None:
         if sum(count for _, count, _ in [*self.members, *(self.remote or ())]) > wire.MOST_RANKS:

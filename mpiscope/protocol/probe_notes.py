@@ -62,6 +62,10 @@ class NeighborsNote(Note, kind="neighbors"):
     ranks: list[int]
 
 
+class CommFreedNote(Note, kind="comm_freed"):
+    comm: int
+
+
 class SessionNote(Note, kind="session"):
     session: int
     thread_level: str
@@ -134,8 +138,9 @@ class ChildrenNote(Note, kind="children"):
 
 
 SpawnNote = SpawnedNote | ParentsNote | SpawningNote | ChildrenNote
-ProbeNote = LibraryNote | SiteNote | CommNote | CommNameNote | SessionNote | ToolNote | StackNote
-AnyNote = PythonNote | ProbeNote | NeighborsNote | SpawnNote
+AnyCommNote = CommNote | CommNameNote | CommFreedNote | NeighborsNote
+ProbeNote = LibraryNote | SiteNote | AnyCommNote | SessionNote | ToolNote | StackNote
+AnyNote = PythonNote | ProbeNote | SpawnNote
 
 _TYPES = {each.kind: each for each in get_args(AnyNote)}
 _SPAWN_PREFIXES = tuple(f'{{"kind":"{each.kind}"' for each in get_args(SpawnNote))

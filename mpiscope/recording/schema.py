@@ -100,14 +100,14 @@ TABLES: dict[str, Table] = {
     ),
     # One row for each region that is open in a context. Context 0 has none, and -1 is unknown.
     "contexts": Table(Reporter.HUB).with_columns(context=required(INT32), name=required(TEXT)),
-    # A communicator gets a new row when it is renamed or found ambiguous: the last one holds.
+    # A communicator gets a new row when it is renamed, freed or found ambiguous: the last holds.
     "communicators": Table(Reporter.HUB).with_columns(
         generation=required(INT32),
         comm=required(INT32),
         name=REMARK,
         parent=optional(INT32),
         pset=REMARK,
-        # Where `pset` came from, on the first rank that reported the communicator.
+        # Where `pset` came from, on the first rank that reported it. See `comm_sessions`.
         session=optional(INT32),
         made_by=REMARK,
         # In the communicator's order. `remote` is an inter-communicator's other group.
@@ -121,7 +121,12 @@ TABLES: dict[str, Table] = {
         # rank gives them in its first neighborhood collective, and is paired with itself too.
         edge_ranks=optional(INT32_LIST),
         edge_neighbors=optional(INT32_LIST),
+        # A member has freed it.
+        freed=optional(BOOL),
     ),
+    # The session and the pset from which each member made a communicator. Each rank numbers its own
+    # sessions, so the members may differ.
+    "comm_sessions": Table().with_columns(**_RANK, comm=INT32, session=INT32, pset=TEXT),
     # The stream of calls, from which some may be lost.
     "records": Table(span=_LASTING, loss=Loss("calls", weight="repeats")).with_columns(**_RECORD),
     # What the exact counters gained since their last row. `max_ns` is set only where the row holds

@@ -114,6 +114,13 @@ class NoteReader:
                 self._on_site(note, out.batch)
             case probe_notes.CommNote():
                 self._on_comm(note, out.batch)
+                if note.session is not None:
+                    origin = {"session": note.session, "pset": note.pset}
+                    comm = self.comms.one(note.comm)
+                    out.append("comm_sessions", [self._row({"comm": comm, **origin})])
+            case probe_notes.CommFreedNote():
+                if (key := self._comm_keys.get(note.comm)) is not None:
+                    self._numbering.comm(out.batch, self._identity["generation"], key, freed=True)
             case probe_notes.CommNameNote():
                 if (key := self._comm_keys.get(note.comm)) is not None:
                     generation = self._identity["generation"]

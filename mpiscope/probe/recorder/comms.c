@@ -318,9 +318,17 @@ void begin_free_comm(struct call *call, const MPI_Comm *handle) {
         call_agent("free", (int64_t)call->handle, NULL);
 }
 
+static void note_freed(const struct comm *comm) {
+    struct note note = begin_note("comm_freed");
+    note_number(&note, "comm", comm->number);
+    send_note(&note, false);
+}
+
 void end_free_comm(struct call *call) {
     if (call->comm == NULL)
         return;
+    if (succeeded(call))
+        note_freed(call->comm);
     lock_tables();
     /* Another thread may have been given the same handle already. */
     if (succeeded(call) && map_get(&comms_by_handle, call->handle) == call->comm)

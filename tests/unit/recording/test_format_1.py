@@ -43,7 +43,7 @@ PUBLIC_COLUMNS = {
     "regions": f"{RANK} name:String index:Int64 start_ns:Int64 end_ns:Int64 mpi_ns:Int64 "
     "calls:Int64",
     "communicators": "generation:Int32 comm:Int32 name:String parent:Int32 pset:String "
-    "members:List(Int32)",
+    "members:List(Int32) freed:Boolean",
     "catalog": "kind:String name:String var_class:String datatype:String binding:String "
     "scope:String category:String choices:List(String) provider:String description:String",
     "cvars": f"{RANK} name:String value:String",
