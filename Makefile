@@ -60,6 +60,7 @@ test-openmpi: $(OPENMPI)/tools.stamp $(OPENMPI)/probe.stamp
 test-mpich: $(MPICH)/tools.stamp $(MPICH)/probe.stamp
 	$(call pytest,$(MPICH),tests/mpi -m 'not any_mpi')
 	$(call pytest,$(MPICH),tests/lessons -k 'tuning or sessions')
+	$(call pytest,$(MPICH),tests/ui/test_status.py -m 'not any_mpi')
 
 test-ui: $(OPENMPI)/tools.stamp $(OPENMPI)/probe.stamp
 	$(call pytest,$(OPENMPI),tests/ui)

@@ -182,4 +182,6 @@ def _dashboard(job: "Job") -> Iterator[None]:
         yield
     finally:
         ended.set()
-        dashboard.close()
+        # Pages get their last refresh from the finished recording.
+        with contextlib.closing(dashboard):
+            job.close()

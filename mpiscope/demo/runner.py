@@ -17,7 +17,7 @@ from mpiscope._errors import Error, IncompleteWarning
 from mpiscope._log import say
 from mpiscope._scope import Scope
 from mpiscope.demo.scenes import ENGINES, RING_RECORDS, SCENES
-from mpiscope.protocol.demo import CurrentScene, SceneRequest
+from mpiscope.protocol.demo import TEMPORARY_KEY, CurrentScene, SceneRequest
 
 _POLL_S = 0.2
 _SCENE_TIMEOUT_S = 20.0
@@ -44,6 +44,8 @@ def run_demo(
             audience_address=audience_address,
         ) as scope,
     ):
+        if output is None:
+            scope._collector.update_info({TEMPORARY_KEY: True})
         url = scope.url
         runner = SceneRunner(scope, Path(scratch, "stop"), first)
         print(url, flush=True)

@@ -5,18 +5,26 @@ import signal
 import threading
 from collections.abc import Callable, Hashable
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from mpiscope._log import log
 from mpiscope._wording import printable
 from mpiscope.analysis.finding import Finding
 from mpiscope.recording.directory import MANIFEST
 
+if TYPE_CHECKING:
+    from mpiscope.analysis.hangs.clearing import HeldRanks
+    from mpiscope.recording.snapshot import Snapshot
+
 _PERIOD_S = 0.5
 _MOST_REMEMBERED = 1000
 
 
 class HangReporter:
-    """Calls `say` once for each hang, with `advice` on how to end it, and `on_certain` after."""
+    """Calls `say` once for each hang, with `advice` on how to end it, and `on_certain` after.
+
+    It also says when a hang has cleared by itself.
+    """
 
     def __init__(
         self,
@@ -26,6 +34,7 @@ class HangReporter:
     ) -> None:
         self._say, self._advice, self._on_certain = say, advice, on_certain
         self._reported: dict[Hashable, None] = {}
+        self._held: HeldRanks | None = None
         self._stopping = threading.Event()
 
     def start(self, path: Path) -> None:
@@ -38,6 +47,21 @@ class HangReporter:
     def stop(self) -> None:
         self._stopping.set()
         self._thread.join()
+
+    def look_at(self, snapshot: "Snapshot") -> None:
+        from mpiscope.analysis.hangs.causes import find_hangs
+        from mpiscope.analysis.hangs.clearing import held_ranks
+
+        hangs = [hang for hang in find_hangs(snapshot) if not hang.evidence.over]
+        # A straggler was only called slow, so there is nothing to take back.
+        if stuck := [hang for hang in hangs if hang.finding.kind != "straggler"]:
+            self._held = held_ranks(snapshot, stuck)
+        elif self._held is not None and self._held.were_restarted(snapshot):
+            self._held = None
+        elif self._held is not None and self._held.went_on(snapshot):
+            self._say(f"The hang has cleared. {self._held.went_on_text}")
+            self._held = None
+        self.report([(hang.generation, hang.finding) for hang in hangs])
 
     def report(self, hangs: list[tuple[int, Finding]]) -> None:
         """Takes the present hangs, each with its generation."""
@@ -67,7 +91,6 @@ class HangReporter:
         while not os.path.exists(path / MANIFEST):
             if self._stopping.wait(_PERIOD_S):
                 return
-        from mpiscope.analysis.hangs.causes import find_hangs
         from mpiscope.recording.reader import Reader
 
         try:
@@ -76,8 +99,7 @@ class HangReporter:
                 snapshot = reader.snapshot()
                 if snapshot.version != version and snapshot.live:
                     version = snapshot.version
-                    hangs = [hang for hang in find_hangs(snapshot) if not hang.evidence.over]
-                    self.report([(hang.generation, hang.finding) for hang in hangs])
+                    self.look_at(snapshot)
         except Exception as error:
             log.warning("Failed while looking for hangs", exc_info=True)
             self._say(f"Hangs are no longer watched for: {error}")

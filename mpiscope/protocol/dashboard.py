@@ -2,6 +2,9 @@
 
 import msgspec
 
+# After SIGTERM, the process may take this long over a last refresh of the pages that are open.
+LAST_REFRESH_S = 10
+
 
 class Settings(msgspec.Struct, frozen=True):
     """From the owner, once, on the process's standard input."""

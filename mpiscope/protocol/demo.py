@@ -11,6 +11,8 @@ import msgspec
 
 from mpiscope._log import survive
 
+# True if the recording is removed when the demo ends.
+TEMPORARY_KEY = "demo_temporary"
 _CURRENT_KEY = "demo_stage"
 _REQUEST_KEY = "demo_requested_scene"
 

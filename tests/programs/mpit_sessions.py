@@ -38,5 +38,11 @@ second = MPI.Session.Init()
 if rank == 1:
     time.sleep(1.4)
 third = MPI.Session.Init()
+# Each rank makes this one from another of its sessions.
+group = MPI.Group.Create_from_session_pset((second, third)[rank], "mpi://WORLD")
+mixed = MPI.Intracomm.Create_from_group(group, "mixed")
+mixed.Set_name("mixed")
+for made in (mixed, group):
+    made.Free()
 for each in (third, second, session):
     each.Finalize()

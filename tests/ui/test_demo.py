@@ -61,7 +61,7 @@ def test_the_teacher_switches_through_every_scene(demo, page, tmp_path, wait_unt
 
         wait_until(lambda: ranks_done() == ENGINES, 120, f"{count} checks in {scene}")
 
-    shows("healthy", "Overview")
+    shows("healthy", "Timeline")
     await_checks("healthy", 1)
     assert len(run.comm_matrix(region="healthy")) == 6
 
@@ -95,3 +95,4 @@ def test_the_teacher_switches_through_every_scene(demo, page, tmp_path, wait_unt
     switch("Healthy", "Timeline", "healthy, take 2")
     demo.send_signal(signal.SIGINT)
     assert demo.wait(60) == 0
+    expect(page.locator(".state:visible")).to_have_text("Finished")

@@ -77,10 +77,13 @@ def test_the_audience_has_its_own_address_token_and_certificate(scope, capsys):
     assert status(f"{scope.audience_url}components/this/Class/css/x.css", certificate) == 404
 
 
-@pytest.fixture
+@pytest.fixture(scope="module")
 def audience(scope, new_page):
     with new_page(ignore_https_errors=True) as page:
-        page.goto(f"{scope.audience_url}?view=tool_stack")
+        with page.expect_websocket() as socket:
+            reply = page.goto(f"{scope.audience_url}?view=tool_stack")
+        assert reply.security_details()["protocol"].startswith("TLS")
+        assert socket.value.url.startswith("wss://127.0.0.2:")
         yield page
 
 
@@ -168,3 +171,14 @@ def test_the_banner_explains_a_hang_and_restarts_the_engines(scope, page, reset,
     assert scope.url == url
     errors = mpiscope.open(scope.path).ranks()["error"]
     assert errors.to_list() == [None, "ValueError: <img src=x>", None, None]
+
+
+def test_the_audience_sees_the_run_end_over_https(scope, audience, reset):
+    reset(audience)
+    expect(audience.locator(".state:visible")).to_have_text("● Live")
+    scope.client[:].execute("from mpi4py import MPI\nMPI.COMM_WORLD.Barrier()", block=True)
+    scope.close()
+    expect(audience.get_by_text("The dashboard has closed")).to_be_in_viewport()
+    expect(audience.locator(".state:visible")).to_have_text("Finished")
+    calls = scope.profile()["calls"].sum()
+    expect(audience.locator('[data-tile="MPI calls"]')).to_have_text(f"{calls:,}")

@@ -129,6 +129,8 @@ def test_numbers_rise_while_a_cell_blocks(lesson, lab):
     expect(static_view.locator(".bk-Figure")).to_have_count(2)
     start("close")
     finish("close")
+    expect(dashboard.locator(".state:visible")).to_have_text("Finished")
+    expect(dashboard.get_by_text("The dashboard has closed")).to_contain_text(str(lab.folder))
 
 
 def write_notebook(path, cells):
@@ -180,6 +182,15 @@ def test_the_dashboard_comes_through_the_proxy_and_a_static_view_outlives_the_ke
     expect(advice).to_be_hidden()
     through = f"ws://{lab.address}{BASE}proxy/"
     assert any(socket.startswith(through) for socket in sockets)
+
+    # A frame that is made anew, as in a reloaded notebook, opens where the last one was.
+    link = cell.get_by_role("link", name="Open in a tab")
+    expect(link).to_have_attribute("href", re.compile(r"\?view=messages$"))
+    first_frame = cell.locator("iframe").element_handle()
+    cell.locator(".cm-content").fill("run")
+    page.keyboard.press("Control+Enter")
+    page.wait_for_function("frame => !frame.isConnected", arg=first_frame)
+    expect(dashboard.get_by_text("40 messages").first).to_be_visible()
 
     page.locator(".jp-Cell").nth(1).locator(".cm-content").click()
     page.keyboard.press("Control+Enter")

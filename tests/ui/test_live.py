@@ -35,9 +35,14 @@ def run(mpi, tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def shared_page(run, new_page):
-    dashboard = DashboardProcess(run.path, run.collector.client_address)
-    with contextlib.closing(dashboard), new_page() as page:
+def dashboard(run):
+    with contextlib.closing(DashboardProcess(run.path, run.collector.client_address)) as dashboard:
+        yield dashboard
+
+
+@pytest.fixture(scope="module")
+def shared_page(dashboard, new_page):
+    with new_page() as page:
         page.goto(f"{dashboard.url}?view=tool_stack&theme=light")
         expect(page.locator("[data-action=off]")).to_have_count(2)
         yield page
@@ -156,3 +161,15 @@ def test_refreshes_outlast_a_lost_request_and_a_change_of_theme(page, open_view)
         page.wait_for_function(f"before => ({ARROW_COLORS})()[0] != before[0]", arg=before)
         assert page.evaluate(ARROW_COLORS) == [palette.TEXT_COLORS[dark]]
     await_refreshes(page)
+
+
+def test_a_page_whose_server_is_killed_is_no_longer_live(page, dashboard, run, request):
+    expect(page.locator(".state:visible")).to_have_text("● Live")
+    dashboard._process.kill()
+    expect(page.get_by_role("alert")).to_contain_text(f"mpiscope view {run.path}")
+    expect(page.get_by_role("alert")).to_be_in_viewport(ratio=1)
+    expect(page.locator(".state:visible")).to_have_text("Disconnected")
+    expect(page.get_by_role("tab", name="Timeline")).to_be_disabled()
+    # The browser may have been sending just then.
+    faults = request.getfixturevalue("_faults")
+    faults[:] = [fault for fault in faults if "WebSocket" not in fault]

@@ -165,15 +165,20 @@ def test_a_wide_dark_page_outlasts_a_failed_refresh_and_says_when_its_server_has
         expect(failure).to_be_hidden()
         assert "could not be refreshed" in _log.path().read_text()
 
-        notice = page.get_by_text("does not answer")
-        expect(notice).to_be_hidden()
-        page.evaluate("Bokeh.documents[0].on_event('connection_lost', () => window.lost = true)")
+        silent = page.get_by_text("does not answer")
+        expect(silent).to_be_hidden()
+        server.suspend()
+        try:
+            for _ in range(5):
+                page.clock.fast_forward(6000)
+            expect(silent).to_be_in_viewport()
+        finally:
+            server.resume()
+        expect(silent).to_be_hidden()
+
         owner.kill()
-        page.wait_for_function("window.lost")
         wait_until(lambda: has_ended(server), what="the server's end")
-        for _ in range(3):
-            page.clock.fast_forward(6000)
-        expect(notice).to_be_visible()
+        expect(page.get_by_text("The dashboard has closed")).to_contain_text(str(path))
 
 
 def has_ended(process):

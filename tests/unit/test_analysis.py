@@ -146,6 +146,7 @@ def test_a_restart_ends_sessions_and_subscriptions(tmp_path, generation):
         catalog=pl.DataFrame({"kind": ["event"], "name": "arrived"}),
         watches=pl.DataFrame(first | {"kind": "event", "name": "arrived", "active": True}),
     )
+    snapshot.live = True
     still = [[0]] if generation == 0 else []
     assert process_sets.session_groups(snapshot).table["open"].to_list() == still
     assert readings.event_types(snapshot).table["ranks"].drop_nulls().to_list() == still

@@ -3,6 +3,7 @@
 import polars as pl
 
 from mpiscope.analysis.query import QueryResult, activity, incomplete, tables
+from mpiscope.analysis.query.presence import with_rank_end
 from mpiscope.analysis.query.selection import RANK, newest_generation
 from mpiscope.recording.snapshot import Snapshot, derived
 
@@ -65,17 +66,22 @@ def _with_set_numbers(psets: pl.DataFrame) -> pl.DataFrame:
 
 
 def session_groups(snapshot: Snapshot) -> QueryResult:
-    """The n-th session of all the ranks that opened it alike. `open` ranks have not ended it."""
+    """The n-th session of all the ranks that opened it alike.
+
+    `open` ranks still have it, and `abandoned` ones have ended without finalizing it.
+    """
     sessions, gaps = tables.sessions(snapshot)
+    unfinalized, running = pl.col("end_ns").is_null(), pl.col("rank_end_ns").is_null()
     table = (
-        sessions.filter(generation=newest_generation(snapshot))
+        with_rank_end(snapshot, sessions.filter(generation=newest_generation(snapshot)))
         .group_by("session", "thread_level", "info")
         .agg(
             ranks=pl.col("rank").sort(),
-            open=pl.col("rank").filter(pl.col("end_ns").is_null()),
+            open=pl.col("rank").filter(unfinalized & running),
+            abandoned=pl.col("rank").filter(unfinalized & ~running),
             first_start_ns=pl.min("start_ns"),
             last_start_ns=pl.max("start_ns"),
-            end_ns=pl.max("end_ns"),
+            end_ns=pl.coalesce("end_ns", "rank_end_ns").max(),
         )
         .sort("session", pl.col("ranks").list.first())
     )
@@ -83,7 +89,7 @@ def session_groups(snapshot: Snapshot) -> QueryResult:
 
 
 def descendants(snapshot: Snapshot) -> pl.DataFrame:
-    """The present communicators that were made from a pset's group, and those made from them."""
+    """The communicators since the last restart that come from a pset's group, freed or not."""
     comms = tables.communicators(snapshot).table
     comms = comms.filter(pl.col("generation") == newest_generation(snapshot))
     found = level = comms.filter(pl.col("session").is_not_null())
@@ -93,3 +99,15 @@ def descendants(snapshot: Snapshot) -> pl.DataFrame:
         )
         found = pl.concat([found, level])
     return found.sort("comm")
+
+
+def origins(snapshot: Snapshot, comms: pl.DataFrame) -> pl.DataFrame:
+    """Each `session` and `pset` that one of `comms` was made from, and the `ranks` that did so.
+
+    `ranks` is null where the recording has only what one member, which it does not name, said.
+    """
+    known = snapshot.table("comm_sessions").join(comms, on=["generation", "comm"], how="semi")
+    by_rank = known.group_by("comm", "session", "pset").agg(ranks=pl.col("rank").unique().sort())
+    others = comms.drop_nulls("session").join(by_rank, on="comm", how="anti")
+    table = pl.concat([by_rank, others.select("comm", "session", "pset")], how="diagonal")
+    return table.sort("session", "comm", "pset")

@@ -6,7 +6,9 @@ import polars as pl
 
 from mpiscope.analysis.mpit import settings
 from mpiscope.analysis.query import QueryResult, activity, incomplete, tables
+from mpiscope.analysis.query.presence import with_rank_end
 from mpiscope.analysis.query.selection import RANK, newest_generation
+from mpiscope.mpit._vendors import VENDORS
 from mpiscope.recording.snapshot import Snapshot, derived
 
 PVAR = ["name", "var_class", "object"]
@@ -26,9 +28,17 @@ class CvarFilter:
     only: str | None = None
 
 
+def _is_removed(snapshot: Snapshot) -> pl.Expr:
+    """Whether a row's `provider` is a tool that no rank has any more. The catalog keeps those."""
+    stacks = snapshot.table("stacks").filter(generation=newest_generation(snapshot))
+    present = [*VENDORS, "recorder", *stacks["tool"].unique()]
+    return (~pl.col("provider").is_in(present)).fill_null(False).alias("removed")
+
+
 def cvar_values(snapshot: Snapshot, wanted: CvarFilter) -> QueryResult:
     """The cvars that pass, each with its distinct `values` and their ranks, its `pending` value,
-    and whether it was `changed`: set at launch, written, or no longer as it was first read."""
+    and whether it was `changed`: set at launch, written, or no longer as it was first read.
+    It is `removed` if its tool is."""
     described = tables.catalog(snapshot).table.filter(kind="cvar").unique("name")
     values = _values_by_name(snapshot)
     changed = {*values.filter("moved")["name"], *settings.set_by_user(snapshot)["name"]}
@@ -36,7 +46,7 @@ def cvar_values(snapshot: Snapshot, wanted: CvarFilter) -> QueryResult:
     table = (
         described.join(values.drop("moved"), on="name", how="full", coalesce=True)
         .join(pending.select("name", pending="value"), on="name", how="left")
-        .with_columns(changed=pl.col("name").is_in(list(changed)))
+        .with_columns(_is_removed(snapshot), changed=pl.col("name").is_in(list(changed)))
     )
     text = pl.concat_str("name", "description", separator=" ", ignore_nulls=True).str.to_lowercase()
     tests = [text.str.contains(word, literal=True) for word in wanted.search.lower().split()]
@@ -66,28 +76,30 @@ def cvar_categories(snapshot: Snapshot) -> list[tuple[str, int]]:
 def _watchers(snapshot: Snapshot, kind: str) -> pl.DataFrame:
     """By name, class and object: the `ranks` that follow it now, and the last `note`."""
     log = snapshot.table("watches").filter(kind=kind, generation=newest_generation(snapshot))
-    return (
-        log.unique([*PVAR, "rank"], keep="last", maintain_order=True)
-        .group_by(PVAR)
-        .agg(pl.last("note"), ranks=pl.col("rank").filter("active").sort())
-    )
+    last = with_rank_end(snapshot, log.unique([*PVAR, "rank"], keep="last", maintain_order=True))
+    follows = pl.col("active") & pl.col("rank_end_ns").is_null()
+    return last.group_by(PVAR).agg(pl.last("note"), ranks=pl.col("rank").filter(follows).sort())
 
 
 def pvar_choices(snapshot: Snapshot) -> pl.DataFrame:
-    """Every pvar, once for each object that it was watched on, with how far it has `moved`."""
+    """Every pvar, once for each object that it was watched on, with how far it has `moved`, the
+    time of its last sample in `last_ns`, and whether its tool was `removed`."""
     described = tables.catalog(snapshot).table.filter(kind="pvar")
     extremes = snapshot.reduce_chunks("pvars", _extremes)
-    sampled = extremes.group_by(PVAR).agg(moved=pl.max("most") - pl.min("least"))
+    sampled = extremes.group_by(PVAR).agg(pl.max("last_ns"), moved=pl.max("most") - pl.min("least"))
     return (
         described.select("name", "var_class", "binding", "provider", "description")
         .join(sampled, on=PVAR[:2], how="full", coalesce=True)
         .join(_watchers(snapshot, "pvar"), on=PVAR, how="left", nulls_equal=True)
+        .with_columns(_is_removed(snapshot))
         .sort(PVAR)
     )
 
 
 def _extremes(samples: pl.DataFrame) -> pl.DataFrame:
-    return samples.group_by(PVAR).agg(least=pl.min("value"), most=pl.max("value"))
+    return samples.group_by(PVAR).agg(
+        least=pl.min("value"), most=pl.max("value"), last_ns=pl.max("time_ns")
+    )
 
 
 def _is_pvar(pvar: Pvar) -> list[pl.Expr]:
@@ -157,6 +169,7 @@ def event_types(snapshot: Snapshot) -> QueryResult:
         .table.filter(kind="event")
         .join(_watchers(snapshot, "event").select("name", "ranks", "note"), on="name", how="left")
         .join(seen, on="name", how="left")
+        .with_columns(_is_removed(snapshot))
         .sort("name")
     )
     return QueryResult(table, incomplete.event_gaps(snapshot))

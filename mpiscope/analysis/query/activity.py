@@ -8,7 +8,8 @@ import polars as pl
 from numpy.typing import NDArray
 
 from mpiscope.analysis.query import QueryResult, incomplete, tables
-from mpiscope.analysis.query.selection import RANK, BoundSelection, Selection
+from mpiscope.analysis.query.presence import with_rank_end
+from mpiscope.analysis.query.selection import LATEST, RANK, BoundSelection, Selection
 from mpiscope.recording.snapshot import Snapshot
 
 Floats = NDArray[np.float64]
@@ -55,7 +56,11 @@ def span(snapshot: Snapshot, selection: Selection) -> tuple[int, int]:
     selected = BoundSelection(snapshot, selection)
     start_ns, end_ns = selected.bounds
     if selected.runs is not None and selected.runs.height:
-        first, last = selected.runs.select(pl.min("start_ns"), pl.max("end_ns")).row(0)
+        unfinished = with_rank_end(snapshot, selected.runs.filter(end_ns=LATEST))
+        ends = [*unfinished["rank_end_ns"].fill_null(LATEST) + 1]
+        first, last = selected.runs.select(
+            pl.min("start_ns"), pl.col("end_ns").replace(LATEST, max(ends, default=0)).max()
+        ).row(0)
         start_ns, end_ns = max(start_ns, first), min(end_ns, last)
     start_ns = max(start_ns, 0)
     return start_ns, max(min(end_ns, snapshot.now_ns), start_ns + 1)

@@ -11,13 +11,15 @@ from mpiscope.recording.snapshot import Snapshot
 
 def hang_banner(snapshot: Snapshot, can_restart: bool) -> Markup:
     """Names the most specific cause of a hang. It is empty if nothing hangs."""
-    hangs = find_hangs(snapshot)
+    # Ranks that are being stopped one by one look as if some had crashed.
+    hangs = [] if snapshot.live and snapshot.info.get("restarting") else find_hangs(snapshot)
     if not hangs:
         return Markup()
     finding = hangs[0].finding
     more = muted(f" And {count_text(len(hangs) - 1, 'more finding')}.") if hangs[1:] else None
     message = finding.message.partition("\n")[0]
-    text = tag("div", tag("b", f"{title(finding)}. "), message, more, cls="summary")
+    heading = title(finding) if snapshot.live else f"When the run ended: {title(finding).lower()}"
+    text = tag("div", tag("b", f"{heading}. "), message, more, cls="summary")
     buttons = [tag("button", "Diagnosis", data_action="open", data_view="diagnosis")]
     if can_restart and snapshot.live:
         why = "An interrupt cannot free a rank that is blocked in MPI. Variables will be lost."
@@ -27,6 +29,7 @@ def hang_banner(snapshot: Snapshot, can_restart: bool) -> Markup:
             tag("button", "Restart", title=why, data_action="restart", data_generation=generation)
         )
     actions = tag("div", *buttons, cls="actions")
-    return tag(
-        "div", text, actions, cls=f"hang banner notice {finding_tone(finding)}", role="alert"
-    )
+    if not snapshot.live:
+        return tag("div", text, actions, cls="hang banner notice accent", role="status")
+    classes = f"hang banner present notice {finding_tone(finding)}"
+    return tag("div", text, actions, cls=classes, role="alert")

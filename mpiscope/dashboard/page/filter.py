@@ -79,6 +79,15 @@ class Filter:
             return f"{error} Until then, this shows the whole run."
         return None
 
+    def set_value(self, value: FilterValue) -> None:
+        if (region := value.fixed.region_name) is not None:
+            self.set_region(region)
+        elif value.fixed.by_time:
+            self.set_span(value.fixed.start_ns or 0, value.fixed.end_ns)
+        else:
+            recent = (option for option, ns in _RECENT_NS.items() if ns == value.recent_ns)
+            self._menu.choose(next(recent, _WHOLE))
+
     def set_span(self, start_ns: int, end_ns: int | None) -> None:
         _put(self._start, start_ns)
         _put(self._end, end_ns)

@@ -12,6 +12,7 @@ from markupsafe import Markup
 from panel_material_ui.template.base import ThemeToggle
 
 from mpiscope.dashboard import static
+from mpiscope.dashboard.page.address import Address
 from mpiscope.dashboard.views import VIEWS
 from mpiscope.dashboard.widgets import palette
 from mpiscope.dashboard.widgets.card import row
@@ -67,10 +68,10 @@ _TAB_STYLE = {
 class Layout:
     """Opens with the view and the theme that the page's address names."""
 
-    def __init__(self, on_action: Callable[[dict[str, str]], None]) -> None:
+    def __init__(self, on_action: Callable[[dict[str, str]], None], address: Address) -> None:
         self.status = Html(on_action, align="center", styles={"min-width": "0"})
         self.body = pn.Column(**_WIDE, styles={"min-width": "0"})
-        dark = _query_parameter("theme") == "dark"
+        dark = address.theme == "dark"
         self.dark: Any = ThemeToggle(value=dark, dark_theme=dark, margin=0, align="center")
         self.tabs = pmui.TabMenu(
             items=[view.title for view in VIEWS.values()],
@@ -80,7 +81,7 @@ class Layout:
             visible=False,
             **_WIDE,
         )
-        self.open(_query_parameter("view"))
+        self.open(address.view)
         self._above = Html(on_action, styles={"flex": "1 1 300px", "min-width": "0"})
         self._problems = Html(visible=False)
         self._below = Html()
@@ -128,8 +129,3 @@ class Layout:
     def _leave_room(self, rem: float) -> None:
         """Makes the plots and tables that fill the window `rem` lower."""
         self.body.styles = self.body.styles | {"--screen": f"calc(100vh - {rem}rem)"}
-
-
-def _query_parameter(name: str) -> str:
-    values = pn.state.session_args.get(name) or [b""]
-    return values[0].decode(errors="replace")

@@ -1,6 +1,7 @@
 """One browser tab: what its user has chosen, and the refreshes of whichever view is open."""
 
 import asyncio
+import contextlib
 import enum
 import logging
 import traceback
@@ -20,7 +21,9 @@ from mpiscope.analysis.query.names import file_names
 from mpiscope.analysis.query.selection import Selection
 from mpiscope.collect.client.hub_client import HubClient
 from mpiscope.control.job import JobControl
+from mpiscope.dashboard.page.address import Address, parse_address
 from mpiscope.dashboard.page.banner import hang_banner
+from mpiscope.dashboard.page.cleared_notice import ClearedNotice
 from mpiscope.dashboard.page.filter import Filter, FilterValue
 from mpiscope.dashboard.page.focus_input import FocusInput
 from mpiscope.dashboard.page.layout import Layout
@@ -31,10 +34,13 @@ from mpiscope.dashboard.views import VIEWS
 from mpiscope.dashboard.views.base import Change, PageActions, View, ViewData
 from mpiscope.dashboard.widgets.card import row
 from mpiscope.dashboard.widgets.components import RefreshRequester
-from mpiscope.dashboard.widgets.focus import Focus
+from mpiscope.dashboard.widgets.focus import Focus, Pick, format_ranks
 from mpiscope.dashboard.widgets.markup import folded, incomplete, join, notice
 from mpiscope.protocol.demo import CurrentScene
 from mpiscope.recording.snapshot import Snapshot
+
+# How long a browser has to confirm its last refresh. One that is asleep gets it when it wakes.
+_CONFIRM_S = 2.0
 
 
 @dataclass(frozen=True)
@@ -42,6 +48,7 @@ class _Header:
     """What a page shows above every view."""
 
     status: StatusLine
+    # The banner of a hang, or the notice that one has cleared.
     hang: Markup
     scenes: tuple[CurrentScene, str] | None
     file_names: dict[str, str]
@@ -70,6 +77,15 @@ class Page:
         self._reader = reader
         self._hub = hub
         self._restart = restart
+        self._opened_at = parse_address(pn.state.session_args)
+        self._theme = self._opened_at.theme
+        # It is made once the number of ranks is known.
+        self._first_pick: Pick | None = None
+        if self._opened_at.ranks or self._opened_at.lines:
+            self._first_pick = Pick(self._opened_at.ranks, self._opened_at.lines)
+        self._cleared = ClearedNotice()
+        self._closing = False
+        self._last_drawn, self._last_received = asyncio.Event(), asyncio.Event()
         self._filter = Filter(self._on_filter_change)
         self._focus_input = FocusInput(self._refresh)
         self._actions = PageActions(
@@ -89,20 +105,42 @@ class Page:
         self._live = True
         self._tasks: set[asyncio.Task[None]] = set()
 
-        self._layout = Layout(self._on_action)
+        self._layout = Layout(self._on_action, self._opened_at)
         self._layout.status.on_pick = self._focus_input.pick
         # Panel may call a watcher without the document's lock, which Bokeh's own models need.
         self._layout.dark.param.watch(lambda _: self._with_lock(self._on_theme_change), "value")
         self._layout.tabs.param.watch(lambda _: self._open_view(), "active")
-        self._scenes = SceneSwitch(self._actions, self._filter.set_region, self._layout.open)
-        self._requester = RefreshRequester(self._on_refresh_request)
+        self._scenes = SceneSwitch(
+            self._actions, self._filter.set_region, self._layout.open, self._opened_at
+        )
+        self._requester = RefreshRequester(self._on_refresh_request, self._last_received.set)
 
     def serve(self) -> None:
         """Puts the page into its session's document."""
+        self._filter.set_value(self._opened_at.show)
         self._open_view()
         inputs = self._filter.layout, self._focus_input.field
         self._layout.serve(self._document, self._requester, self._scenes.layout, *inputs)
         pn.state.onload(self._on_load)
+
+    @property
+    def is_open(self) -> bool:
+        """Whether a browser shows it. A session outlasts its tab for a while."""
+        session = getattr(self._document.session_context, "session", None)
+        loaded = self._state is not _RefreshState.LOADING
+        return loaded and session is not None and session.connection_count > 0
+
+    def withdraw_restart(self) -> None:
+        self._restart = None
+        self._refresh()
+
+    async def close(self) -> None:
+        """Refreshes a last time, in a hidden tab too, and tells the browser that it was that."""
+        self._closing = True
+        self._refresh()
+        await self._last_drawn.wait()
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(self._last_received.wait(), _CONFIRM_S)
 
     @property
     def _view(self) -> View[Any]:
@@ -129,6 +167,17 @@ class Page:
     def _on_theme_change(self) -> None:
         for view, _ in self._views.values():
             view.theme_changed(self._layout.dark.value)
+        self._theme = "dark" if self._layout.dark.value else "light"
+        self._update_address()
+
+    def _update_address(self) -> None:
+        if self._state is _RefreshState.LOADING or self._first_pick is not None:
+            return
+        focus = self._focus_input.focus
+        self._requester.query = Address(
+            self._layout.view_name, self._theme, self._filter.value, format_ranks(focus.ranks),
+            focus.lines, self._scenes.region,
+        ).query()  # fmt: skip
 
     def _on_filter_change(self) -> None:
         for view, _ in self._views.values():
@@ -154,6 +203,7 @@ class Page:
         self._refresh()
 
     def _refresh(self) -> None:
+        self._update_address()
         if self._state is _RefreshState.IDLE:
             self._state = _RefreshState.RUNNING
             self._start_task(self._compute())
@@ -170,6 +220,7 @@ class Page:
 
         def compute(now: Snapshot) -> tuple[_Header, ViewData | Exception]:
             hang = cached(hang_banner, self._restart is not None)
+            hang += self._cleared.update(now)
             header = _Header(cached(read_status_line), hang, read_scenes(now), file_names(now))
             selection = replace(limits.selection(now), ranks=focus.ranks or None)
             try:
@@ -212,13 +263,23 @@ class Page:
             self._requester.answer(self._live)
         if stale:
             self._refresh()
+        elif self._closing:
+            # Without a header, the recording could not be read.
+            advice = "" if header is None else self._requester.advice
+            self._requester.param.update(advice=advice, closing=True)
+            self._last_drawn.set()
 
     def _show_header(self, header: _Header) -> None:
         self._live, self._focus_input.rank_count = header.status.live, header.status.ranks
+        if (pick := self._first_pick) is not None:
+            self._first_pick = None
+            self._focus_input.pick(pick)
+        self._requester.advice = str(header.status.advice)
         self._layout.status.put(header.status.draw(self._focus_input.focus.chips()))
         self._filter.update(header.status.regions, header.status.now_ns)
         self._run_alerts = header.hang, header.status.no_contact
         self._scenes.draw(header.scenes)
+        self._update_address()
 
     def _notify(self, message: Markup) -> None:
         self._notice = message
@@ -244,11 +305,7 @@ class Page:
             level = logging.DEBUG if isinstance(error, Error) else logging.WARNING
             log.log(level, "A page's change to the job failed", exc_info=True)
             return notice(str(error), tone="bad")
-        if outcome is None:
-            return Markup()
-        written = outcome.state == "written"
-        done = notice("Written, and read back.", tone="good") if written else None
-        return join([done, *map(notice, outcome.warnings)])
+        return Markup() if outcome is None else join(map(notice, outcome.warnings))
 
     def _start_task(self, work: Coroutine[Any, Any, None]) -> None:
         task = asyncio.get_running_loop().create_task(work)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from mpiscope.dashboard.page.address import Address
 from mpiscope.dashboard.views.base import PageActions
 from mpiscope.dashboard.widgets.components import Html
 from mpiscope.dashboard.widgets.inputs import group_button
@@ -26,12 +27,19 @@ class SceneSwitch:
         page: PageActions,
         show_region: Callable[[str], None],
         open_view: Callable[[str], None],
+        opened_at: Address,
     ) -> None:
         self._page = page
+        self._opened_at = opened_at
         self._show_region = show_region
         self._open_view = open_view
         self._current: CurrentScene | None = None
         self.layout = Html(self._on_button, visible=False)
+
+    @property
+    def region(self) -> str | None:
+        """That of the scene which the page has followed last."""
+        return self._opened_at.scene if self._current is None else self._current.region
 
     def draw(self, state: tuple[CurrentScene, str] | None) -> None:
         self.layout.visible = state is not None
@@ -49,12 +57,13 @@ class SceneSwitch:
         )
         caption = current.caption if requested == current.scene else muted("Changing the scene…")
         self.layout.put(tag("div", choice, tag("p", caption, role="status"), cls="scenes"))
-        before, self._current = self._current, current
-        if current != before:
+        # An address from a page names the scene that it had followed. One that was typed has none.
+        typed = self.region is None
+        is_new, self._current = current.region != self.region, current
+        if is_new and not (typed and self._opened_at.show != Address().show):
             self._show_region(current.region)
-            # A page that has just loaded keeps the view that its address names.
-            if before is not None:
-                self._open_view(current.view)
+        if is_new and not (typed and self._opened_at.view):
+            self._open_view(current.view)
 
     def _on_button(self, data: dict[str, str]) -> None:
         scene = data.get("scene", "")

@@ -9,6 +9,8 @@ from collections.abc import Callable, Hashable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar, cast
 
+from mpiscope._errors import Error
+from mpiscope._log import survive
 from mpiscope.recording.reader import Reader
 from mpiscope.recording.snapshot import Snapshot
 
@@ -76,6 +78,14 @@ class SharedReader:
         self._costs_s.append(cpu_s - self._cpu_s)
         self._round_at, self._cpu_s, self._commit = time.monotonic(), cpu_s, commit
         self._snapshot_at = -math.inf
+
+    async def await_end(self, timeout_s: float) -> None:
+        """Waits until the recording is finished, or time is up. `run` then sees it as it is."""
+        deadline = time.monotonic() + timeout_s
+        with survive("waiting for the recording's end", Error):
+            while time.monotonic() < deadline and await self.run(lambda now: now.live):
+                await asyncio.sleep(_SLOW_POLL_S)
+        await asyncio.sleep(_SNAPSHOT_REUSE_S)
 
     async def run(self, work: Callable[[Snapshot], T]) -> T:
         """Calls `work` with the newest snapshot, on the worker thread."""

@@ -1,10 +1,14 @@
 """The dashboard's process: one web server, for one recording."""
 
 import asyncio
+import contextlib
 import gc
 import logging
+import os
 import signal
 import sys
+import weakref
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -22,16 +26,19 @@ from mpiscope.collect.client.hub_client import HubClient
 from mpiscope.dashboard.page.page import Page
 from mpiscope.dashboard.page.shared_reader import SharedReader
 from mpiscope.dashboard.server.listener import listen
-from mpiscope.protocol.dashboard import RestartRequest, Settings, ToOwner, encode
+from mpiscope.protocol.dashboard import LAST_REFRESH_S, RestartRequest, Settings, ToOwner, encode
 from mpiscope.recording.reader import Reader
 
 _OWNER_CHECK_S = 1
+# How long the hub may take to finish the recording after its owner's death.
+_ORPHANED_RUN_S = 30
 # A browser sends only clicks, ranges and typed text.
 _LARGEST_MESSAGE_BYTES = 2**20
 
 
 async def serve(reader: SharedReader, settings: Settings) -> None:
-    """Serves pages until SIGTERM or the owner's end."""
+    """Serves pages until SIGTERM or the owner's end, and then gives each its last refresh."""
+    pages: weakref.WeakSet[Page] = weakref.WeakSet()
     hub = None if settings.hub_address is None else HubClient(settings.hub_address)
 
     def request_restart(generation: int) -> None:
@@ -40,7 +47,10 @@ async def serve(reader: SharedReader, settings: Settings) -> None:
 
     def open_page() -> Any:
         # Returning nothing leaves the document as the page has filled it.
-        Page(reader, hub, request_restart if settings.can_restart else None).serve()
+        can_restart = settings.can_restart and _processes.owner_alive()
+        page = Page(reader, hub, request_restart if can_restart else None)
+        page.serve()
+        pages.add(page)
 
     # Whatever the user's environment says, scripts come from this server.
     bokeh_settings.resources = "server"
@@ -54,10 +64,28 @@ async def serve(reader: SharedReader, settings: Settings) -> None:
     )
     http, ready = listen(settings.token, application, settings.listen_address)
     BaseServer(ioloop.IOLoop.current(), application, http).start()
+    terminated = asyncio.Event()
+    asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, terminated.set)
     _send(ready)
 
-    while _processes.owner_alive():
-        await asyncio.sleep(_OWNER_CHECK_S)
+    while _processes.owner_alive() and not terminated.is_set():
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(terminated.wait(), _OWNER_CHECK_S)
+    # An owner finishes its recording before it sends SIGTERM.
+    await _close_pages(reader, pages, 0 if terminated.is_set() else _ORPHANED_RUN_S)
+    # Nothing here needs saving, and a worker may be in the middle of a long query.
+    os._exit(0)
+
+
+async def _close_pages(reader: SharedReader, pages: Iterable[Page], await_end_s: float) -> None:
+    if not any(page.is_open for page in pages):
+        return
+    for page in pages:
+        page.withdraw_restart()
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(await_end_s + LAST_REFRESH_S):
+            await reader.await_end(await_end_s)
+            await asyncio.gather(*(page.close() for page in pages if page.is_open))
 
 
 def _send(message: ToOwner) -> None:
@@ -78,7 +106,7 @@ def _log_library_errors() -> None:
 
 def main() -> None:
     settings = Settings(**_processes.read_settings())
-    # Nothing here needs saving, so the default action is the quickest end.
+    # Until there are pages, the default action is the quickest end.
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     _log_library_errors()
     try:

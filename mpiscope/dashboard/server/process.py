@@ -19,7 +19,7 @@ from mpiscope import _log, _processes
 from mpiscope._errors import Error
 from mpiscope.dashboard import static
 from mpiscope.dashboard.server.address import LOOPBACK, host_in_links
-from mpiscope.protocol.dashboard import Ready, RestartRequest, Settings, decode
+from mpiscope.protocol.dashboard import LAST_REFRESH_S, Ready, RestartRequest, Settings, decode
 
 _START_TIMEOUT_S = 90
 
@@ -92,10 +92,11 @@ class DashboardProcess:
         return str(frame.format(url=url, forward=forward, connect=connect))
 
     def close(self) -> None:
+        """Open pages are left showing the recording as it is now, so finish that first."""
         with self._lock:
             self._state = _ServerState.CLOSED
             self._stderr.close()
-        _processes.stop(self._process)
+        _processes.stop(self._process, LAST_REFRESH_S + 2)
 
     def _spawn(self) -> None:
         # A new token each time: browsers have sent the last one to whoever took the old port.

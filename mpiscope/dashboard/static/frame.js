@@ -14,6 +14,23 @@ if (base) {
   if (!["localhost", "127.0.0.1", "[::1]"].includes(window.location.hostname)) routes.reverse()
 }
 
+// The dashboard tells its view and filter, which a reloaded notebook opens it with again.
+const key = `mpiscope ${direct.pathname}`
+window.addEventListener("message", ({source, data}) => {
+  if (source !== frame.contentWindow || typeof data?.query !== "string") return
+  link.search = data.query
+  window.sessionStorage.setItem(key, link.search)
+})
+
+function lastQuery() {
+  try {
+    return window.sessionStorage.getItem(key) ?? ""
+  } catch {
+    // A sandboxed output has no storage.
+    return ""
+  }
+}
+
 async function isReachable({url, mode}) {
   try {
     const reply = await fetch(`${url}static/js/bokeh.min.js`, {method: "HEAD", mode, cache: "no-store"})
@@ -28,7 +45,7 @@ async function connect() {
   for (const route of routes) {
     if (!reachable && await isReachable(route)) reachable = route.url
   }
-  if (reachable) frame.src = link.href = reachable
+  if (reachable) frame.src = link.href = reachable + lastQuery()
   frame.style.display = reachable ? "" : "none"
   advice.hidden = Boolean(reachable)
 }

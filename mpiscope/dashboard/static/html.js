@@ -49,6 +49,7 @@ export function render({model}) {
   const template = document.createElement("template")
   let pressed = false
   let serial
+  let revealed
 
   function update() {
     // What is under a pressed pointer stays there, so a click hits what the user saw.
@@ -61,6 +62,12 @@ export function render({model}) {
     if (menu !== null) {
       menu.value = serial === menu.dataset.serial ? chosen : menu.dataset.value
       serial = menu.dataset.serial
+    }
+    // A new value of `data-reveal` brings its element into sight, once that has been laid out.
+    const shown = root.querySelector("[data-reveal]")
+    if (shown !== null && shown.dataset.reveal !== revealed) {
+      revealed = shown.dataset.reveal
+      requestAnimationFrame(() => shown.scrollIntoView({block: "nearest"}))
     }
     // An element loses the keyboard focus when its row moves.
     if (root.contains(focused) && root.getRootNode().activeElement !== focused) {

@@ -1,4 +1,5 @@
-// Requests refreshes from the server, one at a time, and shows a notice if it does not answer.
+// Requests refreshes from the server, one at a time, and says so if it has ended or does not answer.
+// It also keeps the page's address up to date.
 
 // The server holds a request until there is something new, so the next one can follow at once.
 const LIVE_DELAY_MS = 10
@@ -7,15 +8,29 @@ const IDLE_DELAY_MS = 2000
 // Longer than the server holds one, in case a request or its answer has been lost.
 const REPEAT_MS = 6000
 const NOTICE_AFTER_MS = 12000
+// These are also data, and stay readable when they no longer work.
+const NEVER_DIMMED = ".pick, .chip, [aria-selected=true], select, input"
+
+function disableControls(root) {
+  for (const element of root.querySelectorAll("*")) {
+    if (element.shadowRoot !== null) disableControls(element.shadowRoot)
+    if (!element.matches("button, select, input")) continue
+    element.disabled = true
+    element.style.cursor = "default"
+    if (!element.matches(NEVER_DIMMED)) element.style.opacity = 0.4
+  }
+}
+
+function keepAddress(query) {
+  if (!query) return
+  history.replaceState(null, "", `?${query}`)
+  // A notebook makes its frame anew when it is reloaded, so frame.js has to know.
+  if (parent !== window) parent.postMessage({query}, "*")
+}
 
 export function render({model, view}) {
   const notice = document.createElement("div")
-  notice.className = "notice bad unanswered"
   notice.hidden = true
-  notice.setAttribute("role", "alert")
-  notice.textContent =
-    "The dashboard's server does not answer, so this page stands still. " +
-    "If the run is over, mpiscope.open(path) or mpiscope view shows its recording."
 
   let connected = true
   let inSight = true
@@ -23,16 +38,26 @@ export function render({model, view}) {
   let unanswered = 0
   let timer
 
+  // `why` is null while the page is refreshed. style.css then shows what speaks of the present.
+  function standStill(why) {
+    const {style} = document.documentElement
+    style.setProperty("--if-refreshed", why === null ? "" : "none")
+    style.setProperty("--if-still", why === null ? "" : "inline-block")
+    notice.hidden = why === null
+    notice.className = `notice still ${model.closing ? "accent" : "bad"}`
+    notice.setAttribute("role", model.closing ? "status" : "alert")
+    notice.innerHTML = why === null ? "" : `${why}, so this page stands still. ${model.advice}`
+  }
+
   function send() {
     clearTimeout(timer)
-    if (document.hidden) {
+    if (document.hidden || !connected || model.closing) {
       unanswered = 0
       return
     }
-    if (unanswered++ * REPEAT_MS >= NOTICE_AFTER_MS) notice.hidden = false
+    if (unanswered++ * REPEAT_MS >= NOTICE_AFTER_MS) standStill("The dashboard's server does not answer")
     timer = setTimeout(send, REPEAT_MS)
-    // Bokeh reports an error for each message that it cannot send.
-    if (connected) model.send_msg({})
+    model.send_msg({})
   }
 
   function request() {
@@ -42,10 +67,17 @@ export function render({model, view}) {
   model.on("msg:custom", ({live}) => {
     clearTimeout(timer)
     unanswered = 0
-    notice.hidden = true
+    if (!notice.hidden) standStill(null)
     timer = setTimeout(request, live && inSight ? LIVE_DELAY_MS : IDLE_DELAY_MS)
   })
-  view.model.document.on_event("connection_lost", () => connected = false)
+  model.on("closing", () => model.send_msg({closed: true}))
+  model.on("query", () => keepAddress(model.query))
+  keepAddress(model.query)
+  view.model.document.on_event("connection_lost", () => {
+    connected = false
+    standStill(model.closing ? "The dashboard has closed" : "The dashboard's server does not answer")
+    disableControls(document)
+  })
   document.addEventListener("visibilitychange", request)
   // In a notebook, this tells whether the frame has been scrolled away.
   new IntersectionObserver((entries) => {

@@ -1,4 +1,4 @@
-"""Control variables to browse and to write, and the log of what was written."""
+"""Control variables to browse, and the log of what was written."""
 
 from dataclasses import dataclass
 from functools import partial
@@ -7,23 +7,25 @@ from typing import Any
 import polars as pl
 from markupsafe import Markup
 
-from mpiscope._errors import Error
 from mpiscope._wording import ranks_text
 from mpiscope.analysis.mpit import readings, settings
 from mpiscope.analysis.mpit.readings import CvarFilter
 from mpiscope.analysis.query import activity
 from mpiscope.dashboard.views.base import PageActions
-from mpiscope.dashboard.views.run_info import why_no_mpit_data
+from mpiscope.dashboard.views.cvar_editor import CvarEditor
+from mpiscope.dashboard.views.run_info import has_engines, why_no_mpit_data
 from mpiscope.dashboard.widgets import inputs, markup, units
 from mpiscope.dashboard.widgets.card import Card
-from mpiscope.dashboard.widgets.focus import Focus, parse_ranks
+from mpiscope.dashboard.widgets.focus import Focus
 from mpiscope.dashboard.widgets.markup import chip, muted, tag
+from mpiscope.mpit import _vendors
 from mpiscope.recording.snapshot import Snapshot
 
 _MOST_CVARS = 60
 _MOST_WRITES = 30
 _MOST_VALUES = 8
-_SCOPES = {"constant": "constant", "readonly": "at launch only", "local": "any ranks"}
+# The only two texts of the last column under which a cvar can be written from here.
+_ANY_RANKS, _ALL_RANKS = "any ranks", "all ranks"
 _ONLY = {"All": "", "Changed": "changed", "Differ": "differing"}
 _STATES = {"written": "good", "pending": "warn", "failed": "bad"}
 
@@ -37,6 +39,7 @@ class CvarData:
     exports: str
     why_no_cvars: str
     live: bool
+    engines: bool
     ranks: int
     gaps: tuple[str, ...]
 
@@ -46,7 +49,7 @@ def compute(snapshot: Snapshot, cvar_filter: CvarFilter) -> CvarData:
     return CvarData(
         cvar_filter, cvars.table, readings.cvar_categories(snapshot), settings.writes(snapshot),
         settings.export_lines(snapshot), why_no_mpit_data(snapshot), snapshot.live,
-        activity.rank_count(snapshot), cvars.gaps,
+        has_engines(snapshot), activity.rank_count(snapshot), cvars.gaps,
     )  # fmt: skip
 
 
@@ -58,24 +61,14 @@ class CvarCards:
         self._only = inputs.RadioButtons("Which cvars", _ONLY, page.refresh)
         self._search.param.watch(lambda _: page.refresh(), "value_input")
         self._shown: dict[str, dict[str, Any]] = {}
-        self._rank_count = 0
-        self._editing: dict[str, Any] | None = None
-        self._choice = inputs.Menu("New value", {}, width=260)
-        self._text = inputs.text("New value")
-        self._ranks = inputs.text("Ranks, such as 0 2; all if empty")
-        write = inputs.button("Write", on_click=lambda _: self._write())
-        close = inputs.button("Close", on_click=lambda _: self._close())
-        self._editor = Card(
-            "Write", inputs=[self._choice.layout, self._text, self._ranks, write, close]
-        )
-        self._editor.layout.visible = False
+        self._editor = CvarEditor(page)
         self._cvars = Card(
             "Control variables",
             inputs=[self._search, self._category.layout, self._only.layout],
             on_action=self._edit,
         )
         self._changes = Card("Changes")
-        self.cards = [self._editor, self._cvars, self._changes]
+        self.cards = [self._editor.card, self._cvars, self._changes]
 
     @property
     def cvar_filter(self) -> CvarFilter:
@@ -83,7 +76,6 @@ class CvarCards:
         return CvarFilter(search, self._category.value or None, self._only.value or None)
 
     def draw(self, result: CvarData, focus: Focus) -> None:
-        self._rank_count = result.ranks
         self._search.visible = self._category.layout.visible = bool(result.categories)
         self._only.layout.visible = bool(result.categories)
         categories = {f"{name} ({count})": name for name, count in result.categories}
@@ -91,11 +83,15 @@ class CvarCards:
         self._draw_changes(result)
         self._shown = {row["name"]: row for row in result.cvars.head(_MOST_CVARS).to_dicts()}
         writable = result.live and self._page.change is not None
+        edited = self._shown.get(self._editor.name or "")
+        if not writable or (edited is not None and edited["removed"]):
+            self._editor.close()
+        self._editor.draw(result.writes, result.ranks)
         columns = {
             "Name": "prose third", "Value": "prose fifth", "Description": "prose muted",
             "Set on": "index",
         }  # fmt: skip
-        cells = partial(_cvar_cells, writable, focus)
+        cells = partial(_cvar_cells, writable, result.engines, focus)
         what = "cvars; cvars() has them all" if self._page.static else "cvars; search for others"
         cvars = markup.head_table(columns, result.cvars, cells, _MOST_CVARS, what)
         self._cvars.show(cvars, if_empty=_why_empty(result))
@@ -111,42 +107,8 @@ class CvarCards:
         self._changes.show(markup.join([log, script if result.exports else None]))
 
     def _edit(self, data: dict[str, str]) -> None:
-        if (cvar := self._shown.get(data.get("name", ""))) is None:
-            return
-        self._editing = cvar
-        current = cvar["values"][0]["value"] if cvar["values"] else ""
-        choices = cvar["choices"] or []
-        # A mask of several choices, or a number between them, needs free text.
-        self._choice.layout.visible = current in choices and cvar["datatype"] != "MPI_UNSIGNED"
-        self._text.visible = not self._choice.layout.visible
-        self._ranks.visible = cvar["scope"] == "local"
-        if self._choice.layout.visible:
-            self._choice.set_options({choice: choice for choice in choices})
-            self._choice.choose(current)
-        self._text.param.update(value=current, value_input=current)
-        self._ranks.param.update(value="", value_input="")
-        self._editor.layout.visible = True
-        self._show_outcome(Markup())
-
-    def _show_outcome(self, outcome: Markup) -> None:
-        if (cvar := self._editing) is not None:
-            together = "All ranks write it together, between cells." * (cvar["scope"] != "local")
-            self._editor.show(tag("div", tag("code", cvar["name"]), " ", muted(together)) + outcome)
-
-    def _write(self) -> None:
-        if self._editing is None or self._page.change is None:
-            return
-        name, typed = self._editing["name"], self._ranks.value_input or ""
-        value = self._choice.value if self._choice.layout.visible else self._text.value_input
-        try:
-            ranks = list(parse_ranks(typed, self._rank_count)) or None
-        except Error as error:
-            self._show_outcome(markup.notice(str(error), tone="bad"))
-            return
-        self._page.change(lambda job: job.set_cvar(name, value, ranks), self._show_outcome)
-
-    def _close(self) -> None:
-        self._editing, self._editor.layout.visible = None, False
+        if (cvar := self._shown.get(data.get("name", ""))) is not None:
+            self._editor.open(cvar)
 
 
 def _why_empty(result: CvarData) -> str:
@@ -165,7 +127,25 @@ def _code(value: str | None) -> Markup:
     return tag("code", value) if value else muted("empty")
 
 
-def _cvar_cells(writable: bool, focus: Focus, cvar: dict[str, Any]) -> list[markup.Content]:
+def _where_set(cvar: dict[str, Any], engines: bool) -> str:
+    scope = cvar["scope"]
+    if cvar["removed"]:
+        return "tool removed"
+    if scope in ("constant", None):
+        return scope or ""
+    if scope == "readonly" or _vendors.is_unused_copy(cvar["provider"], cvar["datatype"]):
+        return "at launch only"
+    if cvar["binding"] not in ("none", None):
+        return "in the program"
+    if scope == "local":
+        return _ANY_RANKS
+    # A script has no moment at which all its ranks can safely write together.
+    return _ALL_RANKS if engines else "at launch only"
+
+
+def _cvar_cells(
+    writable: bool, engines: bool, focus: Focus, cvar: dict[str, Any]
+) -> list[markup.Content]:
     def holders(ranks: list[int]) -> Markup:
         return focus.group(ranks, muted(ranks_text(ranks)))
 
@@ -180,8 +160,9 @@ def _cvar_cells(writable: bool, focus: Focus, cvar: dict[str, Any]) -> list[mark
         parts.append(tag("div", chip("changed", "accent")))
     if cvar["pending"] is not None:
         parts.append(tag("div", chip("pending", "warn"), " ", _code(cvar["pending"])))
-    scope = muted(_SCOPES.get(cvar["scope"], "all ranks"), "div")
-    if writable and cvar["scope"] not in ("constant", "readonly", None):
+    where = _where_set(cvar, engines)
+    scope = muted(where, "div")
+    if writable and where in (_ANY_RANKS, _ALL_RANKS):
         button = tag("button", "Change", data_action="edit", data_name=cvar["name"])
         scope += tag("span", button, cls="actions")
     origin = " · ".join(dict.fromkeys(filter(None, (cvar["provider"], cvar["category"]))))

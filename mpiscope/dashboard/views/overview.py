@@ -112,13 +112,14 @@ class OverviewView(View[OverviewData]):
             tiles["not yet returned"] = units.duration(result.sums["in_flight_ns"])
         note = f"Calls that have returned, summed over {self.focus.ranks_text}"
         self._tiles.show(markup.tiles(tiles, note))
+        self._ranks.set_title("Ranks now" if result.live else "Ranks at the end")
         if result.ranks.is_empty():
             why = "No rank has reported yet." if result.live else "No rank reported."
             self._ranks.show_empty(why)
         else:
             self._ranks.show(rank_table.draw(result.ranks, self.focus, result.live))
         why = _NO_REGION_IF_COMPILED if result.compiled else _NO_REGION
-        self._regions.show(_region_table(result.regions, result.live), if_empty=why)
+        self._regions.show(_region_table(result.regions), if_empty=why)
         self._shares.set_title(f"Where the time goes, on {self.focus.ranks_text}")
         self._rate.set_title(f"Call rate of {self.focus.ranks_text}")
         self._draw_steps(result)
@@ -144,12 +145,15 @@ class OverviewView(View[OverviewData]):
         self._rate.show(tag("div", muted(note), cls="legend"))
 
 
-def _region_table(regions: pl.DataFrame, live: bool) -> Markup:
+def _region_table(regions: pl.DataFrame) -> Markup:
     def cells(region: dict[str, Any]) -> list[markup.Content]:
-        share, open_ns = region["mpi_share"], region["open_ns"]
-        state = f"running for {units.duration(open_ns)}" if live else "never ended"
+        share, name = region["mpi_share"], [region["name"]]
+        if region["open_ns"] is not None:
+            name += [" ", chip(f"running for {units.duration(region['open_ns'])}", "accent")]
+        if region["unfinished_ns"] is not None:
+            name += [" ", chip(f"unfinished after {units.duration(region['unfinished_ns'])}")]
         return [
-            markup.join([region["name"], " ", None if open_ns is None else chip(state, "accent")]),
+            markup.join(name),
             f"{region['runs']:,}",
             units.duration(region["mean_ns"]),
             units.duration(region["longest_ns"]),

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import polars as pl
@@ -17,6 +17,7 @@ from mpiscope.analysis.query.selection import RANK, Selection
 from mpiscope.dashboard.plots import figures
 from mpiscope.dashboard.plots.heatmap import Heatmap
 from mpiscope.dashboard.views.base import PageActions
+from mpiscope.dashboard.views.pvar_watch import WatchControls, communicator_options
 from mpiscope.dashboard.views.run_info import library_name, why_no_mpit_data
 from mpiscope.dashboard.widgets import inputs, markup, units
 from mpiscope.dashboard.widgets.card import Card, screen_height
@@ -40,12 +41,21 @@ _AXES = {
 }
 
 
+class Choice(NamedTuple):
+    """The pvar that the user has asked for, and the one that was drawn last."""
+
+    wanted: Pvar | None = None
+    drawn: Pvar | None = None
+
+
 @dataclass(frozen=True)
 class PvarData:
+    wanted: Pvar | None
     pvars: pl.DataFrame
     chosen: dict[str, Any] | None
     series: pl.DataFrame | None
     by_peer: pl.DataFrame | None
+    comms: dict[str, str]
     span_ns: tuple[int, int]
     ranks: int
     remark: str
@@ -53,29 +63,37 @@ class PvarData:
     gaps: tuple[str, ...]
 
 
-def compute(snapshot: Snapshot, selection: Selection, chosen: Pvar | None) -> PvarData:
+def compute(snapshot: Snapshot, selection: Selection, choice: Choice) -> PvarData:
     pvars = readings.pvar_choices(snapshot)
     span_ns, ranks = activity.span(snapshot, selection), activity.rank_count(snapshot)
     if pvars.is_empty():
         why = why_no_mpit_data(snapshot)
-        return PvarData(pvars, None, None, None, span_ns, ranks, why, snapshot.live, ())
+        return PvarData(None, pvars, None, None, None, {}, span_ns, ranks, why, snapshot.live, ())
     rows = {tuple(row[name] for name in PVAR): row for row in pvars.to_dicts()}
-    if chosen not in rows:
-        # A bound pvar gets its object once it is watched. With none chosen, take the most active.
-        same_name = [key for key in rows if chosen and key[:2] == chosen[:2]]
-        active = [
-            key for key, row in rows.items() if row["moved"] and row["provider"] != "recorder"
-        ]
-        active.sort(key=lambda key: -rows[key]["moved"])
-        default = (key for key in rows if key[0] == "mpiscope_mpi_time")
-        chosen = [*same_name, *active, *default, *rows][0]
+    chosen = _choose(rows, choice, snapshot.live)
     samples = readings.pvar_series(snapshot, chosen, (span_ns[1] - span_ns[0]) // _STEPS)
     series, rest = _highest_lines(samples.table.filter(selection.has_rank()), chosen)
     by_peer = readings.pvar_by_peer(snapshot, chosen, span_ns[1])
     return PvarData(
-        pvars, rows[chosen], series, by_peer, span_ns, ranks,
+        choice.wanted, pvars, rows[chosen], series, by_peer,
+        communicator_options(snapshot, rows[chosen]), span_ns, ranks,
         f"{_remark(snapshot, pvars)} {rest}".strip(), snapshot.live, samples.gaps,
     )  # fmt: skip
+
+
+def _choose(rows: dict[Pvar, dict[str, Any]], choice: Choice, live: bool) -> Pvar:
+    """What the user asked for. Else what is drawn, unless its tool has gone, or the most active."""
+    present = [key for key, row in rows.items() if not row["removed"]]
+    wanted, drawn = choice
+    # A bound pvar gets its object once it is watched.
+    same_name = [key for key in rows if wanted and key[:2] == wanted[:2]]
+    same_name.sort(key=lambda key: (key != wanted, key != drawn))
+    kept = [key for key in present if key == drawn]
+    current = [key for key in present if rows[key]["ranks"] or not live]
+    active = [key for key in current if rows[key]["moved"] and rows[key]["provider"] != "recorder"]
+    active.sort(key=lambda key: -rows[key]["moved"])
+    default = (key for key in rows if key[0] == "mpiscope_mpi_time")
+    return [*same_name, *kept, *active, *default, *present, *rows][0]
 
 
 def _highest_lines(series: pl.DataFrame, pvar: Pvar) -> tuple[pl.DataFrame, str]:
@@ -100,25 +118,21 @@ def _remark(snapshot: Snapshot, pvars: pl.DataFrame) -> str:
 class PvarCards:
     def __init__(self, page: PageActions) -> None:
         self._page = page
-        self._menu = inputs.Menu("Variable", {}, self._choose, width=320)
-        self._outcome = Markup()
+        self.choice = Choice()
+        self._menu = inputs.Menu("Variable", {}, lambda: self._want(self._menu.value), width=320)
+        self._watch = WatchControls(page, self._want)
         self._lines = figures.source("xs", "ys", "color", "rank", "last")
         plot = figures.time_plot("value")
         lines = plot.multi_line("xs", "ys", color="color", line_width=2, source=self._lines)
         figures.add_hover(plot, lines, {"rank": "@rank", "last value": "@last"})
         self._cells = Heatmap(page.pick, "rank", "peer", {"value": "value"})
-        title, menu = "Performance variables", self._menu.layout
-        self._time = Card(title, plot, [menu], 480, _HEIGHT, on_action=self._on_action, grow=3)
+        title, menus = "Performance variables", [self._menu.layout, self._watch.menu.layout]
+        self._time = Card(title, plot, menus, 480, _HEIGHT, self._watch.on_action, grow=3)
         self._peers = Card("By peer", self._cells.figure, width_px=260, height=_HEIGHT)
         self.cards = [self._time, self._peers]
 
-    @property
-    def chosen(self) -> Pvar | None:
-        chosen: Pvar | None = self._menu.value
-        return chosen
-
-    def _choose(self) -> None:
-        self._outcome = Markup()
+    def _want(self, pvar: Pvar | None) -> None:
+        self.choice = self.choice._replace(wanted=pvar)
         self._page.refresh()
 
     def draw(self, result: PvarData, focus: Focus) -> None:
@@ -128,11 +142,13 @@ class PvarCards:
             self._time.show_empty(result.remark)
             return
         key = tuple(result.chosen[name] for name in PVAR)
-        offered = result.pvars[PVAR].rows()
-        unchosen = self.chosen not in offered
-        self._menu.set_options({_label(each): each for each in offered})
-        if unchosen:
-            self._menu.choose(key)
+        self.choice = self.choice._replace(drawn=key)
+        # The user may have chosen another while this was computed.
+        if result.wanted == self.choice.wanted:
+            offered = result.pvars.select(*PVAR, "removed").rows()
+            self._menu.show(
+                {_label(each[:3]) + ", tool removed" * each[3]: each[:3] for each in offered}, key
+            )
         description = self._description(result, key)
         if result.series.is_empty():
             where = f" on {focus.ranks_text}" if focus.ranks else ""
@@ -146,42 +162,17 @@ class PvarCards:
 
     def _description(self, result: PvarData, key: Pvar) -> Markup:
         assert result.chosen is not None
-        pvar, button = result.chosen, None
-        if self._page.change and result.live and pvar["ranks"]:
-            button = tag("button", "Stop watching", data_action="unwatch")
-        elif self._page.change and result.live:
-            provider = pvar["provider"]
-            safe = provider not in _vendors.VENDORS or _vendors.is_safe(
-                provider, pvar["name"], pvar["binding"]
-            )
-            label = "Watch" if safe else "Try it, though it may crash the ranks"
-            button = tag("button", label, data_action="watch" if safe else "force")
-        some = pvar["ranks"] and len(pvar["ranks"]) < result.ranks
+        pvar = result.chosen
+        buttons = self._watch.draw(pvar, result.pvars, result.comms, result.live)
         texts = pvar["description"], pvar["note"], result.remark
         details = markup.join(
             [
                 tag("code", _label(key)), " ", chip(pvar["provider"]), " ",
-                chip(f"watched on {ranks_text(pvar['ranks'])}") if some else None,
-                *(muted(text, "div") for text in texts if text),
+                _watch_state(pvar, result), *(muted(text, "div") for text in texts if text),
             ]
         )  # fmt: skip
-        line = tag("div", tag("div", details), tag("span", button, cls="actions"), cls="banner")
-        return line + self._outcome
-
-    def _on_action(self, data: dict[str, str]) -> None:
-        if self._page.change is None or self.chosen is None:
-            return
-        name, var_class, bound = str(self.chosen[0]), *self.chosen[1:]
-        if data["action"] == "unwatch":
-            self._page.change(lambda job: job.unwatch(name, var_class, bound), self._set_outcome)
-        else:
-            force = data["action"] == "force"
-            self._page.change(
-                lambda job: job.watch(name, var_class, bound, force), self._set_outcome
-            )
-
-    def _set_outcome(self, outcome: Markup) -> None:
-        self._outcome = outcome
+        line = tag("div", tag("div", details), tag("span", buttons, cls="actions"), cls="banner")
+        return line + self._watch.outcome
 
     def _draw_lines(self, result: PvarData, series: pl.DataFrame, key: Pvar) -> dict[str, str]:
         """Plots a line for each rank. Returns the legend's labels and colours."""
@@ -212,7 +203,12 @@ class PvarCards:
         latest = {
             rank: (last, color) for rank, last, color in zip(ranks, lasts, colors, strict=True)
         }
-        return {f"rank {rank}: {last}": color for rank, (last, color) in latest.items()}
+        assert result.chosen is not None
+        stopped = set(ranks).difference(result.chosen["ranks"] or ()) if result.live else ()
+        return {
+            f"rank {rank}: {last}{' when it stopped' * (rank in stopped)}": color
+            for rank, (last, color) in latest.items()
+        }
 
     def _draw_peers(self, result: PvarData, by_peer: pl.DataFrame, focus: Focus) -> None:
         per_cell = math.ceil(result.ranks / _MOST_CELLS)
@@ -222,9 +218,21 @@ class PvarCards:
         np.add.at(values, place, by_peer["value"].to_numpy())
         cells = np.where(values, values, np.nan)
         legend = self._cells.draw(cells, result.ranks, focus.ranks, _number_text, value=values)
-        self._peers.show(
-            legend + muted(f"Last read by {units.timestamp(result.span_ns[1])}.", "div")
-        )
+        assert result.chosen is not None
+        read_ns = result.span_ns[1]
+        if not result.chosen["ranks"]:
+            read_ns = min(read_ns, result.chosen["last_ns"])
+        self._peers.show(legend + muted(f"Last read by {units.timestamp(read_ns)}.", "div"))
+
+
+def _watch_state(pvar: dict[str, Any], result: PvarData) -> Markup | None:
+    if pvar["ranks"]:
+        some = len(pvar["ranks"]) < result.ranks
+        return chip(f"watched on {ranks_text(pvar['ranks'])}") if some else None
+    sampled = pvar["last_ns"] is not None
+    state = "tool removed" if pvar["removed"] else "stopped" if sampled else "not watched"
+    last = f", last read at {units.timestamp(pvar['last_ns'])}" if sampled else ""
+    return chip(state + last, "warn" if sampled and result.live else "")
 
 
 def _color(place: int, lines: int) -> str:

@@ -11,6 +11,11 @@ def is_compiled(snapshot: Snapshot) -> bool:
     return not ranks["agent"].any() and bool((ranks["state"] != "starting").any())
 
 
+def has_engines(snapshot: Snapshot) -> bool:
+    """Whether the ranks run cells. Only those are ever idle."""
+    return bool((snapshot.summary("activity")["idle_ns"] > 0).any())
+
+
 def library_name(snapshot: Snapshot) -> str:
     """The MPI's name and version, from the start of its MPI_Get_library_version."""
     first = str(snapshot.info.get("mpi") or "").partition("\n")[0].partition(",")[0]

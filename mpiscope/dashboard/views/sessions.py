@@ -42,6 +42,7 @@ class SessionsData:
     psets: pl.DataFrame
     sessions: pl.DataFrame
     comms: pl.DataFrame
+    origins: pl.DataFrame
     why_no_psets: str
     gaps: tuple[str, ...]
 
@@ -77,12 +78,15 @@ class SessionsView(View[SessionsData]):
                 "No process set has been read. The library must have MPI 4 sessions, "
                 "and a rank below MPI_THREAD_MULTIPLE reads them only between its calls."
             )
+        comms = process_sets.descendants(snapshot).filter(among("members"))
+        origins = process_sets.origins(snapshot, comms.head(_MOST_COMMS))
         return SessionsData(
             activity.rank_count(snapshot),
             snapshot.now_ns,
             _fold_own_sets(psets.table.filter(among("ranks"))),
             sessions.table.filter(among("ranks")),
-            process_sets.descendants(snapshot).filter(among("members")),
+            comms,
+            origins.filter(among("ranks").fill_null(True)),
             why,
             (*psets.gaps, *sessions.gaps),
         )
@@ -105,7 +109,8 @@ class SessionsView(View[SessionsData]):
             self._tree.show_empty("No communicator has been made from a pset's group.")
         else:
             rest = markup.left_out(result.comms.height, _MOST_COMMS, "communicators")
-            self._tree.show(_tree(result.comms.head(_MOST_COMMS).to_dicts()) + muted(rest, "p"))
+            tree = _tree(result.comms.head(_MOST_COMMS).to_dicts(), result.origins.to_dicts())
+            self._tree.show(tree + muted(rest, "p"))
 
 
 def _fold_own_sets(psets: pl.DataFrame) -> pl.DataFrame:
@@ -178,6 +183,9 @@ def _session_cells(now_ns: int, session: Row) -> list[markup.Content]:
     if session["open"]:
         partly = len(session["open"]) < len(session["ranks"])
         ended = chip(f"open on {ranks_text(session['open'])}" if partly else "open", "accent")
+    if session["abandoned"]:
+        unfinalized = chip(f"not finalized on {ranks_text(session['abandoned'])}", "warn")
+        ended = markup.join([ended, " ", unfinalized])
     return [
         session["session"],
         units.rank_list(session["ranks"]),
@@ -191,21 +199,27 @@ def _branch(label: Markup, children: list[Markup]) -> Markup:
     return tag("li", label, tag("ul", *children) if children else None)
 
 
-def _tree(comms: list[Row]) -> Markup:
+def _tree(comms: list[Row], origins: list[Row]) -> Markup:
+    """A communicator stands under each session that any of its members made it from."""
+
     def communicator(comm: Row) -> Markup:
         details = f" {comm['made_by']}, {ranks_text(comm['members'])}"
         name = comm["name"] and tag("code", comm["name"])
-        label = markup.join([chip(f"communicator {comm['comm']}"), " ", name, muted(details)])
+        freed = markup.join([" ", chip("freed", "warn")]) if comm["freed"] else None
+        number = chip(f"communicator {comm['comm']}")
+        label = markup.join([number, " ", name, muted(details), freed])
         made = (
             each for each in comms if each["parent"] == comm["comm"] and each["session"] is None
         )
         return _branch(label, list(map(communicator, made)))
 
-    sessions: dict[int, dict[str, dict[tuple[int, ...], list[Markup]]]] = {}
-    for comm in comms:
-        if comm["session"] is not None:
-            groups = sessions.setdefault(comm["session"], {}).setdefault(comm["pset"], {})
-            groups.setdefault(tuple(comm["members"]), []).append(communicator(comm))
+    sessions: dict[tuple[int, tuple[int, ...]], dict[str, dict[tuple[int, ...], list[Markup]]]] = {}
+    by_number = {comm["comm"]: comm for comm in comms}
+    for origin in origins:
+        comm = by_number[origin["comm"]]
+        owner = origin["session"], tuple(origin["ranks"] or ())
+        groups = sessions.setdefault(owner, {}).setdefault(origin["pset"], {})
+        groups.setdefault(tuple(comm["members"]), []).append(communicator(comm))
 
     def group(members: tuple[int, ...], made: list[Markup]) -> Markup:
         details = muted(f" {count_text(len(members), 'member')}: {ranks_text(members)}")
@@ -215,8 +229,12 @@ def _tree(comms: list[Row]) -> Markup:
         label = markup.join([chip("pset"), " ", tag("code", name)])
         return _branch(label, [group(*each) for each in groups.items()])
 
+    def session(number: int, ranks: tuple[int, ...]) -> Markup:
+        whose = ranks_text(ranks) if ranks else "one of the members"
+        return chip(f"session {number}", "accent") + muted(f" of {whose}")
+
     roots = (
-        _branch(chip(f"session {number}", "accent"), [pset(*each) for each in psets.items()])
-        for number, psets in sorted(sessions.items())
+        _branch(session(*owner), [pset(*each) for each in psets.items()])
+        for owner, psets in sorted(sessions.items())
     )
     return tag("ul", *roots, cls="tree")

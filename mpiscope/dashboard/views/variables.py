@@ -8,7 +8,7 @@ from markupsafe import Markup
 
 from mpiscope._wording import ranks_text
 from mpiscope.analysis.mpit import readings
-from mpiscope.analysis.mpit.readings import CvarFilter, Pvar
+from mpiscope.analysis.mpit.readings import CvarFilter
 from mpiscope.analysis.query.selection import Selection
 from mpiscope.dashboard.views import cvar_cards, pvar_cards
 from mpiscope.dashboard.views.base import PageActions, View
@@ -17,7 +17,7 @@ from mpiscope.dashboard.widgets.card import Card
 from mpiscope.dashboard.widgets.markup import chip, muted, tag
 from mpiscope.recording.snapshot import Snapshot
 
-Settings = tuple[CvarFilter, Pvar | None]
+Settings = tuple[CvarFilter, pvar_cards.Choice]
 
 
 @dataclass(frozen=True)
@@ -41,11 +41,13 @@ class VariablesView(View[VariablesData]):
         self._pvars = pvar_cards.PvarCards(page)
         self._cvars = cvar_cards.CvarCards(page)
         self._events = Card("Events", on_action=self._on_action)
+        # What the last press of a button had to say, until the subscriptions change.
         self._outcome = Markup()
+        self._subscribers: list[Any] = []
         self.cards = [*self._pvars.cards, *self._cvars.cards, self._events]
 
     def settings(self) -> Settings:
-        return self._cvars.cvar_filter, self._pvars.chosen
+        return self._cvars.cvar_filter, self._pvars.choice
 
     @staticmethod
     def compute(snapshot: Snapshot, selection: Selection, settings: Settings) -> VariablesData:
@@ -64,6 +66,9 @@ class VariablesView(View[VariablesData]):
             "Name": "prose third", "Description": "prose muted", "Kept": "number",
             "Subscribed": "prose fifth",
         }  # fmt: skip
+        before, self._subscribers = self._subscribers, result.events["ranks"].to_list()
+        if before != self._subscribers or not result.cvars.live:
+            self._outcome = Markup()
         editable = result.cvars.live and self.page.change is not None
         rows = (_event_cells(event, editable) for event in result.events.to_dicts())
         self._events.show(self._outcome + markup.table(columns, rows))
@@ -84,7 +89,9 @@ def _event_cells(event: dict[str, Any], editable: bool) -> list[markup.Content]:
     state = Markup()
     if event["ranks"]:
         state = chip(ranks_text(event["ranks"]), "accent") + muted(event["note"], "div")
-    if editable:
+    if event["removed"]:
+        state = muted("tool removed")
+    elif editable:
         action = "unsubscribe" if event["ranks"] else "subscribe"
         button = tag("button", action.capitalize(), data_action=action, data_name=event["name"])
         state += tag("span", button, cls="actions")

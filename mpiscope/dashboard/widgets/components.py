@@ -55,21 +55,31 @@ class Html(JSComponent):
 
 
 class RefreshRequester(JSComponent):
-    """Has the browser request each refresh, and tell the user when the server does not answer.
+    """Has the browser request each refresh, and tell the user when the server is gone or silent.
 
     It asks again after `answer()` or a long silence, and not while its tab is hidden. So a slow
     browser builds no backlog, and a closed one leaves no timer behind in the server.
     """
 
+    # The query of the page's address.
+    query = param.String("")
+    # HTML that says where the recording is, for when the page stands still.
+    advice = param.String("")
+    # No refresh follows. The browser confirms that, which calls `on_closed`.
+    closing = param.Boolean(False)
+
     _esm = static.read("refresh.js")
     _stylesheets = [STYLE]  # noqa: RUF012 (Panel's own declaration)
 
-    def __init__(self, on_request: Callable[[], None]) -> None:
+    def __init__(self, on_request: Callable[[], None], on_closed: Callable[[], None]) -> None:
         super().__init__(margin=0, sizing_mode="stretch_width")  # type: ignore[no-untyped-call]
-        self._on_request = on_request
+        self._on_request, self._on_closed = on_request, on_closed
 
     def answer(self, live: bool) -> None:
         self._send_msg({"live": live})
 
     def _handle_msg(self, data: Any) -> None:
-        self._on_request()
+        if "closed" in data:
+            self._on_closed()
+        else:
+            self._on_request()

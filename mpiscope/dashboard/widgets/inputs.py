@@ -75,6 +75,12 @@ class Menu:
         self._serial += self._chosen_label != before
         self._draw()
 
+    def show(self, options: Mapping[str, Any], value: Any) -> None:
+        """Changes the options and the choice, and calls nobody."""
+        before, self.options, self.value = self._chosen_label, dict(options), value
+        self._serial += self._chosen_label != before
+        self._draw()
+
     def choose(self, value: Any) -> None:
         changed, self.value = value != self.value, value
         self._serial += 1

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import re
 import subprocess
 import sys
 
@@ -239,6 +240,17 @@ def test_a_program_with_only_sessions_is_shown_in_every_view(sessions, view_text
     tree = texts["sessions"].partition("From session to communicator")[2]
     order = ["session 0", "mpi://WORLD", "group 2 members", "everyone", "MPI_Comm_dup"]
     assert sorted(order, key=tree.index) == order
+
+
+def test_a_communicator_is_shown_as_freed_and_under_each_members_own_session(sessions, view_text):
+    assert sessions.communicators()["freed"].to_list() == [True] * 3
+    tree = view_text(sessions, "sessions").partition("From session to communicator")[2]
+    found = re.findall(r"session (\d) of (.*?) pset .*? communicator \d+ (\w+) .*? freed", tree)
+    assert found == [
+        ("0", "ranks 0 and 1", "everyone"),
+        ("1", "rank 0", "mixed"),
+        ("2", "rank 1", "mixed"),
+    ]
 
 
 def test_only_the_local_call_that_waited_for_a_late_rank_is_found(sessions):

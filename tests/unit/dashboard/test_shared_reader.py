@@ -36,6 +36,21 @@ def test_thirty_pages_wait_for_a_commit_and_share_one_result(tmp_path, monkeypat
     assert (computed, len(polls)) == ([0, 7], 3)
 
 
+def test_the_last_refresh_waits_for_the_recordings_end(tmp_path):
+    writer = Writer(tmp_path, {}, 2**30)
+    shared = SharedReader(Reader(tmp_path))
+
+    async def last_refresh():
+        waiting = asyncio.create_task(shared.await_end(60))
+        assert await shared.run(lambda now: now.live)
+        assert not waiting.done()
+        writer.close(7)
+        await waiting
+        return await shared.run(lambda now: (now.live, now.now_ns))
+
+    assert asyncio.run(last_refresh()) == (False, 7)
+
+
 def test_only_equal_requests_share_a_result(empty):
     shared, computed = SharedReader(Reader(empty)), []
 
