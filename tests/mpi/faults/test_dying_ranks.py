@@ -36,7 +36,7 @@ def test_a_dead_ranks_calls_are_accounted_for(mpi, wait_until, death, ring, func
         pid = run.recording.ranks().filter(rank=1)["pid"].item()
         segments = mapped_files(pid)
         # As `mpiscope run` does. MPICH's launcher leaves them behind.
-        run.job.track_shared_memory()
+        run.job.reaper.track_shared_memory()
         os.kill(pid, signal.SIGKILL)
     recording = run.wait().recording
     assert run.status != 0
