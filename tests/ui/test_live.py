@@ -10,6 +10,10 @@ from mpiscope.dashboard.server.process import DashboardProcess
 from mpiscope.dashboard.widgets import palette
 
 PLACES = "parts => parts.map((part) => part.getBoundingClientRect()).map(({x, y}) => [x, y])"
+WIDTHS_WITH = """(cell, texts) => texts.map((text) => {
+    cell.textContent = text
+    return cell.getBoundingClientRect().width
+})"""
 # Swaps the page's next request for a refresh for a message that says nothing.
 LOSE_A_REQUEST = """() => new Promise((lost) => {
     const send = WebSocket.prototype.send
@@ -95,6 +99,8 @@ def test_what_the_user_has_done_survives_refreshes(page, open_view, time_axis):
     places = page.locator("h2:visible, th:visible").evaluate_all(PLACES)
     await_refreshes(page)
     assert page.locator("h2:visible, th:visible").evaluate_all(PLACES) == places
+    time = page.locator("td.number:visible").first
+    assert len(set(time.evaluate(WIDTHS_WITH, ["1 s", "8.88 ms", "888 ms", "8,888 s"]))) == 1
     expect(rank).to_have_attribute("aria-pressed", "true")
     expect(typed).to_have_value(half)
 

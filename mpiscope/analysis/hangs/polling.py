@@ -30,7 +30,10 @@ def only_polls(rank: Row, thread: Row, samples: list[Row], cpu_share: float) -> 
         return True
     # A rank that is short of a core uses little of one too, so a nap has to be seen.
     seen = [row for row in samples if row["tid"] == thread["tid"] and row["time_ns"] > since_ns]
-    asleep = all(row["asleep"] for row in seen) if seen else not rank["agent"]
+    # A sample that finds it in the poll itself, where it may wait for a core, shows no work.
+    poll = thread["file"], thread["line"]
+    idle = (row["asleep"] or (row["file"], row["line"]) == poll for row in seen)
+    asleep = all(idle) if seen else not rank["agent"]
     napping = asleep or work_ns < _WAKING_NS
     return bool(napping and cpu_share < _NAP_CPU_SHARE and elapsed_ns / polls < _NAP_NS)
 

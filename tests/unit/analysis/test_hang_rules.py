@@ -489,9 +489,15 @@ class TestPolling:
     )
     def test_a_rank_waits_only_if_it_does_nothing_between_polls(self, how, asleep, waiting):
         job = waiting_for_rank_1()
-        job[1].polls(recv(0, function="Iprobe"), **how).sampled(at_s=4, asleep=asleep)
+        job[1].polls(recv(0, function="Iprobe"), **how)
+        job[1].sampled(at_s=4, asleep=asleep, line=2)
         verdict = ("deadlock", (0, 1), False) if waiting else ("straggler", (1,), False)
         assert verdicts(job) == [verdict]
+
+    def test_a_rank_that_naps_may_be_seen_in_the_poll_itself(self):
+        job = waiting_for_rank_1()
+        job[1].polls(recv(0, function="Iprobe", line=7), **NAPS).sampled(at_s=4, line=7)
+        assert verdicts(job) == [("deadlock", (0, 1), False)]
 
     def test_a_test_waits_for_the_request_that_it_polls(self):
         job = waiting_for_rank_1()
