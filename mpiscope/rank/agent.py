@@ -10,9 +10,7 @@ import contextlib
 import enum
 import json
 import logging
-import select
 import signal
-import socket
 import threading
 import time
 from collections.abc import Iterator
@@ -71,27 +69,25 @@ class Agent:
         self._mpi_lock = threading.RLock()
         # Guarded by `cells.changed`, so that an engine which is held wakes for a new command.
         self._queue: collections.deque[_Queued] = collections.deque()
-        self._stop_sender, self._stop_receiver = socket.socketpair()
+        self._stopping = False
         self._thread = threading.Thread(target=self._serve, name="mpiscope agent", daemon=True)
 
     def start(self) -> None:
+        self.probe.core.mpiscope_begin_agent_waits()
         with self.probe.internal_calls():
             self._thread.start()
         self.probe.note(notes.AgentNote())
 
     def stop(self) -> None:
-        self._stop_sender.close()
+        self._stopping = True
+        self.probe.core.mpiscope_end_agent_waits()
         self._end_monitoring(AgentState.STOPPED)
         if self._thread is not threading.current_thread():
             self._thread.join(_TURN_WAIT_S)
-        if not self._thread.is_alive():
-            self._stop_receiver.close()
 
     def abandon(self) -> None:
         """Stops in a forked child, which may neither call MPI nor wait for the parent's locks."""
         self._enter(AgentState.STOPPED)
-        self._stop_sender.close()
-        self.probe.close_commands()
 
     def on_mpi_up(self) -> None:
         if self.state is AgentState.STOPPED:
@@ -193,32 +189,13 @@ class Agent:
     def _serve(self) -> None:
         # Signals must go on reaching the threads that they reach in an unwatched program.
         signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
-        relay, unread = None, b""
-        # select() fails on the high descriptors of a program with many files.
-        poller = select.poll()
-        poller.register(self._stop_receiver, select.POLLIN)
         tick_due_s = 0.0
         while True:
-            # In every round, since another thread may be in the middle of replacing a dead relay.
-            if relay is None and (relay := self.probe.commands()) is not None:
-                poller.register(relay, select.POLLIN)
-            ready = dict(poller.poll(max(0.0, tick_due_s - time.monotonic()) * 1000))
-            if self._stop_receiver.fileno() in ready:
+            lines = self.probe.wait_for_commands(tick_due_s - time.monotonic())
+            if self._stopping:
                 return
-            if ready and relay is not None:
-                try:
-                    received = relay.recv(1 << 16)
-                except BlockingIOError:
-                    continue
-                except OSError:
-                    log.debug("The connection to the relay has broken", exc_info=True)
-                    received = b""
-                if not received:
-                    poller.unregister(next(iter(ready)))
-                    relay, unread = None, b""
-                *lines, unread = (unread + received).split(b"\n")
-                for line in lines:
-                    self._receive(line, time.monotonic())
+            for line in lines:
+                self._receive(line, time.monotonic())
             if time.monotonic() >= tick_due_s:
                 self._tick(time.monotonic())
                 tick_due_s = time.monotonic() + _TICK_S

@@ -2,8 +2,8 @@
 
 import contextlib
 import ctypes
+import math
 import os
-import socket
 import traceback
 from collections.abc import Iterator
 from ctypes import c_bool, c_char_p, c_int, c_size_t, c_uint32, c_uint64, c_void_p
@@ -31,6 +31,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "label_source": (None, c_char_p, c_char_p),
     "libmpi": (c_char_p,),
     "note": (c_bool, c_char_p, c_size_t, c_bool),
+    "read_file": (c_size_t, c_char_p, c_char_p, c_size_t),
     "sessions": (c_int, c_void_p, c_int),
     "ticks": (c_uint64,),
     "windows_on": (c_int, c_uint64, c_void_p),
@@ -70,7 +71,11 @@ class Probe:
             for field in ("rank", "size", "phase", "thread_level")
         )
         self.libmpi = os.fsdecode(self.core.mpiscope_libmpi())
-        self._commands: socket.socket | None = None
+        # This one releases the GIL.
+        self._wait = ctypes.CDLL(path).mpiscope_wait_for_commands
+        self._wait.restype, self._wait.argtypes = c_size_t, (c_char_p, c_size_t, c_int, c_void_p)
+        self._received = ctypes.create_string_buffer(1 << 16)
+        self._unfinished_line, self._connection = b"", 0
         # What to show for a file name, such as "cell 3".
         self.labels: dict[str, str] = {}
 
@@ -125,15 +130,32 @@ class Probe:
         if rows:
             self.note(notes.RowsNote(table, rows[first:]), lossy)
 
-    def commands(self) -> socket.socket | None:
-        """The non-blocking socket on which the relay sends commands, or None if there is no relay.
+    def wait_for_commands(self, timeout_s: float) -> list[bytes]:
+        """The lines that the relay has sent, perhaps none. A relay that has died is replaced."""
+        connection, timeout_ms = c_int(), max(0, math.ceil(timeout_s * 1000))
+        size = self._wait(self._received, len(self._received), timeout_ms, ctypes.byref(connection))
+        if connection.value != self._connection:
+            self._unfinished_line, self._connection = b"", connection.value
+        text = self._unfinished_line + ctypes.string_at(self._received, size)
+        *lines, self._unfinished_line = text.split(b"\n")
+        return lines
 
-        Call this again when the socket closes: the core then replaces the relay that has died.
-        """
-        self.close_commands()
-        number = self.core.mpiscope_relay_socket()
-        self._commands = None if number < 0 else socket.socket(fileno=os.dup(number))
-        return self._commands
+    def read_file(self, path: str, most_bytes: int) -> str:
+        """The start of a file, or nothing. The agent's thread must not open one itself: the
+        program may close the descriptor meanwhile, and get its number for a file of its own."""
+        buffer = ctypes.create_string_buffer(most_bytes)
+        size = self.core.mpiscope_read_file(os.fsencode(path), buffer, most_bytes)
+        return ctypes.string_at(buffer, size).decode(errors="replace")
+
+    def thread_ids(self) -> list[int]:
+        count = 64
+        while True:
+            ids = (c_int * count)()
+            count = self.core.mpiscope_thread_ids(ids, len(ids))
+            if count == 0:
+                raise OSError("Cannot list /proc/self/task")
+            if count <= len(ids):
+                return ids[:count]
 
     def reply(self, request: int, value: object = None, error: str | None = None) -> None:
         self.note(notes.ReplyNote(request, value, error))
@@ -175,10 +197,6 @@ class Probe:
         if self.rank == 0:
             with survive("writing to standard error", OSError):
                 os.write(2, f"mpiscope: {message}\n".encode(errors="replace"))
-
-    def close_commands(self) -> None:
-        if self._commands is not None:
-            self._commands.close()
 
 
 def is_user_file(filename: str) -> bool:

@@ -124,7 +124,6 @@ def detach() -> None:
     # Without the GIL: tools are told that they are removed, and may wait for their own threads.
     ctypes.CDLL(agent.probe.core_path).mpiscope_detach()
     _agent = None
-    agent.probe.close_commands()
 
 
 def _on_exit() -> None:
@@ -134,7 +133,6 @@ def _on_exit() -> None:
     error = None if agent.cells.is_engine else getattr(sys, "last_value", None)
     agent.probe.set_state("exiting" if error is None else "failed", error)
     agent.stop()
-    agent.probe.close_commands()
 
 
 def on_event(event: str, number: int, text: str | None) -> None:

@@ -43,7 +43,6 @@ _NATIVE_SERVICES = ("ZMQbg/",)
 _FUTEX = {"x86_64": "202", "aarch64": "98"}.get(os.uname().machine)
 _FUTEX_PRIVATE = 0x80
 
-_libc = ctypes.PyDLL(None)
 # The GIL lies within the interpreter's static state. The locks that a program makes do not.
 _RUNTIME = ctypes.addressof(ctypes.c_char.in_dll(ctypes.pythonapi, "_PyRuntime"))
 _RUNTIME_BYTES = 1 << 18
@@ -72,9 +71,10 @@ class ThreadSampler:
 
     def __init__(self, probe: Probe) -> None:
         self._probe = probe
-        self._tasks = _tasks()
+        self._tasks = _tasks(probe)
         self._threads_at_init = set(self._tasks)
         self._services: set[int] = set()
+        self._sources: dict[str, list[str]] = {}
         self._due_s = 0.0
         self._was_idle = False
 
@@ -87,7 +87,7 @@ class ThreadSampler:
 
     def _sample(self) -> list[Row]:
         ticks = self._probe.ticks()
-        before, self._tasks = self._tasks, _tasks()
+        before, self._tasks = self._tasks, _tasks(self._probe)
         # Takes the GIL anew, so that there is time to drop the frames before the program runs on.
         time.sleep(0)
         threads, stacks = threading.enumerate(), _stacks()
@@ -127,11 +127,21 @@ class ThreadSampler:
         lines = []
         for frame in shown[-_MOST_FRAMES:]:
             lines.append(f"  {self._label(frame)}, line {frame.line}, in {frame.function}")
-            if code := linecache.getline(frame.file, frame.line or 0).strip():
+            if code := self._code(frame):
                 lines.append(f"    {code[:200]}")
         own = next(filter(is_programs, reversed(stack)), None)
         place = {} if own is None else {"file": self._label(own), "line": own.line}
         return {"stack": "\n".join(lines), **place}
+
+    def _code(self, frame: _Frame) -> str:
+        # linecache knows the cells, but would open a file on this thread.
+        if not os.path.isfile(frame.file):
+            return linecache.getline(frame.file, frame.line or 0).strip()
+        if frame.file not in self._sources:
+            text = self._probe.read_file(frame.file, os.path.getsize(frame.file))
+            self._sources[frame.file] = text.split("\n")
+        line = frame.line or 0
+        return "".join(self._sources[frame.file][line - 1 : line]).strip()
 
     def _label(self, frame: _Frame) -> str:
         return self._probe.labels.get(frame.file, frame.file)
@@ -160,12 +170,12 @@ def _stacks() -> dict[int, list[_Frame]]:
     }
 
 
-def _tasks() -> dict[int, _Task]:
-    return {tid: _task(tid) for tid in map(int, os.listdir("/proc/self/task"))}
+def _tasks(probe: Probe) -> dict[int, _Task]:
+    return {tid: _task(probe, tid) for tid in probe.thread_ids()}
 
 
-def _task(tid: int) -> _Task:
-    call = _read(tid, "syscall").split()
+def _task(probe: Probe, tid: int) -> _Task:
+    call = _read(probe, tid, "syscall").split()
     on_futex = call[:1] == [_FUTEX]
     # We hold the GIL, so a thread that is busy in Python is found waiting for it.
     wants_gil = on_futex and 0 <= int(call[1], 16) - _RUNTIME < _RUNTIME_BYTES
@@ -177,16 +187,9 @@ def _task(tid: int) -> _Task:
     with survive("reading a thread's CPU time", OSError):
         # The number of a thread's CPU clock, as pthread_getcpuclockid makes it.
         cpu_ns = time.clock_gettime_ns(~tid << 3 | 6)
-    return _Task(_read(tid, "comm"), asleep, on_futex, on_private_lock, cpu_ns)
+    return _Task(_read(probe, tid, "comm"), asleep, on_futex, on_private_lock, cpu_ns)
 
 
-def _read(tid: int, name: str) -> str:
+def _read(probe: Probe, tid: int, name: str) -> str:
     """One of a thread's files, or nothing if it has ended or the system hides it."""
-    # With the GIL kept, as each release of it costs a busy program a switch and this thread 5 ms.
-    file = _libc.open(f"/proc/self/task/{tid}/{name}".encode(), os.O_RDONLY | os.O_CLOEXEC)
-    if file < 0:
-        return ""
-    buffer = ctypes.create_string_buffer(256)
-    _libc.read(file, buffer, len(buffer) - 1)
-    _libc.close(file)
-    return buffer.value.decode(errors="replace").strip()
+    return probe.read_file(f"/proc/self/task/{tid}/{name}", 256).strip()

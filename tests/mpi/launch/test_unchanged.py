@@ -115,6 +115,16 @@ def test_objects_are_reduced_with_sessions_alone(mpi):
     assert (run.status, run.stdout) == (0, "7\n"), run.stderr
 
 
+@pytest.mark.any_mpi
+def test_descriptors_that_the_program_has_closed_and_reused_are_left_alone(mpi, tmp_path):
+    run = mpi.watch("reusing_descriptors.py", ranks=1, args=[tmp_path])
+    written = [path.read_text() for path in tmp_path.iterdir()]
+    assert (run.status, run.stderr) == (0, "")
+    assert run.stdout == f"{len(written)} files; the child lacks 0\n"
+    assert set(written) == {"result\n"}
+    assert run.recording.ranks()["state"].to_list() == ["finished"]
+
+
 def signal_every_process(pid, number):
     """As a batch system does, though with `mpiscope run` last, which makes a repeat show."""
     owner = psutil.Process(pid)

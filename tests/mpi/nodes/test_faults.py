@@ -145,22 +145,17 @@ def test_every_call_is_kept_once_or_counted(troubled):
         assert kept["repeats"].sum() + lost + rank["filtered"] == rank["made"]
 
 
-# The agent gets the answer that it would while the program's thread is replacing the relay.
-OUTRUN = """
+IDLE = """
 import os, time
 from mpi4py import MPI
-from mpiscope.rank import probe
-ask, refusals = probe.current().commands, [None]
-probe.current().commands = lambda: refusals.pop() if refusals else ask()
 open("ready", "w").close()
 while not os.path.exists("stop"):
     time.sleep(0.01)
-assert not refusals
 """
 
 
-def test_an_agent_that_finds_no_relay_at_first_asks_again(mpi, wait_until):
-    run = mpi.start(mpi.script(OUTRUN), ranks=1)
+def test_an_agent_replaces_its_relay_and_takes_commands_from_the_new_one(mpi, wait_until):
+    run = mpi.start(mpi.script(IDLE), ranks=1)
     wait_until((run.path.parent / "ready").exists)
     assert ranks_that_obey(run.collector) == [0]
     wait_for_successor(run, kill_relay(run.collector), wait_until)

@@ -28,10 +28,7 @@ def monitor():
 def agent(monitor):
     probe = mock.MagicMock(thread_level="multiple", replies=[])
     probe.reply = lambda request, value=None, error=None: probe.replies.append(error or value)
-    agent = Agent(probe)
-    yield agent
-    agent._stop_sender.close()
-    agent._stop_receiver.close()
+    return Agent(probe)
 
 
 def send(agent, command=NEEDS_MPI, now_s=0.0):
