@@ -16,7 +16,7 @@ from typing import IO, Any
 
 from mpiscope._log import log
 
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
 # The environment of a process that uses Polars again and again. Its allocator would return freed
 # memory within half a second, only to fault it in again.
 KEEP_POLARS_MEMORY = {"_RJEM_MALLOC_CONF": "dirty_decay_ms:6000,muzzy_decay_ms:0"}
@@ -128,9 +128,19 @@ def read_settings() -> dict[str, Any]:
     return settings
 
 
+def _mallopt(option: int, value: int) -> None:
+    import ctypes
+
+    getattr(ctypes.CDLL(None), "mallopt", lambda *_: 0)(option, value)
+
+
+def use_few_addresses() -> None:
+    """Does for this process what FEW_ADDRESSES does, which its children would inherit."""
+    _mallopt(_M_ARENA_MAX, 1)
+
+
 def prepare_to_collect() -> None:
     """Sets up the process of a hub or a relay."""
-    import ctypes
 
     def report(kind: type[BaseException], error: BaseException, trace: Any) -> None:
         log.error("%s has crashed", sys.argv[0], exc_info=error)
@@ -139,9 +149,8 @@ def prepare_to_collect() -> None:
     sys.excepthook = report
     # It handles megabytes of records many times a second. glibc would return each array to the
     # system, and faulting the next one in costs more than all the work on it.
-    mallopt = getattr(ctypes.CDLL(None), "mallopt", lambda *_: 0)
-    mallopt(_M_MMAP_THRESHOLD, 32 << 20)
-    mallopt(_M_TRIM_THRESHOLD, 128 << 20)
+    _mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+    _mallopt(_M_TRIM_THRESHOLD, 128 << 20)
     # The owner waits for its exit, most of which would be collecting garbage.
     atexit.register(gc.freeze)
     # Each rank or node costs descriptors, and so does anybody who merely connects.

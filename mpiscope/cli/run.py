@@ -85,6 +85,7 @@ def run(
     ] = OnHang.REPORT,
 ) -> None:
     """Run an MPI program, watched."""
+    from mpiscope._processes import use_few_addresses
     from mpiscope.launch.job.foreground import exit_like, run_in_foreground
     from mpiscope.launch.job.job import Job
     from mpiscope.launch.new_recording import DEFAULT_BUDGET
@@ -95,6 +96,8 @@ def run(
         raise Error(f"--hang-after takes seconds above zero, such as 10, not {hang_after}.")
     if 0 <= resource.getrlimit(resource.RLIMIT_AS)[0] < _LEAST_ADDRESS_BYTES:
         say("`ulimit -v` may leave too little memory to record. Raise it to 500000 or more.")
+    # ZeroMQ aborts a process that has no room left for its threads.
+    use_few_addresses()
     interrupt_on_termination()
     job = Job(
         command,
