@@ -11,6 +11,8 @@ from mpiscope._processes import signals_blocked, wait_until
 
 # How far apart one sender's signals to the processes of a job may be.
 _SPREAD_S = 0.5
+# This process may get to its own much later, behind other signals or on a busy node.
+_REMEMBERED_S = 10.0
 
 
 class SignalWitness:
@@ -40,7 +42,7 @@ class SignalWitness:
 
     def also_received(self, number: int) -> bool:
         """Whether it has got a signal that this process has just got. A no takes half a second."""
-        since_s = time.monotonic() - _SPREAD_S
+        since_s = time.monotonic() - _REMEMBERED_S
 
         def has_come() -> bool:
             self.refresh()

@@ -3,9 +3,11 @@
 import contextlib
 import json
 import os
+import re
 import resource
 import signal
 import sys
+from pathlib import Path
 
 import psutil
 import pytest
@@ -134,12 +136,15 @@ def signal_every_process(pid, number):
 
 
 @pytest.mark.any_mpi
-def test_a_signal_reaches_the_launcher_once_whoever_else_gets_it(mpi, cli):
+def test_a_signal_reaches_the_launcher_once_whoever_else_gets_it(mpi, cli, wait_until):
     launcher = f"{sys.executable} {mpi.script(COUNTING_LAUNCHER)}"
     process = cli.start("run", "--launcher", launcher, "--no-dashboard", "unused")
     assert process.stdout.readline() == "ready\n"
     signal_every_process(process.pid, signal.SIGTERM)
     assert process.stdout.readline() == "SIGTERM\n"
+    # The kernel would make one signal of two that are pending at once.
+    status = Path(f"/proc/{process.pid}/status")
+    wait_until(lambda: re.search(r"^ShdPnd:\s*0+$", status.read_text(), re.MULTILINE))
     for number in (signal.SIGUSR1, signal.SIGTERM):
         process.send_signal(number)
         assert process.stdout.readline() == f"{number.name}\n"
