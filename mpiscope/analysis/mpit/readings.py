@@ -8,7 +8,6 @@ from mpiscope.analysis.mpit import settings
 from mpiscope.analysis.query import QueryResult, activity, incomplete, tables
 from mpiscope.analysis.query.presence import with_rank_end
 from mpiscope.analysis.query.selection import RANK, newest_generation
-from mpiscope.mpit._vendors import VENDORS
 from mpiscope.recording.snapshot import Snapshot, derived
 
 PVAR = ["name", "var_class", "object"]
@@ -28,13 +27,6 @@ class CvarFilter:
     only: str | None = None
 
 
-def _is_removed(snapshot: Snapshot) -> pl.Expr:
-    """Whether a row's `provider` is a tool that no rank has any more. The catalog keeps those."""
-    stacks = snapshot.table("stacks").filter(generation=newest_generation(snapshot))
-    present = [*VENDORS, "recorder", *stacks["tool"].unique()]
-    return (~pl.col("provider").is_in(present)).fill_null(False).alias("removed")
-
-
 def cvar_values(snapshot: Snapshot, wanted: CvarFilter) -> QueryResult:
     """The cvars that pass, each with its distinct `values` and their ranks, its `pending` value,
     and whether it was `changed`: set at launch, written, or no longer as it was first read.
@@ -46,7 +38,7 @@ def cvar_values(snapshot: Snapshot, wanted: CvarFilter) -> QueryResult:
     table = (
         described.join(values.drop("moved"), on="name", how="full", coalesce=True)
         .join(pending.select("name", pending="value"), on="name", how="left")
-        .with_columns(_is_removed(snapshot), changed=pl.col("name").is_in(list(changed)))
+        .with_columns(settings.is_removed(snapshot), changed=pl.col("name").is_in(list(changed)))
     )
     text = pl.concat_str("name", "description", separator=" ", ignore_nulls=True).str.to_lowercase()
     tests = [text.str.contains(word, literal=True) for word in wanted.search.lower().split()]
@@ -91,7 +83,7 @@ def pvar_choices(snapshot: Snapshot) -> pl.DataFrame:
         described.select("name", "var_class", "binding", "provider", "description")
         .join(sampled, on=PVAR[:2], how="full", coalesce=True)
         .join(_watchers(snapshot, "pvar"), on=PVAR, how="left", nulls_equal=True)
-        .with_columns(_is_removed(snapshot))
+        .with_columns(settings.is_removed(snapshot))
         .sort(PVAR)
     )
 
@@ -169,7 +161,7 @@ def event_types(snapshot: Snapshot) -> QueryResult:
         .table.filter(kind="event")
         .join(_watchers(snapshot, "event").select("name", "ranks", "note"), on="name", how="left")
         .join(seen, on="name", how="left")
-        .with_columns(_is_removed(snapshot))
+        .with_columns(settings.is_removed(snapshot))
         .sort("name")
     )
     return QueryResult(table, incomplete.event_gaps(snapshot))

@@ -7,8 +7,8 @@ import polars as pl
 
 from mpiscope._wording import ranks_text
 from mpiscope.analysis.query import activity
-from mpiscope.analysis.query.selection import RANK
-from mpiscope.mpit._vendors import environment_names
+from mpiscope.analysis.query.selection import RANK, newest_generation
+from mpiscope.mpit._vendors import VENDORS, environment_names
 from mpiscope.recording.snapshot import Snapshot, derived
 
 
@@ -44,6 +44,13 @@ def present_values(snapshot: Snapshot) -> pl.DataFrame:
     return pl.concat([varied, uniform]).sort(pl.col("ranks").list.first())
 
 
+def is_removed(snapshot: Snapshot) -> pl.Expr:
+    """Whether a row's `provider` is a tool that no rank has any more. The catalog keeps those."""
+    stacks = snapshot.table("stacks").filter(generation=newest_generation(snapshot))
+    present = [*VENDORS, "recorder", *stacks["tool"].unique()]
+    return (~pl.col("provider").is_in(present)).fill_null(False).alias("removed")
+
+
 def set_by_user(snapshot: Snapshot, at_launch: bool = True) -> pl.DataFrame:
     """The present values of the cvars that the user set: name, value, ranks, everywhere, the
     environment `variable`, and whether MPI has `refused` to start with the value.
@@ -56,7 +63,8 @@ def set_by_user(snapshot: Snapshot, at_launch: bool = True) -> pl.DataFrame:
     refused = snapshot.info.get("refused_cvars") or {}
     # A restart may have left a written value out, and the default is not the user's setting.
     is_set = pl.col("moved") | pl.col("name").is_in(list(launched)) | _is_one_of(written)
-    providers = dict(snapshot.table("catalog").filter(kind="cvar")["name", "provider"].rows())
+    existing = snapshot.table("catalog").filter(~is_removed(snapshot), kind="cvar")
+    providers = dict(existing["name", "provider"].rows())
     variables = {n: environment_names(providers[n], n)[0] for n in names if n in providers}
     return (
         present_values(snapshot)

@@ -310,7 +310,9 @@ def test_a_python_tool_adds_and_takes_away(scope, view_text):
     assert json.loads(event["fields"]) == {"total": 5, "half": 2.5, "odd": "nan"}
     with pytest.raises(mpiscope.Error, match="counter_step: the name is taken"):
         scope.add_tool(Counter(), name="again", ranks=[1])
+    assert "counter_step=5" in scope.cvar_exports()
     scope.remove_tool("counter", ranks=[1])
+    assert "counter_step" not in scope.cvar_exports()
     cell(scope, indices)
     assert scope.client[1]["indices"] == before
     changes = scope.events().filter(name="mpiscope_stack_changed")
