@@ -1,5 +1,7 @@
 """Tells a thread that only polls from one that works between its polls."""
 
+import re
+
 import polars as pl
 
 from mpiscope.analysis.query.selection import RANK
@@ -12,6 +14,7 @@ _SPINNING_NS, _WAKING_NS, _YIELDING_NS = 5_000, 100_000, 500_000
 # A rank that sleeps between polls wakes at least this often, and uses less of a core than this.
 _NAP_NS = 600_000_000
 _NAP_CPU_SHARE = 0.15
+_SLEEP = re.compile(r"\s*(time\.)?sleep\([^()]*\)\s*(#.*)?")
 _RECENT_NS = 2_500_000_000
 _MOST_SAMPLES = 1_000_000
 
@@ -30,12 +33,16 @@ def only_polls(rank: Row, thread: Row, samples: list[Row], cpu_share: float) -> 
         return True
     # A rank that is short of a core uses little of one too, so a nap has to be seen.
     seen = [row for row in samples if row["tid"] == thread["tid"] and row["time_ns"] > since_ns]
-    # A sample that finds it in the poll itself, where it may wait for a core, shows no work.
-    poll = thread["file"], thread["line"]
-    idle = (row["asleep"] or (row["file"], row["line"]) == poll for row in seen)
-    asleep = all(idle) if seen else not rank["agent"]
+    asleep = all(_shows_no_work(row, thread) for row in seen) if seen else not rank["agent"]
     napping = asleep or work_ns < _WAKING_NS
     return bool(napping and cpu_share < _NAP_CPU_SHARE and elapsed_ns / polls < _NAP_NS)
+
+
+def _shows_no_work(sample: Row, thread: Row) -> bool:
+    """A thread that is awake may only be waiting for a core, in the poll or at the end of a nap."""
+    in_poll = (sample["file"], sample["line"]) == (thread["file"], thread["line"])
+    code = (sample["stack"] or "").rpartition("\n")[2]
+    return bool(sample["asleep"] or in_poll or _SLEEP.fullmatch(code))
 
 
 def cpu_shares(snapshot: Snapshot, generation: int) -> dict[int, float]:

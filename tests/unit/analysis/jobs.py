@@ -140,9 +140,10 @@ class Rank:
         self._ranks_row |= columns
         return self
 
-    def sampled(self, at_s, thread=0, kind="python", asleep=False, parked=False, line=1):
+    def sampled(self, at_s, thread=0, kind="python", asleep=False, parked=False, line=1, code=""):
         """Its agent saw a thread."""
-        stack = {"file": FILE, "line": line, "stack": f"  {FILE}, line {line}, in work"}
+        text = f"  {FILE}, line {line}, in work\n    {code}".rstrip()
+        stack = {"file": FILE, "line": line, "stack": text}
         state = {"kind": kind, "asleep": asleep or parked, "parked": parked}
         self.add("samples", time_ns=ns(at_s), tid=MAIN_TID + thread, **state, **stack)
         return self.has(agent=True)

@@ -499,6 +499,12 @@ class TestPolling:
         job[1].polls(recv(0, function="Iprobe", line=7), **NAPS).sampled(at_s=4, line=7)
         assert verdicts(job) == [("deadlock", (0, 1), False)]
 
+    @pytest.mark.parametrize(("code", "naps"), [("time.sleep(0.002)", True), ("relax(u)", False)])
+    def test_a_rank_that_naps_may_be_seen_as_it_wakes(self, code, naps):
+        job = waiting_for_rank_1()
+        job[1].polls(recv(0, function="Iprobe"), **NAPS).sampled(at_s=4, line=2, code=code)
+        assert verdicts(job)[0][0] == ("deadlock" if naps else "straggler")
+
     def test_a_test_waits_for_the_request_that_it_polls(self):
         job = waiting_for_rank_1()
         job[1].polls(Call("Test"), job[1].posted(recv(0, function="Irecv")))
