@@ -50,10 +50,13 @@ class PollingLoops:
         outside = pl.col("outside_ns")
         spins = (outside <= pl.col("repeats") * _SPINNING_NS) | (outside * 2 <= length)
         doubtful = _with_cpu_share(snapshot, loops.filter("succeeded", ~spins))
-        sleeps = ((pl.col("cpu_share") < _SLEEPING_SHARE) & (pl.col("failed") > 1)).fill_null(False)
+        sleeps = (pl.col("cpu_share") < _SLEEPING_SHARE) & (pl.col("failed") > 1)
+        # A rank that shares its core spends part of the time between polls waiting for it.
+        spins_when_run = outside * pl.col("cpu_share") <= pl.col("repeats") * _SPINNING_NS
+        does_no_work = (sleeps | spins_when_run).fill_null(False)
         waiting = pl.concat(
             each.select(*_CALL, loop_ns="start_ns")
-            for each in (loops.filter("succeeded", spins), doubtful.filter(sleeps))
+            for each in (loops.filter("succeeded", spins), doubtful.filter(does_no_work))
         )
         stretched = (
             records.join(waiting, on=_CALL, how="left", maintain_order="left")

@@ -91,8 +91,8 @@ for number, (name, (late, action)) in enumerate(CASES.items(), 1):
         reached[rank] = number
         if rank == late:
             poll(lambda number=number: min(reached[:]) == number, 0.002)
-            # A sleeping rank shows in the samples of its CPU time, which come three times a second.
-            time.sleep(1.5 if "sleep" in name else 0.25)
+            # How much a polling rank runs shows in its samples, which come three times a second.
+            time.sleep(1.5 if "Test" in name or "probe" in name else 0.25)
         action()
     comm.Barrier()
 window.Free()

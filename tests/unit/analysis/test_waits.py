@@ -64,6 +64,8 @@ def polling(repeats, outside, cpu_share=1, last="Test", pause=0):
         pytest.param((100, 200), True, id="yielding inside the polls"),
         pytest.param((100, 998, 0.02), True, id="sleeping"),
         pytest.param((10**6, 700, 1, "Wait"), True, id="spinning and then blocking"),
+        pytest.param((50_000, 900, 0.4), True, id="spinning on a shared core"),
+        pytest.param((50_000, 900), False, id="working a little"),
         pytest.param((100, 998), False, id="working"),
         pytest.param((10**6, 700, 1, "Wait", 50), False, id="giving up"),
     ],
