@@ -46,7 +46,7 @@ check: $(OPENMPI)/tools.stamp $(OPENMPI)/probe.stamp
 
 test: setup
 	@echo "Testing on Open MPI and MPICH. Each part's report comes whole, after some minutes."
-	@$(MAKE) --no-print-directory --jobs $(JOBS) --keep-going --output-sync $(TEST_PARTS)
+	@$(MAKE) --no-print-directory --jobs $(JOBS) --keep-going --output-sync $(TEST_PARTS) $(MORE_PARTS)
 
 # $(call pytest,ENVIRONMENT,TESTS). Status 5 means that ARGS chose no test of this part.
 pytest = $(1)/bin/python -m pytest $(2) $(ARGS) $(if $(ARGS),|| test $$? = 5)
