@@ -1,5 +1,6 @@
 """What each rank of the newest generation is doing, as far as a snapshot shows."""
 
+import functools
 import re
 import signal
 from collections import defaultdict
@@ -139,15 +140,18 @@ def may_hang(snapshot: Snapshot, hang_after_ns: int) -> bool:
     return not threads.filter(waited >= least).is_empty()
 
 
+def rows_by_rank(table: pl.DataFrame, generation: int) -> dict[int, list[Row]]:
+    """A rank that has no rows gets an empty list."""
+    found = defaultdict(list)
+    for row in table.filter(generation=generation).to_dicts():
+        found[row["rank"]].append(row)
+    return found
+
+
 def gather(snapshot: Snapshot, hang_after_ns: int) -> Evidence:
     """Work out each rank's state and waits."""
     generation = newest_generation(snapshot)
-
-    def by_rank(frame: pl.DataFrame) -> dict[int, list[Row]]:
-        found = defaultdict(list)
-        for row in frame.filter(generation=generation).to_dicts():
-            found[row["rank"]].append(row)
-        return found
+    by_rank = functools.partial(rows_by_rank, generation=generation)
 
     def named(table: str, *unused: str) -> pl.DataFrame:
         return with_names(snapshot, snapshot.table(table)).drop("family", "caller", "code", *unused)

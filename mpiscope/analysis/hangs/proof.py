@@ -7,7 +7,6 @@ record, with the doubt that remains without it.
 
 import functools
 import re
-from collections import defaultdict
 from collections.abc import Collection, Iterator
 
 import polars as pl
@@ -16,7 +15,7 @@ from mpiscope.analysis.hangs import graph
 from mpiscope.analysis.hangs.collectives import Mismatch
 from mpiscope.analysis.hangs.dependencies import Dependency, DependencyFinder, Strength
 from mpiscope.analysis.hangs.doubts import Doubt
-from mpiscope.analysis.hangs.evidence import Evidence, Operation, Rank, State, Wait
+from mpiscope.analysis.hangs.evidence import Evidence, Operation, Rank, State, Wait, rows_by_rank
 from mpiscope.recording import Row
 from mpiscope.recording.schema import Flag, Op
 from mpiscope.recording.snapshot import Snapshot
@@ -234,10 +233,7 @@ class Proof:
         )
 
     def _by_rank(self, table: pl.DataFrame) -> dict[int, list[Row]]:
-        found = defaultdict(list)
-        for row in table.filter(generation=self._evidence.generation).to_dicts():
-            found[row["rank"]].append(row)
-        return found
+        return rows_by_rank(table, self._evidence.generation)
 
 
 def _functions_of(wait: Wait) -> set[str]:

@@ -10,6 +10,7 @@ from mpiscope.analysis.finding import Site
 from mpiscope.analysis.query.selection import EVERYTHING, Selection
 from mpiscope.dashboard.page.filter import FilterValue
 from mpiscope.dashboard.views import VIEWS
+from mpiscope.dashboard.widgets import units
 
 _SECONDS = re.compile(r"[0-9]{1,9}(\.[0-9]{1,9})?")
 _LINE = re.compile(r"(.+):([0-9]{0,9})", re.DOTALL)
@@ -69,7 +70,7 @@ def parse_address(arguments: Mapping[str, Sequence[bytes]]) -> Address:
 
 
 def _seconds(ns: int | None) -> str | None:
-    return None if ns is None else f"{Decimal(ns).scaleb(-9).normalize():f}"
+    return None if ns is None else units.seconds(ns)
 
 
 def _ns(seconds: str) -> int | None:

@@ -1,16 +1,12 @@
 """Views drawn without a browser, and recordings that need no MPI."""
 
 import html
-import os
 import re
-import tarfile
 from dataclasses import replace
-from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 
-import mpiscope
 from mpiscope.analysis.query.names import file_names
 from mpiscope.analysis.query.selection import EVERYTHING
 from mpiscope.dashboard.views import VIEWS
@@ -43,15 +39,9 @@ def draw():
 
 
 @pytest.fixture(scope="session")
-def released(tmp_path_factory):
+def released(open_format_1):
     """The real run of tests/fixtures/make_recording.py: 80 steps on two ranks, then a hang."""
-    path = tmp_path_factory.mktemp("released")
-    with tarfile.open(Path(__file__).parents[2] / "fixtures" / "format-1.tar.xz") as archive:
-        for member in archive:
-            (path / member.name).write_bytes(archive.extractfile(member).read())
-    # Another host's manifest that has only just changed would be taken for live.
-    os.utime(path / "manifest.json", (0, 0))
-    return mpiscope.open(path)
+    return open_format_1()
 
 
 @pytest.fixture(scope="session")

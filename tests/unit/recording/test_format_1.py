@@ -7,7 +7,6 @@ import random
 import re
 import shutil
 import sys
-import tarfile
 import zlib
 from pathlib import Path
 
@@ -66,14 +65,8 @@ pytestmark = [
 
 
 @pytest.fixture(scope="module")
-def run(tmp_path_factory):
-    path = tmp_path_factory.mktemp("format-1")
-    with tarfile.open(ROOT / "tests/fixtures/format-1.tar.xz") as archive:
-        for member in archive:
-            (path / member.name).write_bytes(archive.extractfile(member).read())
-    # Another host's manifest that has only just changed would be taken for live.
-    os.utime(path / "manifest.json", (0, 0))
-    return mpiscope.open(path)
+def run(open_format_1):
+    return open_format_1()
 
 
 @pytest.fixture(scope="module")
