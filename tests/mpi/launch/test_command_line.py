@@ -93,7 +93,10 @@ def test_a_launcher_may_give_the_number_of_ranks_itself(mpi, cli, tmp_path):
 
 
 def test_a_failed_launch_shows_the_launchers_words_and_leaves_no_recording(cli, tmp_path):
-    done = cli("run", "-n", 2, "--", "no-such-program")
+    # MPICH's launcher dies of SIGPIPE, without a word, if its input ends just as the launch fails.
+    reading, writing = os.pipe()
+    with open(reading) as stdin, open(writing, "w"):
+        done = cli("run", "-n", 2, "--", "no-such-program", stdin=stdin)
     launchers, ours = done.stderr.split("mpiscope: The launcher ended")
     assert done.returncode != 0
     assert "no-such-program" in done.stdout + launchers
