@@ -14,6 +14,8 @@ _SPINNING_NS, _WAKING_NS, _YIELDING_NS = 5_000, 100_000, 500_000
 # A rank that sleeps between polls wakes at least this often, and uses less of a core than this.
 _NAP_NS = 600_000_000
 _NAP_CPU_SHARE = 0.15
+# Less than this may all be the agent's.
+_AGENT_CPU_SHARE = 0.02
 _SLEEP = re.compile(r"\s*(time\.)?sleep\([^()]*\)\s*(#.*)?")
 _RECENT_NS = 2_500_000_000
 _MOST_SAMPLES = 1_000_000
@@ -33,16 +35,21 @@ def only_polls(rank: Row, thread: Row, samples: list[Row], cpu_share: float) -> 
         return True
     # A rank that is short of a core uses little of one too, so a nap has to be seen.
     seen = [row for row in samples if row["tid"] == thread["tid"] and row["time_ns"] > since_ns]
-    asleep = all(_shows_no_work(row, thread) for row in seen) if seen else not rank["agent"]
-    napping = asleep or work_ns < _WAKING_NS
+    # A rank that works is often seen in the poll too, since that is where it lets go of the GIL.
+    is_light = work_ns <= _YIELDING_NS or cpu_share < _AGENT_CPU_SHARE
+    asleep = all(_is_napping(row) or (is_light and _is_in_poll(row, thread)) for row in seen)
+    napping = (asleep if seen else not rank["agent"]) or work_ns < _WAKING_NS
     return bool(napping and cpu_share < _NAP_CPU_SHARE and elapsed_ns / polls < _NAP_NS)
 
 
-def _shows_no_work(sample: Row, thread: Row) -> bool:
-    """A thread that is awake may only be waiting for a core, in the poll or at the end of a nap."""
-    in_poll = (sample["file"], sample["line"]) == (thread["file"], thread["line"])
+def _is_napping(sample: Row) -> bool:
+    """A thread that is awake may only be waiting for a core at the end of a nap."""
     code = (sample["stack"] or "").rpartition("\n")[2]
-    return bool(sample["asleep"] or in_poll or _SLEEP.fullmatch(code))
+    return bool(sample["asleep"] or _SLEEP.fullmatch(code))
+
+
+def _is_in_poll(sample: Row, thread: Row) -> bool:
+    return (sample["file"], sample["line"]) == (thread["file"], thread["line"])
 
 
 def cpu_shares(snapshot: Snapshot, generation: int) -> dict[int, float]:

@@ -499,6 +499,12 @@ class TestPolling:
         job[1].polls(recv(0, function="Iprobe", line=7), **NAPS).sampled(at_s=4, line=7)
         assert verdicts(job) == [("deadlock", (0, 1), False)]
 
+    def test_a_rank_that_works_and_is_short_of_a_core_may_be_seen_in_the_poll_too(self):
+        job = waiting_for_rank_1()
+        polls = job[1].polls(recv(0, function="Iprobe", line=7), every_s=0.1, cpu_share=0.05)
+        polls.sampled(at_s=4, line=7)
+        assert verdicts(job)[0][0] == "straggler"
+
     @pytest.mark.parametrize(("code", "naps"), [("time.sleep(0.002)", True), ("relax(u)", False)])
     def test_a_rank_that_naps_may_be_seen_as_it_wakes(self, code, naps):
         job = waiting_for_rank_1()
