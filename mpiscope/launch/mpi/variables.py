@@ -59,9 +59,18 @@ def starts_alone(environment: Mapping[str, str]) -> bool:
 
 def list_variables(mpi: Mpi) -> VariableList:
     """All cvars, pvars and events or, where MPI_Init fails, those that exist before it."""
+
+    def ask(initialize: bool) -> VariableList:
+        return _ask(mpi, ListVariables(initialize), VariableList, {})
+
     with survive("listing variables after MPI_Init", MpiStartError):
-        return _ask(mpi, ListVariables(initialize=True), VariableList, {})
-    return _ask(mpi, ListVariables(initialize=False), VariableList, {})
+        listed = ask(initialize=True)
+        if mpi.abi == "openmpi" and mpi.version[0] < 5:
+            # A lone process closes the transport for shared memory, and its cvars go with it.
+            early = ask(initialize=False).rows
+            listed.rows.extend(row for row in early if row["name"].startswith("btl_vader_"))
+        return listed
+    return ask(initialize=False)
 
 
 def matches(row: Mapping[str, Any], pattern: str) -> bool:
