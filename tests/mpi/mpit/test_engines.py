@@ -334,11 +334,9 @@ def test_written_values_survive_a_restart_and_export(scope, mpi, shared, capsys)
     scope.set_cvar("adder_limit", 7)
     scope.set_cvar("adder_limit", 8, ranks=[1])
     refused = {}
-    if mpi.vendor == "MPICH":
-        refused["MPIR_CVAR_BCAST_DEVICE_COLLECTIVE"] = 2
-        # Debian's MPICH 4 has one network module, and does not look at the name.
-        if mpi.version[0] >= 5:
-            refused["MPIR_CVAR_CH4_NETMOD"] = "ofii"
+    # Whether MPICH 4 starts with these depends on how it was built.
+    if mpi.vendor == "MPICH" and mpi.version[0] >= 5:
+        refused = {"MPIR_CVAR_BCAST_DEVICE_COLLECTIVE": 2, "MPIR_CVAR_CH4_NETMOD": "ofii"}
     for name, value in refused.items():
         with pytest.warns(UserWarning, match=f"MPI does not start with {name}={value}"):
             scope.set_cvar(name, value)
