@@ -102,4 +102,4 @@ class HangReporter:
                     self.look_at(snapshot)
         except Exception as error:
             log.warning("Failed while looking for hangs", exc_info=True)
-            self._say(f"Hangs are no longer watched for: {error}")
+            self._say(f"Hangs are no longer watched for: {printable(str(error))}")

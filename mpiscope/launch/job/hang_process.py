@@ -3,7 +3,6 @@
 Polars aborts a process that is short of memory, and the owner's end would be the job's.
 """
 
-import json
 import os
 import signal
 import subprocess
@@ -12,8 +11,11 @@ import threading
 from collections.abc import Callable
 from pathlib import Path
 
+import msgspec
+
 from mpiscope import _processes
 from mpiscope._log import hint, log, say, survive
+from mpiscope.protocol.hang_reports import CertainHang, HangReport, HangText, decode, encode
 
 
 class HangProcess:
@@ -44,11 +46,11 @@ class HangProcess:
         assert self._process.stdout is not None
         for line in self._process.stdout:
             # A site's Python may print something as it starts.
-            with survive("decoding a hang's report", ValueError):
-                match json.loads(line):
-                    case {"say": message}:
-                        say(message)
-                    case {"certain": True} if not self._closing:
+            with survive("decoding a hang's report", msgspec.DecodeError):
+                match decode(line):
+                    case HangText(text):
+                        say(text)
+                    case CertainHang() if not self._closing:
                         self._on_certain()
         if not self._closing:
             log.warning("The process that looks for hangs ended with %d", self._process.wait())
@@ -58,11 +60,14 @@ class HangProcess:
 def main() -> None:
     from mpiscope.launch.hang_reporter import HangReporter
 
-    def send(**message: object) -> None:
-        print(json.dumps(message), flush=True)
+    def send(message: HangReport) -> None:
+        sys.stdout.buffer.write(encode(message))
+        sys.stdout.buffer.flush()
 
     signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGTSTP})
-    reporter = HangReporter(lambda text: send(say=text), on_certain=lambda: send(certain=True))
+    reporter = HangReporter(
+        lambda text: send(HangText(text)), on_certain=lambda: send(CertainHang())
+    )
     reporter.start(Path(sys.argv[1]))
     # This returns only if the owner has died.
     sys.stdin.read()
