@@ -1,15 +1,16 @@
-"""Gives each site, context and communicator one number, whoever reports it.
+"""Gives each path, site, context and communicator one number, whoever reports it.
 
 A relay does this for the ranks of its node, and the hub again for all relays.
 """
 
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 from msgspec.structs import replace
 from numpy.typing import NDArray
 
-from mpiscope.protocol.batch import Batch, CommDefinition, SiteDefinition
+from mpiscope.protocol.batch import Batch, CommDefinition, Frame, PathDefinition, SiteDefinition
 from mpiscope.protocol.wire import checked
 
 _MOST_NUMBERS = 1 << 26
@@ -27,7 +28,7 @@ class Translation:
 
     def define(self, local: int, shared: int) -> None:
         if not 0 <= local < _MOST_NUMBERS:
-            raise ValueError(f"{local} is not the number of a site, context or communicator")
+            raise ValueError(f"{local} is not the number of any definition")
         while local >= len(self._table) - 1:
             self._table = np.concatenate([self._table, np.full_like(self._table, self._unknown)])
         self._table[local], self.highest = shared, max(self.highest, local)
@@ -43,9 +44,20 @@ class Numbering:
     """Each method gives the shared number, and adds a definition that is new to `batch`."""
 
     def __init__(self) -> None:
+        self._paths: dict[PathDefinition, int] = {}
         self._sites: dict[SiteDefinition, int] = {}
         self._contexts: dict[tuple[str, ...], int] = {}
         self._comms: dict[tuple[int, int], CommDefinition] = {}
+
+    def path(self, batch: Batch, frames: Iterable[Frame], parent: int = 0) -> int:
+        """The path that leads from `parent` through these frames, outermost first."""
+        for frame in frames:
+            path = PathDefinition(parent, frame)
+            if path not in self._paths:
+                self._paths[checked(path)] = len(self._paths) + 1
+                batch.paths.append(path)
+            parent = self._paths[path]
+        return parent
 
     def site(self, batch: Batch, site: SiteDefinition) -> int:
         if site not in self._sites:

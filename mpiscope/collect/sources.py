@@ -7,7 +7,7 @@ import re
 
 from mpiscope._log import survive
 from mpiscope._processes import capture
-from mpiscope.protocol.batch import SiteDefinition
+from mpiscope.protocol.batch import Frame, SiteDefinition
 
 _LONGEST_LINE = 500
 # Through these, Python code calls a C function itself.
@@ -82,3 +82,15 @@ def native_sites(binary: str, offsets: list[int]) -> list[SiteDefinition]:
         elif caller != "??":
             sites[index] = _native_site(name, None, _demangle_fortran(caller))
     return sites
+
+
+def native_frames(binary: str, offsets: list[int]) -> list[tuple[Frame, ...]]:
+    """The frames at each return address, outermost first: inlining makes several of one.
+
+    An offset is an address less the object's load bias. This may take seconds.
+    """
+    library = library_at(binary)
+    return [
+        (Frame(site.caller, site.file, site.line, site.code, None if site.line else library, True),)
+        for site in native_sites(binary, offsets)
+    ]

@@ -30,7 +30,7 @@ class PackedRows(msgspec.Struct, omit_defaults=True):
     """Part of a table, by column: many rows as `arrays`, or a few as `lists`.
 
     In records, an array of one value stands for all rows. A column that `lists` lacks is null or,
-    if `is_delta`, as last sent. A site, context or comm has the number that its relay gave it.
+    if `is_delta`, as last sent. A site, path, context or comm has its relay's number.
     """
 
     arrays: dict[str, PackedArray] = {}
@@ -44,6 +44,24 @@ class SiteDefinition(msgspec.Struct, frozen=True):
     caller: str | None
     code: str | None
     library: str | None = None
+    path: Int31 = 0
+    method: str | None = None
+
+
+class Frame(msgspec.Struct, frozen=True):
+    """A line in a call path. `library` is None in the user's own code."""
+
+    function: str | None
+    file: str | None
+    line: Int31 | None
+    code: str | None = None
+    library: str | None = None
+    native: bool = False
+
+
+class PathDefinition(msgspec.Struct, frozen=True):
+    parent: Int31
+    frame: Frame
 
 
 class CommDefinition(msgspec.Struct):
@@ -76,11 +94,12 @@ class LibraryInfo(msgspec.Struct):
 
 
 class Batch(msgspec.Struct, omit_defaults=True):
-    """What a relay has read since its last batch. New sites and contexts take the next numbers."""
+    """What a relay has read since its last batch. New definitions take the next numbers."""
 
     now_ns: Int63 = 0
     # It ends a full round. False if more follow, or if only the rings were read.
     full: bool = True
+    paths: list[PathDefinition] = []
     sites: list[SiteDefinition] = []
     contexts: list[list[str]] = []
     comms: list[CommDefinition] = []

@@ -1,8 +1,8 @@
 """The tables of a recording, each with its columns and its policy.
 
 Times are nanoseconds since the run's start. `rank` and `peer` are ranks in the job. `function`,
-`site`, `context` and `comm` are numbers that hold for the whole recording, and each has a table
-that defines it.
+`site`, `path`, `context` and `comm` are numbers that hold for the whole recording, and each has a
+table that defines it.
 """
 
 from mpiscope.recording.codes import FAMILIES, Flag, Op
@@ -94,10 +94,33 @@ TABLES: dict[str, Table] = {
     ),
     # Site 0 is the unknown one, and has no row. `caller` is the enclosing function's name.
     # `library` is the package or shared library, other than mpi4py, by way of which a line of
-    # Python made its first call.
+    # Python made its first call. A line has a site for each `path` that leads through it to MPI.
+    # `method` is what the program called, such as mpi4py's "allreduce".
     "sites": Table(Reporter.HUB).with_columns(
-        site=required(INT32), file=TEXT, line=INT32, caller=REMARK, code=REMARK, library=REMARK
+        site=required(INT32),
+        file=TEXT,
+        line=INT32,
+        caller=REMARK,
+        code=REMARK,
+        library=REMARK,
+        path=optional(INT32),
+        method=REMARK,
     ),
+    # A call path is its innermost frame and its `parent`, which has a lower number. Path 0 has no
+    # frame and no row. `library` is the frame's package or shared library, and null in the user's
+    # own code.
+    "paths": Table(Reporter.HUB).with_columns(
+        path=required(INT32),
+        parent=required(INT32),
+        function=TEXT,
+        file=TEXT,
+        line=INT32,
+        code=REMARK,
+        library=TEXT,
+        native=BOOL,
+    ),
+    # The text of the user's own files and cells that `sites` and `paths` name.
+    "sources": Table(Reporter.HUB).with_columns(file=required(TEXT), text=TEXT),
     # One row for each region that is open in a context. Context 0 has none, and -1 is unknown.
     "contexts": Table(Reporter.HUB).with_columns(context=required(INT32), name=required(TEXT)),
     # A communicator gets a new row when it is renamed, freed or found ambiguous: the last holds.
@@ -171,6 +194,23 @@ TABLES: dict[str, Table] = {
         # The parts of the time outside MPI and of `mpi_ns` for which the process was suspended.
         suspended_compute_ns=optional(INT64),
         suspended_mpi_ns=optional(INT64),
+    ),
+    # Where threads were found. A row has `samples` that agree in all else, lay within its span, and
+    # stand for `time_ns` of the wall clock. `path` is 0 if the stack could not be read. `function`
+    # is the MPI call in flight, if any. `main` marks the thread whose time is the rank's: the first
+    # that called MPI. `state` is "running", "sleeping" or "io".
+    "stack_samples": Table(span=_LASTING, summary=Sums(("samples", "time_ns"))).with_columns(
+        **_RANK,
+        tid=INT32,
+        main=required(BOOL),
+        path=required(INT32),
+        function=UINT16,
+        context=INT32,
+        state=TEXT,
+        start_ns=TIME,
+        end_ns=TIME,
+        samples=COUNT,
+        time_ns=COUNT,
     ),
     # The calls of `records` in bins of time, which outlive them. A row has calls of the `ranks`
     # ranks from `rank` on that began close together: they lay within its span, and took `mpi_ns`.
@@ -313,6 +353,18 @@ TABLES: dict[str, Table] = {
         file=REMARK,
         line=optional(INT32),
         stack=REMARK,
+    ),
+    # The last stack that the sampler read of each thread, with the columns of `stack_samples`. The
+    # thread has been found there ever since `since_ns`.
+    "thread_stacks": Table(latest=True).with_columns(
+        **_RANK,
+        tid=INT32,
+        name=REMARK,
+        main=required(BOOL),
+        path=required(INT32),
+        function=UINT16,
+        state=TEXT,
+        since_ns=TIME,
     ),
     # The layers of each rank's tool stack.
     "stacks": Table(latest=True).with_columns(

@@ -1,6 +1,6 @@
 """Turns the batches of all relays into the recording's tables."""
 
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import polars as pl
@@ -11,7 +11,7 @@ from mpiscope.collect.hub.unpack import BadBatchError, NodeTables
 from mpiscope.collect.numbering import Numbering
 from mpiscope.probe import files
 from mpiscope.protocol import wire
-from mpiscope.protocol.batch import Batch
+from mpiscope.protocol.batch import Batch, Frame, SiteDefinition
 from mpiscope.recording import Row
 from mpiscope.recording.schema import TABLES
 from mpiscope.recording.table import Reporter
@@ -21,6 +21,8 @@ from mpiscope.recording.writer import Writer
 _NEEDS_CONTACT = ("starting", "computing", "in_mpi", "idle")
 _RUNNING = (*_NEEDS_CONTACT, "failed")
 _KEY = ["generation", "rank"]
+
+Place = TypeVar("Place", Frame, SiteDefinition)
 
 
 def _from_rows(table: str, rows: list[Row]) -> pl.DataFrame:
@@ -92,13 +94,17 @@ class Ingester:
         return rows.filter(pl.Series(new, dtype=pl.Boolean))
 
     def _define(self, node: NodeTables, batch: Batch) -> None:
-        """Gives the relay's new sites, contexts and communicators the recording's numbers."""
+        """Gives the relay's new definitions the recording's numbers."""
         new = Batch()
-        sites, contexts = [], []
+        paths, sites, contexts = [], [], []
+        for path in batch.paths:
+            parent, frame = node.numbers["path"].one(path.parent), self._in_client_cell(path.frame)
+            number = self._numbering.path(new, [frame], parent)
+            node.numbers["path"].define(node.numbers["path"].highest + 1, number)
+            if new.paths:
+                paths.append({"path": number, "parent": parent, **asdict(new.paths.pop().frame)})
         for site in batch.sites:
-            if site.file in self.sources:
-                label, text = self.sources[site.file]
-                site = replace(site, file=label, code=sources.line_of(text, site.line))
+            site = replace(self._in_client_cell(site), path=node.numbers["path"].one(site.path))
             number = self._numbering.site(new, site)
             node.numbers["site"].define(node.numbers["site"].highest + 1, number)
             if new.sites:
@@ -128,9 +134,17 @@ class Ingester:
             }
             for comm in new.comms
         ]
-        for table, rows in (("sites", sites), ("contexts", contexts), ("communicators", comms)):
+        defined = {"paths": paths, "sites": sites, "contexts": contexts, "communicators": comms}
+        for table, rows in defined.items():
             if rows:
                 self._writer.append(table, _from_rows(table, rows))
+
+    def _in_client_cell(self, place: Place) -> Place:
+        """Gives a line of the client's own notebook its cell's label and its code."""
+        if place.file not in self.sources:
+            return place
+        label, text = self.sources[place.file]
+        return replace(place, file=label, code=sources.line_of(text, place.line))
 
     def set_reachable(self, node: NodeTables, reachable: bool) -> None:
         if node.reachable != reachable:

@@ -29,7 +29,8 @@ class NodeTables:
     def __init__(self, number: int = 0) -> None:
         # What the column `node` has in its rows.
         self.number = number
-        self.numbers = {"site": Translation(), "context": Translation(-1), "comm": Translation()}
+        self.numbers = {name: Translation() for name in ("path", "site", "comm")}
+        self.numbers["context"] = Translation(-1)
         self.latest: dict[str, pl.DataFrame] = {}
         self.reachable = True
         # Those of dead relays whose ranks this one takes over.

@@ -11,9 +11,10 @@ from mpiscope.collect.relay.checkpoint import SavedNotes
 from mpiscope.collect.relay.peers import PeerRanks, combined_key
 from mpiscope.probe import files
 from mpiscope.protocol import notes, probe_notes
-from mpiscope.protocol.batch import Batch, LibraryInfo, RankReply, SiteDefinition
+from mpiscope.protocol.batch import Batch, Frame, LibraryInfo, RankReply, SiteDefinition
 from mpiscope.protocol.client_hub import Reply
 from mpiscope.protocol.wire import Int31, checked
+from mpiscope.rank.core import is_user_file
 from mpiscope.recording import Row
 from mpiscope.recording.schema import TABLES
 from mpiscope.recording.table import Reporter
@@ -147,6 +148,14 @@ class NoteReader:
                 value = None if value is None else self._clock.time_ns(value)
             row[name] = value
         return row
+
+    def python_frame(self, file: str, line: int | None, function: str) -> Frame:
+        """Names a frame of this rank by its code object's `co_filename` and `co_qualname`."""
+        if not is_user_file(file):
+            return Frame(function, file, line, None, sources.library_at(file) or "mpi4py")
+        if (source := self._sources.get(file)) is None:
+            return Frame(function, file, line, sources.line_in_file(file, line))
+        return Frame(function, source.label or file, line, sources.line_of(source.text, line))
 
     def _on_site(self, note: probe_notes.SiteNote, batch: Batch) -> None:
         if note.object is not None:
