@@ -2,15 +2,26 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from mpiscope._wording import place_text
+from mpiscope.analysis.query.paths import Frame
+
+Severity = Literal["error", "warning", "advice"]
 
 
 class Site(NamedTuple):
     """A line of the program. `file` is a path or a cell's label; `line` is None if unknown."""
 
     file: str
+    line: int | None
+
+
+class PathFrame(NamedTuple):
+    """One step of a call path: a `function`, and the `file` and `line` that it was at."""
+
+    function: str | None
+    file: str | None
     line: int | None
 
 
@@ -25,6 +36,9 @@ class Finding:
     - `sites` are the lines involved, each with a `file` and a `line`.
     - `time_ns` is when the problem began, in nanoseconds since the run's start.
     - `message` explains it in words.
+    - `severity` is "error" for a certain fault, "warning" for a likely one, or "advice".
+    - `paths` are the known call paths of its sites. Each is a tuple of frames, outermost first,
+      with a `function`, a `file` and a `line`.
     """
 
     kind: str
@@ -34,6 +48,8 @@ class Finding:
     sites: tuple[Site, ...]
     time_ns: int
     message: str
+    severity: Severity = "warning"
+    paths: tuple[tuple[PathFrame, ...], ...] = ()
 
     def __str__(self) -> str:
         return self.message
@@ -46,11 +62,22 @@ def advice(
     time_ns: int,
     message: str,
     culprits: Iterable[int] | None = None,
+    *,
+    severity: Severity = "advice",
+    paths: Iterable[Iterable[Frame]] = (),
 ) -> Finding:
     """A finding that is no hang. `culprits` defaults to the affected `ranks`."""
     affected = tuple(sorted(set(ranks)))
     causes = affected if culprits is None else tuple(sorted(culprits))
-    return Finding(kind, False, affected, causes, known_sites(sites), time_ns, message)
+    lines = known_sites(sites)
+    return Finding(
+        kind, False, affected, causes, lines, time_ns, message, severity, known_paths(paths)
+    )
+
+
+def known_paths(paths: Iterable[Iterable[Frame]]) -> tuple[tuple[PathFrame, ...], ...]:
+    public = (tuple(PathFrame(f.function, f.file, f.line) for f in path) for path in paths)
+    return tuple(dict.fromkeys(filter(None, public)))
 
 
 def known_sites(sites: Iterable[Site | None]) -> tuple[Site, ...]:

@@ -32,6 +32,7 @@ def build_report(snapshot: Snapshot, earlier: Snapshot | None = None) -> dict[st
             | {
                 "title": diagnosis.title(finding),
                 "sites": [site._asdict() for site in finding.sites],
+                "paths": [[frame._asdict() for frame in path] for path in finding.paths],
             }
             for finding in found.findings
         ],

@@ -51,7 +51,8 @@ def leaked_requests(snapshot: Snapshot) -> Iterator[Finding]:
                 f"{who} with {requests} from {call} never completed. Wait for each request, and "
                 "keep its buffer until then: an unfinished one may send or receive nothing."
             )
-        yield advice("leaked_request", row["rank"], [site_of(row)], row["posted_ns"], message)
+        sites, posted_ns = [site_of(row)], row["posted_ns"]
+        yield advice("leaked_request", row["rank"], sites, posted_ns, message, severity="warning")
 
 
 def truncated_receives(snapshot: Snapshot) -> Iterator[Finding]:
@@ -108,8 +109,8 @@ def truncated_receives(snapshot: Snapshot) -> Iterator[Finding]:
             f"Rank {row['dest']}'s {call_text(row['function'], site_of(row))} had room for "
             f"{row['capacity_bytes']:,} bytes, but rank {row['source']} sent {size}{sent_by}. {fix}"
         )
-        sites = [site_of(row), origin]
-        yield advice("truncated_receive", [row["dest"]], sites, row["start_ns"], message)
+        ranks, sites = [row["dest"]], [site_of(row), origin]
+        yield advice("truncated_receive", ranks, sites, row["start_ns"], message, severity="error")
 
 
 def _with_library(snapshot: Snapshot, calls: pl.DataFrame) -> pl.DataFrame:
