@@ -11,6 +11,7 @@ import polars as pl
 
 from mpiscope._errors import IncompleteWarning
 from mpiscope.analysis import comparison, diagnosis
+from mpiscope.analysis.compute import efficiency
 from mpiscope.analysis.finding import Finding
 from mpiscope.analysis.matching import messages
 from mpiscope.analysis.mpit import settings
@@ -88,6 +89,10 @@ class Recording:
     def waits(self, **limits: Unpack[Limits]) -> pl.DataFrame:
         """Time lost in MPI or polling because another rank was late, by line, kind and cause."""
         return self._limited(wait_times.waits, limits)
+
+    def efficiency(self, **limits: Unpack[Limits]) -> pl.DataFrame:
+        """The POP metrics, from 0 to 1, in one row. Start-up and idle time are left out."""
+        return self._limited(efficiency.efficiency, limits)
 
     def diagnose(self) -> list[Finding]:
         """The findings: why the run hangs, the most specific cause first, and then advice."""

@@ -7,7 +7,7 @@ import polars as pl
 from mpiscope._wording import count_text
 from mpiscope.analysis.matching import pairing
 from mpiscope.analysis.query import clocks
-from mpiscope.analysis.query.selection import EARLIEST, RANK, BoundSelection
+from mpiscope.analysis.query.selection import EARLIEST, LATEST, RANK, BoundSelection
 from mpiscope.analysis.waits import matchers, unmeasured, wait_states
 from mpiscope.analysis.waits.polling_loops import PollingLoops
 from mpiscope.recording.snapshot import Snapshot
@@ -28,8 +28,8 @@ class WaitAccumulator:
         most_spans: int | None = None,
     ) -> None:
         self.version = 0
-        # It has read no record that ended before this.
-        self.since_ns = EARLIEST
+        # It has read no record that ended before the first of these, or began after the second.
+        self.since_ns, self.until_ns = EARLIEST, LATEST
         self._most_spans = most_spans or _MOST_SPANS
         # Waits that began up to this time are kept only as sums.
         self.summed_until_ns = -(2**63)
@@ -50,7 +50,7 @@ class WaitAccumulator:
         self._read(snapshot, snapshot.records_after(self.version))
 
     def read_window(self, snapshot: Snapshot, start_ns: int, end_ns: int | None) -> None:
-        self.since_ns = start_ns
+        self.since_ns, self.until_ns = start_ns, LATEST if end_ns is None else end_ns
         # The last batch has the polls that are still going on, which will come again.
         self._read(snapshot, list(snapshot.record_batches(start_ns, end_ns))[:-1])
 
@@ -69,6 +69,11 @@ class WaitAccumulator:
         """A row for each selected call and kind that waited, or for the oldest, their sums."""
         spans = selected.calls(pl.concat([self._spans, self._provisional]))
         return pl.concat([*map(selected.calls, self._summed), self._by_call(snapshot, spans)])
+
+    def each_wait(self, snapshot: Snapshot, wanted: pl.Expr) -> pl.DataFrame:
+        """The wanted spans, each with its `wait_ns`, but for those that are kept only as sums."""
+        spans = pl.concat([self._spans, self._provisional])
+        return self._with_wait_ns(snapshot, spans.filter(wanted))
 
     def left_out(self, snapshot: Snapshot, selected: BoundSelection) -> tuple[str, ...]:
         """Why waits may be missing although their records are all there."""
@@ -100,14 +105,17 @@ class WaitAccumulator:
         if self._spans.height > self._most_spans:
             self._sum_oldest(snapshot)
 
-    def _by_call(self, snapshot: Snapshot, spans: pl.DataFrame) -> pl.DataFrame:
+    def _with_wait_ns(self, snapshot: Snapshot, spans: pl.DataFrame) -> pl.DataFrame:
         """Give each call its waits, leaving out matches that have since become doubtful."""
         if (shifted := self._messages.shifted).height:
             for ends in (["rank", "caused_by"], ["caused_by", "rank"]):
                 own = ["generation", "comm", *ends, "tag"]
                 spans = spans.join(shifted, left_on=own, right_on=pairing.CHANNEL, how="anti")
         spans = clocks.drop_uncertain_waits(snapshot, spans)
-        waited = wait_states.with_wait_ns(spans.filter(pairing.on_verified(snapshot)))
+        return wait_states.with_wait_ns(spans.filter(pairing.on_verified(snapshot)))
+
+    def _by_call(self, snapshot: Snapshot, spans: pl.DataFrame) -> pl.DataFrame:
+        waited = self._with_wait_ns(snapshot, spans)
         return waited.select(*LINE, "start_ns", "until_ns", "wait_ns", calls=pl.lit(1, pl.Int64))
 
     def _sum_oldest(self, snapshot: Snapshot) -> None:

@@ -111,6 +111,11 @@ class PollingLoops:
         )
 
 
+def is_poll(snapshot: Snapshot) -> pl.Expr:
+    """Whether a row's `function` is one that a loop of polls may call."""
+    return pl.col("function").is_in(_functions(snapshot)[_POLLS])
+
+
 @derived("functions")
 def _functions(snapshot: Snapshot) -> dict[str, list[int]]:
     functions = snapshot.table("functions")

@@ -1,6 +1,8 @@
 """The table of waits: the time that calls lost because another rank was late."""
 
+import contextlib
 import threading
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 import polars as pl
@@ -8,7 +10,14 @@ import polars as pl
 from mpiscope.analysis import timeline
 from mpiscope.analysis.query import QueryResult, activity, clipping, incomplete
 from mpiscope.analysis.query.names import with_names
-from mpiscope.analysis.query.selection import EVERYTHING, RANK, BoundSelection, Selection
+from mpiscope.analysis.query.selection import (
+    EARLIEST,
+    EVERYTHING,
+    LATEST,
+    RANK,
+    BoundSelection,
+    Selection,
+)
 from mpiscope.analysis.waits.accumulator import LINE, WaitAccumulator
 from mpiscope.analysis.waits.clipped import ClippedSelection
 from mpiscope.recording.snapshot import Snapshot
@@ -33,10 +42,14 @@ class _Cache:
 
 def waits(snapshot: Snapshot, selection: Selection = EVERYTHING) -> QueryResult:
     """Time lost by rank, kind, line and the rank that caused it, the most first."""
-    return _of_whole_stream(snapshot, BoundSelection(snapshot, selection))
+    selected = BoundSelection(snapshot, selection)
+    with matched_whole(snapshot, selected) as matched:
+        return _result(snapshot, selected, matched)
 
 
-def _of_whole_stream(snapshot: Snapshot, selected: BoundSelection) -> QueryResult:
+@contextlib.contextmanager
+def matched_whole(snapshot: Snapshot, selected: BoundSelection) -> Iterator[WaitAccumulator]:
+    """The waits of the whole stream, or at least the selected ones, for the length of the block."""
     cache = snapshot.reader_state(_Cache)
     with cache.lock:
         shared = matched = cache.whole or WaitAccumulator()
@@ -48,15 +61,41 @@ def _of_whole_stream(snapshot: Snapshot, selected: BoundSelection) -> QueryResul
         if selected.selection.by_time and selected.bounds[0] <= matched.summed_until_ns:
             matched = WaitAccumulator(selected.calls)
             matched.catch_up(snapshot)
-        return _result(snapshot, selected, matched)
+        yield matched
 
 
 def waits_for_view(snapshot: Snapshot, selection: Selection) -> QueryResult:
     """As `waits`, but clipped to the span, and with bounded work: of a long stream only the last
     part, and it says so."""
-    selected = (ClippedSelection if selection.by_time else BoundSelection)(snapshot, selection)
+    selected = clipping_selection(snapshot, selection)
+    with matched_for_view(snapshot, selected) as matched:
+        result = _result(snapshot, selected, matched)
+        start_ns, end_ns = matched.since_ns, matched.until_ns
+    if start_ns == EARLIEST:
+        return result
+    if end_ns == LATEST:
+        end_ns = activity.span(snapshot, selection)[1]
+    window = (
+        f"The run is too long to match for a view, so these are the waits from "
+        f"{start_ns / 1e9:,.2f} to {end_ns / 1e9:,.2f} s, less any that cross either end. "
+        "The dashboard can filter to another span, and waits() has them all."
+    )
+    return QueryResult(result.table, (window, *result.gaps))
+
+
+def clipping_selection(snapshot: Snapshot, selection: Selection) -> BoundSelection:
+    """One that also takes the waits which began before its span and reach into it."""
+    return (ClippedSelection if selection.by_time else BoundSelection)(snapshot, selection)
+
+
+@contextlib.contextmanager
+def matched_for_view(snapshot: Snapshot, selected: BoundSelection) -> Iterator[WaitAccumulator]:
+    """As `matched_whole`, but of a long stream only a window at the selection's end."""
     if snapshot.count_records() <= _VIEWED_WHOLE:
-        return _of_whole_stream(snapshot, selected)
+        with matched_whole(snapshot, selected) as whole:
+            yield whole
+        return
+    selection = selected.selection
     start_ns, end_ns = activity.span(snapshot, selection)
     cache = snapshot.reader_state(_Cache)
     with cache.lock:
@@ -81,13 +120,7 @@ def waits_for_view(snapshot: Snapshot, selection: Selection) -> QueryResult:
                 matched.read_window(snapshot, max(since_ns, start_ns), end_ns)
         if follows:
             cache.window = matched
-        result = _result(snapshot, selected, matched)
-    window = (
-        f"The run is too long to match for a view, so these are the waits from "
-        f"{matched.since_ns / 1e9:,.2f} to {end_ns / 1e9:,.2f} s, less any that cross either end. "
-        "The dashboard can filter to another span, and waits() has them all."
-    )
-    return QueryResult(result.table, (window, *result.gaps))
+        yield matched
 
 
 def _widened(

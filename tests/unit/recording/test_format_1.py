@@ -39,6 +39,8 @@ PUBLIC_COLUMNS = {
     "sent_bytes:Int64 received_bytes:Int64",
     "comm_matrix": "generation:Int32 source:Int32 dest:Int32 messages:Int64 bytes:Int64",
     "waits": f"{RANK} {LINE} kind:String wait_ns:Int64 calls:Int64 caused_by:Int32",
+    "efficiency": "ranks:Int64 runtime_ns:Int64 useful_ns:Int64 parallel:Float64 "
+    "load_balance:Float64 communication:Float64 serialization:Float64 transfer:Float64",
     "regions": f"{RANK} name:String index:Int64 start_ns:Int64 end_ns:Int64 mpi_ns:Int64 "
     "calls:Int64",
     "communicators": "generation:Int32 comm:Int32 name:String parent:Int32 pset:String "

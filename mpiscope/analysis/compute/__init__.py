@@ -1,0 +1,1 @@
+"""Time outside MPI: where it is spent, and what the run's length depends on."""

@@ -1,0 +1,66 @@
+"""Tables of intervals of time, whose rows have `generation`, `rank`, `start_ns` and `end_ns`."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import polars as pl
+from numpy.typing import NDArray
+
+from mpiscope.analysis.query import ordering
+from mpiscope.analysis.query.selection import RANK
+
+INTERVAL = [*RANK, "start_ns", "end_ns"]
+START, END = pl.col("start_ns"), pl.col("end_ns")
+
+
+class Intervals:
+    """Intervals that do not overlap on any one rank, to which other tables can be cut."""
+
+    def __init__(self, rows: pl.DataFrame) -> None:
+        self._rows = rows[ordering.order(rows, *RANK, "start_ns")]
+        self._starts, self._ends = _keys(self._rows, "start_ns"), _keys(self._rows, "end_ns")
+
+    def cut(self, rows: pl.DataFrame) -> pl.DataFrame:
+        """Each part of a row that lies within one of the intervals of its rank."""
+        firsts = np.searchsorted(self._ends, _keys(rows, "start_ns"), side="right")
+        counts = (np.searchsorted(self._starts, _keys(rows, "end_ns")) - firsts).clip(0)
+        theirs = np.arange(rows.height).repeat(counts)
+        ours = np.arange(len(theirs)) + (firsts - counts.cumsum() + counts)[theirs]
+        return rows[theirs].with_columns(
+            start_ns=pl.max_horizontal(START, pl.lit(self._rows["start_ns"][ours])),
+            end_ns=pl.min_horizontal(END, pl.lit(self._rows["end_ns"][ours])),
+        )
+
+
+def merged(rows: pl.DataFrame, by: Sequence[str] = RANK) -> pl.DataFrame:
+    """The time that the rows cover, as intervals that lie apart if they agree in `by`."""
+    reach = END.cum_max().shift()
+    apart = (reach.over(by) if by else reach) < START
+    return (
+        rows[ordering.order(rows, *by, "start_ns")]
+        .group_by(apart.fill_null(True).cum_sum().alias("number"), maintain_order=True)
+        .agg(*map(pl.first, by), START.min(), END.max())
+        .drop("number")
+    )
+
+
+def clipped(rows: pl.DataFrame, start_ns: int | pl.Expr, end_ns: int | pl.Expr) -> pl.DataFrame:
+    """The part of each row that lies between two times."""
+    inside = rows.with_columns(START.clip(lower_bound=start_ns), END.clip(upper_bound=end_ns))
+    return inside.filter(START < END)
+
+
+def covered_ns(rows: pl.DataFrame) -> int:
+    """For how long any rank is in one of the intervals."""
+    return int(merged(rows, by=()).select((END - START).sum()).item())
+
+
+def rank_number(rank: str = "rank") -> pl.Expr:
+    """One number for a generation and a rank, which sorts as they do."""
+    return pl.col("generation").cast(pl.Int64) * 2**32 + pl.col(rank)
+
+
+def _keys(rows: pl.DataFrame, time: str) -> NDArray[np.complex128]:
+    """NumPy orders complex numbers part by part, so that one search serves all ranks."""
+    ranks = rows.select(rank_number()).to_series().to_numpy()
+    return np.asarray(ranks + 1j * rows[time].to_numpy(), np.complex128)
