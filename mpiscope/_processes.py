@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import IO, Any
 
-from mpiscope._log import log
+from mpiscope._log import log, survive
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
 # The environment of a process that uses Polars again and again. Its allocator would return freed
@@ -161,6 +161,15 @@ def prepare_to_collect() -> None:
 def cpu_ns(pid: int) -> int:
     """A process's CPU time, from the clock that clock_getcpuclockid gives. /proc is coarser."""
     return time.clock_gettime_ns(~pid << 3 | 2)
+
+
+def started_ns(pid: int) -> int:
+    """When a process started, on the wall clock and rounded up. Now, if it has ended."""
+    with survive("reading when a process started", OSError):
+        ticks = int(Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[19])
+        boot_ns = -time.clock_gettime_ns(time.CLOCK_BOOTTIME) + time.time_ns()
+        return boot_ns + (ticks + 1) * 10**9 // os.sysconf("SC_CLK_TCK")
+    return time.time_ns()
 
 
 def owner_alive() -> bool:

@@ -1,96 +1,88 @@
-"""The code at a call site, found on the rank's own node."""
+"""Names frames and call sites, on the rank's own node."""
 
-import itertools
-import linecache
 import os
-import re
 
-from mpiscope._log import survive
-from mpiscope._processes import capture
+from mpiscope.collect.naming import demangling, libraries, texts
+from mpiscope.collect.naming.binary import Binary, modified_ns
+from mpiscope.collect.naming.libraries import library_at
 from mpiscope.protocol.batch import Frame, SiteDefinition
+from mpiscope.protocol.notes import ImportNote, SourceNote
+from mpiscope.rank.core import is_user_file
+from mpiscope.recording.schema import LONGEST_CODE
 
-_LONGEST_LINE = 500
-# Through these, Python code calls a C function itself.
-_FOREIGN_CALLERS = ("libffi", "_ctypes", "_cffi_backend")
+__all__ = ["PythonSources", "forget_rebuilt", "library_at", "native_frames", "native_sites"]
 
-
-def line_of(text: str, line: int | None) -> str | None:
-    # Not splitlines: Python counts no line at a form feed.
-    lines = re.split("\r\n|\r|\n", text)
-    if line is None or not 1 <= line <= len(lines):
-        return None
-    return lines[line - 1].strip()[:_LONGEST_LINE] or None
+_binaries: dict[str, Binary] = {}
 
 
-def line_in_file(path: str, line: int | None) -> str | None:
-    if line is None or not os.path.isabs(path) or not os.path.isfile(path):
-        return None
-    linecache.checkcache(path)
-    return line_of(linecache.getline(path, line), 1)
+class PythonSources:
+    """The files and cells of one rank, whose process started at `started_ns` of the wall clock."""
+
+    def __init__(self, started_ns: int) -> None:
+        self._started_ns = started_ns
+        self._imported_ns: dict[str, int] = {}
+        # By the name under which each cell was compiled.
+        self.labels: dict[str, str] = {}
+        self._cells: dict[str, texts.Text] = {}
+
+    def take(self, note: SourceNote | ImportNote) -> None:
+        if isinstance(note, SourceNote):
+            self._cells[note.file], self.labels[note.file] = texts.Text(note.text), note.label
+        else:
+            self._imported_ns[note.file] = note.changed_ns
+            # Read now, since it may have been edited again by the time that a line of it is named.
+            texts.python_file(note.file, note.changed_ns)
+
+    def code(self, file: str, line: int | None, label: str | None = None) -> str | None:
+        """None if the file has changed since the rank may have loaded it, and was not yet read."""
+        loaded_ns = self._imported_ns.get(file, self._started_ns)
+        if (text := self._cells.get(file) or texts.python_file(file, loaded_ns)) is None:
+            return None
+        if is_user_file(file):
+            texts.mark_own(label or file, text)
+        return text.line(line)
+
+    def frame(self, file: str, line: int | None, function: str, caller: Frame | None) -> Frame:
+        line = line if line is not None and line > 0 else None
+        if (file, function) == ("<string>", "<module>") and caller is not None:
+            return Frame(function, file, line, None, caller.library)
+        if not is_user_file(file):
+            return Frame(function, file, line, None, libraries.library_of(file))
+        label = self.labels.get(file)
+        return Frame(function, label or file, line, self.code(file, line, label))
 
 
-def library_at(path: str) -> str | None:
-    """The package or shared library that a file is of, unless it only passes calls on."""
-    package = re.match(r".*-packages/([^/.]+)", path)
-    name = package[1] if package else os.path.basename(path).partition(".")[0]
-    passes_on = "/mpi4py/" in path or os.path.basename(path).startswith(_FOREIGN_CALLERS)
-    return None if passes_on else name or None
+def _binary(path: str) -> Binary:
+    return _binaries.get(path) or _binaries.setdefault(path, Binary(path))
 
 
-def _demangle_fortran(function: str) -> str:
-    """addr2line demangles C++, but not Fortran's module procedures and main program."""
-    if function == "MAIN__":
-        return "main program"
-    # As GNU Fortran spells them, and as Intel's does.
-    match = re.fullmatch(r"__(\w+?)_MOD_(\w+)", function) or re.fullmatch(
-        r"([a-z]\w*?)_mp_(\w+)_", function
-    )
-    return function if match is None else f"{match[1]}::{match[2]}"
-
-
-def _compiled_line(path: str, line: int | None) -> str | None:
-    """C and Fortran declare no encoding, and a stray byte in a comment must not hide a line."""
-    if line is None or not os.path.isabs(path) or not os.path.isfile(path):
-        return None
-    with (
-        survive(f"reading {path}", OSError),
-        open(path, encoding="utf-8-sig", errors="replace") as file,
-    ):
-        return line_of(next(itertools.islice(file, line - 1, None), ""), 1)
-    return None
-
-
-def _native_site(file: str, line: int | None, caller: str) -> SiteDefinition:
-    """Where the source is not to be had, the calling function stands in for it."""
-    return SiteDefinition(
-        file, line, caller, _compiled_line(file, line) or f"in {caller}"[:_LONGEST_LINE]
-    )
-
-
-def native_sites(binary: str, offsets: list[int]) -> list[SiteDefinition]:
-    """The sites of return addresses. Without debug information, a site has no line."""
-    name = os.path.basename(binary)
-    sites = [_native_site(name, None, f"{name}+{offset:#x}") for offset in offsets]
-    # A return address is the instruction after the call.
-    addresses = "".join(f"{offset - 1:#x}\n" for offset in offsets)
-    command = ["addr2line", "--functions", "--demangle", f"--exe={binary}"]
-    output = capture(command, timeout_s=5, stdin=addresses).stdout.splitlines()
-    for index, caller, place in zip(range(len(sites)), output[::2], output[1::2], strict=False):
-        match = re.match(r"(?!\?\?)(.*):([1-9]\d*)", place)
-        if match is not None:
-            sites[index] = _native_site(match[1], int(match[2]), _demangle_fortran(caller))
-        elif caller != "??":
-            sites[index] = _native_site(name, None, _demangle_fortran(caller))
-    return sites
+def forget_rebuilt() -> None:
+    """For when a rank has started. Until then, ranks run the binaries that were read before."""
+    for path, binary in list(_binaries.items()):
+        if binary.built_ns != modified_ns(path):
+            del _binaries[path]
 
 
 def native_frames(binary: str, offsets: list[int]) -> list[tuple[Frame, ...]]:
     """The frames at each return address, outermost first: inlining makes several of one.
 
-    An offset is an address less the object's load bias. This may take seconds.
+    An offset is an address less the object's load bias. For the instruction that a thread was
+    about to run, give its offset plus 1. All code of a binary that has no symbol is one frame,
+    with no `function`. Any thread may call this. The first call for a binary may take seconds.
     """
-    library = library_at(binary)
-    return [
-        (Frame(site.caller, site.file, site.line, site.code, None if site.line else library, True),)
-        for site in native_sites(binary, offsets)
-    ]
+    # A return address is the instruction after the call.
+    return _binary(binary).frames([max(offset - 1, 0) for offset in offsets])
+
+
+def native_sites(binary: str, offsets: list[int]) -> list[SiteDefinition]:
+    """The sites of return addresses. Without debug information, a site has no line."""
+    name, known = os.path.basename(binary), _binary(binary)
+    found = [each[-1] for each in known.locate([max(offset - 1, 0) for offset in offsets])]
+    callers = demangling.full_names(at.function for at in found if at.function)
+    sites = []
+    for offset, at in zip(offsets, found, strict=True):
+        caller = callers.get(at.function or "", f"{name}+{offset:#x}")
+        # Where the source is not to be had, the calling function stands in for it.
+        code = known.code_at(at) or f"in {caller}"[:LONGEST_CODE]
+        sites.append(SiteDefinition(at.file or name, at.line, caller, code))
+    return sites

@@ -101,6 +101,8 @@ class Batch(msgspec.Struct, omit_defaults=True):
     full: bool = True
     paths: list[PathDefinition] = []
     sites: list[SiteDefinition] = []
+    # The name and the text of each of the user's files and cells that these are the first to name.
+    sources: list[tuple[str, str]] = []
     contexts: list[list[str]] = []
     comms: list[CommDefinition] = []
     # By table: rows to add, and rows that replace the relay's part of a table of the present.

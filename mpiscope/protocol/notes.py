@@ -45,6 +45,13 @@ class SourceNote(Note, kind="source"):
     text: str
 
 
+class ImportNote(Note, kind="import"):
+    """An engine imports or reloads one of the user's files, which has this `st_ctime_ns`."""
+
+    file: str
+    changed_ns: int
+
+
 class ContextNote(Note, kind="context"):
     """Gives a number to a set of regions that are open together."""
 
@@ -96,6 +103,7 @@ PythonNote = (
     AgentNote
     | ReadyNote
     | SourceNote
+    | ImportNote
     | ContextNote
     | RegionsNote
     | StateNote

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import importlib.machinery
 import itertools
 import linecache
 import os
@@ -9,7 +10,10 @@ import sys
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
+from mpiscope._log import survive
+from mpiscope.protocol.notes import ImportNote
 from mpiscope.rank import probe, regions
+from mpiscope.rank.core import is_user_file
 
 if TYPE_CHECKING:
     from mpiscope.rank.agent import Agent
@@ -100,6 +104,7 @@ class _Hooks:
         self._wrap(self._kernel, "do_apply", self._apply)
         self._wrap(self._kernel, "_abort_queues", self._abort_queues)
         self._wrap(self._shell.compile, "cache", self._cache)
+        self._follow_imports()
         self._probe.set_state("idle")
         cells = self._agent.cells
         cells.wake = functools.partial(self._kernel.io_loop.add_callback, self._agent.take_turn)
@@ -115,6 +120,21 @@ class _Hooks:
         else:
             self._undo.callback(delattr, target, name)
         setattr(target, name, functools.wraps(original)(functools.partial(wrapper, original)))
+
+    def _follow_imports(self) -> None:
+        """A notebook's modules are edited while its engines run, so the relay must be told which
+        version each has loaded. The loader asks for a file's stats whenever it loads one."""
+        loader: Any = importlib.machinery.SourceFileLoader
+        original = loader.path_stats
+
+        def path_stats(instance: Any, path: Any) -> Any:
+            if isinstance(path, str) and is_user_file(path):
+                with survive("noting an import", OSError):
+                    self._probe.note(ImportNote(path, os.stat(path).st_ctime_ns))
+            return original(instance, path)
+
+        self._undo.callback(setattr, loader, "path_stats", original)
+        loader.path_stats = path_stats
 
     def _cache(self, original: Any, text: str, *args: Any, **kwargs: Any) -> str:
         filename: str = original(text, *args, **kwargs)

@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import math
 import os
+import sys
 import traceback
 from collections.abc import Iterator
 from ctypes import c_bool, c_char_p, c_int, c_size_t, c_uint32, c_uint64, c_void_p
@@ -20,7 +21,16 @@ _INTERNAL_DIRECT, _INTERNAL_THROUGH_TOOLS = 1, 2
 _LONGEST_TEXT = 100_000
 # JSON may take six bytes for a character, and a note holds 256 KiB.
 _NOTE_CHARACTERS = 40_000
-_INSTALLED = ("/site-packages/", "/dist-packages/", os.path.dirname(os.__file__) + "/", "<frozen")
+# As in the probe's python/frames.c.
+_INSTALLED = (
+    "/site-packages/",
+    "/dist-packages/",
+    f"/lib/python3.{sys.version_info.minor}/",
+    f"/lib64/python3.{sys.version_info.minor}/",
+    "/mpiscope/rank/",
+    "/mpiscope/mpit/",
+    "<frozen ",
+)
 
 _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "enter_context": (None, c_uint32, c_void_p),

@@ -22,6 +22,10 @@ __all__ = ["FAMILIES", "SUMMARY", "TABLES", "Flag", "Op"]
 
 # A table that has a summary keeps it under its own name with this ending.
 SUMMARY = "_summary"
+# The characters of a line that a column `code` has.
+LONGEST_CODE = 500
+# What the table `sources` takes, as UTF-8.
+MOST_BYTES_A_SOURCE, MOST_BYTES_OF_SOURCES = 1 << 20, 8 << 20
 
 BOOL, TEXT, FLOAT64 = Column("Boolean"), Column("String"), Column("Float64")
 UINT8, UINT16, UINT64 = Column("UInt8"), Column("UInt16"), Column("UInt64")
@@ -119,7 +123,8 @@ TABLES: dict[str, Table] = {
         library=TEXT,
         native=BOOL,
     ),
-    # The text of the user's own files and cells that `sites` and `paths` name.
+    # The text of the user's own files and cells that `sites` and `paths` name. A file that ran in
+    # several versions has a row for each, and the `code` of a line tells which is meant.
     "sources": Table(Reporter.HUB).with_columns(file=required(TEXT), text=TEXT),
     # One row for each region that is open in a context. Context 0 has none, and -1 is unknown.
     "contexts": Table(Reporter.HUB).with_columns(context=required(INT32), name=required(TEXT)),

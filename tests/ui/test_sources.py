@@ -61,6 +61,16 @@ def test_tables_have_each_line_as_it_was_written(run, folder):
     assert set(found) == {(str(folder / name), line, code) for (name, line), code in LINES.items()}
 
 
+def test_the_recording_has_the_text_of_each_file(run, compiled, folder):
+    assert dict(run._snapshot().table("sources").rows()) == {
+        str(folder / "l'été 2.py"): MAIN,
+        str(folder / "marked.py"): MODULE.format("", "Grüße"),
+        str(folder / "japanese.py"): MODULE.format("# coding: shift_jis\n", "同期"),
+    }
+    text = PROGRAM.encode("latin-1").decode(errors="replace")
+    assert compiled._snapshot().table("sources").rows() == [(str(folder / "l'été.c"), text)]
+
+
 def test_views_show_them(run, draw):
     shown = draw(run.path, "call_sites").text
     for (name, line), code in LINES.items():

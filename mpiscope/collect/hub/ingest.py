@@ -6,8 +6,9 @@ import numpy as np
 import polars as pl
 from msgspec.structs import asdict, replace
 
-from mpiscope.collect import sources
 from mpiscope.collect.hub.unpack import BadBatchError, NodeTables
+from mpiscope.collect.kept_sources import KeptSources
+from mpiscope.collect.naming.texts import Text
 from mpiscope.collect.numbering import Numbering
 from mpiscope.probe import files
 from mpiscope.protocol import wire
@@ -40,6 +41,7 @@ class Ingester:
         self._nodes: list[NodeTables] = []
         # The cells of the client's own notebook, where applied functions come from.
         self.sources: dict[str, tuple[str, str]] = {}
+        self._kept_sources = KeptSources()
         self._numbering = Numbering()
         self._catalog: set[tuple[str | None, ...]] = set()
         self.write_to(writer)
@@ -97,6 +99,8 @@ class Ingester:
         """Gives the relay's new definitions the recording's numbers."""
         new = Batch()
         paths, sites, contexts = [], [], []
+        for file, text in batch.sources:
+            self._keep_source(file, text)
         for path in batch.paths:
             parent, frame = node.numbers["path"].one(path.parent), self._in_client_cell(path.frame)
             number = self._numbering.path(new, [frame], parent)
@@ -143,8 +147,13 @@ class Ingester:
         """Gives a line of the client's own notebook its cell's label and its code."""
         if place.file not in self.sources:
             return place
-        label, text = self.sources[place.file]
-        return replace(place, file=label, code=sources.line_of(text, place.line))
+        label, text = self.sources[place.file][0], Text(self.sources[place.file][1])
+        self._keep_source(label, "\n".join(text.lines))
+        return replace(place, file=label, code=text.line(place.line))
+
+    def _keep_source(self, file: str, text: str) -> None:
+        if self._kept_sources.admit(file, text):
+            self._writer.append("sources", _from_rows("sources", [{"file": file, "text": text}]))
 
     def set_reachable(self, node: NodeTables, reachable: bool) -> None:
         if node.reachable != reachable:

@@ -10,6 +10,7 @@ import socket
 from collections.abc import Iterator
 
 from mpiscope.collect.clock import Clock, now_ticks
+from mpiscope.collect.kept_sources import SourceSender
 from mpiscope.collect.relay.batch_builder import BatchBuilder
 from mpiscope.collect.relay.listener import Connection, RankListener, RankProcess
 from mpiscope.collect.relay.node_ranks import NodeRanks
@@ -44,6 +45,7 @@ class Relay:
         self.state = RelayState.RUNNING
         self._listener, self._uplink, self._stays = listener, uplink, uplink.prestarted
         self.ranks = NodeRanks()
+        self._sources = SourceSender()
         # The rest of the round that is under way.
         self._round: Iterator[BatchBuilder] | None = None
         self._round_s = _BUSY_ROUND_S
@@ -171,6 +173,7 @@ class Relay:
             if (out := next(self._round, None)) is None:
                 self._round = None
             else:
+                self._sources.add_texts(out.batch)
                 uplink.send(out.finish())
         if uplink.acked < uplink.sent and now - uplink.heard > _IDLE_ROUND_S:
             self._loss_stage = "transport"

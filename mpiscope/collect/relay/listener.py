@@ -9,6 +9,7 @@ import struct
 import psutil
 import zmq
 
+from mpiscope import _processes
 from mpiscope._log import log, survive
 from mpiscope.collect.relay.checkpoint import Checkpoint
 from mpiscope.collect.relay.segment import BadSegmentError, Segment
@@ -36,6 +37,7 @@ class RankProcess:
 
     def __init__(self, link: socket.socket, pid: int) -> None:
         self.link, self.pid = link, pid
+        self.started_ns = _processes.started_ns(pid)
         self.connection = Connection.OPEN
         # No other segment of the run has this name. Empty until the segment has come.
         self.name = ""

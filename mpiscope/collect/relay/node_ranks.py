@@ -5,6 +5,7 @@ import socket
 from collections.abc import Iterator
 
 from mpiscope._log import hint, log
+from mpiscope.collect import sources
 from mpiscope.collect.clock import Clock
 from mpiscope.collect.numbering import Numbering
 from mpiscope.collect.relay.batch_builder import BatchBuilder, DeltaEncoder, Part, pack
@@ -78,6 +79,7 @@ class NodeRanks:
             self.count_unrecorded(1, clock, process.generation)
             process.close()
             return None
+        sources.forget_rebuilt()
         self.readers.append(RankReader(process, assignment, clock, self._numbering))
         return self.readers[-1]
 

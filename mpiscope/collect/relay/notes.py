@@ -14,7 +14,6 @@ from mpiscope.protocol import notes, probe_notes
 from mpiscope.protocol.batch import Batch, Frame, LibraryInfo, RankReply, SiteDefinition
 from mpiscope.protocol.client_hub import Reply
 from mpiscope.protocol.wire import Int31, checked
-from mpiscope.rank.core import is_user_file
 from mpiscope.recording import Row
 from mpiscope.recording.schema import TABLES
 from mpiscope.recording.table import Reporter
@@ -23,16 +22,18 @@ from mpiscope.recording.table import Reporter
 class NoteReader:
     """What one rank's notes have said so far. Each row starts with the columns in `identity`."""
 
-    def __init__(self, identity: Row, peers: PeerRanks, clock: Clock, numbering: Numbering) -> None:
+    def __init__(
+        self, identity: Row, peers: PeerRanks, clock: Clock, numbering: Numbering, started_ns: int
+    ) -> None:
         self.peers = peers
         self._identity = identity
         self._clock = clock
         self._numbering = numbering
         self.sites, self.comms, self.contexts = Translation(), Translation(), Translation(-1)
         self._comm_keys: dict[int, int] = {}
-        # By binary and site. They are looked up together, since each look-up starts a process.
+        # By binary and site. They are looked up together, since a look-up may start a process.
         self._offsets: dict[str, dict[int, int]] = defaultdict(dict)
-        self._sources: dict[str, notes.SourceNote] = {}
+        self._sources = sources.PythonSources(started_ns)
 
         self.count = 0
         # Of the notes that replace an earlier one, the last on each subject.
@@ -90,8 +91,8 @@ class NoteReader:
                 self.has_agent = True
             case notes.ReadyNote():
                 self.ready_ns = self.ready_ns or self._clock.time_ns(note.ticks)
-            case notes.SourceNote():
-                self._sources[note.file] = note
+            case notes.SourceNote() | notes.ImportNote():
+                self._sources.take(note)
             case notes.ContextNote():
                 self.contexts.define(note.context, self._numbering.context(out.batch, note.names))
             case notes.RegionsNote():
@@ -149,23 +150,21 @@ class NoteReader:
             row[name] = value
         return row
 
-    def python_frame(self, file: str, line: int | None, function: str) -> Frame:
-        """Names a frame of this rank by its code object's `co_filename` and `co_qualname`."""
-        if not is_user_file(file):
-            return Frame(function, file, line, None, sources.library_at(file) or "mpi4py")
-        if (source := self._sources.get(file)) is None:
-            return Frame(function, file, line, sources.line_in_file(file, line))
-        return Frame(function, source.label or file, line, sources.line_of(source.text, line))
+    def python_frame(
+        self, file: str, line: int | None, function: str, caller: Frame | None = None
+    ) -> Frame:
+        """Names a frame of this rank by its code object's `co_filename` and `co_qualname`.
+
+        Text that is run by `exec` counts as the code of its `caller`, as it does in the probe.
+        """
+        return self._sources.frame(file, line, function, caller)
 
     def _on_site(self, note: probe_notes.SiteNote, batch: Batch) -> None:
         if note.object is not None:
             self._offsets[note.object][note.site] = note.offset
             return
         line = note.line if note.line > 0 else None
-        if (source := self._sources.get(note.file)) is None:
-            code = sources.line_in_file(note.file, line)
-        else:
-            code = sources.line_of(source.text, line)
+        code = self._sources.code(note.file, line, note.label)
         library = sources.library_at(note.via)
         site = SiteDefinition(note.label or note.file, line, note.caller, code, library)
         self.sites.define(note.site, self._numbering.site(batch, site))
@@ -215,17 +214,16 @@ class NoteReader:
         self.state, self.state_ns = note.state, time_ns
         # An engine exits long after its last cell, whose exception may be why the others hung.
         if note.state != "exiting":
-            source = self._sources.get(note.error_file or "")
             self.error = {
                 "error": note.error,
-                "error_file": note.error_file if source is None else source.label,
+                "error_file": self._sources.labels.get(note.error_file or "", note.error_file),
                 "error_line": note.error_line,
                 "traceback": self._with_labels(note.traceback),
             }
 
     def _with_labels(self, traceback: str | None) -> str | None:
-        for file, source in self._sources.items():
-            traceback = traceback and traceback.replace(f'File "{file}"', f'File "{source.label}"')
+        for file, label in self._sources.labels.items():
+            traceback = traceback and traceback.replace(f'File "{file}"', f'File "{label}"')
         return traceback
 
     def _on_rows(self, note: notes.RowsNote, out: BatchBuilder) -> None:

@@ -78,7 +78,7 @@ class RankReader:
         self.start_ticks = int(self._header["start_ticks"])
         self.identity: Row = {"generation": process.generation, "rank": assignment.rank}
         self.peers = PeerRanks(process.generation, assignment.first_rank, self.job_size, clock)
-        self.notes = NoteReader(self.identity, self.peers, clock, numbering)
+        self.notes = NoteReader(self.identity, self.peers, clock, numbering, process.started_ns)
         self.latest: dict[str, list[Part]] = {}
         self._areas: list[AreaReader] = []
         self.tracker = StateTracker(process, self.identity, self.notes, self._areas, clock)

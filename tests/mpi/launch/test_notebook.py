@@ -70,6 +70,41 @@ def test_an_applied_function_shows_the_cell_that_defined_it(kernel):
     ]
 
 
+def recorded(kernel, file):
+    return kernel.value(
+        f"scope._snapshot().table('sources').filter(file={file!r})['text'].to_list()"
+    )
+
+
+def test_the_text_of_cells_is_recorded(kernel):
+    function = "def scatter():\n    MPI.COMM_WORLD.Scatter(bytearray(2), bytearray(1))\n"
+    defined, _ = kernel.run(function)
+    kernel.run("from mpi4py import MPI\nscope.client[:].apply_sync(scatter)")
+    ran, _ = kernel.run("%%px\nfrom mpi4py import MPI\nMPI.COMM_WORLD.Dup().Free()")
+    assert recorded(kernel, f"cell {defined}") == [function]
+    assert recorded(kernel, f"cell {ran}") == [
+        "from mpi4py import MPI\nMPI.COMM_WORLD.Dup().Free()\n"
+    ]
+
+
+def test_an_edited_module_shows_the_lines_that_the_engines_have_loaded(kernel, tmp_path):
+    module = tmp_path / "edited.py"
+    first = "def gather(comm):\n    comm.Gather(bytearray(1), bytearray(2))\n"
+    second = "# A new line.\n" + first.replace("bytearray(1)", "b'x'")
+    module.write_text(first)
+    kernel.run(f"%%px\nimport sys\nsys.path.append({str(tmp_path)!r})\nimport edited")
+    kernel.run("scope.ranks()")
+    module.write_text(second)
+    call = "from mpi4py import MPI\nedited.gather(MPI.COMM_WORLD)"
+    kernel.run(f"%%px\n{call}")
+    kernel.run(f"%%px\nimport importlib\nimportlib.reload(edited)\n{call}")
+    assert {row[2:4] for row in sites(kernel, "MPI_Gather")} == {
+        (2, "comm.Gather(bytearray(1), bytearray(2))"),
+        (3, "comm.Gather(b'x', bytearray(2))"),
+    }
+    assert recorded(kernel, str(module)) == [first, second]
+
+
 def test_the_blocked_cell_shows_the_finding_and_a_restart_releases_it(kernel, tmp_path):
     def restart_once_reported(text):
         if "missing rank" in text:

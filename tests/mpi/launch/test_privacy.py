@@ -94,4 +94,7 @@ def test_no_secret_is_on_a_command_line_or_in_the_recording(scope):
         seen.append(path.read_bytes().decode("latin-1"))
         if path.suffix == ".parquet":
             seen.append(str(pl.read_parquet(path).rows()))
+    assert any(
+        "from mpi4py import MPI; MPI" in text for text in scope._snapshot().table("sources")["text"]
+    )
     assert [secret for secret in secrets if any(secret in text for text in seen)] == []

@@ -1,0 +1,1 @@
+"""What `collect/sources.py` names frames from: symbols, debug information and source files."""
