@@ -11,7 +11,7 @@ import polars as pl
 
 from mpiscope._errors import IncompleteWarning
 from mpiscope.analysis import comparison, diagnosis
-from mpiscope.analysis.compute import efficiency
+from mpiscope.analysis.compute import call_paths, efficiency, hotspots
 from mpiscope.analysis.finding import Finding
 from mpiscope.analysis.matching import messages
 from mpiscope.analysis.mpit import settings
@@ -89,6 +89,14 @@ class Recording:
     def waits(self, **limits: Unpack[Limits]) -> pl.DataFrame:
         """Time lost in MPI or polling because another rank was late, by line, kind and cause."""
         return self._limited(wait_times.waits, limits)
+
+    def hotspots(self, **limits: Unpack[Limits]) -> pl.DataFrame:
+        """Time outside MPI by rank and line of the user's own code, as samples divide it."""
+        return self._limited(hotspots.hotspots, limits)
+
+    def call_paths(self, **limits: Unpack[Limits]) -> pl.DataFrame:
+        """Calls, time and waits by rank and call path: exact in MPI, and sampled outside it."""
+        return self._limited(call_paths.call_paths, limits)
 
     def efficiency(self, **limits: Unpack[Limits]) -> pl.DataFrame:
         """The POP metrics, from 0 to 1, in one row. Start-up and idle time are left out."""

@@ -31,6 +31,22 @@ class Intervals:
             end_ns=pl.min_horizontal(END, pl.lit(self._rows["end_ns"][ours])),
         )
 
+    def overlap_ns(self, rows: pl.DataFrame, weight: str | None = None) -> pl.Series:
+        """How much of each row lies in the intervals of its rank, each times its `weight`."""
+        weights = np.ones(self._rows.height) if weight is None else self._rows[weight].to_numpy()
+        sums = np.append(0, np.cumsum((self._ends - self._starts).imag * weights))
+        starts, weights = np.append(self._starts, -1), np.append(weights, 0)
+
+        def split(time: str) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+            """The intervals that had ended by then, and the part of the next."""
+            keys = _keys(rows, time)
+            ended = np.searchsorted(self._ends, keys, side="right")
+            since = keys - starts[ended]
+            return sums[ended], (since.real == 0) * since.imag.clip(0) * weights[ended]
+
+        (to_start, first), (to_end, last) = split("start_ns"), split("end_ns")
+        return pl.Series(to_end - to_start + (last - first))
+
 
 def merged(rows: pl.DataFrame, by: Sequence[str] = RANK) -> pl.DataFrame:
     """The time that the rows cover, as intervals that lie apart if they agree in `by`."""

@@ -13,7 +13,7 @@ from mpiscope.recording.snapshot import Snapshot, derived
 
 # A rank's time is that of the first thread that called MPI.
 MAIN_THREAD = pl.col("thread") == 0
-_IS_CELL = pl.col("name").str.contains(r"^cell \d")
+IS_CELL = pl.col("name").str.contains(r"^cell \d")
 # Less time in calls that are left out is not worth a warning.
 _LEAST_NS = 1_000_000
 
@@ -27,7 +27,7 @@ class WorkingTime:
         self.ranks = lives["rank"].n_unique()
         lives = lives.filter(START < END)
         self._only_cells = selected.runs is None and _has_engines(snapshot)
-        runs = _cells(snapshot) if self._only_cells else selected.runs
+        runs = cell_runs(snapshot) if self._only_cells else selected.runs
         # The intervals of the whole run, and their parts within the selected span.
         self.whole = lives.select(INTERVAL)
         # Why intervals may be missing.
@@ -64,7 +64,7 @@ class WorkingTime:
     def _in_cells(self) -> pl.Expr:
         if not self._only_cells:
             return pl.lit(True)
-        cells = self._snapshot.table("contexts").filter(_IS_CELL)["context"]
+        cells = self._snapshot.table("contexts").filter(IS_CELL)["context"]
         # Past the limit on totals, a call's regions are not known.
         return pl.col("context").is_in([*cells, -1])
 
@@ -145,7 +145,7 @@ def _has_engines(snapshot: Snapshot) -> bool:
     return bool((snapshot.summary("activity")["idle_ns"] > 0).any())
 
 
-def _cells(snapshot: Snapshot) -> pl.DataFrame:
+def cell_runs(snapshot: Snapshot) -> pl.DataFrame:
     """The runs of cells, without holding those of all other regions."""
     ended = snapshot.reduce_chunks("regions", _only_cells)
     listed = _only_cells(snapshot.table("open_regions"))
@@ -155,4 +155,4 @@ def _cells(snapshot: Snapshot) -> pl.DataFrame:
 
 
 def _only_cells(runs: pl.DataFrame) -> pl.DataFrame:
-    return runs.filter(_IS_CELL)
+    return runs.filter(IS_CELL)

@@ -7,6 +7,14 @@ import polars as pl
 
 from mpiscope.recording.snapshot import Snapshot, derived
 
+_MAIN = ["main", "main program"]
+_SYSTEM = [
+    *("libc", "libm", "libmvec", "libpthread", "ld-linux-x86", "ld-linux-aarch64", "vdso"),
+    *("libstdc++", "libc++", "libgcc_s", "libgfortran", "libgomp", "libomp", "libiomp5"),
+    *("libimf", "libsvml", "python", "mpiscope"),
+]
+_COMPREHENSION = "<(genexpr|listcomp|setcomp|dictcomp)>"
+
 
 class Frame(NamedTuple):
     """`library` is None in the user's own code."""
@@ -30,19 +38,56 @@ def frames_of(snapshot: Snapshot, path: int | None) -> list[Frame]:
     return frames[::-1]
 
 
+def with_frames(snapshot: Snapshot, rows: pl.DataFrame) -> pl.DataFrame:
+    """Add the `frames` of each `path`: a list of `function`, `file` and `line`, outermost first."""
+    table, parents = _paths(snapshot)
+    paths = rows["path"].unique()
+    levels = [pl.DataFrame({"path": paths, "row": _rows(table["path"], paths)})]
+    while (deeper := levels[-1].filter(pl.col("row") > 0)).height:
+        levels.append(deeper.with_columns(row=pl.Series(parents[deeper["row"].to_numpy()])))
+    steps = pl.concat(levels[::-1])
+    lists = (
+        steps.hstack(table.select("function", "file", "line")[steps["row"]])
+        .group_by("path")
+        .agg(frames=pl.struct("function", "file", "line").filter(pl.col("row") > 0))
+    )
+    return rows.join(lists, on="path", how="left", nulls_equal=True, maintain_order="left")
+
+
 @derived("paths")
 def own_lines(snapshot: Snapshot) -> pl.DataFrame:
     """For each `path`: the function, file, line and code of its innermost frame of the user's own
-    code, else of its innermost frame, and the library or native function that ran `inside` that."""
+    code, and the library or native function that ran `inside` that.
+
+    A path with no such frame counts under its innermost frame of Python, or else its innermost
+    function that is not one of the system's, such as `pow`.
+    """
     table, parents = _paths(snapshot)
-    rows = np.arange(table.height)
-    own = np.where(table["library"].is_null().to_numpy(), rows, parents)
-    while not np.array_equal(further := own[own], own):
-        own = further
-    own = np.where(own == 0, rows, own)
-    inside = pl.coalesce(pl.when("native").then("function"), "library")
-    below = table.select("path", inside=pl.when(pl.Series(own != rows)).then(inside))
-    return below.hstack(table[own].select("function", "file", "line", "code"))
+    function, library = pl.col("function"), pl.col("library")
+    native = pl.col("native").fill_null(False)
+
+    def innermost(wanted: pl.Expr) -> np.ndarray:
+        is_wanted = table.select(wanted.fill_null(False)).to_series().to_numpy()
+        found = np.where(is_wanted, np.arange(table.height), parents)
+        while not np.array_equal(further := found[found], found):
+            found = further
+        return found
+
+    # Without lines, `main` would stand for the whole program.
+    is_own = library.is_null() & (pl.col("line").is_not_null() | ~function.is_in(_MAIN))
+    is_applied = ~library.is_in(_SYSTEM).fill_null(False)
+    own = np.arange(table.height)
+    for preferred in (is_applied, is_applied & function.is_not_null(), ~native, is_own):
+        found = innermost(preferred)
+        own = np.where(found > 0, found, own)
+    below = innermost(~native | library.ne_missing("python"))
+    name = pl.coalesce(pl.when(native & library.ne_missing("mpiscope")).then(function), library)
+    inside = table[below].select(inside=pl.when(pl.Series(below > own)).then(name))
+    # A comprehension is part of its line's function.
+    enclosing = function.str.replace(rf"(\.<locals>)?(\.{_COMPREHENSION})+$", "")
+    enclosing = enclosing.str.replace(rf"^{_COMPREHENSION}$", "<module>")
+    lines = table[own].select(enclosing, "file", "line", "code")
+    return pl.DataFrame([table["path"], *inside, *lines])
 
 
 @derived("paths")

@@ -40,11 +40,14 @@ class _Cache:
     window: WaitAccumulator | None = None
 
 
-def waits(snapshot: Snapshot, selection: Selection = EVERYTHING) -> QueryResult:
-    """Time lost by rank, kind, line and the rank that caused it, the most first."""
+def waits(
+    snapshot: Snapshot, selection: Selection = EVERYTHING, by_site: bool = False
+) -> QueryResult:
+    """Time lost by rank, kind, line and the rank that caused it, the most first. Or only `by_site`:
+    by rank and by the numbers of the `function` and the `site`."""
     selected = BoundSelection(snapshot, selection)
     with matched_whole(snapshot, selected) as matched:
-        return _result(snapshot, selected, matched)
+        return _result(snapshot, selected, matched, by_site)
 
 
 @contextlib.contextmanager
@@ -64,12 +67,12 @@ def matched_whole(snapshot: Snapshot, selected: BoundSelection) -> Iterator[Wait
         yield matched
 
 
-def waits_for_view(snapshot: Snapshot, selection: Selection) -> QueryResult:
+def waits_for_view(snapshot: Snapshot, selection: Selection, by_site: bool = False) -> QueryResult:
     """As `waits`, but clipped to the span, and with bounded work: of a long stream only the last
     part, and it says so."""
     selected = clipping_selection(snapshot, selection)
     with matched_for_view(snapshot, selected) as matched:
-        result = _result(snapshot, selected, matched)
+        result = _result(snapshot, selected, matched, by_site)
         start_ns, end_ns = matched.since_ns, matched.until_ns
     if start_ns == EARLIEST:
         return result
@@ -138,7 +141,9 @@ def _widened(
     return start_ns, end_ns
 
 
-def _result(snapshot: Snapshot, selected: BoundSelection, matched: WaitAccumulator) -> QueryResult:
+def _result(
+    snapshot: Snapshot, selected: BoundSelection, matched: WaitAccumulator, by_site: bool
+) -> QueryResult:
     lines, (start_ns, end_ns) = matched.lines(snapshot, selected), selected.bounds
     if isinstance(selected, ClippedSelection):
         lines, (start_ns, end_ns) = selected.clip(lines), clipping.reach(snapshot, selected)
@@ -154,6 +159,8 @@ def _result(snapshot: Snapshot, selected: BoundSelection, matched: WaitAccumulat
         snapshot, Selection(None, min(max(start_ns, matched.since_ns), end_ns), end_ns)
     )
     gaps = incomplete.stream_gaps(snapshot, anyone, "sites", "channels", "requests")
+    if by_site:
+        table = lines.group_by(*RANK, "function", "site").agg(pl.sum("wait_ns"))
     return QueryResult(table, (*gaps, *matched.left_out(snapshot, selected)))
 
 

@@ -39,6 +39,9 @@ PUBLIC_COLUMNS = {
     "sent_bytes:Int64 received_bytes:Int64",
     "comm_matrix": "generation:Int32 source:Int32 dest:Int32 messages:Int64 bytes:Int64",
     "waits": f"{RANK} {LINE} kind:String wait_ns:Int64 calls:Int64 caused_by:Int32",
+    "hotspots": f"{RANK} {LINE} code:String inside:String time_ns:Int64 samples:Int64 main:Boolean",
+    "call_paths": f"{RANK} path:List(Struct) mpi_function:String calls:Int64 time_ns:Int64 "
+    "wait_ns:Int64 samples:Int64 method:String main:Boolean",
     "efficiency": "ranks:Int64 runtime_ns:Int64 useful_ns:Int64 parallel:Float64 "
     "load_balance:Float64 communication:Float64 serialization:Float64 transfer:Float64",
     "regions": f"{RANK} name:String index:Int64 start_ns:Int64 end_ns:Int64 mpi_ns:Int64 "
@@ -116,7 +119,8 @@ def test_every_chunk_of_every_table_is_read(run, stored):
 def test_the_documented_columns_keep_their_names_and_types(run, table):
     pinned = dict(column.split(":") for column in PUBLIC_COLUMNS[table].split())
     schema = getattr(run, table)().schema
-    assert {name: str(schema.get(name)) for name in pinned} == pinned
+    types = {name: re.sub(r"\(\{.*\}\)", "", str(schema.get(name))) for name in pinned}
+    assert types == pinned
     page = (ROOT / "docs/python.md").read_text()
     [documented] = re.findall(rf"^\| `{table}\(\)`[ *]*\|[^|]*\|([^|]*)\|$", page, re.MULTILINE)
     assert set(re.findall(r"\w+", documented)) & set(schema) <= pinned.keys()
@@ -129,6 +133,9 @@ def test_without_optional_columns_answers_only_gain_nulls(run, stored, path):
     bare = rewrite(path, stored, without_optional)
     before, after = ask_everything(run), ask_everything(bare)
     assert after["ranks"]["pid"].to_list() == [None, None]
+    for answers in (before, after):
+        lines = pl.col("path").list.eval(pl.element().struct.field("line")).list.last()
+        answers["call_paths"] = answers["call_paths"].with_columns(lines)
     for name in PUBLIC_COLUMNS:
         left = [column.name for column in after[name] if column.null_count() < len(column)]
         assert_frame_equal(after[name][left], before[name][left], check_row_order=False)

@@ -1,0 +1,68 @@
+"""Time by call path: exact in MPI, and sampled outside it."""
+
+import polars as pl
+
+from mpiscope.analysis.compute import samples
+from mpiscope.analysis.query import QueryResult, clipping, incomplete, totals
+from mpiscope.analysis.query.names import with_names
+from mpiscope.analysis.query.paths import with_frames
+from mpiscope.analysis.query.selection import EVERYTHING, RANK, BoundSelection, Selection
+from mpiscope.analysis.waits import wait_times
+from mpiscope.recording.snapshot import Snapshot
+
+_SUMS = ("calls", "time_ns", "wait_ns", "samples")
+
+
+def call_paths(
+    snapshot: Snapshot, selection: Selection = EVERYTHING, for_view: bool = False
+) -> QueryResult:
+    """By rank, path and MPI function, the longest first. For a view, calls are clipped to the
+    span, and the work is bounded."""
+    calls, call_gaps = site_times(snapshot, selection, for_view)
+    outside, gaps = samples.path_times(snapshot, BoundSelection(snapshot, selection))
+    sites = snapshot.table("sites").unique("site", keep="last").select("site", "path", "method")
+    calls = with_frames(snapshot, with_names(snapshot, calls).join(sites, on="site", how="left"))
+    frames = pl.col("frames")
+    only_site = pl.concat_list(pl.struct(pl.col("caller").alias("function"), "file", "line"))
+    has_only_site = (frames.list.len() == 0) & pl.col("file").is_not_null()
+    calls = calls.select(
+        *RANK,
+        "method",
+        *_SUMS[:3],
+        "main",
+        path=pl.when(has_only_site).then(only_site).otherwise(frames),
+        mpi_function="function",
+    )
+    outside = with_frames(snapshot, outside).drop("path").rename({"frames": "path"})
+    key = [*RANK, "path", "mpi_function", "method", "main"]
+    table = (
+        pl.concat([calls, outside], how="diagonal")
+        .group_by(key)
+        .agg(pl.when(pl.count(name) > 0).then(pl.sum(name)) for name in _SUMS)
+        .select(*key[:4], *_SUMS, *key[4:])
+        .sort("time_ns", *RANK, "mpi_function", descending=[True] + [False] * 3, nulls_last=True)
+    )
+    return QueryResult(table, tuple(dict.fromkeys((*call_gaps, *gaps))))
+
+
+def site_times(snapshot: Snapshot, selection: Selection, for_view: bool) -> QueryResult:
+    """The `calls`, `time_ns` and `wait_ns` of each rank, `function` and `site`, which are still
+    numbers, and by whether it was the `main` thread that called."""
+    selected = BoundSelection(snapshot, selection)
+    rows, gaps = (clipping if for_view else totals).call_totals(snapshot, selected)
+    find_waits = wait_times.waits_for_view if for_view else wait_times.waits
+    waits, wait_gaps = find_waits(snapshot, selection, by_site=True)
+    key = [*RANK, "function", "site"]
+    timed = pl.count("total_ns") > 0
+    table = (
+        rows.group_by(key)
+        .agg(
+            pl.sum("calls"),
+            time_ns=pl.when(timed).then(pl.sum("total_ns")),
+            main=(pl.col("thread") == 0).any(),
+        )
+        .join(waits, on=key, how="left", nulls_equal=True)
+        .with_columns(pl.col("wait_ns").fill_null(0))
+    )
+    limits = incomplete.dropped(snapshot, selected, ["sites"])
+    return QueryResult(table, (*gaps, *limits, *wait_gaps))
