@@ -4,7 +4,7 @@
 #include "process/segment.h"
 #include "recorder/families.h"
 #include "recorder/prepare.h"
-#include "recorder/slots.h"
+#include "recorder/sites.h"
 #include "stack/tools.h"
 
 static void end_attachment(enum life life) {

@@ -44,6 +44,7 @@ class Lost(IntEnum):
     THREADS = 3
     REQUESTS = 4
     CHANNELS = 5
+    PATHS = 6
 
 
 # A field is a name, a type (an integer's NumPy code or an earlier structure) and maybe a length.

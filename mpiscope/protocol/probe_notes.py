@@ -5,7 +5,7 @@ own way, and its times are in ticks.
 """
 
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import get_args
 
 import msgspec
@@ -20,18 +20,27 @@ class LibraryNote(Note, kind="library"):
     size: int
 
 
-class SiteNote(Note, kind="site"):
-    """A line of Python, or else a return address at `offset` in the binary `object`."""
+class FrameNote(Note, kind="frame"):
+    """A line of Python, or else a return address at `offset` in the binary `file`."""
 
-    site: int
-    file: str = ""
+    frame: int
+    file: str
     label: str | None = None
     line: int = 0
-    caller: str | None = None
-    # The file of a package, or else the compiled code, by way of which the line called MPI.
-    via: str = ""
-    object: str | None = None
-    offset: int = 0
+    function: str = ""
+    offset: int | None = None
+
+
+class SiteNote(Note, kind="site"):
+    """`line`, `via` and `path` are numbers of frames, of which 0 is none."""
+
+    site: int
+    line: int
+    # In the package, or else the compiled code, by way of which a line of Python called MPI.
+    via: int = 0
+    method: str | None = None
+    # Outermost first.
+    path: Sequence[int] = ()
 
 
 class CommNote(Note, kind="comm"):
@@ -139,7 +148,7 @@ class ChildrenNote(Note, kind="children"):
 
 SpawnNote = SpawnedNote | ParentsNote | SpawningNote | ChildrenNote
 AnyCommNote = CommNote | CommNameNote | CommFreedNote | NeighborsNote
-ProbeNote = LibraryNote | SiteNote | AnyCommNote | SessionNote | ToolNote | StackNote
+ProbeNote = LibraryNote | FrameNote | SiteNote | AnyCommNote | SessionNote | ToolNote | StackNote
 AnyNote = PythonNote | ProbeNote | SpawnNote
 
 _TYPES = {each.kind: each for each in get_args(AnyNote)}

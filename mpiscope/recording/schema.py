@@ -98,8 +98,8 @@ TABLES: dict[str, Table] = {
     ),
     # Site 0 is the unknown one, and has no row. `caller` is the enclosing function's name.
     # `library` is the package or shared library, other than mpi4py, by way of which a line of
-    # Python made its first call. A line has a site for each `path` that leads through it to MPI.
-    # `method` is what the program called, such as mpi4py's "allreduce".
+    # Python made the call. A line has a site for each `path` that leads through it to MPI, which
+    # is 0 if unknown, and for each `method` of mpi4py, such as "allreduce", that is called there.
     "sites": Table(Reporter.HUB).with_columns(
         site=required(INT32),
         file=TEXT,
@@ -239,8 +239,8 @@ TABLES: dict[str, Table] = {
         calls=INT64,
     ),
     # `name` says what was lost: "calls" from the stream; "notes" (regions, samples); or, past a
-    # limit, "sites", "totals", "threads", "requests" or "channels"; "processes" of another job;
-    # or an event's name. Nearly every answer reads all of this table, so it is kept short.
+    # limit, "sites", "paths", "totals", "threads", "requests" or "channels"; "processes" of
+    # another job; or an event's name. Nearly every answer reads this table whole, so it is short.
     "drops": Table(
         Reporter.AGENT, span=_LASTING, summary=Sums(("count",)), most_rows=200_000
     ).with_columns(

@@ -8,7 +8,7 @@ from mpiscope._wording import capitalized, count_text, ranks_text
 from mpiscope.analysis.finding import Finding, advice, call_text, site_of
 from mpiscope.analysis.matching import pairing
 from mpiscope.analysis.query.activity import unmoved_ranks
-from mpiscope.analysis.query.names import is_function, with_names
+from mpiscope.analysis.query.names import is_function, with_names, with_site
 from mpiscope.analysis.query.operations import flagged, is_op
 from mpiscope.analysis.query.selection import RANK
 from mpiscope.recording.schema import Flag, Op
@@ -57,10 +57,10 @@ def leaked_requests(snapshot: Snapshot) -> Iterator[Finding]:
 
 def truncated_receives(snapshot: Snapshot) -> Iterator[Finding]:
     failed = (
-        snapshot.failed_records(_MOST_RECORDS)
+        with_site(snapshot, snapshot.failed_records(_MOST_RECORDS))
         .filter(is_op(Op.RECEIVE), flagged(Flag.COMPLETES))
         .sort("start_ns")
-        .unique(["site", "capacity_bytes"], keep="first", maintain_order=True)
+        .unique(["file", "line", "caller", "capacity_bytes"], keep="first", maintain_order=True)
         .head(_MOST_OF_A_KIND)
     )
     if failed.is_empty():

@@ -64,5 +64,5 @@ def site_times(snapshot: Snapshot, selection: Selection, for_view: bool) -> Quer
         .join(waits, on=key, how="left", nulls_equal=True)
         .with_columns(pl.col("wait_ns").fill_null(0))
     )
-    limits = incomplete.dropped(snapshot, selected, ["sites"])
+    limits = incomplete.dropped(snapshot, selected, ["sites", "paths"])
     return QueryResult(table, (*gaps, *limits, *wait_gaps))

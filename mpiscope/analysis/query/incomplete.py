@@ -9,7 +9,10 @@ from mpiscope.analysis.query.selection import EVERYTHING, BoundSelection, Select
 from mpiscope.recording.snapshot import Snapshot, derived
 
 # The names in `drops` that are not the names of events.
-_NOT_EVENTS = ("calls", "notes", "sites", "totals", "threads", "requests", "channels", "processes")
+_NOT_EVENTS = (
+    *("calls", "notes", "sites", "paths", "totals"),
+    *("threads", "requests", "channels", "processes"),
+)
 _RUNNING = ("starting", "computing", "in_mpi", "idle")
 
 _CAUSES = {
@@ -56,6 +59,11 @@ def _describe(name: str, count: int, ranks: list[int], stages: list[str]) -> str
         return (
             f"{who} had {count_text(count, 'request')} that could not be followed (too many were "
             "pending, a receive was freed, or MPI gave no status), so bytes and pairs are missing."
+        )
+    if name == "paths":
+        return (
+            f"{who} made {count_text(count, 'call')} whose path is not known: it was too deep, "
+            "one of too many, or through code that cannot be unwound. They still have their line."
         )
     if name in _LIMITS:
         return f"{who} passed the limit on {_LIMITS[name]}."

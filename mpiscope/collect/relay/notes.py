@@ -1,6 +1,5 @@
 """Reads a rank's notes: its definitions, regions, state and tools, and its agent's rows."""
 
-from collections import defaultdict
 from typing import assert_never
 
 from mpiscope.collect import sources
@@ -9,9 +8,10 @@ from mpiscope.collect.numbering import Numbering, Translation
 from mpiscope.collect.relay.batch_builder import BatchBuilder
 from mpiscope.collect.relay.checkpoint import SavedNotes
 from mpiscope.collect.relay.peers import PeerRanks, combined_key
+from mpiscope.collect.relay.sites import SiteReader
 from mpiscope.probe import files
 from mpiscope.protocol import notes, probe_notes
-from mpiscope.protocol.batch import Batch, Frame, LibraryInfo, RankReply, SiteDefinition
+from mpiscope.protocol.batch import Batch, Frame, LibraryInfo, RankReply
 from mpiscope.protocol.client_hub import Reply
 from mpiscope.protocol.wire import Int31, checked
 from mpiscope.recording import Row
@@ -29,11 +29,11 @@ class NoteReader:
         self._identity = identity
         self._clock = clock
         self._numbering = numbering
-        self.sites, self.comms, self.contexts = Translation(), Translation(), Translation(-1)
+        self.comms, self.contexts = Translation(), Translation(-1)
         self._comm_keys: dict[int, int] = {}
-        # By binary and site. They are looked up together, since a look-up may start a process.
-        self._offsets: dict[str, dict[int, int]] = defaultdict(dict)
         self._sources = sources.PythonSources(started_ns)
+        self._sites = SiteReader(numbering, self._sources)
+        self.sites = self._sites.numbers
 
         self.count = 0
         # Of the notes that replace an earlier one, the last on each subject.
@@ -70,11 +70,7 @@ class NoteReader:
             elif not isinstance(note, notes.RowsNote | notes.ReplyNote | probe_notes.SessionNote):
                 definitions.append(line)
             self._handle(note, out)
-        while self._offsets:
-            binary, offsets = self._offsets.popitem()
-            found = sources.native_sites(binary, list(offsets.values()))
-            for number, site in zip(offsets, found, strict=True):
-                self.sites.define(number, self._numbering.site(out.batch, site))
+        self._sites.define(out.batch)
         return definitions
 
     def save(self, tail: int) -> SavedNotes:
@@ -112,8 +108,8 @@ class NoteReader:
                 if not self.peers.first_rank:
                     lines = (" ".join(line.split()) for line in note.version.strip().splitlines())
                     out.batch.library = checked(LibraryInfo("\n".join(lines), note.abi, note.size))
-            case probe_notes.SiteNote():
-                self._on_site(note, out.batch)
+            case probe_notes.FrameNote() | probe_notes.SiteNote():
+                self._sites.take(note)
             case probe_notes.CommNote():
                 self._on_comm(note, out.batch)
                 if note.session is not None:
@@ -158,16 +154,6 @@ class NoteReader:
         Text that is run by `exec` counts as the code of its `caller`, as it does in the probe.
         """
         return self._sources.frame(file, line, function, caller)
-
-    def _on_site(self, note: probe_notes.SiteNote, batch: Batch) -> None:
-        if note.object is not None:
-            self._offsets[note.object][note.site] = note.offset
-            return
-        line = note.line if note.line > 0 else None
-        code = self._sources.code(note.file, line, note.label)
-        library = sources.library_at(note.via)
-        site = SiteDefinition(note.label or note.file, line, note.caller, code, library)
-        self.sites.define(note.site, self._numbering.site(batch, site))
 
     def _on_comm(self, note: probe_notes.CommNote, batch: Batch) -> None:
         key, rival, generation = note.key, note.rival, self._identity["generation"]

@@ -142,6 +142,10 @@ def _cause_cells(loss: dict[str, Any]) -> list[markup.Content]:
     if name == "processes":
         source, reason = "a node's relay", "They belong to a second MPI job, or lacked memory."
         remedy = "Launch them in the first job."
+    elif name == "paths":
+        source = "the probe's tables"
+        reason = "These calls have only a line: their paths were too deep, too many or unreadable."
+        remedy = "Call MPI outside deep recursion, and compile with unwind tables."
     elif name in _LIMITS:
         source, reason = "the probe's tables", f"A rank passed the limit on {name}."
         remedy = (

@@ -57,7 +57,8 @@ _SLOW_FAMILIES = ("communicator", "io")
 _TIMED = """
 static {attribute}{returns} entry_{name}({parameters}) {{
     struct call call;
-    struct thread *thread = begin_call(&call, FN_{name}, __builtin_return_address(0), {early});
+    struct thread *thread =
+        begin_call(&call, FN_{name}, __builtin_return_address(0), WRAPPER_FRAME(), {early});
     if (thread == NULL)
         return next_{name}({arguments});
     {before};
@@ -74,7 +75,7 @@ static {attribute}{returns} entry_{name}({parameters}) {{
 
 _COUNTED = """
 static {attribute}{returns} entry_{name}({parameters}) {{
-    struct thread *thread = count_call(FN_{name}, __builtin_return_address(0));
+    struct thread *thread = count_call(FN_{name}, __builtin_return_address(0), WRAPPER_FRAME());
     if (thread == NULL)
         return next_{name}({arguments});
     return {forward};

@@ -43,7 +43,7 @@ struct probe {
     bool is_python_program;
     const struct stack *stack;
     const struct python *python; /* NULL in a program without our version of Python */
-    struct python_frames frames; /* a copy of the extension's, to spare each call a load */
+    const uint32_t *code_epoch;  /* Python's, or else a constant */
     struct header *header;       /* NULL until the first call */
     struct boot *boot;
     any_function *real[FN_COUNT];
@@ -55,15 +55,6 @@ enum internal {
     INTERNAL_DIRECT,        /* the agent's calls, and a tool's while it initializes */
     INTERNAL_THROUGH_TOOLS, /* the agent's calls, where a C or Python tool may want to answer */
     INTERNAL_LOADING,       /* calls from the constructor of a tool that is being loaded */
-};
-
-enum { SHORTCUTS = 256 };
-
-/* A cached way from a Python instruction to the slot of its totals: see recorder/slots.h. */
-struct shortcut {
-    const void *instruction;
-    uint64_t conditions;
-    struct slot *slot;
 };
 
 struct thread {
@@ -85,16 +76,14 @@ struct thread {
     struct slot *slots;
     struct layer_counts *layers;
     uint16_t *slot_index;
-    void *python_sites, *native_sites; /* caches, at first NULL */
-    const void *python_state;          /* NULL if the thread can take no shortcut */
-    bool knows_python_state;
+    /* Both are at first NULL: see recorder/slots.h. */
+    struct path_cache *path_cache;
+    struct shortcut *last_shortcut;
 
     /* While the layer at the cursor is being timed: the ticks spent below it. */
     uint64_t *below_ticks;
     uint32_t random;
     struct thread *next_spare;
-
-    struct shortcut shortcuts[SHORTCUTS];
 };
 
 extern struct probe probe;

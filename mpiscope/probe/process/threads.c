@@ -68,7 +68,6 @@ bool give_area(struct thread *thread) {
         spare_threads = spare->next_spare;
         *thread = *spare;
         thread->is_special = 0;
-        thread->python_state = NULL;
         free(spare);
     } else {
         if (thread->slot_index == NULL)

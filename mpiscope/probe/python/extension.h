@@ -16,8 +16,9 @@ extern const struct core *core;
 void patch_code_dealloc(void);
 void restore_code_dealloc(void);
 bool has_python_frame(void);
-struct python_site python_site(void **cache, const void *return_address);
-extern const struct python_frames python_frames;
+const void *python_state(void);
+void read_python_path(struct call_path *path, void **cache, const void *state);
+extern uint32_t code_epoch;
 
 /* module.c */
 

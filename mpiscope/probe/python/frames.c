@@ -1,4 +1,4 @@
-/* Finds the line that made a call, without the GIL: taking it could change how the program's
+/* Finds the lines that led to a call, without the GIL: taking it could change how the program's
  * threads take turns, or deadlock them. Only the calling thread changes its own frames, and what is
  * read of their code objects never changes. */
 #define Py_BUILD_CORE_MODULE
@@ -10,20 +10,14 @@
 #include <internal/pycore_frame.h>
 #endif
 
-#include "base/map.h"
-
 #if PY_VERSION_HEX >= 0x030d0000
 #define CODE_OF(frame) _PyFrame_GetCode(frame)
 #define INSTRUCTION_OF(frame) ((frame)->instr_ptr)
 #define FRAME_OF(state) ((state)->current_frame)
-#define OFFSETS 0, offsetof(PyThreadState, current_frame), offsetof(_PyInterpreterFrame, instr_ptr)
 #else
 #define CODE_OF(frame) ((frame)->f_code)
 #define INSTRUCTION_OF(frame) ((frame)->prev_instr)
 #define FRAME_OF(state) ((state)->cframe->current_frame)
-#define OFFSETS                                                                                    \
-    offsetof(PyThreadState, cframe), offsetof(_PyCFrame, current_frame),                           \
-        offsetof(_PyInterpreterFrame, prev_instr)
 #endif
 
 #if PY_VERSION_HEX >= 0x030e0000
@@ -34,23 +28,21 @@
 #define IS_SHIM(frame) false
 #endif
 
-enum { CACHED_SITES = 4096, CACHED_CODES = 1 << 16, LONGEST_NAME = 4096 };
+enum { CACHED_FRAMES = 4096, CACHED_CODES = 1 << 16, LONGEST_NAME = 4096 };
 
 struct cached {
     const void *instruction;
     uint32_t epoch;
-    uint32_t site : 30, is_users : 1, is_named : 1;
+    uint32_t number : 29, is_users : 1, is_packages : 1, runs_cells : 1;
 };
 
-/* Sites are cached by the address of an instruction, which Python reuses once its code object is
+/* Frames are cached by the address of an instruction, which Python reuses once its code object is
  * freed. So PyCode_Type.tp_dealloc is patched to raise the epoch, and with that void all caches,
  * when cached code is freed. A reference would need the GIL, and keep the program's memory alive.
  */
-static uint32_t epoch = 1;
+uint32_t code_epoch = 1;
 static bool cached_codes[CACHED_CODES];
 static destructor original_dealloc;
-
-const struct python_frames python_frames = {OFFSETS, &epoch};
 
 static bool *is_cached(const void *code) {
     return &cached_codes[spread((uintptr_t)code) % CACHED_CODES];
@@ -59,7 +51,7 @@ static bool *is_cached(const void *code) {
 static void on_code_dealloc(PyObject *code) {
     if (__atomic_load_n(is_cached(code), __ATOMIC_RELAXED) &&
         __atomic_exchange_n(is_cached(code), false, __ATOMIC_SEQ_CST))
-        __atomic_fetch_add(&epoch, 1, __ATOMIC_SEQ_CST);
+        __atomic_fetch_add(&code_epoch, 1, __ATOMIC_SEQ_CST);
     original_dealloc(code);
 }
 
@@ -130,66 +122,83 @@ static bool is_users(_PyInterpreterFrame *frame) {
 }
 
 static NOINLINE void classify(struct cached *entry, _PyInterpreterFrame *frame, uint32_t now) {
-    __atomic_store_n(is_cached(CODE_OF(frame)), true, __ATOMIC_SEQ_CST);
-    *entry = (struct cached){INSTRUCTION_OF(frame), now, .is_users = is_users(frame)};
-}
-
-/* The file of the outermost frame of an installed package, from `inner` out to `site`, or NULL. */
-static const char *package_file(_PyInterpreterFrame *inner, _PyInterpreterFrame *site,
-                                char file[LONGEST_NAME]) {
-    PyObject *found = NULL;
-    for (;; inner = skip_shims(inner->previous)) {
-        if (strstr(to_utf8(CODE_OF(inner)->co_filename, file), "-packages/") != NULL)
-            found = CODE_OF(inner)->co_filename;
-        if (inner == site)
-            return found != NULL ? to_utf8(found, file) : NULL;
-    }
-}
-
-static NOINLINE void name(struct cached *entry, _PyInterpreterFrame *frame,
-                          _PyInterpreterFrame *innermost, const void *return_address) {
-    char file[LONGEST_NAME], caller[LONGEST_NAME], package[LONGEST_NAME];
+    char file[LONGEST_NAME], function[LONGEST_NAME];
     PyCodeObject *code = CODE_OF(frame);
+    __atomic_store_n(is_cached(code), true, __ATOMIC_SEQ_CST);
+    to_utf8(code->co_filename, file);
+    to_utf8(code->co_qualname, function);
     int line = PyCode_Addr2Line(code, _PyInterpreterFrame_LASTI(frame) * (int)sizeof(_Py_CODEUNIT));
-    entry->site =
-        core->name_site(to_utf8(code->co_filename, file), line, to_utf8(code->co_qualname, caller),
-                        package_file(innermost, frame, package), return_address);
-    entry->is_named = true;
+    *entry = (struct cached){
+        INSTRUCTION_OF(frame),
+        now,
+        .number = core->name_frame(file, line, function),
+        .is_users = is_users(frame),
+        .is_packages = strstr(file, "-packages/") != NULL,
+        .runs_cells = strcmp(function, "InteractiveShell.run_code") == 0 ||
+                      strcmp(function, "IPythonParallelKernel.do_apply") == 0,
+    };
 }
 
-static inline struct cached *look_up(struct cached *cache, _PyInterpreterFrame *frame,
-                                     uint32_t now) {
-    struct cached *entry = &cache[spread((uintptr_t)INSTRUCTION_OF(frame)) % CACHED_SITES];
-    if (__builtin_expect(entry->instruction != INSTRUCTION_OF(frame) || entry->epoch != now, 0))
+static inline struct cached look_up(struct cached *cache, _PyInterpreterFrame *frame,
+                                    uint32_t now) {
+    struct cached *entry = &cache[spread((uintptr_t)INSTRUCTION_OF(frame)) % CACHED_FRAMES];
+    if (UNLIKELY(entry->instruction != INSTRUCTION_OF(frame) || entry->epoch != now))
         classify(entry, frame, now);
-    return entry;
+    return *entry;
 }
 
 /* While the interpreter shuts down it frees the state of threads that are still running. */
-static inline PyThreadState *own_state(void) {
+const void *python_state(void) {
     return Py_IsFinalizing() ? NULL : PyGILState_GetThisThreadState();
 }
 
 bool has_python_frame(void) {
-    PyThreadState *state = own_state();
+    const PyThreadState *state = python_state();
     return state != NULL && skip_shims(FRAME_OF(state)) != NULL;
 }
 
-struct python_site python_site(void **cache, const void *return_address) {
-    PyThreadState *state = own_state();
-    _PyInterpreterFrame *innermost = state != NULL ? skip_shims(FRAME_OF(state)) : NULL;
-    if (innermost == NULL ||
-        (*cache == NULL && (*cache = calloc(CACHED_SITES, sizeof(struct cached))) == NULL))
-        return (struct python_site){0};
-
-    uint32_t now = __atomic_load_n(&epoch, __ATOMIC_ACQUIRE);
-    _PyInterpreterFrame *frame = innermost;
-    struct cached *entry = look_up(*cache, frame, now);
-    while (!entry->is_users && frame != NULL) {
-        frame = skip_shims(frame->previous);
-        entry = look_up(*cache, frame != NULL ? frame : innermost, now);
+void read_python_path(struct call_path *path, void **cache, const void *thread_state) {
+    const PyThreadState *state = thread_state;
+    if (*cache == NULL && (*cache = calloc(CACHED_FRAMES, sizeof(struct cached))) == NULL) {
+        path->has_line = true;
+        path->is_known = false;
+        return;
     }
-    if (__builtin_expect(!entry->is_named, 0))
-        name(entry, frame != NULL ? frame : innermost, innermost, return_address);
-    return (struct python_site){entry->site, frame == FRAME_OF(state) ? state : NULL};
+    /* The innermost run of the interpreter keeps this on the C stack: from 3.13 on, a shim. */
+    const void *on_c_stack = NULL;
+#if PY_VERSION_HEX < 0x030d0000
+    on_c_stack = read_checked(path, &state->cframe);
+#endif
+    uint32_t now = LOAD(code_epoch), package = 0;
+    unsigned users_depth = 0;
+    bool has_users_line = false, in_engine = false;
+    _PyInterpreterFrame *frame = (void *)read_checked(path, &FRAME_OF(state));
+    for (; frame != NULL; frame = (void *)read_checked(path, &frame->previous)) {
+        read_instruction(path, &INSTRUCTION_OF(frame));
+        if (IS_SHIM(frame)) {
+            on_c_stack = on_c_stack != NULL ? on_c_stack : frame;
+            continue;
+        }
+        if (_PyFrame_IsIncomplete(frame)) {
+            STORE(*is_cached(CODE_OF(frame)), true);
+            continue;
+        }
+        struct cached entry = look_up(*cache, frame, now);
+        package = entry.is_packages ? entry.number : package;
+        if (!path->has_line || (entry.is_users && !has_users_line)) {
+            path->line = entry.number;
+            path->via = package;
+            path->has_line = true;
+            has_users_line = entry.is_users;
+        }
+        if (!(in_engine |= entry.runs_cells)) {
+            add_frame(path, &path->python, entry.number);
+            users_depth = entry.is_users ? path->python.count : users_depth;
+        }
+        if (has_users_line && (in_engine || !path->is_known) && on_c_stack != NULL)
+            break;
+    }
+    /* What only starts the user's code, such as runpy or threading, is no part of its path. */
+    path->python.count = users_depth > 0 ? users_depth : path->python.count;
+    path->native_end = path->has_line ? on_c_stack : NULL;
 }

@@ -88,8 +88,9 @@ static bool call_agent(const char *event, int64_t number, const char *text) {
 }
 
 EXPORT const struct python *mpiscope_python(const struct core *given) {
-    static const struct python python = {python_site, has_python_frame, &python_frames,
-                                         call_agent,  run_hook,         restore_code_dealloc};
+    static const struct python python = {python_state,        read_python_path, has_python_frame,
+                                         &code_epoch,         call_agent,       run_hook,
+                                         restore_code_dealloc};
     core = given;
     patch_code_dealloc();
     return &python;

@@ -6,11 +6,11 @@
 
 enum { PREFETCHED_RECORDS = 8 };
 
-struct thread *count_call(unsigned function, const void *caller) {
+struct thread *count_call(unsigned function, const void *caller, const void *wrapper_frame) {
     struct thread *thread = thread_to_record(false, caller);
     if (thread == NULL)
         return NULL;
-    struct slot *slot = slot_of(thread, function, caller);
+    struct slot *slot = slot_of(thread, function, caller, wrapper_frame);
     slot->calls++;
     slot->check++;
     thread->area->made++;
@@ -18,7 +18,8 @@ struct thread *count_call(unsigned function, const void *caller) {
     return thread;
 }
 
-struct thread *begin_call(struct call *call, unsigned function, const void *caller, bool early) {
+struct thread *begin_call(struct call *call, unsigned function, const void *caller,
+                          const void *wrapper_frame, bool early) {
     struct thread *thread = thread_to_record(true, caller);
     if (thread == NULL)
         return NULL;
@@ -28,7 +29,7 @@ struct thread *begin_call(struct call *call, unsigned function, const void *call
     call->thread = thread;
     call->record = record;
     uint64_t start = early ? ticks() : 0;
-    call->slot = slot_of(thread, function, caller);
+    call->slot = slot_of(thread, function, caller, wrapper_frame);
     /* The time to look up a new site must not count in the call. */
     call->start = LIKELY(call->slot->calls != 0) ? start : 0;
     call->key = call->slot->key;

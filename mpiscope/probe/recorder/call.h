@@ -2,6 +2,7 @@
 #pragma once
 
 #include "process/probe.h"
+#include "recorder/native_path.h"
 
 enum { NO_PEER = -1, NO_TAG = -1, CLAIMS_IN_FRAME = 16 };
 
@@ -65,8 +66,9 @@ struct call {
  *
  * A read of the clock waits for all that comes before it. If it comes `early`, the processor can
  * look up the call's line and communicator while MPI works, and the call's time includes that. */
-struct thread *begin_call(struct call *call, unsigned function, const void *caller, bool early);
-struct thread *count_call(unsigned function, const void *caller);
+struct thread *begin_call(struct call *call, unsigned function, const void *caller,
+                          const void *wrapper_frame, bool early);
+struct thread *count_call(unsigned function, const void *caller, const void *wrapper_frame);
 
 static inline void start_clock(struct call *call) {
     struct thread_area *area = call->thread->area;

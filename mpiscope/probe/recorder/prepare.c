@@ -7,7 +7,7 @@
 
 #include "process/redirect.h"
 #include "process/segment.h"
-#include "recorder/slots.h"
+#include "recorder/sites.h"
 #include "stack/tools.h"
 
 static void describe_status(const void *address, int64_t source_tag_and_bytes[3]) {
@@ -21,7 +21,7 @@ static const struct core core_for_python = {
     .functions = functions,
     .handle_bytes = sizeof(MPI_Comm),
     .status_ignore = MPI_STATUS_IGNORE,
-    .name_site = name_site,
+    .name_frame = name_frame,
     .describe_status = describe_status,
 };
 
@@ -47,8 +47,8 @@ const char *make_segment(void) {
     if (LOAD(probe.life) == LIFE_ATTACHED) {
         probe.python = python;
         probe.is_python_program = python != NULL && python->has_frame();
-        if (python != NULL)
-            probe.frames = *python->frames;
+        static const uint32_t no_epoch;
+        probe.code_epoch = python != NULL ? python->code_epoch : &no_epoch;
         problem = open_segment();
         move_to(problem == NULL ? LIFE_CONNECTED : LIFE_UNWATCHED);
         if (problem != NULL)

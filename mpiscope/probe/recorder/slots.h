@@ -1,57 +1,63 @@
 /* The row of a thread's totals that a call counts in: its function, site and open regions. */
 #pragma once
 
-#include "base/map.h"
+#include "base/call_path.h"
 #include "process/probe.h"
 
-/* sites.c */
-void reset_sites(void);
-/* A new site is noted before this returns, since its first call may hang. That call came by way of
- * an installed package's `package_file`, if not NULL, and returns to `address`. */
-uint32_t name_site(const char *file, int line, const char *caller, const char *package_file,
-                   const void *address);
-/* The site of a return address, in a compiled program. */
-uint32_t native_site(struct thread *thread, const void *address);
+enum { SUCCESSORS = 4, CHECKS_AT_ONCE = 4 };
+_Static_assert(MAX_CHECKS % CHECKS_AT_ONCE == 0, "room to fill up the last group");
+
+/* The way from one stack to its slot. A later call has the same path if all its checks hold. */
+struct shortcut {
+    uint64_t conditions;
+    const void *wrapper_frame;
+    /* Set if Python's state of the thread may be freed. The checks begin in it. */
+    bool must_ask_state;
+    const void *state;
+    struct slot *slot;
+    /* The shortcuts of the calls that have come next, the latest first. */
+    struct shortcut *next[SUCCESSORS];
+    uint64_t key;
+    bool lacks_path;
+    unsigned check_count;
+    struct check checks[];
+};
 
 /* Finds the slot, or makes it. */
 struct slot *find_slot(struct thread *thread, uint64_t key);
-struct slot *slot_by_site(struct thread *thread, unsigned function, const void *caller);
+struct slot *slot_by_path(struct thread *thread, unsigned function, const void *caller,
+                          const void *wrapper_frame);
 
-static inline const char *follow(const char *structure, size_t offset) {
-    return *(const char *const *)(structure + offset);
-}
-
-/* The instruction that a Python thread is at, or NULL. */
-static inline const void *instruction_of(const char *state) {
-    /* Before 3.13 the thread's state leads to its frame by way of another structure. */
-    if (PYTHON_VERSION_BUILT < 0x030d &&
-        UNLIKELY((state = follow(state, probe.frames.to_holder)) == NULL))
-        return NULL;
-    const char *frame = follow(state, probe.frames.to_frame);
-    return LIKELY(frame != NULL) ? follow(frame, probe.frames.to_instruction) : NULL;
-}
-
-/* All that selects a slot beside the instruction: function, open regions and epoch of code. */
+/* All that selects a slot beside the stack: function, open regions and epoch of code. */
 static inline uint64_t conditions_now(unsigned function) {
-    return function | LOAD(probe.context) << 16 | (uint64_t)LOAD(*probe.frames.epoch) << 32;
+    return function | LOAD(probe.context) << 16 | (uint64_t)LOAD(*probe.code_epoch) << 32;
 }
 
-static inline struct shortcut *shortcut_at(struct thread *thread, const void *instruction,
-                                           uint64_t conditions) {
-    uintptr_t hash = (uintptr_t)instruction / 2 + conditions * 37 + (conditions >> 16) * 11;
-    return &thread->shortcuts[hash % SHORTCUTS];
+/* No load here depends on another's value, so a frame takes a fraction of what following it would.
+ */
+static inline bool applies(const struct shortcut *shortcut, uint64_t conditions,
+                           const void *wrapper_frame) {
+    if (UNLIKELY(shortcut->conditions != conditions || shortcut->wrapper_frame != wrapper_frame ||
+                 (shortcut->must_ask_state && shortcut->state != probe.python->state())))
+        return false;
+    const struct check *check = shortcut->checks, *end = check + shortcut->check_count;
+    do {
+        if (UNLIKELY(*check[0].place != check[0].value || *check[1].place != check[1].value ||
+                     *check[2].place != check[2].value || *check[3].place != check[3].value))
+            return false;
+    } while ((check += CHECKS_AT_ONCE) != end);
+    return true;
 }
 
-/* The shortcut serves the usual case: the user's own code calls MPI from Python's main thread. */
-static inline struct slot *slot_of(struct thread *thread, unsigned function, const void *caller) {
-    if (LIKELY(thread->python_state != NULL)) {
-        const void *instruction = instruction_of(thread->python_state);
-        uint64_t conditions = conditions_now(function);
-        const struct shortcut *shortcut = shortcut_at(thread, instruction, conditions);
-        if (LIKELY(shortcut->instruction == instruction && shortcut->conditions == conditions))
-            return shortcut->slot;
+/* Programs repeat themselves, so a call is usually the one that followed the last call before. */
+static inline struct slot *slot_of(struct thread *thread, unsigned function, const void *caller,
+                                   const void *wrapper_frame) {
+    if (LIKELY(thread->last_shortcut != NULL)) {
+        struct shortcut *shortcut = thread->last_shortcut->next[0];
+        if (LIKELY(applies(shortcut, conditions_now(function), wrapper_frame)))
+            return (thread->last_shortcut = shortcut)->slot;
     }
-    return slot_by_site(thread, function, caller);
+    return slot_by_path(thread, function, caller, wrapper_frame);
 }
 
 static inline void add_to_slot(struct slot *slot, uint64_t start, uint64_t duration, uint64_t sent,

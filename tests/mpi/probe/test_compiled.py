@@ -6,7 +6,11 @@ import subprocess
 import sysconfig
 from pathlib import Path
 
+import polars as pl
 import pytest
+
+from mpiscope.analysis.query.paths import frames_of
+from mpiscope.recording.reader import Reader
 
 SOURCES = Path(__file__).parents[2] / "programs" / "compiled"
 EXCHANGE = [("MPI_Irecv", 1), ("MPI_Barrier", 3), ("MPI_Barrier", 1)]
@@ -43,6 +47,10 @@ def check_exchanges(run, source, callers):
         misplaced = [(function, code) for function, _, code in rows if f"{function}(" not in code]
         # GNU Fortran 12 itself gives this call of Open MPI's module its procedure's first line.
         assert misplaced in ([], [("MPI_Wait", "subroutine pass_on(rank, got)")])
+    snapshot = Reader(run.path).snapshot()
+    for site in snapshot.table("sites").filter(pl.col("caller").is_in(callers)).to_dicts():
+        main, *_, last = frames_of(snapshot, site["path"])
+        assert (main.function, last.line, site["method"]) == ("main", site["line"], None)
     messages = run.recording.messages().drop_nulls("received_ns")
     expected = sorted([(0, 1, 7, 4), (1, 0, 7, 4)] * len(callers))
     assert sorted(messages.select("source", "dest", "tag", "bytes").rows()) == expected

@@ -30,8 +30,8 @@ for thread in threads:
 for thread in threads:
     thread.join()
 
-# Two functions a line, so that the totals overflow even if a slow relay loses some of the lines.
-code = compile("comm.Barrier(); MPI.Wtime()", "made", "exec")
+# Five functions a line, so that the totals overflow even if a slow relay loses most of the lines.
+code = compile("comm.Barrier(); comm.bcast(0)", "made", "exec")
 for number in range({layout.MAX_SITES + EXCESS}):
     exec(code.replace(co_filename=f"made {{number}}"))
 """

@@ -153,7 +153,8 @@ class Rank:
         segment = Segment(os.dup(self._files[0]))
         self._area = segment.area(0)
         segment.close()
-        self.note("site", site=1, file="app.py", line=3, caller="main")
+        self.note("frame", frame=1, file="app.py", line=3, function="main")
+        self.note("site", site=1, line=1)
 
     def join(self, node):
         self.socket = self._run.stack.enter_context(socket.socket(socket.AF_UNIX))

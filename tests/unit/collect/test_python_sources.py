@@ -79,7 +79,8 @@ def test_each_version_that_was_named_is_recorded_once(start, tmp_path):
         rank.note("source", file="<unused>", label="cell 1", text="password = 1\n")
         for site, text in enumerate(["a()\r\nb()\n", "c()\n"], 2):
             rank.note("source", file=f"<{site}>", label="cell 2", text=text)
-            rank.note("site", site=site, file=f"<{site}>", label="cell 2", line=1, caller="f")
+            rank.note("frame", frame=site, file=f"<{site}>", label="cell 2", line=1, function="f")
+            rank.note("site", site=site, line=site)
     run.wait(2)
     snapshot = Reader(tmp_path).snapshot()
     assert snapshot.table("sources").rows() == [("cell 2", "a()\nb()\n"), ("cell 2", "c()\n")]
