@@ -15,7 +15,7 @@ from mpiscope.analysis.compute import call_paths, efficiency, hotspots
 from mpiscope.analysis.finding import Finding
 from mpiscope.analysis.matching import messages
 from mpiscope.analysis.mpit import settings
-from mpiscope.analysis.query import QueryResult, clocks, stream, tables, totals
+from mpiscope.analysis.query import QueryResult, clocks, memory, stream, tables, totals
 from mpiscope.analysis.query.activity import rank_count
 from mpiscope.analysis.query.limits import Limits, read_limits
 from mpiscope.analysis.query.selection import Selection
@@ -107,6 +107,10 @@ class Recording:
         found = diagnosis.diagnose(self._snapshot())
         warn_of(found.gaps, stacklevel=2)
         return found.findings
+
+    def memory(self, **limits: Unpack[Limits]) -> pl.DataFrame:
+        """Samples of each rank's resident size, up to three a second."""
+        return self._limited(memory.memory, limits)
 
     def regions(self) -> pl.DataFrame:
         """Each run of a `%%px` cell or a `mpiscope.region` block, on each rank."""

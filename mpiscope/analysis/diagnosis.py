@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from mpiscope.analysis.advice.cores import oversubscription
 from mpiscope.analysis.advice.imbalance import imbalance
+from mpiscope.analysis.advice.memory_growth import memory_growth
 from mpiscope.analysis.advice.nonlocal_calls import nonlocal_calls
 from mpiscope.analysis.advice.pickling import pickled_hot_paths
 from mpiscope.analysis.advice.requests import leaked_requests, truncated_receives
@@ -18,6 +19,7 @@ from mpiscope.recording.snapshot import Snapshot
 _ADVICE = (
     truncated_receives,
     leaked_requests,
+    memory_growth,
     nonlocal_calls,
     oversubscription,
     imbalance,

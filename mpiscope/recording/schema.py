@@ -88,6 +88,19 @@ _RECORD = {
 # A row of totals covers exactly those calls of its key that began in (after_ns, last_ns].
 _COVERED = ("after_ns", "last_ns")
 
+_MEMORY = {
+    "rss_bytes": COUNT,
+    # The same, or the highest since the last sample if that was the highest so far.
+    "peak_bytes": COUNT,
+    # What is neither a file's nor shared, as the segment is. It includes what was swapped out.
+    "anonymous_bytes": INT64,
+    # What all processes under the rank's limit use, less the cache of files.
+    "used_bytes": INT64,
+    # As in `activity`.
+    "calls": COUNT,
+    "idle_ns": COUNT,
+}
+
 TABLES: dict[str, Table] = {
     "functions": Table(Reporter.HUB).with_columns(
         function=required(UINT16),
@@ -199,6 +212,16 @@ TABLES: dict[str, Table] = {
         # The parts of the time outside MPI and of `mpi_ns` for which the process was suspended.
         suspended_compute_ns=optional(INT64),
         suspended_mpi_ns=optional(INT64),
+    ),
+    # Samples of a rank's memory. A row of a summary has the highest values of its span.
+    "memory": Table(span=_LASTING, summary=Sums((), maximized=tuple(_MEMORY))).with_columns(
+        **_RANK,
+        start_ns=TIME,
+        end_ns=TIME,
+        **_MEMORY,
+        # The lowest limit of the rank's cgroups or, if `cgroup` is null, the memory of its node.
+        limit_bytes=INT64,
+        cgroup=TEXT,
     ),
     # Where threads were found. A row has `samples` that agree in all else, lay within its span, and
     # stand for `time_ns` of the wall clock. `path` is 0 if the stack could not be read. `function`

@@ -46,6 +46,7 @@ PUBLIC_COLUMNS = {
     "load_balance:Float64 communication:Float64 serialization:Float64 transfer:Float64",
     "regions": f"{RANK} name:String index:Int64 start_ns:Int64 end_ns:Int64 mpi_ns:Int64 "
     "calls:Int64",
+    "memory": f"{RANK} time_ns:Int64 rss_bytes:Int64",
     "communicators": "generation:Int32 comm:Int32 name:String parent:Int32 pset:String "
     "members:List(Int32) freed:Boolean",
     "catalog": "kind:String name:String var_class:String datatype:String binding:String "
