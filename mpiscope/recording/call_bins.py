@@ -52,9 +52,10 @@ def _bin(columns: dict[str, Integers], factor: int) -> pl.DataFrame:
         np.zeros(len(start_ns), np.int64), 1, *map(columns.__getitem__, _KEY)
     )
     bins = max(len(groups) // (factor * count), 1)
-    offsets_ns = start_ns - start_ns.min()
+    # Clipped, since the times of a spoiled segment may be any numbers.
+    offsets_ns = (start_ns - start_ns.min()).clip(0, 2**61)
     width_ns = int(offsets_ns.max()) // bins + 1
-    lengths = np.minimum((end_ns - start_ns) // (2 * width_ns), _MOST_LENGTHS)
+    lengths = ((end_ns - start_ns) // (2 * width_ns)).clip(0, _MOST_LENGTHS)
     cells, count = _split_groups(groups, count, offsets_ns // width_ns, lengths)
 
     example = np.empty(count, np.int64)

@@ -249,3 +249,11 @@ def test_writers_that_carry_on_from_each_other_summarize_as_one_does(tmp_path, r
         assert layout(resumed, table) == layout(whole, table)
     assert_frame_equal(resumed.summary("totals"), whole.summary("totals"))
     assert_frame_equal(resumed.records(), whole.records())
+
+
+@pytest.mark.parametrize("ends", [[0, 0, 0], [-(2**63), 0, 2**63 - 1]])
+@pytest.mark.parametrize("starts", [[0, 0, 0], [0, 1, 2**63 - 1], [-(2**63), 0, 2**63 - 1]])
+def test_calls_with_senseless_times_are_still_counted(starts, ends):
+    same = dict.fromkeys(("rank", "function", "site", "context", "outside_ns"), 0)
+    records = pl.DataFrame({"start_ns": starts, "end_ns": ends, "repeats": 1} | same)
+    assert call_bins.of_records(records, 1)["calls"].sum() == 3
