@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from mpiscope._errors import Error, IncompleteWarning
-    from mpiscope._recording import Recording, compare, open
+    from mpiscope._recording import Recording, compare, open, scaling
     from mpiscope._scope import Scope
     from mpiscope._starting import attach, start
     from mpiscope.analysis.finding import Finding
@@ -25,6 +25,7 @@ __all__ = [
     "get_include",
     "open",
     "region",
+    "scaling",
     "start",
 ]
 
@@ -41,6 +42,7 @@ _HOMES = {
     "get_include": "probe.files",
     "open": "_recording",
     "region": "rank.regions",
+    "scaling": "_recording",
     "start": "_starting",
 }
 

@@ -3,15 +3,16 @@
 import copy
 import os
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Unpack
 
 import polars as pl
 
-from mpiscope._errors import IncompleteWarning
+from mpiscope._errors import Error, IncompleteWarning
 from mpiscope.analysis import comparison, diagnosis
-from mpiscope.analysis.compute import call_paths, efficiency, hotspots
+from mpiscope.analysis.compute import call_paths, critical_path, efficiency, hotspots
+from mpiscope.analysis.compute import scaling as scaling_study
 from mpiscope.analysis.finding import Finding
 from mpiscope.analysis.matching import messages
 from mpiscope.analysis.mpit import settings
@@ -97,6 +98,10 @@ class Recording:
     def call_paths(self, **limits: Unpack[Limits]) -> pl.DataFrame:
         """Calls, time and waits by rank and call path: exact in MPI, and sampled outside it."""
         return self._limited(call_paths.call_paths, limits)
+
+    def critical_path(self, **limits: Unpack[Limits]) -> pl.DataFrame:
+        """The ranks and lines on which the run's length depends. The rows add up to that length."""
+        return self._limited(critical_path.critical_path, limits)
 
     def efficiency(self, **limits: Unpack[Limits]) -> pl.DataFrame:
         """The POP metrics, from 0 to 1, in one row. Start-up and idle time are left out."""
@@ -211,6 +216,28 @@ def compare(
     compared, gaps = comparison.compare(old._snapshot(), new._snapshot())
     warn_of(gaps, stacklevel=2)
     return compared
+
+
+def scaling(
+    recordings: Iterable[Recording | str | os.PathLike[str]], *, weak: bool = False
+) -> pl.DataFrame:
+    """A scaling study: each run's efficiency and speedup, from the fewest ranks to the most.
+
+    Args:
+        recordings: Two or more recordings of one program, or their directories. The one with the
+            fewest ranks is the base.
+        weak: Whether the work grows with the number of ranks. By default it is the same in all.
+    """
+    is_many = isinstance(recordings, Iterable) and not isinstance(recordings, str)
+    given = list(recordings) if is_many else []
+    if not is_many or not all(isinstance(run, Recording | str | os.PathLike) for run in given):
+        raise Error(
+            f"scaling takes a list of recordings or of their directories, not {recordings!r:.80}."
+        )
+    snapshots = [(run if isinstance(run, Recording) else open(run))._snapshot() for run in given]
+    table, gaps = scaling_study.scaling(snapshots, weak)
+    warn_of(gaps, stacklevel=2)
+    return table
 
 
 def warn_of(gaps: tuple[str, ...], stacklevel: int) -> None:

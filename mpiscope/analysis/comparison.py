@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import polars as pl
 
 from mpiscope._wording import count_text, listing
+from mpiscope.analysis.compute import line_pairs
 from mpiscope.analysis.mpit import settings
 from mpiscope.analysis.query import QueryResult, totals
 from mpiscope.analysis.query.names import INITS, is_function, with_site
@@ -54,7 +55,7 @@ def compare(before: Snapshot, after: Snapshot) -> tuple[Comparison, tuple[str, .
     """The comparison, and why it is incomplete."""
     (old, old_gaps), (new, new_gaps) = _lines(before), _lines(after)
     lines = (
-        _pair(old.select(pl.all().name.prefix("before_")), new)
+        line_pairs.pair(old, new)
         .with_columns(pl.col(r"^.*(_ns|calls)$").fill_null(0))
         .select(
             "file",
@@ -97,15 +98,7 @@ def _lines(snapshot: Snapshot) -> QueryResult:
             compute_ns=pl.col("compute_ns") - pl.col("between_ns"),
             other_mpi_ns=pl.col("total_ns") + pl.col("between_ns") - pl.col("wait_ns"),
         )
-        # Without its text, a line is known only by where it is.
-        .with_columns(
-            text=pl.coalesce(
-                pl.col("code").str.replace_all(r"\s+#.*$|\s+", ""),
-                pl.format("{}:{}", pl.col("file").str.replace(".*/", ""), "line"),
-                pl.lit(""),
-            )
-        )
-        .sort(pl.col("file").str.len_chars(), "file", "line")
+        .pipe(line_pairs.with_text)
     )
     return QueryResult(lines, tuple(dict.fromkeys((*profile.gaps, *lost.gaps))))
 
@@ -142,23 +135,6 @@ def _compute_by_site(snapshot: Snapshot) -> pl.DataFrame:
             .agg(compute_ns=(gap.clip(lower_bound=0) + pl.col("outside_ns")).sum())
         )
     return pl.concat(sums)
-
-
-def _pair(old: pl.DataFrame, new: pl.DataFrame) -> pl.DataFrame:
-    """Pair lines with the same code, in order: first within a function, then wherever they are."""
-    old, new = old.with_row_index("before_row"), new.with_row_index("row")
-    pairs = pl.DataFrame(schema={"before_row": pl.UInt32, "row": pl.UInt32})
-    for key in (["text", "caller"], ["text"]):
-        old_key = [f"before_{name}" for name in key]
-        left = old.filter(~pl.col("before_row").is_in(pairs["before_row"].implode()))
-        right = new.filter(~pl.col("row").is_in(pairs["row"].implode()))
-        found = left.with_columns(nth=pl.int_range(pl.len()).over(old_key)).join(
-            right.with_columns(nth=pl.int_range(pl.len()).over(key)),
-            left_on=[*old_key, "nth"],
-            right_on=[*key, "nth"],
-        )
-        pairs = pl.concat([pairs, found.select(pairs.columns)])
-    return old.join(pairs, on="before_row", how="left").join(new, on="row", how="full")
 
 
 def _changes(before: Snapshot, after: Snapshot) -> tuple[str, ...]:

@@ -9,12 +9,17 @@ import typer
 
 from mpiscope._errors import Error
 from mpiscope._log import say
-from mpiscope.cli import options
 from mpiscope.cli.terminal import interrupt_on_termination, progress_bar
 
 
 def report(
-    directory: options.Recording,
+    directory: Annotated[
+        list[Path],
+        typer.Argument(
+            metavar="DIR...",
+            help="A recording, finished or still growing. Several make a scaling study.",
+        ),
+    ],
     against: Annotated[
         Path | None,
         typer.Option(metavar="DIR", help="An earlier recording to compare it with, by line."),
@@ -24,14 +29,29 @@ def report(
         Path | None,
         typer.Option(metavar="FILE", help="Write the main views to a new file that works offline."),
     ] = None,
+    weak: Annotated[
+        bool,
+        typer.Option("--weak", help="In a scaling study, each rank has a fixed share of work."),
+    ] = False,
 ) -> None:
-    """Print a recording's findings, top call sites, waits and losses."""
+    """Print a recording's findings, top call sites, waits and losses, or how several scale."""
+    if as_json and html is not None:
+        raise Error("A report is either --json or --html. Ask for one at a time.")
+    if len(directory) == 1:
+        if weak:
+            raise Error("--weak is for a scaling study. Give two or more recordings.")
+        _report_run(directory[0], against, as_json, html)
+    elif against is not None:
+        raise Error("--against compares one recording with another. Give one DIR, or leave it out.")
+    else:
+        _report_scaling(directory, weak, as_json, html)
+
+
+def _report_run(directory: Path, against: Path | None, as_json: bool, html: Path | None) -> None:
     from mpiscope.analysis.report import build_report
     from mpiscope.cli.report_text import print_report
     from mpiscope.recording.reader import Reader
 
-    if as_json and html is not None:
-        raise Error("A report is either --json or --html. Ask for one at a time.")
     snapshot = Reader(directory.absolute()).snapshot()
     earlier = None if against is None else Reader(against.absolute()).snapshot()
     if html is not None:
@@ -51,3 +71,23 @@ def report(
         print(json.dumps(built, indent=2))
     else:
         print_report(built)
+
+
+def _report_scaling(directories: list[Path], weak: bool, as_json: bool, html: Path | None) -> None:
+    from mpiscope.analysis.compute.scaling import build_report
+    from mpiscope.cli.report_text import print_scaling
+    from mpiscope.export.new_file import new_file
+    from mpiscope.recording.reader import Reader
+
+    snapshots = [Reader(each.absolute()).snapshot() for each in directories]
+    if html is not None:
+        interrupt_on_termination()
+        with new_file(html) as file:
+            from mpiscope.dashboard.page.scaling_report import scaling_page
+
+            file.write(scaling_page(build_report(snapshots, weak)).encode(errors="replace"))
+        say(f"Wrote {html}.")
+    elif as_json:
+        print(json.dumps(build_report(snapshots, weak), indent=2))
+    else:
+        print_scaling(build_report(snapshots, weak))

@@ -18,6 +18,7 @@ from mpiscope._wording import (
     ranks_text,
     shortened,
 )
+from mpiscope.analysis.compute import scaling_tables
 
 _PIPED_WIDTH = 120
 # A table that is too wide is cut at the ends of its cells, which is where line numbers are.
@@ -25,10 +26,7 @@ _LONGEST_PLACE = 33
 
 
 def print_report(report: dict[str, Any]) -> None:
-    # The recording's text is never taken for markup.
-    console = Console(markup=False, emoji=False, highlight=False)
-    if not console.is_terminal:
-        console.width = _PIPED_WIDTH
+    console = _console()
 
     def say(text: str, style: str | None = None) -> None:
         console.print(printable(text), style=style, soft_wrap=True)
@@ -63,6 +61,29 @@ def print_report(report: dict[str, Any]) -> None:
         section(f"Against {against['path']}, the mean rank", columns, lines, "No calls.")
         for change in against["changes"] or ["MPI, cvars, tools and placement are the same."]:
             say(change)
+
+
+def print_scaling(report: dict[str, Any]) -> None:
+    console = _console()
+    sections = {
+        scaling_tables.title(report): scaling_tables.runs_table(report),
+        "\nLines that stop scaling": scaling_tables.lines_table(report),
+    }
+    for heading, table in sections.items():
+        console.print(heading, style="bold")
+        if table.rows:
+            console.print(_table("|".join(table.headings), table.rows))
+        console.print(table.note)
+    for gap in report["incomplete"]:
+        console.print(printable(f"Incomplete: {gap}"), style="yellow", soft_wrap=True)
+
+
+def _console() -> Console:
+    # The recording's text is never taken for markup.
+    console = Console(markup=False, emoji=False, highlight=False)
+    if not console.is_terminal:
+        console.width = _PIPED_WIDTH
+    return console
 
 
 def _table(columns: str, rows: Iterable[Iterable[str]]) -> Table:

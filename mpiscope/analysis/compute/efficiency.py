@@ -13,10 +13,10 @@ from mpiscope.analysis.query.selection import EARLIEST, EVERYTHING, BoundSelecti
 from mpiscope.analysis.waits.polling_loops import is_poll
 from mpiscope.recording.snapshot import Snapshot
 
-RATIOS = ("parallel", "load_balance", "communication", "serialization", "transfer")
-_COLUMNS = pl.Schema(
+_RATIOS = ("parallel", "load_balance", "communication", "serialization", "transfer")
+COLUMNS = pl.Schema(
     dict.fromkeys(("ranks", "runtime_ns", "useful_ns"), pl.Int64())
-    | dict.fromkeys(RATIOS, pl.Float64())
+    | dict.fromkeys(_RATIOS, pl.Float64())
 )
 # A view follows the critical path through about this many of the selection's last records.
 _VIEWED_RECORDS = 80_000
@@ -44,7 +44,7 @@ class Efficiency:
 def efficiency(snapshot: Snapshot, selection: Selection = EVERYTHING) -> QueryResult:
     found = measure(snapshot, selection)
     gaps = (*found.gaps, found.estimate) if found.estimate else found.gaps
-    return QueryResult(pl.from_dicts([asdict(found)], _COLUMNS), gaps)
+    return QueryResult(pl.from_dicts([asdict(found)], COLUMNS), gaps)
 
 
 def measure(
@@ -78,14 +78,14 @@ def measure(
     if in_mpi.select(is_poll(snapshot).any()).item():
         parts += _between_polls(snapshot, working, path)
         if not path.is_whole:
-            gaps += (f"Time between polls counts as useful, except {_span_text(path)}.",)
+            gaps += (f"Time between polls counts as useful, except {path.span_text}.",)
     useful = pl.concat(parts).group_by("rank").agg(pl.sum("time_ns").clip(0))
     useful_ns, most_ns = useful.select(total=pl.sum("time_ns"), most=pl.max("time_ns")).row(0)
 
     ideal_ns = None if path.has_losses else _ideal_ns(snapshot, working, path, most_ns)
     estimate = (
         "The run is too long to follow its whole critical path, so serialization and transfer are "
-        f"estimates from its part {_span_text(path)}."
+        f"estimates from its part {path.span_text}."
     )
     return Efficiency(
         ranks,
@@ -119,7 +119,3 @@ def _between_polls(
     waits = Intervals(working.spans).cut(intervals.merged(path.waits))
     calls = calls_within(snapshot, working, waits)
     return [waits.select("rank", time_ns=START - END), calls.select("rank", time_ns="mpi_ns")]
-
-
-def _span_text(path: CriticalPath) -> str:
-    return f"from {path.span[0] / 1e9:,.2f} to {path.span[1] / 1e9:,.2f} s"

@@ -36,6 +36,10 @@ class CriticalPath:
     # Records were lost during that part, so waits are missing.
     has_losses: bool
 
+    @property
+    def span_text(self) -> str:
+        return f"from {self.span[0] / 1e9:,.2f} to {self.span[1] / 1e9:,.2f} s"
+
 
 def find_path(
     snapshot: Snapshot, working: WorkingTime, for_view: bool, since_ns: int = EARLIEST

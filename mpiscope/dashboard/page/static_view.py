@@ -95,15 +95,21 @@ def embed_cards(views: Sequence[View[Any]]) -> tuple[list[Markup], Markup]:
     shown = [[card for card in view.cards if card.layout.visible] for view in views]
     cards = [card for own in shown for card in own]
     drawn = [card for card in cards if card.shown_figure is not None]
-    script, places = Markup(), {}
-    if drawn:
-        code, divs = components([card.shown_figure for card in drawn])
-        # A static view has no widgets, so Bokeh's core is all that it has to carry. Its
-        # `render_js` would also link the scripts of every extension that has been imported.
-        library = Resources(mode="inline", components=["bokeh"], log_level="warn")
-        script = Markup("".join(f"<script>{js}</script>" for js in library.js_raw) + code)
-        places = dict(zip(drawn, map(Markup, divs), strict=True))
+    divs, script = embed_figures([card.shown_figure for card in drawn])
+    places = dict(zip(drawn, divs, strict=True))
     return [Markup().join(_card(card, places.get(card)) for card in own) for own in shown], script
+
+
+def embed_figures(figures: Sequence[Any]) -> tuple[list[Markup], Markup]:
+    """The place of each figure, and the one script that draws them all."""
+    if not figures:
+        return [], Markup()
+    code, divs = components(figures)
+    # A static view has no widgets, so Bokeh's core is all that it has to carry. Its
+    # `render_js` would also link the scripts of every extension that has been imported.
+    library = Resources(mode="inline", components=["bokeh"], log_level="warn")
+    script = "".join(f"<script>{js}</script>" for js in library.js_raw) + code
+    return [*map(Markup, divs)], Markup(script)
 
 
 def _card(card: Card, figure: Markup | None) -> Markup:

@@ -42,6 +42,7 @@ PUBLIC_COLUMNS = {
     "hotspots": f"{RANK} {LINE} code:String inside:String time_ns:Int64 samples:Int64 main:Boolean",
     "call_paths": f"{RANK} path:List(Struct) mpi_function:String calls:Int64 time_ns:Int64 "
     "wait_ns:Int64 samples:Int64 method:String main:Boolean",
+    "critical_path": f"{RANK} {LINE} code:String mpi_function:String time_ns:Int64",
     "efficiency": "ranks:Int64 runtime_ns:Int64 useful_ns:Int64 parallel:Float64 "
     "load_balance:Float64 communication:Float64 serialization:Float64 transfer:Float64",
     "regions": f"{RANK} name:String index:Int64 start_ns:Int64 end_ns:Int64 mpi_ns:Int64 "
