@@ -298,6 +298,8 @@ TABLES: dict[str, Table] = {
         seen_ns=INT64,
         # When the program went on after MPI had first come up and the agent had started.
         ready_ns=optional(INT64),
+        # When a Python script had ended, and the interpreter began to shut down.
+        exit_ns=optional(INT64),
         # MPI was already initialized when the probe came in, so earlier traffic is unknown.
         late=BOOL,
         # "single", "funneled", "serialized" or "multiple"; null before initialization.

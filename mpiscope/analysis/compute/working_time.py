@@ -1,4 +1,4 @@
-"""When each rank works: from the end of start-up until MPI_Finalize, and in an engine in cells."""
+"""When each rank works: from the end of start-up until it begins to end, in an engine in cells."""
 
 import polars as pl
 
@@ -106,16 +106,25 @@ def _lives(snapshot: Snapshot) -> pl.DataFrame:
     returned = last_ns + pl.col("total_ns")
     # A row of several calls does not say when the first was.
     inits = _first_inits(snapshot).select(*RANK, returned_ns=pl.when(calls=1).then(returned))
-    timed = snapshot.summary("totals").filter(pl.col("total_ns").is_not_null())
-    ends = (
-        timed.filter(is_finalize)
-        .join(timed.group_by(RANK).agg(latest_ns=last_ns.max()), on=RANK)
-        # A session can outlive MPI_Finalize.
-        .filter(pl.col("latest_ns") <= returned)
-        .select(*RANK, finalize_ns=last_ns)
+    timed = snapshot.summary("totals").drop_nulls("total_ns")
+    in_flight = snapshot.table("threads").drop_nulls("start_ns")
+    calls = pl.concat(
+        [
+            timed.select(*RANK, "function", "last_ns", until_ns=returned),
+            in_flight.select(*RANK, "function", last_ns=START, until_ns=pl.lit(LATEST)),
+        ]
     )
-    ending = snapshot.table("threads").filter(is_finalize).select(*RANK, finalize_ns=START)
-    ends = pl.concat([ends, ending]).group_by(RANK).agg(pl.min("finalize_ns"))
+    ends = (
+        calls.filter(~is_finalize)
+        .group_by(RANK)
+        .agg(latest_ns=last_ns.max())
+        .join(calls.filter(is_finalize).unique(RANK), on=RANK, how="full", coalesce=True)
+    )
+    # A session can outlive MPI_Finalize, and a library can call MPI after the script has ended.
+    finalize_ns, exit_ns = (
+        pl.when(pl.col("latest_ns").fill_null(0) <= pl.col(until)).then(time)
+        for time, until in (("last_ns", "until_ns"), ("exit_ns", "exit_ns"))
+    )
     is_up = pl.col("thread_level").is_not_null() | pl.col("has_init") | _has_engines(snapshot)
     return (
         snapshot.table("ranks")
@@ -128,7 +137,7 @@ def _lives(snapshot: Snapshot) -> pl.DataFrame:
             "late",
             "ready_ns",
             start_ns=pl.coalesce("ready_ns", pl.when(is_up).then("first_seen_ns")),
-            end_ns=pl.coalesce("finalize_ns", "seen_ns"),
+            end_ns=pl.min_horizontal(finalize_ns, exit_ns, "seen_ns"),
         )
     )
 

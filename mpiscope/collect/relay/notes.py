@@ -54,6 +54,11 @@ class NoteReader:
     def is_between_cells(self) -> bool:
         return self.is_engine and self.state != "busy"
 
+    @property
+    def exit_ns(self) -> int | None:
+        has_ended = not self.is_engine and self.state in ("exiting", "failed")
+        return self.state_ns if has_ended else None
+
     def idle_ns(self, now_ns: int) -> int:
         return self._idle_ns + (max(now_ns - self.state_ns, 0) if self.is_between_cells else 0)
 

@@ -181,6 +181,7 @@ class StateTracker:
                 "first_seen_ns": self.first_ns,
                 "seen_ns": end_ns,
                 "ready_ns": self.notes.ready_ns,
+                "exit_ns": self.notes.exit_ns,
                 "late": bool(self._header["late"]),
                 "thread_level": THREAD_LEVELS[level] if level in range(4) else None,
                 "agent": self.notes.has_agent,

@@ -46,6 +46,14 @@ def test_each_loss_shows_in_its_own_metric(job, selection, expected, for_view):
     assert (found.start_up_ns, found.gaps, found.estimate) == (100 * MS, (), None)
 
 
+@pytest.mark.parametrize(("exit_ms", "runtime_ms"), [(600, 500), (300, 800), (950, 800)])
+def test_shutting_down_does_not_count_unless_the_program_calls_mpi_in_it(exit_ms, runtime_ms):
+    job = TimedJob(1)
+    job.barrier([400], 500)
+    job[0].has(exit_ns=exit_ms * MS)
+    assert measured(job.finalize(900)).runtime_ns == runtime_ms * MS
+
+
 def test_lost_records_cost_only_what_the_totals_cannot_tell():
     found = measured(imbalanced(lose=True))
     assert (found.parallel, found.communication) == (1 / 2, 3 / 4)
