@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from mpiscope._errors import Error
 from mpiscope._log import say
 from mpiscope._wording import listing
+from mpiscope.collect.client.collector import DEFAULT_SAMPLE_RATE
 from mpiscope.control.tool_sources import AnyTool, check_tools
 from mpiscope.dashboard.server.address import listening_address
 from mpiscope.launch.ipyparallel import notebook
@@ -38,6 +39,7 @@ def start(
     thread_level: str | None = None,
     cluster: Mapping[str, Any] | None = None,
     audience_address: str | None = None,
+    sample_rate: int = DEFAULT_SAMPLE_RATE,
 ) -> "Scope":
     """Start `n` watched engines as one MPI job, point `%%px` at them, and return their `Scope`.
 
@@ -60,6 +62,8 @@ def start(
         cluster: Keywords for `ipyparallel.Cluster`. With a batch launcher, such as
             `{"engines": "slurm"}`, this waits in the queue until it is interrupted.
         audience_address: Where `audience_url` listens instead of loopback, such as "0.0.0.0".
+        sample_rate: How often a second each thread's stack is sampled, up to 1,000. 0 turns
+            sampling off.
     """
     if n is None:
         raise Error("start needs the number of engines, as in mpiscope.start(4).")
@@ -69,7 +73,7 @@ def start(
     own = Cluster(found, init, thread_level, cluster, user_launcher=launcher is not None)
     info = launch_info(own.command, specs, cvars) | {"mpi_library": str(found.mpi.library)}
     _check_not_in_use(output)
-    recording = NewRecording(output, budget, n, info, hub_address, own.spans_nodes)
+    recording = NewRecording(output, budget, n, info, hub_address, own.spans_nodes, sample_rate)
     with contextlib.ExitStack() as on_failure:
         on_failure.callback(recording.discard)
         on_failure.callback(own.close)
@@ -104,6 +108,7 @@ def attach(
     tools: Sequence[AnyTool] = (),
     hub_address: str | None = None,
     audience_address: str | None = None,
+    sample_rate: int = DEFAULT_SAMPLE_RATE,
 ) -> "Scope":
     """Watch the engines of an `ipyparallel.Client` without restarting them.
 
@@ -119,7 +124,9 @@ def attach(
     engines.check(launched=False)
     size, info = len(engines.ids), {"attached": True}
     _check_not_in_use(output)
-    recording = NewRecording(output, budget, size, info, hub_address, engines.span_nodes())
+    recording = NewRecording(
+        output, budget, size, info, hub_address, engines.span_nodes(), sample_rate
+    )
     with contextlib.ExitStack() as on_failure:
         on_failure.callback(recording.discard)
         for earlier in list(open_scopes):

@@ -76,6 +76,12 @@ def run(
         str | None,
         typer.Option(metavar="SIZE", help="The most disk space to use. 2GiB by default."),
     ] = None,
+    sample_rate: Annotated[
+        int | None,
+        typer.Option(
+            metavar="HZ", help="Samples of each thread a second. 100 by default; 0 for none."
+        ),
+    ] = None,
     hang_after: Annotated[
         float | None,
         typer.Option(metavar="S", help="Explain waits of this many seconds. 3 by default."),
@@ -86,6 +92,7 @@ def run(
 ) -> None:
     """Run an MPI program, watched."""
     from mpiscope._processes import use_few_addresses
+    from mpiscope.collect.client.collector import DEFAULT_SAMPLE_RATE
     from mpiscope.launch.job.foreground import exit_like, run_in_foreground
     from mpiscope.launch.job.job import Job
     from mpiscope.launch.new_recording import DEFAULT_BUDGET
@@ -111,6 +118,7 @@ def run(
         mpi=mpi,
         launcher=launcher,
         hub_address=hub_address,
+        sample_rate=DEFAULT_SAMPLE_RATE if sample_rate is None else sample_rate,
     )
     status = None
     try:

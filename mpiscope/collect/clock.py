@@ -60,6 +60,11 @@ class Clock:
     def now_ns(self) -> int:
         return self.time_ns(now_ticks())
 
+    def monotonic_offset_ns(self) -> int:
+        """What to add to a recent time of CLOCK_MONOTONIC."""
+        ticks, monotonic_ns = _sample()
+        return self.time_ns(ticks) - monotonic_ns
+
     def time_ns(self, ticks: int) -> int:
         piece = self._pieces[-1]
         if ticks < piece.ticks:

@@ -49,6 +49,10 @@ class Numbering:
         self._contexts: dict[tuple[str, ...], int] = {}
         self._comms: dict[tuple[int, int], CommDefinition] = {}
 
+    @property
+    def path_count(self) -> int:
+        return len(self._paths)
+
     def path(self, batch: Batch, frames: Iterable[Frame], parent: int = 0) -> int:
         """The path that leads from `parent` through these frames, outermost first."""
         for frame in frames:

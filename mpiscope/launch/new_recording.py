@@ -1,5 +1,6 @@
 """Creating a recording with its collector, and removing both when a launch fails."""
 
+import numbers
 import os
 import re
 from collections.abc import Mapping, Sequence
@@ -8,7 +9,8 @@ from typing import Any
 
 from mpiscope._errors import Error
 from mpiscope._log import survive
-from mpiscope.collect.client.collector import Collector
+from mpiscope.collect.client.collector import DEFAULT_SAMPLE_RATE, Collector
+from mpiscope.probe.layout import MAX_SAMPLE_RATE
 from mpiscope.recording import directory
 
 DEFAULT_BUDGET = "2GiB"
@@ -25,14 +27,15 @@ class NewRecording:
         info: Mapping[str, Any],
         hub_address: str | None = None,
         spans_nodes: bool = False,
+        sample_rate: int = DEFAULT_SAMPLE_RATE,
     ) -> None:
-        budget_bytes = parse_budget(budget)
+        budget_bytes, rate = parse_budget(budget), parse_sample_rate(sample_rate)
         wanted = None if path is None else Path(path).expanduser().absolute()
         self._existed = wanted is not None and wanted.exists()
         self.path = directory.create(wanted).absolute()
         try:
             self.collector = Collector(
-                self.path, dict(info), size, budget_bytes, hub_address, spans_nodes
+                self.path, dict(info), size, budget_bytes, hub_address, spans_nodes, rate
             )
         except BaseException:
             self._remove()
@@ -63,6 +66,16 @@ def parse_budget(budget: int | str) -> int:
         if (size := int(float(number) * unit)) > 0:
             return size
     raise Error(f"The budget must be a size above zero, such as 500MB or 2GiB, not {budget!r:.80}.")
+
+
+def parse_sample_rate(rate: float) -> int:
+    is_number = isinstance(rate, numbers.Real) and not isinstance(rate, bool)
+    if is_number and rate in range(MAX_SAMPLE_RATE + 1):
+        return int(rate)
+    raise Error(
+        f"The sample rate must be a whole number of samples a second, from 1 to {MAX_SAMPLE_RATE}, "
+        f"or 0 for no sampling, not {rate!r:.80}."
+    )
 
 
 def launch_info(

@@ -71,7 +71,24 @@ endif()
 Python_add_library(_extension MODULE WITH_SOABI python/call.c python/frames.c python/module.c)
 add_dependencies(_extension generate)
 
-file(GLOB core CONFIGURE_DEPENDS *.c base/*.c mpit/*.c process/*.c recorder/*.c stack/*.c)
+# The relay loads this one. It needs CPython's headers, and none of its functions.
+file(GLOB remote CONFIGURE_DEPENDS sampler/remote/*.c)
+add_library(mpiscope_sampler MODULE ${remote} base/map.c)
+add_dependencies(mpiscope_sampler generate)
+target_include_directories(mpiscope_sampler SYSTEM PRIVATE ${Python_INCLUDE_DIRS})
+target_link_libraries(mpiscope_sampler PRIVATE old_glibc)
+target_link_options(mpiscope_sampler PRIVATE -Wl,--no-undefined)
+
+# A sanitizer's runtime is not in the relay, and does not know of the sampler's signal handler.
+file(GLOB handler CONFIGURE_DEPENDS sampler/*.c)
+if(MPISCOPE_SANITIZE)
+  set_source_files_properties(${handler} PROPERTIES COMPILE_OPTIONS -fno-sanitize=all)
+  target_compile_options(mpiscope_sampler PRIVATE -fno-sanitize=all)
+  target_link_options(mpiscope_sampler PRIVATE -fno-sanitize=all)
+endif()
+
+file(GLOB core CONFIGURE_DEPENDS *.c base/*.c mpit/*.c process/*.c recorder/*.c sampler/*.c
+                                 stack/*.c)
 math(EXPR python_version "${Python_VERSION_MAJOR} * 256 + ${Python_VERSION_MINOR}")
 foreach(abi ${MPISCOPE_ABIS})
   string(TOUPPER ${abi} upper)
@@ -89,7 +106,7 @@ foreach(abi ${MPISCOPE_ABIS})
   install(TARGETS mpiscope_${abi} DESTINATION mpiscope/probe)
 endforeach()
 
-install(TARGETS mpiscope_boot _extension DESTINATION mpiscope/probe)
+install(TARGETS mpiscope_boot mpiscope_sampler _extension DESTINATION mpiscope/probe)
 install(FILES ${generated}/functions.json DESTINATION mpiscope/probe)
 install(DIRECTORY include DESTINATION mpiscope/probe)
 install(FILES ${generated}/mpiscope_keys.h DESTINATION mpiscope/probe/include)

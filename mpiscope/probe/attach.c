@@ -5,6 +5,7 @@
 #include "recorder/families.h"
 #include "recorder/prepare.h"
 #include "recorder/sites.h"
+#include "sampler/timers.h"
 #include "stack/tools.h"
 
 static void end_attachment(enum life life) {
@@ -15,6 +16,7 @@ static void end_attachment(enum life life) {
 
 static void on_fork_in_child(void) {
     end_attachment(LIFE_FORKED);
+    forget_timers();
     abandon_segment();
     forget_agent_waits();
     save_coverage();
@@ -54,6 +56,7 @@ EXPORT const char *mpiscope_start(struct boot *boot) {
 EXPORT void mpiscope_detach(void) {
     if (!is_watched())
         return;
+    stop_sampling();
     remove_tools();
     mpiscope_retire(RECORDER_NAME);
     pthread_mutex_lock(&segment_lock);

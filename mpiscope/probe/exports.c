@@ -28,6 +28,7 @@ EXPORT void mpiscope_enter_context(uint32_t context, uint64_t ticks_calls_and_mp
         mpi_ticks += LOAD(area->mpi_ticks);
     }
     STORE(probe.context, context);
+    STORE(probe.header->context, context);
     ticks_calls_and_mpi_ticks[0] = ticks();
     ticks_calls_and_mpi_ticks[1] = calls;
     ticks_calls_and_mpi_ticks[2] = mpi_ticks;

@@ -33,6 +33,10 @@ def boot_library() -> Path:
     return directory() / "libmpiscope_boot.so"
 
 
+def sampler_library() -> Path:
+    return directory() / "libmpiscope_sampler.so"
+
+
 def core_library(abi: str) -> Path:
     return directory() / f"libmpiscope_{abi}.so"
 

@@ -1,14 +1,14 @@
 """The shared-memory segment, stated once: the build turns this into C, the relay into NumPy types.
 
-A segment is a header, the notes, the pending operations, the channels, and then one area for each
-thread. An area is its own header, the counters of tool layers, the totals, and the ring. Pages cost
-nothing until they are touched, so the tables can be generous.
+A segment is a header, the captures of stacks, the notes, the pending operations, the channels, and
+then one area for each thread. An area is its own header, the counters of tool layers, the totals,
+and the ring. Pages cost nothing until they are touched, so the tables can be generous.
 """
 
 from enum import IntEnum
 
 MAGIC = int.from_bytes(b"mpiscope", "little")
-VERSION = 1
+VERSION = 2
 
 PAGE_BYTES = 65536
 NOTES_BYTES = 1 << 22
@@ -18,11 +18,22 @@ MAX_AREAS = 256
 MAX_TOOLS = 1024
 MAX_SLOTS = 1 << 16
 MAX_SITES = 1 << 16
+MAX_CAPTURES = 128
+MAX_SAMPLE_RATE = 1000
 
 # A slot is one row of the totals. Its key is function | context << 16 | site << 32. A slot that
 # counts sends by peer has TRAFFIC + the size class as its function, and the peer + 1 as its site.
 TRAFFIC = 0xFF00
 UNKNOWN_CONTEXT = 0xFFFF
+
+# A sampled frame is one word. In Python it is the id of a code object, which has the highest bit
+# set, and then a line. A native one is the id of a binary and the offset of a return address.
+FRAME_PYTHON = 1 << 63
+LINE_BITS = 24
+OFFSET_BITS = 40
+# These stand for outer frames that were not read, and for CPython outside any Python frame.
+FRAME_MORE = 0
+FRAME_INTERPRETER = 1
 
 
 class Phase(IntEnum):
@@ -47,6 +58,26 @@ class Lost(IntEnum):
     PATHS = 6
 
 
+class Message(IntEnum):
+    """What the relay's sampler reports, and the data that follows each `message`."""
+
+    # Its frames, innermost first. There are none if they could not be read.
+    SAMPLE = 0
+    # The file, a zero and the function, in UTF-32.
+    CODE = 1
+    # Its path, or nothing for code that was compiled at run time.
+    BINARY = 2
+    # Its name.
+    THREAD = 3
+    THREAD_END = 4
+
+
+class State(IntEnum):
+    RUNNING = 0
+    SLEEPING = 1
+    IO = 2
+
+
 # A field is a name, a type (an integer's NumPy code or an earlier structure) and maybe a length.
 Field = tuple[str, str] | tuple[str, str, int]
 
@@ -69,9 +100,57 @@ STRUCTURES: dict[str, list[Field]] = {
         ("requests", "u8"),
         ("notes_head", "u8"),
         ("lost", "u8", len(Lost)),
-        # The relay writes these two.
+        ("context", "u4"),
+        ("sample_rate", "u2"),
+        # 0 at first, and between an engine's cells.
+        ("is_sampled", "u2"),
+        # All 0 unless the program is in the Python that the probe was built for. The last two
+        # enclose the interpreter's machine code.
+        ("python_version", "u8"),
+        ("python_interpreter", "u8"),
+        ("python_code_type", "u8"),
+        ("python_start", "u8"),
+        ("python_end", "u8"),
+        # The relay writes the rest.
         ("notes_tail", "u8"),
         ("ticks_per_second", "u8"),
+        ("period_ns", "u8"),
+        # The offsets that lead from a thread's Python state to its frames.
+        ("to_holder", "u1"),
+        ("to_frame", "u1"),
+        ("to_instruction", "u1"),
+        ("to_previous", "u1"),
+        # The thread that each capture is for. The version rises with each change.
+        ("captured_version", "u4"),
+        ("captured_tids", "i4", MAX_CAPTURES),
+    ],
+    # A running thread's registers and stack. The rank fills it while `tid` is 0, and sets that
+    # last. The relay writes `python_state`, and clears `tid` when it has unwound the stack.
+    "capture": [
+        ("tid", "i4"),
+        ("stack_bytes", "u4"),
+        ("in_mpi", "u4"),
+        ("in_python", "u4"),
+        ("python_state", "u8"),
+        ("key", "u8"),
+        ("pc", "u8"),
+        ("registers", "u8", 32),
+        ("stack", "u1", 32768 - 37 * 8),
+    ],
+    # From the relay's sampler to the relay. Its data is padded to whole words.
+    "message": [
+        ("kind", "u2"),
+        ("state", "u1"),
+        ("main", "u1"),
+        ("bytes", "u4"),
+        ("id", "u8"),
+        ("tid", "i4"),
+        ("function", "i4"),
+        ("context", "u4"),
+        ("samples", "u4"),
+        # The samples stand for the time from here on, by CLOCK_MONOTONIC.
+        ("start_ns", "u8"),
+        ("time_ns", "u8"),
     ],
     # An absent peer or tag is -1. An absent communicator, ordinal or request is 0.
     "operation": [
@@ -180,7 +259,8 @@ def _field_bytes(field: Field) -> int:
     return size_of(field[1]) * (field[2] if len(field) > 2 else 1)
 
 
-NOTES_OFFSET = PAGE_BYTES
+CAPTURES_OFFSET = PAGE_BYTES
+NOTES_OFFSET = CAPTURES_OFFSET + MAX_CAPTURES * size_of("capture")
 PENDING_OFFSET = NOTES_OFFSET + NOTES_BYTES
 CHANNELS_OFFSET = PENDING_OFFSET + MAX_PENDING * size_of("pending")
 AREAS_OFFSET = CHANNELS_OFFSET + MAX_CHANNELS * size_of("channel_counts")

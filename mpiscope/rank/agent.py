@@ -210,6 +210,7 @@ class Agent:
     def _tick(self, now_s: float) -> None:
         if self._sampler:
             self._sample_threads()
+        self.probe.core.mpiscope_update_timers()
         self._refuse_overdue(now_s)
         with self._guarded() as monitor:
             if not monitor:

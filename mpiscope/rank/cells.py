@@ -105,6 +105,7 @@ class _Hooks:
         self._wrap(self._kernel, "_abort_queues", self._abort_queues)
         self._wrap(self._shell.compile, "cache", self._cache)
         self._follow_imports()
+        self._probe.set_sampled(False)
         self._probe.set_state("idle")
         cells = self._agent.cells
         cells.wake = functools.partial(self._kernel.io_loop.add_callback, self._agent.take_turn)
@@ -181,9 +182,11 @@ class _Hooks:
         """Surrounds a cell or an applied function. The block adds its exception to the list."""
         errors: list[BaseException | None] = []
         self._agent.begin_cell()
+        self._probe.set_sampled(True)
         self._probe.set_state("busy")
         try:
             yield errors
         finally:
+            self._probe.set_sampled(False)
             self._probe.set_state("failed" if errors else "idle", *errors)
             self._agent.end_cell()

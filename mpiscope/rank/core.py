@@ -44,6 +44,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "read_file": (c_size_t, c_char_p, c_char_p, c_size_t),
     "sessions": (c_int, c_void_p, c_int),
     "ticks": (c_uint64,),
+    "update_timers": (None,),
     "windows_on": (c_int, c_uint64, c_void_p),
 }
 
@@ -79,6 +80,9 @@ class Probe:
         self._rank, self._size, self._phase, self._level = (
             ctypes.c_int32.from_address(header + layout.offset_of("header", field))
             for field in ("rank", "size", "phase", "thread_level")
+        )
+        self._is_sampled = ctypes.c_uint16.from_address(
+            header + layout.offset_of("header", "is_sampled")
         )
         self.libmpi = os.fsdecode(self.core.mpiscope_libmpi())
         # This one releases the GIL.
@@ -201,6 +205,10 @@ class Probe:
         described = () if error is None else describe_error(error)
         self.note(notes.StateNote(state, self.ticks(), *described))
         self.core.mpiscope_wake_relay()
+
+    def set_sampled(self, sampled: bool) -> None:
+        """Resumes or pauses sampling. A paused sampler notices when the relay is next woken."""
+        self._is_sampled.value = sampled
 
     def tell_user(self, message: str) -> None:
         """Prints a problem that belongs to no command. Only rank 0 does, as all would say it."""

@@ -102,6 +102,7 @@ def attach(settings: Mapping[str, str]) -> Probe:
         os.fsencode(f"{name}:{secrets}:{sys.executable}"),
         int(settings["MPISCOPE_GENERATION"]),
         c_long(int(settings.get("MPISCOPE_RING_RECORDS", 0))),
+        int(settings["MPISCOPE_SAMPLE_RATE"]),
     )
     path = _core_path(boot)
     if problem is not None or path is None:

@@ -24,7 +24,7 @@ _MOST_FRAMES = 20
 _HOSTS = {"IPython", "debugpy", "ipykernel", "ipyparallel", "mpiscope", "pydevd", "tqdm", "zmq"}
 # The threads of these modules, or with these names, never run the program's code. Other threads of
 # the same packages do, such as IPython's background jobs.
-_SERVICES = (
+SERVICES = (
     "IPython.core.history",
     "ipykernel.control",
     "ipykernel.heartbeat",
@@ -151,7 +151,7 @@ def _is_service(thread: threading.Thread, stack: list[_Frame]) -> bool:
     """Goes by the module of the thread's class, or else by that of its target."""
     modules = (type(thread).__module__, *(frame.module for frame in stack))
     origin = next((module for module in modules if module != "threading"), "")
-    return origin in _SERVICES or origin.partition(".")[0] in _SERVICES
+    return origin in SERVICES or origin.partition(".")[0] in SERVICES
 
 
 def _stacks() -> dict[int, list[_Frame]]:

@@ -261,7 +261,8 @@ TABLES: dict[str, Table] = {
         mpi_ns=INT64,
         calls=INT64,
     ),
-    # `name` says what was lost: "calls" from the stream; "notes" (regions, samples); or, past a
+    # `name` says what was lost: "calls" from the stream; "notes" (regions, samples);
+    # "samples" of stacks; or, past a
     # limit, "sites", "paths", "totals", "threads", "requests" or "channels"; "processes" of
     # another job; or an event's name. Nearly every answer reads this table whole, so it is short.
     "drops": Table(

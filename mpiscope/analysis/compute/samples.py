@@ -41,10 +41,11 @@ def path_times(snapshot: Snapshot, selected: BoundSelection) -> QueryResult:
     main = share_out(rows, exact).with_columns(main=True)
     working = rows.filter(~_MAIN, IS_OUTSIDE, pl.col("state") != "sleeping", pl.col("path") > 0)
     others = _by_path(working.filter(~pl.col("path").is_in(_spinning(snapshot).implode())))
+    lost = incomplete.dropped(snapshot, selected, ["samples"])
     missing = () if has_samples(snapshot) else (NO_SAMPLES,)
     return QueryResult(
         pl.concat([main, others.with_columns(_TIME.round().cast(pl.Int64), main=False)]),
-        (*missing, *gaps, *cut, *incomplete.damaged(snapshot, "stack_samples", "paths")),
+        (*missing, *gaps, *cut, *lost, *incomplete.damaged(snapshot, "stack_samples", "paths")),
     )
 
 

@@ -10,7 +10,7 @@ from mpiscope.recording.snapshot import Snapshot, derived
 
 # The names in `drops` that are not the names of events.
 _NOT_EVENTS = (
-    *("calls", "notes", "sites", "paths", "totals"),
+    *("calls", "notes", "sites", "paths", "totals", "samples"),
     *("threads", "requests", "channels", "processes"),
 )
 _RUNNING = ("starting", "computing", "in_mpi", "idle")
@@ -65,6 +65,8 @@ def _describe(name: str, count: int, ranks: list[int], stages: list[str]) -> str
             f"{who} made {count_text(count, 'call')} whose path is not known: it was too deep, "
             "one of too many, or through code that cannot be unwound. They still have their line."
         )
+    if name == "samples":
+        return f"{who} lost {count_text(count, 'sample')} ({_CAUSES['transport']})."
     if name in _LIMITS:
         return f"{who} passed the limit on {_LIMITS[name]}."
     noun = {"calls": "call record", "notes": "region or sample record"}.get(name, f"{name} event")

@@ -25,6 +25,7 @@ from mpiscope.protocol.client_hub import ExpectEnd, Request, Response, Stop, Syn
 from mpiscope.protocol.ticket import END_SIGNAL, PRESTARTED_SUFFIX, VARIABLE, Ticket
 from mpiscope.recording import directory
 
+DEFAULT_SAMPLE_RATE = 100
 _RING_RECORDS = range(16, 2**24 + 1)
 _START_S = 60.0
 _CLOSE_S = 60.0
@@ -77,8 +78,9 @@ class Collector(HubClient):
         budget_bytes: int,
         hub_address: str | None = None,
         spans_nodes: bool = False,
+        sample_rate: int = DEFAULT_SAMPLE_RATE,
     ) -> None:
-        self._ring = _ring_setting()
+        self._settings = _ring_setting() | {"MPISCOPE_SAMPLE_RATE": str(sample_rate)}
         self._boot_library = files.boot_library()
         self._size = size
         self._generation = 0
@@ -96,9 +98,10 @@ class Collector(HubClient):
         remote, for_hub = (None, None) if listener is None else network.make_keys(listener)
         name = f"mpiscope-{secrets.token_hex(12)}"
         self.ticket = Ticket(name, socket.gethostname(), f"{self._directory}/relay", remote)
+        info = {"budget_bytes": budget_bytes, "sample_rate": sample_rate, **info}
         hub = {
             "path": str(path),
-            "info": {"started": started, "size": size, "budget_bytes": budget_bytes, **info},
+            "info": {"started": started, "size": size, **info},
             "size": size,
             "budget_bytes": budget_bytes,
             "network": for_hub,
@@ -162,7 +165,7 @@ class Collector(HubClient):
     def attach_settings(self) -> dict[str, str]:
         """What a process that already runs needs to attach the probe."""
         generation = str(self._generation)
-        return {VARIABLE: self.ticket.to_text(), "MPISCOPE_GENERATION": generation, **self._ring}
+        return {VARIABLE: self.ticket.to_text(), "MPISCOPE_GENERATION": generation} | self._settings
 
     def rank_environment(self, tools: Sequence[str] = ()) -> dict[str, str]:
         """What to add to a launcher's environment. `tools` replaces the user's MPISCOPE_TOOLS."""

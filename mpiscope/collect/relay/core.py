@@ -29,6 +29,9 @@ _QUICK_REPLY_S = 1.0
 _DYING_S = 0.03
 # How long the calls of ranks that have ended are kept for a hub that is silent.
 _GIVE_UP_S = 60.0
+# How long a round waits for the names of sampled frames: if a client asked for it, and if it is the
+# last of the run or of a rank. And how often it looks whether they have come.
+_NAMES_FOR_SYNC_S, _NAMES_AT_END_S, _NAMES_POLL_S = 2.0, 10.0, 0.01
 
 
 class RelayState(enum.Enum):
@@ -189,11 +192,20 @@ class Relay:
         awaits_hub = uplink.acked < self._full_batch or bool(uplink.claims) or awaits_answer
         sent_last = self.state is RelayState.STOPPING and self._last_batch is not None
         full = now >= self._due and not awaits_hub and not sent_last
+        stopping = self.state is RelayState.STOPPING
+        if full and uplink.has_room() and self._awaits_names(now, stopping):
+            self._due, full = now + _NAMES_POLL_S, False
         if not uplink.has_room() or not (full or self._woken):
             return None
-        batches = self.ranks.read(clock, full, self._loss_stage)
+        batches = self.ranks.read(clock, full, self._loss_stage, stopping)
         self._woken, self._loss_stage = False, "ring"
         return self._full_round(batches, clock) if full else batches
+
+    def _awaits_names(self, now: float, stopping: bool) -> bool:
+        if stopping or self._listener.exiting():
+            return self.ranks.awaits_names(now, _NAMES_AT_END_S)
+        syncs = any(isinstance(request, Sync) for request in self._requests)
+        return syncs and self.ranks.awaits_names(now, _NAMES_FOR_SYNC_S)
 
     def _full_round(self, batches: Iterator[BatchBuilder], clock: Clock) -> Iterator[BatchBuilder]:
         """Whatever was asked for before the round began is answered by its last batch."""
@@ -220,7 +232,8 @@ class Relay:
             row = {"host": socket.gethostname(), "time_ns": bound[0], "uncertainty_ns": bound[1]}
             out.append("clocks", [row])
         out.batch.now_ns = clock.now_ns()
-        out.batch.last = stopping or not (self._stays or self.ranks.open_processes())
+        has_more = self.ranks.open_processes() or self.ranks.holds_samples()
+        out.batch.last = stopping or not (self._stays or has_more)
         self._full_batch = self._uplink.sent + 1
         self._last_batch = self._full_batch if out.batch.last else None
         for request in requests:

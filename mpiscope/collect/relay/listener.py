@@ -12,6 +12,7 @@ import zmq
 from mpiscope import _processes
 from mpiscope._log import log, survive
 from mpiscope.collect.relay.checkpoint import Checkpoint
+from mpiscope.collect.relay.sampler import SampledProcess
 from mpiscope.collect.relay.segment import BadSegmentError, Segment
 from mpiscope.probe.layout import Phase
 from mpiscope.protocol.probe_notes import SpawnedNote, spawn_notes
@@ -42,6 +43,7 @@ class RankProcess:
         # No other segment of the run has this name. Empty until the segment has come.
         self.name = ""
         self.generation = 0
+        self.sampled: SampledProcess | None = None
         self._unsent = bytearray()
 
     def take_memory(self, segment: Segment, checkpoint: Checkpoint) -> None:
@@ -81,6 +83,8 @@ class RankProcess:
 
     def close(self) -> None:
         """Be done with its memory, for good. The connection stays until the process ends it."""
+        if self.sampled is not None:
+            self.sampled.close()
         self.checkpoint.forbid_successor()
         self.segment.close()
         self.checkpoint.close()
@@ -146,7 +150,7 @@ class RankListener:
 
     def _receive(self, process: RankProcess) -> None:
         try:
-            data, descriptors, _, _ = socket.recv_fds(process.link, 4096, 2)
+            data, descriptors, _, _ = socket.recv_fds(process.link, 4096, 3)
         except BlockingIOError:
             return
         except OSError as error:
@@ -160,22 +164,29 @@ class RankListener:
                 "some processes run unwatched, because they got no shared memory to record in. "
                 "See ulimit -f and -v, and the job's limit on memory."
             )
-        if len(descriptors) == 2 and not process.name:
+        if len(descriptors) >= 2 and not process.name:
             self._map_memory(process, *descriptors)
-        else:
-            for descriptor in descriptors:
-                os.close(descriptor)
+            del descriptors[:2]
+        for descriptor in descriptors:
+            os.close(descriptor)
+        if process.sampled is not None:
+            process.sampled.wake()
         if not data:
             process.connection = Connection.HUNG_UP
             self._poller.unregister(process.link.fileno())
             del self.processes[process.link.fileno()]
             process.link.close()
 
-    def _map_memory(self, process: RankProcess, segment: int, checkpoint: int) -> None:
+    def _map_memory(
+        self, process: RankProcess, segment: int, checkpoint: int, memory: int | None = None
+    ) -> None:
+        """`memory` is the process's own, if it is to be sampled and could open that."""
         try:
             process.take_memory(Segment(segment), Checkpoint(checkpoint))
         except (BadSegmentError, OSError) as error:
             os.close(checkpoint)
             self.warnings.append(f"process {process.pid} is not recorded: {error}.")
         else:
+            if process.segment.header["sample_rate"]:
+                process.sampled = SampledProcess(process.pid, segment, memory)
             self.arrivals.append(process)

@@ -9,8 +9,10 @@ from mpiscope.collect import sources
 from mpiscope.collect.clock import Clock
 from mpiscope.collect.numbering import Numbering
 from mpiscope.collect.relay.batch_builder import BatchBuilder, DeltaEncoder, Part, pack
+from mpiscope.collect.relay.frame_namer import FrameNamer
 from mpiscope.collect.relay.listener import Connection, RankProcess
 from mpiscope.collect.relay.rank_reader import RankReader
+from mpiscope.collect.relay.samples import RankSamples
 from mpiscope.protocol.batch import RankReply
 from mpiscope.protocol.client_hub import Reply, RunCommand
 from mpiscope.protocol.relay_hub import RankAssignment, RankClaim, SpawnQuestion, SpawnRanks
@@ -29,6 +31,10 @@ class NodeRanks:
         self._deltas = DeltaEncoder()
         self.candidates: list[RankProcess] = []
         self.readers: list[RankReader] = []
+        self._samples: dict[RankReader, RankSamples] = {}
+        self._namer = FrameNamer()
+        # Since when the next full round has waited for the namer, and for which of its answers.
+        self._awaited: tuple[float, int] | None = None
         # For the next batch that ends a full round.
         self.warnings: list[str] = []
         self.replies: list[RankReply] = []
@@ -44,6 +50,18 @@ class NodeRanks:
 
     def any_behind(self) -> bool:
         return any(reader.is_behind for reader in self.readers)
+
+    def holds_samples(self) -> bool:
+        return any(samples.held for samples in self._samples.values())
+
+    def awaits_names(self, now: float, most_s: float) -> bool:
+        """Whether a round would lack samples that had been taken when this was first asked."""
+        if self._awaited is None:
+            for samples in self._samples.values():
+                samples.collect()
+            self._awaited = now, self._namer.asked
+        since, answer = self._awaited
+        return self._namer.answered < answer and now < since + most_s
 
     def claims(self) -> list[RankClaim]:
         """Those that the hub has yet to answer. Forgets processes that went without using MPI."""
@@ -80,8 +98,17 @@ class NodeRanks:
             process.close()
             return None
         sources.forget_rebuilt()
-        self.readers.append(RankReader(process, assignment, clock, self._numbering))
-        return self.readers[-1]
+        self.readers.append(reader := RankReader(process, assignment, clock, self._numbering))
+        if process.sampled is not None:
+            self._samples[reader] = RankSamples(
+                process.sampled,
+                process.pid,
+                reader.identity,
+                reader.notes,
+                self._numbering,
+                self._namer,
+            )
+        return reader
 
     def count_unrecorded(self, processes: int, clock: Clock, generation: int | None = None) -> None:
         drop = {"generation": generation, "stage": "ring", "name": "processes", "count": processes}
@@ -111,8 +138,15 @@ class NodeRanks:
             else:
                 reader.process.send(line.encode() + b"\n")
 
-    def read(self, clock: Clock, full: bool, loss_stage: str) -> Iterator[BatchBuilder]:
-        """The batches of one round. Only the last is `full`, with the tables of the present."""
+    def read(
+        self, clock: Clock, full: bool, loss_stage: str, last: bool = False
+    ) -> Iterator[BatchBuilder]:
+        """The batches of one round. Only the last is `full`, with the tables of the present.
+
+        A `last` round holds no sample back.
+        """
+        for samples in self._samples.values() if full else ():
+            samples.collect()
         out = BatchBuilder(clock.now_ns(), full, loss_stage)
         for reader in [reader for reader in self.readers if not reader.ended]:
             if out.array_bytes >= _BATCH_BYTES:
@@ -121,6 +155,8 @@ class NodeRanks:
                 yield out
                 out = BatchBuilder(clock.now_ns(), full, loss_stage)
             self._read(reader, out)
+        if full:
+            self._report_samples(out, clock, last)
         self._keep_for_full_batch(out)
         if full:
             out.batch.replies, out.batch.warnings = self.replies, self.warnings
@@ -132,6 +168,22 @@ class NodeRanks:
             }
             self.replies, self.warnings, self._drops, self._changed = [], [], [], set()
         yield out
+
+    def _report_samples(self, out: BatchBuilder, clock: Clock, last: bool) -> None:
+        self._awaited = None
+        for reader, samples in list(self._samples.items()):
+            if reader.ended:
+                samples.collect()
+            try:
+                if not reader.is_behind:
+                    samples.report(out, clock, reader.ended, last)
+            except Exception as error:
+                log.warning("Cannot report samples", exc_info=True)
+                who = f"rank {reader.identity['rank']} on {socket.gethostname()}"
+                self.warnings.append(f"{who} is no longer sampled: {error!r}. {hint()}")
+                samples.abandon(out)
+            if reader.ended and not samples.held:
+                del self._samples[reader]
 
     def _keep_for_full_batch(self, out: BatchBuilder) -> None:
         self.replies += out.replies
@@ -152,4 +204,6 @@ class NodeRanks:
         parts: list[Part] = []
         for reader in self.readers:
             parts += [*reader.latest.get(table, ()), reader.notes.latest.get(table, [])]
+        if table == "thread_stacks":
+            parts += [samples.latest for samples in self._samples.values()]
         return parts

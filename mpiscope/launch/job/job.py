@@ -10,6 +10,7 @@ from typing import Any, Self
 
 from mpiscope._errors import Error
 from mpiscope._processes import run_module
+from mpiscope.collect.client.collector import DEFAULT_SAMPLE_RATE
 from mpiscope.launch.mpi.forwarding import forwarding
 from mpiscope.launch.mpi.launcher import find_launcher
 from mpiscope.launch.mpi.variables import watch_environment
@@ -43,12 +44,15 @@ class Job:
         mpi: str | os.PathLike[str] | None = None,
         launcher: str | Sequence[str] | None = None,
         hub_address: str | None = None,
+        sample_rate: int = DEFAULT_SAMPLE_RATE,
     ) -> None:
         found = find_launcher(size, mpi, launcher, cvars, tools, command[0])
         watches = watch_environment(found.mpi, found.environment, watch, subscribe, tools)
         self.command = found.command_for(command)
         info = launch_info(self.command, tools, cvars) | {"mpi_library": str(found.mpi.library)}
-        self._recording = NewRecording(output, budget, size, info, hub_address, found.spans_nodes)
+        self._recording = NewRecording(
+            output, budget, size, info, hub_address, found.spans_nodes, sample_rate
+        )
         self.path, self.collector = self._recording.path, self._recording.collector
         self._state = JobState.PREPARED
         try:

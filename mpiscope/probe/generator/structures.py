@@ -35,6 +35,7 @@ def header() -> str:
             *(f"#define SEGMENT_{name} UINT64_C({value})\n" for name, value in constants.items()),
             f"#define PERSISTENT_TAG_STEP {PERSISTENT_TAG_STEP}\n",
             *(_enum(Op), _enum(Flag), _enum(layout.Phase), _enum(layout.Lost)),
+            *(_enum(layout.Message), _enum(layout.State)),
             *map(_structure, layout.STRUCTURES),
         ]
     )

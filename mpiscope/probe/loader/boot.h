@@ -22,6 +22,7 @@ struct boot {
     const char *relay;
     int generation;
     long ring_records; /* 0 for the default */
+    int sample_rate;
     struct registration *registrations;
     /* The core sets these. */
     void (*on_registration)(void);

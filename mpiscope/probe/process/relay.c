@@ -111,17 +111,24 @@ static const char *send_descriptors(int link) {
     const char *problem = find_relay(link);
     if (problem != NULL)
         return problem;
-    int files[] = {segment->number, checkpoint.number};
+    /* With this the relay can read the rank's stacks, also where it would not be allowed to trace
+     * it. */
+    int memory = probe.boot->sample_rate != 0 ? open("/proc/self/mem", O_RDONLY | O_CLOEXEC) : -1;
+    struct descriptor own_memory = keep_descriptor(memory);
+    int files[] = {segment->number, checkpoint.number, own_memory.number};
+    size_t bytes = sizeof files - (memory < 0 ? sizeof *files : 0);
     union {
         struct cmsghdr header;
         char bytes[CMSG_SPACE(sizeof files)];
-    } control = {.header = {CMSG_LEN(sizeof files), SOL_SOCKET, SCM_RIGHTS}};
+    } control = {.header = {CMSG_LEN(bytes), SOL_SOCKET, SCM_RIGHTS}};
     memcpy(CMSG_DATA(&control.header), files, sizeof files);
     struct msghdr message = {.msg_iov = &(struct iovec){"\n", 1},
                              .msg_iovlen = 1,
                              .msg_control = &control,
-                             .msg_controllen = sizeof control};
-    return sendmsg(link, &message, MSG_NOSIGNAL) == 1 ? NULL : "its node's relay has hung up";
+                             .msg_controllen = CMSG_SPACE(bytes)};
+    bool sent = sendmsg(link, &message, MSG_NOSIGNAL) == 1;
+    drop_descriptor(&own_memory);
+    return sent ? NULL : "its node's relay has hung up";
 }
 
 const char *join_relay(const struct descriptor *memory) {

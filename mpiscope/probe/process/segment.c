@@ -49,6 +49,7 @@ const char *open_segment(void) {
                               .rank = -1,
                               .thread_level = -1,
                               .area_bytes = area_bytes,
+                              .sample_rate = (uint16_t)probe.boot->sample_rate,
                               .start_ticks = ticks()};
     const char *problem = join_relay(&memory);
     if (problem != NULL) {

@@ -8,6 +8,7 @@
 #include "process/redirect.h"
 #include "process/segment.h"
 #include "recorder/sites.h"
+#include "sampler/timers.h"
 #include "stack/tools.h"
 
 static void describe_status(const void *address, int64_t source_tag_and_bytes[3]) {
@@ -43,6 +44,7 @@ const char *make_segment(void) {
     dlopen(probe.boot->libmpi.path, RTLD_LAZY | RTLD_NOLOAD | RTLD_NODELETE);
     const struct python *python = load_python_extension();
     const char *problem = NULL;
+    bool made = false;
     pthread_mutex_lock(&segment_lock);
     if (LOAD(probe.life) == LIFE_ATTACHED) {
         probe.python = python;
@@ -50,11 +52,14 @@ const char *make_segment(void) {
         static const uint32_t no_epoch;
         probe.code_epoch = python != NULL ? python->code_epoch : &no_epoch;
         problem = open_segment();
-        move_to(problem == NULL ? LIFE_CONNECTED : LIFE_UNWATCHED);
-        if (problem != NULL)
+        made = problem == NULL;
+        move_to(made ? LIFE_CONNECTED : LIFE_UNWATCHED);
+        if (!made)
             restore_calls();
     }
     pthread_mutex_unlock(&segment_lock);
+    if (made)
+        start_sampling();
     return problem;
 }
 

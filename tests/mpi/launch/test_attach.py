@@ -11,6 +11,7 @@ from mpiscope.launch.ipyparallel import engines
 from mpiscope.launch.ipyparallel.cluster_settings import FAST_HEARTBEAT, FAST_HEARTBEAT_OF_ENGINES
 from mpiscope.launch.mpi.launcher import find_launcher
 from mpiscope.launch.reaper import JobReaper
+from mpiscope.recording.reader import Reader
 
 SETUP = """\
 from mpi4py import MPI
@@ -28,6 +29,7 @@ def condition():
     """All that attaching may change in an engine."""
     import ctypes
     import threading
+    from pathlib import Path
 
     from IPython import get_ipython
     from mpi4py import MPI
@@ -43,6 +45,7 @@ def condition():
         "threads": sorted(thread.name for thread in threading.enumerate()),
         "level": MPI.Query_thread(),
         "send": send,
+        "timers": Path("/proc/self/timers").read_text(),
     }
 
 
@@ -95,6 +98,28 @@ def test_attach_watches_and_close_leaves_the_engines_as_they_were(client, tmp_pa
         send = scope.profile(region="cell 1").filter(function="MPI_Send").row(0, named=True)
         assert (send["rank"], send["line"], send["code"]) == (0, 5, "comm.Send(bytearray(24), 1)")
         assert send["file"].startswith("earlier cell ")
+
+
+def test_cells_are_sampled_without_the_engine_s_frames(client, tmp_path, wait_until):
+    stop = tmp_path / "stop"
+    cell = f"import os, time\nwhile not os.path.exists({str(stop)!r}):\n    time.sleep(0.05)"
+    with mpiscope.attach(client, output=tmp_path / "run", sample_rate=200) as scope:
+
+        def table(name):
+            return Reader(scope.path).snapshot().table(name)
+
+        running = client[:].execute(cell)
+        wait_until(lambda: table("paths").filter(code="time.sleep(0.05)").height)
+        stop.touch()
+        running.get(30)
+        wait_until(lambda: table("thread_stacks").is_empty())
+    outermost = table("paths").filter(parent=0).join(table("stack_samples"), on="path")
+    assert set(outermost["library"]).isdisjoint({"IPython", "ipykernel", "ipyparallel", "runpy"})
+    assert outermost["main"].all()
+    assert table("paths").filter(code="time.sleep(0.05)")["file", "parent"].rows() == [
+        ("cell 1", 0)
+    ]
+    assert scope.info()["sample_rate"] == 200
 
 
 def test_a_second_attach_takes_over(client, tmp_path):

@@ -61,3 +61,10 @@ def test_a_failed_run_removes_only_its_own_files(tmp_path):
     assert left == ["results.txt", "second", directory.LOCK]
     inner.discard()
     assert not inner.path.exists()
+
+
+@pytest.mark.parametrize("rate", [-1, 1001, 0.5, float("nan"), "100", None, True])
+def test_a_bad_sample_rate_is_refused_before_anything_is_made(tmp_path, rate):
+    with pytest.raises(mpiscope.Error, match="from 1 to 1000, or 0 for no sampling, not "):
+        NewRecording(tmp_path / "run", "1GB", 1, {}, sample_rate=rate)
+    assert not (tmp_path / "run").exists()

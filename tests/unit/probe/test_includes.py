@@ -13,6 +13,7 @@ FOLDERS = [
     "glibc",
     "python",
     "process",
+    "sampler",
     "mpit",
     "stack",
     "recorder",
