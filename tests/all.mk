@@ -127,7 +127,8 @@ $(REBUILT:%=.venv/%/probe.stamp): .venv/%/probe.stamp: \
 # What depends on the interpreter's internals: lines, Python tools, and forks.
 $(PYTHONS:%=test-python-%): test-%: .venv/%/probe.stamp
 	$(call pytest,.venv/$*,tests/mpi/probe/test_stream.py tests/mpi/launch/test_unchanged.py \
-		tests/mpi/probe/test_paths.py tests/mpi/stack/test_tools_while_running.py tests/mpi/probe/test_sampling.py)
+		tests/mpi/probe/test_paths.py tests/mpi/stack/test_tools_while_running.py \
+		tests/mpi/probe/test_sampling.py)
 
 # Any process may load the probe, so all get the runtime, and report into files: some tests expect
 # their job to fail. Python and MPI leak by design, and keep their own signal handlers.

@@ -6,6 +6,7 @@ import audience
 import call_cost
 import long_recording
 import many_ranks
+import sample_error
 import solver
 import start_up
 import stream
@@ -20,6 +21,7 @@ BENCHMARKS = {
     "long_recording": long_recording.main,
     "many_ranks": many_ranks.main,
     "waits_error": waits_error.main,
+    "sample_error": sample_error.main,
 }
 
 if __name__ == "__main__":

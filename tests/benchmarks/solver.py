@@ -11,6 +11,7 @@ import time
 from pathlib import Path
 
 import numpy as np
+import polars as pl
 import psutil
 from measuring import HERE, Worker, cpu_shares, print_heading, print_row, quick
 from playwright.sync_api import sync_playwright
@@ -49,8 +50,10 @@ def slowdown(folder):
             watched.ask("detach")
             ratios.append(statistics.median(ours / theirs for ours, theirs in turns))
             times += [theirs for _, theirs in turns]
-    checks = mpiscope.open(folder / "timed").profile().filter(function="MPI_Allreduce")
-    assert checks["calls"].sum() == ROUNDS * CHECKS
+    run = mpiscope.open(folder / "timed")
+    assert run.profile().filter(function="MPI_Allreduce")["calls"].sum() == ROUNDS * CHECKS
+    below_lines = run.hotspots().filter(function="Slab.relax").drop_nulls("inside")
+    assert below_lines["generation"].n_unique() == ROUNDS, "native frames were not sampled"
     agent = statistics.mean(shares)
     parts = 100 * (np.sqrt(np.multiply(ratios[::2], ratios[1::2])) - 1 + agent)
     figure, spread = np.median(parts), f"{parts.min():.2f} to {parts.max():.2f}"
@@ -110,6 +113,8 @@ def busy(folder):
         assert process.wait() == 0
     calls = run.ranks()["kept"].sum()
     assert run.drops().is_empty()
+    rate = run.hotspots().filter("main").select(pl.sum("samples") / pl.sum("time_ns")).item() * 1e9
+    print_row("Samples a second outside MPI", f"{rate:.0f}", "", "100")
     print_shares("% of a core, 4 ranks and a viewer", shares, 15)
     size = sum(path.stat().st_size for path in job.path.rglob("*") if path.is_file()) / calls
     print_row(f"Bytes a call on disk, over {calls:,} calls", f"{size:.1f}", "", "8", size <= 8)

@@ -145,6 +145,30 @@ def test_summaries_outlive_the_detail(whole, rounds, tmp_path, monkeypatch):
     assert window.by_family == pytest.approx(draw(whole, monkeypatch, False).by_family, abs=0.02)
 
 
+def test_stack_samples_fit_the_budget_by_getting_coarser(tmp_path):
+    commits, rows, budget_bytes = 200, 2000, 600_000
+    writer, generator = Writer(tmp_path, JOB.info, budget_bytes), np.random.default_rng(1)
+    paths = generator.integers(1, 20, commits * rows)
+    samples = pl.DataFrame({"path": paths, "start_ns": np.arange(len(paths)) * 10**7}).with_columns(
+        end_ns=pl.col("start_ns") + 10**7, generation=0, rank=0, main=True, samples=1, time_ns=10**7
+    )
+    empty = pl.DataFrame(schema=TABLES["stack_samples"].columns)
+    samples = pl.concat([empty, samples], how="diagonal_relaxed").cast(empty.schema)
+    for part in samples.iter_slices(rows):
+        writer.append("stack_samples", part)
+        writer.commit(part["end_ns"][-1])
+    writer.close(samples["end_ns"][-1])
+    snapshot = Reader(tmp_path).snapshot()
+    chunks = [chunk for listed in snapshot.manifest.tables.values() for chunk in listed]
+    assert sum(chunk.bytes for chunk in chunks) <= budget_bytes
+    assert snapshot.table("stack_samples").height < samples.height / 2
+
+    def sums(table):
+        return table.group_by("path").agg(pl.sum("samples", "time_ns")).sort("path")
+
+    assert_frame_equal(sums(snapshot.summary("stack_samples")), sums(samples))
+
+
 def test_coarse_samples_give_longer_steps_and_the_same_shares(whole, monkeypatch):
     def shares():
         steps = activity.over_time(whole, EVERYTHING).table

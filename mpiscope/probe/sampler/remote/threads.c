@@ -104,8 +104,11 @@ static void update_threads(struct process *process, uint64_t now_ns) {
     uint64_t count = count_tasks(process);
     if (count == process->listed_threads && now_ns < process->listed_ns + LISTING_NS)
         return;
-    for (struct thread *thread = process->threads; thread != NULL; thread = thread->next)
+    for (struct thread *thread = process->threads; thread != NULL; thread = thread->next) {
         thread->is_listed = false;
+        /* A blocked thread is read again now and then, in case that had failed. */
+        thread->turns = now_ns < process->listed_ns + LISTING_NS ? thread->turns : 0;
+    }
     list_tasks(process, keep_thread);
     for (struct thread **place = &process->threads; *place != NULL;) {
         if ((*place)->is_listed)
