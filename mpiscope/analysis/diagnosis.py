@@ -8,6 +8,7 @@ from mpiscope.analysis.advice.memory_growth import memory_growth
 from mpiscope.analysis.advice.nonlocal_calls import nonlocal_calls
 from mpiscope.analysis.advice.pickling import pickled_hot_paths
 from mpiscope.analysis.advice.requests import leaked_requests, truncated_receives
+from mpiscope.analysis.callers import with_paths
 from mpiscope.analysis.cell_code import with_code
 from mpiscope.analysis.file_folders import with_folders
 from mpiscope.analysis.finding import Finding
@@ -41,7 +42,7 @@ class Diagnosis:
 def diagnose(snapshot: Snapshot) -> Diagnosis:
     hangs = find_hangs(snapshot)
     advice = [
-        with_code(snapshot, with_folders(snapshot, finding))
+        with_code(snapshot, with_folders(snapshot, with_paths(snapshot, finding)))
         for rule in _ADVICE
         for finding in rule(snapshot)
     ]

@@ -1,6 +1,6 @@
 """A finding, and helpers for the code that makes one."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
@@ -15,6 +15,33 @@ class Site(NamedTuple):
 
     file: str
     line: int | None
+
+
+class CallSite(Site):
+    """A line, with what is known of one call on it. It equals the plain `Site`."""
+
+    method: str | None
+    path: Sequence[Frame]
+    # A line further out, by which a message tells this call from others on the same line.
+    caller: Site | None
+    number: int | None
+
+    @classmethod
+    def of(
+        cls,
+        line: Site,
+        method: str | None,
+        path: Sequence[Frame] = (),
+        caller: Site | None = None,
+        number: int | None = None,
+    ) -> "CallSite":
+        site = cls(*line)
+        site.method, site.path, site.caller, site.number = method, path, caller, number
+        return site
+
+    def called_from(self, caller: Site | None) -> "CallSite":
+        caller = None if caller == self else caller
+        return CallSite.of(self, self.method, self.path, caller, self.number)
 
 
 class PathFrame(NamedTuple):
@@ -33,7 +60,8 @@ class Finding:
     - `certain` is true if nothing that the program may still do would end the hang. It is false
       for a suspected hang, for a straggler and for advice.
     - `ranks` are those that are held up or affected, and `culprits` those that are the cause.
-    - `sites` are the lines involved, each with a `file` and a `line`.
+    - `sites` are the lines involved, each with a `file` and a `line`. They include every line that
+      the message names.
     - `time_ns` is when the problem began, in nanoseconds since the run's start.
     - `message` explains it in words.
     - `severity` is "error" for a certain fault, "warning" for a likely one, or "advice".
@@ -69,7 +97,8 @@ def advice(
     """A finding that is no hang. `culprits` defaults to the affected `ranks`."""
     affected = tuple(sorted(set(ranks)))
     causes = affected if culprits is None else tuple(sorted(culprits))
-    lines = known_sites(sites)
+    sites = list(sites)
+    lines, paths = known_sites(sites), [*paths, *paths_of(sites)]
     return Finding(
         kind, False, affected, causes, lines, time_ns, message, severity, known_paths(paths)
     )
@@ -81,13 +110,33 @@ def known_paths(paths: Iterable[Iterable[Frame]]) -> tuple[tuple[PathFrame, ...]
 
 
 def known_sites(sites: Iterable[Site | None]) -> tuple[Site, ...]:
-    return tuple(dict.fromkeys(filter(None, sites)))
+    """Each line once, with those that `call_text` names as callers."""
+    named = (
+        each
+        for site in sites
+        for each in (site, site.caller if isinstance(site, CallSite) else None)
+    )
+    return tuple(dict.fromkeys(Site(*each) for each in named if each))
+
+
+def paths_of(sites: Iterable[Site | None]) -> list[Sequence[Frame]]:
+    calls = {site.number: site for site in sites if isinstance(site, CallSite)}
+    return [site.path for site in calls.values()]
 
 
 def site_of(row: Mapping[str, Any]) -> Site | None:
-    return Site(row["file"], row["line"]) if row["file"] else None
+    return CallSite.of(Site(row["file"], row["line"]), row.get("method")) if row["file"] else None
+
+
+def call_name(function: str | None, site: Site | None) -> str:
+    """The method that the program wrote, or else the MPI function."""
+    method = site.method if isinstance(site, CallSite) else None
+    return method or (function or "a call").removeprefix("MPI_")
 
 
 def call_text(function: str | None, site: Site | None) -> str:
-    name = (function or "a call").removeprefix("MPI_")
-    return f"{name} ({place_text(*site)})" if site else name
+    if site is None:
+        return call_name(function, site)
+    caller = site.caller if isinstance(site, CallSite) else None
+    origin = f", called from {place_text(*caller)}" if caller else ""
+    return f"{call_name(function, site)} ({place_text(*site)}{origin})"

@@ -6,7 +6,9 @@ from typing import Any
 import polars as pl
 
 from mpiscope.analysis import comparison, diagnosis
-from mpiscope.analysis.query import losses, tables, totals
+from mpiscope.analysis.query import losses, profiles, tables, totals
+from mpiscope.analysis.query.methods import ONLY_METHOD
+from mpiscope.analysis.query.selection import EVERYTHING
 from mpiscope.analysis.waits import wait_times
 from mpiscope.recording.snapshot import Snapshot
 
@@ -19,7 +21,17 @@ def build_report(snapshot: Snapshot, earlier: Snapshot | None = None) -> dict[st
     sites = (
         profile.table.filter(pl.col("total_ns").is_not_null())
         .group_by("file", "line", "code", "function")
-        .agg(pl.sum("calls", "total_ns", "sent_bytes", "received_bytes"), pl.max("max_ns"))
+        .agg(
+            pl.sum("calls", "total_ns", "sent_bytes", "received_bytes"),
+            pl.max("max_ns"),
+            ONLY_METHOD,
+        )
+        .sort("total_ns", descending=True)
+    )
+    calls = (
+        profiles.by_site(snapshot, EVERYTHING)
+        .table.drop_nulls("total_ns")
+        .select("file", "line", "code", "call", "functions", "calls", "total_ns", "bytes")
         .sort("total_ns", descending=True)
     )
     summary = {
@@ -38,6 +50,10 @@ def build_report(snapshot: Snapshot, earlier: Snapshot | None = None) -> dict[st
         ],
         "call_sites": sites.head(_MOST_ROWS).to_dicts(),
         "waits": wait_times.by_line(lost.table).drop("family").head(_MOST_ROWS).to_dicts(),
+        "by_method": {
+            "call_sites": calls.head(_MOST_ROWS).to_dicts(),
+            "waits": wait_times.by_method(lost.table).drop("family").head(_MOST_ROWS).to_dicts(),
+        },
         "losses": losses.by_cause(drops.table).drop("start_ns", "end_ns").to_dicts(),
     }
     gaps = [*found.gaps, *profile.gaps, *lost.gaps, *drops.gaps]

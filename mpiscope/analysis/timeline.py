@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from mpiscope.analysis.finding import Site
 from mpiscope.analysis.matching import pairing
-from mpiscope.analysis.query import activity, clipping, incomplete, losses, peers
+from mpiscope.analysis.query import activity, clipping, incomplete, losses, methods, peers
 from mpiscope.analysis.query.activity import Floats
 from mpiscope.analysis.query.names import with_names
 from mpiscope.analysis.query.operations import IS_CALL
@@ -153,7 +153,9 @@ def window(
     operations = snapshot.records_in([(start_ns, end_ns - 1)], peers.RECORD_COLUMNS)
     calls = peers.of_returned(calls, pl.concat(o.filter(selection.has_rank()) for o in operations))
     named = _with_slots(snapshot, with_names(snapshot, calls.drop("context", "from_ns", "to_ns")))
-    return describe(lost, gaps, count=count, calls=named, messages=_messages(snapshot, selected))
+    return describe(
+        lost, gaps, count=count, calls=methods.joined(named), messages=_messages(snapshot, selected)
+    )
 
 
 def _summary(snapshot: Snapshot, selected: BoundSelection) -> tuple[pl.DataFrame, float]:
@@ -222,7 +224,7 @@ def _coverage(
 
 def _in_flight(snapshot: Snapshot, selected: BoundSelection) -> pl.DataFrame:
     calls = peers.of_in_flight(snapshot, clipping.in_flight(snapshot, selected))
-    return _with_slots(snapshot, with_names(snapshot, calls))
+    return _with_slots(snapshot, with_names(snapshot, calls).with_columns(methods.FAMILY))
 
 
 def _with_slots(snapshot: Snapshot, calls: pl.DataFrame) -> pl.DataFrame:

@@ -45,11 +45,12 @@ def print_report(report: dict[str, Any]) -> None:
         say(f"{finding['title']}. {finding['message']}", "red" if finding["certain"] else None)
     if not report["findings"]:
         say("None.")
-    names = distinct_names(row["file"] for row in (*report["call_sites"], *report["waits"]))
-    sites = [_site(row, names) for row in report["call_sites"]]
-    section("Top call sites, all ranks", "Line|Call|>Time|>Calls|>Bytes|Code", sites, "None.")
+    top = report["by_method"]
+    names = distinct_names(row["file"] for row in (*top["call_sites"], *top["waits"]))
+    sites = [_site(row, names) for row in top["call_sites"]]
+    section("Top call sites, all ranks", "Line|Call|>Time|>MPI calls|>Bytes|Code", sites, "None.")
     no_waits = "None found in what is complete." if report["incomplete"] else "None."
-    waits = [_wait(row, names) for row in report["waits"]]
+    waits = [_wait(row, names) for row in top["waits"]]
     section("Waits, all ranks", "Line|Call|Kind|>Lost|Waiting|Chief cause|Code", waits, no_waits)
     losses = [_loss(row) for row in report["losses"]]
     section("Losses", "Stage|What|>Count|Where", losses, "Nothing was dropped.")
@@ -102,13 +103,12 @@ def _place(file: str | None, line: int | None, names: Mapping[str, str]) -> str:
 
 
 def _site(row: dict[str, Any], names: Mapping[str, str]) -> list[str]:
-    moved = bytes_text(row["sent_bytes"] + row["received_bytes"])
     return [
         _place(row["file"], row["line"], names),
-        row["function"] or "",
+        row["call"] or "",
         duration_text(row["total_ns"]),
         f"{row['calls']:,}",
-        moved,
+        bytes_text(row["bytes"]),
         row["code"] or "",
     ]
 
@@ -116,8 +116,8 @@ def _site(row: dict[str, Any], names: Mapping[str, str]) -> list[str]:
 def _wait(row: dict[str, Any], names: Mapping[str, str]) -> list[str]:
     return [
         _place(row["file"], row["line"], names),
-        row["function"] or "",
-        row["kind"],
+        row["call"] or "",
+        "\n".join(row["kinds"]),
         duration_text(row["wait_ns"]),
         ranks_text(row["ranks"]),
         f"rank {row['caused_by']} ({row['share']:.0%})",

@@ -22,6 +22,7 @@ from mpiscope.launch.mpi.library import find_mpi
 ROUNDS, TURNS, BURSTS, BURST, THREADS = 16, 12, 3, 2000, 4
 CASES = (
     *("send", "isend", "allreduce", "threads"),
+    *("send, deep", "send from C", "send from C, deep", "send, callers"),
     *("send, pending", "isend, pending", "send, communicators"),
 )
 
@@ -125,8 +126,8 @@ class Comparison:
         profile = mpiscope.open(self.path).profile().filter(function="MPI_Send")
         by_line = profile.select("code", "calls").group_by("code").sum()
         assert dict(by_line.rows()) == {
-            "comm.Send(data, MPI.PROC_NULL)": (3 + len(self.stacks())) * sends,
-            "compiled.send_burst(BURST)": THREADS * sends,
+            "comm.Send(data, MPI.PROC_NULL)": (5 + len(self.stacks())) * sends,
+            "compiled.send_burst(BURST, depth)": (THREADS + 2) * sends,
         }
         for name in self.peers:
             files = [path for path in self.workers[name].folder.rglob("*") if path.is_file()]
@@ -160,6 +161,10 @@ def report(comparison):
     limit = min(limits, default=None)
     twice = limit and 2 * limit
     send = row("Send", "send", limit=limit)
+    row("Send, from 20 frames deeper", "send, deep", limit=2 * send)
+    row("Send, in a helper of 8 callers at random", "send, callers")
+    row("Send, from C", "send from C", limit=limit)
+    row("Send, from C, 20 frames deeper", "send from C, deep", limit=2 * send)
     each = row("Isend and Wait, each", "isend", calls=2, limit=twice)
     row("Allreduce, with mpi4py's query", "allreduce", limit=twice)
     row("Send, from 4 threads", "threads", limit=twice)

@@ -2,6 +2,7 @@
 
 import ctypes
 import itertools
+import random
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -13,13 +14,14 @@ import mpiscope
 from mpiscope.protocol.commands import RemoveTool
 from mpiscope.rank import probe
 
-BURST, THREADS, PENDING, COMMUNICATORS = 2000, 4, 10_000, 1000
+BURST, THREADS, PENDING, COMMUNICATORS, DEPTH = 2000, 4, 10_000, 1000, 20
 world = MPI.COMM_WORLD
 data = bytearray(8)
 compiled = ctypes.CDLL(sys.argv[1])
 threads = ThreadPoolExecutor(THREADS)
 pending = []
 many = [world.Dup() for _ in range(COMMUNICATORS)]
+callers = random.Random(1).choices([eval("lambda one: send(one)") for _ in range(8)], k=BURST)
 
 
 def timed(loop, *arguments):
@@ -54,8 +56,19 @@ def allreduce(comms):
         comm.Allreduce(MPI.IN_PLACE, message)
 
 
-def send_from_c():
-    compiled.send_burst(BURST)
+def send_from_c(depth=0):
+    compiled.send_burst(BURST, depth)
+
+
+def send_from_deep(comms, depth=DEPTH - 1):
+    return send_from_deep(comms, depth - 1) if depth else send(comms)
+
+
+def send_by_callers(comms):
+    """No call tells which path the next will take."""
+    one = comms[:1]
+    for caller in callers:
+        caller(one)
 
 
 def repeat(loop, comms, bursts):
@@ -81,6 +94,10 @@ def from_threads(bursts):
 
 CASES = {
     "send": lambda bursts: repeat(send, [world], bursts),
+    "send, deep": lambda bursts: repeat(send_from_deep, [world], bursts),
+    "send, callers": lambda bursts: repeat(send_by_callers, [world], bursts),
+    "send from C": lambda bursts: [timed(send_from_c) for _ in range(bursts)],
+    "send from C, deep": lambda bursts: [timed(send_from_c, DEPTH) for _ in range(bursts)],
     "send in function": lambda bursts: repeat(send_in_function, [world], bursts),
     "isend": lambda bursts: repeat(isend_and_wait, [world], bursts),
     "allreduce": lambda bursts: repeat(allreduce, [world], bursts),

@@ -145,7 +145,7 @@ def test_calls_name_all_their_peers_and_arrows_their_message(
     ):
         call = run.calls().filter(rank=1, function=function).row(0, named=True)
         point_at(page, (call["start_ns"] + call["end_ns"]) / 2, 1.2)
-        expect(tooltip(page, f"{function} {text}")).to_contain_text(f"{place}, line 1")
+        expect(tooltip(page, f"{call['method']} {text}")).to_contain_text(f"{place}, line 1")
     message = run.messages().filter(source=2, tag=5).row(0, named=True)
     point_at(page, (3 * message["sent_ns"] + message["received_ns"]) / 4, 1.5)
     expect(tooltip(page, "rank 2 to rank 0 (tag 5, 64 B)")).to_be_visible()

@@ -86,7 +86,7 @@ def test_a_rank_that_waits_for_itself_is_shown_in_its_call_and_in_the_graph(mpi,
         return (receiving["for_ns"] > hang_after_ns(now)).any() and len(activity.unmoved_ranks(now))
 
     wait_until(is_blocked, 90, "the rank to block")
-    assert re.search(r"in MPI .* MPI_Recv a_name\w+.py, line 2", draw(run.path, "overview").text)
+    assert re.search(r"in MPI .* Recv a_name\w+.py, line 2", draw(run.path, "overview").text)
 
     shown = draw(run.path, "timeline")
     assert shown.result.window.in_flight["function"].to_list() == ["MPI_Recv"]

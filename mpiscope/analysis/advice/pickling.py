@@ -11,7 +11,7 @@ from mpiscope.analysis.query.names import is_function, with_names
 from mpiscope.analysis.query.selection import RANK
 from mpiscope.recording.snapshot import Snapshot
 
-# In C, pickled calls look like any others: only the line's own text tells.
+# Where a call's method is not on record, the line's own text tells.
 _LOWERCASE = (
     r"\.(i?[bs]?send|i?recv|sendrecv|bcast|gather|scatter|allgather|alltoall|reduce|allreduce"
     r"|(?:ex)?scan|neighbor_all(?:gather|toall))\s*\("
@@ -26,7 +26,7 @@ _MOST_LINES = 5
 
 
 def pickled_hot_paths(snapshot: Snapshot) -> Iterator[Finding]:
-    method = pl.col("code").str.extract(_LOWERCASE)
+    method = pl.coalesce(pl.format(".{}(", "method"), "code").str.extract(_LOWERCASE)
     # A library's method of the same name need not pickle, and has no uppercase form.
     sites = snapshot.table("sites").filter(method.is_not_null(), pl.col("library").is_null())
     if sites.is_empty():

@@ -8,6 +8,7 @@ from mpiscope._wording import capitalized, count_text, ranks_text
 from mpiscope.analysis.finding import Finding, advice, call_text, site_of
 from mpiscope.analysis.matching import pairing
 from mpiscope.analysis.query.activity import unmoved_ranks
+from mpiscope.analysis.query.methods import ONLY_METHOD
 from mpiscope.analysis.query.names import is_function, with_names, with_site
 from mpiscope.analysis.query.operations import flagged, is_op
 from mpiscope.analysis.query.selection import RANK
@@ -33,7 +34,7 @@ def leaked_requests(snapshot: Snapshot) -> Iterator[Finding]:
         _with_library(snapshot, snapshot.table("pending").join(ended, on=RANK, how="semi"))
         .filter(pl.col("waiter").is_null() | pl.col("polled_ns").is_not_null())
         .group_by("function", "file", "line", "library")
-        .agg("rank", pl.min("posted_ns"))
+        .agg("rank", pl.min("posted_ns"), ONLY_METHOD)
         .sort("posted_ns")
     )
     for row in leaks.head(_MOST_OF_A_KIND).to_dicts():
@@ -78,7 +79,7 @@ def truncated_receives(snapshot: Snapshot) -> Iterator[Finding]:
     records = pl.concat(rows)
     sent = pairing.sends(records).filter(pl.col("ordinal").is_not_null())
     sent = with_names(snapshot, sent).select(
-        *pairing.MESSAGE, pl.col("bytes", "function", "file", "line").name.prefix("send_")
+        *pairing.MESSAGE, pl.col("bytes", "function", "file", "line", "method").name.prefix("send_")
     )
     received = pairing.receives(records).with_columns(
         function=pl.coalesce("post_function", "function"), site=pl.coalesce("post_site", "site")
@@ -91,14 +92,17 @@ def truncated_receives(snapshot: Snapshot) -> Iterator[Finding]:
         .sort("start_ns")
     )
     for row in truncated.head(_MOST_OF_A_KIND).to_dicts():
-        origin = site_of({"file": row["send_file"], "line": row["send_line"]})
+        origin = site_of({name: row[f"send_{name}"] for name in ("file", "line", "method")})
         size = "more" if row["send_bytes"] is None else f"{row['send_bytes']:,} bytes"
         sent_by = f" with {call_text(row['send_function'], origin)}" if origin else ""
         if row["library"]:
             fix = (
                 f"The library {row['library']} made that receive: check the sizes that you give it."
             )
-        elif ".irecv" in (row["code"] or "") and row["capacity_bytes"] == _IRECV_BYTES:
+        elif (
+            "irecv" in (row["method"] or row["code"] or "")
+            and row["capacity_bytes"] == _IRECV_BYTES
+        ):
             fix = (
                 "Lowercase irecv holds only 32 KiB by default: "
                 "pass it a larger buffer, or use recv."

@@ -20,7 +20,7 @@ def call_paths(
     span, and the work is bounded."""
     calls, call_gaps = site_times(snapshot, selection, for_view)
     outside, gaps = samples.path_times(snapshot, BoundSelection(snapshot, selection))
-    sites = snapshot.table("sites").unique("site", keep="last").select("site", "path", "method")
+    sites = snapshot.table("sites").unique("site", keep="last").select("site", "path")
     calls = with_frames(snapshot, with_names(snapshot, calls).join(sites, on="site", how="left"))
     frames = pl.col("frames")
     only_site = pl.concat_list(pl.struct(pl.col("caller").alias("function"), "file", "line"))

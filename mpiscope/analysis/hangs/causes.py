@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from mpiscope.analysis.cell_code import with_code
 from mpiscope.analysis.file_folders import with_folders
-from mpiscope.analysis.finding import Finding, Severity, known_sites
+from mpiscope.analysis.finding import Finding, Severity, known_paths, known_sites, paths_of
 from mpiscope.analysis.hangs import explanation, graph
 from mpiscope.analysis.hangs.dependencies import Dependency
 from mpiscope.analysis.hangs.evidence import Evidence, may_hang
@@ -86,9 +86,9 @@ def _conclude(analysis: WaitForAnalysis, kind: str, cause: Cause) -> Hang:
             message += f" {explanation.suspicion(evidence, analysis.proof.doubts_about(involved))}"
     began_ns = min(wait.since_ns for rank in waiters for wait in evidence.ranks[rank].waits)
     ranks, culprits = tuple(sorted(held)), tuple(sorted(cause.culprits))
-    sites = known_sites(cause.sites)
+    sites, paths = known_sites(cause.sites), known_paths(paths_of(cause.sites))
     severity: Severity = "error" if certain else "warning"
-    finding = Finding(kind, certain, ranks, culprits, sites, began_ns, message, severity)
+    finding = Finding(kind, certain, ranks, culprits, sites, began_ns, message, severity, paths)
     return Hang(finding, evidence.generation, held, evidence)
 
 

@@ -4,13 +4,15 @@ import functools
 import re
 import signal
 from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any, NamedTuple
 
 import polars as pl
 
-from mpiscope.analysis.finding import Site, site_of
+from mpiscope.analysis.callers import call_sites
+from mpiscope.analysis.finding import CallSite
 from mpiscope.analysis.hangs.polling import cpu_shares, only_polls
 from mpiscope.analysis.query.names import latest_communicators, with_names
 from mpiscope.analysis.query.selection import newest_generation
@@ -36,6 +38,8 @@ _BLOCKS = re.compile(r"MPI_(Wait.*|Send|[BRS]send|Sendrecv(_replace)?|Recv|Mrecv
 _ONLY_POSTS = re.compile(r"MPI_(I(?!ntercomm_).*|Comm_idup.*|.*_init)")
 _ANY_OF = ("MPI_Waitany", "MPI_Waitsome")
 
+Sites = Mapping[int | None, CallSite]
+
 
 class State(Enum):
     # Computing, communicating, starting or out of contact: it may yet do anything.
@@ -51,7 +55,7 @@ class Operation(NamedTuple):
 
     rank: int
     function: str
-    site: Site | None
+    site: CallSite | None
     op: int
     flags: int
     comm: int | None
@@ -71,7 +75,7 @@ class Wait(NamedTuple):
     rank: int
     tid: int
     function: str
-    site: Site | None
+    site: CallSite | None
     comm: int | None
     since_ns: int
     waited_ns: int
@@ -121,6 +125,8 @@ class Evidence:
     comms: dict[int, Row]
     # The table `channels`, with the names of its functions and sites.
     channels: pl.DataFrame
+    # By number: the sites of the ranks, their threads, pending operations and channels.
+    sites: Sites
 
 
 def may_hang(snapshot: Snapshot, hang_after_ns: int) -> bool:
@@ -156,12 +162,14 @@ def gather(snapshot: Snapshot, hang_after_ns: int) -> Evidence:
     def named(table: str, *unused: str) -> pl.DataFrame:
         return with_names(snapshot, snapshot.table(table)).drop("family", "caller", "code", *unused)
 
+    present = (snapshot.table(name) for name in ("ranks", "threads", "pending", "channels"))
+    sites = call_sites(snapshot, (number for rows in present for number in rows["site"].unique()))
     # Making Python's values of thousands of rows takes much of the time.
     described = named("ranks", "cpus", "made", "kept", "filtered", "dropped", "in_flight")
     threads, pending = by_rank(named("threads")), by_rank(named("pending").sort("request"))
     readings, samples = by_rank(snapshot.table("stills")), by_rank(snapshot.table("samples"))
     ranks = {
-        number: Rank(rows[0], samples[number], [_operation(row) for row in pending[number]])
+        number: Rank(rows[0], samples[number], [_operation(row, sites) for row in pending[number]])
         for number, rows in by_rank(described).items()
     }
     states = {rank.row["state"] for rank in ranks.values()}
@@ -184,14 +192,14 @@ def gather(snapshot: Snapshot, hang_after_ns: int) -> Evidence:
         rank.mpi_tids = {row["tid"] for row in alive}
         if call := next((row for row in alive if row["start_ns"] is not None), None):
             rank.inside = call["function"]
-            rank.past_callbacks = _operation(call).has(Flag.PAST_CALLBACKS)
-        found = (_wait(rank, row, pending[number], shares.get(number, 1.0)) for row in alive)
+            rank.past_callbacks = _operation(call, sites).has(Flag.PAST_CALLBACKS)
+        found = (_wait(rank, row, pending[number], shares.get(number, 1.0), sites) for row in alive)
         waits = [wait for wait in found if wait and wait.waited_ns >= shortest_ns]
         rank.state = _state(rank, waits)
         rank.waits = waits if rank.state is State.WAITING else []
     comms = latest_communicators(snapshot).filter(generation=generation).to_dicts()
     channels = named("channels").filter(generation=generation)
-    return Evidence(generation, over, ranks, {row["comm"]: row for row in comms}, channels)
+    return Evidence(generation, over, ranks, {row["comm"]: row for row in comms}, channels, sites)
 
 
 def _current_reading(threads: list[Row], readings: list[Row]) -> Row | None:
@@ -234,11 +242,11 @@ def _crashed_rank(
     return outside[0] if len(outside) == 1 else None
 
 
-def _operation(row: Row) -> Operation:
+def _operation(row: Row, sites: Sites) -> Operation:
     return Operation(
         row["rank"],
         row["function"] or "",
-        site_of(row),
+        sites.get(row["site"]),
         row["op"] or 0,
         row["flags"] or 0,
         row["comm"],
@@ -257,7 +265,9 @@ def _since_ns(thread: Row) -> int | None:
     return since_ns
 
 
-def _wait(rank: Rank, thread: Row, pending: list[Row], cpu_share: float) -> Wait | None:
+def _wait(
+    rank: Rank, thread: Row, pending: list[Row], cpu_share: float, sites: Sites
+) -> Wait | None:
     function = thread["function"] or ""
     seen_ns = rank.row["seen_ns"]
     polling = bool(_POLLS.fullmatch(function))
@@ -271,11 +281,11 @@ def _wait(rank: Rank, thread: Row, pending: list[Row], cpu_share: float) -> Wait
         rows = [row for row in pending if (row["polled_ns"] or -1) >= since_ns]
     else:
         rows = [row for row in pending if row["waiter"] == thread["thread"]]
-    operations = [_operation(row) for row in rows]
+    operations = [_operation(row, sites) for row in rows]
     # A call that completes requests has an operation of its own only for those that are unknown.
     own = thread["op"] == Op.OTHER or not function.startswith(("MPI_Wait", "MPI_Test"))
     if thread["op"] and own and all(each.op != thread["op"] for each in operations):
-        operations.append(_operation(thread))
+        operations.append(_operation(thread, sites))
     collective = thread["op"] == Op.COLLECTIVE and not _ONLY_POSTS.fullmatch(function)
     if not (polling or collective or _BLOCKS.fullmatch(function)):
         # Whatever keeps it is not the other side of an operation.
@@ -285,7 +295,7 @@ def _wait(rank: Rank, thread: Row, pending: list[Row], cpu_share: float) -> Wait
         thread["rank"],
         thread["tid"],
         function,
-        site_of(thread),
+        sites.get(thread["site"]),
         thread["comm"],
         since_ns,
         seen_ns - since_ns,

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from mpiscope.analysis.finding import Site
-from mpiscope.analysis.hangs import collectives, graph
+from mpiscope.analysis.hangs import collectives, graph, reductions
 from mpiscope.analysis.hangs.collectives import Mismatch
 from mpiscope.analysis.hangs.dependencies import Dependency, DependencyFinder, Strength
 from mpiscope.analysis.hangs.evidence import State, gather
@@ -60,11 +60,17 @@ class WaitForAnalysis:
         self.unmet = self.graph.unmet()
         self.edges = graph.edges_of(self.unmet)
         # Only those that have lasted long enough to be a hang.
-        self.cycles = [
+        cycles = [
             cycle
             for cycle in self.graph.cycles(self.edges)
             if all(self.waited_long([rank]) for rank in cycle)
         ]
+        # Each with the ranks that block each other in it. Their cycles need no other explanation.
+        self.reduction_mismatches = list(
+            reductions.mismatches(snapshot, self.evidence, self.graph, cycles)
+        )
+        explained = {rank for _, ranks in self.reduction_mismatches for rank in ranks}
+        self.cycles = [cycle for cycle in cycles if explained.isdisjoint(cycle)]
         self.abandoned = list(self._abandoned())
 
     @functools.cached_property
@@ -88,7 +94,7 @@ class WaitForAnalysis:
             if collectives.is_counted(each) and each.comm in self.evidence.comms
         ]
         # A collective that merely lacks a busy rank is not worth reading the stream for.
-        comms = {each.comm for each in collectives.mismatches(collectives.under_way(self.evidence))}
+        comms = set(collectives.disputed(collectives.under_way(self.evidence))["comm"])
         comms |= {
             each.comm
             for wait, dependencies, each in waiting
@@ -96,8 +102,10 @@ class WaitForAnalysis:
         }
         if not comms:
             return []
-        found = collectives.mismatches(collectives.history(snapshot, self.evidence, comms))
-        first: dict[int | None, int] = {each.comm: each.ordinal for each in found}
+        found = collectives.mismatches(
+            snapshot, collectives.history(snapshot, self.evidence, comms)
+        )
+        first: dict[int | None, int] = {each.comm: min(each.disputed) for each in found}
         blocked = defaultdict(set)
         for wait, dependencies in itertools.chain(*self.graph.waits.values()):
             broken = {

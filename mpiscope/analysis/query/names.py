@@ -16,9 +16,9 @@ def is_function(snapshot: Snapshot, *names: str) -> pl.Expr:
 
 
 def with_site(snapshot: Snapshot, frame: pl.DataFrame) -> pl.DataFrame:
-    """Add the `file`, `line`, `caller` and `code` of each `site`."""
+    """Add the `file`, `line`, `caller`, `code` and `method` of each `site`."""
     found = _look_up(_sites(snapshot), frame["site"])
-    return frame.hstack([found[name] for name in ("file", "line", "caller", "code")])
+    return frame.hstack([found[name] for name in ("file", "line", "caller", "code", "method")])
 
 
 def with_names(snapshot: Snapshot, frame: pl.DataFrame) -> pl.DataFrame:

@@ -30,12 +30,13 @@ class Frame(NamedTuple):
 def frames_of(snapshot: Snapshot, path: int | None) -> list[Frame]:
     """Outermost first. A path that is not known has none."""
     table, parents = _paths(snapshot)
-    frames = []
+    rows: list[int] = []
     row = _rows(table["path"], pl.Series([path], dtype=pl.Int64))[0]
     while row:
-        frames.append(Frame(*(table[name][int(row)] for name in Frame._fields)))
+        rows.insert(0, row)
         row = parents[row]
-    return frames[::-1]
+    positions = pl.Series(np.array(rows, np.uint32))
+    return list(map(Frame, *(table[name][positions].to_list() for name in Frame._fields)))
 
 
 def with_frames(snapshot: Snapshot, rows: pl.DataFrame) -> pl.DataFrame:

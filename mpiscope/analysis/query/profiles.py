@@ -6,14 +6,14 @@ from math import ceil
 import numpy as np
 import polars as pl
 
-from mpiscope.analysis.query import QueryResult, activity, clipping, incomplete, totals
+from mpiscope.analysis.query import QueryResult, activity, clipping, incomplete, methods, totals
 from mpiscope.analysis.query.activity import Floats
 from mpiscope.analysis.query.names import with_names
 from mpiscope.analysis.query.selection import BoundSelection, Selection
 from mpiscope.analysis.query.span_edges import CALLS, SENDS
 from mpiscope.recording.snapshot import Snapshot
 
-_SITE = ["function", "family", "file", "line", "code"]
+_SITE = ["call", "file", "line", "code"]
 _MOST_CELLS_A_SIDE = 128
 
 
@@ -29,20 +29,29 @@ def overall(snapshot: Snapshot, selection: Selection) -> tuple[dict[str, int], t
 
 
 def by_site(snapshot: Snapshot, selection: Selection) -> QueryResult:
-    """The profile over all ranks, with the spread of time among the ranks that ran each line."""
+    """The profile over all ranks, with the spread of time among the ranks that ran each line.
+
+    A row is a `call`: a method where that is known, with the `functions` that it called. `calls`
+    counts those, but not the trivial queries that come with timed ones.
+    """
     selected = BoundSelection(snapshot, selection)
     rows, gaps = clipping.call_totals(snapshot, selected)
     timed = pl.col("total_ns").count() > 0
     counts = pl.sum("calls", "sent_bytes", "received_bytes")
     sums = [counts, pl.when(timed).then(pl.sum("total_ns"))]
+    functions = pl.col("functions").explode(empty_as_null=False).unique().sort()
     table = (
         with_names(snapshot, rows.group_by("rank", "function", "site").agg(sums))
         .lazy()
+        .with_columns(methods.CALL, methods.FAMILY)
+        .filter(pl.col("total_ns").is_not_null() | ~timed.over(_SITE))
         .group_by("rank", *_SITE)
-        .agg(sums)
+        .agg(*sums, pl.min("family"), functions="function")
         .group_by(_SITE)
         .agg(
             *sums,
+            pl.min("family"),
+            functions,
             ranks=pl.len(),
             least_ns=pl.min("total_ns"),
             mean_ns=pl.mean("total_ns"),

@@ -4,7 +4,7 @@ from collections.abc import Collection
 
 import polars as pl
 
-from mpiscope.analysis.query import QueryResult, incomplete, peers
+from mpiscope.analysis.query import QueryResult, incomplete, methods, peers
 from mpiscope.analysis.query.names import with_names
 from mpiscope.analysis.query.operations import IS_CALL, is_op
 from mpiscope.analysis.query.selection import EVERYTHING, THREAD, BoundSelection, Selection
@@ -36,7 +36,8 @@ def last_calls(
         found = found.filter(pl.int_range(pl.len()).reverse().over("rank") < count)
         if found.height == count * len(ranks):
             break
-    return peers.of_returned(describe_calls(snapshot, found), pl.concat(read))
+    calls = peers.of_returned(describe_calls(snapshot, found), pl.concat(read))
+    return methods.joined(calls).sort("start_ns")
 
 
 def describe_calls(snapshot: Snapshot, records: pl.DataFrame) -> pl.DataFrame:
@@ -60,4 +61,5 @@ def describe_calls(snapshot: Snapshot, records: pl.DataFrame) -> pl.DataFrame:
         "file",
         "line",
         "code",
+        "method",
     )

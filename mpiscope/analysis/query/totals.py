@@ -8,6 +8,7 @@ import polars as pl
 
 from mpiscope._wording import ranks_text
 from mpiscope.analysis.query import QueryResult, incomplete
+from mpiscope.analysis.query.methods import ONLY_METHOD
 from mpiscope.analysis.query.names import with_names
 from mpiscope.analysis.query.selection import EVERYTHING, RANK, BoundSelection, Selection
 from mpiscope.analysis.query.span_edges import CALLS, SENDS, cut_to_span
@@ -37,6 +38,7 @@ def profile(snapshot: Snapshot, selection: Selection = EVERYTHING) -> QueryResul
             pl.when(known).then(pl.max("max_ns")),
             pl.sum("sent_bytes", "received_bytes"),
             pl.min("caller"),
+            ONLY_METHOD,
         )
         .sort(
             ["total_ns", *RANK, "function", "file", "line"],

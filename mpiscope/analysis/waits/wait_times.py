@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 import polars as pl
 
 from mpiscope.analysis import timeline
-from mpiscope.analysis.query import QueryResult, activity, clipping, incomplete
+from mpiscope.analysis.query import QueryResult, activity, clipping, incomplete, methods
 from mpiscope.analysis.query.names import with_names
 from mpiscope.analysis.query.selection import (
     EARLIEST,
@@ -151,7 +151,7 @@ def _result(
     table = (
         with_names(snapshot, lines.group_by(LINE).agg(pl.sum("wait_ns", "calls")))
         .group_by(*RANK, pl.col("kind").cast(pl.String), *line, "caused_by")
-        .agg(pl.sum("wait_ns", "calls"))
+        .agg(pl.sum("wait_ns", "calls"), methods.ONLY_METHOD)
         .sort(["wait_ns", *RANK, "caused_by"], descending=[True, False, False, False])
     )
     # A wait needs its partner's records too, and a partner may be any rank.
@@ -165,16 +165,33 @@ def _result(
 
 
 def by_line(table: pl.DataFrame) -> pl.DataFrame:
-    """The rows of `waits` summed by line and kind, with the chief cause and its `share`."""
-    line = ["file", "line", "code", "function", "family", "kind"]
-    causes = table.group_by(*line, "caused_by").agg("rank", pl.sum("wait_ns")).sort("wait_ns")
+    """The rows of `waits` summed by line, function and kind."""
+    return _summed(table, ["function", "family", "kind"])
+
+
+def by_method(table: pl.DataFrame) -> pl.DataFrame:
+    """The same by `call`, which is the method where that is known. A reduction is one row, though
+    it may wait in several `kinds` of way. Its `kind` is that of its longest row."""
+    own_kind = pl.when(~methods.IS_REDUCTION).then("kind")
+    rows = table.with_columns(methods.CALL, methods.FAMILY, own_kind=own_kind)
+    lines = _summed(rows, ["call", "own_kind"], "kind", "family")
+    return lines.with_columns(pl.col("kind", "family").list.first(), kinds="kind").drop("own_kind")
+
+
+def _summed(table: pl.DataFrame, key: list[str], *listed: str) -> pl.DataFrame:
+    """Sums by line and `key`, with the chief cause and its `share`, and the values of `listed`."""
+    line = ["file", "line", "code", *key]
+    by_cause = table.with_columns(caused_ns=pl.sum("wait_ns").over(*line, "caused_by"))
     return (
-        causes.group_by(line)
+        by_cause.sort("wait_ns", descending=True)
+        .group_by(line)
         .agg(
             pl.sum("wait_ns"),
-            pl.last("caused_by"),
-            share=pl.last("wait_ns") / pl.sum("wait_ns"),
-            ranks=pl.col("rank").explode(empty_as_null=False).unique().sort(),
+            pl.col("caused_by").sort_by("caused_ns").last(),
+            *(pl.col(name).unique(maintain_order=True) for name in listed),
+            methods.ONLY_METHOD,
+            share=pl.max("caused_ns") / pl.sum("wait_ns"),
+            ranks=pl.col("rank").unique().sort(),
         )
         .sort("wait_ns", descending=True)
     )

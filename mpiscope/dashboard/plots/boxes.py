@@ -17,7 +17,7 @@ from mpiscope.recording.schema import FAMILIES
 _BOX = {"left": "left", "right": "right", "top": "top", "bottom": "bottom"}
 _TOOLTIP_COLUMNS = [
     "function", "family", "file", "line", "code", "repeats", "sent_bytes", "received_bytes",
-    *peers.COLUMNS,
+    "method", "parts", *peers.COLUMNS,
 ]  # fmt: skip
 # Losses that lie closer than this part of the span are drawn as one.
 _MERGE_GAP = 1 / 200
@@ -132,9 +132,11 @@ def _call_text(call: dict[str, Any]) -> str:
     parts = []
     if call.get("repeats", 1) > 1:
         parts.append(f"{call['repeats']:,} polls")
+    if call.get("parts", 1) > 1:
+        parts.append(f"{call['parts']:,} MPI calls")
     parts += peers.phrases(call)
     for verb in ("sent", "received"):
         if size := call.get(f"{verb}_bytes"):
             parts.append(f"{verb} {bytes_text(size)}")
-    name = call["function"] or "unknown"
+    name = call["method"] or call["function"] or "unknown"
     return f"{name} ({'; '.join(parts)})" if parts else name

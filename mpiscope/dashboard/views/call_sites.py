@@ -20,7 +20,7 @@ _SORT_COLUMNS = {"By time": "total_ns", "By calls": "calls", "By bytes": "bytes"
 _COLUMNS = {
     "Call and line": "rest",
     "Time, summed": "meter",
-    "Calls": "number",
+    "MPI calls": "number",
     "Bytes": "number",
     "Least to most, by rank": "spread",
 }
@@ -46,7 +46,7 @@ class CallSitesView(View[QueryResult]):
     @staticmethod
     def compute(snapshot: Snapshot, selection: Selection, settings: str) -> QueryResult:
         sites = profiles.by_site(snapshot, selection)
-        order = [-pl.col(settings), "file", "line", "function"]
+        order = [-pl.col(settings), "file", "line", "call"]
         return QueryResult(sites.table.sort(order, nulls_last=True), sites.gaps)
 
     def draw(self, result: QueryResult) -> None:
@@ -68,12 +68,12 @@ def _cells(site: dict[str, Any], focus: Focus) -> list[markup.Content]:
     where = focus.place(site["file"], site["line"])
     sizes = f"sent {site['sent_bytes']:,} B, received {site['received_bytes']:,} B"
     return [
-        tag("div", markup.function(site["function"], site["family"]), " ", where, cls="site")
+        tag("div", markup.function(site["call"], site["family"]), " ", where, cls="site")
         + tag("div", tag("code", site["code"], title=site["code"]), cls="site"),
         markup.bar(site["share"], color, units.duration(site["total_ns"]))
         if timed
         else muted("counted, not timed"),
-        f"{site['calls']:,}",
+        tag("span", f"{site['calls']:,}", title=", ".join(filter(None, site["functions"]))),
         tag("span", bytes_text(site["bytes"]), title=sizes) if site["bytes"] else None,
         _spread(site, color, focus) if timed and len(focus.ranks) != 1 else None,
     ]

@@ -134,7 +134,7 @@ def _call_cells(call: dict[str, Any], focus: Focus) -> list[markup.Content]:
     repeats = f" \u00d7{call['repeats']:,}" if call["repeats"] > 1 else ""
     return [
         units.timestamp(call["start_ns"]),
-        markup.function(call["function"], call["family"]) + repeats,
+        markup.function(call["method"] or call["function"], call["family"]) + repeats,
         tag("span", partners, title=partners, cls="partners"),
         focus.site(call["file"], call["line"], call["code"]),
     ]

@@ -76,7 +76,7 @@ class WaitsView(View[WaitsData]):
         caveats = tuple(filter(None, (clocks.caveat(snapshot), suspended, *oversubscribed)))
         in_flight_ns = clipping.in_flight_ns(snapshot, BoundSelection(snapshot, selection))
         return WaitsData(
-            wait_times.by_line(table),
+            wait_times.by_method(table),
             by("caused_by"),
             by("kind"),
             in_flight_ns,
@@ -132,8 +132,8 @@ def _kind(kind: str) -> markup.Content:
 def _cells(line: dict[str, Any], bar: markup.Content, focus: Focus) -> list[markup.Content]:
     return [
         focus.site(line["file"], line["line"], line["code"]),
-        markup.function(line["function"], line["family"]),
-        _kind(line["kind"]),
+        markup.function(line["call"], line["family"]),
+        markup.join(tag("div", _kind(kind)) for kind in line["kinds"]),
         bar,
         tag("span", units.few_ranks(line["ranks"]), title=ranks_text(line["ranks"])),
         focus.mention(line["caused_by"]) + f" ({units.percent(line['share'])})",

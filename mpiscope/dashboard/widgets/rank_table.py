@@ -7,6 +7,7 @@ from markupsafe import Markup
 
 from mpiscope._wording import count_text, ranks_text
 from mpiscope.analysis import cell_code
+from mpiscope.analysis.query import methods
 from mpiscope.dashboard.widgets import markup, palette, python_stack, units
 from mpiscope.dashboard.widgets.focus import Focus, Pick, format_ranks
 from mpiscope.dashboard.widgets.markup import chip, muted, tag
@@ -26,7 +27,7 @@ _STATES = {
     "finished": ("finished", "", palette.IDLE),
 }
 _URGENCY = pl.col("state").replace_strict(list(_STATES), range(len(_STATES)), default=len(_STATES))
-_GROUP_BY = ["state", "function", "family", "file", "line", "code", "in_flight"]
+_GROUP_BY = ["state", "call", "family", "file", "line", "code", "in_flight"]
 _COLUMNS = {
     "Rank": "index", "State": "word", "For": "number", "Call": "call", "Line": "rest",
     "In MPI, of all busy time": "meter",
@@ -38,6 +39,7 @@ _GROUP_COLUMNS = {
 
 
 def draw(ranks: pl.DataFrame, focus: Focus, live: bool) -> Markup:
+    ranks = ranks.with_columns(methods.CALL, methods.FAMILY)
     failed = ranks.drop_nulls("error")
     errors = [_error(rank, focus) for rank in failed.head(_MOST_ERRORS).to_dicts()]
     if rest := markup.left_out(failed.height, _MOST_ERRORS, "exceptions; ranks() has them all"):
@@ -55,7 +57,7 @@ def _groups(ranks: pl.DataFrame, focus: Focus) -> Markup:
         ranks.with_columns(pl.col("in_flight") > 0)
         .group_by(*_GROUP_BY, chosen=pl.col("rank").is_in(focus.ranks))
         .agg(pl.max("for_ns"), pl.mean("mpi_share"), ranks="rank")
-        .sort(~pl.col("chosen"), _URGENCY, "file", "line", "function", "in_flight")
+        .sort(~pl.col("chosen"), _URGENCY, "file", "line", "call", "in_flight")
     )
 
     def cells(group: dict[str, Any]) -> list[markup.Content]:
@@ -69,11 +71,11 @@ def _groups(ranks: pl.DataFrame, focus: Focus) -> Markup:
 def _cells(rank: dict[str, Any], focus: Focus) -> list[markup.Content]:
     label, tone, _ = _STATES.get(rank["state"], (rank["state"], "", ""))
     call = line = None
-    if rank["function"] is not None:
+    if rank["call"] is not None:
         line = focus.site(rank["file"], rank["line"], rank["code"]) if rank["file"] else None
-        call = markup.function(rank["function"], rank["family"])
+        call = markup.function(rank["call"], rank["family"])
         if not rank["in_flight"]:
-            call = muted(f"after {rank['function']}")
+            call = muted(f"after {rank['call']}")
     share = rank["mpi_share"]
     return [
         chip(label, tone),

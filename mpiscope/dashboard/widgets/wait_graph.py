@@ -7,6 +7,7 @@ from collections.abc import Hashable
 from markupsafe import Markup
 
 from mpiscope._wording import ranks_text, shortened
+from mpiscope.analysis.finding import call_name
 from mpiscope.analysis.hangs.causes import Hang
 from mpiscope.analysis.hangs.evidence import State
 from mpiscope.dashboard.widgets import markup, palette
@@ -56,7 +57,7 @@ def activity_text(hang: Hang, number: int, focus: Focus) -> tuple[str, str]:
     row = rank.row
     if rank.waits:
         wait = rank.waits[0]
-        return wait.function.removeprefix("MPI_"), focus.place_text(*(wait.site or (None, None)))
+        return call_name(wait.function, wait.site), focus.place_text(*(wait.site or (None, None)))
     if row["error"]:
         kind = row["error"].partition(":")[0].rpartition(".")[2]
         return f"raised {kind}", focus.place_text(row["error_file"], row["error_line"])

@@ -34,7 +34,7 @@ def test_abort_ends_a_job_on_a_certain_hang_only(cli, mpi, tmp_path, wait_until)
     assert len(stragglers()) == 1
     said = errors.read_text()
     assert said.count("mpiscope: Deadlock. Ranks 0 and 1 have waited") == 1
-    assert "rank 1 is in Mprobe (program.py, line 8), receiving from rank 0" in said
+    assert "rank 1 is in recv (program.py, line 8), receiving from rank 0" in said
     finding = mpiscope.open(tmp_path / "run").diagnose()[0]
     assert (finding.kind, finding.certain, finding.culprits) == ("deadlock", True, (0, 1))
     assert finding.message in cli("report", "run").stdout

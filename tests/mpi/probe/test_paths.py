@@ -6,7 +6,8 @@ from collections import Counter
 import polars as pl
 import pytest
 
-from mpiscope.analysis.query import incomplete, totals
+from mpiscope.analysis import timeline
+from mpiscope.analysis.query import incomplete, profiles, totals
 from mpiscope.analysis.query.paths import frames_of
 from mpiscope.analysis.query.selection import BoundSelection, Selection
 from mpiscope.recording.reader import Reader
@@ -71,6 +72,23 @@ def test_the_method_is_mpi4pys_whatever_the_line_calls_it(run):
         ("allreduce", 100),
         ("bcast", 100),
     ]
+
+
+def test_the_tables_have_a_method_only_where_all_of_a_rows_calls_agree(run):
+    calls = run.recording.calls(region="methods").filter(function="MPI_Send")
+    assert calls["method"].to_list() == ["Send", "send", "Send"] * 50
+    profile = run.recording.profile(region="methods").filter(function="MPI_Send").sort("line")
+    assert profile.select("method", "calls").rows() == [("Send", 50), (None, 100)]
+
+
+def test_views_show_a_method_as_one_thing(run):
+    snapshot, selection = Reader(run.path).snapshot(), Selection(region="methods")
+    sites = profiles.by_site(snapshot, selection).table.filter(call="recv")
+    assert sites.select("functions", "calls").rows() == [(["MPI_Mprobe", "MPI_Mrecv"], 100)]
+    boxes = timeline.window(snapshot, selection, 0, snapshot.now_ns, 10).calls
+    counts = Counter(boxes["method"])
+    assert [counts[name] for name in ("allreduce", "allgather", "recv", "send")] == [50] * 4
+    assert boxes["parts"].sum() == run.recording.calls(region="methods").height
 
 
 def test_a_path_goes_on_into_compiled_code_and_the_line_stays_pythons(run):

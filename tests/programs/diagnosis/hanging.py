@@ -245,6 +245,17 @@ def extra_barrier_that_shows_only_later(comm):
     last(comm).Allreduce(MPI.IN_PLACE, data(), MPI.BOR)
 
 
+@mismatch(3, [0], says="but rank 0 called allreduce (hanging.py, line")
+def lowercase_reduction_in_a_helper_under_an_if(comm):
+    def norm(on):
+        return on.allreduce(1.0) ** 0.5
+
+    norm(comm)
+    if comm.rank == 0:
+        norm(last(comm))  # here
+    last(comm).Barrier()
+
+
 @mismatch(2, [0, 1])
 def blocking_against_nonblocking(comm):
     if comm.rank == 0:

@@ -39,6 +39,13 @@ class Call(NamedTuple):
     tag: int | None = None
     flags: int = 0
     line: int = 1
+    method: str | None = None
+    # The lines that led to its own, outermost first.
+    callers: tuple[int, ...] | None = None
+
+    def by(self, method, *callers):
+        """The same call, with its method and its path on record."""
+        return self._replace(method=method, callers=callers)
 
 
 def send(dest, tag=0, comm=WORLD, function="Send", line=1):
@@ -159,7 +166,7 @@ class Rank:
 
     def _enter(self, call):
         """Counts a call as the probe does, and gives its columns."""
-        place = self._job.number(call.function, call.line)
+        place = self._job.number(call.function, call.line, call.method, call.callers)
         self.has(**place)
         row = {"op": int(call.op), "flags": int(call.flags), "bytes": 8, **place}
         row |= {"comm": call.comm, "peer": call.peer, "tag": call.tag}
@@ -223,7 +230,7 @@ class Job:
     def __init__(self, size, **info):
         self._info = {"size": size, **info}
         self._ranks = [Rank(self, number) for number in range(size)]
-        self._functions, self._lines, self._comms = {}, set(), []
+        self._functions, self._sites, self._paths, self._comms = {}, {}, {}, []
         self.comm(range(size), name="MPI_COMM_WORLD")
 
     def __getitem__(self, number):
@@ -237,16 +244,26 @@ class Job:
             self[number].joined(row["comm"])
         return row["comm"]
 
-    def number(self, function, line):
-        self._lines.add(line)
+    def number(self, function, line, method=None, callers=None):
+        path = 0
+        for each in () if callers is None else (*callers, line):
+            path = self._paths.setdefault((path, each), len(self._paths) + 1)
+        site = self._sites.setdefault((line, path, method), line + 1000 * path)
         number = self._functions.setdefault(f"MPI_{function}", len(self._functions) + 1)
-        return {"function": number, "site": line}
+        return {"function": number, "site": site}
 
     @contextlib.contextmanager
     def snapshot(self, now_s=5, live=True):
         tables = defaultdict(list, communicators=self._comms)
         tables["functions"] = [{"function": n, "name": name} for name, n in self._functions.items()]
-        tables["sites"] = [{"site": line, "file": FILE, "line": line} for line in self._lines]
+        tables["sites"] = [
+            {"site": site, "file": FILE, "line": line, "path": path, "method": method}
+            for (line, path, method), site in self._sites.items()
+        ]
+        tables["paths"] = [
+            {"path": path, "parent": parent, "function": "work", "file": FILE, "line": line}
+            for (parent, line), path in self._paths.items()
+        ]
         for rank in self._ranks:
             for table, rows in rank.rows(now_s):
                 tables[table] += rows

@@ -76,7 +76,7 @@ def test_a_rank_limits_the_sums_and_is_marked(released, draw):
     assert "Sizes sent by rank 1 80 messages" in messages.text
     assert messages.result.matrix.messages.tolist() == [[0, 80], [80, 0]]
     sites = draw(released.path, "call_sites", focus=RANK_1).result.table
-    assert sites.filter(function="MPI_Sendrecv")["calls"].to_list() == [80]
+    assert sites.filter(call="MPI_Sendrecv")["calls"].to_list() == [80]
     # Rank 0 came late to this call, and did not wait there itself.
     assert "COMM_WORLD.Dup()" in draw(released.path, "waits", focus=Focus((0,))).text
 

@@ -40,11 +40,12 @@ def test_a_hang_in_one_of_two_files_of_a_name_says_which(tmp_path, draw):
 
 def test_the_terminal_tells_files_apart_and_keeps_line_numbers(capsys):
     files = ["/a/mesh/utils.py", "/a/io/utils.py", f"/a/{'long' * 40}.py"]
-    call = {"line": 17, "function": "MPI_Send", "code": "comm.Send(x, 1)", "calls": 1}
-    call |= {"total_ns": 5, "sent_bytes": 8, "received_bytes": 0}
+    call = {"line": 17, "call": "Send", "code": "comm.Send(x, 1)", "calls": 1}
+    call |= {"total_ns": 5, "bytes": 8}
     report = {"path": "run", "info": {}, "ranks": 2, "duration_ns": 9}
-    report |= {name: [] for name in ("incomplete", "findings", "waits", "losses")}
-    print_report(report | {"call_sites": [call | {"file": file} for file in files]})
+    report |= {name: [] for name in ("incomplete", "findings", "losses")}
+    top = {"call_sites": [call | {"file": file} for file in files], "waits": []}
+    print_report(report | {"by_method": top})
     printed = capsys.readouterr().out
     for place in ("mesh/utils.py", "io/utils.py", "long.py"):
         assert f"{place}, line 17" in printed

@@ -36,7 +36,7 @@ def test_every_view_has_the_calls_that_a_span_lies_inside_and_no_table_has(run, 
     assert sorted(draw(run.path, "timeline", span).result.window.calls["rank"]) == [0, 1, 2]
     assert "3 MPI calls 60 ms in MPI 0 B sent 0 B received" in draw(run.path, "overview", span).text
     sites = draw(run.path, "call_sites", span).result.table
-    assert sites["function", "calls", "total_ns"].rows() == [
+    assert sites["call", "calls", "total_ns"].rows() == [
         ("MPI_Waitall", 2, 40 * MS),
         ("MPI_Allreduce", 1, 20 * MS),
     ]

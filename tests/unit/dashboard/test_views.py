@@ -47,7 +47,7 @@ def test_call_sites_follow_the_filter(released, draw):
     shown = draw(released.path, "call_sites", Selection(region="step"))
     assert "request.Test()" not in shown.text
     site = shown.result.table.row(0, named=True)
-    assert (site["function"], site["calls"], site["ranks"]) == ("MPI_Sendrecv", 160, 2)
+    assert (site["call"], site["calls"], site["ranks"]) == ("MPI_Sendrecv", 160, 2)
     assert site["least_ns"] + site["most_ns"] == site["total_ns"]
 
 

@@ -32,13 +32,14 @@ PUBLIC_COLUMNS = {
     "since_ns:Int64 mpi_ns:Int64 error:String made:Int64 kept:Int64 filtered:Int64 dropped:Int64 "
     "in_flight:Int64",
     "calls": f"{RANK} {LINE} thread:Int32 seq:Int64 start_ns:Int64 end_ns:Int64 repeats:Int64 "
-    "comm:Int32 peer:Int32 root:Int32 tag:Int32 sent_bytes:Int64 received_bytes:Int64 error:Int32",
+    "comm:Int32 peer:Int32 root:Int32 tag:Int32 sent_bytes:Int64 received_bytes:Int64 error:Int32 "
+    "method:String",
     "messages": "generation:Int32 source:Int32 dest:Int32 comm:Int32 tag:Int32 bytes:Int64 "
     "sent_ns:Int64 received_ns:Int64",
     "profile": f"{RANK} {LINE} code:String calls:Int64 total_ns:Int64 max_ns:Int64 "
-    "sent_bytes:Int64 received_bytes:Int64",
+    "sent_bytes:Int64 received_bytes:Int64 method:String",
     "comm_matrix": "generation:Int32 source:Int32 dest:Int32 messages:Int64 bytes:Int64",
-    "waits": f"{RANK} {LINE} kind:String wait_ns:Int64 calls:Int64 caused_by:Int32",
+    "waits": f"{RANK} {LINE} kind:String wait_ns:Int64 calls:Int64 caused_by:Int32 method:String",
     "hotspots": f"{RANK} {LINE} code:String inside:String time_ns:Int64 samples:Int64 main:Boolean",
     "call_paths": f"{RANK} path:List(Struct) mpi_function:String calls:Int64 time_ns:Int64 "
     "wait_ns:Int64 samples:Int64 method:String main:Boolean",

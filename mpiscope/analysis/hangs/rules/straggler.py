@@ -1,5 +1,6 @@
 """Others have long waited for a rank that is still at work."""
 
+import re
 from collections.abc import Iterator
 
 from mpiscope._wording import place_text
@@ -8,6 +9,8 @@ from mpiscope.analysis.hangs import explanation, graph
 from mpiscope.analysis.hangs.evidence import Evidence, Rank
 from mpiscope.analysis.hangs.explanation import MOST_CLAUSES, current_samples, grouped
 from mpiscope.analysis.hangs.wait_for import Cause, WaitForAnalysis
+
+_FRAME = re.compile(r"^  (\S.*), line (\d+), in ", re.MULTILINE)
 
 
 def find(analysis: WaitForAnalysis) -> Iterator[Cause]:
@@ -33,24 +36,29 @@ def find(analysis: WaitForAnalysis) -> Iterator[Cause]:
 
 def _explain(evidence: Evidence, held: set[int], slow: list[int]) -> tuple[str, list[Site | None]]:
     text = explanation.who_waits_where(evidence, held)
-    for doing, ranks in grouped(slow, lambda n: _doing(evidence.ranks[n]))[:MOST_CLAUSES]:
+    doings = {number: _doing(evidence, evidence.ranks[number]) for number in slow}
+    for doing, ranks in grouped(slow, lambda number: doings[number][0])[:MOST_CLAUSES]:
         text += f" {explanation.ranks_are(evidence, ranks, doing)}"
     if not evidence.over:
         text += " This may just be slow, and clears when the matching call is made."
     samples = [row for n in slow for row in current_samples(evidence.ranks[n])[:1]]
+    sites = [*map(site_of, samples), *(site for _, site in doings.values())]
     if samples:
         text += f"\nPython stack of rank {samples[0]['rank']}:\n{samples[0]['stack']}"
-    return text, [*map(site_of, samples), *explanation.waiting_sites(evidence, held)]
+        sites += [Site(file, int(line)) for file, line in _FRAME.findall(samples[0]["stack"])]
+    return text, [*sites, *explanation.waiting_sites(evidence, held)]
 
 
-def _doing(rank: Rank) -> str:
-    last = call_text(rank.row["function"], site_of(rank.row))
+def _doing(evidence: Evidence, rank: Rank) -> tuple[str, Site | None]:
+    """In words, with the line that they name."""
+    last_site = evidence.sites.get(rank.row["site"])
+    last = call_text(rank.row["function"], last_site)
     if rank.row["state"] == "starting":
-        return "still starting"
+        return "still starting", None
     if rank.waits:
-        return f"still in {last}, which is not waiting for any rank"
+        return f"still in {last}, which is not waiting for any rank", last_site
     samples = current_samples(rank)
     if site := next(filter(None, map(site_of, samples)), None):
-        return f"still computing ({place_text(*site)})"
+        return f"still computing ({place_text(*site)})", site
     why = ", with no recent stack, as when a rank holds the GIL or gets no CPU time"
-    return f"still computing after {last}{why if rank.samples and not samples else ''}"
+    return f"still computing after {last}{why if rank.samples and not samples else ''}", last_site

@@ -6,7 +6,7 @@ This is the more specific explanation of some deadlocks and missing ranks, whose
 from collections.abc import Collection, Iterator
 
 from mpiscope._wording import ranks_text
-from mpiscope.analysis.finding import call_text, site_of
+from mpiscope.analysis.finding import call_text
 from mpiscope.analysis.hangs import explanation
 from mpiscope.analysis.hangs.dependencies import Strength
 from mpiscope.analysis.hangs.wait_for import Abandoned, Cause, WaitForAnalysis
@@ -49,15 +49,16 @@ def between(
         sent += f" on {explanation.comm_text(evidence, message['comm'])}"
     if receive.site != wait.site:
         wanted += f", posted by {call_text(receive.function, receive.site)}"
+    origin = evidence.sites.get(message["site"])
     source = "any rank" if receive.peer is None else f"rank {receive.peer}"
     text = (
         f"{explanation.have_waited(evidence, [receive.rank], wait.waited_ns)} in "
         f"{call_text(wait.function, wait.site)} for a message from {source} with {wanted}. "
         f"Rank {message['rank']} sent it one with {sent}, from "
-        f"{call_text(message['function'], site_of(message))}, which no receive matches."
+        f"{call_text(message['function'], origin)}, which no receive matches."
     )
     receivers = {each.rank for each, _ in pairs}
     if others := receivers - {receive.rank}:
         text += f" The same goes for {ranks_text(others)}."
     culprits = receivers | {row["rank"] for _, row in pairs}
-    return Cause(waiters, culprits, text, [wait.site, receive.site, site_of(message)])
+    return Cause(waiters, culprits, text, [wait.site, receive.site, origin])
