@@ -50,7 +50,8 @@ def code_in_frames(frames: str | None, file: str, line: int | None) -> str | Non
 
 
 def _recorded_code(snapshot: Snapshot, cell: str, line: int) -> str | None:
-    codes = set(snapshot.table("sites").filter(file=cell, line=line)["code"].drop_nulls())
+    known = (snapshot.table(name).filter(file=cell, line=line) for name in ("sites", "paths"))
+    codes = {code for rows in known for code in rows["code"].drop_nulls()}
     if not codes:
         # A line that calls no MPI is named only because it raised, or because it was sampled.
         raised = snapshot.table("ranks").filter(error_file=cell, error_line=line)["traceback"]

@@ -1,12 +1,16 @@
 """Two runs, line by line."""
 
 import html
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import polars as pl
 
 from mpiscope._wording import count_text, listing
 from mpiscope.analysis.compute import line_pairs
+from mpiscope.analysis.compute.hotspots import hotspots
+from mpiscope.analysis.compute.samples import has_samples
 from mpiscope.analysis.mpit import settings
 from mpiscope.analysis.query import QueryResult, totals
 from mpiscope.analysis.query.names import INITS, is_function, with_site
@@ -18,6 +22,10 @@ from mpiscope.recording.snapshot import Snapshot
 _PARTS = ("compute_ns", "wait_ns", "other_mpi_ns")
 _PLACE = ["file", "line", "code"]
 _MOST_CVARS = 20
+_ONE_SAMPLED = (
+    "Only one of the recordings has samples, so in both, computing counts under the next line "
+    "that calls MPI."
+)
 # Open MPI puts the working directory into the first, and version 4 the job's identity in the rest.
 _PER_RUN_CVARS = {
     "mca_base_param_file_path",
@@ -33,10 +41,11 @@ _PER_RUN_CVARS = {
 class Comparison:
     """The result of `compare()`: what differs between two runs.
 
-    - `lines` is a table with a row for each line that calls MPI, the largest difference first.
+    - `lines` is a table with a row for each line that took time, the largest difference first.
       Times are those of the mean rank. `before_ns` and `after_ns` are the line's whole time, and
-      `change_ns` is after minus before. That is the sum of the changes in `compute_ns` (since the
-      previous MPI call), `wait_ns` (waiting in the line's calls) and `other_mpi_ns` (their rest).
+      `change_ns` is after minus before. That is the sum of the changes in `compute_ns` (outside
+      MPI), `wait_ns` (waiting in the line's calls) and `other_mpi_ns` (their rest). Unless both
+      recordings have samples, computing counts under the next line that calls MPI.
     - `changes` describes each difference in the MPI library, cvars, tools and placement of ranks.
     """
 
@@ -53,7 +62,8 @@ class Comparison:
 
 def compare(before: Snapshot, after: Snapshot) -> tuple[Comparison, tuple[str, ...]]:
     """The comparison, and why it is incomplete."""
-    (old, old_gaps), (new, new_gaps) = _lines(before), _lines(after)
+    sampled = has_samples(before), has_samples(after)
+    (old, old_gaps), (new, new_gaps) = _lines(before, all(sampled)), _lines(after, all(sampled))
     lines = (
         line_pairs.pair(old, new)
         .with_columns(pl.col(r"^.*(_ns|calls)$").fill_null(0))
@@ -70,40 +80,65 @@ def compare(before: Snapshot, after: Snapshot) -> tuple[Comparison, tuple[str, .
             before_calls="before_calls",
             after_calls="calls",
         )
-        .sort(pl.col("change_ns").abs(), "code", descending=[True, False])
+        .sort(pl.col("change_ns").abs(), "after_ns", "code", descending=[True, True, False])
     )
     gaps = (*(f"Before: {gap}" for gap in old_gaps), *(f"After: {gap}" for gap in new_gaps))
+    if any(sampled) and not all(sampled):
+        gaps += (_ONE_SAMPLED,)
     return Comparison(lines, _changes(before, after)), gaps
 
 
-def _lines(snapshot: Snapshot) -> QueryResult:
+def side_shown(row: Mapping[str, Any]) -> tuple[str, str]:
+    """For a row of `lines`: what the columns begin with that say where it is, and a remark. A line
+    that calls no MPI may be missing from a run only because no sample fell on it."""
+    if row["file"] is None and row["before_file"] is not None:
+        return "before_", "gone" if row["before_calls"] else "earlier"
+    return "", "new" if row["after_calls"] and not row["before_ns"] else ""
+
+
+def _lines(snapshot: Snapshot, by_samples: bool) -> QueryResult:
     """Each line's calls in all, and its times on the mean rank."""
     profile, lost = totals.profile(snapshot), waits(snapshot)
     timed = profile.table.filter(pl.col("total_ns").is_not_null())
+    computed, gaps = (_compute_by_line if by_samples else _compute_by_site)(snapshot)
     parts = [
         timed.select(*_PLACE, "calls", "total_ns"),
         lost.table.select(*_PLACE, "wait_ns"),
-        with_site(snapshot, _compute_by_site(snapshot)).select(*_PLACE, "compute_ns"),
+        computed.select(*_PLACE, "compute_ns"),
     ]
     ranks = max(snapshot.table("ranks")["rank"].n_unique(), 1)
-    callers = snapshot.table("sites").unique(_PLACE).select(*_PLACE, "caller")
+    callers = pl.concat(
+        each.select(*_PLACE, "caller") for each in (snapshot.table("sites"), computed)
+    )
     lines = (
         pl.concat(parts, how="diagonal")
         .group_by(_PLACE)
         .agg(pl.sum("calls"), pl.sum("total_ns", "wait_ns", "compute_ns") // ranks)
-        .join(callers, on=_PLACE, how="left")
+        .join(callers.unique(_PLACE, keep="first"), on=_PLACE, how="left")
         # A loop of polls waits between its calls too.
         .with_columns(between_ns=(pl.col("wait_ns") - pl.col("total_ns")).clip(0, "compute_ns"))
+        .with_columns(pl.col("wait_ns").clip(upper_bound=pl.col("total_ns") + pl.col("between_ns")))
         .with_columns(
             compute_ns=pl.col("compute_ns") - pl.col("between_ns"),
             other_mpi_ns=pl.col("total_ns") + pl.col("between_ns") - pl.col("wait_ns"),
         )
         .pipe(line_pairs.with_text)
     )
-    return QueryResult(lines, tuple(dict.fromkeys((*profile.gaps, *lost.gaps))))
+    return QueryResult(lines, tuple(dict.fromkeys((*profile.gaps, *lost.gaps, *gaps))))
 
 
-def _compute_by_site(snapshot: Snapshot) -> pl.DataFrame:
+def _compute_by_line(snapshot: Snapshot) -> QueryResult:
+    """The main threads' time outside MPI, on the lines where it was spent."""
+    table, gaps = hotspots(snapshot)
+    # As in a site, the function stands in for the code where there is no line.
+    in_function = pl.when(pl.col("line").is_null()).then(pl.format("in {}", "function"))
+    lines = table.filter("main").with_columns(
+        code=pl.coalesce("code", in_function), caller="function", compute_ns="time_ns"
+    )
+    return QueryResult(lines, gaps)
+
+
+def _compute_by_site(snapshot: Snapshot) -> QueryResult:
     """The time from each call's predecessor, or from the start of its cell, up to the call."""
     cells = region_runs(snapshot).filter(pl.col("name").str.contains(r"^cell \d"))
     cells = cells.select(*RANK, cell_ns="start_ns").sort("cell_ns")
@@ -134,7 +169,7 @@ def _compute_by_site(snapshot: Snapshot) -> pl.DataFrame:
             .group_by("site")
             .agg(compute_ns=(gap.clip(lower_bound=0) + pl.col("outside_ns")).sum())
         )
-    return pl.concat(sums)
+    return QueryResult(with_site(snapshot, pl.concat(sums)))
 
 
 def _changes(before: Snapshot, after: Snapshot) -> tuple[str, ...]:

@@ -18,6 +18,7 @@ from mpiscope._wording import (
     ranks_text,
     shortened,
 )
+from mpiscope.analysis.comparison import side_shown
 from mpiscope.analysis.compute import scaling_tables
 
 _PIPED_WIDTH = 120
@@ -131,10 +132,8 @@ def _loss(row: dict[str, Any]) -> list[str]:
 
 
 def _difference(row: dict[str, Any], names: Mapping[str, str]) -> list[str]:
-    if not row["after_calls"]:
-        place = f"{_place(row['before_file'], row['before_line'], names)} (gone)"
-    else:
-        place = _place(row["file"], row["line"], names) + ("" if row["before_calls"] else " (new)")
+    side, remark = side_shown(row)
+    place = _place(row[f"{side}file"], row[f"{side}line"], names) + (remark and f" ({remark})")
     parts = (row[name] for name in ("compute_ns", "wait_ns", "other_mpi_ns"))
     signed = [("+" if ns > 0 else "") + duration_text(ns) for ns in parts]
     before, after = duration_text(row["before_ns"]), duration_text(row["after_ns"])

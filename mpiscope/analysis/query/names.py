@@ -29,10 +29,11 @@ def with_names(snapshot: Snapshot, frame: pl.DataFrame) -> pl.DataFrame:
     return with_site(snapshot, named)
 
 
-@derived("sites")
+@derived("sites", "paths")
 def file_names(snapshot: Snapshot) -> dict[str, str]:
     """What to call those of the run's files that share a name."""
-    return distinct_names(snapshot.table("sites")["file"].unique())
+    own = snapshot.table("paths").filter(pl.col("library").is_null())
+    return distinct_names({*snapshot.table("sites")["file"].unique(), *own["file"].unique()})
 
 
 @derived("functions")

@@ -65,13 +65,13 @@ def _comparison(earlier: Snapshot, snapshot: Snapshot) -> Markup:
     focus = Focus(file_names=file_names(earlier) | file_names(snapshot))
     rows = []
     for row in compared.lines.head(_MOST_LINES).iter_rows(named=True):
-        side = "" if row["after_calls"] else "before_"
+        side, remark = comparison.side_shown(row)
         changes = (row[column] for column in _DIFFERENCES.values())
         rows.append(
             [
                 focus.site(row[f"{side}file"], row[f"{side}line"], row["code"]),
-                duration_text(row["before_ns"]) if row["before_calls"] else "new",
-                duration_text(row["after_ns"]) if row["after_calls"] else "gone",
+                remark if remark == "new" else duration_text(row["before_ns"]),
+                remark if remark == "gone" else duration_text(row["after_ns"]),
                 *(("+" if ns > 0 else "") + duration_text(ns) for ns in changes),
             ]
         )
