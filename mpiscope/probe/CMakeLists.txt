@@ -41,7 +41,8 @@ endif()
 set(generated ${CMAKE_CURRENT_BINARY_DIR}/generated)
 file(GLOB generator CONFIGURE_DEPENDS generator/*.py)
 add_custom_command(
-  OUTPUT ${generated}/wrappers.c
+  OUTPUT ${generated}/wrappers.c ${generated}/function_numbers.h ${generated}/function_types.h
+         ${generated}/mpiscope_keys.h ${generated}/segment_layout.h
   COMMAND ${Python_EXECUTABLE} -B -m mpiscope.probe.generator ${generated}
   WORKING_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR}/../..
   DEPENDS ${generator} layout.py ../recording/codes.py)
