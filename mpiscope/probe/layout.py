@@ -115,6 +115,7 @@ STRUCTURES: dict[str, list[Field]] = {
         ("notes_tail", "u8"),
         ("ticks_per_second", "u8"),
         ("period_ns", "u8"),
+        ("next_pass_ns", "u8"),
         # The offsets that lead from a thread's Python state to its frames.
         ("to_holder", "u1"),
         ("to_frame", "u1"),

@@ -31,6 +31,8 @@ _INSTALLED = (
     "/mpiscope/mpit/",
     "<frozen ",
 )
+# In a checkout, mpiscope's other files are in none of those places.
+PACKAGE_FOLDER = os.path.dirname(os.path.dirname(__file__)) + "/"
 
 _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "enter_context": (None, c_uint32, c_void_p),
@@ -218,7 +220,7 @@ class Probe:
 
 
 def is_user_file(filename: str) -> bool:
-    return not any(place in filename for place in _INSTALLED)
+    return not any(place in filename for place in (*_INSTALLED, PACKAGE_FOLDER))
 
 
 class ErrorDescription(NamedTuple):

@@ -4,6 +4,8 @@ import functools
 import os
 import re
 
+from mpiscope.rank.core import PACKAGE_FOLDER
+
 # Through these, Python code calls a C function itself.
 _FOREIGN_CALLERS = ("libffi", "_ctypes", "_cffi_backend")
 _PACKAGE = re.compile(r".*-packages/([^/.]+)")
@@ -18,7 +20,7 @@ _HEADERS_OF = {"c++": "libstdc++", "bits": "libc", "sys": "libc"}
 
 def library_of(path: str) -> str:
     """The package, the module of Python's standard library, or the binary that a file is of."""
-    if _MPISCOPE.match(path):
+    if _MPISCOPE.match(path) or path.startswith(PACKAGE_FOLDER):
         return "mpiscope"
     if match := _PACKAGE.match(path) or _STANDARD_MODULE.match(path):
         return match[match.lastindex or 0]

@@ -18,6 +18,7 @@ from mpiscope.rank.threads import SERVICES
 MOST_FRAMES = 64
 MORE = Frame("(more frames)", None, None, library="unknown")
 _INTERPRETER = Frame(None, "python", None, library="python", native=True)
+_OURS = Frame(None, "mpiscope", None, library="mpiscope")
 _COMPILED_AT_RUN_TIME = Frame("(JIT code)", None, None, library="JIT", native=True)
 
 _CELLS, _ENGINE = "/mpiscope/rank/cells.py", "/ipyparallel/engine/app.py"
@@ -157,5 +158,5 @@ class StackNames:
         # Our own work shows as one frame.
         for at, frame in enumerate(frames):
             if frame.library == "mpiscope":
-                return shorten(frames[: at + 1])
+                return shorten([*frames[:at], _OURS])
         return shorten(frames)

@@ -12,7 +12,7 @@
 
 /* glibc keeps this signal for pthread_cancel, so a program cannot block, handle, reset or wait for
  * it. glibc's own handler ignores any that a timer has sent. */
-enum { TIMER_SIGNAL = 32, FIRST_PERIOD_NS = 10000000 };
+enum { TIMER_SIGNAL = 32, FIRST_PERIOD_NS = 10000000, LEAST_DELAY_NS = 100000 };
 
 /* As the kernel takes it. glibc's sigaction refuses this signal. */
 struct action {
@@ -51,11 +51,15 @@ static bool try_lock(void) {
     return !__atomic_exchange_n(&busy, true, __ATOMIC_ACQUIRE);
 }
 
-/* For one signal only, so that they end by themselves if the handler is ever replaced. */
+/* For one signal only, so that they end by themselves if the handler is ever replaced. It is aimed
+ * at the sampler's next pass, so that each pass finds one new capture. */
 static void arm(const struct timer *timer) {
     uint64_t period_ns = LOAD(header->period_ns);
     period_ns = period_ns != 0 ? period_ns : FIRST_PERIOD_NS;
-    uint64_t ns = 1 + period_ns / 4 + spread(ticks()) % period_ns;
+    uint64_t ns = LOAD(header->next_pass_ns) - monotonic_ns();
+    /* A timer that is due at once would fire in the handler. */
+    if (ns < LEAST_DELAY_NS || ns > 2 * period_ns)
+        ns = period_ns / 2 + spread(ticks()) % period_ns;
     struct itimerspec once = {.it_value = {(time_t)(ns / 1000000000), (long)(ns % 1000000000)}};
     syscall(SYS_timer_settime, timer->id, 0, &once, NULL);
 }

@@ -35,15 +35,15 @@ class SampledJob(TimedJob):
     """With `sampling` off, the same job has no samples and no paths."""
 
     def __init__(self, size, sampling=True, **info):
-        self._paths, self._sampling = {}, False
+        self._stacks, self._sampling = {}, False
         super().__init__(size, **info)
         self._sampling, self.now = sampling, READY
 
     def path(self, stack):
         number = 0
         for frame in stack:
-            parent, is_new = number, (number, frame) not in self._paths
-            number = self._paths.setdefault((parent, frame), len(self._paths) + 1)
+            parent, is_new = number, (number, frame) not in self._stacks
+            number = self._stacks.setdefault((parent, frame), len(self._stacks) + 1)
             if is_new:
                 self[0].add("paths", path=number, parent=parent, **frame._asdict())
         return number

@@ -94,7 +94,7 @@ class Rank:
         ([f"{PACKAGES}ipyparallel/engine/app.py:start", "libzmq.so+poll"], None),
         (
             ["app.py:main", f"{PACKAGES}mpiscope/rank/a.py:ours", f"{LIBRARY}b.py:c"],
-            ["main", "ours"],
+            ["main", "mpiscope"],
         ),
         (["app+_start", "libc.so.6+start", "libc.so.6+call", "app+main", "[vdso]+time"], ["main"]),
         ([], []),

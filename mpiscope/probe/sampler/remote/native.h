@@ -20,7 +20,7 @@ struct binary {
 /* NULL if there is no code at that address. */
 const struct binary *binary_at(struct process *process, uint64_t address);
 
-/* frame_rules.c */
+/* eh_frame.c */
 
 /* The CFA is the caller's stack pointer. A value is in memory AT a place, or is one PLUS an offset.
  */

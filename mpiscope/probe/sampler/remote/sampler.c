@@ -20,6 +20,8 @@ enum {
     MOST_PERIODS = 4,
 };
 
+static const uint32_t GOLDEN_STEP = 0x9e3779b9;
+
 /* Only the sampler's thread takes one off the list. */
 static struct process *processes, *arrivals;
 static uint32_t wakings;
@@ -148,7 +150,7 @@ static uint64_t sleep_until(uint64_t due_ns) {
 EXPORT void mpiscope_run_sampler(void) {
     uint64_t start_ns = monotonic_ns(), cost_ns = 0;
     ask_for_short_turns();
-    for (uint32_t phase = 0;; phase += 0x9e3779b9) {
+    for (uint32_t phase = 0;; phase += GOLDEN_STEP) {
         uint32_t seen = LOAD(wakings);
         update_list();
         uint64_t period_ns = choose_period(cost_ns);
@@ -162,9 +164,13 @@ EXPORT void mpiscope_run_sampler(void) {
         start_ns += periods * period_ns;
         uint64_t time_ns = (periods < MOST_PERIODS ? periods : MOST_PERIODS) * period_ns;
         struct moment moment = {now_ns, period_ns, start_ns - time_ns, time_ns};
-        for (struct process *process = processes; process != NULL; process = process->next)
-            if (is_sampled(process))
+        uint64_t next_ns = start_ns + (period_ns * (uint32_t)(phase + GOLDEN_STEP) >> 32);
+        for (struct process *process = processes; process != NULL; process = process->next) {
+            if (is_sampled(process)) {
+                STORE(process->header->next_pass_ns, next_ns);
                 sample_process(process, &moment);
+            }
+        }
         cost_ns = (63 * cost_ns + own_cpu_ns() - before_ns) / 64;
     }
 }
