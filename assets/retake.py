@@ -15,7 +15,6 @@ from playwright.sync_api import Page, expect, sync_playwright
 import mpiscope
 
 HERE = Path(__file__).parent
-# As low as it can be with the Overview's plots whole.
 WINDOW = {"width": 1120, "height": 770}
 FRAME_MS = 280
 # This machine's name, or a path.
@@ -77,20 +76,29 @@ class Screenshots:
 
 def tour(page: Page, stop_file: Path) -> None:
     shots = Screenshots(page)
-    shots.wait_for("MPI_Waitall")
+    shots.wait_for("Waitall")
     page.get_by_role("combobox", name="Show").select_option("Last 10 s")
     page.wait_for_timeout(10_000)
     shots.open("Timeline", "Each lane is a rank")
     shots.press("1 s", "An arrow is")
     shots.add_frames(12)
-    shots.open("Overview", "Ranks now")
+    page.get_by_role("combobox", name="Show").select_option("Whole run")
+    shots.open("Overview", "Sharing out")
     shots.save_picture("overview.png")
-    shots.add_frames(7)
+    shots.add_frames(4, hold_ms=1500)
+    shots.open("Source", "Costliest lines")
+    shots.save_picture("source.png")
+    shots.add_frames(2, hold_ms=1500)
+    shots.open("Flame graph", "Rank 2 against")
+    shots.save_picture("flame.png")
+    shots.add_frames(2, hold_ms=1200)
+    page.get_by_role("combobox", name="Show").select_option("Last 10 s")
     shots.open("Waits", "Chief cause")
     shots.add_frames(2, hold_ms=1200)
     shots.press("rank 2", "waits of and for rank 2")
     shots.add_frames(1, hold_ms=800)
-    shots.open("Timeline", "An arrow is")
+    shots.open("Timeline", "Each lane is a rank")
+    shots.press("1 s", "An arrow is")
     shots.save_picture("timeline.png")
     shots.add_frames(6)
     shots.press("Clear rank 2", "An arrow is")

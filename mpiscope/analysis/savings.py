@@ -13,7 +13,7 @@ import polars as pl
 
 from mpiscope._wording import duration_text, ranks_text
 from mpiscope.analysis.advice.imbalance import Imbalance, find_imbalance
-from mpiscope.analysis.compute.call_paths import site_times
+from mpiscope.analysis.compute.call_paths import site_times, unreturned_times
 from mpiscope.analysis.compute.hotspots import by_line, few_samples_text, hotspots, line_text
 from mpiscope.analysis.finding import Site, call_text, site_of
 from mpiscope.analysis.query.names import INITS, is_function, with_names
@@ -45,8 +45,10 @@ def savings(
     outside, gaps = hotspots(snapshot, selection)
     calls, call_gaps = site_times(snapshot, selection, for_view)
     outside, calls = outside.filter("main"), calls.filter("main", pl.col("time_ns") > 0)
-    ranks = max(pl.concat([outside["rank"], calls["rank"]]).n_unique(), 1)
-    whole_ns = max(int(outside["time_ns"].sum()) + int(calls["time_ns"].sum()), 1) / ranks
+    parts = outside, calls, unreturned_times(snapshot, selection).filter("main")
+    every = pl.concat(part.select("rank", "time_ns") for part in parts)
+    ranks = max(every["rank"].n_unique(), 1)
+    whole_ns = max(int(every["time_ns"].sum()), 1) / ranks
     uneven = find_imbalance(snapshot) if selection == EVERYTHING else None
     # The imbalance is part of the waiting, and so of the time in MPI.
     explained_ns = uneven.saving_ns * ranks if uneven else 0

@@ -110,7 +110,7 @@ def window(
         shape = (len(FAMILIES) + bool(lines), len(members), bins)
         lanes = lane_of.take(calls["rank"].to_numpy(), mode="clip")
         rows = _families(snapshot, calls, lines) * len(members) + lanes
-        return _coverage(calls, rows, start_ns, end_ns, shape) / members
+        return coverage(calls, rows, start_ns, end_ns, shape) / members
 
     records = snapshot.count_records(start_ns, end_ns)
     lost_to_budget = "disk" in lost["stage"]
@@ -197,7 +197,7 @@ def _families(snapshot: Snapshot, calls: pl.DataFrame, lines: Sequence[Site]) ->
     return np.where(np.isin(calls["site"].to_numpy(), sites), families, len(FAMILIES))
 
 
-def _coverage(
+def coverage(
     calls: pl.DataFrame,
     rows: NDArray[np.int64],
     start_ns: int,

@@ -34,7 +34,7 @@ def report(
         typer.Option("--weak", help="In a scaling study, each rank has a fixed share of work."),
     ] = False,
 ) -> None:
-    """Print a recording's findings, top call sites, waits and losses, or how several scale."""
+    """Print a recording's efficiency, findings and costliest lines, or how several scale."""
     if as_json and html is not None:
         raise Error("A report is either --json or --html. Ask for one at a time.")
     if len(directory) == 1:

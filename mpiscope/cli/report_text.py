@@ -10,6 +10,7 @@ from rich.text import Text
 
 from mpiscope._wording import (
     bytes_text,
+    capitalized,
     count_text,
     distinct_names,
     duration_text,
@@ -20,8 +21,10 @@ from mpiscope._wording import (
 )
 from mpiscope.analysis.comparison import side_shown
 from mpiscope.analysis.compute import scaling_tables
+from mpiscope.analysis.run_summary import FACTORS, NO_SAVING
 
 _PIPED_WIDTH = 120
+_MOST_HOTSPOTS = 10
 # A table that is too wide is cut at the ends of its cells, which is where line numbers are.
 _LONGEST_PLACE = 33
 
@@ -39,20 +42,42 @@ def print_report(report: dict[str, Any]) -> None:
     mpi = " ".join(str(report["info"].get("mpi") or "no MPI seen").splitlines()[0].split())
     lasted = duration_text(report["duration_ns"])
     say(f"{report['path']}: {count_text(report['ranks'], 'rank')}, {lasted}, {mpi}")
+    say(report["ending"])
     for gap in report["incomplete"]:
         say(f"Incomplete: {gap}", "yellow")
+    say("\nEfficiency", "bold")
+    known = {name: report["efficiency"][name] for name in FACTORS}
+    if figures := [f"{FACTORS[name]} {v:.0%}" for name, v in known.items() if v is not None]:
+        say(f"{capitalized(', '.join(figures))}.")
+    say(report["efficiency"]["text"])
+    say("\nMemory", "bold")
+    say(report["memory"]["text"])
+    say("\nWhat would save most time", "bold")
+    for number, saving in enumerate(report["savings"], 1):
+        say(f"{number}. {saving['share']:.0%}: {saving['message']}")
+        if saving["code"]:
+            say(f"     {saving['code']}", "dim")
+    if not report["savings"]:
+        say(NO_SAVING)
     say("\nFindings", "bold")
     for finding in report["findings"]:
-        say(f"{finding['title']}. {finding['message']}", "red" if finding["certain"] else None)
+        say(f"{finding['title']}. {finding['text']}", "red" if finding["certain"] else None)
     if not report["findings"]:
         say("None.")
     top = report["by_method"]
-    names = distinct_names(row["file"] for row in (*top["call_sites"], *top["waits"]))
+    names = distinct_names(
+        row["file"] for row in (*report["hotspots"], *top["call_sites"], *top["waits"])
+    )
+    columns = "Line|Function|>Mean|>Most|On|>Samples|Code"
+    hot = [_hotspot(row, names) for row in report["hotspots"][:_MOST_HOTSPOTS]]
+    section("Outside MPI, by rank", columns, hot, "None.")
     sites = [_site(row, names) for row in top["call_sites"]]
     section("Top call sites, all ranks", "Line|Call|>Time|>MPI calls|>Bytes|Code", sites, "None.")
     no_waits = "None found in what is complete." if report["incomplete"] else "None."
     waits = [_wait(row, names) for row in top["waits"]]
     section("Waits, all ranks", "Line|Call|Kind|>Lost|Waiting|Chief cause|Code", waits, no_waits)
+    if regions := [_region(row) for row in report["regions"]]:
+        section("Regions", "Region|>Runs a rank|>Mean|>Longest|>In MPI", regions, "")
     losses = [_loss(row) for row in report["losses"]]
     section("Losses", "Stage|What|>Count|Where", losses, "Nothing was dropped.")
     if against := report.get("against"):
@@ -101,6 +126,33 @@ def _table(columns: str, rows: Iterable[Iterable[str]]) -> Table:
 
 def _place(file: str | None, line: int | None, names: Mapping[str, str]) -> str:
     return shortened(place_text(file, line, names), _LONGEST_PLACE) if file else "(no line)"
+
+
+def _hotspot(row: dict[str, Any], names: Mapping[str, str]) -> list[str]:
+    function = "" if row["function"] in (None, "<module>") else row["function"]
+    inside = f"[{row['inside']}]" if row["inside"] else None
+    return [
+        _place(row["file"], row["line"], names),
+        shortened(function, _LONGEST_PLACE) + ("" if row["main"] else " (other threads)"),
+        duration_text(row["mean_ns"]),
+        duration_text(row["most_ns"]),
+        f"rank {row['most_rank']}",
+        f"{row['samples']:,}",
+        " ".join(filter(None, [row["code"], inside])),
+    ]
+
+
+def _region(row: dict[str, Any]) -> list[str]:
+    unfinished = row["open_ns"] is not None or row["unfinished_ns"] is not None
+    return [
+        shortened(row["name"], 2 * _LONGEST_PLACE) + " (unfinished)" * unfinished,
+        f"{row['runs']:,}",
+        *(
+            "" if row[name] is None else duration_text(row[name])
+            for name in ("mean_ns", "longest_ns")
+        ),
+        "" if row["mpi_share"] is None else f"{row['mpi_share']:.0%}",
+    ]
 
 
 def _site(row: dict[str, Any], names: Mapping[str, str]) -> list[str]:

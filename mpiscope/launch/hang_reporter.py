@@ -51,6 +51,7 @@ class HangReporter:
     def look_at(self, snapshot: "Snapshot") -> None:
         from mpiscope.analysis.hangs.causes import find_hangs
         from mpiscope.analysis.hangs.clearing import held_ranks
+        from mpiscope.analysis.hangs.stack_tree import with_stacks
 
         hangs = [hang for hang in find_hangs(snapshot) if not hang.evidence.over]
         # A straggler was only called slow, so there is nothing to take back.
@@ -61,9 +62,15 @@ class HangReporter:
         elif self._held is not None and self._held.went_on(snapshot):
             self._say(f"The hang has cleared. {self._held.went_on_text}")
             self._held = None
-        self.report([(hang.generation, hang.finding) for hang in hangs])
+        by_finding = {hang.finding: hang for hang in hangs}
+        self.report(
+            [(hang.generation, hang.finding) for hang in hangs],
+            lambda finding: with_stacks(by_finding[finding]),
+        )
 
-    def report(self, hangs: list[tuple[int, Finding]]) -> None:
+    def report(
+        self, hangs: list[tuple[int, Finding]], explain: Callable[[Finding], str] = str
+    ) -> None:
         """Takes the present hangs, each with its generation."""
         from mpiscope.analysis.diagnosis import title
 
@@ -77,7 +84,7 @@ class HangReporter:
                 if len(self._reported) > _MOST_REMEMBERED:
                     del self._reported[next(iter(self._reported))]
                 advice = f"\n{self._advice}" if self._advice and not straggler else ""
-                self._say(f"{title(finding)}. {printable(finding.message)}{advice}")
+                self._say(f"{title(finding)}. {printable(explain(finding))}{advice}")
         if any(finding.certain for _, finding in hangs):
             self._on_certain()
 

@@ -125,7 +125,7 @@ def test_advice_names_its_evidence(mpi, wait_until):
         "pickled_hot_path": ((0, 1), [6]),
         "leaked_request": ((0,), [9]),
         "truncated_receive": ((0,), [11, 15]),
-        "imbalance": ((1,), [23]),
+        "imbalance": ((1,), [22, 23]),
         "oversubscribed": ((0, 1), []),
     }
     assert "32,768 bytes, but rank 1 sent 40,018 bytes" in advice["truncated_receive"].message
@@ -187,11 +187,13 @@ def test_two_runs_are_compared_by_their_code(mpi):
     # Rank 1 computes for 0.5 s more, but the machine has its say too: the calls' times decide.
     old, new = allreduce_times(before), allreduce_times(after)
     assert new["compute_ns"][1] >= 0.49e9
-    for part in PARTS:
+    for part in PARTS[1:]:
         change_ns = new[part].mean() - old[part].mean()
         assert loop[part] == pytest.approx(change_ns, abs=1e-3 * loop["after_ns"])
+    sleep = compared.lines.row(by_predicate=pl.col("line") == 9, named=True)
+    assert sleep["compute_ns"] > abs(loop["compute_ns"])
     assert loop["change_ns"] == sum(loop[part] for part in PARTS)
-    numbered = compared.lines.filter(pl.col("line") > 3).sort("line")
+    numbered = compared.lines.filter(pl.col("after_calls") > 0, pl.col("line") > 3).sort("line")
     assert numbered.select("before_line", "line").rows() == [(None, 6), (5, 7), (8, 10), (9, 11)]
     changed = {change.split(":")[0] for change in compared.changes}
     # MPI_Init visits each core, and may be the last that is seen of a short run.

@@ -146,7 +146,7 @@ def test_the_banner_explains_a_hang_and_restarts_the_engines(scope, page, reset,
     expect(page.locator(".graph polygon")).to_have_count(1)
     waiting = page.locator("section", has_text="Rank 0: recv")
     expect(waiting.get_by_role("cell", name="Barrier", exact=True)).to_be_visible()
-    expect(waiting.locator(".frames")).to_contain_text("recv(source=1)")
+    expect(page.locator(".stack-tree li", has_text="Rank 0")).to_contain_text("recv(source=1)")
     failed = page.locator("section", has_text="Rank 1: raised").locator(".frames")
     expect(failed).to_contain_text("raise ValueError", use_inner_text=True)
     expect(failed).not_to_contain_text("interactiveshell.py", use_inner_text=True)
@@ -157,15 +157,15 @@ def test_the_banner_explains_a_hang_and_restarts_the_engines(scope, page, reset,
     expect(page.get_by_role("button", name="Clear Suspected missing rank")).to_be_visible()
     page.get_by_role("tab", name="Overview").click()
     expect(page.get_by_role("button", name="rank 1", pressed=True)).to_be_visible()
-    expect(page.get_by_role("button", name="line 5", pressed=True)).to_be_visible()
-    tiles = page.get_by_text("MPI calls", exact=True)
+    expect(page.get_by_role("button", name="line 5", pressed=True).last).to_be_visible()
+    first_card = page.get_by_role("heading", name="What would save most time")
     page.evaluate("scrollTo(0, 0)")
-    under_the_banner = tiles.bounding_box()["y"]
+    under_the_banner = first_card.bounding_box()["y"]
 
     banner.get_by_role("button", name="Restart").dblclick()
     wait_until(cell.ready, 60, "the blocked cell's release")
     expect(banner).to_be_hidden()
-    assert tiles.bounding_box()["y"] == under_the_banner
+    assert first_card.bounding_box()["y"] == under_the_banner
     assert scope.client[:].apply_sync(abs, -1) == [1, 1]
     assert scope.ranks()["generation"].to_list() == [0, 0, 1, 1]
     assert scope.url == url

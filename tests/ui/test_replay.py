@@ -1,6 +1,7 @@
 """A finished recording in Chromium: on the dashboard, as a static view and as a report."""
 
 import contextlib
+import itertools
 import shutil
 import subprocess
 import sys
@@ -48,7 +49,8 @@ def click_plot(page, across, down):
 def check_every_view(page, open_view, background):
     for name in VIEWS:
         open_view(page, name)
-        expect(page.locator("table:visible, canvas:visible, .empty:visible").first).to_be_visible()
+        drawn = page.locator("table, canvas, .flame, .empty").locator("visible=true")
+        expect(drawn.first).to_be_visible()
         expect(page.get_by_text("Nothing dropped")).to_be_in_viewport()
         assert page.locator(".notice.bad:visible").count() == 0
         assert page.evaluate("document.documentElement.scrollWidth") <= page.viewport_size["width"]
@@ -56,6 +58,8 @@ def check_every_view(page, open_view, background):
 
 
 def test_every_view_draws_and_fits_a_narrow_window(page, open_view):
+    for view in VIEWS.values():
+        expect(page.get_by_role("tab", name=view.title, exact=True)).to_be_in_viewport(ratio=0.99)
     check_every_view(page, open_view, "rgb(244, 245, 248)")
 
 
@@ -93,6 +97,31 @@ def test_a_choice_is_carried_from_view_to_view_and_text_stays_text(page, open_vi
     assert page.evaluate("window.ran") is None
 
 
+def test_a_saving_leads_to_its_line_and_a_flame_graph_zooms(page, open_view):
+    choose(page, "Region: ring")
+    expect(page.locator(".saving", has_text="Barrier")).to_have_count(0)
+    page.locator(".saving", has_text="time.sleep(0.03)").first.get_by_role("button").click()
+    chosen = page.locator(".listing tr:has(.pick.on)")
+    expect(chosen).to_contain_text("time.sleep(0.03)")
+    expect(chosen).to_be_in_viewport()
+
+    open_view(page, "flame")
+    graph = page.locator(".flame").first
+    box = graph.get_by_role("button", name="time.sleep(0.03)")
+    box.click()
+    expect(page.get_by_text("Zoomed in at")).to_be_visible()
+    assert box.bounding_box()["width"] == pytest.approx(graph.bounding_box()["width"])
+    graph.get_by_role("button", name="all \u00b7").click()
+    expect(page.get_by_text("Zoomed in at")).to_be_hidden()
+    page.get_by_role("button", name="Clear showcase.py, line").click()
+
+    open_view(page, "timeline")
+    key = page.locator(".key", has_text="critical path")
+    expect(key).to_be_visible()
+    page.get_by_role("button", name="Critical path").click()
+    expect(key).to_be_hidden()
+
+
 def test_a_click_beside_the_calls_chooses_the_lane(page, open_view):
     choose(page, f"Region: {HOSTILE}")
     open_view(page, "timeline")
@@ -119,7 +148,9 @@ def test_the_keyboard_reaches_the_controls_and_shows_where_it_is(page, time_axis
 
     # The next Tab goes on from where a click was.
     page.locator(".brand").click()
-    press(tab_to(page.get_by_role("tab", name="Overview")), "ArrowRight")
+    tab_to(page.get_by_role("tab", name="Overview"))
+    for name in itertools.takewhile("timeline".__ne__, VIEWS):
+        press(page.get_by_role("tab", name=VIEWS[name].title), "ArrowRight")
     press(page.get_by_role("tab", name="Timeline"))
     expect(button("All")).to_have_attribute("aria-pressed", "true")
 
@@ -216,12 +247,15 @@ def test_a_report_is_one_file_that_shows_the_main_views_offline(showcase, new_pa
     with new_page(1280, offline=True) as page:
         page.on("request", lambda request: requests.append(request.url))
         page.goto(file.as_uri())
-        titles = "Diagnosis|Comparison|Overview|Timeline|Messages|Call sites|Waits|Dropped"
+        titles = "Overview|Diagnosis|Comparison|Source|Flame graph|Call sites|Timeline|Waits"
+        titles += "|Messages|Dropped"
         expect(page.locator("h1")).to_have_text(titles.split("|"))
         expect(page.locator("#messages")).to_contain_text("40 messages")
         expect(page.locator("#messages .bk-Figure")).to_have_count(2)
         expect(page.locator("#timeline .bk-Figure").first).to_be_visible()
         expect(page.locator("#comparison")).to_contain_text("comm.Sendrecv(")
+        page.locator("#overview .saving", has_text="sleep(0.03)").first.get_by_role("link").click()
+        expect(page.locator("#source tr:has(:target)")).to_contain_text("time.sleep(0.03)")
         expect(page.locator("#call_sites")).to_contain_text('<img src=x onerror="window.ran=1">')
         assert page.evaluate("window.ran") is None
     assert [url for url in requests if not url.startswith(("data:", "blob:"))] == [file.as_uri()]

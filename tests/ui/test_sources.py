@@ -5,8 +5,10 @@ import json
 
 import pytest
 
+from mpiscope.analysis.finding import Site
 from mpiscope.cli.report import report
 from mpiscope.dashboard.page.report import report_page
+from mpiscope.dashboard.widgets.focus import Focus
 from mpiscope.recording.reader import Reader
 
 MAIN = """\
@@ -71,20 +73,23 @@ def test_the_recording_has_the_text_of_each_file(run, compiled, folder):
     assert compiled._snapshot().table("sources").rows() == [(str(folder / "l'été.c"), text)]
 
 
-def test_views_show_them(run, draw):
+def test_views_show_them(run, draw, folder):
+    main = str(folder / "l'été 2.py")
     shown = draw(run.path, "call_sites").text
     for (name, line), code in LINES.items():
         assert f"{name}, line {line} {' '.join(code.split())}" in shown
+    shown = draw(run.path, "source", focus=Focus(lines=(Site(main, 4),)))
+    assert any([*each.text.values()] == MAIN.splitlines() for each in shown.result.listings)
     shown = draw(run.path, "overview").text
     assert "raised ValueError: très <b>mal</b> (l'été 2.py, line 5)" in shown
     assert "# à la fin" in shown
 
 
 def test_reports_show_them(run, folder, capsys):
-    report(run.path, as_json=True)
+    report([run.path], as_json=True)
     sites = json.loads(capsys.readouterr().out)["call_sites"]
     assert set(LINES.values()) <= {site["code"] for site in sites}
-    report(run.path)
+    report([run.path])
     assert "l'été 2.py" in capsys.readouterr().out
     page = report_page(Reader(run.path).snapshot(), None, iter)
     assert all(html.escape(text) in page for text in (*LINES.values(), str(folder), "résultat 1"))

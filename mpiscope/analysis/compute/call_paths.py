@@ -13,35 +13,37 @@ from mpiscope.recording.snapshot import Snapshot
 _SUMS = ("calls", "time_ns", "wait_ns", "samples")
 
 
-def call_paths(
-    snapshot: Snapshot, selection: Selection = EVERYTHING, for_view: bool = False
-) -> QueryResult:
-    """By rank, path and MPI function, the longest first. For a view, calls are clipped to the
-    span, and the work is bounded."""
-    calls, call_gaps = site_times(snapshot, selection, for_view)
-    outside, gaps = samples.path_times(snapshot, BoundSelection(snapshot, selection))
-    sites = snapshot.table("sites").unique("site", keep="last").select("site", "path")
-    calls = with_frames(snapshot, with_names(snapshot, calls).join(sites, on="site", how="left"))
+def call_paths(snapshot: Snapshot, selection: Selection = EVERYTHING) -> QueryResult:
+    """By rank, path and MPI function, the longest first."""
+    rows, gaps = timed_paths(snapshot, selection, for_view=False)
     frames = pl.col("frames")
     only_site = pl.concat_list(pl.struct(pl.col("caller").alias("function"), "file", "line"))
     has_only_site = (frames.list.len() == 0) & pl.col("file").is_not_null()
-    calls = calls.select(
-        *RANK,
-        "method",
-        *_SUMS[:3],
-        "main",
-        path=pl.when(has_only_site).then(only_site).otherwise(frames),
-        mpi_function="function",
-    )
-    outside = with_frames(snapshot, outside).drop("path").rename({"frames": "path"})
     key = [*RANK, "path", "mpi_function", "method", "main"]
     table = (
-        pl.concat([calls, outside], how="diagonal")
+        with_frames(snapshot, rows)
+        .with_columns(path=pl.when(has_only_site).then(only_site).otherwise(frames))
         .group_by(key)
         .agg(pl.when(pl.count(name) > 0).then(pl.sum(name)) for name in _SUMS)
         .select(*key[:4], *_SUMS, *key[4:])
         .sort("time_ns", *RANK, "mpi_function", descending=[True] + [False] * 3, nulls_last=True)
     )
+    return QueryResult(table, gaps)
+
+
+def timed_paths(snapshot: Snapshot, selection: Selection, for_view: bool) -> QueryResult:
+    """The sums of `call_paths` with the number of each `path`, and in MPI the site's line too.
+    For a view, calls are clipped to the span, those in flight count, and the work is bounded."""
+    calls, call_gaps = site_times(snapshot, selection, for_view)
+    outside, gaps = samples.path_times(snapshot, BoundSelection(snapshot, selection))
+    sites = snapshot.table("sites").unique("site", keep="last").select("site", "path")
+    calls = with_names(snapshot, calls)
+    if for_view:
+        unfinished = with_names(snapshot, unreturned_times(snapshot, selection))
+        name = pl.coalesce("method", "function") + ", not yet returned"
+        calls = pl.concat([calls, unfinished.with_columns(method=name)], how="diagonal")
+    calls = calls.join(sites, on="site", how="left")
+    table = pl.concat([calls.rename({"function": "mpi_function"}), outside], how="diagonal")
     return QueryResult(table, tuple(dict.fromkeys((*call_gaps, *gaps))))
 
 
@@ -66,3 +68,12 @@ def site_times(snapshot: Snapshot, selection: Selection, for_view: bool) -> Quer
     )
     limits = incomplete.dropped(snapshot, selected, ["sites", "paths"])
     return QueryResult(table, (*gaps, *limits, *wait_gaps))
+
+
+def unreturned_times(snapshot: Snapshot, selection: Selection) -> pl.DataFrame:
+    """Like `site_times`, for the calls that are in flight. Their waits are not known yet."""
+    calls = clipping.in_flight(snapshot, BoundSelection(snapshot, selection))
+    end, start = (
+        pl.col(name).clip(selection.start_ns, selection.end_ns) for name in ("end_ns", "start_ns")
+    )
+    return calls.select(*RANK, "function", "site", time_ns=end - start, main=pl.col("thread") == 0)

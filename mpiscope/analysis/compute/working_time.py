@@ -16,6 +16,8 @@ MAIN_THREAD = pl.col("thread") == 0
 IS_CELL = pl.col("name").str.contains(r"^cell \d")
 # Less time in calls that are left out is not worth a warning.
 _LEAST_NS = 1_000_000
+# mpi4py calls these as Python shuts down, which does not mean that the program still works.
+_CLEANING_UP = ("MPI_Comm_free", "MPI_Comm_delete_attr", "MPI_Comm_free_keyval")
 
 
 class WorkingTime:
@@ -115,7 +117,7 @@ def _lives(snapshot: Snapshot) -> pl.DataFrame:
         ]
     )
     ends = (
-        calls.filter(~is_finalize)
+        calls.filter(~is_finalize, ~is_function(snapshot, *_CLEANING_UP))
         .group_by(RANK)
         .agg(latest_ns=last_ns.max())
         .join(calls.filter(is_finalize).unique(RANK), on=RANK, how="full", coalesce=True)

@@ -4,7 +4,7 @@ import functools
 import re
 import signal
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any, NamedTuple
@@ -15,7 +15,8 @@ from mpiscope.analysis.callers import call_sites
 from mpiscope.analysis.finding import CallSite
 from mpiscope.analysis.hangs.polling import cpu_shares, only_polls
 from mpiscope.analysis.query.names import latest_communicators, with_names
-from mpiscope.analysis.query.selection import newest_generation
+from mpiscope.analysis.query.paths import Frame, frames_of
+from mpiscope.analysis.query.selection import RANK, newest_generation
 from mpiscope.recording import Row
 from mpiscope.recording.schema import Flag, Op
 from mpiscope.recording.snapshot import Snapshot
@@ -27,6 +28,7 @@ _TEARDOWN_NS = 5_000_000_000
 _TOGETHER_NS = 400_000_000
 # A sample older than this is not the present: the agent gets no GIL, or no CPU time.
 FRESH_NS = 2_500_000_000
+_MOST_SAMPLE_ROWS = 200_000
 
 # Launchers give a rank's fatal signal as their status, some with 128 added.
 _CRASHES = (signal.SIGABRT, signal.SIGBUS, signal.SIGFPE, signal.SIGKILL, signal.SIGSEGV)
@@ -106,6 +108,8 @@ class Rank:
     # All the threads that it had at that reading, and the living ones that have called MPI.
     all_tids: list[int] | None = None
     mpi_tids: set[int] = field(default_factory=set)
+    # Its rows of `thread_stacks`, the busiest thread first.
+    stacks: list[Row] = field(default_factory=list)
 
     @property
     def longest_wait(self) -> Wait:
@@ -127,6 +131,8 @@ class Evidence:
     channels: pl.DataFrame
     # By number: the sites of the ranks, their threads, pending operations and channels.
     sites: Sites
+    # The frames of a path.
+    frames: Callable[[int], list[Frame]]
 
 
 def may_hang(snapshot: Snapshot, hang_after_ns: int) -> bool:
@@ -179,8 +185,9 @@ def gather(snapshot: Snapshot, hang_after_ns: int) -> Evidence:
     activity = snapshot.summary("activity").filter(pl.col("idle_ns") > 0, generation=generation)
     engines = set(activity["rank"].unique())
     shortest_ns = min(_SHORTEST_WAIT_NS, hang_after_ns) if crashed is None else 0
-    shares = cpu_shares(snapshot, generation)
+    shares, stacks = cpu_shares(snapshot, generation), by_rank(_last_stacks(snapshot))
     for number, rank in ranks.items():
+        rank.stacks = stacks[number]
         # An engine that was stopped between cells had not reached the program's end.
         if number in engines and rank.row["state"] == "finished":
             rank.row["state"] = "idle"
@@ -199,7 +206,30 @@ def gather(snapshot: Snapshot, hang_after_ns: int) -> Evidence:
         rank.waits = waits if rank.state is State.WAITING else []
     comms = latest_communicators(snapshot).filter(generation=generation).to_dicts()
     channels = named("channels").filter(generation=generation)
-    return Evidence(generation, over, ranks, {row["comm"]: row for row in comms}, channels, sites)
+    frames = functools.cache(functools.partial(frames_of, snapshot))
+    by_number = {row["comm"]: row for row in comms}
+    return Evidence(generation, over, ranks, by_number, channels, sites, frames)
+
+
+def _last_stacks(snapshot: Snapshot) -> pl.DataFrame:
+    """Where each thread is now, or was last sampled before its rank was killed."""
+    ranks, stacks = snapshot.table("ranks"), snapshot.table("thread_stacks")
+    # An engine is not sampled between cells, so it still has the stack of its last one.
+    working = ranks.filter(pl.col("state").is_in(["computing", "in_mpi"]))
+    stacks = stacks.join(working, on=RANK, how="semi")
+    killed = ranks.filter(pl.col("error").is_null(), state="dead").select(*RANK, "seen_ns")
+    if killed.height:
+        first_ns, last_ns = killed.select(least=pl.min("seen_ns"), most=pl.max("seen_ns")).row(0)
+        span = (first_ns or 0) - _TOGETHER_NS, last_ns or 0
+        last = (
+            snapshot.summary_within("stack_samples", span, _MOST_SAMPLE_ROWS)
+            .join(killed, on=RANK)
+            .filter(pl.col("end_ns") > pl.col("seen_ns") - _TOGETHER_NS)
+            .sort("end_ns")
+            .unique([*RANK, "tid"], keep="last")
+        )
+        stacks = pl.concat([stacks, last], how="diagonal")
+    return stacks.sort(pl.col("state") == "sleeping", ~pl.col("main"), "tid")
 
 
 def _current_reading(threads: list[Row], readings: list[Row]) -> Row | None:

@@ -19,6 +19,8 @@ ONLY_METHOD = pl.when(_METHOD.n_unique() == 1).then(_METHOD.first()).alias("meth
 # A pickle's length goes ahead of it, in this many bytes. Were a pickle just as long, its calls
 # would only stay apart.
 _LENGTH_BYTES = 8
+# With these a lowercase method prepares a communicator on which it is used for the first time.
+_PREPARING = ["MPI_Comm_create_keyval", "MPI_Comm_set_attr", "MPI_Comm_dup"]
 
 
 def joined(calls: pl.DataFrame) -> pl.DataFrame:
@@ -36,7 +38,7 @@ def joined(calls: pl.DataFrame) -> pl.DataFrame:
         before + "v" == _FUNCTION,
         (before == "MPI_Mprobe") & (_FUNCTION == "MPI_Mrecv"),
         after_length & (IS_REDUCTION | (_METHOD == "bcast")),
-        IS_REDUCTION & (before == "MPI_Comm_dup"),
+        _METHOD.str.contains("^[a-z]") & before.is_in(_PREPARING),
         (_METHOD == "allreduce") & before.is_in(["MPI_Send", "MPI_Recv"]),
         (_METHOD == "sendrecv") & before.is_in(["MPI_Isend", "MPI_Mrecv"]),
     )

@@ -1,10 +1,12 @@
 """Call paths: their frames, and the line of the user's own code that each counts under."""
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 import polars as pl
 
+from mpiscope._wording import place_text
 from mpiscope.recording.snapshot import Snapshot, derived
 
 _MAIN = ["main", "main program"]
@@ -27,6 +29,20 @@ class Frame(NamedTuple):
     native: bool | None
 
 
+def merged_frame(frame: Frame) -> Frame:
+    """Where paths are merged, the user's code is told apart by line, and a library by function."""
+    if frame.library is None:
+        return frame._replace(native=None)
+    function = "import" if frame.library == "importlib" else frame.function
+    return Frame(function, None, None, None, frame.library, None)
+
+
+def frame_text(frame: Frame) -> str:
+    """Name a frame as in: solve (app.py, line 4); app.py, line 9; KSPSolve (libpetsc)."""
+    place = frame.library or place_text(frame.file, frame.line)
+    return place if frame.function in (None, "<module>") else f"{frame.function} ({place})"
+
+
 def frames_of(snapshot: Snapshot, path: int | None) -> list[Frame]:
     """Outermost first. A path that is not known has none."""
     table, parents = _paths(snapshot)
@@ -41,18 +57,45 @@ def frames_of(snapshot: Snapshot, path: int | None) -> list[Frame]:
 
 def with_frames(snapshot: Snapshot, rows: pl.DataFrame) -> pl.DataFrame:
     """Add the `frames` of each `path`: a list of `function`, `file` and `line`, outermost first."""
-    table, parents = _paths(snapshot)
-    paths = rows["path"].unique()
-    levels = [pl.DataFrame({"path": paths, "row": _rows(table["path"], paths)})]
-    while (deeper := levels[-1].filter(pl.col("row") > 0)).height:
-        levels.append(deeper.with_columns(row=pl.Series(parents[deeper["row"].to_numpy()])))
-    steps = pl.concat(levels[::-1])
     lists = (
-        steps.hstack(table.select("function", "file", "line")[steps["row"]])
+        _steps(snapshot, rows["path"], "function", "file", "line")
         .group_by("path")
         .agg(frames=pl.struct("function", "file", "line").filter(pl.col("row") > 0))
     )
     return rows.join(lists, on="path", how="left", nulls_equal=True, maintain_order="left")
+
+
+def own_lines_along(snapshot: Snapshot, paths: pl.Series) -> pl.DataFrame:
+    """Each `file`, `line` and `code` of the user's own that is on each `path`, once."""
+    steps = _steps(snapshot, paths, "file", "line", "code", "library")
+    own = steps.filter(pl.col("library").is_null()).drop_nulls("line")
+    return own.select("path", "file", "line", "code").unique(["path", "file", "line"])
+
+
+def with_ancestors(snapshot: Snapshot, paths: pl.Series) -> Iterator[tuple[int, int, Frame]]:
+    """These paths and all that they begin with, each after its parent: path, parent and frame."""
+    table, parents = _paths(snapshot)
+    needed = np.zeros(table.height, bool)
+    rows = _rows(table["path"], paths.unique())
+    while len(rows := np.unique(rows[~needed[rows]])):
+        needed[rows] = True
+        rows = parents[rows]
+    needed[0] = False
+    for path, parent, *frame in (
+        table.filter(needed).select("path", "parent", *Frame._fields).rows()
+    ):
+        yield path, parent, Frame(*frame)
+
+
+def _steps(snapshot: Snapshot, paths: pl.Series, *columns: str) -> pl.DataFrame:
+    """A row for each frame of each path, outermost first, after one of nulls whose `row` is 0."""
+    table, parents = _paths(snapshot)
+    paths = paths.unique()
+    levels = [pl.DataFrame({"path": paths, "row": _rows(table["path"], paths)})]
+    while (deeper := levels[-1].filter(pl.col("row") > 0)).height:
+        levels.append(deeper.with_columns(row=pl.Series(parents[deeper["row"].to_numpy()])))
+    steps = pl.concat(levels[::-1])
+    return steps.hstack(table.select(columns)[steps["row"]])
 
 
 @derived("paths")

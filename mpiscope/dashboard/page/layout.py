@@ -13,7 +13,7 @@ from panel_material_ui.template.base import ThemeToggle
 
 from mpiscope.dashboard import static
 from mpiscope.dashboard.page.address import Address
-from mpiscope.dashboard.views import VIEWS
+from mpiscope.dashboard.views import GROUPS, VIEWS
 from mpiscope.dashboard.widgets import palette
 from mpiscope.dashboard.widgets.card import row
 from mpiscope.dashboard.widgets.components import Html
@@ -50,19 +50,46 @@ _THEME: dict[str, Any] = {
     for name, main in (("light", "#5646c0"), ("dark", "#b0a6f5"))
 }
 _TAB_STYLE = {
-    "minHeight": "38px",
+    "minHeight": 0,
     # They come and go with the width, which shifts the tabs. The arrow keys scroll anyway.
     "& .MuiTabs-scrollButtons": {"display": "none"},
     "& .MuiTab-root": {
         "textTransform": "none",
         "fontSize": "0.94rem",
         "minWidth": 0,
-        "minHeight": "38px",
-        "padding": "6px 0.9em",
+        "minHeight": "30px",
+        "marginTop": "0.8rem",
+        "padding": "4px var(--side)",
         "letterSpacing": 0,
-        "@media (max-width: 1100px)": {"fontSize": "14px", "padding": "6px 9px"},
+        "overflow": "visible",
+        "--side": "0.75rem",
+        "@media (max-width: 1200px)": {"fontSize": "13px", "--side": "6px"},
     },
 }
+_CAPTION_STYLE = {
+    "position": "absolute",
+    "inset": "-0.7rem auto 6px 0",
+    "paddingLeft": "calc(var(--side) - 1px)",
+    "borderLeft": "1px solid #8886",
+    "fontSize": "0.7rem",
+    "fontWeight": 400,
+    "whiteSpace": "nowrap",
+    "color": "var(--mui-palette-text-secondary)",
+    "pointerEvents": "none",
+}
+
+
+def _group_styles() -> dict[str, Any]:
+    """Puts each group's caption above its first tab. All tabs stay in one list, one click away."""
+    styles: dict[str, Any] = {}
+    for caption, views in GROUPS.items():
+        before = _NAMES.index(views[0].name)
+        styles[f"& .MuiTab-root:nth-of-type({before + 1})"] = {
+            "marginLeft": "var(--side)" if before else 0,
+            # The empty alternative text keeps the caption out of the tab's name.
+            "&::before": {"content": f'"{caption}" / ""', **_CAPTION_STYLE},
+        }
+    return styles
 
 
 class Layout:
@@ -77,7 +104,7 @@ class Layout:
             items=[view.title for view in VIEWS.values()],
             active=0,
             variant="scrollable",
-            sx=_TAB_STYLE,
+            sx=_TAB_STYLE | _group_styles(),
             visible=False,
             **_WIDE,
         )

@@ -91,7 +91,7 @@ class Page:
         self._actions = PageActions(
             self._refresh,
             self._filter.set_span,
-            self._focus_input.pick,
+            self._pick,
             notify=self._notify,
             change=None if hub is None else self._change,
         )
@@ -106,7 +106,7 @@ class Page:
         self._tasks: set[asyncio.Task[None]] = set()
 
         self._layout = Layout(self._on_action, self._opened_at)
-        self._layout.status.on_pick = self._focus_input.pick
+        self._layout.status.on_pick = self._pick
         # Panel may call a watcher without the document's lock, which Bokeh's own models need.
         self._layout.dark.param.watch(lambda _: self._with_lock(self._on_theme_change), "value")
         self._layout.tabs.param.watch(lambda _: self._open_view(), "active")
@@ -153,7 +153,7 @@ class Page:
             view = VIEWS[name](self._actions)
             view.theme_changed(self._layout.dark.value)
             for card in view.cards:
-                card.body.on_pick = self._focus_input.pick
+                card.body.on_pick = self._pick
             cards = row(*(card.layout for card in view.cards), gap="12px")
             self._views[name] = (view, cards)
             self._layout.body.append(cards)
@@ -163,6 +163,10 @@ class Page:
         self._filter.layout.visible = self._view.filtered
         self._drawn, self._notice = None, Markup()
         self._refresh()
+
+    def _pick(self, pick: Pick) -> None:
+        self._focus_input.pick(pick)
+        self._layout.open(pick.view)
 
     def _on_theme_change(self) -> None:
         for view, _ in self._views.values():

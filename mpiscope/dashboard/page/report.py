@@ -8,6 +8,7 @@ from markupsafe import Markup
 from mpiscope._wording import duration_text
 from mpiscope.analysis import comparison
 from mpiscope.analysis.query.names import file_names
+from mpiscope.analysis.run_summary import ending_text
 from mpiscope.dashboard import static
 from mpiscope.dashboard.page.static_view import THEME_SCRIPT, draw_once, embed_cards
 from mpiscope.dashboard.page.status_line import read_status_line
@@ -18,7 +19,10 @@ from mpiscope.dashboard.widgets.markup import incomplete, join, left_out, notice
 from mpiscope.recording.snapshot import Snapshot
 
 _PAGE = Markup(static.read("report.html"))
-_VIEW_NAMES = ("diagnosis", "overview", "timeline", "messages", "call_sites", "waits", "dropped")
+_VIEW_NAMES = (
+    *("overview", "diagnosis", "source", "flame", "call_sites"),
+    *("timeline", "waits", "messages", "dropped"),
+)
 _MOST_LINES = 40
 _DIFFERENCES = {"Compute": "compute_ns", "Waiting": "wait_ns", "Other MPI": "other_mpi_ns"}
 
@@ -28,7 +32,8 @@ def report_page(
 ) -> str:
     """The report's HTML. `track` wraps the loop over the views' names, as a progress bar does."""
     views, gaps = zip(
-        *(draw_once(VIEWS[name], snapshot) for name in track(_VIEW_NAMES)), strict=True
+        *(draw_once(VIEWS[name], snapshot, in_report=True) for name in track(_VIEW_NAMES)),
+        strict=True,
     )
     cards, script = embed_cards(views)
 
@@ -39,8 +44,10 @@ def report_page(
     ]  # fmt: skip
     if earlier is not None:
         help_text = f"The mean rank's time by line, against {earlier.path.name}."
-        parts.insert(1, ("comparison", "Comparison", help_text, _comparison(earlier, snapshot)))
-    unfinished = notice("The run was still going when this was written.") if snapshot.live else ""
+        parts.insert(2, ("comparison", "Comparison", help_text, _comparison(earlier, snapshot)))
+    ending = tag("p", ending_text(snapshot))
+    if snapshot.live:
+        ending = notice("The run was still going when this was written.")
     status = read_status_line(snapshot)
     page = _PAGE.format(
         title=snapshot.path.name,
@@ -48,7 +55,7 @@ def report_page(
         theme=THEME_SCRIPT,
         folder=shlex.quote(snapshot.path.name),
         status=status.draw(Markup(), static=True),
-        unfinished=join([unfinished, status.no_contact]),
+        ending=join([ending, status.no_contact]),
         links=join(tag("a", title, href=f"#{name}") for name, title, _, _ in parts),
         parts=join(
             tag("article", tag("h1", title), tag("p", help_text, cls="help"), body, id=name)

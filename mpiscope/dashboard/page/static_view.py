@@ -80,11 +80,15 @@ def _selection_chips(selection: Selection) -> Markup:
 
 
 def draw_once(
-    view_class: type[View[Any]], snapshot: Snapshot, selection: Selection = EVERYTHING
+    view_class: type[View[Any]],
+    snapshot: Snapshot,
+    selection: Selection = EVERYTHING,
+    in_report: bool = False,
 ) -> tuple[View[Any], Markup]:
     """Draws a view outside any page. Also returns its Incomplete alert, which may be empty."""
     view = view_class(PageActions())
-    view.focus = Focus(tuple(sorted(set(selection.ranks or ()))), file_names=file_names(snapshot))
+    ranks = tuple(sorted(set(selection.ranks or ())))
+    view.focus = Focus(ranks, file_names=file_names(snapshot), in_report=in_report)
     result = view.compute(snapshot, selection, view.settings())
     view.draw(result)
     return view, incomplete(result.gaps)

@@ -14,6 +14,7 @@ from mpiscope.analysis.finding import Site
 from mpiscope.analysis.timeline import Window, at_lines
 from mpiscope.dashboard.plots import figures, raster
 from mpiscope.dashboard.plots.arrows import Arrows
+from mpiscope.dashboard.plots.between_calls import PathLine, SampledLines
 from mpiscope.dashboard.plots.boxes import CallBoxes, LossBoxes
 from mpiscope.dashboard.widgets import palette
 from mpiscope.dashboard.widgets.focus import Focus, Pick, format_ranks
@@ -51,6 +52,7 @@ class Lanes:
         figures.use_integer_ticks(plot.yaxis)
 
         plot.hstrip("y0", "y1", source=self._tracks, color=palette.TRACK, line_color=None)
+        self._sampled = SampledLines(plot)
         mapper = LinearColorMapper(palette=raster.COLORS, low=-0.5, high=len(raster.COLORS) - 0.5)
         plot.image("image", "x", "y", "dw", "dh", source=self._image, color_mapper=mapper)
         self._calls = CallBoxes(plot, mapper, returned=True)
@@ -59,6 +61,7 @@ class Lanes:
         overlay = plot.hstrip("y0", "y1", source=self._dimmed, fill_alpha=0.72, line_color=None)
         self._overlay = overlay.glyph
         self._arrows = Arrows(plot)
+        self._path = PathLine(plot)
         self.recolor(dark=False)
         if static:
             wheel.modifiers = "ctrl"
@@ -98,7 +101,18 @@ class Lanes:
         edges = {"y0": [low - 0.5 for low, _ in dimmed], "y1": [high + 0.5 for _, high in dimmed]}
         figures.fill(self._dimmed, edges)
 
+    def draw_compute(
+        self, lines: pl.DataFrame | None, path: pl.DataFrame | None, focus: Focus
+    ) -> None:
+        """Adds the sampled lines and the critical path to the window that was drawn last."""
+        window = self._window
+        assert window is not None
+        lines = None if lines is None else lines.join(_rows(window.ranks), on="rank")
+        self._sampled.draw(lines, window.end_ns - window.start_ns, focus)
+        self._path.draw(path, window.ranks)
+
     def recolor(self, dark: bool) -> None:
+        self._sampled.labels.text_color = self._color(palette.TEXT_COLORS, dark, "left")
         arrow = self._arrows.model
         arrow.line_color = color = self._color(palette.TEXT_COLORS, dark, "x_start")
         arrow.end.update(fill_color=color, line_color=color)

@@ -3,9 +3,8 @@
 from typing import Any
 
 import polars as pl
-from markupsafe import Markup
 
-from mpiscope._wording import bytes_text, count_text
+from mpiscope._wording import bytes_text
 from mpiscope.analysis.query import QueryResult, profiles
 from mpiscope.analysis.query.selection import Selection
 from mpiscope.dashboard.views.base import PageActions, View
@@ -13,6 +12,7 @@ from mpiscope.dashboard.widgets import inputs, markup, palette, units
 from mpiscope.dashboard.widgets.card import Card
 from mpiscope.dashboard.widgets.focus import Focus
 from mpiscope.dashboard.widgets.markup import muted, tag
+from mpiscope.dashboard.widgets.spread import spread
 from mpiscope.recording.snapshot import Snapshot
 
 _MOST_SITES = 60
@@ -75,18 +75,5 @@ def _cells(site: dict[str, Any], focus: Focus) -> list[markup.Content]:
         else muted("counted, not timed"),
         tag("span", f"{site['calls']:,}", title=", ".join(filter(None, site["functions"]))),
         tag("span", bytes_text(site["bytes"]), title=sizes) if site["bytes"] else None,
-        _spread(site, color, focus) if timed and len(focus.ranks) != 1 else None,
+        spread(site, color, focus) if timed and len(focus.ranks) != 1 else None,
     ]
-
-
-def _spread(site: dict[str, Any], color: str, focus: Focus) -> Markup:
-    """The range of time among ranks, on a track from zero to the most."""
-    least, most = site["least_ns"], site["most_ns"]
-    slowest_rank = focus.mention(site["most_rank"])
-    if site["ranks"] == 1:
-        return muted(slowest_rank + " only")
-    left = least / most if most else 0
-    line = tag("i", style=f"right:0;width:{1 - left:.1%};background:{color}")
-    words = f"{units.duration(least)} to {units.duration(most)} (" + slowest_rank + ")"
-    mean = f"mean {units.duration(site['mean_ns'])} over {count_text(site['ranks'], 'rank')}"
-    return tag("div", tag("div", line, cls="track"), muted(words), title=mean)

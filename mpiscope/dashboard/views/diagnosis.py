@@ -11,11 +11,12 @@ from mpiscope.analysis.finding import Finding
 from mpiscope.analysis.hangs.causes import Hang, hang_after_ns
 from mpiscope.analysis.hangs.evidence import Rank, State
 from mpiscope.analysis.hangs.explanation import current_samples
+from mpiscope.analysis.hangs.stack_tree import StackTree, merge_stacks
 from mpiscope.analysis.query import peers
 from mpiscope.analysis.query.selection import Selection
 from mpiscope.analysis.query.stream import last_calls
 from mpiscope.dashboard.views.base import PageActions, View
-from mpiscope.dashboard.widgets import markup, python_stack, units, wait_graph
+from mpiscope.dashboard.widgets import markup, python_stack, stack_tree, units, wait_graph
 from mpiscope.dashboard.widgets.card import Card
 from mpiscope.dashboard.widgets.focus import Focus
 from mpiscope.dashboard.widgets.markup import chip, join, muted, tag
@@ -24,6 +25,7 @@ from mpiscope.recording.snapshot import Snapshot
 _MOST_HANGS = 5
 _MOST_RANKS = 8
 _LAST_CALLS = 5
+_NO_STACK = {State.ENDED: "the rank has ended", State.IDLE: "the rank is between cells"}
 _CALL_COLUMNS = {"Began": "number", "Call": "index", "With": "index", "Line": "rest"}
 
 
@@ -33,6 +35,7 @@ class DiagnosisData:
     # Each rank that is involved, with its hang. The chosen ones come first, then the causes.
     ranks: dict[int, Hang]
     calls: pl.DataFrame
+    stacks: StackTree
     no_hang_text: str
     gaps: tuple[str, ...]
 
@@ -52,9 +55,10 @@ class DiagnosisView(View[DiagnosisData]):
     def __init__(self, page: PageActions) -> None:
         super().__init__(page)
         self._hangs = Card("Who waits for whom")
-        self._ranks = Card("Last calls and stacks")
+        self._stacks = Card("Stacks, merged")
+        self._ranks = Card("Last calls")
         self._advice = Card("Advice")
-        self.cards = [self._hangs, self._ranks, self._advice]
+        self.cards = [self._hangs, self._stacks, self._ranks, self._advice]
 
     @staticmethod
     def compute(snapshot: Snapshot, selection: Selection, settings: None) -> DiagnosisData:
@@ -70,13 +74,17 @@ class DiagnosisView(View[DiagnosisData]):
         subject = "No rank has" if snapshot.live else "When the run ended, no rank had"
         no_hang_text = f"{subject} been waiting for another for {threshold} or more."
         calls = last_calls(snapshot, generation, list(ranks)[:_MOST_RANKS], _LAST_CALLS)
-        return DiagnosisData(found, ranks, calls, no_hang_text, found.gaps)
+        return DiagnosisData(
+            found, ranks, calls, merge_stacks(found.hangs), no_hang_text, found.gaps
+        )
 
     def draw(self, result: DiagnosisData) -> None:
         hangs, focus = result.found.hangs, self.focus
         rest = markup.left_out(len(hangs), _MOST_HANGS, "findings; diagnose() has them all")
         drawn = join(_finding(hang.finding, focus, hang) for hang in hangs[:_MOST_HANGS])
         self._hangs.show(drawn and drawn + muted(rest), if_empty=result.no_hang_text)
+        self._stacks.layout.visible = bool(result.stacks.chief)
+        self._stacks.show(stack_tree.draw(result.stacks, focus))
         self._ranks.layout.visible = bool(hangs)
         shown = list(result.ranks.items())[:_MOST_RANKS]
         boxes = (_rank_details(hang, rank, result.calls, focus) for rank, hang in shown)
@@ -102,11 +110,6 @@ def _rank_details(hang: Hang, number: int, calls: pl.DataFrame, focus: Focus) ->
     waited = f" for {units.duration(rank.waits[0].waited_ns)}" if rank.waits else ""
     cause = chip("cause", "bad") if number in hang.finding.culprits else None
     rows = [_call_cells(call, focus) for call in calls.filter(rank=number).iter_rows(named=True)]
-    stacks = (
-        [rank.row["traceback"]]
-        if rank.row["traceback"]
-        else [f"{row['name']}:\n{row['stack']}" for row in current_samples(rank)]
-    )
     name = focus.rank(number, f"Rank {number}")
     return tag(
         "section",
@@ -114,19 +117,20 @@ def _rank_details(hang: Hang, number: int, calls: pl.DataFrame, focus: Focus) ->
         markup.table(_CALL_COLUMNS, rows)
         if rows
         else muted("None of its calls is on record.", "p"),
-        join(map(python_stack.draw, stacks)) or muted(f"No stack: {_why_no_stack(rank)}.", "p"),
+        _own_stack(rank),
         data_key=number,
     )
 
 
-def _why_no_stack(rank: Rank) -> str:
-    if not rank.row["agent"]:
-        return "that is read by mpiscope's agent, which runs in Python"
-    if rank.state is State.ENDED:
-        return "the rank has ended"
-    if rank.state is State.IDLE:
-        return "the rank is between cells"
-    return "none was read in the last seconds, as when a rank holds the GIL or gets no CPU time"
+def _own_stack(rank: Rank) -> Markup:
+    """What the merged stacks lack: a traceback, or without sampling the stacks of the agent."""
+    if rank.row["traceback"]:
+        return python_stack.draw(rank.row["traceback"])
+    if rank.stacks or rank.waits:
+        return Markup()
+    stacks = (f"{row['name']}:\n{row['stack']}" for row in current_samples(rank))
+    why = _NO_STACK.get(rank.state, "it was not sampled")
+    return join(map(python_stack.draw, stacks)) or muted(f"No stack: {why}.", "p")
 
 
 def _call_cells(call: dict[str, Any], focus: Focus) -> list[markup.Content]:

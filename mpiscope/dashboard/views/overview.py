@@ -1,4 +1,4 @@
-"""What every rank is doing now, and how the run has spent its time."""
+"""What would save most time, what every rank is doing now, and how the run has spent its time."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -10,9 +10,11 @@ from mpiscope._wording import bytes_text
 from mpiscope.analysis.query import activity, profiles
 from mpiscope.analysis.query.regions import region_durations
 from mpiscope.analysis.query.selection import Selection
+from mpiscope.analysis.run_summary import RunSummary
 from mpiscope.dashboard.plots import figures
 from mpiscope.dashboard.views.base import PageActions, View
 from mpiscope.dashboard.views.run_info import is_compiled
+from mpiscope.dashboard.views.summary_cards import SummaryCards, recent_summary
 from mpiscope.dashboard.widgets import markup, palette, rank_table, units
 from mpiscope.dashboard.widgets.card import Card, screen_height
 from mpiscope.dashboard.widgets.markup import chip, muted, tag
@@ -36,6 +38,7 @@ class OverviewData:
     sums: dict[str, int]
     steps: pl.DataFrame
     regions: pl.DataFrame
+    summary: RunSummary
     gaps: tuple[str, ...]
 
 
@@ -43,8 +46,8 @@ class OverviewView(View[OverviewData]):
     name = "overview"
     title = "Overview"
     help_text = (
-        "A rank is either computing or in MPI, "
-        "and much time in MPI usually means that it waits for another."
+        "Begin with what would save most time: "
+        "a rank is either computing or in MPI, where it usually waits for another."
     )
 
     def __init__(self, page: PageActions) -> None:
@@ -55,9 +58,13 @@ class OverviewView(View[OverviewData]):
         self._tiles = Card()
         self._ranks = Card("Ranks now")
         self._regions = Card("Regions")
-        self._shares = Card("Where the time goes", self._share_plot(), width_px=380, height=_HEIGHT)
-        self._rate = Card("Call rate", self._rate_plot(), width_px=380, height=_HEIGHT)
-        self.cards = [self._tiles, self._ranks, self._shares, self._rate, self._regions]
+        self._shares = Card("Where the time goes", self._share_plot(), width_px=340, height=_HEIGHT)
+        self._rate = Card("Call rate", self._rate_plot(), width_px=340, height=_HEIGHT)
+        self._summary = summary = SummaryCards(_HEIGHT)
+        self.cards = [
+            *(summary.savings, summary.efficiency, summary.memory, self._ranks, self._tiles),
+            *(self._shares, self._rate, summary.memory_plot, self._regions),
+        ]
 
     def _share_plot(self) -> Any:
         plot = figures.time_plot("share of time (%)")
@@ -85,8 +92,12 @@ class OverviewView(View[OverviewData]):
         figures.add_hover(plot, bars, {"from": "@start{0.00} s", "calls/s": "@calls_per_s{0,0}"})
         return plot
 
+    def settings(self) -> bool:
+        return self.page.static
+
     @staticmethod
-    def compute(snapshot: Snapshot, selection: Selection, settings: None) -> OverviewData:
+    def compute(snapshot: Snapshot, selection: Selection, settings: bool) -> OverviewData:
+        summary = recent_summary(snapshot, selection, fresh=settings)
         sums, gaps = profiles.overall(snapshot, selection)
         steps = activity.over_time(snapshot, selection)
         regions = region_durations(snapshot, selection)
@@ -98,10 +109,12 @@ class OverviewView(View[OverviewData]):
             sums,
             steps.table,
             regions.table,
-            (*gaps, *steps.gaps, *regions.gaps),
+            summary,
+            (*gaps, *steps.gaps, *regions.gaps, *summary.gaps),
         )
 
     def draw(self, result: OverviewData) -> None:
+        self._summary.draw(result.summary, result.span_ns, self.focus, result.live)
         tiles = {
             "MPI calls": f"{result.sums['calls']:,}",
             "in MPI": units.duration(result.sums["total_ns"]),

@@ -9,12 +9,14 @@ from bokeh.events import PanStart, RangesUpdate, Tap
 
 from mpiscope._wording import count_text, ranks_text
 from mpiscope.analysis import timeline
+from mpiscope.analysis.compute import between_calls
 from mpiscope.analysis.finding import Site
 from mpiscope.analysis.mpit.settings import writes
 from mpiscope.analysis.query import activity, clocks
 from mpiscope.analysis.query.selection import EVERYTHING, Selection
 from mpiscope.analysis.timeline import Window
 from mpiscope.dashboard.plots import figures, raster
+from mpiscope.dashboard.plots.between_calls import line_keys
 from mpiscope.dashboard.plots.lanes import Lanes
 from mpiscope.dashboard.views.base import PageActions, View
 from mpiscope.dashboard.widgets import inputs, markup, palette, units
@@ -30,6 +32,7 @@ _LENGTHS_NS = {"100 ms": 10**8, "1 s": 10**9, "10 s": 10**10, "All": _ALL}
 _LIVE_LENGTH_NS = _LENGTHS_NS["10 s"]
 _SHORTEST_NS, _LONGEST_NS = 100, 10**17
 _NEIGHBOURS = 2
+_PATH = "Critical path"
 _LABELS = {"completion": "wait, test", "one_sided": "one-sided", "io": "file"}
 # By a button's label: its name, how far it shifts the span, and how it scales it.
 _MOVES = {
@@ -41,7 +44,8 @@ _MOVES = {
 
 # A fixed span, the length to follow, or None until the user has chosen either.
 Zoom = tuple[int, int] | int | None
-Settings = tuple[Zoom, tuple[Site, ...]]
+# With the chosen lines, and whether to show the critical path, which is None until that is chosen.
+Settings = tuple[Zoom, tuple[Site, ...], bool | None]
 
 
 @dataclass(frozen=True)
@@ -51,6 +55,9 @@ class TimelineData:
     zoom: Zoom
     writes: pl.DataFrame
     uncertainty_ns: int
+    # What ran between the calls, and the critical path. Each is None where it is not shown.
+    lines: pl.DataFrame | None
+    path: pl.DataFrame | None
     gaps: tuple[str, ...]
 
 
@@ -69,6 +76,8 @@ class TimelineView(View[TimelineData]):
     def __init__(self, page: PageActions) -> None:
         super().__init__(page)
         self._zoom: Zoom = None
+        self._wants_path: bool | None = True if page.static else None
+        self._shows_path = False
         self._shown_ns = (0, 1)
         self._lanes = Lanes(page.static)
         plot = self._lanes.figure
@@ -85,11 +94,11 @@ class TimelineView(View[TimelineData]):
         self._live = False
         self._followed_ns = _LIVE_LENGTH_NS
         self._toolbar = inputs.toolbar(self._on_button)
-        self._card = Card("Calls", plot, [self._toolbar], height=screen_height(300, 900, 290))
+        self._card = Card("Calls", plot, [self._toolbar], height=screen_height(300, 900, 325))
         self.cards = [self._card]
 
     def settings(self) -> Settings:
-        return self._zoom, self.focus.lines
+        return self._zoom, self.focus.lines, self._wants_path
 
     def theme_changed(self, dark: bool) -> None:
         self._lanes.recolor(dark)
@@ -99,7 +108,7 @@ class TimelineView(View[TimelineData]):
 
     @staticmethod
     def compute(snapshot: Snapshot, selection: Selection, settings: Settings) -> TimelineData:
-        zoom, lines = settings
+        zoom, lines, wants_path = settings
         if zoom is None:
             whole_run = of_all_ranks(selection) == EVERYTHING
             zoom = _LIVE_LENGTH_NS if snapshot.live and whole_run else _ALL
@@ -109,12 +118,21 @@ class TimelineView(View[TimelineData]):
         lanes = _ranks_to_show(selection.ranks, activity.rank_count(snapshot))
         window = timeline.window(snapshot, replace(selection, ranks=lanes), *span, _BINS, lines)
         written = writes(snapshot).filter(pl.col("time_ns").is_between(*span), state="written")
+        sampled, path, gaps = None, None, window.gaps
+        if len(window.ranks) <= raster.MOST_LANES_WITH_BARS:
+            sampled = between_calls.sampled_lines(snapshot, selection, window, _BINS)
+        # Following the path would slow every refresh of a live run, so there it must be asked for.
+        if not snapshot.live if wants_path is None else wants_path:
+            path, path_gaps = between_calls.path_segments(snapshot, selection, window, _BINS)
+            gaps += path_gaps if path.height else ()
+        uncertainty_ns = clocks.worst_uncertainty_ns(snapshot)
         return TimelineData(
-            window, snapshot.live, zoom, written, clocks.worst_uncertainty_ns(snapshot), window.gaps
+            window, snapshot.live, zoom, written, uncertainty_ns, sampled, path, gaps
         )
 
     def draw(self, result: TimelineData) -> None:
         self._live, window = result.live, result.window
+        self._shows_path = result.path is not None
         self._set_zoom(result.zoom if self._zoom is None else self._zoom)
         rows = result.writes.to_dicts()
         marks = {
@@ -124,6 +142,7 @@ class TimelineView(View[TimelineData]):
         }
         figures.fill(self._writes, marks)
         self._lanes.draw(window, self.focus)
+        self._lanes.draw_compute(result.lines, result.path, self.focus)
         # Once the user has moved or paused the axis, refreshes leave it alone.
         if not isinstance(self._zoom, tuple):
             self._show_span(window.start_ns, window.end_ns)
@@ -136,6 +155,8 @@ class TimelineView(View[TimelineData]):
             keys["in MPI, any call"] = palette.MPI
         elif self.focus.lines:
             keys["other lines"] = palette.OTHER_LINES
+        if result.path is not None and result.path.height:
+            keys[_PATH.lower()] = palette.PATH
         if window.in_flight.height:
             keys["not yet returned"] = palette.hatched(palette.NEUTRAL, 45)
         if window.holes.height:
@@ -145,7 +166,11 @@ class TimelineView(View[TimelineData]):
         caption = _caption(window, "The dashboard can zoom in" if self.page.static else "Zoom in")
         if uncertainty_ns := result.uncertainty_ns:
             caption += f" Other nodes' times may be off by {units.duration(uncertainty_ns)}."
-        self._card.show(markup.muted(caption, "div") + markup.legend(keys))
+        sampled = {} if result.lines is None else line_keys(result.lines, self.focus)
+        swatches = (markup.swatch(color, name) for name, color in sampled.items())
+        heading = markup.muted("Sampled between calls:") if sampled else None
+        between = markup.tag("div", heading, *swatches, cls="legend one-line")
+        self._card.show(markup.muted(caption, "div") + markup.legend(keys) + between)
 
     def _show_span(self, start_ns: int, end_ns: int) -> None:
         self._shown_ns = (start_ns, end_ns)
@@ -172,6 +197,9 @@ class TimelineView(View[TimelineData]):
             self._show_span(*self._shown_ns)
         elif label == "Follow":
             self._follow(self._followed_ns)
+        elif label == _PATH:
+            self._wants_path = not self._shows_path
+            self.page.refresh()
         elif label == "Pause":
             self._pause_at(start_ns, end_ns)
         else:
@@ -205,6 +233,7 @@ class TimelineView(View[TimelineData]):
         groups = (
             button_group("Length", *lengths),
             button_group("Move", *moves, *([pause] if self._live else [])),
+            button_group("Marks", group_button(_PATH, self._shows_path)),
             button_group("Filter", group_button("Filter to this")),
         )
         self._toolbar.put(markup.tag("div", *groups, cls="toolbar"))

@@ -1,6 +1,7 @@
 """The ranks and lines that the user has chosen, and the buttons that choose and mark them."""
 
 import re
+import zlib
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
@@ -30,6 +31,8 @@ class Pick(msgspec.Struct, frozen=True, omit_defaults=True):
     ranks: str | None = None
     lines: tuple[Site, ...] | None = None
     finding: str | None = None
+    # The view to open.
+    view: str | None = None
 
 
 @dataclass(frozen=True)
@@ -44,12 +47,15 @@ class Focus:
     clickable: bool = False
     # What to call the run's files that share a name.
     file_names: Mapping[str, str] = field(default_factory=dict)
+    # True in a report, where a line can be a link into the Source view on the same page.
+    in_report: bool = False
 
     def with_pick(self, pick: Pick, rank_count: int) -> "Focus":
         """The focus after a click. A click on what is already chosen clears it."""
         ranks = self.ranks if pick.ranks is None else parse_ranks(pick.ranks, rank_count)
         lines = self.lines if pick.lines is None else pick.lines[:_MOST_LINES]
-        if (ranks, lines) != (self.ranks, self.lines) or pick.finding not in (None, self.finding):
+        is_new = (ranks, lines) != (self.ranks, self.lines)
+        if is_new or pick.view is not None or pick.finding not in (None, self.finding):
             return replace(self, ranks=ranks, lines=lines, finding=pick.finding)
         ranks, lines = ranks if pick.ranks is None else (), lines if pick.lines is None else ()
         return replace(self, ranks=ranks, lines=lines, finding=None)
@@ -75,11 +81,18 @@ class Focus:
     def place_text(self, file: str | None, line: int | None) -> str:
         return place_text(file, line, self.file_names)
 
-    def place(self, file: str | None, line: int | None) -> Markup:
+    def place(self, file: str | None, line: int | None, opens: str | None = None) -> Markup:
+        """A click chooses the line, and `opens` the view of that name."""
         where = tag("span", self._keeping_line(file, line), cls="muted place", title=file)
         if not file:
             return where
-        return self._button(Pick(lines=(Site(file, line),)), (file, line) in self.lines, where)
+        site = Site(file, line)
+        if opens is not None and self.in_report:
+            return tag("a", where, href=f"#{anchor(site) if line else opens}")
+        return self._button(Pick(lines=(site,), view=opens), site in self.lines, where)
+
+    def line_number(self, site: Site) -> Markup:
+        return self._button(Pick(lines=(site,)), site in self.lines, site.line)
 
     def site(self, file: str | None, line: int | None, code: str | None) -> Markup:
         """A call site with its code, cut to the width at hand."""
@@ -142,6 +155,11 @@ class Focus:
             "button", label, cls="pick on" if chosen else "pick", aria_label=name,
             aria_pressed=str(chosen).lower(), **self.on_click(pick),
         )  # fmt: skip
+
+
+def anchor(site: Site) -> str:
+    """The id of a line in the Source view."""
+    return f"line-{zlib.crc32(ascii(site.file).encode()):x}-{site.line}"
 
 
 def format_ranks(ranks: Iterable[int]) -> str:

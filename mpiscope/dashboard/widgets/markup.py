@@ -104,6 +104,14 @@ def bar(share: float, color: str, label: Content) -> Markup:
     return tag("span", tag("span", fill, cls="track"), tag("span", label), cls="bar")
 
 
+def stacked_bar(shares: Mapping[str, float], label: Content) -> Markup:
+    """A bar of several parts, from left to right, given by their colours."""
+    fills = (
+        tag("i", style=f"width:{n:.1%};background:{color}") for color, n in shares.items() if n
+    )
+    return tag("span", tag("span", *fills, cls="track parts"), tag("span", label), cls="bar")
+
+
 def tiles(values: Mapping[str, Content], note: str = "") -> Markup:
     """Large figures side by side, each above its label."""
     each = (

@@ -16,6 +16,11 @@ FAMILY_COLORS = {
 MPI = "#7b6cdb"
 COMPUTE = "#94a3b8"
 IDLE = "#94a3b833"
+# The part of the time in MPI that is spent waiting for another rank.
+WAITING = "#e69f00"
+# Where a rank takes more time than the others, and less.
+MORE, LESS = "#d55e00", "#56b4e9"
+PATH = "#e0218a"
 # Always hatched or worded too, so that it never rests on colour alone.
 LOSS = "#e5484d"
 # For marks that are drawn on both themes' backgrounds.

@@ -6,6 +6,8 @@ import re
 
 import pytest
 
+from mpiscope.analysis.hangs.causes import find_hangs
+from mpiscope.analysis.hangs.stack_tree import with_stacks
 from mpiscope.analysis.query.paths import frames_of
 from mpiscope.probe import files
 from mpiscope.recording.reader import Reader
@@ -113,6 +115,21 @@ def test_c(mpi, tmp_path, wait_for, optimization):
     assert [own_code(row) for row in working[::2]] == ["sum += sin(i);", "usleep(20000);"]
     assert own_code(waiting) == "MPI_Barrier(MPI_COMM_WORLD);"
     assert own_code(joining) == "pthread_join(thread, NULL);"
+
+
+def test_a_hang_names_the_line_of_a_rank_that_holds_the_gil(mpi, wait_until):
+    source = """
+import re
+from mpi4py import MPI
+def parse(): re.fullmatch("(a+)+b", "a" * 100)
+if MPI.COMM_WORLD.rank == 1: parse()
+MPI.COMM_WORLD.Barrier()
+"""
+    with mpi.start(mpi.script(source)) as run:
+        run.collector.wait_until_ready()
+        [hang] = wait_until(lambda: find_hangs(Reader(run.path).snapshot()), what="the hang")
+    assert "Rank 1 is still computing (program.py, line 4)" in hang.finding.message
+    assert re.search(r"Rank 1:\n.*line 5.*\n +parse .*\n +fullmatch \(re\)", with_stacks(hang))
 
 
 def test_a_program_notices_no_signal(mpi, tmp_path, wait_for):

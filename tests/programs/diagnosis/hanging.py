@@ -245,7 +245,7 @@ def extra_barrier_that_shows_only_later(comm):
     last(comm).Allreduce(MPI.IN_PLACE, data(), MPI.BOR)
 
 
-@mismatch(3, [0], says="but rank 0 called allreduce (hanging.py, line")
+@mismatch(3, [0], says=" called allreduce (hanging.py, line")
 def lowercase_reduction_in_a_helper_under_an_if(comm):
     def norm(on):
         return on.allreduce(1.0) ** 0.5
@@ -299,7 +299,7 @@ def one_rank_never_stops_computing(comm):
     last(comm).Barrier()
 
 
-@straggler(3, [2], held=[0, 1], gil=[2], says="holds the GIL or gets no CPU time")
+@straggler(3, [2], held=[0, 1], gil=[2], says=" still computing ")
 def chain_behind_a_rank_that_holds_the_gil(comm):
     if comm.rank == 2:
         last(ctypes.PyDLL(None)).sleep(3600)

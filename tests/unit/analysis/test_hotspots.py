@@ -245,7 +245,7 @@ def test_call_paths_have_exact_calls_with_their_waits_and_the_sampled_rest():
             ((20, 5), None): (None, 300, None),
             ((), None): (None, 10, None),
         }
-        assert call_paths(snapshot, for_view=True).table.height == 9
+        assert call_paths(snapshot).table.height == 9
 
 
 def test_a_recording_without_paths_has_one_frame_for_each_site():

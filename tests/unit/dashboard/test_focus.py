@@ -99,7 +99,7 @@ def test_a_line_is_marked_or_said_to_be_missing(released, draw, name):
 def test_the_timeline_colours_the_chosen_line_only(released, draw, monkeypatch, most_calls):
     monkeypatch.setattr(timeline, "MOST_CALLS", most_calls)
     shown = draw(released.path, "timeline", LAST_STEPS, Focus(lines=(BARRIER,)))
-    assert shown.text.endswith(". collective other lines records dropped")
+    assert shown.text.endswith(". collective other lines critical path records dropped")
     shares = shown.result.window.by_family
     assert (shares is None) == (most_calls > 0)
     if shares is not None:

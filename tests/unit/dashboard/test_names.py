@@ -8,7 +8,9 @@ import polars as pl
 import mpiscope
 from mpiscope._wording import distinct_names
 from mpiscope.analysis.query import peers
+from mpiscope.analysis.report import build_report
 from mpiscope.cli.report_text import print_report
+from mpiscope.recording.reader import Reader
 from mpiscope.recording.schema import TABLES, Flag, Op
 from mpiscope.recording.writer import Writer
 
@@ -38,12 +40,11 @@ def test_a_hang_in_one_of_two_files_of_a_name_says_which(tmp_path, draw):
     assert "MPI_Waitall to ranks 1 and 2; from ranks 1 and 2; tags 0 and 1 mesh/utils.py" in shown
 
 
-def test_the_terminal_tells_files_apart_and_keeps_line_numbers(capsys):
+def test_the_terminal_tells_files_apart_and_keeps_line_numbers(empty, capsys):
     files = ["/a/mesh/utils.py", "/a/io/utils.py", f"/a/{'long' * 40}.py"]
     call = {"line": 17, "call": "Send", "code": "comm.Send(x, 1)", "calls": 1}
     call |= {"total_ns": 5, "bytes": 8}
-    report = {"path": "run", "info": {}, "ranks": 2, "duration_ns": 9}
-    report |= {name: [] for name in ("incomplete", "findings", "losses")}
+    report = build_report(Reader(empty).snapshot())
     top = {"call_sites": [call | {"file": file} for file in files], "waits": []}
     print_report(report | {"by_method": top})
     printed = capsys.readouterr().out

@@ -9,6 +9,7 @@ import polars as pl
 import pytest
 
 import mpiscope
+from mpiscope.analysis.compute.samples import NO_SAMPLES
 from mpiscope.analysis.query.selection import Selection
 from mpiscope.analysis.waits import wait_times
 from mpiscope.dashboard.page.filter import parse_time
@@ -81,9 +82,10 @@ def test_a_lost_call_that_may_cross_an_edge_is_marked(tmp_path, draw):
     simulated.give(writer, tables)
     writer.close(1000 * MS)
     for name in ("overview", "call_sites"):
-        [gap] = draw(tmp_path, name, Selection(**IN_THE_WAIT)).result.gaps
+        gap = draw(tmp_path, name, Selection(**IN_THE_WAIT)).result.gaps[0]
         assert gap.startswith("Records of rank 1 were lost at an edge")
-        assert draw(tmp_path, name, Selection(start_ns=950 * MS)).result.gaps == ()
+        later = draw(tmp_path, name, Selection(start_ns=950 * MS)).result.gaps
+        assert set(later) <= {NO_SAMPLES}
 
 
 @pytest.mark.parametrize(

@@ -88,7 +88,7 @@ def test_a_static_view_links_to_nothing(static_views, name):
 
 
 def test_an_unknown_view_lists_the_known_ones(released):
-    with pytest.raises(mpiscope.Error, match=r"no view named 'matrix'.*overview, timeline"):
+    with pytest.raises(mpiscope.Error, match=r"no view named 'matrix'.*overview, diagnosis"):
         released.view("matrix")
 
 

@@ -46,7 +46,9 @@ def test_a_hang_is_reported_again_only_if_it_is_another_or_has_become_certain(re
 
 
 def test_hangs_are_reported_though_the_hub_starts_late(reporter, said, tmp_path, monkeypatch):
-    hang = SimpleNamespace(generation=0, finding=DEADLOCK, evidence=SimpleNamespace(over=False))
+    hang = SimpleNamespace(
+        generation=0, finding=DEADLOCK, evidence=SimpleNamespace(over=False, ranks={})
+    )
     monkeypatch.setattr("mpiscope.analysis.hangs.causes.find_hangs", lambda _: [hang])
     waits_s, writers = [], []
 

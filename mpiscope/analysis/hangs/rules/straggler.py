@@ -60,5 +60,10 @@ def _doing(evidence: Evidence, rank: Rank) -> tuple[str, Site | None]:
     samples = current_samples(rank)
     if site := next(filter(None, map(site_of, samples)), None):
         return f"still computing ({place_text(*site)})", site
+    for thread in rank.stacks:
+        frames = evidence.frames(thread["path"])[::-1]
+        if own := next((f for f in frames if f.library is None and f.file and f.line), None):
+            return f"still computing ({place_text(own.file, own.line)})", site_of(own._asdict())
     why = ", with no recent stack, as when a rank holds the GIL or gets no CPU time"
-    return f"still computing after {last}{why if rank.samples and not samples else ''}", last_site
+    unseen = rank.samples and not samples and not rank.stacks
+    return f"still computing after {last}{why if unseen else ''}", last_site
