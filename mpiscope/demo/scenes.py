@@ -41,9 +41,15 @@ while not told_to_stop(flag):
 """
 
 _IMBALANCED = """\
-uneven = Plate(MPI.COMM_WORLD, rows=4 * ROWS if MPI.COMM_WORLD.rank == 2 else ROWS)
+import math
+
+def react(burning_cells):
+    return sum(math.exp(-1 / (1 + cell)) for cell in range(burning_cells))
+
+burning = 3_000_000 if MPI.COMM_WORLD.rank == 2 else 100_000
 while not told_to_stop(flag):
-    uneven.solve(seconds=0.2)
+    react(burning)
+    plate.solve(seconds=0)
 """
 
 _DEADLOCKED = """\
@@ -68,8 +74,9 @@ SCENES = {
         _SOLVE,
     ),
     "imbalanced": Scene(
-        "Rank 2 has four times the rows. The others spend their time in MPI, waiting for it.",
-        "waits",
+        "Rank 2's strip is on fire, so it spends far longer in react(). Source has that line, and "
+        "the one in which the others wait for it.",
+        "source",
         _IMBALANCED,
     ),
     "deadlocked": Scene(

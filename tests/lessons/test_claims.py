@@ -60,6 +60,14 @@ def test_who_is_slow(run_all):
     waited_ns = pl.col("mpi_ns") - (pl.max("start_ns") - pl.col("start_ns"))
     in_mpi = before.regions().filter(name="blocks").sort(waited_ns)["rank"]
     assert (in_mpi[0], in_mpi[-1]) == (3, 0)
+    hot = before.hotspots(region="blocks").row(0, named=True)
+    assert (hot["rank"], hot["function"]) == (3, "chemistry")
+    assert re.search(r"3 +\S chemistry", lesson.text("path"))
+    balances = [
+        run.efficiency(region=name)["load_balance"][0]
+        for run, name in ((before, "blocks"), (after, "pairs"))
+    ]
+    assert balances[0] < 0.8 < balances[1]
     late = before.waits(region="blocks").filter(kind="late_sender")
     assert {(0, 3), (1, 0), (2, 1)} <= set(late.select("rank", "caused_by").rows())
 
@@ -67,7 +75,7 @@ def test_who_is_slow(run_all):
     assert pickled == dict.fromkeys(["MPI_Mprobe", "MPI_Get_count", "MPI_Mrecv"], 2000)
     [(*_, size)] = traffic(before, "transfer")
     assert 100 < size / 2000 - 80_000 < 200
-    assert re.search("imbalance: Rank(s 2 and)? 3 ", lesson.text("advice"))
+    assert re.search("imbalance: Rank(s 2 and)? 3 .* in chemistry ", lesson.text("advice"))
     assert "pickled_hot_path: " in lesson.text("advice")
 
     assert traffic(after, "transfer") == [(0, 1, 2000, 2000 * 80_000)]

@@ -65,7 +65,8 @@ def test_the_teacher_switches_through_every_scene(demo, page, tmp_path, wait_unt
     await_checks("healthy", 1)
     assert len(run.comm_matrix(region="healthy")) == 6
 
-    switch("Imbalanced", "Waits")
+    switch("Imbalanced", "Source")
+    expect(page.locator("tr:visible", has_text="math.exp").first).to_contain_text("rank 2")
     await_checks("imbalanced", 2)
     waits = run.waits(region="imbalanced").group_by("caused_by").agg(pl.sum("wait_ns"))
     assert waits.top_k(1, by="wait_ns")["caused_by"].to_list() == [2]
