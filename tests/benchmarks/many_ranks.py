@@ -57,7 +57,7 @@ class Node:
 
     def introduce(self, now_ns):
         batch = Batch(now_ns, library=LibraryInfo("Simulated ranks", "mpich", self._job.size))
-        sites = self._job.definitions()["sites"].drop("site").rows()
+        sites = self._job.definitions()["sites"].drop("site", "path", "method").rows()
         batch.sites = [SiteDefinition(*site) for site in sites]
         batch.comms = [CommDefinition(1, 0, 1, "MPI_COMM_WORLD", members=[(0, self._job.size, 1)])]
         for table, rows in simulated.Ranks(self._job, self.ranks, now_ns).readings().items():

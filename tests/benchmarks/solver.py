@@ -62,6 +62,35 @@ def slowdown(folder):
     print_row("  of which the agent's thread", f"{100 * agent:.2f}")
 
 
+def sampling_slowdown(folder):
+    """As `slowdown`, but both processes are watched, and they swap the sampling."""
+    ratios = []
+    with contextlib.ExitStack() as stack:
+        pair = [Worker("solver_timing_rank.py", [], folder / name) for name in ("a", "b")]
+        settings = []
+        for worker, rate in zip(pair, (100, 0), strict=True):
+            (folder / f"at {rate}").mkdir()
+            collector = Collector(folder / f"at {rate}", {}, 1, 2**31)
+            stack.callback(collector.close)
+            stack.callback(worker.close)
+            collector.wait_until_ready()
+            settings.append(collector.attach_settings() | {"MPISCOPE_SAMPLE_RATE": rate})
+        pair[1].ask("resize", pair[0].ask("calibrate"))
+        for number in range(ROUNDS):
+            both = pair[number % 2], pair[1 - number % 2]
+            for worker, own in zip(both, settings, strict=True):
+                worker.ask("attach", own | {"MPISCOPE_GENERATION": number})
+            time.sleep(0.8)
+            turns = [[worker.ask("measure") for worker in both] for _ in range(CHECKS)]
+            for worker in both:
+                worker.ask("detach")
+            ratios.append(statistics.median(ours / theirs for ours, theirs in turns))
+    assert mpiscope.open(folder / "at 100").hotspots()["samples"].sum() > ROUNDS * CHECKS
+    parts = 100 * (np.sqrt(np.multiply(ratios[::2], ratios[1::2])) - 1)
+    figure, spread = np.median(parts), f"{parts.min():.2f} to {parts.max():.2f}"
+    print_row("% slower with sampling than without", f"{figure:.2f}", spread, "1", figure < 1)
+
+
 def solver(seconds):
     return [sys.executable, str(HERE / "solver_rank.py"), str(seconds)]
 
@@ -133,5 +162,5 @@ def idle(folder):
 def main():
     print_heading("A halo-exchange solver that makes 10,000 calls a second a rank")
     with tempfile.TemporaryDirectory() as folder:
-        for part in (slowdown, idle, busy):
+        for part in (slowdown, sampling_slowdown, idle, busy):
             part(Path(folder))
