@@ -32,4 +32,6 @@ def pair(old: pl.DataFrame, new: pl.DataFrame, same_place_first: bool = False) -
             right_on=[*key, "nth"],
         )
         pairs = pl.concat([pairs, found.select(pairs.columns)])
-    return old.join(pairs, on="before_row", how="left").join(new, on="row", how="full")
+    return old.join(pairs, on="before_row", how="left").join(
+        new, on="row", how="full", coalesce=True
+    )

@@ -94,6 +94,14 @@ def test_the_report_names_the_serial_line_and_the_wait_for_it(runs):
     assert [line["mpi_function"] for line in weak["lines"]] == ["MPI_Barrier"]
 
 
+def test_a_line_that_only_the_largest_run_has_took_no_time_in_the_others(runs):
+    job = SampledJob(2)
+    job.step(*[[((own("split", 1),), 300), ((own("solve", 7, "solve()"),), 400)]] * 2, barrier=0)
+    with job.ended() as snapshot:
+        [line] = json.loads(report(runs["one"], snapshot.path, "--json"))["lines"]
+    assert (line["function"], line["times_ns"]) == ("split", [0, 300 * MS])
+
+
 def test_if_a_run_lacks_samples_computing_is_compared_as_a_whole(runs):
     study = json.loads(report(runs["unsampled"], runs["four"], "--json"))
     [computing] = [line for line in study["lines"] if line["mpi_function"] is None]
