@@ -84,6 +84,8 @@ def test_run_in_a_job_that_exports_nothing(site, srun, tmp_path):
     program = (sys.executable, "-m", "mpiscope.launch.job.two_ranks")
     program = ("/usr/bin/env", f"HOME={site.folder}", "UCX_TLS=tcp,self", *program)
     words = (sys.executable, "-m", "mpiscope", "run", *options, "--", *program)
+    # These nodes share one kernel, so both would reach a socket in their common /tmp.
+    words = ("/usr/bin/env", "TMPDIR=/run/local", *words)
     site.run(
         "sbatch", "--wait", "--nodes=2", "--export=NONE", "--wrap", shlex.join(map(str, words))
     )
