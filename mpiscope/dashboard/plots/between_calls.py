@@ -79,9 +79,16 @@ class PathLine:
 
     def __init__(self, plot: Any) -> None:
         self._runs, self._hops = (figures.source("x0", "y0", "x1", "y1") for _ in range(2))
-        for source, width in ((self._runs, 4), (self._hops, 1)):
+        for source, width, alpha in ((self._runs, 4, 1.0), (self._hops, 1, 0.45)):
             plot.segment(
-                "x0", "y0", "x1", "y1", source=source, color=palette.PATH, line_width=width
+                "x0",
+                "y0",
+                "x1",
+                "y1",
+                source=source,
+                color=palette.PATH,
+                line_width=width,
+                alpha=alpha,
             )
 
     def draw(self, path: pl.DataFrame | None, ranks: Sequence[int]) -> None:

@@ -14,7 +14,8 @@ def spread(times: Row, color: str, focus: Focus) -> Markup:
     least, most = times["least_ns"], times["most_ns"]
     slowest_rank = focus.mention(times["most_rank"])
     if times["ranks"] == 1:
-        return muted(slowest_rank + " only")
+        # Another rank may have spent too little time there to be sampled.
+        return muted(("seen on " if times.get("samples") else "") + slowest_rank + " only")
     left = least / most if most else 0
     line = tag("i", style=f"right:0;width:{1 - left:.1%};background:{color}")
     words = f"{units.duration(least)} to {units.duration(most)} (" + slowest_rank + ")"

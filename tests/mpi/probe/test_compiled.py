@@ -87,6 +87,19 @@ def test_fortran(mpi, build, compiler):
 
 
 @pytest.mark.any_mpi
+@pytest.mark.filterwarnings("ignore::mpiscope.IncompleteWarning")
+def test_fortran_is_sampled(mpi, build, wait_until):
+    with mpi.start(build("mpifort.openmpi", "working.f90", "-g", "-O2"), ranks=1) as run:
+
+        def below_a_line():
+            rows = run.recording.hotspots().filter(pl.col("inside").str.contains("sin"))
+            return rows.height and rows.row(0, named=True)
+
+        found = wait_until(below_a_line, what="a sample in sin")
+    assert (found["function"], found["line"]) == ("physics::chemistry", 8)
+
+
+@pytest.mark.any_mpi
 def test_without_debug_information_or_python(mpi, build):
     recording = mpi.record(build(sibling(mpi, "mpicc"), "ring.c", "-O1"))
     sends = recording.profile(ranks=[0]).filter(function="MPI_Send")

@@ -63,7 +63,7 @@ def test_a_line_has_the_mean_rank_s_time_and_a_caller_that_of_its_callees(snapsh
     }
     assert times_ms(listing.times, "least_ns", "most_ns")[30] == (30, 1230)
     assert shown.result.lines["line"][:3].to_list() == [30, 9, 5]
-    assert "9 chemistry_9() 400 ms rank 2 only" in shown.text
+    assert "9 chemistry_9() 400 ms seen on rank 2 only" in shown.text
     assert "solve_5() \u2192 dgemm" in shown.text
     assert "# <script>" in shown.text
     assert "<script>" not in shown.markup
