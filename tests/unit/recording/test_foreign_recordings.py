@@ -5,9 +5,13 @@ MPISCOPE_FUZZ_ROUNDS makes the fuzzing longer, and MPISCOPE_FUZZ_SEED varies it.
 
 import io
 import json
+import multiprocessing
 import os
 import random
 import zlib
+from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from functools import partial
 
 import polars as pl
 import pytest
@@ -196,9 +200,28 @@ def after_arrow_headers(data):
     return end
 
 
+@pytest.fixture
+def decode_apart(capfd):
+    """Decodes in another process, since the header of a Parquet page can claim as much."""
+    start = partial(ProcessPoolExecutor, 1, multiprocessing.get_context("spawn"))
+    pools = [start()]
+
+    def decode(*arguments):
+        try:
+            return pools[-1].submit(chunks.decode, *arguments).result()
+        except BrokenProcessPool:
+            assert "memory allocation of" in capfd.readouterr().err
+            pools.append(start())
+            raise MemoryError from None
+
+    yield decode
+    for pool in pools:
+        pool.shutdown()
+
+
 @pytest.mark.parametrize("suffix", ["arrow", "parquet"])
 @pytest.mark.parametrize("table", ["records", "catalog", "communicators"])
-def test_fuzzed_chunks_are_read_or_called_damaged(table, suffix):
+def test_fuzzed_chunks_are_read_or_called_damaged(table, suffix, decode_apart):
     generator = random.Random(f"{SEED} {table} {suffix}")
     data = chunks.encode(table, sample(table, 40), suffix)
     footer = len(data) - 8 - int.from_bytes(data[-8:-4], "little")
@@ -207,8 +230,8 @@ def test_fuzzed_chunks_are_read_or_called_damaged(table, suffix):
     for _ in range(ROUNDS):
         changed = mutate(generator, data, starts)
         try:
-            frame = chunks.decode(table, described(table, changed, 40, suffix), changed)
-        except chunks.DamagedError:
+            frame = decode_apart(table, described(table, changed, 40, suffix), changed)
+        except (chunks.DamagedError, MemoryError):
             refused += 1
         else:
             assert (frame.schema, len(frame.rows())) == (TABLES[table].stored_columns, 40)
