@@ -29,6 +29,11 @@ $(LIBRARIES:%=test-%): test-%: .venv/%/probe.stamp
 # mpi4py's wheel asks the loader for MPICH by a name that Debian does not give it.
 test-mpich-4: export LD_LIBRARY_PATH := $(CURDIR)/.venv/mpich-4/lib
 
+# Intel MPI's ranks spin without yielding, and twenty of them starve each other's agents.
+test-impi: export I_MPI_THREAD_YIELD := 3
+test-impi: export I_MPI_THREAD_SLEEP := 100
+test-impi: export I_MPI_PIN := 0
+
 .venv/impi/probe.stamp: REQUIRED := impi-rt impi-devel
 .venv/openmpi-4/probe.stamp: LINK := libmpi.so.40 libmpi.so.40 libopenmpi-dev openmpi-bin
 .venv/mpich-4/probe.stamp: LINK := libmpich.so.12 libmpi.so.12 libmpich-dev mpich
