@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 
 _MOST_NAMED = 8
+_MOST_LIBRARIES = 3
 
 
 def listing(words: Sequence[str], joint: str = "and") -> str:
@@ -42,6 +43,14 @@ def capitalized(text: str) -> str:
 
 def count_text(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def frames_text(count: int, libraries: Iterable[str], last: str | None) -> str:
+    """Stand for frames that are folded away, as in: 5 frames of numpy and scipy, ending in dot."""
+    names = list(dict.fromkeys(libraries))
+    if len(names) > _MOST_LIBRARIES:
+        names[_MOST_LIBRARIES - 1 :] = ["others"]
+    return f"{count_text(count, 'frame')} of {listing(names)}, ending in {last}"
 
 
 def duration_text(ns: float) -> str:

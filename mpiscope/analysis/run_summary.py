@@ -59,9 +59,8 @@ def efficiency_text(found: Efficiency) -> str:
             f"The mean rank computes for {found.parallel:.0%} of {duration_text(found.runtime_ns)}"
         )
         factors = {name: getattr(found, name) for name in _CAUSES}
-        worst = min(factors, key=lambda name: 1 if factors[name] is None else factors[name])
         if found.parallel < GOOD_EFFICIENCY and None not in factors.values():
-            words += f", above all because {_CAUSES[worst]}"
+            words += f", above all because {_CAUSES[min(factors, key=factors.__getitem__)]}"
         sentences.append(f"{words}.")
     if found.start_up_ns is not None:
         sentences.append(f"Start-up took {duration_text(found.start_up_ns)}, and is left out.")

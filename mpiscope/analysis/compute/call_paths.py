@@ -47,6 +47,15 @@ def timed_paths(snapshot: Snapshot, selection: Selection, for_view: bool) -> Que
     return QueryResult(table, tuple(dict.fromkeys((*call_gaps, *gaps))))
 
 
+def viewed_paths(snapshot: Snapshot, selection: Selection) -> QueryResult:
+    """The `timed_paths` that took time, for a view that draws `wait_ns` as a part of that."""
+    rows, gaps = timed_paths(snapshot, selection, for_view=True)
+    # The time between the polls of a loop already counts under that loop's lines.
+    wait_ns = pl.col("wait_ns").fill_null(0).clip(upper_bound="time_ns")
+    rows = rows.filter(pl.col("time_ns") > 0).with_columns(wait_ns, pl.col("samples").fill_null(0))
+    return QueryResult(rows, gaps)
+
+
 def site_times(snapshot: Snapshot, selection: Selection, for_view: bool) -> QueryResult:
     """The `calls`, `time_ns` and `wait_ns` of each rank, `function` and `site`, which are still
     numbers, and by whether it was the `main` thread that called."""

@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 import polars as pl
 
-from mpiscope.analysis.compute.call_paths import timed_paths
+from mpiscope.analysis.compute.call_paths import viewed_paths
 from mpiscope.analysis.query.activity import Floats
 from mpiscope.analysis.query.paths import Frame, merged_frame, with_ancestors
 from mpiscope.analysis.query.selection import Selection
@@ -52,8 +52,7 @@ class CallTree:
     """Node 0 is the root, and a node's parent has a lower number."""
 
     def __init__(self, snapshot: Snapshot, selection: Selection) -> None:
-        rows, self.gaps = timed_paths(snapshot, selection, for_view=True)
-        rows = rows.filter(pl.col("time_ns") > 0)
+        rows, self.gaps = viewed_paths(snapshot, selection)
         self._branches: list[Branch] = [()]
         self._parents = [0]
         self._numbers: dict[tuple[int, Node], int] = {}
@@ -125,10 +124,7 @@ class CallTree:
         distinct = rows.select(key).unique()
         schema = {"node": pl.Int64, "wait_node": pl.Int64}
         found = pl.DataFrame([leaves(*row) for row in distinct.rows()], schema, orient="row")
-        rows = rows.join(distinct.hstack(found), on=key, nulls_equal=True).with_columns(
-            pl.col("wait_ns").fill_null(0).clip(upper_bound="time_ns"),
-            pl.col("samples").fill_null(0),
-        )
+        rows = rows.join(distinct.hstack(found), on=key, nulls_equal=True)
         rest = rows.select("rank", "node", pl.col("time_ns") - pl.col("wait_ns"), "samples")
         waits = rows.select("rank", node="wait_node", time_ns="wait_ns", samples="samples")
         return pl.concat([rest, waits.filter(pl.col("time_ns") > 0)])

@@ -4,39 +4,36 @@ from collections.abc import Sequence
 
 import polars as pl
 
-from mpiscope.analysis.compute.call_paths import timed_paths
+from mpiscope.analysis.compute.call_paths import viewed_paths
+from mpiscope.analysis.compute.hotspots import LINE, with_lines
 from mpiscope.analysis.query import QueryResult
-from mpiscope.analysis.query.paths import own_lines, own_lines_along
+from mpiscope.analysis.query.paths import own_lines_along
 from mpiscope.analysis.query.selection import Selection
 from mpiscope.recording.snapshot import Snapshot
 
 PARTS = ("compute_ns", "mpi_ns", "wait_ns")
-_PLACE = ["function", "file", "line", "code"]
 _TIME = pl.col("time_ns")
 
 
 def placed_times(snapshot: Snapshot, selection: Selection) -> QueryResult:
     """Rows of a rank, a `path`, the line that it counts under, and the `PARTS` of its `time_ns`.
     `inside` is the MPI call or the library function that took the time."""
-    rows, gaps = timed_paths(snapshot, selection, for_view=True)
-    rows, in_mpi = rows.filter(_TIME > 0), pl.col("mpi_function").is_not_null()
+    rows, gaps = viewed_paths(snapshot, selection)
+    in_mpi = pl.col("mpi_function").is_not_null()
     calls = rows.filter(in_mpi).with_columns(
         function="caller", inside=pl.coalesce("method", "mpi_function")
     )
-    outside = rows.filter(~in_mpi).drop("file", "line", "code")
-    outside = outside.join(own_lines(snapshot), on="path", how="left")
-    # The time between the polls of a loop already counts under that loop's lines.
-    wait_ns = pl.col("wait_ns").fill_null(0).clip(upper_bound=_TIME)
+    outside = with_lines(snapshot, rows.filter(~in_mpi).drop("file", "line", "code"))
     table = pl.concat([calls, outside], how="diagonal").select(
         "rank",
         "path",
-        *_PLACE,
+        *LINE,
         "inside",
         "time_ns",
-        pl.col("samples").fill_null(0),
+        "samples",
+        "wait_ns",
         compute_ns=_TIME * ~in_mpi,
-        mpi_ns=(_TIME - wait_ns) * in_mpi,
-        wait_ns=wait_ns,
+        mpi_ns=(_TIME - pl.col("wait_ns")) * in_mpi,
     )
     return QueryResult(table, gaps)
 

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
-from mpiscope._wording import capitalized, count_text, listing, ranks_text
+from mpiscope._wording import capitalized, count_text, frames_text, ranks_text
 from mpiscope.analysis.finding import call_name
 from mpiscope.analysis.hangs.causes import Hang
 from mpiscope.analysis.hangs.evidence import Evidence, Rank, Wait
@@ -111,10 +111,8 @@ def folded_steps(steps: Sequence[Step]) -> Iterator[Step | list[Frame]]:
 
 
 def fold_text(frames: Sequence[Frame]) -> str:
-    libraries = list(dict.fromkeys(frame.library or "" for frame in frames))
-    libraries[2:] = ["others"] if libraries[3:] else libraries[2:]
-    last = frames[-1].function or frames[-1].library
-    return f"{len(frames)} frames of {listing(libraries)}, ending in {last}"
+    libraries = (frame.library or "" for frame in frames)
+    return frames_text(len(frames), libraries, frames[-1].function or frames[-1].library)
 
 
 def tree_lines(branches: Sequence[Branch], indent: str = "") -> Iterator[str]:

@@ -21,7 +21,7 @@ class SampledLines:
     """Pale boxes behind the calls. Neighbours differ in shade, and a wide one has its name."""
 
     def __init__(self, plot: Any) -> None:
-        names = ("left", "right", "top", "bottom", "row", "alpha", "label", "where", "code")
+        names = ("left", "right", "top", "bottom", "alpha", "label", "where", "code")
         self._boxes = figures.source(*names)
         quads = plot.quad(
             "left", "right", "top", "bottom", source=self._boxes, fill_color=palette.COMPUTE,
@@ -44,7 +44,7 @@ class SampledLines:
         start, end, row = pl.col("start_ns"), pl.col("end_ns"), pl.col("row")
         alpha = pl.col("order").replace_strict(dict(enumerate(_OPACITIES)), default=_FAINTEST)
         boxes = lines.select(
-            "row", left=start / 1e9, right=end / 1e9, top=row - raster.FILL / 2,
+            left=start / 1e9, right=end / 1e9, top=row - raster.FILL / 2,
             bottom=row + raster.FILL / 2, alpha=alpha,
         )  # fmt: skip
         texts: dict[str, list[str]] = {"label": [], "where": [], "code": []}

@@ -5,7 +5,7 @@ import re
 
 from markupsafe import Markup
 
-from mpiscope._wording import count_text, listing
+from mpiscope._wording import frames_text
 from mpiscope.dashboard.widgets.markup import folded, tag
 
 # A frame with its code, as Python or the agent prints it, or else any one line.
@@ -15,7 +15,6 @@ _PART = re.compile(
 _PACKAGE = re.compile(
     r"(?:.*/(?:site-packages|dist-packages|lib(?:64)?/python3\.\w+)/|<frozen )(\w+)"
 )
-_MOST_PACKAGES = 3
 
 
 def draw(text: str) -> Markup:
@@ -35,10 +34,5 @@ def _text(parts: list[re.Match[str]]) -> str:
 
 
 def _fold(frames: list[re.Match[str]]) -> Markup:
-    names = list(dict.fromkeys(filter(None, map(_package, frames))))
-    if len(names) > _MOST_PACKAGES:
-        names[_MOST_PACKAGES - 1 :] = ["others"]
-    last = frames[-1]["function"]
-    return folded(
-        f"{count_text(len(frames), 'frame')} of {listing(names)}, ending in {last}", _text(frames)
-    )
+    packages = filter(None, map(_package, frames))
+    return folded(frames_text(len(frames), packages, frames[-1]["function"]), _text(frames))
