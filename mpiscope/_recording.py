@@ -108,7 +108,7 @@ class Recording:
         return self._limited(efficiency.efficiency, limits)
 
     def diagnose(self) -> list[Finding]:
-        """The findings: why the run hangs, the most specific cause first, and then advice."""
+        """The findings: why the run hangs, then what is wrong with it, and then advice."""
         found = diagnosis.diagnose(self._snapshot())
         warn_of(found.gaps, stacklevel=2)
         return found.findings

@@ -6,15 +6,17 @@ import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
-from mpiscope._lifecycle import Lifecycle, read_settings
+from mpiscope._lifecycle import Lifecycle, ScopeState, read_settings
 from mpiscope._recording import Recording, warn_of
 from mpiscope._wording import ranks_text
 from mpiscope.control.job import JobControl, Outcome, Ranks
 from mpiscope.control.tool_sources import AnyTool
 from mpiscope.dashboard.server.address import LOOPBACK
 from mpiscope.dashboard.server.process import DashboardProcess
+from mpiscope.launch.fault_reporter import FaultReporter, fault_texts
 from mpiscope.launch.hang_reporter import HangReporter
 from mpiscope.launch.ipyparallel import notebook
+from mpiscope.launch.ipyparallel.cell_faults import AfterEngineCells
 from mpiscope.launch.ipyparallel.cluster import Cluster
 from mpiscope.launch.ipyparallel.endings import EndingReporter
 from mpiscope.launch.ipyparallel.engines import Engines, launch_watched
@@ -27,6 +29,8 @@ _HANG_ADVICE = (
     "interrupt this cell and call restart()."
 )
 
+# How long the end of a cell waits for the ranks' last calls.
+_AFTER_CELL_S = 1.0
 # The one registry of this process's scopes. `start` and `attach` look here for one to replace.
 open_scopes: list["Scope"] = []
 
@@ -70,7 +74,10 @@ class Scope(Recording):
             self._output.say,
         )
         self._gate = RequestGate(engines.client, self._lifecycle.wait_for_restart)
-        self._hangs = HangReporter(self._output.say, None if cluster is None else _HANG_ADVICE)
+        self._faults = FaultReporter(lambda fault: self._output.say(fault.text))
+        self._after_cells = AfterEngineCells(self._labeler, self._report_faults)
+        advice = None if cluster is None else _HANG_ADVICE
+        self._hangs = HangReporter(self._output.say, advice, faults=self._faults)
         self._hangs.start(self.path)
         notebook.activate(engines.client, keep_settings=cluster is None)
         open_scopes.append(self)
@@ -206,6 +213,11 @@ class Scope(Recording):
         notebook.activate(self.client)
         return engines
 
+    def _report_faults(self) -> None:
+        if self._lifecycle.state is ScopeState.RUNNING:
+            self._collector.sync(_AFTER_CELL_S)
+            self._faults.report(fault_texts(self._reader.snapshot()))
+
     def _clean_up(self) -> None:
         open_scopes.remove(self)
         atexit.unregister(self.close)
@@ -221,6 +233,7 @@ class Scope(Recording):
             steps.callback(self._collector.expect_end)
             steps.callback(self._gate.close)
             steps.callback(self._endings.close)
+            steps.callback(self._after_cells.close)
             self._labeler.close()
 
     def _open_control(self) -> JobControl:

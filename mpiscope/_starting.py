@@ -40,6 +40,7 @@ def start(
     cluster: Mapping[str, Any] | None = None,
     audience_address: str | None = None,
     sample_rate: int = DEFAULT_SAMPLE_RATE,
+    check: bool = False,
 ) -> "Scope":
     """Start `n` watched engines as one MPI job, point `%%px` at them, and return their `Scope`.
 
@@ -64,6 +65,7 @@ def start(
         audience_address: Where `audience_url` listens instead of loopback, such as "0.0.0.0".
         sample_rate: How often a second each thread's stack is sampled, up to 1,000. 0 turns
             sampling off.
+        check: True also checks buffers, requests and windows, which reads the program's buffers.
     """
     if n is None:
         raise Error("start needs the number of engines, as in mpiscope.start(4).")
@@ -73,7 +75,9 @@ def start(
     own = Cluster(found, init, thread_level, cluster, user_launcher=launcher is not None)
     info = launch_info(own.command, specs, cvars) | {"mpi_library": str(found.mpi.library)}
     _check_not_in_use(output)
-    recording = NewRecording(output, budget, n, info, hub_address, own.spans_nodes, sample_rate)
+    recording = NewRecording(
+        output, budget, n, info, hub_address, own.spans_nodes, sample_rate, check
+    )
     with contextlib.ExitStack() as on_failure:
         on_failure.callback(recording.discard)
         on_failure.callback(own.close)
@@ -109,6 +113,7 @@ def attach(
     hub_address: str | None = None,
     audience_address: str | None = None,
     sample_rate: int = DEFAULT_SAMPLE_RATE,
+    check: bool = False,
 ) -> "Scope":
     """Watch the engines of an `ipyparallel.Client` without restarting them.
 
@@ -125,7 +130,7 @@ def attach(
     size, info = len(engines.ids), {"attached": True}
     _check_not_in_use(output)
     recording = NewRecording(
-        output, budget, size, info, hub_address, engines.span_nodes(), sample_rate
+        output, budget, size, info, hub_address, engines.span_nodes(), sample_rate, check
     )
     with contextlib.ExitStack() as on_failure:
         on_failure.callback(recording.discard)

@@ -1,4 +1,4 @@
-"""All the findings about a run: its hangs, and then advice."""
+"""All the findings about a run: its hangs, its faults, and then advice."""
 
 from dataclasses import dataclass
 
@@ -7,9 +7,10 @@ from mpiscope.analysis.advice.imbalance import imbalance
 from mpiscope.analysis.advice.memory_growth import memory_growth
 from mpiscope.analysis.advice.nonlocal_calls import nonlocal_calls
 from mpiscope.analysis.advice.pickling import pickled_hot_paths
-from mpiscope.analysis.advice.requests import leaked_requests, truncated_receives
 from mpiscope.analysis.callers import with_paths
 from mpiscope.analysis.cell_code import with_code
+from mpiscope.analysis.checks.faults import unchecked
+from mpiscope.analysis.checks.rules import find_faults
 from mpiscope.analysis.file_folders import with_folders
 from mpiscope.analysis.finding import Finding
 from mpiscope.analysis.hangs.causes import HANGS, Hang, find_hangs
@@ -18,8 +19,6 @@ from mpiscope.recording.snapshot import Snapshot
 
 # Each takes a snapshot and gives its findings, which are shown in this order.
 _ADVICE = (
-    truncated_receives,
-    leaked_requests,
     memory_growth,
     nonlocal_calls,
     oversubscription,
@@ -31,12 +30,13 @@ _ADVICE = (
 @dataclass(frozen=True)
 class Diagnosis:
     hangs: list[Hang]
+    faults: list[Finding]
     advice: list[Finding]
     gaps: tuple[str, ...]
 
     @property
     def findings(self) -> list[Finding]:
-        return [*(hang.finding for hang in self.hangs), *self.advice]
+        return [*(hang.finding for hang in self.hangs), *self.faults, *self.advice]
 
 
 def diagnose(snapshot: Snapshot) -> Diagnosis:
@@ -46,11 +46,14 @@ def diagnose(snapshot: Snapshot) -> Diagnosis:
         for rule in _ADVICE
         for finding in rule(snapshot)
     ]
-    return Diagnosis(hangs, advice, incomplete.damaged(snapshot))
+    faults = find_faults(snapshot)
+    return Diagnosis(hangs, faults, advice, (*unchecked(snapshot), *incomplete.damaged(snapshot)))
 
 
 def title(finding: Finding) -> str:
     """A heading for a finding, which says if it is only a suspicion."""
+    if finding.kind == "mpi_error":
+        return "MPI error"
     words = finding.kind.replace("_", " ")
     suspected = finding.kind in HANGS and finding.kind != "straggler" and not finding.certain
     return f"Suspected {words}" if suspected else words.capitalize()

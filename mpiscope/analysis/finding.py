@@ -1,7 +1,7 @@
 """A finding, and helpers for the code that makes one."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
 from mpiscope._wording import place_text
@@ -54,11 +54,11 @@ class PathFrame(NamedTuple):
 
 @dataclass(frozen=True)
 class Finding:
-    """One result of `diagnose()`: why a run hangs, or a piece of advice. It prints as its message.
+    """One result of `diagnose()`: a hang, a fault or a piece of advice. It prints as its message.
 
-    - `kind` is a name such as "deadlock", "missing_rank" or "imbalance".
-    - `certain` is true if nothing that the program may still do would end the hang. It is false
-      for a suspected hang, for a straggler and for advice.
+    - `kind` is a name such as "deadlock", "type_mismatch" or "imbalance".
+    - `certain` is true if what was recorded leaves no other reading: for a hang, nothing that the
+      program may still do would end it. It is false for a suspicion, a straggler and advice.
     - `ranks` are those that are held up or affected, and `culprits` those that are the cause.
     - `sites` are the lines involved, each with a `file` and a `line`. They include every line that
       the message names.
@@ -102,6 +102,22 @@ def advice(
     return Finding(
         kind, False, affected, causes, lines, time_ns, message, severity, known_paths(paths)
     )
+
+
+def fault(
+    kind: str,
+    severity: Severity,
+    ranks: Iterable[int],
+    sites: Iterable[Site | None],
+    time_ns: int,
+    message: str,
+    culprits: Iterable[int] | None = None,
+    paths: Iterable[Iterable[Frame]] = (),
+) -> Finding:
+    """As `advice`, for what a check has found. An error is certain."""
+    causes = None if culprits is None else set(culprits)
+    found = advice(kind, ranks, sites, time_ns, message, causes, severity=severity, paths=paths)
+    return replace(found, certain=severity == "error")
 
 
 def known_paths(paths: Iterable[Iterable[Frame]]) -> tuple[tuple[PathFrame, ...], ...]:

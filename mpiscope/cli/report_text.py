@@ -61,7 +61,10 @@ def print_report(report: dict[str, Any]) -> None:
         say(NO_SAVING)
     say("\nFindings", "bold")
     for finding in report["findings"]:
-        say(f"{finding['title']}. {finding['text']}", "red" if finding["certain"] else None)
+        say(
+            f"{finding['title']}. {finding['text']}",
+            "red" if finding["severity"] == "error" else None,
+        )
     if not report["findings"]:
         say("None.")
     top = report["by_method"]

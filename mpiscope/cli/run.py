@@ -13,7 +13,7 @@ import typer
 
 from mpiscope._errors import Error
 from mpiscope._log import hint, log, say
-from mpiscope._wording import ranks_text
+from mpiscope._wording import count_text, ranks_text
 from mpiscope.cli import options
 from mpiscope.cli.terminal import interrupt_on_termination
 
@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 
 # The address space in which the hub can load Polars and write a small recording.
 _LEAST_ADDRESS_BYTES = 400_000_000
+_CHECK_STATUS = 87
 
 
 class OnHang(enum.StrEnum):
@@ -82,6 +83,12 @@ def run(
             metavar="HZ", help="Samples of each thread a second. 100 by default; 0 for none."
         ),
     ] = None,
+    check: Annotated[
+        bool,
+        typer.Option(
+            "--check", help="Also check buffers. A certain error turns exit status 0 into 87."
+        ),
+    ] = False,
     hang_after: Annotated[
         float | None,
         typer.Option(metavar="S", help="Explain waits of this many seconds. 3 by default."),
@@ -93,6 +100,7 @@ def run(
     """Run an MPI program, watched."""
     from mpiscope._processes import use_few_addresses
     from mpiscope.collect.client.collector import DEFAULT_SAMPLE_RATE
+    from mpiscope.launch.fault_reporter import FaultReporter
     from mpiscope.launch.job.foreground import exit_like, run_in_foreground
     from mpiscope.launch.job.job import Job
     from mpiscope.launch.new_recording import DEFAULT_BUDGET
@@ -119,15 +127,22 @@ def run(
         launcher=launcher,
         hub_address=hub_address,
         sample_rate=DEFAULT_SAMPLE_RATE if sample_rate is None else sample_rate,
+        check=check,
     )
+    faults = FaultReporter(lambda fault: say(fault.text))
     status = None
     try:
         with job:
             if hang_after is not None:
                 job.collector.update_info({"hang_after_s": hang_after})
             with contextlib.nullcontext() if no_dashboard else _dashboard(job):
-                status = run_in_foreground(job, abort_on_hang=on_hang is OnHang.ABORT)
+                status = run_in_foreground(job, on_hang is OnHang.ABORT, faults)
+        found = None if job.outcome is None else job.outcome.faults
+        faults.report(found or [])
         _print_outcome(job, status)
+        if check and status == 0 and (errors := sum(each.is_error for each in found or ())):
+            say(f"Found {count_text(errors, 'error')}, so the exit status is {_CHECK_STATUS}.")
+            status = _CHECK_STATUS
     except Exception as error:
         # Once the job has run, the exit status is its own.
         if status is None:
@@ -138,10 +153,12 @@ def run(
 
 
 def _print_outcome(job: "Job", status: int) -> None:
-    if (hosts := job.rank_hosts) is None:
+    if job.outcome is None:
         say(f"The recording in {job.path} could not be read. {hint()}")
         return
-    if hosts:
+    if job.outcome.faults is None:
+        say(f"The recording could not be checked for faults. {hint()}")
+    if hosts := job.outcome.hosts:
         say(f"To see the recording: mpiscope view {shlex.quote(str(job.path))}")
     elif status != 0:
         ending = f"with status {status}" if status > 0 else f"by signal {-status}"

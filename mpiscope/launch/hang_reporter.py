@@ -1,15 +1,18 @@
 """Telling the user why a run hangs, as soon as its recording shows it."""
 
+import logging
 import os
 import signal
 import threading
+import time
 from collections.abc import Callable, Hashable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from mpiscope._log import log
+from mpiscope._log import log, survive
 from mpiscope._wording import printable
 from mpiscope.analysis.finding import Finding
+from mpiscope.launch.fault_reporter import FaultReporter
 from mpiscope.recording.directory import MANIFEST
 
 if TYPE_CHECKING:
@@ -23,7 +26,8 @@ _MOST_REMEMBERED = 1000
 class HangReporter:
     """Calls `say` once for each hang, with `advice` on how to end it, and `on_certain` after.
 
-    It also says when a hang has cleared by itself.
+    It also says when a hang has cleared by itself. While it follows a recording, it has `faults`
+    look at that too.
     """
 
     def __init__(
@@ -31,8 +35,10 @@ class HangReporter:
         say: Callable[[str], None],
         advice: str | None = None,
         on_certain: Callable[[], None] = lambda: None,
+        faults: FaultReporter | None = None,
     ) -> None:
         self._say, self._advice, self._on_certain = say, advice, on_certain
+        self._faults = faults
         self._reported: dict[Hashable, None] = {}
         self._held: HeldRanks | None = None
         self._stopping = threading.Event()
@@ -88,6 +94,12 @@ class HangReporter:
         if any(finding.certain for _, finding in hangs):
             self._on_certain()
 
+    def _look_for_faults(self, snapshot: "Snapshot") -> None:
+        # Ranks that are being stopped one by one look as if some had crashed.
+        if self._faults is not None and not snapshot.info.get("restarting"):
+            with survive("looking for faults", Exception, level=logging.WARNING):
+                self._faults.look_if_due(snapshot, time.monotonic())
+
     def _follow(self, path: Path) -> None:
         # Signals are the main thread's, and the threads of Polars inherit this mask.
         signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
@@ -106,6 +118,7 @@ class HangReporter:
                 snapshot = reader.snapshot()
                 if snapshot.version != version and snapshot.live:
                     version = snapshot.version
+                    self._look_for_faults(snapshot)
                     self.look_at(snapshot)
         except Exception as error:
             log.warning("Failed while looking for hangs", exc_info=True)

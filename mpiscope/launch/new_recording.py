@@ -28,14 +28,17 @@ class NewRecording:
         hub_address: str | None = None,
         spans_nodes: bool = False,
         sample_rate: int = DEFAULT_SAMPLE_RATE,
+        check: bool = False,
     ) -> None:
+        if not isinstance(check, bool):
+            raise Error(f"check must be True or False, not {check!r:.80}.")
         budget_bytes, rate = parse_budget(budget), parse_sample_rate(sample_rate)
         wanted = None if path is None else Path(path).expanduser().absolute()
         self._existed = wanted is not None and wanted.exists()
         self.path = directory.create(wanted).absolute()
         try:
             self.collector = Collector(
-                self.path, dict(info), size, budget_bytes, hub_address, spans_nodes, rate
+                self.path, dict(info), size, budget_bytes, hub_address, spans_nodes, rate, check
             )
         except BaseException:
             self._remove()

@@ -1,4 +1,6 @@
 /* Starting to watch a process, and ending it: by detaching, or in the child of a fork. */
+#include "checks/allocations.h"
+#include "checks/endings.h"
 #include "mpit/recorder_items.h"
 #include "process/redirect.h"
 #include "process/segment.h"
@@ -32,6 +34,7 @@ EXPORT const char *mpiscope_start(struct boot *boot) {
     probe.header = NULL;
     probe.context = 0;
     probe.min_ticks = 0;
+    probe.checks_buffers = boot->checks_buffers;
     probe.attachment++;
     force_slow_path();
 
@@ -45,6 +48,8 @@ EXPORT const char *mpiscope_start(struct boot *boot) {
     if (!redirect_calls())
         return "this system forbids changing the library's symbol table";
     move_to(LIFE_ATTACHED);
+    watch_fatal_errors();
+    follow_allocations();
     if (!boot->late)
         return NULL;
     const char *problem = make_segment();
@@ -57,6 +62,8 @@ EXPORT void mpiscope_detach(void) {
     if (!is_watched())
         return;
     stop_sampling();
+    stop_watching_endings();
+    stop_following_allocations();
     remove_tools();
     mpiscope_retire(RECORDER_NAME);
     pthread_mutex_lock(&segment_lock);

@@ -16,6 +16,8 @@ class Function(NamedTuple):
     name: str
     family: str
     timed: bool
+    # The name and the C type of each.
+    parameters: list[list[str]]
 
 
 def directory() -> Path:

@@ -1,14 +1,15 @@
 """The shared-memory segment, stated once: the build turns this into C, the relay into NumPy types.
 
-A segment is a header, the captures of stacks, the notes, the pending operations, the channels, and
-then one area for each thread. An area is its own header, the counters of tool layers, the totals,
-and the ring. Pages cost nothing until they are touched, so the tables can be generous.
+A segment is a header, the captures of stacks, the notes, the pending operations, the channels, the
+tables of the checks, and then one area for each thread. An area is its own header, the counters of
+tool layers, the totals, and the ring. Pages cost nothing until they are touched, so the tables can
+be generous.
 """
 
 from enum import IntEnum
 
 MAGIC = int.from_bytes(b"mpiscope", "little")
-VERSION = 2
+VERSION = 3
 
 PAGE_BYTES = 65536
 NOTES_BYTES = 1 << 22
@@ -20,6 +21,11 @@ MAX_SLOTS = 1 << 16
 MAX_SITES = 1 << 16
 MAX_CAPTURES = 128
 MAX_SAMPLE_RATE = 1000
+MAX_ARGUMENTS = 13
+MAX_FAULTS = 512
+MAX_USES = 1 << 16
+MAX_OBJECT_SITES = 4096
+MAX_REACHES = 1 << 14
 
 # A slot is one row of the totals. Its key is function | context << 16 | site << 32. A slot that
 # counts sends by peer has TRAFFIC + the size class as its function, and the peer + 1 as its site.
@@ -56,6 +62,17 @@ class Lost(IntEnum):
     REQUESTS = 4
     CHANNELS = 5
     PATHS = 6
+
+
+class Kind(IntEnum):
+    """The kinds of object that a program makes, and must free."""
+
+    COMMUNICATOR = 0
+    DATATYPE = 1
+    GROUP = 2
+    WINDOW = 3
+    FILE = 4
+    REQUEST = 5
 
 
 class Message(IntEnum):
@@ -97,7 +114,13 @@ STRUCTURES: dict[str, list[Field]] = {
         ("start_ticks", "u8"),
         ("pending_used", "u4"),
         ("channels_used", "u4"),
+        ("faults_used", "u4"),
+        ("uses_used", "u4"),
+        ("object_sites_used", "u4"),
+        ("reaches_used", "u4"),
         ("requests", "u8"),
+        # Less those that were withdrawn without a message.
+        ("receives_posted", "u8"),
         ("notes_head", "u8"),
         ("lost", "u8", len(Lost)),
         ("context", "u4"),
@@ -206,6 +229,73 @@ STRUCTURES: dict[str, list[Field]] = {
         ("unverified", "u4"),
         ("key", "u8"),
     ],
+    # A call as the program made it. `key` is its slot's, and 0 for no call.
+    "arguments": [
+        ("key", "u8"),
+        ("words", "i8", MAX_ARGUMENTS),
+    ],
+    # A `Problem` on one line. All but the count is of its first occurrence.
+    "fault": [
+        ("problem", "u4"),
+        ("comm", "u4"),
+        ("count", "u8"),
+        ("ticks", "u8"),
+        ("key", "u8"),
+        ("other_key", "u8"),
+        ("value", "i8"),
+        ("other_value", "i8"),
+        ("arguments", "arguments"),
+        ("text", "u1", 344),
+    ],
+    # `code` is a signal, an error class or an exit status. `frames` has three texts for each frame,
+    # innermost first and each ended by a zero: a file, a function and a line, or else a binary,
+    # nothing and the offset of a return address.
+    "ending": [
+        ("cause", "u4"),
+        ("code", "i4"),
+        ("ticks", "u8"),
+        ("address", "i8"),
+        # The sum over the threads, which shows if the rank went on afterwards.
+        ("progress", "u8"),
+        ("key", "u8"),
+        ("arguments", "arguments"),
+        ("comm", "u4"),
+        ("frame_bytes", "u4"),
+        ("frames", "u1", 32768),
+    ],
+    # The ordinals of a channel that one signature had: see checks/uses.h. `span` is the last of
+    # them, and in its upper half how many there are. It comes first and is written last.
+    "use": [
+        ("span", "u8"),
+        ("identity", "u8"),
+        ("first", "u4"),
+        ("stride", "u4"),
+        ("successor", "u8"),
+        ("signature", "u4"),
+        ("comm", "u4"),
+        ("peer", "i4"),
+        ("tag", "i4"),
+    ],
+    "object_site": [
+        ("key", "u8"),
+        ("kind", "u8"),
+        ("ticks", "u8"),
+        ("made", "u8"),
+        ("live", "u8"),
+    ],
+    # The farthest access to the part of a window that `peer` has, which ends `bytes` after its
+    # `displacement`. Without a peer: this rank's own part, and its unit as the displacement. The
+    # window is known by the collective that made it. `check` is the sum of the three before it.
+    "reach": [
+        ("comm", "u4"),
+        ("ordinal", "u4"),
+        ("peer", "i8"),
+        ("ticks", "u8"),
+        ("key", "u8"),
+        ("displacement", "u8"),
+        ("bytes", "u8"),
+        ("check", "u8"),
+    ],
     "layer_counts": [
         ("calls", "u8"),
         ("self_ticks", "u8"),
@@ -225,6 +315,8 @@ STRUCTURES: dict[str, list[Field]] = {
         ("mpi_ticks", "u8"),
         # The call in flight, else the last one.
         ("current", "record"),
+        # The innermost call that is in its wrapper, trivial queries included.
+        ("arguments", "arguments"),
         # Unsuccessful polls that have not reached the ring yet.
         ("open_poll", "record"),
         # The present run of unsuccessful polls, whatever their lines.
@@ -264,7 +356,12 @@ CAPTURES_OFFSET = PAGE_BYTES
 NOTES_OFFSET = CAPTURES_OFFSET + MAX_CAPTURES * size_of("capture")
 PENDING_OFFSET = NOTES_OFFSET + NOTES_BYTES
 CHANNELS_OFFSET = PENDING_OFFSET + MAX_PENDING * size_of("pending")
-AREAS_OFFSET = CHANNELS_OFFSET + MAX_CHANNELS * size_of("channel_counts")
+FAULTS_OFFSET = CHANNELS_OFFSET + MAX_CHANNELS * size_of("channel_counts")
+USES_OFFSET = FAULTS_OFFSET + MAX_FAULTS * size_of("fault")
+REACHES_OFFSET = USES_OFFSET + MAX_USES * size_of("use")
+OBJECT_SITES_OFFSET = REACHES_OFFSET + MAX_REACHES * size_of("reach")
+ENDING_OFFSET = OBJECT_SITES_OFFSET + MAX_OBJECT_SITES * size_of("object_site")
+AREAS_OFFSET = (ENDING_OFFSET + size_of("ending")) // PAGE_BYTES * PAGE_BYTES + PAGE_BYTES
 
 LAYERS_OFFSET = 4096
 SLOTS_OFFSET = PAGE_BYTES

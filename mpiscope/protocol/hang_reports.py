@@ -1,4 +1,4 @@
-"""What the process that looks for hangs tells `mpiscope run`, each as one line of JSON."""
+"""What the processes that read the recording tell `mpiscope run`, each as one line of JSON."""
 
 import msgspec
 
@@ -13,7 +13,24 @@ class CertainHang(msgspec.Struct, frozen=True, tag=True):
     """The hang that was just described is certain."""
 
 
-HangReport = HangText | CertainHang
+class FaultText(msgspec.Struct, frozen=True, tag=True):
+    """A finding other than a hang. Its `key` stays the same while its counts grow."""
+
+    key: str
+    kind: str
+    text: str
+    is_error: bool
+
+
+class Outcome(msgspec.Struct, frozen=True):
+    """Of a finished job: each rank's host, or None if it was never seen; and the faults, or None if
+    they could not be worked out."""
+
+    hosts: dict[int, str | None]
+    faults: list[FaultText] | None
+
+
+HangReport = HangText | CertainHang | FaultText
 
 decode = msgspec.json.Decoder(HangReport).decode
 

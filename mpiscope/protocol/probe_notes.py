@@ -75,6 +75,33 @@ class CommFreedNote(Note, kind="comm_freed"):
     comm: int
 
 
+class HandleNote(Note, kind="handle"):
+    """A predefined handle, as a word."""
+
+    handle: int
+    name: str
+
+
+class SignatureSide(msgspec.Struct):
+    types: list[str]
+    bytes: list[int]
+    layout: str | None = None
+
+
+class SignatureNote(Note, kind="signature"):
+    """A row of the table `signatures`."""
+
+    signature: int
+    function: int
+    site: int
+    op: int
+    ticks: int
+    root: int = -1
+    reduction: str | None = None
+    send: SignatureSide | None = None
+    receive: SignatureSide | None = None
+
+
 class SessionNote(Note, kind="session"):
     session: int
     thread_level: str
@@ -149,7 +176,7 @@ class ChildrenNote(Note, kind="children"):
 SpawnNote = SpawnedNote | ParentsNote | SpawningNote | ChildrenNote
 AnyCommNote = CommNote | CommNameNote | CommFreedNote | NeighborsNote
 ProbeNote = LibraryNote | FrameNote | SiteNote | AnyCommNote | SessionNote | ToolNote | StackNote
-AnyNote = PythonNote | ProbeNote | SpawnNote
+AnyNote = PythonNote | ProbeNote | HandleNote | SignatureNote | SpawnNote
 
 _TYPES = {each.kind: each for each in get_args(AnyNote)}
 _SPAWN_PREFIXES = tuple(f'{{"kind":"{each.kind}"' for each in get_args(SpawnNote))

@@ -18,6 +18,7 @@ from mpiscope.recording import Row
 from mpiscope.recording.codes import THREAD_LEVELS
 
 _INTERNAL_DIRECT, _INTERNAL_THROUGH_TOOLS = 1, 2
+_CYTHON = (".pyx", ".pxi")
 _LONGEST_TEXT = 100_000
 # JSON may take six bytes for a character, and a note holds 256 KiB.
 _NOTE_CHARACTERS = 40_000
@@ -232,9 +233,15 @@ class ErrorDescription(NamedTuple):
     traceback: str
 
 
+def _is_of_a_package(file: str) -> bool:
+    return file.endswith(_CYTHON) and not os.path.exists(file)
+
+
 def describe_error(error: BaseException) -> ErrorDescription:
     described = traceback.TracebackException.from_exception(error)
-    frames = [frame for frame in described.stack if is_user_file(frame.filename)] or described.stack
+    # Cython names a package's sources as they were when it was built.
+    own = (each for each in described.stack if not _is_of_a_package(each.filename))
+    frames = [frame for frame in own if is_user_file(frame.filename)] or described.stack
     return ErrorDescription(
         "".join(described.format_exception_only()).strip()[:_LONGEST_TEXT],
         frames[-1].filename if frames else None,

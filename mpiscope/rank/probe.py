@@ -103,6 +103,7 @@ def attach(settings: Mapping[str, str]) -> Probe:
         int(settings["MPISCOPE_GENERATION"]),
         c_long(int(settings.get("MPISCOPE_RING_RECORDS", 0))),
         int(settings["MPISCOPE_SAMPLE_RATE"]),
+        int(settings["MPISCOPE_CHECK"]),
     )
     path = _core_path(boot)
     if problem is not None or path is None:
@@ -136,6 +137,13 @@ def _on_exit() -> None:
     agent.stop()
 
 
+def _on_abort(agent: "Agent") -> None:
+    """Programs call MPI_Abort in an `except` block or from `sys.excepthook`."""
+    uncaught = None if agent.cells.is_engine else getattr(sys, "last_value", None)
+    if (error := sys.exception() or uncaught) is not None:
+        agent.probe.set_state("failed", error)
+
+
 def on_event(event: str, number: int, text: str | None) -> None:
     """The C core calls this on the program's thread. It finds it by this module's name."""
     if (agent := current_agent()) is None:
@@ -146,6 +154,8 @@ def on_event(event: str, number: int, text: str | None) -> None:
             agent.probe.note(ReadyNote(agent.probe.ticks()))
         case "mpi_down":
             agent.on_mpi_down()
+        case "abort":
+            _on_abort(agent)
         case "session_end":
             agent.on_session_end(number)
         case "free":

@@ -60,3 +60,59 @@ class Flag(IntFlag):
     EMPTY_BLOCK = 8192
     # MPI_Finalize has run the last of the program's callbacks that could communicate.
     PAST_CALLBACKS = 16384
+
+
+class Problem(IntEnum):
+    """What a rank has found wrong by itself. A recording has the names, in lower case."""
+
+    # A call returned an error, or the library ended the job for one. `value` is the error class.
+    FAILED = 1
+    FATAL = 2
+    BEFORE_INIT = 3
+    AFTER_FINALIZE = 4
+    NOT_MAIN_THREAD = 5
+    # The other call is the one that was in flight.
+    CONCURRENT_THREADS = 6
+    # The rest are found only where buffers are checked. The other call completed the request.
+    MODIFIED = 7
+    # The other site is the line that released the buffer. It has no function.
+    FREED = 8
+    OUT_OF_SCOPE = 9
+    # The other call is the pending one, and `value` the bytes that they share.
+    RECEIVE_INTO_RECEIVE = 10
+    RECEIVE_INTO_SEND = 11
+    SEND_FROM_RECEIVE = 12
+    ALIASED = 13
+    SELF_OVERLAP = 14
+    NULL_BUFFER = 15
+    # `value` is the bytes that the call needs, and `other_value` those that there are.
+    SHORT_BUFFER = 16
+    SHORT_RECEIVE_BUFFER = 17
+    # The other call made the datatype or the request, or freed it.
+    UNCOMMITTED_TYPE = 18
+    FREED_TYPE = 19
+    STARTED_TWICE = 20
+    NOT_PERSISTENT = 21
+    LISTED_TWICE = 22
+    FREED_RECEIVE = 23
+    DROPPED_COLLECTIVE = 24
+    NO_EPOCH = 25
+    # The other call is the last access.
+    OPEN_EPOCH = 26
+    BEFORE_WINDOW = 27
+    # `value` is the bytes of the data, and `other_value` those of the room for it.
+    TARGET_MISMATCH = 28
+    # These are no faults, but count the calls that a check has left out.
+    UNCOMPARED = 29
+    UNREAD = 30
+    UNLISTED = 31
+
+
+class Cause(IntEnum):
+    """How a rank ended. A recording has the names, in lower case."""
+
+    UNKNOWN = 0
+    SIGNAL = 1
+    ABORT = 2
+    FATAL_ERROR = 3
+    EXIT = 4

@@ -5,10 +5,27 @@ Times are nanoseconds since the run's start. `rank` and `peer` are ranks in the 
 table that defines it.
 """
 
+from mpiscope.recording.check_schema import CHECK_TABLES
 from mpiscope.recording.codes import FAMILIES, Flag, Op
+from mpiscope.recording.column_types import (
+    BOOL,
+    CALL,
+    COUNT,
+    FLOAT64,
+    INT32,
+    INT32_LIST,
+    INT64,
+    RANK,
+    REMARK,
+    TEXT,
+    TEXT_LIST,
+    TIME,
+    UINT8,
+    UINT16,
+    UINT64,
+)
 from mpiscope.recording.table import (
     Bins,
-    Column,
     Loss,
     Reporter,
     Samples,
@@ -27,22 +44,12 @@ LONGEST_CODE = 500
 # What the table `sources` takes, as UTF-8.
 MOST_BYTES_A_SOURCE, MOST_BYTES_OF_SOURCES = 1 << 20, 8 << 20
 
-BOOL, TEXT, FLOAT64 = Column("Boolean"), Column("String"), Column("Float64")
-UINT8, UINT16, UINT64 = Column("UInt8"), Column("UInt16"), Column("UInt64")
-INT32, INT64 = Column("Int32"), Column("Int64")
-INT32_LIST, TEXT_LIST = Column("Int32", is_list=True), Column("String", is_list=True)
-# A time or an amount that every row has, and a text that only describes its row.
-TIME, COUNT, REMARK = required(INT64), required(INT64), optional(TEXT)
-
 _LASTING, _INSTANT = ("start_ns", "end_ns"), ("time_ns", "time_ns")
 
-_RANK = {"generation": required(INT32), "rank": required(INT32)}
 # Tells apart nodes with one host name. The hub numbers each relay, and one that takes over from
 # another keeps its number. Where it is null, the host name alone stands for the node.
 _NODE = optional(INT32)
-# The function that a row is about, and the line that called it.
-_CALL = {"function": UINT16, "site": INT32}
-# The same where every row has one, with the regions that were open.
+# As CALL where every row has one, with the regions that were open.
 _CALL_IN_CONTEXT = {"function": required(UINT16), "site": INT32, "context": INT32}
 
 _OPERATION = {
@@ -66,7 +73,7 @@ _OPERATION = {
 # the receive of a Sendrecv) are rows with `repeats` 0 just before it, with its `seq` and times.
 # A send's bytes count where it POSTS, a receive's where it COMPLETES. A matched probe POSTS.
 _RECORD = {
-    **_RANK,
+    **RANK,
     "thread": required(INT32),
     # How many calls this thread gave to the stream before this one.
     "seq": COUNT,
@@ -167,7 +174,7 @@ TABLES: dict[str, Table] = {
     ),
     # The session and the pset from which each member made a communicator. Each rank numbers its own
     # sessions, so the members may differ.
-    "comm_sessions": Table().with_columns(**_RANK, comm=INT32, session=INT32, pset=TEXT),
+    "comm_sessions": Table().with_columns(**RANK, comm=INT32, session=INT32, pset=TEXT),
     # The stream of calls, from which some may be lost.
     "records": Table(span=_LASTING, loss=Loss("calls", weight="repeats")).with_columns(**_RECORD),
     # What the exact counters gained since their last row. `max_ns` is set only where the row holds
@@ -177,7 +184,7 @@ TABLES: dict[str, Table] = {
         span=_COVERED,
         summary=Sums(("calls", "total_ns", "sent_bytes", "received_bytes"), maximized=("max_ns",)),
     ).with_columns(
-        **_RANK,
+        **RANK,
         thread=INT32,
         **_CALL_IN_CONTEXT,
         after_ns=TIME,
@@ -190,7 +197,7 @@ TABLES: dict[str, Table] = {
     ),
     # The same for point-to-point sends. `size_class` is the bit length of the size.
     "traffic": Table(span=_COVERED, summary=Sums(("messages", "bytes"))).with_columns(
-        **_RANK,
+        **RANK,
         thread=INT32,
         peer=INT32,
         size_class=required(UINT8),
@@ -203,7 +210,7 @@ TABLES: dict[str, Table] = {
     # Samples of running sums. `mpi_ns` adds up threads and includes calls in flight, `calls`
     # counts timed calls, and `idle_ns` is an engine's time between cells.
     "activity": Table(span=_INSTANT, summary=Samples(counters=("calls", "mpi_ns"))).with_columns(
-        **_RANK,
+        **RANK,
         time_ns=TIME,
         calls=COUNT,
         mpi_ns=COUNT,
@@ -212,10 +219,12 @@ TABLES: dict[str, Table] = {
         # The parts of the time outside MPI and of `mpi_ns` for which the process was suspended.
         suspended_compute_ns=optional(INT64),
         suspended_mpi_ns=optional(INT64),
+        # The receives that it has posted, less those that were withdrawn without a message.
+        receives=optional(INT64),
     ),
     # Samples of a rank's memory. A row of a summary has the highest values of its span.
     "memory": Table(span=_LASTING, summary=Sums((), maximized=tuple(_MEMORY))).with_columns(
-        **_RANK,
+        **RANK,
         start_ns=TIME,
         end_ns=TIME,
         **_MEMORY,
@@ -228,7 +237,7 @@ TABLES: dict[str, Table] = {
     # is the MPI call in flight, if any. `main` marks the thread whose time is the rank's: the first
     # that called MPI. `state` is "running", "sleeping" or "io".
     "stack_samples": Table(span=_LASTING, summary=Sums(("samples", "time_ns"))).with_columns(
-        **_RANK,
+        **RANK,
         tid=INT32,
         main=required(BOOL),
         path=required(INT32),
@@ -253,7 +262,7 @@ TABLES: dict[str, Table] = {
     ),
     # Regions that have ended. `index` counts the earlier runs of that name on that rank.
     "regions": Table(span=_LASTING, loss=Loss("notes")).with_columns(
-        **_RANK,
+        **RANK,
         name=required(TEXT),
         index=COUNT,
         start_ns=TIME,
@@ -283,7 +292,7 @@ TABLES: dict[str, Table] = {
     ),
     # The present state. Each rank, and what it is doing.
     "ranks": Table(latest=True).with_columns(
-        **_RANK,
+        **RANK,
         host=TEXT,
         node=_NODE,
         pid=optional(INT32),
@@ -291,7 +300,7 @@ TABLES: dict[str, Table] = {
         cpu_ns=optional(INT64),
         state=TEXT,
         # The call in flight, else the last one.
-        **_CALL,
+        **CALL,
         since_ns=INT64,
         mpi_ns=INT64,
         # When watching began, and the last time that the process was seen alive.
@@ -321,11 +330,11 @@ TABLES: dict[str, Table] = {
     # Each thread that has called MPI. `start_ns` is null unless a call is in flight; the
     # operation is that of the call in flight, or of the last unsuccessful poll.
     "threads": Table(latest=True).with_columns(
-        **_RANK,
+        **RANK,
         thread=INT32,
         tid=INT32,
         alive=BOOL,
-        **_CALL,
+        **CALL,
         start_ns=INT64,
         last_end_ns=INT64,
         **_OPERATION,
@@ -340,30 +349,30 @@ TABLES: dict[str, Table] = {
     # Polls whose record is still gaining repeats. It moves to `records` when it is complete.
     "open_polls": Table(latest=True).with_columns(**_RECORD),
     "open_regions": Table(latest=True).with_columns(
-        **_RANK, name=required(TEXT), index=COUNT, start_ns=TIME
+        **RANK, name=required(TEXT), index=COUNT, start_ns=TIME
     ),
     # `pending` and `channels` are read only when a rank stops making progress, or ends. This says
     # when that was, and which threads (`tids`) the process had. They are up to date while this
     # `progress` equals the sum over the rank's `threads`.
     "stills": Table(latest=True).with_columns(
-        **_RANK, progress=COUNT, time_ns=TIME, tids=INT32_LIST
+        **RANK, progress=COUNT, time_ns=TIME, tids=INT32_LIST
     ),
     # Operations posted and not completed, blocking receives among them. `function` and `site`
     # are the posting call's. `waiter` is the thread now in a call that waits for or tests it.
     "pending": Table(latest=True).with_columns(
-        **_RANK, **_CALL, posted_ns=INT64, **_OPERATION, bytes=INT64, waiter=INT32, polled_ns=INT64
+        **RANK, **CALL, posted_ns=INT64, **_OPERATION, bytes=INT64, waiter=INT32, polled_ns=INT64
     ),
     # Sends posted to `peer` and receives from it known to have matched, with the last send's
     # origin. The row with a null peer and tag has the collectives entered, in `sent`. A member
     # that lacks that row has freed the communicator, and its counts there are gone.
     "channels": Table(latest=True).with_columns(
-        **_RANK,
+        **RANK,
         comm=INT32,
         peer=INT32,
         tag=INT32,
         sent=COUNT,
         received=COUNT,
-        **_CALL,
+        **CALL,
         # On the row of collectives: a receive on it went untracked, or a send was cancelled.
         unverified=BOOL,
     ),
@@ -373,7 +382,7 @@ TABLES: dict[str, Table] = {
     # has not run since the sample before, and only another thread can wake it. `file` and `line`
     # are the innermost of the user's own code in `stack`.
     "samples": Table(Reporter.AGENT, latest=True).with_columns(
-        **_RANK,
+        **RANK,
         time_ns=TIME,
         tid=INT32,
         name=REMARK,
@@ -388,7 +397,7 @@ TABLES: dict[str, Table] = {
     # The last stack that the sampler read of each thread, with the columns of `stack_samples`. The
     # thread has been found there ever since `since_ns`.
     "thread_stacks": Table(latest=True).with_columns(
-        **_RANK,
+        **RANK,
         tid=INT32,
         name=REMARK,
         main=required(BOOL),
@@ -399,7 +408,7 @@ TABLES: dict[str, Table] = {
     ),
     # The layers of each rank's tool stack.
     "stacks": Table(latest=True).with_columns(
-        **_RANK,
+        **RANK,
         position=required(INT32),
         tool=required(TEXT),
         # "recorder", "builtin", "c", "pmpi" or "python"
@@ -417,7 +426,7 @@ TABLES: dict[str, Table] = {
         errors=INT64,
         traceback=REMARK,
     ),
-    "stack_changes": Table().with_columns(**_RANK, time_ns=TIME, tool=TEXT, change=TEXT),
+    "stack_changes": Table().with_columns(**RANK, time_ns=TIME, tool=TEXT, change=TEXT),
     # The control variables, performance variables and events that are on offer.
     "catalog": Table(Reporter.AGENT).with_columns(
         kind=required(TEXT),
@@ -432,12 +441,12 @@ TABLES: dict[str, Table] = {
         description=REMARK,
     ),
     "cvars": Table(Reporter.AGENT).with_columns(
-        **_RANK, time_ns=optional(INT64), name=required(TEXT), value=TEXT
+        **RANK, time_ns=optional(INT64), name=required(TEXT), value=TEXT
     ),
     # A write is "pending" until a later row says "written", "cancelled" or "failed". `note` has
     # the reason, or what else the write needs before it takes effect.
     "cvar_writes": Table(Reporter.AGENT).with_columns(
-        **_RANK,
+        **RANK,
         time_ns=INT64,
         name=required(TEXT),
         value=TEXT,
@@ -448,7 +457,7 @@ TABLES: dict[str, Table] = {
     # When the agent began or ceased to follow a "pvar" or an "event". `peers` is set where a pvar
     # has an element for each rank of a communicator.
     "watches": Table(Reporter.AGENT).with_columns(
-        **_RANK,
+        **RANK,
         time_ns=INT64,
         kind=TEXT,
         name=required(TEXT),
@@ -461,7 +470,7 @@ TABLES: dict[str, Table] = {
     # Increments of the events that callbacks missed, and of those that a dropped handler was told
     # of. `reason` is "safety", with the level that was demanded, or "buffer".
     "event_drops": Table(Reporter.AGENT).with_columns(
-        **_RANK,
+        **RANK,
         time_ns=INT64,
         name=required(TEXT),
         origin=REMARK,
@@ -472,7 +481,7 @@ TABLES: dict[str, Table] = {
     ),
     # An element keeps its value until its next row.
     "pvars": Table(Reporter.AGENT, span=_INSTANT, loss=Loss("notes")).with_columns(
-        **_RANK,
+        **RANK,
         name=required(TEXT),
         var_class=REMARK,
         object=REMARK,
@@ -481,14 +490,14 @@ TABLES: dict[str, Table] = {
         value=FLOAT64,
     ),
     "events": Table(Reporter.AGENT, span=_INSTANT, loss=Loss(name=None)).with_columns(
-        **_RANK, name=required(TEXT), origin=REMARK, time_ns=TIME, fields=REMARK
+        **RANK, name=required(TEXT), origin=REMARK, time_ns=TIME, fields=REMARK
     ),
     # A session has a row when it starts and another when it ends: the last one holds.
     "sessions": Table().with_columns(
-        **_RANK, session=INT32, thread_level=REMARK, start_ns=INT64, end_ns=INT64, info=REMARK
+        **RANK, session=INT32, thread_level=REMARK, start_ns=INT64, end_ns=INT64, info=REMARK
     ),
     "psets": Table(Reporter.AGENT).with_columns(
-        **_RANK,
+        **RANK,
         session=INT32,
         name=required(TEXT),
         size=INT32,
@@ -496,4 +505,5 @@ TABLES: dict[str, Table] = {
         info=REMARK,
         first_seen_ns=TIME,
     ),
+    **CHECK_TABLES,
 }

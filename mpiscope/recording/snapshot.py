@@ -178,15 +178,23 @@ class Snapshot:
 
     def reach_back(self, end_ns: int, rows: int) -> int | None:
         """The time from which about `rows` records lead up to `end_ns`. None if fewer do."""
+        return self._reach(end_ns, -rows)
+
+    def reach_forward(self, start_ns: int, rows: int) -> int | None:
+        """The time up to which about `rows` records follow `start_ns`. None if fewer do."""
+        return self._reach(start_ns, rows)
+
+    def _reach(self, from_ns: int, rows: int) -> int | None:
         listed = [(c.start_ns, c.end_ns, c.rows) for c in self._chunks("records")]
         starts, ends, counts = np.array(listed, np.float64).reshape(-1, 3).T
 
         def rows_before(time_ns: int) -> float:
             return float(((time_ns - starts) / np.maximum(ends - starts, 1)).clip(0, 1) @ counts)
 
-        if (earlier := rows_before(end_ns) - rows) <= 0:
+        if (earlier := rows_before(from_ns) + rows) <= 0 or (rows > 0 and earlier >= counts.sum()):
             return None
-        times = range(max(int(starts.min()), -(2**61)), min(end_ns, int(ends.max()), 2**61))
+        last_ns = min(from_ns if rows <= 0 else 2**61, int(ends.max()), 2**61)
+        times = range(max(int(starts.min()), -(2**61)), last_ns)
         return times.start + bisect.bisect(times, earlier, key=rows_before)
 
     def damage(self, *tables: str) -> list[Damage]:

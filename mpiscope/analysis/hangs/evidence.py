@@ -258,11 +258,20 @@ def _note_deaths(
         rank.died = rank.row["state"] == "dead" and last_seen_ns - seen_ns > margin_ns
 
 
+def ended_by_crash(snapshot: Snapshot) -> bool:
+    """Whether the launcher's status says that a signal killed a rank."""
+    info = snapshot.info
+    if info.get("exit_status") == 255 and "Intel" in info.get("mpi", ""):
+        # Intel's launcher has only this one, also for a job that the user ended.
+        return not info.get("stopped")
+    return info.get("exit_status") in _CRASH_STATUSES
+
+
 def _crashed_rank(
     snapshot: Snapshot, ranks: dict[int, Rank], threads: dict[int, list[Row]]
 ) -> int | None:
     """The rank that a crash most likely began in, when its launcher ended all at once."""
-    if snapshot.info.get("exit_status") not in _CRASH_STATUSES:
+    if not ended_by_crash(snapshot):
         return None
     outside = [
         number

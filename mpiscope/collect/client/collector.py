@@ -79,8 +79,10 @@ class Collector(HubClient):
         hub_address: str | None = None,
         spans_nodes: bool = False,
         sample_rate: int = DEFAULT_SAMPLE_RATE,
+        check: bool = False,
     ) -> None:
         self._settings = _ring_setting() | {"MPISCOPE_SAMPLE_RATE": str(sample_rate)}
+        self._settings["MPISCOPE_CHECK"] = str(int(check))
         self._boot_library = files.boot_library()
         self._size = size
         self._generation = 0
@@ -98,7 +100,7 @@ class Collector(HubClient):
         remote, for_hub = (None, None) if listener is None else network.make_keys(listener)
         name = f"mpiscope-{secrets.token_hex(12)}"
         self.ticket = Ticket(name, socket.gethostname(), f"{self._directory}/relay", remote)
-        info = {"budget_bytes": budget_bytes, "sample_rate": sample_rate, **info}
+        info = {"budget_bytes": budget_bytes, "sample_rate": sample_rate, "check": check, **info}
         hub = {
             "path": str(path),
             "info": {"started": started, "size": size, **info},

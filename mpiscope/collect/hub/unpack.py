@@ -30,7 +30,7 @@ class NodeTables:
         # What the column `node` has in its rows.
         self.number = number
         self.numbers = {name: Translation() for name in ("path", "site", "comm")}
-        self.numbers["context"] = Translation(-1)
+        self.numbers |= {"context": Translation(-1), "other_site": self.numbers["site"]}
         self.latest: dict[str, pl.DataFrame] = {}
         self.reachable = True
         # Those of dead relays whose ranks this one takes over.

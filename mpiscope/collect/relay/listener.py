@@ -3,6 +3,7 @@
 import enum
 import logging
 import os
+import select
 import socket
 import struct
 
@@ -11,6 +12,7 @@ import zmq
 
 from mpiscope import _processes
 from mpiscope._log import log, survive
+from mpiscope.collect.clock import now_ticks
 from mpiscope.collect.relay.checkpoint import Checkpoint
 from mpiscope.collect.relay.sampler import SampledProcess
 from mpiscope.collect.relay.segment import BadSegmentError, Segment
@@ -40,6 +42,7 @@ class RankProcess:
         self.link, self.pid = link, pid
         self.started_ns = _processes.started_ns(pid)
         self.connection = Connection.OPEN
+        self.hung_up_ticks: int | None = None
         # No other segment of the run has this name. Empty until the segment has come.
         self.name = ""
         self.generation = 0
@@ -111,6 +114,8 @@ class RankListener:
         self._server, self._poller = server, poller
         server.setblocking(False)
         poller.register(server.fileno(), zmq.POLLIN)
+        # Unlike the poller, this keeps the order of its events, which tells who died first.
+        self._hang_ups = select.epoll()
         # Those that are connected, by descriptor.
         self.processes: dict[int, RankProcess] = {}
         # For the relay to take away: those whose segments have come, and what went wrong.
@@ -146,6 +151,7 @@ class RankListener:
             link.setblocking(False)
             process = self.processes[link.fileno()] = RankProcess(link, pid)
             self._poller.register(link.fileno(), zmq.POLLIN)
+            self._hang_ups.register(link, select.EPOLLRDHUP | select.EPOLLONESHOT)
             self._receive(process)
 
     def _receive(self, process: RankProcess) -> None:
@@ -172,6 +178,9 @@ class RankListener:
         if process.sampled is not None:
             process.sampled.wake()
         if not data:
+            for descriptor, _ in self._hang_ups.poll(0):
+                self.processes[descriptor].hung_up_ticks = now_ticks()
+            self._hang_ups.unregister(process.link)
             process.connection = Connection.HUNG_UP
             self._poller.unregister(process.link.fileno())
             del self.processes[process.link.fileno()]

@@ -12,6 +12,8 @@ from mpiscope.recording import Row
 
 # The ranks under one limit share a reading of it for this long.
 _SHARED_NS = 10**9
+# A kill for lack of memory counts as recent for between one and two of these.
+_RECENT_NS = 20 * 10**9
 
 
 class _Files(NamedTuple):
@@ -20,12 +22,16 @@ class _Files(NamedTuple):
     limit: str
     usage: str
     cache: tuple[str, str]
+    events: str
 
 
 _V1 = _Files(
-    "memory.limit_in_bytes", "memory.usage_in_bytes", ("total_active_file", "total_inactive_file")
+    "memory.limit_in_bytes",
+    "memory.usage_in_bytes",
+    ("total_active_file", "total_inactive_file"),
+    "memory.oom_control",
 )
-_V2 = _Files("memory.max", "memory.current", ("active_file", "inactive_file"))
+_V2 = _Files("memory.max", "memory.current", ("active_file", "inactive_file"), "memory.events")
 
 
 class _Cgroup(NamedTuple):
@@ -81,11 +87,35 @@ def _limit_and_use(proc: Path, cgroup: _Cgroup | None, turn: int) -> Row:
     return {}
 
 
+def _oom_kills(path: Path) -> int | None:
+    with survive("counting kills for lack of memory", OSError, KeyError, ValueError):
+        return int(dict(map(str.split, path.read_text().splitlines()))["oom_kill"])
+    return None
+
+
 class MemoryMeter:
     def __init__(self, pid: int, proc: Path = Path("/proc")) -> None:
         self._pid, self._proc = pid, proc
         self._status = proc / f"{pid}/status"
         self._highest_bytes = 0
+        self._kill_counters = {"node": proc / "vmstat"}
+        with survive("finding a rank's cgroup", OSError, ValueError):
+            counters = [each.folder / each.files.events for each in _cgroups(proc, pid)]
+            if own := [path for path in counters if _oom_kills(path) is not None]:
+                self._kill_counters = {"cgroup": own[-1]} | self._kill_counters
+        # A process that is being killed may still seem alive, so the older one is compared.
+        self._kills = [self._count_kills()] * 2
+        self._kills_turn = 0
+
+    def _count_kills(self) -> dict[str, int | None]:
+        return {where: _oom_kills(path) for where, path in self._kill_counters.items()}
+
+    def recent_oom_kill(self) -> str | None:
+        """Where the kernel has lately killed for lack of memory: "cgroup", "node" or nowhere."""
+        for where, count in self._count_kills().items():
+            if count is not None and (before := self._kills[0][where]) is not None:
+                return where if count > before else None
+        return None
 
     @functools.cached_property
     def _cgroup(self) -> _Cgroup | None:
@@ -100,6 +130,8 @@ class MemoryMeter:
 
     def read(self, now_ns: int) -> Row | None:
         """The columns of `memory` that the kernel knows. None if the process is ending."""
+        if (turn := now_ns // _RECENT_NS) != self._kills_turn:
+            self._kills, self._kills_turn = [self._kills[1], self._count_kills()], turn
         with survive("reading a rank's memory", OSError, KeyError):
             sizes = _sizes(self._status)
             rss, highest = sizes["VmRSS"], sizes.get("VmHWM", 0)

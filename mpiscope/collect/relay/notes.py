@@ -5,6 +5,7 @@ from typing import assert_never
 from mpiscope.collect import sources
 from mpiscope.collect.clock import Clock
 from mpiscope.collect.numbering import Numbering, Translation
+from mpiscope.collect.relay.arguments import ArgumentNames
 from mpiscope.collect.relay.batch_builder import BatchBuilder
 from mpiscope.collect.relay.checkpoint import SavedNotes
 from mpiscope.collect.relay.peers import PeerRanks, combined_key
@@ -17,6 +18,10 @@ from mpiscope.protocol.wire import Int31, checked
 from mpiscope.recording import Row
 from mpiscope.recording.schema import TABLES
 from mpiscope.recording.table import Reporter
+
+_DEFINE_NOTHING = (
+    notes.RowsNote | notes.ReplyNote | probe_notes.SessionNote | probe_notes.SignatureNote
+)
 
 
 class NoteReader:
@@ -34,6 +39,10 @@ class NoteReader:
         self._sources = sources.PythonSources(started_ns)
         self._sites = SiteReader(numbering, self._sources)
         self.sites = self._sites.numbers
+
+        self.arguments = ArgumentNames()
+        # They wait for the sites of their reading to be defined.
+        self._signatures: list[probe_notes.SignatureNote] = []
 
         self.count = 0
         # Of the notes that replace an earlier one, the last on each subject.
@@ -72,10 +81,13 @@ class NoteReader:
                 self._last_lines[note.kind] = line
             elif isinstance(note, notes.RowsNote) and TABLES[note.table].latest:
                 self._last_lines[note.table] = line
-            elif not isinstance(note, notes.RowsNote | notes.ReplyNote | probe_notes.SessionNote):
+            elif not isinstance(note, _DEFINE_NOTHING):
                 definitions.append(line)
             self._handle(note, out)
         self._sites.define(out.batch)
+        if self._signatures:
+            out.append("signatures", [self._signature_row(note) for note in self._signatures])
+            self._signatures = []
         return definitions
 
     def save(self, tail: int) -> SavedNotes:
@@ -109,6 +121,10 @@ class NoteReader:
                 if (tool := self.tools.get(note.tool)) is not None:
                     tool["errors"] += 1
                     tool["traceback"] = self._with_labels(note.traceback)
+            case probe_notes.HandleNote():
+                self.arguments.name_handle(note.handle, note.name)
+            case probe_notes.SignatureNote():
+                self._signatures.append(note)
             case probe_notes.LibraryNote():
                 if not self.peers.first_rank:
                     lines = (" ".join(line.split()) for line in note.version.strip().splitlines())
@@ -150,6 +166,20 @@ class NoteReader:
                 value = None if value is None else self._clock.time_ns(value)
             row[name] = value
         return row
+
+    def _signature_row(self, note: probe_notes.SignatureNote) -> Row:
+        row: Row = {"signature": note.signature, "op": note.op, "reduction": note.reduction}
+        row |= {"function": note.function, "site": self.sites.one(note.site)}
+        for name, side in (("send", note.send), ("receive", note.receive)):
+            if side is not None:
+                row |= {f"{name}_types": side.types, f"{name}_bytes": side.bytes}
+                row[f"{name}_layout"] = side.layout
+        return self._row(row | {"root": self.peers.one(note.root), "time_ticks": note.ticks})
+
+    def call(self, key: int, prefix: str = "") -> Row:
+        """The `function` and the `site` in a slot's key, which may be 0."""
+        function = key & 0xFFFF if key and key & 0xFFFF < len(files.functions()) else None
+        return {f"{prefix}function": function, f"{prefix}site": self.sites.one(key >> 32)}
 
     def python_frame(
         self, file: str, line: int | None, function: str, caller: Frame | None = None

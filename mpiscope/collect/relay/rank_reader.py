@@ -14,7 +14,9 @@ from mpiscope.collect.numbering import Numbering
 from mpiscope.collect.relay.areas import AreaReader, Gap
 from mpiscope.collect.relay.batch_builder import BatchBuilder, Part
 from mpiscope.collect.relay.checkpoint import DamagedCheckpointError, ReadPosition
+from mpiscope.collect.relay.checks import CheckReader, CheckTables
 from mpiscope.collect.relay.columns import Converter
+from mpiscope.collect.relay.endings import EndingReader
 from mpiscope.collect.relay.listener import RankProcess
 from mpiscope.collect.relay.notes import NoteReader
 from mpiscope.collect.relay.peers import PeerRanks
@@ -58,6 +60,7 @@ class _Reading(NamedTuple):
     totals: list[tuple[Array, Array]]
     streams: list[tuple[Array, Gap | None]]
     standstill: _Standstill | None
+    checks: CheckTables | None
     notes: list[str]
     notes_end: int
 
@@ -82,6 +85,8 @@ class RankReader:
         self.latest: dict[str, list[Part]] = {}
         self._areas: list[AreaReader] = []
         self.tracker = StateTracker(process, self.identity, self.notes, self._areas, clock)
+        self._numbering = numbering
+        self._checks = CheckReader(self.identity, self.notes, clock, self.job_size)
         # The time of the last full reading.
         self._read_ns = self.tracker.first_ns
         self._lost = [0] * len(Lost)
@@ -123,10 +128,13 @@ class RankReader:
         totals = [area.take_totals(final) for area in self._areas] if full else []
         streams = [area.take_records() for area in self._areas]
         standstill = self._copy_standstill(final) if full else None
-        return _Reading(full, final, now_ns, totals, streams, standstill, *self._segment.notes())
+        at_rest = final or standstill is not None or self.notes.is_between_cells
+        checks = self._checks.copy(self._segment, now_ns, at_rest, final) if full else None
+        notes = self._segment.notes()
+        return _Reading(full, final, now_ns, totals, streams, standstill, checks, *notes)
 
     def _report(self, reading: _Reading, out: BatchBuilder) -> None:
-        full, final, now_ns, totals, streams, standstill, notes, notes_end = reading
+        full, final, now_ns, totals, streams, standstill, checks, notes, notes_end = reading
         if notes:
             definitions = self.notes.read(notes, out)
             self._checkpoint.save_notes(definitions, self.notes.save(notes_end))
@@ -166,6 +174,11 @@ class RankReader:
             self._replace_rows(out, table, rows)
         if standstill is not None:
             self._report_standstill(out, convert, standstill)
+        for table, part in self._checks.changes(checks).items() if checks else ():
+            self._replace(out, table, [part])
+        if final:
+            ending = EndingReader(self.process, self.tracker, self._clock, self._numbering)
+            ending.report(out, [area.now for area in self._areas])
         if any(len(after) for _, after in totals):
             self._totals_version += 1
             slots = [area.totals.tobytes() for area in self._areas]

@@ -49,7 +49,7 @@ class StateTracker:
         self._cpu_ns: int | None = None
         self._mpi_ns = 0
         self.suspension = SuspensionMeter(self.first_ns)
-        self._memory = MemoryMeter(self._pid)
+        self.memory = MemoryMeter(self._pid)
         self._sampled: tuple[int, tuple[Any, ...]] = (0, ())
         # The latest sample of an idle engine, if it was left out for saying nothing new.
         self._left_out: list[Row] = []
@@ -204,6 +204,7 @@ class StateTracker:
             "idle_ns": idle_ns,
             "suspended_compute_ns": self.suspension.compute_ns,
             "suspended_mpi_ns": self.suspension.mpi_ns,
+            "receives": int(self._header["receives_posted"]),
         }
         rows = [{"time_ns": self.seen_ns, "cpu_ns": self._cpu_ns or 0, **sums}]
         if not last:
@@ -216,7 +217,7 @@ class StateTracker:
             return
         out.append("activity", [self.identity | row for row in rows])
         self._sampled, self._left_out = (self.seen_ns, sample), []
-        if not final and (sizes := self._memory.read(self.seen_ns)) is not None:
+        if not final and (sizes := self.memory.read(self.seen_ns)) is not None:
             span = {"start_ns": self.seen_ns, "end_ns": self.seen_ns}
             out.append(
                 "memory", [self.identity | span | sizes | {"calls": calls, "idle_ns": idle_ns}]

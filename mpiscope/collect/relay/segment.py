@@ -61,6 +61,16 @@ class Segment:
         self._channels = _array(
             memory, layout.CHANNELS_OFFSET, "channel_counts", layout.MAX_CHANNELS
         )
+        # By the header's count of the rows that each has.
+        self._check_tables = {
+            "faults_used": _array(memory, layout.FAULTS_OFFSET, "fault", layout.MAX_FAULTS),
+            "uses_used": _array(memory, layout.USES_OFFSET, "use", layout.MAX_USES),
+            "reaches_used": _array(memory, layout.REACHES_OFFSET, "reach", layout.MAX_REACHES),
+            "object_sites_used": _array(
+                memory, layout.OBJECT_SITES_OFFSET, "object_site", layout.MAX_OBJECT_SITES
+            ),
+        }
+        self._ending = _array(memory, layout.ENDING_OFFSET, "ending", 1)
 
     def _map(self, offset: int, size: int) -> mmap.mmap:
         if size <= 0 or offset + size > os.fstat(self._descriptor).st_size:
@@ -96,13 +106,25 @@ class Segment:
     def release_notes(self, position: int) -> None:
         self.header["notes_tail"] = position
 
-    def pending(self) -> Array:
-        rows = copy_of(self._pending[: self.header["pending_used"]])
+    def pending(self, if_more_than: int = 0) -> Array:
+        """Nothing, unless there have ever been more at once."""
+        used = int(self.header["pending_used"])
+        rows = copy_of(self._pending[: used if used > if_more_than else 0])
         return rows[rows["operation"]["op"] != 0]  # type: ignore[no-any-return]
 
     def channels(self) -> Array:
         rows = copy_of(self._channels[: self.header["channels_used"]])
         return rows[rows["comm"] != 0]  # type: ignore[no-any-return]
+
+    def check_rows(self) -> list[int]:
+        return [int(self.header[used]) for used in self._check_tables]
+
+    def check_tables(self) -> list[Array]:
+        """The faults, the uses, the reaches and the sites of objects."""
+        return [copy_of(rows[: self.header[used]]) for used, rows in self._check_tables.items()]
+
+    def ending(self) -> Any:
+        return copy_of(self._ending)[0]
 
     def close(self) -> None:
         """The mappings go with the last array that uses them."""

@@ -1,4 +1,4 @@
-"""Why the run hangs, and advice."""
+"""Why the run hangs, what is wrong with it, and advice."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -23,6 +23,7 @@ from mpiscope.dashboard.widgets.markup import chip, join, muted, tag
 from mpiscope.recording.snapshot import Snapshot
 
 _MOST_HANGS = 5
+_MOST_FAULTS = 20
 _MOST_RANKS = 8
 _LAST_CALLS = 5
 _NO_STACK = {State.ENDED: "the rank has ended", State.IDLE: "the rank is between cells"}
@@ -37,6 +38,7 @@ class DiagnosisData:
     calls: pl.DataFrame
     stacks: StackTree
     no_hang_text: str
+    no_fault_text: str
     gaps: tuple[str, ...]
 
 
@@ -44,12 +46,10 @@ class DiagnosisView(View[DiagnosisData]):
     name = "diagnosis"
     title = "Diagnosis"
     help_text = (
-        "A finding is certain unless it is called suspected, or a straggler, which is only slow: "
+        "A finding in red is certain, and any other is a suspicion or advice: "
         "choose one to follow it through the other views."
     )
-    static_help_text = (
-        "A finding is certain unless it is called suspected, or a straggler, which is only slow."
-    )
+    static_help_text = "A finding in red is certain, and any other is a suspicion or advice."
     filtered = False
 
     def __init__(self, page: PageActions) -> None:
@@ -58,7 +58,8 @@ class DiagnosisView(View[DiagnosisData]):
         self._stacks = Card("Stacks, merged")
         self._ranks = Card("Last calls")
         self._advice = Card("Advice")
-        self.cards = [self._hangs, self._stacks, self._ranks, self._advice]
+        self._faults = Card("Wrong data, leaks and crashes")
+        self.cards = [self._faults, self._hangs, self._stacks, self._ranks, self._advice]
 
     @staticmethod
     def compute(snapshot: Snapshot, selection: Selection, settings: None) -> DiagnosisData:
@@ -74,12 +75,21 @@ class DiagnosisView(View[DiagnosisData]):
         subject = "No rank has" if snapshot.live else "When the run ended, no rank had"
         no_hang_text = f"{subject} been waiting for another for {threshold} or more."
         calls = last_calls(snapshot, generation, list(ranks)[:_MOST_RANKS], _LAST_CALLS)
+        no_fault_text = "The checks have found nothing."
+        if not snapshot.info.get("check"):
+            no_fault_text += " Buffers are checked only with --check, or check=True."
         return DiagnosisData(
-            found, ranks, calls, merge_stacks(found.hangs), no_hang_text, found.gaps
+            found, ranks, calls, merge_stacks(found.hangs), no_hang_text, no_fault_text, found.gaps
         )
 
     def draw(self, result: DiagnosisData) -> None:
         hangs, focus = result.found.hangs, self.focus
+        faults = result.found.faults
+        rest = markup.left_out(len(faults), _MOST_FAULTS, "findings; diagnose() has them all")
+        drawn = join(_fault(finding, focus) for finding in faults[:_MOST_FAULTS])
+        self._faults.show(drawn and drawn + muted(rest), if_empty=result.no_fault_text)
+        # A hang keeps the top of the page, unless there is a fault that may explain it.
+        self._faults.layout.visible = bool(faults) or not hangs
         rest = markup.left_out(len(hangs), _MOST_HANGS, "findings; diagnose() has them all")
         drawn = join(_finding(hang.finding, focus, hang) for hang in hangs[:_MOST_HANGS])
         self._hangs.show(drawn and drawn + muted(rest), if_empty=result.no_hang_text)
@@ -92,8 +102,7 @@ class DiagnosisView(View[DiagnosisData]):
         self._ranks.show(tag("div", *boxes, cls="ranks") + muted(rest))
         self._advice.show(
             join(_finding(finding, focus) for finding in result.found.advice),
-            if_empty="There is no sign of pickled hot paths, leaked requests, truncated receives, "
-            "uneven work or shared cores.",
+            if_empty="There is no sign of pickled hot paths, uneven work or shared cores.",
         )
 
 
@@ -102,6 +111,19 @@ def _finding(finding: Finding, focus: Focus, hang: Hang | None = None) -> Markup
     heading = focus.finding_button(finding, chip(diagnosis.title(finding), tone))
     words = tag("p", heading, " ", finding.message.partition("\n")[0])
     return tag("div", words, None if hang is None else wait_graph.draw(hang, focus), cls="finding")
+
+
+def _fault(finding: Finding, focus: Focus) -> Markup:
+    heading = chip(diagnosis.title(finding), markup.finding_tone(finding))
+    words, _, stack = finding.message.partition("\n")
+    lines = (focus.place(*site, opens="source") for site in finding.sites if site.line)
+    return tag(
+        "div",
+        tag("p", focus.finding_button(finding, heading), " ", words),
+        tag("p", *lines, cls="places"),
+        python_stack.draw(stack) if stack else None,
+        cls="finding",
+    )
 
 
 def _rank_details(hang: Hang, number: int, calls: pl.DataFrame, focus: Focus) -> Markup:

@@ -1,4 +1,4 @@
-"""The user's own files and cells, with the time of each line beside it."""
+"""The user's own files and cells, with the time and the faults of each line beside it."""
 
 from dataclasses import dataclass
 
@@ -6,9 +6,11 @@ import polars as pl
 from markupsafe import Markup
 
 from mpiscope._wording import count_text
+from mpiscope.analysis.checks.rules import find_faults
 from mpiscope.analysis.compute import line_times
 from mpiscope.analysis.compute.hotspots import FEW_SAMPLES
-from mpiscope.analysis.finding import Site
+from mpiscope.analysis.diagnosis import title
+from mpiscope.analysis.finding import Finding, Site
 from mpiscope.analysis.query.selection import Selection
 from mpiscope.analysis.query.sources import source_text
 from mpiscope.dashboard.views.base import PageActions, View
@@ -45,12 +47,13 @@ class Listing:
     length: int | None
     times: pl.DataFrame
     note: str
+    faults: list[Finding]
 
 
 @dataclass(frozen=True)
 class SourceData:
     lines: pl.DataFrame
-    # Those with time, the costliest first.
+    # Those with a fault, and then those with time, the costliest first.
     files: list[str]
     listings: list[Listing]
     gaps: tuple[str, ...]
@@ -89,7 +92,9 @@ class SourceView(View[SourceData]):
         rows, gaps = line_times.placed_times(snapshot, selection)
         lines = line_times.costliest(rows)
         kept = snapshot.table("sources")["file"].unique(maintain_order=True).to_list()
-        timed = lines.drop_nulls("line")["file"].unique(maintain_order=True).to_list()
+        faults = find_faults(snapshot)
+        faulty = [site.file for each in faults for site in each.sites if site.line]
+        timed = list(dict.fromkeys([*faulty, *lines.drop_nulls("line")["file"]]))
         # A library's line is named only where none of the user's led there.
         files = [file for file in dict.fromkeys([*timed, *kept]) if file in kept or not kept]
         files = files[:_MOST_FILES]
@@ -125,19 +130,24 @@ class SourceView(View[SourceData]):
 def _listing(snapshot: Snapshot, rows: pl.DataFrame, file: str, settings: Settings) -> Listing:
     _, chosen, static = settings
     times = line_times.in_file(snapshot, rows, file)
+    faults = [each for each in find_faults(snapshot) if file in (site.file for site in each.sites)]
+    pointed_at = [*chosen, *(site for each in faults for site in each.sites)]
     whole, gaps = source_text(snapshot, file, times)
     if not whole:
         quoted = {
             line: code or "" for line, code in times.head(_LONGEST_WHOLE)["line", "code"].rows()
         }
-        return Listing(file, dict(sorted(quoted.items())), None, times, " ".join(gaps))
+        quoted = {n: "" for each in faults for f, n in each.sites if f == file and n} | quoted
+        return Listing(file, dict(sorted(quoted.items())), None, times, " ".join(gaps), faults)
     numbers = set(range(1, len(whole) + 1))
     note = ""
     if len(whole) > (_LONGEST_STATIC_WHOLE if static else _LONGEST_WHOLE):
-        marked = [*times["line"].head(_MOST_MARKED), *(n for f, n in chosen if f == file and n)]
+        marked = [*times["line"].head(_MOST_MARKED), *(n for f, n in pointed_at if f == file and n)]
         numbers &= {near for n in marked or [1] for near in range(n - _AROUND, n + _AROUND + 1)}
         note = markup.left_out(len(whole), len(numbers), "lines, around the costliest")
-    return Listing(file, {n: whole[n - 1] for n in sorted(numbers)}, len(whole), times, note)
+    return Listing(
+        file, {n: whole[n - 1] for n in sorted(numbers)}, len(whole), times, note, faults
+    )
 
 
 def _table(listing: Listing, focus: Focus, named: bool) -> Markup:
@@ -156,13 +166,25 @@ def _table(listing: Listing, focus: Focus, named: bool) -> Markup:
         rows.append(
             [
                 tag("span", focus.line_number(line), id=anchor(line), data_reveal=revealed),
-                code + (_inside(row) if row else Markup()),
+                code + (_inside(row) if row else Markup()) + _faults_at(line, listing, focus),
                 *(_time_cells(row, longest, focus) if row else (None, None)),
             ]
         )
     heading = tag("h3", focus.place_text(listing.file, None), title=listing.file) if named else None
     table = markup.table({"Line": "index", "Code": "rest"} | _TIME_COLUMNS, rows, listing.note)
     return tag("div", heading, table, cls="listing")
+
+
+def _faults_at(line: Site, listing: Listing, focus: Focus) -> Markup:
+    """A fault's words stand under the first of its lines in a file, and only its name elsewhere."""
+    notes = []
+    for finding in (each for each in listing.faults if line in each.sites):
+        words = finding.message.partition("\n")[0]
+        is_first = line == next(site for site in finding.sites if site.file == line.file)
+        name = markup.chip(title(finding), markup.finding_tone(finding))
+        button = focus.finding_button(finding, name)
+        notes.append(tag("p", button, " ", words if is_first else None, title=words, cls="fault"))
+    return join(notes)
 
 
 def _place(row: Row, focus: Focus) -> Markup:

@@ -87,8 +87,10 @@ def incomplete(gaps: Sequence[str]) -> Markup:
 
 
 def finding_tone(finding: Finding) -> str:
-    """The tone of the chip or notice that shows a hang's finding."""
-    return "bad" if finding.certain else "accent" if finding.kind == "straggler" else "warn"
+    """The tone of the chip or notice that shows a hang or a fault."""
+    if finding.kind == "straggler":
+        return "accent"
+    return {"error": "bad", "warning": "warn", "advice": ""}[finding.severity]
 
 
 def swatch(color: str, label: Content) -> Markup:

@@ -9,7 +9,7 @@ import ipyparallel as ipp
 import IPython
 
 from mpiscope._log import say
-from mpiscope.rank.cells import CELL_KEY
+from mpiscope.rank.cells import CELL_KEY, OWN_LABEL
 
 Sources = dict[str, tuple[str, str]]
 
@@ -85,6 +85,8 @@ class CellLabeler:
         self._skipped: set[int] = set()
         self._shared: dict[str, int] = {}
         self._count = 0
+        # How many the client has sent, other than mpiscope's own.
+        self.requests = 0
         self._code: str | None = None
         self._receivers: set[bytes | None] = set()
         client.send_execute_request = functools.partial(self._execute, client.send_execute_request)
@@ -94,6 +96,7 @@ class CellLabeler:
         del self._client.send_execute_request, self._client.send_apply_request
 
     def _execute(self, send: Any, socket: Any, code: str, *args: Any, **options: Any) -> Any:
+        self.requests += 1
         number = self._number(code, options.get("ident"))
         options["metadata"] = {**(options.get("metadata") or {}), CELL_KEY: number}
         reply = send(socket, code, *args, **options)
@@ -120,6 +123,7 @@ class CellLabeler:
 
     def _apply(self, send: Any, *args: Any, **options: Any) -> Any:
         """An applied function arrives as bytecode, and its engine cannot read the source."""
+        self.requests += (options.get("metadata") or {}).get("label") != OWN_LABEL
         shell = current_shell()
         if shell is not None and shell.compile._filename_map != self._shared:
             cells = dict(shell.compile._filename_map)

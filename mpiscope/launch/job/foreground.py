@@ -11,10 +11,10 @@ import time
 from typing import NoReturn
 
 from mpiscope._log import say, survive
+from mpiscope.launch.fault_reporter import FaultReporter
 from mpiscope.launch.job.hang_process import HangProcess
 from mpiscope.launch.job.job import Job
 from mpiscope.launch.job.signal_witness import SignalWitness
-from mpiscope.launch.reaper import JobReaper
 
 _FORWARDED = {
     signal.SIGHUP,
@@ -27,30 +27,31 @@ _FORWARDED = {
 _HANG_STATUS = 86
 
 
-def run_in_foreground(job: Job, abort_on_hang: bool) -> int:
-    """Runs the job on our streams, reports its hangs, and returns the exit status."""
+def run_in_foreground(job: Job, abort_on_hang: bool, faults: FaultReporter) -> int:
+    """Runs the job on our streams, reports its hangs and faults, and returns the exit status."""
     aborted = threading.Event()
 
     def abort() -> None:
         if abort_on_hang and not aborted.is_set():
             aborted.set()
             say("Ending the job, as --on-hang abort asks.")
+            job.was_stopped = True
             job.reaper.end_processes()
 
     # On a terminal the launcher shares our process group, as it must to read from it.
     process_group = None if _has_terminal() else 0
     with (
-        contextlib.closing(HangProcess(job.path, on_certain=abort)),
+        contextlib.closing(HangProcess(job.path, abort, faults)),
         contextlib.closing(SignalWitness(process_group)) as witness,
     ):
         # Inherited descriptors, as of `3<input` or `<(command)`, are the launcher's to use.
         process = job.launch(process_group=process_group, close_fds=False)
-        status = _forward_signals_until_exit(process, job.reaper, witness)
+        status = _forward_signals_until_exit(process, job, witness)
     return _HANG_STATUS if aborted.is_set() else status
 
 
 def _forward_signals_until_exit(
-    process: subprocess.Popen[bytes], reaper: JobReaper, witness: SignalWitness
+    process: subprocess.Popen[bytes], job: Job, witness: SignalWitness
 ) -> int:
     """Returns the launcher's status. Each signal reaches it once, from the sender or from us.
 
@@ -70,11 +71,13 @@ def _forward_signals_until_exit(
     while process.poll() is None:
         got = signal.sigtimedwait(awaited, 0.25)
         if (age_s := time.monotonic() - started) > next_look or got is not None:
-            reaper.track_shared_memory()
+            job.reaper.track_shared_memory()
             next_look = age_s * 1.2
         if got is None or got.si_signo == signal.SIGCHLD:
             witness.refresh()
-        elif not witness.also_received(got.si_signo):
+            continue
+        job.was_stopped |= got.si_signo not in (signal.SIGUSR1, signal.SIGUSR2)
+        if not witness.also_received(got.si_signo):
             process.send_signal(got.si_signo)
     return process.returncode
 

@@ -1,4 +1,4 @@
-"""Reports a job's hangs from a process of its own.
+"""Reports a job's hangs and faults from a process of its own.
 
 Polars aborts a process that is short of memory, and the owner's end would be the job's.
 """
@@ -15,14 +15,22 @@ import msgspec
 
 from mpiscope import _processes
 from mpiscope._log import hint, log, say, survive
-from mpiscope.protocol.hang_reports import CertainHang, HangReport, HangText, decode, encode
+from mpiscope.launch.fault_reporter import FaultReporter
+from mpiscope.protocol.hang_reports import (
+    CertainHang,
+    FaultText,
+    HangReport,
+    HangText,
+    decode,
+    encode,
+)
 
 
 class HangProcess:
     """Prints each hang, and calls `on_certain` after a certain one, on a thread of its own."""
 
-    def __init__(self, path: Path, on_certain: Callable[[], None]) -> None:
-        self._on_certain = on_certain
+    def __init__(self, path: Path, on_certain: Callable[[], None], faults: FaultReporter) -> None:
+        self._on_certain, self._faults = on_certain, faults
         self._closing = False
         self._thread = threading.Thread(target=self._receive, name="mpiscope hangs", daemon=True)
         with _processes.signals_blocked():
@@ -50,6 +58,9 @@ class HangProcess:
                 match decode(line):
                     case HangText(text):
                         say(text)
+                    # Who died first is known only once the job is over.
+                    case FaultText() as fault if fault.kind not in ("crash", "out_of_memory"):
+                        self._faults.report([fault])
                     case CertainHang() if not self._closing:
                         self._on_certain()
         if not self._closing:
@@ -66,7 +77,9 @@ def main() -> None:
 
     signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGTSTP})
     reporter = HangReporter(
-        lambda text: send(HangText(text)), on_certain=lambda: send(CertainHang())
+        lambda text: send(HangText(text)),
+        on_certain=lambda: send(CertainHang()),
+        faults=FaultReporter(send),
     )
     reporter.start(Path(sys.argv[1]))
     # This returns only if the owner has died.

@@ -2,11 +2,12 @@
 
 import enum
 import functools
-import json
 import os
 import subprocess
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
+
+import msgspec
 
 from mpiscope._errors import Error
 from mpiscope._processes import run_module
@@ -16,6 +17,7 @@ from mpiscope.launch.mpi.launcher import find_launcher
 from mpiscope.launch.mpi.variables import watch_environment
 from mpiscope.launch.new_recording import DEFAULT_BUDGET, NewRecording, launch_info
 from mpiscope.launch.reaper import JobReaper
+from mpiscope.protocol.hang_reports import Outcome
 from mpiscope.recording.directory import MANIFEST
 
 
@@ -45,16 +47,19 @@ class Job:
         launcher: str | Sequence[str] | None = None,
         hub_address: str | None = None,
         sample_rate: int = DEFAULT_SAMPLE_RATE,
+        check: bool = False,
     ) -> None:
         found = find_launcher(size, mpi, launcher, cvars, tools, command[0])
         watches = watch_environment(found.mpi, found.environment, watch, subscribe, tools)
         self.command = found.command_for(command)
         info = launch_info(self.command, tools, cvars) | {"mpi_library": str(found.mpi.library)}
         self._recording = NewRecording(
-            output, budget, size, info, hub_address, found.spans_nodes, sample_rate
+            output, budget, size, info, hub_address, found.spans_nodes, sample_rate, check
         )
         self.path, self.collector = self._recording.path, self._recording.collector
         self._state = JobState.PREPARED
+        # Whether it was told to end, so that its ranks' deaths are no crash.
+        self.was_stopped = False
         try:
             added = {**watches, **self.collector.rank_environment(tools)}
             if self.collector.listens_on is not None:
@@ -84,26 +89,25 @@ class Job:
         before, self._state = self._state, JobState.CLOSED
         if before is JobState.CLOSED:
             return
+        self.was_stopped |= before is JobState.LAUNCHED and self._process.poll() is None
         self.reaper.close()
         if before is JobState.PREPARED:
             self._recording.discard()
         else:
             status = self._process.wait()
-            self.collector.update_info({"exit_status": status})
+            self.collector.update_info({"exit_status": status, "stopped": self.was_stopped})
             self.collector.close()
-            if status != 0 and self.rank_hosts == {}:
+            if status != 0 and self.outcome is not None and not self.outcome.hosts:
                 self._recording.discard()
 
     @functools.cached_property
-    def rank_hosts(self) -> dict[int, str | None] | None:
-        """Once closed: each rank's host, or None if it was never seen.
-
-        It is empty if no rank was recorded, and None if the recording cannot be read.
-        """
+    def outcome(self) -> Outcome | None:
+        """Once closed. It has no hosts if no rank was recorded, and is None if the recording cannot
+        be read."""
         if not (self.path / MANIFEST).exists():
-            return {}
-        printed = run_module("mpiscope.launch.job.rank_hosts", self.path)
-        return None if printed is None else dict(json.loads(printed.splitlines()[-1]))
+            return Outcome({}, [])
+        printed = run_module("mpiscope.launch.job.outcome", self.path)
+        return msgspec.json.decode(printed.splitlines()[-1], type=Outcome) if printed else None
 
     def __enter__(self) -> Self:
         return self

@@ -17,6 +17,7 @@
 #define MPI_ANY_TAG (-1)
 #define MPI_UNDEFINED (-32766)
 #define MPI_DIST_GRAPH 3
+#define MPI_THREAD_SERIALIZED 2
 
 typedef long MPI_Aint;
 typedef long long MPI_Count, MPI_Offset;

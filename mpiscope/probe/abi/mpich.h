@@ -24,9 +24,12 @@ typedef struct {
 #define MPI_ROOT (-3)
 #define MPI_GRAPH 1
 #define MPI_CART 2
+#define MPI_ERR_ARG 12
 #define MPI_ERR_TRUNCATE 14
+#define MPI_ERR_INTERN 16
 #define MPI_ERR_IN_STATUS 17
 #define MPI_ERR_PENDING 18
+#define MPI_MODE_NOSUCCEED 16384
 #define MPI_IN_PLACE ((void *)-1)
 #define MPI_STATUS_IGNORE ((MPI_Status *)1)
 

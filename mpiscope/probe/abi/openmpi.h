@@ -30,9 +30,11 @@ typedef struct {
 #define MPI_ROOT (-4)
 #define MPI_CART 1
 #define MPI_GRAPH 2
+#define MPI_ERR_ARG 13
 #define MPI_ERR_TRUNCATE 15
 #define MPI_ERR_IN_STATUS 18
 #define MPI_ERR_PENDING 19
+#define MPI_MODE_NOSUCCEED 16
 #define MPI_IN_PLACE ((void *)1)
 #define MPI_STATUS_IGNORE ((MPI_Status *)0)
 

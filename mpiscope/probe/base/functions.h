@@ -37,6 +37,9 @@ enum width_change {
     WIDTH_BY_OUTDEGREE,
 };
 
+/* When a function may be called although most may not, and whether it has codes of its own. */
+enum { WHILE_MPI_IS_DOWN = 1, FROM_ANY_THREAD = 2, OWN_ERROR_CODES = 4 };
+
 struct argument {
     const char *name, *type;
     uint8_t kind, width_change;
@@ -47,7 +50,7 @@ struct function {
     uint32_t key;
     uint16_t plain;      /* the form without _c, which may be itself */
     uint16_t other_form; /* FN_NONE unless a call can be converted to it */
-    uint8_t family, argument_count;
+    uint8_t family, argument_count, exemptions;
     any_function *entry;                   /* the wrapper that the program calls */
     any_function *next;                    /* the layer below the calling thread's cursor */
     word (*invoke)(const word *arguments); /* `next`, given words; NULL if it returns a double */

@@ -16,6 +16,7 @@ def _describe(number: int, function: standard.Function) -> dict[str, object]:
         "name": f"MPI_{function.base}",
         "family": role.family,
         "timed": role.timed,
+        "parameters": [(each.name, each.type) for each in function.parameters],
     }
 
 

@@ -32,6 +32,8 @@ _QUERY = re.compile(
 
 _SEND_MODES = {"": "0", "r": "0", "s": "FLAG_SYNCHRONOUS", "b": "FLAG_BUFFERED"}
 
+_PAYLOAD = "payload_of(buf, count, datatype)"
+
 # Each is an `enum shape`, or moves its data as one does.
 _COLLECTIVES = "barrier|bcast|(all)?(gather|reduce)|scatter|alltoall|(ex)?scan|reduce_scatter"
 _COLLECTIVES += "|neighbor_(allgather|alltoall)"
@@ -101,6 +103,7 @@ _SPECIAL = {
     "Group_from_session_pset": Role(
         "communicator", after="end_group_of_pset(&call, session, pset_name, newgroup)"
     ),
+    "Abort": Role("other", "begin_abort(&call, errorcode)"),
     "Group_free": Role("communicator", "forget_group(group)"),
 }
 
@@ -110,7 +113,7 @@ def _send(function: Function) -> Role | None:
     if match is None:
         return None
     immediate, mode = match.groups()
-    message = f"&call, bytes_of(count, datatype), dest, tag, {_SEND_MODES[mode]}"
+    message = f"&call, {_PAYLOAD}, dest, tag, {_SEND_MODES[mode]}"
     after = "post_send(&call, request)" if immediate else "end_send(&call)"
     return Role("send", f"begin_send({message}, comm)", after)
 
@@ -123,7 +126,7 @@ def _receive(function: Function) -> Role | None:
     if verb == "probe":
         flag = function.name_or_null("flag")
         if matched:
-            before = "begin_receive(&call, 0, source, tag, comm, &status)"
+            before = "begin_receive(&call, NO_PAYLOAD, source, tag, comm, &status)"
             return Role("receive", before, f"end_matched_probe(&call, {flag}, message, status)")
         before = "begin_probe(&call, source, tag, comm, &status)"
         return Role("receive", before, f"end_probe(&call, {flag}, status)")
@@ -131,7 +134,7 @@ def _receive(function: Function) -> Role | None:
     what = "message" if matched else "source, tag, comm"
     return Role(
         "receive",
-        f"{begin}(&call, bytes_of(count, datatype), {what}, {'NULL' if immediate else '&status'})",
+        f"{begin}(&call, {_PAYLOAD}, {what}, {'NULL' if immediate else '&status'})",
         "post_receive(&call, request)" if immediate else "end_receive(&call, status)",
     )
 
@@ -143,8 +146,8 @@ def _persistent(function: Function) -> Role | None:
     partitioned, mode, verb = match.groups()
     family, peer = ("send", "dest") if verb == "send" else ("receive", "source")
     op = f"OP_{family.upper()}"
-    size = f"bytes_of({'count * partitions' if partitioned else 'count'}, datatype)"
-    message = f"{op}, {size}, {peer}, tag, {_SEND_MODES[mode]}"
+    payload = "payload_of(buf, count * partitions, datatype)" if partitioned else _PAYLOAD
+    message = f"{op}, {payload}, {peer}, tag, {_SEND_MODES[mode]}"
     after = f"init_message(&call, {message}, request, {'OP_OTHER' if partitioned else op})"
     return Role(family, "use_comm(&call, comm)", after)
 
@@ -154,8 +157,8 @@ def _exchange(function: Function) -> Role | None:
     if match is None:
         return None
     immediate, replace = match.groups()
-    sent = "bytes_of(count, datatype)" if replace else "bytes_of(sendcount, sendtype)"
-    room = "bytes_of(count, datatype)" if replace else "bytes_of(recvcount, recvtype)"
+    sent = _PAYLOAD if replace else "payload_of(sendbuf, sendcount, sendtype)"
+    room = _PAYLOAD if replace else "payload_of(recvbuf, recvcount, recvtype)"
     status = "NULL" if immediate else "&status"
     return Role(
         "send",
@@ -210,13 +213,12 @@ def _collective(function: Function) -> Role | None:
         return None
     shape = "ALLREDUCE" if match[1] == "scan" else match[1].upper()
     root = function.name_or_null("&root")
-    request = function.name_or_null("request")
+    request, op = function.name_or_null("request"), function.name_or_null("&op")
     sent, received = _buffer(function, "send"), _buffer(function, "recv")
     finish = "init_collective" if function.base.endswith("_init") else "end_collective"
     return Role(
         "collective",
-        f"begin_collective(&call, comm, {root});\n"
-        f"    flag_empty_block(&call, SHAPE_{shape}, {received}, {root})",
+        f"begin_transfer(&call, comm, SHAPE_{shape}, {sent}, {received}, {root}, {op})",
         f"{finish}(&call, SHAPE_{shape}, {sent}, {received}, {root}, {request})",
     )
 
@@ -291,9 +293,7 @@ def _communicator(function: Function) -> Role | None:
 
 def _other(function: Function) -> Role:
     family = "send" if function.base.startswith("Pready") else "other"
-    # MPI_Abort may be given any communicator, or none that is valid.
-    has_comm = "comm" in function.names and function.base != "Abort"
-    return Role(family, "use_comm(&call, comm)" if has_comm else "")
+    return Role(family, "use_comm(&call, comm)" if "comm" in function.names else "")
 
 
 def role_of(function: Function) -> Role:

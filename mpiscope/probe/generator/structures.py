@@ -3,7 +3,7 @@
 from enum import IntEnum, IntFlag
 
 from mpiscope.probe import layout
-from mpiscope.recording.codes import PERSISTENT_TAG_STEP, Flag, Op
+from mpiscope.recording.codes import PERSISTENT_TAG_STEP, Cause, Flag, Op, Problem
 
 
 def _member(field: layout.Field) -> str:
@@ -35,7 +35,7 @@ def header() -> str:
             *(f"#define SEGMENT_{name} UINT64_C({value})\n" for name, value in constants.items()),
             f"#define PERSISTENT_TAG_STEP {PERSISTENT_TAG_STEP}\n",
             *(_enum(Op), _enum(Flag), _enum(layout.Phase), _enum(layout.Lost)),
-            *(_enum(layout.Message), _enum(layout.State)),
+            *map(_enum, (layout.Message, layout.State, layout.Kind, Problem, Cause)),
             *map(_structure, layout.STRUCTURES),
         ]
     )

@@ -1,6 +1,6 @@
 """The C text of the wrappers, and of the table that describes the functions."""
 
-from mpiscope.probe.generator import widths
+from mpiscope.probe.generator import checks, widths
 from mpiscope.probe.generator.roles import role_of
 from mpiscope.probe.generator.standard import Function, Parameter
 from mpiscope.recording.codes import FAMILIES
@@ -61,11 +61,14 @@ static {attribute}{returns} entry_{name}({parameters}) {{
         begin_call(&call, FN_{name}, __builtin_return_address(0), WRAPPER_FRAME(), {early});
     if (thread == NULL)
         return next_{name}({arguments});
+    {keep_arguments};
     {before};
+    {checks_before};
     start_clock(&call);
     {returns} returned = {forward};
     if (stop_clock(&call, returned)) {{
         {after};
+        {checks_after};
         end_call(&call);
         {last};
     }}
@@ -78,7 +81,11 @@ static {attribute}{returns} entry_{name}({parameters}) {{
     struct thread *thread = count_call(FN_{name}, __builtin_return_address(0), WRAPPER_FRAME());
     if (thread == NULL)
         return next_{name}({arguments});
-    return {forward};
+    {keep_arguments};
+    {checks_before};
+    {returns} returned = {forward};
+    end_query(thread, {error});
+    return returned;
 }}
 """
 
@@ -86,7 +93,7 @@ _TYPES = """typedef {returns} type_{name}({parameters});
 typedef {returns} hook_{name}({tool_parameters});
 """
 
-_ROW = """    {{"MPI_{name}", {key}, FN_{base}, {other_form}, FAMILY_{family}, {count},
+_ROW = """    {{"MPI_{name}", {key}, FN_{base}, {other_form}, FAMILY_{family}, {count}, {rules},
      (any_function *)entry_{name}, (any_function *)next_{name}, {invoke},
      (const struct argument[]){{{arguments}}}}},
 """
@@ -127,6 +134,12 @@ def _wrapper(function: Function) -> str:
     if function.returns != "double":
         templates.append(_INVOKE)
     forward = _FORWARD.format(**fields)
+    fields["keep_arguments"] = "; ".join(
+        f"thread->area->arguments.words[{index}] = (word){name}"
+        for index, name in enumerate(function.names)
+    )
+    fields["checks_before"], fields["checks_after"] = checks.around(function, role)
+    fields["error"] = "returned" if checks.returns_error(function) else "MPI_SUCCESS"
     return "".join(templates).format(
         **fields, forward=forward, before=role.before, after=role.after, last=role.last
     )
@@ -148,6 +161,7 @@ def _row(function: Function, by_name: dict[str, Function]) -> str:
         other_form=f"FN_{other.name}" if other and changes else "FN_NONE",
         family=role_of(function).family.upper(),
         count=len(function.parameters),
+        rules=checks.exemptions(function),
         invoke="NULL" if function.returns == "double" else f"invoke_{function.name}",
         arguments=", ".join([*arguments, "{NULL, NULL, 0, 0}"]),
     )
@@ -157,6 +171,7 @@ def source(functions: list[Function]) -> str:
     by_name = {function.name: function for function in functions}
     return "".join(
         [
+            '#include "checks/checks.h"\n',
             '#include "recorder/families.h"\n#include "stack/chain.h"\n',
             *(_wrapper(function) for function in functions),
             "\nconst struct function functions[FN_COUNT] = {\n",

@@ -61,6 +61,7 @@ static void look_for_mpi(void) {
         boot.generation = number_from("MPISCOPE_GENERATION", 0);
         boot.ring_records = number_from("MPISCOPE_RING_RECORDS", 0);
         boot.sample_rate = number_from("MPISCOPE_SAMPLE_RATE", 0);
+        boot.checks_buffers = number_from("MPISCOPE_CHECK", 0) != 0;
         const char *problem = start_core();
         /* Only rank 0 reports an unknown library, since all would print the same. */
         if (problem != NULL && (abi_of(&boot.libmpi) != NULL || launched_rank() == 0))
@@ -90,7 +91,7 @@ EXPORT const char *__asan_default_options(void) {
 
 /* Starts watching a process that is already running. Returns NULL, or why it cannot. */
 EXPORT const char *mpiscope_attach(const char *relay, int generation, long ring_records,
-                                   int sample_rate) {
+                                   int sample_rate, int checks_buffers) {
     if (!each_object(keep_if_mpi, &boot.libmpi))
         return "no MPI library is loaded";
     found_mpi = true;
@@ -99,6 +100,7 @@ EXPORT const char *mpiscope_attach(const char *relay, int generation, long ring_
     boot.generation = generation;
     boot.ring_records = ring_records;
     boot.sample_rate = sample_rate;
+    boot.checks_buffers = checks_buffers != 0;
     return start_core();
 }
 

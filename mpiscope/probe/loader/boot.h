@@ -23,6 +23,7 @@ struct boot {
     int generation;
     long ring_records; /* 0 for the default */
     int sample_rate;
+    bool checks_buffers;
     struct registration *registrations;
     /* The core sets these. */
     void (*on_registration)(void);

@@ -35,6 +35,7 @@ struct probe {
     /* Shorter calls are counted but not streamed. UINT64_MAX stops the stream. */
     uint64_t min_ticks;
     bool steady_counter;
+    bool checks_buffers; /* the program's buffers may be read */
     uint8_t life;
     /* MPI may be asked about the program's handles: it is up, or after a late attach it may be. */
     bool may_query;
@@ -83,6 +84,7 @@ struct thread {
     /* While the layer at the cursor is being timed: the ticks spent below it. */
     uint64_t *below_ticks;
     uint32_t random;
+    uintptr_t stack_start, stack_end; /* 0 until a checked buffer needs them */
     struct thread *next_spare;
 };
 

@@ -157,3 +157,22 @@ void restore_calls(void) {
     set_definitions(false);
     each_object(visit_imports, (void *)restore_import);
 }
+
+struct redirection {
+    const char *name;
+    const void *from, *to;
+};
+
+/* Until the loader binds an import, it leads into the object itself. */
+static void redirect_if_named(const struct object *object, const char *name, void **place,
+                              void *context) {
+    const struct redirection *wanted = context;
+    if (strcmp(name, wanted->name) == 0 &&
+        (*place == wanted->from || object_contains(object, *place)))
+        object_write(object, place, (uintptr_t)wanted->to);
+}
+
+void redirect_function(const struct object *object, const char *name, const void *from,
+                       const void *to) {
+    each_import(object, redirect_if_named, &(struct redirection){name, from, to});
+}

@@ -16,3 +16,7 @@ unsigned function_named(const char *symbol);
 
 /* The address of one of the library's variables, as the program sees it. */
 void *find_library_object(const char *name);
+
+/* Sends an object's calls of another library's function, which is at `from`, to `to`. */
+void redirect_function(const struct object *object, const char *name, const void *from,
+                       const void *to);

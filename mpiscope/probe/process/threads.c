@@ -68,6 +68,7 @@ bool give_area(struct thread *thread) {
         spare_threads = spare->next_spare;
         *thread = *spare;
         thread->is_special = 0;
+        thread->stack_start = thread->stack_end = 0;
         free(spare);
     } else {
         if (thread->slot_index == NULL)

@@ -18,7 +18,16 @@ void restore_code_dealloc(void);
 bool has_python_frame(void);
 const void *python_state(void);
 void read_python_path(struct call_path *path, void **cache, const void *state);
+void each_python_frame(frame_visitor *visit);
 extern uint32_t code_epoch;
+
+/* arrays.c */
+const struct array *array_at(const void *address);
+void forget_arrays(void);
+int get_buffer(PyObject *object, Py_buffer *view, int flags);
+void release_buffer(Py_buffer *view);
+void follow_releases(void);
+void stop_following_releases(void);
 
 /* module.c */
 

@@ -121,13 +121,18 @@ static bool is_users(_PyInterpreterFrame *frame) {
     return !is_installed(CODE_OF(frame));
 }
 
+static int line_of(_PyInterpreterFrame *frame) {
+    int offset = _PyInterpreterFrame_LASTI(frame) * (int)sizeof(_Py_CODEUNIT);
+    return PyCode_Addr2Line(CODE_OF(frame), offset);
+}
+
 static NOINLINE void classify(struct cached *entry, _PyInterpreterFrame *frame, uint32_t now) {
     char file[LONGEST_NAME], function[LONGEST_NAME];
     PyCodeObject *code = CODE_OF(frame);
     __atomic_store_n(is_cached(code), true, __ATOMIC_SEQ_CST);
     to_utf8(code->co_filename, file);
     to_utf8(code->co_qualname, function);
-    int line = PyCode_Addr2Line(code, _PyInterpreterFrame_LASTI(frame) * (int)sizeof(_Py_CODEUNIT));
+    int line = line_of(frame);
     *entry = (struct cached){
         INSTRUCTION_OF(frame),
         now,
@@ -201,4 +206,17 @@ void read_python_path(struct call_path *path, void **cache, const void *thread_s
     /* What only starts the user's code, such as runpy or threading, is no part of its path. */
     path->python.count = users_depth > 0 ? users_depth : path->python.count;
     path->native_end = path->has_line ? on_c_stack : NULL;
+}
+
+void each_python_frame(frame_visitor *visit) {
+    /* A signal's stack may be small. */
+    static char file[LONGEST_NAME], function[LONGEST_NAME];
+    const PyThreadState *state = python_state();
+    _PyInterpreterFrame *frame = state != NULL ? skip_shims(FRAME_OF(state)) : NULL;
+    for (int depth = 0; frame != NULL && depth < MAX_PATH_FRAMES; depth++) {
+        PyCodeObject *code = CODE_OF(frame);
+        visit(to_utf8(code->co_filename, file), to_utf8(code->co_qualname, function),
+              (uint32_t)Py_MAX(line_of(frame), 0));
+        frame = skip_shims(frame->previous);
+    }
 }

@@ -87,10 +87,27 @@ static bool call_agent(const char *event, int64_t number, const char *text) {
     return result != NULL;
 }
 
+static void stop(void) {
+    restore_code_dealloc();
+    stop_following_releases();
+}
+
 EXPORT const struct python *mpiscope_python(const struct core *given) {
-    static const struct python python = {python_state,        read_python_path, has_python_frame,
-                                         &code_epoch,         call_agent,       run_hook,
-                                         restore_code_dealloc};
+    static const struct python python = {
+        .state = python_state,
+        .read_path = read_python_path,
+        .has_frame = has_python_frame,
+        .each_frame = each_python_frame,
+        .array_at = array_at,
+        .forget_arrays = forget_arrays,
+        .get_buffer = (any_function *)get_buffer,
+        .release_buffer = (any_function *)release_buffer,
+        .follow_releases = follow_releases,
+        .code_epoch = &code_epoch,
+        .call_agent = call_agent,
+        .run_hook = run_hook,
+        .stop = stop,
+    };
     core = given;
     patch_code_dealloc();
     return &python;

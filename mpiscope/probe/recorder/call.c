@@ -1,5 +1,6 @@
 #include "recorder/call.h"
 
+#include "checks/permissions.h"
 #include "process/relay.h"
 #include "recorder/prepare.h"
 #include "recorder/slots.h"
@@ -7,10 +8,14 @@
 enum { PREFETCHED_RECORDS = 8 };
 
 struct thread *count_call(unsigned function, const void *caller, const void *wrapper_frame) {
-    struct thread *thread = thread_to_record(false, caller);
-    if (thread == NULL)
+    struct thread *thread = current_thread;
+    bool is_fast = is_on_fast_path(thread);
+    if (!is_fast && (thread = prepare_to_record(false, caller)) == NULL)
         return NULL;
     struct slot *slot = slot_of(thread, function, caller, wrapper_frame);
+    thread->area->arguments.key = slot->key;
+    if (UNLIKELY(!is_fast))
+        check_permission(thread, slot->key);
     slot->calls++;
     slot->check++;
     thread->area->made++;
@@ -20,8 +25,9 @@ struct thread *count_call(unsigned function, const void *caller, const void *wra
 
 struct thread *begin_call(struct call *call, unsigned function, const void *caller,
                           const void *wrapper_frame, bool early) {
-    struct thread *thread = thread_to_record(true, caller);
-    if (thread == NULL)
+    struct thread *thread = current_thread;
+    bool is_fast = is_on_fast_path(thread);
+    if (!is_fast && (thread = prepare_to_record(true, caller)) == NULL)
         return NULL;
     struct record *record = &thread->area->current;
     if (UNLIKELY(thread->depth > 0))
@@ -32,7 +38,9 @@ struct thread *begin_call(struct call *call, unsigned function, const void *call
     call->slot = slot_of(thread, function, caller, wrapper_frame);
     /* The time to look up a new site must not count in the call. */
     call->start = LIKELY(call->slot->calls != 0) ? start : 0;
-    call->key = call->slot->key;
+    thread->area->arguments.key = call->key = call->slot->key;
+    if (UNLIKELY(!is_fast))
+        check_permission(thread, call->key);
     call->operations = 0;
     call->comm = NULL;
     /* The times stay those of the last call until this one starts. */
@@ -183,6 +191,7 @@ void end_call(struct call *call) {
         area->filtered++;
     }
 
+    area->arguments.key = 0;
     if (UNLIKELY(--thread->depth > 0))
         *call->record = call->outer;
     else

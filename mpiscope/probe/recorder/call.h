@@ -1,6 +1,7 @@
 /* One call through the recorder: its totals, and its records in the ring. */
 #pragma once
 
+#include "checks/faults.h"
 #include "process/probe.h"
 #include "recorder/native_path.h"
 
@@ -46,7 +47,11 @@ struct call {
     struct outcome first;
     struct channel *channel;
     uint32_t races;
-    uint64_t bytes;
+    uint64_t bytes, signature;
+    /* A collective's, and its span before the call. NULL if it has none. */
+    struct use *use;
+    uint64_t earlier_span;
+    struct checked_buffer *buffers;
     struct request *request;
     uint64_t handle;
     bool has_target, brought_mpi_up;
@@ -70,6 +75,12 @@ struct thread *begin_call(struct call *call, unsigned function, const void *call
                           const void *wrapper_frame, bool early);
 struct thread *count_call(unsigned function, const void *caller, const void *wrapper_frame);
 
+static inline void end_query(struct thread *thread, int result) {
+    if (UNLIKELY(result != MPI_SUCCESS))
+        report_error(thread, thread->area->arguments.key, result);
+    thread->area->arguments.key = 0;
+}
+
 static inline void start_clock(struct call *call) {
     struct thread_area *area = call->thread->area;
     call->record->start = call->start != 0 ? call->start : ticks();
@@ -85,8 +96,10 @@ static inline bool stop_clock(struct call *call, int result) {
     struct record *record = call->record;
     record->end = end > record->start ? end : record->start;
     record->detail = 0;
-    if (UNLIKELY(result != MPI_SUCCESS))
+    if (UNLIKELY(result != MPI_SUCCESS)) {
         record->error = abi_error_class(result);
+        report_error(call->thread, call->key, result);
+    }
     call->streamed = record->end - record->start >= LOAD(probe.min_ticks);
     return true;
 }

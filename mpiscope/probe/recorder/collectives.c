@@ -2,11 +2,14 @@
  * would be with two buffers. Arguments are read only where the standard makes them significant. */
 #include <stdlib.h>
 
+#include "checks/buffers.h"
+#include "checks/uses.h"
 #include "process/segment.h"
 #include "recorder/messages.h"
 
-void begin_collective(struct call *call, MPI_Comm handle, const int *root) {
+static void enter(struct call *call, MPI_Comm handle, const int *root) {
     use_comm(call, handle);
+    call->use = NULL;
     call->handle = (uint64_t)handle;
     struct comm *comm = call->comm;
     struct operation *operation = &call->record->operation;
@@ -28,14 +31,14 @@ void begin_collective(struct call *call, MPI_Comm handle, const int *root) {
     }
 }
 
-static MPI_Count count_at(const struct buffer *side, int index) {
-    return side->count_bytes == sizeof(int) ? ((const int *)side->counts)[index]
-                                            : ((const MPI_Count *)side->counts)[index];
+void begin_collective(struct call *call, MPI_Comm handle, const int *root) {
+    enter(call, handle, root);
+    if (call->comm != NULL)
+        count_collective(call, (struct blocks){0}, (struct blocks){0}, NULL);
 }
 
 static uint64_t block(const struct buffer *side, int index) {
-    return bytes_of(side->counts != NULL ? count_at(side, index) : side->count,
-                    side->types != NULL ? side->types[index] : side->type);
+    return bytes_of(count_at(side, index), type_at(side, index));
 }
 
 static uint64_t blocks(const struct buffer *side, int count) {
@@ -96,10 +99,70 @@ static bool has_empty_block(const struct comm *comm, enum shape shape, const str
     }
 }
 
-void flag_empty_block(struct call *call, enum shape shape, const struct buffer *receive,
-                      const int *root) {
-    if (UNLIKELY(call->comm != NULL && has_empty_block(call->comm, shape, receive, root)))
+/* What goes to each other member, and what comes from each. */
+static void find_blocks(const struct comm *comm, enum shape shape, const struct buffer *send,
+                        const struct buffer *receive, const int *root, struct blocks *out,
+                        struct blocks *in) {
+    int me = comm->rank, peers = comm->peer_count;
+    bool is_root = is_root_of(comm, root), has_block = root != NULL && *root >= 0;
+    bool in_place = shape != SHAPE_BARRIER && send->buffer == MPI_IN_PLACE;
+    struct blocks none = {0}, one_out = {send, 0, 1}, one_in = {receive, 0, 1};
+    struct blocks all_out = {send, 0, peers}, all_in = {receive, 0, peers};
+    *out = *in = none;
+    switch (shape) {
+    case SHAPE_BCAST:
+        *out = is_root ? one_out : none;
+        *in = has_block && !is_root ? one_in : none;
+        break;
+    case SHAPE_GATHER:
+    case SHAPE_REDUCE:
+        *out = has_block && !in_place ? one_out : none;
+        *in = !is_root ? none : shape == SHAPE_GATHER ? all_in : one_in;
+        break;
+    case SHAPE_SCATTER:
+        *out = is_root ? all_out : none;
+        *in = has_block && receive->buffer != MPI_IN_PLACE ? one_in : none;
+        break;
+    case SHAPE_ALLGATHER:
+        *out = in_place ? (struct blocks){receive, me, 1} : one_out;
+        *in = all_in;
+        break;
+    case SHAPE_ALLTOALL:
+        *out = in_place ? all_in : all_out;
+        *in = all_in;
+        break;
+    case SHAPE_ALLREDUCE:
+    case SHAPE_EXSCAN:
+        *out = in_place ? one_in : one_out;
+        *in = one_in;
+        break;
+    case SHAPE_REDUCE_SCATTER:
+        *out = comm->inter ? none : in_place ? all_in : all_out;
+        *in = comm->inter ? none : (struct blocks){receive, me, 1};
+        break;
+    default:
+        break;
+    }
+}
+
+/* All of it comes before the call, so that it shows while the rank waits, and if it dies there. */
+void begin_transfer(struct call *call, MPI_Comm handle, enum shape shape, const struct buffer *send,
+                    const struct buffer *receive, const int *root, const MPI_Op *op) {
+    enter(call, handle, root);
+    call->buffers = NULL;
+    if (call->comm == NULL)
+        return;
+    if (UNLIKELY(has_empty_block(call->comm, shape, receive, root)))
         call->record->operation.flags |= FLAG_EMPTY_BLOCK;
+    struct blocks out, in;
+    find_blocks(call->comm, shape, send, receive, root, &out, &in);
+    count_collective(call, out, in, op);
+    if (UNLIKELY(probe.checks_buffers)) {
+        /* In place, the one buffer is checked as the one that receives. */
+        out.of = out.of == send ? send : NULL;
+        in.of = shape == SHAPE_EXSCAN && call->comm->rank == 0 ? NULL : in.of;
+        check_blocks(call, out, in);
+    }
 }
 
 static void measure(struct call *call, enum shape shape, const struct buffer *send,
@@ -166,8 +229,10 @@ void end_collective(struct call *call, enum shape shape, const struct buffer *se
     struct operation *operation = &call->record->operation;
     if (call->comm == NULL || (!succeeded(call) && call->record->error != MPI_ERR_TRUNCATE)) {
         /* Refused for its arguments, so it never took part. */
-        if (operation->ordinal != 0)
+        if (operation->ordinal != 0) {
             take_back_ordinal(call->comm->collectives);
+            take_back_use(call);
+        }
         operation->op = OP_NONE;
         operation->ordinal = 0;
         return;

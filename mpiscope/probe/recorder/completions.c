@@ -1,5 +1,7 @@
 #include <stdlib.h>
 
+#include "checks/buffers.h"
+#include "checks/uses.h"
 #include "recorder/messages.h"
 
 struct request *track_request(struct call *call, const MPI_Request *variable, bool reads_status) {
@@ -33,10 +35,15 @@ struct outcome complete_request(struct call *call, struct request *request,
         received = abi_status_bytes(status);
         received = received < request->capacity_bytes ? received : request->capacity_bytes;
     }
-    if (request->op == OP_RECEIVE && has_status && happened && !cancelled)
+    if (request->op == OP_RECEIVE && has_status && happened && !cancelled) {
         match_receive(call, request, status->MPI_SOURCE, status->MPI_TAG);
-    else if (request->op == OP_RECEIVE)
+        request->signature = cut_signature(request->signature, received);
+        if (LIKELY(request->queue == NULL))
+            count_receive(request);
+    } else if (request->op == OP_RECEIVE) {
+        request->signature_key = 0;
         withdraw_receive(call, request);
+    }
 
     struct outcome outcome = outcome_of(request);
     outcome.received_bytes = received;
@@ -140,6 +147,8 @@ static void complete_claim(struct call *call, int index, const MPI_Status *statu
     struct request *request = claim != NULL ? claim->request : NULL;
     if (request == NULL)
         return;
+    if (UNLIKELY(probe.checks_buffers))
+        end_buffers(call, request);
     struct request *part = request->part;
     request->part = NULL;
     if (part != NULL)
@@ -231,6 +240,10 @@ void end_some(struct call *call, const int *count, const int *indices, const MPI
 
 void end_get_status(struct call *call, const int *found) {
     lock_tables();
+    /* Their buffers may be the program's again. */
+    for (int i = 0; probe.checks_buffers && succeeded(call) && *found && i < call->claim_count; i++)
+        if (call->claims[i].request != NULL)
+            end_buffers(NULL, call->claims[i].request);
     finish(call, succeeded(call) && *found == 0);
 }
 
@@ -261,6 +274,7 @@ void begin_cancel(struct call *call, const MPI_Request *handle) {
 
 /* After MPI_Request_free the operation goes on, but no call will show its end. */
 static void retire_unfinished(struct call *call, struct request *request) {
+    request->signature_key = 0;
     if (request->op == OP_RECEIVE && request->active && !request->matched) {
         /* A cancelled one most likely took no message, and a wildcard took one of some channel. */
         if (request->channel != NULL && !request->cancelling) {
@@ -285,6 +299,8 @@ void end_request_free(struct call *call) {
     struct request *request = succeeded(call) && call->claim_count ? call->claims[0].request : NULL;
     if (request != NULL) {
         call->claims[0].request = NULL;
+        if (probe.checks_buffers)
+            forget_buffers(request);
         unindex_request(request);
         if (request->part != NULL)
             retire_unfinished(call, request->part);

@@ -5,6 +5,7 @@
 #include "recorder/comms.h"
 #include "recorder/datatypes.h"
 #include "recorder/groups.h"
+#include "recorder/shapes.h"
 
 /* The recorder needs the status even if the program does not. */
 static inline void keep_status(struct call *call, MPI_Status **status) {
@@ -30,16 +31,17 @@ void end_finalize(struct call *call);
 void list_older_threads(void);
 
 /* sends.c */
-void begin_send(struct call *call, uint64_t bytes, int dest, int tag, int flags, MPI_Comm comm);
+void begin_send(struct call *call, struct payload payload, int dest, int tag, int flags,
+                MPI_Comm comm);
 void end_send(struct call *call);
 void post_send(struct call *call, const MPI_Request *request);
 void end_exchange(struct call *call, const MPI_Status *status);
 void post_exchange(struct call *call, const MPI_Request *request);
 
 /* receives.c. `status` is NULL in a call that does not wait. */
-void begin_receive(struct call *call, uint64_t capacity, int source, int tag, MPI_Comm comm,
+void begin_receive(struct call *call, struct payload room, int source, int tag, MPI_Comm comm,
                    MPI_Status **status);
-void begin_matched_receive(struct call *call, uint64_t capacity, const MPI_Message *message,
+void begin_matched_receive(struct call *call, struct payload room, const MPI_Message *message,
                            MPI_Status **status);
 void end_receive(struct call *call, const MPI_Status *status);
 void post_receive(struct call *call, const MPI_Request *request);
@@ -49,8 +51,8 @@ void end_matched_probe(struct call *call, const int *flag, const MPI_Message *me
                        const MPI_Status *status);
 
 /* persistent.c. `direction` is OP_SEND or OP_RECEIVE, and so is `op` unless it is partitioned. */
-void init_message(struct call *call, int direction, uint64_t bytes, int rank, int tag, int flags,
-                  const MPI_Request *request, int op);
+void init_message(struct call *call, int direction, struct payload payload, int rank, int tag,
+                  int flags, const MPI_Request *request, int op);
 void begin_start(struct call *call, int count, const MPI_Request *requests);
 void end_start(struct call *call);
 
@@ -66,41 +68,10 @@ void begin_cancel(struct call *call, const MPI_Request *request);
 void end_request_free(struct call *call);
 
 /* collectives.c */
-enum shape {
-    SHAPE_BARRIER,
-    SHAPE_BCAST,
-    SHAPE_GATHER,
-    SHAPE_SCATTER,
-    SHAPE_ALLGATHER,
-    SHAPE_ALLTOALL,
-    SHAPE_REDUCE,
-    SHAPE_ALLREDUCE,
-    SHAPE_EXSCAN,
-    SHAPE_REDUCE_SCATTER,
-    SHAPE_NEIGHBOR_ALLGATHER,
-    SHAPE_NEIGHBOR_ALLTOALL,
-};
-
-/* A collective's buffer, as blocks: all alike, with a count each, or with a count and type each. */
-struct buffer {
-    const void *buffer;
-    MPI_Count count;
-    MPI_Datatype type;
-    const void *counts;
-    size_t count_bytes;
-    const MPI_Datatype *types;
-};
-
-#define SAME_BLOCKS(at, how_many, of) &(struct buffer){.buffer = at, .count = how_many, .type = of}
-#define VARYING_COUNTS(at, how_many, of)                                                           \
-    &(struct buffer){.buffer = at, .counts = how_many, .count_bytes = sizeof *how_many, .type = of}
-#define VARYING_TYPES(at, how_many, of)                                                            \
-    &(struct buffer){.buffer = at, .counts = how_many, .count_bytes = sizeof *how_many, .types = of}
-
+/* The first is for a collective that moves none of the program's data. */
 void begin_collective(struct call *call, MPI_Comm comm, const int *root);
-/* Before the call, so that it shows while the rank waits. */
-void flag_empty_block(struct call *call, enum shape shape, const struct buffer *receive,
-                      const int *root);
+void begin_transfer(struct call *call, MPI_Comm comm, enum shape shape, const struct buffer *send,
+                    const struct buffer *receive, const int *root, const MPI_Op *op);
 void end_collective(struct call *call, enum shape shape, const struct buffer *send,
                     const struct buffer *receive, const int *root, const MPI_Request *request);
 /* For a collective that moves none of the program's data, such as one that makes an object. */

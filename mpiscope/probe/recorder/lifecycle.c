@@ -1,4 +1,8 @@
 /* Moves the rank through its life as MPI comes up and goes down, and finds out who it is. */
+#include "checks/allocations.h"
+#include "checks/checks.h"
+#include "checks/permissions.h"
+#include "checks/uses.h"
 #include "loader/launcher.h"
 #include "recorder/messages.h"
 #include "recorder/prepare.h"
@@ -18,6 +22,12 @@ void reset_lifecycle(void) {
     reset_channels();
     reset_requests();
     reset_windows_and_files();
+    reset_faults();
+    reset_datatypes();
+    reset_objects();
+    reset_uses();
+    reset_buffers();
+    reset_windows();
 }
 
 /* Makes this process a rank for the relay. It goes by the launcher's variables until MPI is up, so
@@ -55,6 +65,7 @@ static int add_world(void) {
     int level = 0;
     REAL(Query_thread)(&level);
     world_is_up = true;
+    set_main_thread(level);
     describe_job();
     add_world_comms();
     add_parent_comm();
@@ -68,6 +79,8 @@ static bool enter_mpi_up(int level) {
     /* The first initialization fixes the level, whatever later ones report. */
     if (first || level < probe.header->thread_level)
         probe.header->thread_level = level;
+    watch_endings();
+    follow_arrays();
     return move_to(LIFE_MPI_UP);
 }
 
@@ -154,6 +167,7 @@ void end_finalize(struct call *call) {
     if (succeeded(call) && remove_session((int)call->handle, call->record->end)) {
         probe.may_query = false;
         move_to(LIFE_FINALIZED);
+        force_slow_path();
         save_coverage();
     }
 }

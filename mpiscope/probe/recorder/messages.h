@@ -38,7 +38,7 @@ int end_channel_send(struct channel *channel, uint32_t races);
 void take_back_ordinal(struct channel *channel);
 
 /* NULL if the table is full. */
-struct request *start_receive(struct call *call, struct comm *comm, uint64_t capacity, int source,
+struct request *start_receive(struct call *call, struct comm *comm, struct payload room, int source,
                               int tag, int flags);
 
 /* Ends a request that MPI has completed, with `error` as its class, and says what happened. */

@@ -1,4 +1,6 @@
 /* A persistent request is a pattern, and each start makes a request of its own from it. */
+#include "checks/buffers.h"
+#include "checks/uses.h"
 #include "recorder/messages.h"
 
 _Static_assert((int)FN_COUNT <= PERSISTENT_TAG_STEP,
@@ -9,15 +11,17 @@ static struct request *new_pattern(struct call *call, const MPI_Request *variabl
     if (pattern != NULL) {
         pattern->persistent = true;
         pattern->posting_number = 0;
+        pattern->signature_key = call->key;
         pattern->rank = pattern->tag = -1;
         index_request(pattern, variable);
     }
     return pattern;
 }
 
-void init_message(struct call *call, int direction, uint64_t bytes, int rank, int tag, int flags,
-                  const MPI_Request *request, int op) {
+void init_message(struct call *call, int direction, struct payload payload, int rank, int tag,
+                  int flags, const MPI_Request *request, int op) {
     bool sends = direction == OP_SEND;
+    uint64_t bytes = payload.bytes;
     struct operation *operation = &call->record->operation;
     describe(operation, call->comm, direction, rank, tag, 0);
     operation->op = OP_NONE;
@@ -29,6 +33,7 @@ void init_message(struct call *call, int direction, uint64_t bytes, int rank, in
         pattern->rank = rank;
         pattern->tag = tag;
         pattern->flags = (uint16_t)flags;
+        pattern->signature = payload.signature;
         pattern->is_traffic = sends && rank != MPI_PROC_NULL;
         pattern->sent_bytes = pattern->is_traffic ? bytes : 0;
         pattern->capacity_bytes = sends ? 0 : bytes;
@@ -67,9 +72,16 @@ void init_collective(struct call *call, enum shape shape, const struct buffer *s
 static struct request *start(struct call *call, const struct request *pattern) {
     struct comm *comm = pattern->comm;
     int flags = pattern->flags | FLAG_PERSISTENT;
-    if (pattern->op == OP_RECEIVE)
-        return start_receive(call, comm, pattern->capacity_bytes, pattern->rank, pattern->tag,
-                             flags);
+    if (pattern->op == OP_RECEIVE) {
+        struct payload room = {pattern->capacity_bytes, pattern->signature};
+        struct request *receive =
+            start_receive(call, comm, room, pattern->rank, pattern->tag, flags);
+        if (receive != NULL)
+            receive->signature_key = pattern->signature_key;
+        return receive;
+    }
+    /* A partitioned send counts as a message. */
+    probe.header->receives_posted += pattern->op == OP_OTHER && !pattern->is_traffic;
 
     struct operation operation = {comm->number, pattern->rank, NO_TAG, .flags = (uint16_t)flags,
                                   .op = OP_COLLECTIVE};
@@ -99,6 +111,8 @@ void begin_start(struct call *call, int count, const MPI_Request *requests) {
         struct request *pattern = peek_request(requests[i]);
         bool startable = pattern != NULL && pattern->persistent && pattern->part == NULL;
         call->claims[i].request = startable ? pattern : NULL;
+        if (UNLIKELY(probe.checks_buffers) && pattern != NULL)
+            check_start(call, pattern);
         if (startable && (pattern->part = start(call, pattern)) != NULL &&
             pattern->op == OP_RECEIVE)
             /* One thread starts these in order, so they do not race with each other. */
@@ -117,8 +131,13 @@ static void report_start(struct call *call, struct request *pattern) {
         if (posting != NULL)
             complete_request(call, posting, NULL, call->record->error);
         pattern->part = NULL;
+        end_buffers(NULL, pattern);
         return;
     }
+    if (posting != NULL && posting->op == OP_SEND && posting->channel != NULL &&
+        !(posting->pending->operation.flags & FLAG_UNCERTAIN))
+        count_message(posting->channel, OP_SEND, pattern->signature_key, pattern->signature,
+                      posting->pending->operation.ordinal);
     if (pattern->is_traffic)
         count_traffic(call, job_rank(pattern->comm, pattern->rank), pattern->sent_bytes);
     bool is_numbered = pattern->op == OP_COLLECTIVE && pattern->tag != NO_TAG;

@@ -5,6 +5,8 @@
 #include <limits.h>
 #include <stdio.h>
 
+#include "checks/buffers.h"
+#include "checks/permissions.h"
 #include "process/redirect.h"
 #include "process/segment.h"
 #include "recorder/sites.h"
@@ -24,6 +26,7 @@ static const struct core core_for_python = {
     .status_ignore = MPI_STATUS_IGNORE,
     .name_frame = name_frame,
     .describe_status = describe_status,
+    .on_release = on_release,
 };
 
 /* The extension reads the interpreter's frames, so it must have been built for this very Python. */
@@ -94,7 +97,7 @@ static struct thread *prepare_thread(bool timed, const void *caller) {
     load_tools();
     if (timed && __atomic_exchange_n(&probe.agent_wants_turn, false, __ATOMIC_ACQ_REL))
         call_agent("turn", 0, NULL);
-    if (!LOAD(probe.agent_wants_turn))
+    if (!LOAD(probe.agent_wants_turn) && may_call_freely())
         thread->fast_path_epoch = epoch;
     return thread;
 }

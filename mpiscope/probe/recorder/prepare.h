@@ -6,13 +6,10 @@
 
 struct thread *prepare_to_record(bool timed, const void *caller);
 
-/* The calling thread's state if its call is the program's own and can be recorded, else NULL. */
-static inline struct thread *thread_to_record(bool timed, const void *caller) {
-    struct thread *thread = current_thread;
-    if (LIKELY(thread != NULL && thread->is_special == 0 &&
-               thread->fast_path_epoch == LOAD(probe.fast_path_epoch)))
-        return thread;
-    return prepare_to_record(timed, caller);
+/* If not, prepare_to_record gives the thread's state, or NULL for a call that is not recorded. */
+static inline bool is_on_fast_path(const struct thread *thread) {
+    return LIKELY(thread != NULL && thread->is_special == 0 &&
+                  thread->fast_path_epoch == LOAD(probe.fast_path_epoch));
 }
 
 /* Makes the segment unless there is one. Returns NULL, or why the process now runs unwatched. */

@@ -125,6 +125,7 @@ void match_receive(struct call *call, struct request *receive, int source, int t
 void withdraw_receive(struct call *call, struct request *receive) {
     if (receive->matched)
         return;
+    probe.header->receives_posted -= receive->op == OP_RECEIVE;
     if (receive->queue != NULL)
         dequeue(receive);
     else if (receive->pending->operation.ordinal != 0)

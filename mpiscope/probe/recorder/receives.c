@@ -1,9 +1,10 @@
 #include "recorder/messages.h"
 
-struct request *start_receive(struct call *call, struct comm *comm, uint64_t capacity, int source,
+struct request *start_receive(struct call *call, struct comm *comm, struct payload room, int source,
                               int tag, int flags) {
     struct operation operation;
     describe(&operation, comm, OP_RECEIVE, source, tag, flags);
+    probe.header->receives_posted += operation.op != OP_NONE;
     struct request *receive = new_request(comm, operation.op);
     if (receive == NULL) {
         if (operation.op != OP_NONE)
@@ -12,7 +13,9 @@ struct request *start_receive(struct call *call, struct comm *comm, uint64_t cap
     }
     receive->rank = source;
     receive->tag = tag;
-    receive->capacity_bytes = capacity;
+    receive->capacity_bytes = room.bytes;
+    receive->signature = room.signature;
+    receive->signature_key = call->key;
     receive->reads_status = operation.op != OP_NONE;
     activate_request(call, receive, &operation);
     if (operation.op != OP_NONE)
@@ -29,23 +32,26 @@ static void show_receive(struct call *call, uint64_t capacity, MPI_Status **stat
     call->request->pending->waiter = status != NULL ? call->thread->area_number + 1 : 0;
 }
 
-void begin_receive(struct call *call, uint64_t capacity, int source, int tag, MPI_Comm comm,
+void begin_receive(struct call *call, struct payload room, int source, int tag, MPI_Comm comm,
                    MPI_Status **status) {
     call->comm = find_comm(comm);
     describe(&call->record->operation, call->comm, OP_RECEIVE, source, tag, 0);
     lock_tables();
-    call->request = call->comm ? start_receive(call, call->comm, capacity, source, tag, 0) : NULL;
-    show_receive(call, capacity, status);
+    call->request = call->comm ? start_receive(call, call->comm, room, source, tag, 0) : NULL;
+    show_receive(call, room.bytes, status);
     unlock_tables();
 }
 
-void begin_matched_receive(struct call *call, uint64_t capacity, const MPI_Message *message,
+void begin_matched_receive(struct call *call, struct payload room, const MPI_Message *message,
                            MPI_Status **status) {
     lock_tables();
     call->request = message != NULL ? take_message(*message) : NULL;
-    if (call->request != NULL)
-        call->request->pending->bytes = call->request->capacity_bytes = capacity;
-    show_receive(call, capacity, status);
+    if (call->request != NULL) {
+        call->request->pending->bytes = call->request->capacity_bytes = room.bytes;
+        call->request->signature = room.signature;
+        call->request->signature_key = call->key;
+    }
+    show_receive(call, room.bytes, status);
     unlock_tables();
 }
 

@@ -2,6 +2,7 @@
 
 #include <stdlib.h>
 
+#include "checks/uses.h"
 #include "process/segment.h"
 
 /* How far to look, each way, for the request that was written to a given variable. */
@@ -38,6 +39,8 @@ struct request *new_request(struct comm *comm, int op) {
     request->is_traffic = request->reads_status = request->persistent = false;
     request->active = request->claimed = request->cancelling = false;
     request->matched = request->finished = false;
+    request->signature_key = 0;
+    request->buffers = NULL;
     request->part = NULL;
     request->channel = NULL;
     request->queue = NULL;
@@ -80,6 +83,7 @@ RARE void report_late_ordinal(struct call *call, struct request *receive) {
     outcome.operation.op = OP_RECEIVE;
     outcome.operation.flags |= FLAG_NUMBERS;
     add_operation_row(call, &outcome);
+    count_receive(receive);
     free_request(receive);
 }
 
@@ -142,6 +146,11 @@ struct claim claim_request(MPI_Request handle, const void *variable) {
 
 struct request *peek_request(MPI_Request handle) {
     return map_get(&by_handle, (uint64_t)handle);
+}
+
+struct request *request_written_to(const MPI_Request *variable) {
+    struct request *first = peek_request(*variable);
+    return first != NULL ? written_to(first, variable) : NULL;
 }
 
 void unclaim_request(struct request *request) {

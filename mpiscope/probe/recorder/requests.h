@@ -14,6 +14,11 @@ struct request {
     int rank, tag; /* as the program gave them, until a wildcard is resolved */
     uint64_t sent_bytes, received_bytes; /* counted at the posting */
     uint64_t capacity_bytes;
+    /* Of its payload, and the call that gave that. The key is 0 until it is known. */
+    uint64_t signature, signature_key;
+    /* See checks/buffers.c. */
+    struct checked_buffer *buffers;
+    uint64_t buffers_ended_at;
     bool is_traffic;   /* the sent bytes are a point-to-point message */
     bool reads_status; /* the status says how many bytes came */
 
@@ -55,6 +60,9 @@ struct claim claim_request(MPI_Request handle, const void *variable);
 /* The oldest request of a handle, claimed or not: one thread may cancel what another waits for. */
 struct request *peek_request(MPI_Request handle);
 void unclaim_request(struct request *request);
+
+/* The request that the last call wrote to this variable, or NULL. */
+struct request *request_written_to(const MPI_Request *variable);
 
 /* The receive that a matched probe began. */
 void index_message(struct request *receive, MPI_Message handle);

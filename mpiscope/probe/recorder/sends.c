@@ -1,3 +1,4 @@
+#include "checks/uses.h"
 #include "recorder/messages.h"
 
 struct channel *number_send(struct call *call, struct comm *comm, int rank,
@@ -24,12 +25,14 @@ void take_back_ordinal(struct channel *channel) {
         channel->counts->sent--;
 }
 
-void begin_send(struct call *call, uint64_t bytes, int dest, int tag, int flags, MPI_Comm comm) {
+void begin_send(struct call *call, struct payload payload, int dest, int tag, int flags,
+                MPI_Comm comm) {
     struct record *record = call->record;
     call->comm = find_comm(comm);
     call->channel = NULL;
     describe(&record->operation, call->comm, OP_SEND, dest, tag, flags);
-    record->detail = call->bytes = dest != MPI_PROC_NULL ? bytes : 0;
+    record->detail = call->bytes = dest != MPI_PROC_NULL ? payload.bytes : 0;
+    call->signature = payload.signature;
     if (dest == MPI_PROC_NULL || call->comm == NULL)
         return;
     lock_tables();
@@ -45,6 +48,8 @@ static void account_for_send(struct call *call, bool sent, int flags) {
     if (call->channel != NULL) {
         lock_tables();
         flags |= end_channel_send(call->channel, call->races);
+        if (LIKELY(sent && !(flags & FLAG_UNCERTAIN)))
+            count_message(call->channel, OP_SEND, call->key, call->signature, operation->ordinal);
         unlock_tables();
     }
     if (LIKELY(sent)) {

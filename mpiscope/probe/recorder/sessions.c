@@ -17,7 +17,7 @@ struct session {
 
 bool world_is_up;
 static struct session *sessions;
-static int sessions_made;
+int sessions_made;
 
 void reset_sessions(void) {
     world_is_up = false;

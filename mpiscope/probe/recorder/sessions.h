@@ -7,6 +7,7 @@
 enum { WORLD_MODEL = -2 };
 
 extern bool world_is_up;
+extern int sessions_made;
 
 void reset_sessions(void);
 

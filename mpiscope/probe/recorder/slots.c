@@ -89,6 +89,14 @@ static void read_path(struct path_cache *cache, const void *state, const void *c
         path->checks[path->check_count] = path->checks[path->check_count - 1];
 }
 
+RARE uint32_t site_of_line(struct thread *thread, const void *caller) {
+    if (thread->path_cache == NULL)
+        return 0;
+    read_path(thread->path_cache, probe.python != NULL ? probe.python->state() : NULL, caller,
+              NULL);
+    return name_site(&thread->path_cache->path, false);
+}
+
 /* NULL if there is no memory. */
 static RARE struct shortcut *add_shortcut(struct thread *thread, uint64_t hash,
                                           uint64_t conditions) {

@@ -28,6 +28,9 @@ struct slot *find_slot(struct thread *thread, uint64_t key);
 struct slot *slot_by_path(struct thread *thread, unsigned function, const void *caller,
                           const void *wrapper_frame);
 
+/* The site of the line that the thread is at outside MPI, or 0. */
+uint32_t site_of_line(struct thread *thread, const void *caller);
+
 /* All that selects a slot beside the stack: function, open regions and epoch of code. */
 static inline uint64_t conditions_now(unsigned function) {
     return function | LOAD(probe.context) << 16 | (uint64_t)LOAD(*probe.code_epoch) << 32;

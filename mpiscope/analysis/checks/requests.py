@@ -56,6 +56,12 @@ def leaked_requests(snapshot: Snapshot) -> Iterator[Finding]:
         yield advice("leaked_request", row["rank"], sites, posted_ns, message, severity="warning")
 
 
+def truncations(snapshot: Snapshot) -> pl.DataFrame:
+    """The first records of receives that failed for lack of room."""
+    truncate = _TRUNCATE.get(snapshot.info.get("abi", ""), -1)
+    return snapshot.failed_records(_MOST_RECORDS).filter(is_op(Op.RECEIVE), error=truncate)
+
+
 def truncated_receives(snapshot: Snapshot) -> Iterator[Finding]:
     failed = (
         with_site(snapshot, snapshot.failed_records(_MOST_RECORDS))

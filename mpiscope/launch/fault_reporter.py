@@ -1,0 +1,79 @@
+"""Telling the user what is wrong with a run, once for each fault, as soon as it shows."""
+
+import threading
+import time
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from mpiscope._wording import printable
+from mpiscope.protocol.hang_reports import FaultText
+
+if TYPE_CHECKING:
+    from mpiscope.recording.snapshot import Snapshot
+
+# New rows of the first may well be a fault. The others grow all the time in a job that runs.
+_TELLING_TABLES = ("signatures", "faults", "endings")
+_GROWING_TABLES = ("signature_uses", "objects", "window_reaches", "traffic", "records")
+# How long to wait after a look, as a multiple of the time that it took.
+_IF_TELLING, _IF_GROWING = 10, 100
+_LONGEST_WAIT_S = 30
+
+
+def fault_texts(snapshot: "Snapshot") -> list[FaultText]:
+    """The errors and the warnings."""
+    from mpiscope.analysis.checks.rules import find_faults
+    from mpiscope.analysis.diagnosis import title
+    from mpiscope.analysis.query.selection import newest_generation
+
+    return [
+        FaultText(
+            repr(
+                (
+                    newest_generation(snapshot),
+                    each.kind,
+                    each.severity,
+                    sorted(map(repr, each.sites)),
+                )
+            ),
+            each.kind,
+            f"{title(each)}. {printable(each.message)}",
+            each.severity == "error",
+        )
+        for each in find_faults(snapshot)
+        if each.severity != "advice"
+    ]
+
+
+class FaultReporter:
+    """Calls `say` once for each fault. Any thread may use it."""
+
+    def __init__(self, say: Callable[[FaultText], None]) -> None:
+        self._say = say
+        self._lock = threading.Lock()
+        self._said: set[str] = set()
+        self._seen: tuple[object, object] = None, None
+        self._looked_s = self._cost_s = 0.0
+
+    def report(self, faults: list[FaultText]) -> None:
+        with self._lock:
+            # Two faults on the same lines differ only in their words, which change with the counts.
+            new = [each for each in faults if each.key not in self._said]
+            self._said.update(each.key for each in new)
+            for each in new:
+                self._say(each)
+
+    def look_if_due(self, snapshot: "Snapshot", now_s: float) -> None:
+        """For one thread, which follows the recording."""
+        chunks, states = snapshot.manifest.tables, set(snapshot.table("ranks")["state"])
+        telling = [chunks.get(name) for name in _TELLING_TABLES]
+        # Some faults are said only after a while, in case they turn out to be a hang.
+        age = None if states <= {"idle", "failed", "finished"} else snapshot.now_ns // (2 * 10**9)
+        growing = [age, *(chunks.get(name) for name in _GROWING_TABLES)]
+        patience = _IF_TELLING if telling != self._seen[0] else _IF_GROWING
+        is_due = now_s >= self._looked_s + min(patience * self._cost_s, _LONGEST_WAIT_S)
+        if is_due and (telling, growing) != self._seen:
+            is_first, began_s = self._seen[0] is None, time.perf_counter()
+            self._seen, self._looked_s = (telling, growing), now_s
+            self.report(fault_texts(snapshot))
+            # The first look pays for the imports.
+            self._cost_s = 0.0 if is_first else time.perf_counter() - began_s
