@@ -9,7 +9,7 @@ MPI4PY := .cache/mpi4py-$(shell sed -n 's/^mpi4py==//p' constraints.txt)
 
 ALL_PARTS := $(LIBRARIES:%=test-%) $(PYTHONS:%=test-python-%) test-mpich-events \
 	test-mpi4py-openmpi test-mpi4py-mpich test-packages test-asan test-tsan \
-	test-slurm test-fuzz test-random-programs test-cut-link
+	test-slurm test-fuzz test-random-programs test-cut-link test-slow-examples
 
 .PHONY: test-all test-newest-python coverage $(ALL_PARTS)
 
@@ -94,6 +94,9 @@ test-random-programs: setup
 	export MPISCOPE_FUZZ_ROUNDS=1000; \
 		$(call pytest,$(MPICH),tests/mpi/test_hangs.py -k random_programs)
 
+test-slow-examples: $(OPENMPI)/tools.stamp $(OPENMPI)/probe.stamp
+	export MPISCOPE_SLOW_EXAMPLES=1; $(call pytest,$(OPENMPI),tests/docs/test_findings.py)
+
 test-cut-link: $(MPICH)/tools.stamp $(MPICH)/probe.stamp
 	export MPISCOPE_CUT_SECONDS=30; $(call pytest,$(MPICH),tests/mpi/nodes/test_hosts.py -k cut)
 
@@ -133,7 +136,8 @@ $(REBUILT:%=.venv/%/probe.stamp): .venv/%/probe.stamp: \
 $(PYTHONS:%=test-python-%): test-%: .venv/%/probe.stamp
 	$(call pytest,.venv/$*,tests/mpi/probe/test_stream.py tests/mpi/launch/test_unchanged.py \
 		tests/mpi/probe/test_paths.py tests/mpi/stack/test_tools_while_running.py \
-		tests/mpi/probe/test_sampling.py)
+		tests/mpi/probe/test_sampling.py tests/mpi/checks/test_checked_runs.py \
+		tests/mpi/checks/test_endings.py::test_python_and_native_frames_beside_faulthandler)
 
 # Any process may load the probe, so all get the runtime, and report into files: some tests expect
 # their job to fail. Python and MPI leak by design, and keep their own signal handlers.
@@ -144,7 +148,8 @@ test-asan: .venv/asan/probe.stamp
 	@rm -rf $(REPORTS) && mkdir -p $(REPORTS)
 	export ASAN_OPTIONS=$(SANITIZER_OPTIONS):verify_asan_link_order=0 \
 		UBSAN_OPTIONS=$(SANITIZER_OPTIONS) LD_PRELOAD=$$($(CC) -print-file-name=libasan.so); \
-		$(call pytest,.venv/asan,$(NO_MPICH) tests/mpi/probe tests/mpi/stack tests/mpi/mpit); \
+		$(call pytest,.venv/asan,$(NO_MPICH) tests/mpi/probe tests/mpi/stack tests/mpi/mpit \
+		tests/mpi/checks/test_every_run.py); \
 		status=$$?; ! grep -rh '' $(REPORTS) && exit $$status
 
 test-tsan: .venv/tsan/probe.stamp

@@ -112,6 +112,8 @@ STRUCTURES: dict[str, list[Field]] = {
         ("areas", "u4"),
         ("area_bytes", "u8"),
         ("start_ticks", "u8"),
+        # How many processes the node's kernel had killed for lack of memory by then, or -1.
+        ("oom_kills", "i8"),
         ("pending_used", "u4"),
         ("channels_used", "u4"),
         ("faults_used", "u4"),

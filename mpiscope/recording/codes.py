@@ -85,7 +85,7 @@ class Problem(IntEnum):
     ALIASED = 13
     SELF_OVERLAP = 14
     NULL_BUFFER = 15
-    # `value` is the bytes that the call needs, and `other_value` those that there are.
+    # `value` is the bytes that the call needs, and `other_value` the most that there are.
     SHORT_BUFFER = 16
     SHORT_RECEIVE_BUFFER = 17
     # The other call made the datatype or the request, or freed it.

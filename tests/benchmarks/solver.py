@@ -62,20 +62,24 @@ def slowdown(folder):
     print_row("  of which the agent's thread", f"{100 * agent:.2f}")
 
 
-def sampling_slowdown(folder):
-    """As `slowdown`, but both processes are watched, and they swap the sampling."""
+def with_and_without(folder, variable, values, rows=None):
+    """As `slowdown`, but both processes are watched, and they swap a setting's two values. Gives
+    the ratio for each two rounds, and the recording with the first value."""
     ratios = []
     with contextlib.ExitStack() as stack:
+        folder = Path(tempfile.mkdtemp(dir=folder))
         pair = [Worker("solver_timing_rank.py", [], folder / name) for name in ("a", "b")]
         settings = []
-        for worker, rate in zip(pair, (100, 0), strict=True):
-            (folder / f"at {rate}").mkdir()
-            collector = Collector(folder / f"at {rate}", {}, 1, 2**31)
+        for worker, value in zip(pair, values, strict=True):
+            (folder / str(value)).mkdir()
+            collector = Collector(folder / str(value), {}, 1, 2**31)
             stack.callback(collector.close)
             stack.callback(worker.close)
             collector.wait_until_ready()
-            settings.append(collector.attach_settings() | {"MPISCOPE_SAMPLE_RATE": rate})
-        pair[1].ask("resize", pair[0].ask("calibrate"))
+            settings.append(collector.attach_settings() | {variable: value})
+        rows = rows or pair[0].ask("calibrate")
+        for worker in pair:
+            worker.ask("resize", rows)
         for number in range(ROUNDS):
             both = pair[number % 2], pair[1 - number % 2]
             for worker, own in zip(both, settings, strict=True):
@@ -85,10 +89,26 @@ def sampling_slowdown(folder):
             for worker in both:
                 worker.ask("detach")
             ratios.append(statistics.median(ours / theirs for ours, theirs in turns))
-    assert mpiscope.open(folder / "at 100").hotspots()["samples"].sum() > ROUNDS * CHECKS
-    parts = 100 * (np.sqrt(np.multiply(ratios[::2], ratios[1::2])) - 1)
+    return np.sqrt(np.multiply(ratios[::2], ratios[1::2])), mpiscope.open(folder / str(values[0]))
+
+
+def sampling_slowdown(folder):
+    ratios, run = with_and_without(folder, "MPISCOPE_SAMPLE_RATE", (100, 0))
+    assert run.hotspots()["samples"].sum() > ROUNDS * CHECKS
+    parts = 100 * (ratios - 1)
     figure, spread = np.median(parts), f"{parts.min():.2f} to {parts.max():.2f}"
     print_row("% slower with sampling than without", f"{figure:.2f}", spread, "1", figure < 1)
+
+
+def checking_slowdown(folder):
+    for label, rows in (("", None), (", on slabs of only 8 rows", 8)):
+        ratios, run = with_and_without(folder, "MPISCOPE_CHECK", (1, 0), rows)
+        assert run._snapshot().table("faults").is_empty()
+        assert run._snapshot().table("signatures").height
+        figure, spread = np.median(ratios), f"{ratios.min():.2f} to {ratios.max():.2f}"
+        print_row(
+            f"Times as long with --check{label}", f"{figure:.2f}", spread, "1.5", figure <= 1.5
+        )
 
 
 def solver(seconds):
@@ -162,5 +182,5 @@ def idle(folder):
 def main():
     print_heading("A halo-exchange solver that makes 10,000 calls a second a rank")
     with tempfile.TemporaryDirectory() as folder:
-        for part in (slowdown, sampling_slowdown, idle, busy):
+        for part in (slowdown, sampling_slowdown, checking_slowdown, idle, busy):
             part(Path(folder))

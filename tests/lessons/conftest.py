@@ -29,6 +29,12 @@ class Lesson:
         lines = re.split(r"[\r\n]|\[stdout:\d+\] ", text)
         return "".join(f"{line}\n" for line in lines if line.strip() and "%px:" not in line)
 
+    def findings(self):
+        """By cell: the titles of what mpiscope has said under it."""
+        said = {cell: "".join(map(_plain, outputs)) for cell, outputs in self.outputs.items()}
+        titles = {cell: re.findall(r"mpiscope: ([\w ]+)\. ", text) for cell, text in said.items()}
+        return {cell: each for cell, each in titles.items() if each}
+
     def cells_that_warn(self):
         return {
             cell

@@ -179,3 +179,21 @@ def test_sessions(run_all, mpi, waited_plainly):
     assert not profile["function"].is_in(["MPI_Init", "MPI_Init_thread"]).any()
     assert set(profile.filter(pl.col("code").str.contains("evens"))["rank"]) == {0, 2}
     assert lesson.cells_that_warn() == set()
+
+
+def test_wrong_data(run_all):
+    lesson = run_all(8)
+    assert lesson.findings() == {
+        "types": ["Type mismatch"],
+        "orders": ["Layout mismatch"],
+        "reuse": ["Buffer modified"],
+        "luck": ["Potential deadlock"],
+        "exercise": ["Op mismatch"],
+    }
+    assert "4.9e-324" in lesson.text("types")
+    assert lesson.text("orders") == "[[0.0, 1.0], [2.0, 3.0]]\n"
+    assert lesson.text("reuse").split() == ["2.0", "2.0"]
+    assert sorted(lesson.text("luck").split()) == ["1.0", "2.0"]
+    assert lesson.text("findings").split()[::2] == ["error"] * 3 + ["warning"]
+    assert lesson.text("solution").split() == ["3.0", "3.0"]
+    assert lesson.cells_that_warn() == set()

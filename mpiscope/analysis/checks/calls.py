@@ -10,7 +10,7 @@ from mpiscope._wording import listing
 from mpiscope.analysis.callers import call_sites
 from mpiscope.analysis.cell_code import is_cell
 from mpiscope.analysis.finding import CallSite, Site, call_text
-from mpiscope.analysis.query.names import latest_communicators
+from mpiscope.analysis.query.names import comm_name, latest_communicators
 from mpiscope.analysis.query.selection import newest_generation
 from mpiscope.recording.snapshot import Snapshot
 
@@ -87,8 +87,8 @@ def newest(snapshot: Snapshot, table: str) -> pl.DataFrame:
 
 
 def comm_text(snapshot: Snapshot, comm: int | None) -> str:
-    names = latest_communicators(snapshot).filter(pl.col("comm").eq_missing(comm))["name"]
-    return (names[0] if len(names) else None) or f"communicator {comm}"
+    rows = latest_communicators(snapshot).filter(pl.col("comm").eq_missing(comm))
+    return comm_name(comm, next(rows.iter_rows(named=True), None))
 
 
 def is_at_rest(snapshot: Snapshot) -> bool:

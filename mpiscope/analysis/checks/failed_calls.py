@@ -17,6 +17,7 @@ from mpiscope.analysis.checks.calls import (
 )
 from mpiscope.analysis.checks.faults import by_line
 from mpiscope.analysis.checks.requests import truncations
+from mpiscope.analysis.checks.windows import accesses_beyond
 from mpiscope.analysis.finding import Finding, Severity, fault
 from mpiscope.analysis.query.names import latest_communicators
 from mpiscope.recording import Row
@@ -60,7 +61,8 @@ def failed_calls(snapshot: Snapshot) -> Iterator[Finding]:
     failed = faults.filter(pl.col("problem").is_in(["failed", "fatal"]))
     # Where a check has said what is wrong with a call, MPI's error adds nothing.
     explained = faults.filter(~pl.col("problem").is_in(["failed", "fatal", "uncompared", "unread"]))
-    failed = failed.join(explained, on=["rank", "function", "site"], how="anti")
+    for checked in (explained, accesses_beyond(snapshot)) if failed.height else ():
+        failed = failed.join(checked, on=["rank", "function", "site"], how="anti")
     calls = Calls(snapshot)
     for rows in by_line(calls, failed, "error")[:MOST_OF_A_KIND] if failed.height else ():
         if not _is_truncated_receive(snapshot, rows[0]):

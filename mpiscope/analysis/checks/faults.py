@@ -84,7 +84,8 @@ _WORDS = {
     "aliased": _Words(
         "buffer_overlap",
         "gave {call} a send buffer and a receive buffer that share {value} bytes",
-        "Use two buffers, or MPI_IN_PLACE in a collective, or Sendrecv_replace.",
+        "If they are meant to be one, use MPI_IN_PLACE or Sendrecv_replace. If not, a count or a "
+        "type is too large for one of them.",
     ),
     "self_overlap": _Words(
         "buffer_overlap",
@@ -96,12 +97,12 @@ _WORDS = {
     ),
     "short_buffer": _Words(
         "mpi_error",
-        "gave {call} a count and a type that take {value} bytes, but a buffer of {other_value}",
+        "gave {call} arguments that take {value} bytes, but a buffer of at most {other_value}",
         "Correct the count or the type, or make the buffer larger.",
     ),
     "short_receive_buffer": _Words(
         "mpi_error",
-        "told {call} that it has room for {value} bytes, but its buffer has {other_value}",
+        "told {call} that it has room for {value} bytes, but its buffer has at most {other_value}",
         "Correct the count or the type, or a longer message will overwrite other memory.",
         "warning",
     ),
@@ -225,5 +226,5 @@ def unchecked(snapshot: Snapshot) -> tuple[str, ...]:
         # mpi4py agrees on the sizes of pickles by itself.
         groups = [each for each in by_line(Calls(snapshot), rows) if not each[0]["call"].pickles]
         if count := sum(row["count"] for group in groups for row in group):
-            gaps.append(f"{count_text(count, 'call')}, as of {groups[0][0]['call'].text}, {why}.")
+            gaps.append(f"{count_text(count, 'call')}, such as {groups[0][0]['call'].text}, {why}.")
     return tuple(gaps)

@@ -4,6 +4,7 @@ from typing import get_args
 
 from mpiscope.analysis.callers import with_paths
 from mpiscope.analysis.cell_code import with_code
+from mpiscope.analysis.checks.backlog import message_backlog
 from mpiscope.analysis.checks.crashes import crashes
 from mpiscope.analysis.checks.failed_calls import failed_calls
 from mpiscope.analysis.checks.faults import local_faults
@@ -11,7 +12,7 @@ from mpiscope.analysis.checks.leaks import leaked_objects
 from mpiscope.analysis.checks.mismatches import find_mismatches
 from mpiscope.analysis.checks.potential_deadlocks import potential_deadlocks
 from mpiscope.analysis.checks.requests import leaked_requests, truncated_receives
-from mpiscope.analysis.checks.unreceived import message_backlog, unreceived_messages
+from mpiscope.analysis.checks.unreceived import unjoined_collectives, unreceived_messages
 from mpiscope.analysis.checks.windows import beyond_windows
 from mpiscope.analysis.file_folders import with_folders
 from mpiscope.analysis.finding import Finding, Severity
@@ -26,6 +27,7 @@ _CHECKS = (
     beyond_windows,
     failed_calls,
     crashes,
+    unjoined_collectives,
     unreceived_messages,
     leaked_requests,
     leaked_objects,

@@ -11,10 +11,11 @@ from mpiscope.analysis.matching.pairing import on_verified
 from mpiscope.recording.snapshot import Snapshot
 
 
-def beyond_windows(snapshot: Snapshot) -> Iterator[Finding]:
+def accesses_beyond(snapshot: Snapshot) -> pl.DataFrame:
+    """Those rows of `window_reaches`, with their `end`, and the part's `size` and `unit`."""
     reaches = newest(snapshot, "window_reaches")
     if reaches.is_empty():
-        return
+        return reaches
     reaches = reaches.filter(on_verified(snapshot))
     parts = reaches.filter(pl.col("peer").is_null()).select(
         "comm",
@@ -24,14 +25,17 @@ def beyond_windows(snapshot: Snapshot) -> Iterator[Finding]:
         unit="displacement",
         size="bytes",
     )
-    beyond = (
+    return (
         reaches.join(parts, on=["comm", "ordinal", "peer"])
         .with_columns(end=pl.col("displacement") * pl.col("unit") + pl.col("bytes"))
         .filter(pl.col("end") > pl.col("size"))
         .sort("time_ns")
     )
+
+
+def beyond_windows(snapshot: Snapshot) -> Iterator[Finding]:
     calls = Calls(snapshot)
-    for rows in beyond.partition_by("function", "site")[:MOST_OF_A_KIND]:
+    for rows in accesses_beyond(snapshot).partition_by("function", "site")[:MOST_OF_A_KIND]:
         row = rows.row(0, named=True)
         access = calls.at(row["function"], row["site"])
         made = calls.at(row["made_function"], row["made_site"])

@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from mpiscope._wording import capitalized, ranks_text
 from mpiscope.analysis.finding import Site, call_text
 from mpiscope.analysis.hangs.evidence import FRESH_NS, Evidence, Rank
+from mpiscope.analysis.query.names import comm_name
 from mpiscope.recording import Row
 
 # How many ranks, or groups of them, an explanation describes one by one.
@@ -69,8 +70,4 @@ def waiting_sites(evidence: Evidence, ranks: Iterable[int]) -> list[Site | None]
 
 
 def comm_text(evidence: Evidence, comm: int | None) -> str:
-    row = None if comm is None else evidence.comms.get(comm)
-    if row and row["name"]:
-        return str(row["name"])
-    made = f" (from {row['made_by'].removeprefix('MPI_')})" if row and row["made_by"] else ""
-    return f"communicator {comm}{made}"
+    return comm_name(comm, None if comm is None else evidence.comms.get(comm))

@@ -4,6 +4,7 @@ import numpy as np
 import polars as pl
 
 from mpiscope._wording import distinct_names
+from mpiscope.recording import Row
 from mpiscope.recording.snapshot import Snapshot, derived
 
 INITS = ("MPI_Init", "MPI_Init_thread", "MPI_Session_init")
@@ -68,3 +69,11 @@ def latest_communicators(snapshot: Snapshot) -> pl.DataFrame:
     """Each communicator as last described."""
     described = snapshot.table("communicators").drop("edge_ranks", "edge_neighbors")
     return described.unique(["generation", "comm"], keep="last", maintain_order=True)
+
+
+def comm_name(comm: int | None, row: Row | None) -> str:
+    """What to call a communicator in a sentence, given its row if it has one."""
+    if row and row["name"]:
+        return str(row["name"])
+    made = f" (from {row['made_by'].removeprefix('MPI_')})" if row and row["made_by"] else ""
+    return f"communicator {comm}{made}"

@@ -37,8 +37,9 @@ class EndingReader:
         went_on = ending["progress"] != sum(int(area["progress"]) for area in areas)
         if cause == Cause.SIGNAL and (went_on or tracker.seen_ns - time_ns > _LONGEST_DEATH_NS):
             cause = Cause.UNKNOWN
-        is_orderly = phase == Phase.FINALIZED and cause in (Cause.UNKNOWN, Cause.EXIT)
-        if phase == Phase.DETACHED or (is_orderly and not tracker.memory.recent_oom_kill()):
+        is_killed = cause == Cause.UNKNOWN and self.process.memory.recent_oom_kill()
+        is_orderly = cause in (Cause.UNKNOWN, Cause.EXIT) and not is_killed
+        if phase == Phase.DETACHED or (phase == Phase.FINALIZED and is_orderly):
             return
         row = tracker.identity | {
             "cause": _CAUSES.get(cause, "unknown"),
@@ -64,7 +65,7 @@ class EndingReader:
         gone_ns = now_ns if ticks is None else self.clock.time_ns(ticks)
         # A program may close our connection and run on.
         row: Row = {"time_ns": gone_ns if gone_ns >= self.tracker.seen_ns else now_ns}
-        row["oom_kill"] = self.tracker.memory.recent_oom_kill()
+        row["oom_kill"] = self.process.memory.recent_oom_kill()
         for arguments in (area["arguments"] for area in areas if area["arguments"]["key"]):
             return row | self._call(int(arguments["key"]), arguments)
         return row

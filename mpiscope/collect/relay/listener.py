@@ -14,6 +14,7 @@ from mpiscope import _processes
 from mpiscope._log import log, survive
 from mpiscope.collect.clock import now_ticks
 from mpiscope.collect.relay.checkpoint import Checkpoint
+from mpiscope.collect.relay.memory import MemoryMeter
 from mpiscope.collect.relay.sampler import SampledProcess
 from mpiscope.collect.relay.segment import BadSegmentError, Segment
 from mpiscope.probe.layout import Phase
@@ -53,6 +54,8 @@ class RankProcess:
         self.segment, self.checkpoint = segment, checkpoint
         self.name = f"{socket.gethostname()} {self.pid} {segment.header['start_ticks']}"
         self.generation = max(int(segment.header["generation"]), 0)
+        # Made at once, while the process still shows its cgroup.
+        self.memory = MemoryMeter(self.pid, earlier_kills=int(segment.header["oom_kills"]))
 
     def claim(self) -> RankClaim | None:
         """None for a process that has loaded MPI but never begun to initialize it."""

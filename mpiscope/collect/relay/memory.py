@@ -94,7 +94,9 @@ def _oom_kills(path: Path) -> int | None:
 
 
 class MemoryMeter:
-    def __init__(self, pid: int, proc: Path = Path("/proc")) -> None:
+    """`earlier_kills` is the node's count of kills for lack of memory when the rank began."""
+
+    def __init__(self, pid: int, proc: Path = Path("/proc"), earlier_kills: int = -1) -> None:
         self._pid, self._proc = pid, proc
         self._status = proc / f"{pid}/status"
         self._highest_bytes = 0
@@ -103,8 +105,11 @@ class MemoryMeter:
             counters = [each.folder / each.files.events for each in _cgroups(proc, pid)]
             if own := [path for path in counters if _oom_kills(path) is not None]:
                 self._kill_counters = {"cgroup": own[-1]} | self._kill_counters
+        first = self._count_kills()
+        if earlier_kills >= 0 and first["node"] != earlier_kills:
+            first = {"cgroup": 0, "node": earlier_kills}
         # A process that is being killed may still seem alive, so the older one is compared.
-        self._kills = [self._count_kills()] * 2
+        self._kills = [first, first]
         self._kills_turn = 0
 
     def _count_kills(self) -> dict[str, int | None]:

@@ -10,7 +10,6 @@ from mpiscope.collect.clock import Clock
 from mpiscope.collect.relay.areas import AreaReader
 from mpiscope.collect.relay.batch_builder import BatchBuilder
 from mpiscope.collect.relay.listener import RankProcess
-from mpiscope.collect.relay.memory import MemoryMeter
 from mpiscope.collect.relay.notes import NoteReader
 from mpiscope.collect.relay.suspension import SuspensionMeter, main_thread
 from mpiscope.probe import layout
@@ -49,7 +48,6 @@ class StateTracker:
         self._cpu_ns: int | None = None
         self._mpi_ns = 0
         self.suspension = SuspensionMeter(self.first_ns)
-        self.memory = MemoryMeter(self._pid)
         self._sampled: tuple[int, tuple[Any, ...]] = (0, ())
         # The latest sample of an idle engine, if it was left out for saying nothing new.
         self._left_out: list[Row] = []
@@ -217,7 +215,7 @@ class StateTracker:
             return
         out.append("activity", [self.identity | row for row in rows])
         self._sampled, self._left_out = (self.seen_ns, sample), []
-        if not final and (sizes := self.memory.read(self.seen_ns)) is not None:
+        if not final and (sizes := self._process.memory.read(self.seen_ns)) is not None:
             span = {"start_ns": self.seen_ns, "end_ns": self.seen_ns}
             out.append(
                 "memory", [self.identity | span | sizes | {"calls": calls, "idle_ns": idle_ns}]

@@ -1,15 +1,17 @@
 #include "checks/buffers.h"
 
-#include <pthread.h>
 #include <stdlib.h>
 
 #include "checks/allocations.h"
+#include "checks/locals.h"
 #include "checks/ranges.h"
 #include "recorder/lock.h"
 #include "recorder/slots.h"
 
 /* Each new buffer is compared with all that are in use. */
 enum { MOST_IN_USE = 4096, LOWEST_ADDRESS = 4096 };
+/* Unwinding takes microseconds, which a reduction of one number is not worth. */
+enum { LONGEST_SCALAR = 16 };
 
 struct checked_buffer {
     struct checked_buffer *next; /* of the same call or request */
@@ -86,24 +88,13 @@ static void free_buffers(struct checked_buffer **list) {
     }
 }
 
-static bool is_on_stack(struct thread *thread, intptr_t address) {
-    pthread_attr_t attributes;
-    if (thread->stack_end == 0 && pthread_getattr_np(pthread_self(), &attributes) == 0) {
-        void *start;
-        size_t bytes;
-        pthread_attr_getstack(&attributes, &start, &bytes);
-        pthread_attr_destroy(&attributes);
-        thread->stack_start = (uintptr_t)start;
-        thread->stack_end = (uintptr_t)start + bytes;
-    }
-    return (uintptr_t)address >= thread->stack_start && (uintptr_t)address < thread->stack_end;
-}
-
 /* Returns the object that owns the memory, if that is known. */
 static const void *check_size(const struct call *call, const void *address,
-                              const struct ranges *ranges, int problem) {
+                              const struct ranges *ranges, bool is_local, int problem) {
     const struct array *array = probe.python != NULL ? probe.python->array_at(address) : NULL;
     const char *end = array != NULL ? array->end : end_of_allocation(address);
+    if (is_local && ranges->count == 1 && end_of(ranges) - start_of(ranges) > LONGEST_SCALAR)
+        end = end_of_frame((const void *)start_of(ranges));
     if (start_of(ranges) >= 0 && start_of(ranges) < LOWEST_ADDRESS)
         report_fault(PROBLEM_NULL_BUFFER, call->key, 0, 0, 0);
     /* A struct's displacements may lead to other objects. */
@@ -126,10 +117,10 @@ static void check_buffer(struct call *call, bool receives, const void *address, 
     }
     *buffer = (struct checked_buffer){call->buffers, ranges, call->key, .receives = receives,
                                       .place = -1};
-    buffer->owner = check_size(call, address, ranges, problem_if_short);
     if (start_of(ranges) > (intptr_t)call && is_on_stack(call->thread, (intptr_t)call) &&
         is_on_stack(call->thread, start_of(ranges)))
         buffer->thread = call->thread;
+    buffer->owner = check_size(call, address, ranges, buffer->thread != NULL, problem_if_short);
     if (receives && ranges->overlap_themselves)
         report_fault(PROBLEM_SELF_OVERLAP, call->key, 0, 0, 0);
     uint64_t shared = buffer->next != NULL ? shared_bytes(ranges, buffer->next->ranges) : 0;

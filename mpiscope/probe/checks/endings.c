@@ -8,6 +8,7 @@
 #include <sys/syscall.h>
 
 #include "checks/handles.h"
+#include "checks/uses.h"
 #include "process/redirect.h"
 #include "process/segment.h"
 
@@ -134,6 +135,8 @@ static void on_fatal_error(int code, const char *text) {
     if (key == 0 || (key & 0xffff) == FN_Abort)
         return;
     report_fatal_error(thread, key, code, text);
+    if (abi_error_class(code) == MPI_ERR_TRUNCATE)
+        count_truncated_receive(thread);
     record_ending(CAUSE_FATAL_ERROR, abi_error_class(code), NULL);
 }
 

@@ -142,6 +142,18 @@ NOINLINE struct use *find_message_use(struct channel *channel, int op, uint64_t 
     return follow(channel->last_uses[op == OP_RECEIVE], use);
 }
 
+void count_truncated_receive(const struct thread *thread) {
+    lock_tables();
+    const struct request *receive = awaited_receive(thread);
+    struct channel *channel = receive != NULL ? receive->channel : NULL;
+    if (channel != NULL && channel->receives.first == receive && !receive->cancelling &&
+        receive->comm->wildcards.first == NULL && !receive->comm->receives_uncertain &&
+        !(receive->pending->operation.flags & FLAG_UNCERTAIN))
+        count_message(channel, OP_RECEIVE, receive->signature_key, receive->signature,
+                      channel->numbered + 1);
+    unlock_tables();
+}
+
 static inline int block_count(struct blocks side) {
     return side.of == NULL ? 0 : side.of->counts != NULL ? side.count : 1;
 }

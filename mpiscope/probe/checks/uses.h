@@ -52,6 +52,8 @@ static inline void count_receive(const struct request *receive) {
                       operation->ordinal);
 }
 
-/* Neither needs the lock. The second is for a collective that has failed. */
+/* None of these needs the lock. The first is for a receive that the library ends the job for, and
+ * the last for a collective that has failed. */
+void count_truncated_receive(const struct thread *thread);
 void count_collective(struct call *call, struct blocks out, struct blocks in, const MPI_Op *op);
 void take_back_use(struct call *call);

@@ -2,6 +2,7 @@
 
 #include <stdlib.h>
 
+#include "checks/allocations.h"
 #include "checks/buffers.h"
 #include "checks/ranges.h"
 #include "process/segment.h"
@@ -66,6 +67,14 @@ RARE void add_window(struct call *call, const MPI_Win *made, MPI_Aint bytes, MPI
     if (!map_put(&windows, (uint64_t)*made, window))
         free(window);
     unlock_tables();
+}
+
+RARE void check_base(struct call *call, const void *base, MPI_Aint bytes) {
+    const char *end = end_of_allocation(base);
+    if (base == NULL && bytes > 0)
+        report_fault(PROBLEM_NULL_BUFFER, call->key, 0, 0, 0);
+    else if (end != NULL && bytes > end - (const char *)base)
+        report_fault(PROBLEM_SHORT_BUFFER, call->key, 0, bytes, end - (const char *)base);
 }
 
 RARE void check_free_window(struct call *call, const MPI_Win *handle) {

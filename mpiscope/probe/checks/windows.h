@@ -8,6 +8,7 @@ enum { ALL_TARGETS = -1000 };
 void reset_windows(void);
 /* A dynamic window has 0 as its unit. */
 void add_window(struct call *call, const MPI_Win *made, MPI_Aint bytes, MPI_Aint unit);
+void check_base(struct call *call, const void *base, MPI_Aint bytes);
 void check_free_window(struct call *call, const MPI_Win *window);
 
 void end_fence(struct call *call, MPI_Win window, int assertions);

@@ -117,7 +117,8 @@ def _with_buffers(function: Function, role: Role) -> tuple[str, str]:
     if "target_rank" in names:
         return _access(function), "keep_buffers(&call, NULL)"
     if "disp_unit" in names and "comm" in names:
-        return "", "add_window(&call, win, size, disp_unit)"
+        first = "check_base(&call, base, size)" if "base" in names else ""
+        return first, "add_window(&call, win, size, disp_unit)"
     return _WINDOW_CALLS.get(base, ("", ""))
 
 

@@ -1,5 +1,7 @@
 #include "process/segment.h"
 
+#include <stdio.h>
+#include <stdlib.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
 
@@ -29,6 +31,17 @@ static void *extend(uint64_t offset, uint64_t bytes) {
     return mapped;
 }
 
+/* The relay may come too late to count them before this rank is one of them. */
+static int64_t count_oom_kills(void) {
+    FILE *counters = fopen("/proc/vmstat", "re");
+    long count = -1;
+    for (char line[128]; counters != NULL && count < 0 && fgets(line, sizeof line, counters);)
+        count = strncmp(line, "oom_kill ", 9) == 0 ? strtol(line + 9, NULL, 10) : -1;
+    if (counters != NULL)
+        fclose(counters);
+    return count;
+}
+
 const char *open_segment(void) {
     long wanted = probe.boot->ring_records > 0 ? probe.boot->ring_records : DEFAULT_RING;
     for (ring_records = SMALLEST_RING; ring_records < wanted && ring_records < LARGEST_RING;)
@@ -50,6 +63,7 @@ const char *open_segment(void) {
                               .thread_level = -1,
                               .area_bytes = area_bytes,
                               .sample_rate = (uint16_t)probe.boot->sample_rate,
+                              .oom_kills = count_oom_kills(),
                               .start_ticks = ticks()};
     const char *problem = join_relay(&memory);
     if (problem != NULL) {

@@ -148,6 +148,19 @@ struct request *peek_request(MPI_Request handle) {
     return map_get(&by_handle, (uint64_t)handle);
 }
 
+struct request *awaited_receive(const struct thread *thread) {
+    struct request *found = NULL;
+    for (uint32_t i = 0; i < probe.header->pending_used; i++) {
+        const struct pending *pending = requests[i].pending;
+        if (pending->operation.op == OP_RECEIVE && pending->waiter == thread->area_number + 1) {
+            if (found != NULL)
+                return NULL;
+            found = &requests[i];
+        }
+    }
+    return found;
+}
+
 struct request *request_written_to(const MPI_Request *variable) {
     struct request *first = peek_request(*variable);
     return first != NULL ? written_to(first, variable) : NULL;

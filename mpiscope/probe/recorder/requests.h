@@ -61,6 +61,8 @@ struct claim claim_request(MPI_Request handle, const void *variable);
 struct request *peek_request(MPI_Request handle);
 void unclaim_request(struct request *request);
 
+/* The only receive that a thread waits for, or NULL. */
+struct request *awaited_receive(const struct thread *thread);
 /* The request that the last call wrote to this variable, or NULL. */
 struct request *request_written_to(const MPI_Request *variable);
 

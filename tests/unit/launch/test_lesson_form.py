@@ -16,8 +16,8 @@ def notebook(request):
     return nbformat.read(request.param, as_version=4)
 
 
-def test_there_are_seven():
-    assert [path.name[:2] for path in LESSONS] == [f"{number:02}" for number in range(1, 8)]
+def test_there_are_eight():
+    assert [path.name[:2] for path in LESSONS] == [f"{number:02}" for number in range(1, 9)]
 
 
 def test_it_is_saved_without_outputs(notebook):
