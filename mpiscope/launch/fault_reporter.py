@@ -27,15 +27,9 @@ def fault_texts(snapshot: "Snapshot") -> list[FaultText]:
 
     return [
         FaultText(
-            repr(
-                (
-                    newest_generation(snapshot),
-                    each.kind,
-                    each.severity,
-                    sorted(map(repr, each.sites)),
-                )
-            ),
+            newest_generation(snapshot),
             each.kind,
+            frozenset(map(repr, each.sites)),
             f"{title(each)}. {printable(each.message)}",
             each.severity == "error",
         )
@@ -44,21 +38,26 @@ def fault_texts(snapshot: "Snapshot") -> list[FaultText]:
     ]
 
 
+def _is_same(earlier: FaultText, later: FaultText) -> bool:
+    facts = {(each.generation, each.kind, each.is_error) for each in (earlier, later)}
+    has_grown = earlier.lines <= later.lines if earlier.lines else not later.lines
+    return len(facts) == 1 and has_grown
+
+
 class FaultReporter:
     """Calls `say` once for each fault. Any thread may use it."""
 
     def __init__(self, say: Callable[[FaultText], None]) -> None:
         self._say = say
         self._lock = threading.Lock()
-        self._said: set[str] = set()
+        self._said: list[FaultText] = []
         self._seen: tuple[object, object] = None, None
         self._looked_s = self._cost_s = 0.0
 
     def report(self, faults: list[FaultText]) -> None:
         with self._lock:
-            # Two faults on the same lines differ only in their words, which change with the counts.
-            new = [each for each in faults if each.key not in self._said]
-            self._said.update(each.key for each in new)
+            new = [each for each in faults if not any(_is_same(old, each) for old in self._said)]
+            self._said += new
             for each in new:
                 self._say(each)
 

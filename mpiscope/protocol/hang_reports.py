@@ -14,10 +14,11 @@ class CertainHang(msgspec.Struct, frozen=True, tag=True):
 
 
 class FaultText(msgspec.Struct, frozen=True, tag=True):
-    """A finding other than a hang. Its `key` stays the same while its counts grow."""
+    """A finding other than a hang. Its `text` changes as it goes on, and it may gain `lines`."""
 
-    key: str
+    generation: int
     kind: str
+    lines: frozenset[str]
     text: str
     is_error: bool
 

@@ -39,7 +39,8 @@ CHECK_TABLES: dict[str, Table] = {
         receive_layout=TEXT,
     ),
     # `count` ordinals of a channel, or of a communicator's collectives, had a signature. They
-    # include `first` and `last`, and any two differ by a multiple of `stride`.
+    # include `first` and `last`, and any two differ by a multiple of `stride`. The collective calls
+    # on a file or a window have as their `tag` the ordinal of the collective that made it.
     "signature_uses": Table(latest=True).with_columns(
         **RANK,
         signature=required(INT32),

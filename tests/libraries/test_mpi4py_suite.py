@@ -36,7 +36,7 @@ def runs(mpi, missing, tmp_path_factory):
         draft = tmp_path_factory.mktemp("plain")
         mpi.run(args=[source / "test", draft], **options)
         shutil.move(draft, plain)
-    recording = mpi.record(args=[source / "test", watched], **options)
+    recording = mpi.record(args=[source / "test", watched], check=True, **options)
     return read_outcomes(plain)[0], *read_outcomes(watched), recording
 
 
@@ -63,3 +63,10 @@ def test_the_watched_run_was_recorded(runs):
         profile = recording.profile(ranks=[rank]).drop_nulls("file")
         assert profile["function"].n_unique() > 300
         assert profile.filter(pl.col("file").str.contains("/test_"))["file"].n_unique() > 50
+
+
+@pytest.mark.filterwarnings("ignore::mpiscope.IncompleteWarning")
+def test_the_checks_find_only_the_errors_that_it_provokes(runs):
+    errors = [each for each in runs[-1].diagnose() if each.severity == "error"]
+    print(runs[-1].path, *errors, sep="\n")
+    assert {each.kind for each in errors} <= {"mpi_error", "truncated_receive"}

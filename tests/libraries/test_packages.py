@@ -18,11 +18,15 @@ def record(mpi, missing):
     python = os.environ.get("PACKAGES_PYTHON") or missing("run `make test-packages`")
 
     def record(program):
-        plain, run = mpi.run([python, PROGRAMS / program]), mpi.watch([python, PROGRAMS / program])
+        plain, run = (
+            mpi.run([python, PROGRAMS / program]),
+            mpi.watch([python, PROGRAMS / program], check=True),
+        )
         assert (run.status, run.stdout, run.stderr) == (0, plain.stdout, plain.stderr)
         # What is called while the interpreter exits has no line.
         assert set(run.recording.profile()["file"]) - {None} == {str(PROGRAMS / program)}
         assert run.recording.ranks()["state"].to_list() == ["finished"] * 2
+        assert [each for each in run.recording.diagnose() if each.severity != "advice"] == []
         return run.stdout, run.recording
 
     return record

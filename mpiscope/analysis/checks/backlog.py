@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import polars as pl
 
-from mpiscope._wording import capitalized, listing, ranks_text
+from mpiscope._wording import capitalized, ranks_text
 from mpiscope.analysis.checks.calls import (
     MOST_OF_A_KIND,
     Call,
@@ -79,14 +79,13 @@ def message_backlog(snapshot: Snapshot) -> Iterator[Finding]:
         if (lines := (send and send.line, receive and receive.line)) in said:
             continue
         said.add(lines)
-        parts = [
-            f"{ranks_text(senders)} sent most of them" + (f", with {send.text}" if send else "")
-        ]
-        parts += [f"rank {dest} receives with {receive.text}"] if receive else []
         message = (
             f"At least {peak['backlog']:,} messages have been waiting for rank {dest} at once, in "
-            f"memory that MPI holds for them. {capitalized(listing(parts))}. Let the sender wait "
-            "now and then, with a synchronous send or a reply, or send fewer and larger messages."
+            f"memory that MPI holds for them. {capitalized(ranks_text(senders))} sent most of them"
+            + (f" with {send.text}" if send else "")
+            + (f", and rank {dest} receives with {receive.text}" if receive else "")
+            + ". Let the sender wait now and then, with a synchronous send or a reply, or send "
+            "fewer and larger messages."
         )
         involved = [each for each in (send, receive) if each]
         sites, message = [each.site for each in involved], message + library_text(involved)

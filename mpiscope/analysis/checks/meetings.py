@@ -32,6 +32,8 @@ class Mismatch(NamedTuple):
     ranks: tuple[int, ...]
     other_ranks: tuple[int, ...]
     comm: int
+    # On a file or a window: the ordinal of the collective that made that. Else 0.
+    made_by: int
     # None in a message.
     ordinal: int | None
     time_ns: int
@@ -42,10 +44,10 @@ class Mismatch(NamedTuple):
 
 
 class _Cleared:
-    """By communicator: the ordinals that need no second look."""
+    """By communicator, file or window: the ordinals that need no second look."""
 
     def __init__(self) -> None:
-        self.ordinals: dict[int, set[int]] = defaultdict(set)
+        self.ordinals: dict[tuple[int, ...], set[int]] = defaultdict(set)
 
 
 class _Contents:
@@ -129,7 +131,7 @@ def _in_messages(snapshot: Snapshot, uses: pl.DataFrame) -> Iterator[Mismatch]:
                 each.disagreement,
                 parties[each.one].signature,
                 parties[each.other].signature,
-                *((channel[1],), (channel[2],), channel[0], None),
+                *((channel[1],), (channel[2],), channel[0], 0, None),
                 int(rows[[each.one, each.other], 7].max()),
                 *(each.times, each.is_exact and len(known) < _MOST_KINDS_OF_CHANNEL),
                 origin=(*channel, each.one, each.other),
@@ -137,22 +139,23 @@ def _in_messages(snapshot: Snapshot, uses: pl.DataFrame) -> Iterator[Mismatch]:
 
 
 def _in_collectives(snapshot: Snapshot, uses: pl.DataFrame) -> Iterator[Mismatch]:
-    uses = uses.filter(pl.col("tag").is_null()).with_columns(member="rank")
+    is_collective = pl.col("tag").is_null() | (pl.col("op") == int(Op.COLLECTIVE))
+    uses = uses.filter(is_collective).with_columns(member="rank")
     has_data = _contents(snapshot).table.filter(
         pl.any_horizontal(pl.col("send_bytes", "receive_bytes", "root").is_not_null())
     )
     may_differ = pl.col("content").is_in(has_data["content"].implode()).any() | (
         pl.n_unique("function") > 1
     )
-    uses = uses.filter(may_differ.over("comm"))
+    uses = uses.filter(may_differ.over("comm", "tag"))
     comms = latest_communicators(snapshot).join(uses, on="comm", how="semi")
     groups = {comm: groups for comm, *groups in comms["comm", "members", "remote"].rows()}
-    for (comm,), rows in _split(uses, ["comm"]):
-        yield from _on_comm(snapshot, comm, rows, [each for each in groups[comm] if each])
+    for (comm, made_by), rows in _split(uses, ["comm", "tag"]):
+        yield from _on_comm(snapshot, comm, made_by, rows, [each for each in groups[comm] if each])
 
 
 def _on_comm(
-    snapshot: Snapshot, comm: int, rows: np.ndarray, groups: list[list[int]]
+    snapshot: Snapshot, comm: int, made_by: int, rows: np.ndarray, groups: list[list[int]]
 ) -> Iterator[Mismatch]:
     places = {
         rank: (position, number if groups[1:] else None)
@@ -169,7 +172,9 @@ def _on_comm(
 
     rows[:, 0] = np.unique(ranks, return_inverse=True)[1]
     uses = Uses(rows[:, :6], party, signatures.in_collective)
-    for each in uses.conflicts(len(places), snapshot.reader_state(_Cleared).ordinals[comm]):
+    for each in uses.conflicts(
+        len(places), snapshot.reader_state(_Cleared).ordinals[comm, made_by]
+    ):
         one, other = party(each.one).signature, party(each.other).signature
         by_position = each.disagreement.blocks and (one.varies or other.varies)
         ours, theirs = (
@@ -178,8 +183,8 @@ def _on_comm(
         )
         yield Mismatch(
             each.disagreement,
-            *(one, other, ours, theirs, comm, each.ordinal),
+            *(one, other, ours, theirs, comm, made_by, each.ordinal),
             int(rows[[each.one, each.other], 7].max()),
             *(each.times, each.is_exact),
-            origin=(comm, each.ordinal),
+            origin=(comm, made_by, each.ordinal),
         )

@@ -48,13 +48,14 @@ def find_mismatches(snapshot: Snapshot) -> Iterator[Finding]:
 
 def _worth_saying(snapshot: Snapshot, found: list[Mismatch]) -> Iterator[Mismatch]:
     """Once ranks are out of step, all that follows on their communicator differs too."""
-    parted: dict[int, int] = {}
+    parted: dict[tuple[int, int], int] = {}
     for each in sorted(found, key=lambda each: (each.ordinal or 0, each.time_ns)):
-        if each.ordinal is not None and each.ordinal > parted.get(each.comm, each.ordinal):
+        on = each.comm, each.made_by
+        if each.ordinal is not None and each.ordinal > parted.get(on, each.ordinal):
             continue
         if each.disagreement.subject == "function" and each.ordinal is not None:
-            parted[each.comm] = each.ordinal
-        is_disorder = each.disagreement.subject in ("function", "root")
+            parted[on] = each.ordinal
+        is_disorder = each.disagreement.subject in ("function", "root") and not each.made_by
         if not (is_disorder and _may_be_a_hang(snapshot, each)):
             yield each
 
@@ -115,6 +116,9 @@ def _words(snapshot: Snapshot, mismatch: Mismatch, one: Call, other: Call) -> tu
             "Use one order on both sides, as with numpy.ascontiguousarray.",
         )
     place = f"collective number {mismatch.ordinal} of {comm_text(snapshot, mismatch.comm)}"
+    if mismatch.made_by:
+        kind = "file" if "File" in (one.function or "") else "window"
+        place = f"collective call number {mismatch.ordinal} on one {kind}"
     if found.subject == "function":
         return (
             f"{who} called {one.text}, and {whom} called {other.text}, as {place}.",

@@ -17,6 +17,7 @@ from mpiscope.recording.snapshot import Snapshot
 
 # The calls that wait for all their operations. A collective does so if it also completes.
 _BLOCKING = "^MPI_(Wait|Waitall|[RS]?[Ss]end|Sendrecv.*|Recv|Mrecv)$"
+_POSTING = "^MPI_(Irecv|Isendrecv.*|Start|Startall)$"
 # Their members need not all meet.
 _LOOSE_COLLECTIVES = "(?i)neighbor|_init$"
 _THREADS_A_RANK = 1 << 10
@@ -39,6 +40,8 @@ class Dependency(NamedTuple):
     start_ns: int
     # It did return before the other call began.
     went_ahead: bool
+    # It is a receive that another thread's message would do for.
+    any_source: bool = False
 
     @property
     def rank(self) -> int:
@@ -59,8 +62,11 @@ def _named(snapshot: Snapshot, pattern: str) -> pl.Series:
 
 def _of_messages(snapshot: Snapshot, records: pl.DataFrame) -> list[pl.DataFrame]:
     rows = pairing.point_to_point(records, sized=False)
-    # Without buffering, a wildcard might have taken another message.
-    received = pairing.receives(rows).filter(~flagged(Flag.ANY_SOURCE | Flag.ANY_TAG))
+    # Without buffering, a receive from any source that is left pending might take another message.
+    any_source = flagged(Flag.ANY_SOURCE)
+    is_left = any_source & pl.col("post_function").is_in(_named(snapshot, _POSTING).implode())
+    received = pairing.receives(rows).filter(~is_left.any().over("dest", "comm"))
+    received = received.with_columns(any_source=any_source)
     pairs = pairing.sends(rows).join(received, on=pairing.MESSAGE, suffix="_in")
     blocking = _named(snapshot, _BLOCKING).implode()
     sends = pairs.filter(pl.col("done_function").is_in(blocking), ~flagged(Flag.BUFFERED)).select(
@@ -84,6 +90,7 @@ def _of_messages(snapshot: Snapshot, records: pl.DataFrame) -> list[pl.DataFrame
         site="site_in",
         start_ns="start_ns_in",
         went_ahead=False,
+        any_source="any_source",
     )
     return [sends, receives]
 
@@ -117,7 +124,7 @@ def dependencies(snapshot: Snapshot, records: pl.DataFrame) -> list[Dependency]:
     """In each thread's order. There are none if no call went ahead, since no cycle can close."""
     records = records.filter(pairing.on_verified(snapshot))
     parts = [*_of_messages(snapshot, records), *_of_collectives(snapshot, records)]
-    every = pl.concat((part.select(Dependency._fields) for part in parts), how="vertical_relaxed")
+    every = pl.concat(parts, how="diagonal_relaxed").select(Dependency._fields)
     every = every.drop_nulls(["thread", "seq", "on", "on_seq", "went_ahead"])
     if not every["went_ahead"].any():
         return []
@@ -155,7 +162,7 @@ def cycles(waits: list[Dependency]) -> Iterator[list[Dependency]]:
             thread = seen[thread].on
         cycle = list(seen.values())[list(seen).index(thread) :]
         released = next((each for each in cycle if each.went_ahead), cycle[0])
-        if released.went_ahead:
+        if released.went_ahead and not any(each.any_source for each in cycle):
             yield cycle
         waiting[released.on].remove(released.thread)
         left[released.thread].pop()

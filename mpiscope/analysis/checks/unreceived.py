@@ -18,21 +18,32 @@ from mpiscope.analysis.checks.meetings import mismatches
 from mpiscope.analysis.finding import Finding, Severity, fault
 from mpiscope.analysis.matching.pairing import on_verified
 from mpiscope.analysis.query.activity import unmoved_ranks
+from mpiscope.analysis.query.names import is_function
+from mpiscope.analysis.query.operations import flagged
 from mpiscope.analysis.query.selection import RANK
 from mpiscope.recording import Row
-from mpiscope.recording.schema import Op
+from mpiscope.recording.schema import Flag, Op
 from mpiscope.recording.snapshot import Snapshot
 
 
 def _ended(snapshot: Snapshot) -> pl.DataFrame:
-    """The ranks that have finalized MPI, and whose last counts are whole."""
-    ranks = newest(snapshot, "ranks")
-    finished = ranks.filter(~pl.col("late"), state="finished")
+    """The ranks whose last counts are whole, and whether each `has_finalized` or was cut short."""
+    ranks = newest(snapshot, "ranks").with_columns(has_finalized=pl.col("state") == "finished")
+    is_gone = pl.col("state").is_in(["finished", "dead"])
+    if ranks.filter(is_gone).is_empty():
+        return ranks.clear()
+    # MPICH's MPI_Finalize fails if messages are left, and takes the job with it.
+    finalizing = is_function(snapshot, "MPI_Finalize")
+    refused = newest(snapshot, "faults").filter(finalizing)["rank"]
+    past = newest(snapshot, "threads").filter(finalizing, flagged(Flag.PAST_CALLBACKS))["rank"]
+    ranks = ranks.with_columns(pl.col("has_finalized") | pl.col("rank").is_in([*refused, *past]))
     # A rank that raised, or a job that crashed, leaves messages behind as a matter of course.
-    if finished.is_empty() or not ranks["state"].is_in(["finished", "computing", "in_mpi"]).all():
+    has_crashed = pl.col("state") == "dead" if refused.is_empty() else pl.lit(False)
+    if ranks.filter(has_crashed | pl.col("error").is_not_null()).height:
         return ranks.clear()
     lacking = newest(snapshot, "drops").filter(pl.col("name").is_in(["channels", "threads"]))
-    return finished.join(unmoved_ranks(snapshot), on=RANK).join(lacking, on=RANK, how="anti")
+    ended = ranks.filter(is_gone, ~pl.col("late")).join(unmoved_ranks(snapshot), on=RANK)
+    return ended.join(lacking, on=RANK, how="anti")
 
 
 def _severity(snapshot: Snapshot) -> Severity:
@@ -53,10 +64,12 @@ def unjoined_collectives(snapshot: Snapshot) -> Iterator[Finding]:
     uneven = counts.filter(
         pl.n_unique("sent").over("comm") > 1, ~pl.col("comm").is_in([*failed, *parted])
     )
-    calls = Calls(snapshot)
+    calls, finalized = Calls(snapshot), ended.filter("has_finalized")["rank"].to_list()
     for rows in uneven.sort("sent", "rank").partition_by("comm")[:MOST_OF_A_KIND]:
         least, last = rows["sent"][0], rows.row(-1, named=True)
         ahead, behind = (rows.filter(sent=count)["rank"] for count in (last["sent"], least))
+        if (behind := behind.filter(behind.is_in(finalized))).is_empty():
+            continue
         call = calls.at(last["function"], last["site"])
         message = (
             f"{capitalized(ranks_text(ahead))} called {count_text(last['sent'], 'collective')} on "
@@ -72,7 +85,8 @@ def unjoined_collectives(snapshot: Snapshot) -> Iterator[Finding]:
 def unreceived_messages(snapshot: Snapshot) -> Iterator[Finding]:
     if (ended := _ended(snapshot)).is_empty():
         return
-    left = _left_over(snapshot, ended["rank"])
+    finalized = ended.filter("has_finalized")["rank"].implode()
+    left = _left_over(snapshot, ended["rank"]).filter(pl.col("peer").is_in(finalized))
     calls = Calls(snapshot)
     groups: dict[tuple[object, ...], list[Row]] = defaultdict(list)
     for row in left.sort("rank", "peer", "tag").to_dicts():

@@ -39,8 +39,7 @@ NOINLINE void add_irregular_ordinal(struct channel *channel, struct use *use, ui
     uint32_t last = (uint32_t)use->span;
     /* Ordinals wrap around at twice this. */
     if (ordinal > INT32_MAX) {
-        channel->stops_uses = true;
-        channel->last_uses[0] = channel->last_uses[1] = NULL;
+        stop_uses(channel);
         return;
     }
     if (count > 0)
@@ -266,27 +265,25 @@ static NOINLINE struct use *find_collective_use(struct channel *channel, struct 
     return follow(channel->last_uses[0], use);
 }
 
-void count_collective(struct call *call, struct blocks out, struct blocks in, const MPI_Op *op) {
-    struct channel *channel = call->comm->collectives;
+void count_collective(struct call *call, struct channel *channel, uint32_t ordinal,
+                      struct blocks out, struct blocks in, const MPI_Op *op) {
     if (UNLIKELY(channel == NULL))
         return;
-    const struct operation *operation = &call->record->operation;
-    struct collective it = {call->key, operation->peer, op, out, in, true};
+    struct collective it = {call->key, call->record->operation.peer, op, out, in, true};
     uint64_t identity = identity_of(&it);
     struct use *use = expected_use(channel->last_uses[0], identity);
     if (UNLIKELY(use == NULL) && (use = find_collective_use(channel, it, identity)) == NULL)
         return;
     call->use = channel->last_uses[0] = use;
     call->earlier_span = use->span;
-    add_ordinal(channel, use, operation->ordinal);
+    add_ordinal(channel, use, ordinal);
 }
 
 RARE void take_back_use(struct call *call) {
     struct channel *channel = call->comm->collectives;
     if (call->record->error > MPI_ERR_ARG) {
         /* It may have taken part after all, and its later ordinals be one too low. */
-        channel->stops_uses = true;
-        channel->last_uses[0] = NULL;
+        stop_uses(channel);
     } else if (call->use != NULL) {
         STORE(call->use->span, call->earlier_span);
         call->use->stride = call->earlier_span != 0 ? call->use->stride : 0;

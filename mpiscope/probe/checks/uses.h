@@ -19,6 +19,11 @@ static inline struct use *expected_use(struct use *last, uint64_t identity) {
     return use != NULL && use->identity == identity ? use : NULL;
 }
 
+static inline void stop_uses(struct channel *channel) {
+    channel->stops_uses = true;
+    channel->last_uses[0] = channel->last_uses[1] = NULL;
+}
+
 void add_irregular_ordinal(struct channel *channel, struct use *use, uint32_t ordinal);
 
 static inline void add_ordinal(struct channel *channel, struct use *use, uint32_t ordinal) {
@@ -55,5 +60,6 @@ static inline void count_receive(const struct request *receive) {
 /* None of these needs the lock. The first is for a receive that the library ends the job for, and
  * the last for a collective that has failed. */
 void count_truncated_receive(const struct thread *thread);
-void count_collective(struct call *call, struct blocks out, struct blocks in, const MPI_Op *op);
+void count_collective(struct call *call, struct channel *channel, uint32_t ordinal,
+                      struct blocks out, struct blocks in, const MPI_Op *op);
 void take_back_use(struct call *call);

@@ -27,6 +27,13 @@ _FREES = re.compile(r"(Comm|Type|Group|Win|Request)_free|Comm_disconnect|File_cl
 # These give a handle that is not the program's to free, or not a new one.
 _MAKES_NONE = re.compile(r"Comm_get_parent|Type_(commit|create_f90_.*)|File_get_view")
 
+_ON_AN_OBJECT = re.compile(
+    r"""Win_(fence|free|set_info)
+    | File_(close|sync|set_(view|size|info|atomicity)|preallocate|seek_shared)
+    | File_.*_(all|ordered).*""",
+    re.VERBOSE,
+)
+
 _WINDOW_CALLS = {
     "Win_fence": ("", "end_fence(&call, win, assert)"),
     "Win_start": ("", "open_epoch(&call, win, ALL_TARGETS)"),
@@ -59,6 +66,12 @@ def around(function: Function, role: Role) -> tuple[str, str]:
     if not role.timed:
         return "", ""
     before, after = _objects(function)
+    if _ON_AN_OBJECT.fullmatch(function.base):
+        name, kind = ("win", "WINDOW") if "win" in function.names else ("fh", "FILE")
+        is_end = bool(_FREES.fullmatch(function.base))
+        handle = f"{name} ? (uint64_t)*{name} : 0, true" if is_end else f"(uint64_t){name}, false"
+        before += f"; begin_object_collective(&call, KIND_{kind}, {handle})"
+        after += "; end_object_collective(&call)"
     first, last = _with_buffers(function, role)
     if first:
         before += f"; if (UNLIKELY(probe.checks_buffers)) {{ {first}; }}"
@@ -80,6 +93,8 @@ def _objects(function: Function) -> tuple[str, str]:
     if kind == "REQUEST" and not function.base.endswith("_init"):
         return "", ""
     made = f"add_object(&call, KIND_{kind}, (uint64_t)*{name}, {_sequence(function)})"
+    if kind in ("WINDOW", "FILE"):
+        made += f"; follow_collectives(&call, KIND_{kind}, (uint64_t)*{name})"
     return "", f"if (succeeded(&call)) {{ {made}; }}"
 
 

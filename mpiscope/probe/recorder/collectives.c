@@ -34,7 +34,8 @@ static void enter(struct call *call, MPI_Comm handle, const int *root) {
 void begin_collective(struct call *call, MPI_Comm handle, const int *root) {
     enter(call, handle, root);
     if (call->comm != NULL)
-        count_collective(call, (struct blocks){0}, (struct blocks){0}, NULL);
+        count_collective(call, call->comm->collectives, call->record->operation.ordinal,
+                         (struct blocks){0}, (struct blocks){0}, NULL);
 }
 
 static uint64_t block(const struct buffer *side, int index) {
@@ -156,7 +157,7 @@ void begin_transfer(struct call *call, MPI_Comm handle, enum shape shape, const 
         call->record->operation.flags |= FLAG_EMPTY_BLOCK;
     struct blocks out, in;
     find_blocks(call->comm, shape, send, receive, root, &out, &in);
-    count_collective(call, out, in, op);
+    count_collective(call, call->comm->collectives, call->record->operation.ordinal, out, in, op);
     if (UNLIKELY(probe.checks_buffers)) {
         /* In place, the one buffer is checked as the one that receives. */
         out.of = out.of == send ? send : NULL;

@@ -25,6 +25,7 @@ void reset_lifecycle(void) {
     reset_faults();
     reset_datatypes();
     reset_objects();
+    reset_object_collectives();
     reset_uses();
     reset_buffers();
     reset_windows();

@@ -95,7 +95,7 @@ def test_nothing_else_is_found(wrong):
 def test_what_is_left_over_at_the_end(mpi, faults_of):
     found = faults_of(mpi.watch("checks/left_over.py").recording, "left_over.py")
     assert "gave rank 0 as the root" in found.one("collective_mismatch", "root").message
-    assert found.one("collective_mismatch", "alone").culprits == (0,)
+    assert found.one("collective_mismatch", "alone").culprits == (1,)
     unreceived = found.one("unreceived_message", "unreceived: sent", "unreceived: read")
     assert "Rank 1 never received 3 messages that rank 0 sent with tag 7" in unreceived.message
 
@@ -159,3 +159,31 @@ def test_a_fault_inside_a_library_names_it(mpi, tmp_path):
     [found] = [each for each in run.diagnose() if each.severity == "error"]
     assert "solver's Bcast (program.py, line 4)" in found.message
     assert "inside the library solver" in found.message
+
+
+SKIPPING = """
+import numpy as np
+from mpi4py import MPI
+world = MPI.COMM_WORLD
+file = MPI.File.Open(world, "rows", MPI.MODE_CREATE | MPI.MODE_WRONLY)
+if world.rank != 1:
+    file.Write_at_all(8 * world.rank, np.ones(1))
+file.Close()
+"""
+
+
+def test_a_rank_that_leaves_out_a_collective_write(mpi, wait_until):
+    """The job hangs on one library, and runs to its end on another."""
+    run = mpi.start(mpi.script(SKIPPING)).recording
+
+    def have_met():
+        uses = run._snapshot().table("signature_uses")
+        return uses.drop_nulls("tag")["rank"].n_unique() == 2
+
+    wait_until(have_met)
+    [found] = [each for each in run.diagnose() if each.kind == "collective_mismatch"]
+    assert found.certain
+    assert found.message.startswith(
+        "Rank 0 called Write_at_all (program.py, line 7), and rank 1 called Close (program.py, "
+        "line 8), as collective call number 1 on one file."
+    )

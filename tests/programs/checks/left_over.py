@@ -11,8 +11,8 @@ rank, data = world.rank, np.zeros(1)
 roots = world.Dup()
 roots.Bcast(data, root=rank)  # root
 alone = world.Dup()
-if rank == 1:
-    alone.Reduce(data, None, root=0)  # alone
+if rank == 0:
+    alone.Reduce(data, None, root=1)  # alone
 for step in range(5):
     if rank == 0:
         world.Send(data, 1, tag=7)  # unreceived: sent

@@ -98,6 +98,19 @@ def sends_in_order():
         world.Recv(floats, left)
 
 
+def a_wildcard_that_may_take_either():
+    """Rank 2's message may come first only if rank 1's is buffered."""
+    if rank == 0:
+        for _ in range(2):
+            world.Recv(floats)
+    elif rank == 1:
+        world.Send(floats, 0)
+        world.Send(floats, 2)
+    else:
+        world.Recv(floats, 1)
+        world.Send(floats, 0)
+
+
 def many_receives_posted_early():
     blocks = np.zeros((1500, 1))
     requests = [world.Irecv(block, left) for block in blocks]
@@ -121,7 +134,7 @@ def epochs():
 for case in (
     *(equal_signatures, types_that_take_turns, insignificant_arguments, two_groups),
     *(gaps_of_a_strided_type, requests_with_one_handle, a_freed_request, transposing),
-    *(sends_in_order, many_receives_posted_early, epochs),
+    *(sends_in_order, a_wildcard_that_may_take_either, many_receives_posted_early, epochs),
 ):
     case()
     world.Barrier()

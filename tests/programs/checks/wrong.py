@@ -70,7 +70,7 @@ def wrong_argument(comm):
 def head_to_head(comm):
     if rank < 2:
         comm.Send(floats, 1 - rank)  # head to head
-        comm.Recv(floats, 1 - rank)
+        comm.Recv(floats)
 
 
 def receive_before_broadcast(comm):

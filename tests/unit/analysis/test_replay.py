@@ -46,3 +46,8 @@ def test_there_is_a_cycle_exactly_where_meeting_calls_stand_still():
         kept = [each for each in waits_of(programs) if rng.random() < 0.7]
         assert outcomes[-1] or not list(cycles(kept))
     assert 50 < sum(outcomes) < 450
+
+
+def test_a_receive_from_any_source_closes_no_cycle():
+    waits = waits_of([[1, 2], [2, 0], [0, 1]])
+    assert list(cycles([waits[0]._replace(any_source=True), *waits[1:]])) == []
