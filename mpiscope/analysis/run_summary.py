@@ -105,7 +105,8 @@ def ending_text(snapshot: Snapshot) -> str:
     ranks = activity.latest_generation(snapshot.table("ranks")).sort("rank")
     if (failed := ranks.drop_nulls("error")).height:
         alike = failed.filter(error=failed["error"][0])["rank"]
-        sentences.append(f"{capitalized(ranks_text(alike))} raised {failed['error'][0]}.")
+        error = failed["error"][0].partition("\n")[0].removesuffix(", error stack:")
+        sentences.append(f"{capitalized(ranks_text(alike))} raised {error}.")
     if (dead := ranks.filter(state="dead")).height:
         sentences.append(f"{capitalized(ranks_text(dead['rank']))} ended without finishing MPI.")
     return " ".join(sentences)

@@ -11,8 +11,7 @@ from mpiscope.protocol.hang_reports import FaultText
 if TYPE_CHECKING:
     from mpiscope.recording.snapshot import Snapshot
 
-# New rows of the first may well be a fault. The others grow all the time in a job that runs.
-_TELLING_TABLES = ("signatures", "faults", "endings")
+# These change all the time in a job that runs.
 _GROWING_TABLES = ("signature_uses", "objects", "window_reaches", "traffic", "records")
 # How long to wait after a look, as a multiple of the time that it took.
 _IF_TELLING, _IF_GROWING = 10, 100
@@ -63,8 +62,10 @@ class FaultReporter:
 
     def look_if_due(self, snapshot: "Snapshot", now_s: float) -> None:
         """For one thread, which follows the recording."""
+        from mpiscope.analysis.checks.rules import telling_chunks
+
         chunks, states = snapshot.manifest.tables, set(snapshot.table("ranks")["state"])
-        telling = [chunks.get(name) for name in _TELLING_TABLES]
+        telling = telling_chunks(snapshot)
         # Some faults are said only after a while, in case they turn out to be a hang.
         age = None if states <= {"idle", "failed", "finished"} else snapshot.now_ns // (2 * 10**9)
         growing = [age, *(chunks.get(name) for name in _GROWING_TABLES)]

@@ -89,8 +89,8 @@ if(MPISCOPE_SANITIZE)
   target_link_options(mpiscope_sampler PRIVATE -fno-sanitize=all)
 endif()
 
-file(GLOB core CONFIGURE_DEPENDS *.c base/*.c checks/*.c mpit/*.c process/*.c recorder/*.c
-                                 sampler/*.c stack/*.c)
+file(GLOB core CONFIGURE_DEPENDS *.c base/*.c mpit/*.c process/*.c recorder/*.c
+                                 recorder/checks/*.c sampler/*.c stack/*.c)
 math(EXPR python_version "${Python_VERSION_MAJOR} * 256 + ${Python_VERSION_MINOR}")
 foreach(abi ${MPISCOPE_ABIS})
   string(TOUPPER ${abi} upper)

@@ -1,9 +1,9 @@
 /* Starting to watch a process, and ending it: by detaching, or in the child of a fork. */
-#include "checks/allocations.h"
-#include "checks/endings.h"
 #include "mpit/recorder_items.h"
 #include "process/redirect.h"
 #include "process/segment.h"
+#include "recorder/checks/allocations.h"
+#include "recorder/checks/endings.h"
 #include "recorder/families.h"
 #include "recorder/prepare.h"
 #include "recorder/sites.h"

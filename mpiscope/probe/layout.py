@@ -265,14 +265,21 @@ STRUCTURES: dict[str, list[Field]] = {
         ("frame_bytes", "u4"),
         ("frames", "u1", 32768),
     ],
-    # The ordinals of a channel that one signature had: see checks/uses.h. `span` is the last of
-    # them, and in its upper half how many there are. It comes first and is written last.
+    # The ordinals of a channel that one signature had: see recorder/checks/uses.h. `span` is the
+    # last of them, and in its upper half how many there are. It comes first and is written last.
     "use": [
         ("span", "u8"),
         ("identity", "u8"),
         ("first", "u4"),
         ("stride", "u4"),
         ("successor", "u8"),
+        # For a collective: a hash of the arguments as it was last given them, and what was worked
+        # out from those.
+        ("arguments", "u8"),
+        ("sent_bytes", "u8"),
+        ("received_bytes", "u8"),
+        ("flags", "u4"),
+        ("is_measured", "u4"),
         ("signature", "u4"),
         ("comm", "u4"),
         ("peer", "i4"),

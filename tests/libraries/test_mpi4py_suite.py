@@ -69,4 +69,4 @@ def test_the_watched_run_was_recorded(runs):
 def test_the_checks_find_only_the_errors_that_it_provokes(runs):
     errors = [each for each in runs[-1].diagnose() if each.severity == "error"]
     print(runs[-1].path, *errors, sep="\n")
-    assert {each.kind for each in errors} <= {"mpi_error", "truncated_receive"}
+    assert {each.kind for each in errors} == {"mpi_error"}

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import polars as pl
 
-from mpiscope._wording import bytes_text, capitalized, place_text, ranks_text
+from mpiscope._wording import bytes_text, capitalized, count_text, place_text, ranks_text
 from mpiscope.analysis.checks.calls import Calls, newest
 from mpiscope.analysis.finding import Finding, Severity, Site, fault
 from mpiscope.analysis.hangs.causes import hang_after_ns
@@ -162,8 +162,16 @@ def _death(snapshot: Snapshot, calls: Calls, row: Row) -> _Death | None:
     code = signal.Signals(row["code"]).name if row["code"] in _SIGNALS else row["code"]
     if row["code"] == signal.SIGSEGV and row["address"] is not None:
         fix = f"It touched the address {row['address'] % 2**64:#x}. {fix}"
+    # Any call may move the data of a pending request, and so trip over its buffer.
+    pending = newest(snapshot, "pending").filter(pl.col("waiter").is_null(), rank=row["rank"])
+    if call.function and pending.height:
+        oldest = calls.at(*pending.sort("posted_ns")["function", "site"].row(0))
+        fix += (
+            f" It had {count_text(pending.height, 'request')} pending, first that of {oldest.text}."
+        )
+        sites.append(oldest.site)
     if call.function and not snapshot.info.get("check"):
-        fix += " A checked run finds buffers that are too short, or freed too early."
+        fix += " With --check, buffers that are too short or freed too early are found."
     return _Death(
         f"died of {name} ({code}){where}", f"{_arguments(row)} {fix}".strip(), sites, path
     )

@@ -25,21 +25,25 @@ _CHECKS = (
     find_mismatches,
     local_faults,
     beyond_windows,
+    leaked_objects,
     failed_calls,
     crashes,
     unjoined_collectives,
     unreceived_messages,
     leaked_requests,
-    leaked_objects,
     message_backlog,
     potential_deadlocks,
 )
+_STEADY_NS, _CHANGING_NS = 15 * 10**9, 10**9
 
 
 class _Cache:
     """A reader's last result, which several views ask for."""
 
     last: tuple[int, list[Finding]] | None = None
+    # When that was worked out, and the chunks of the telling tables then.
+    now_ns = 0
+    telling: object = None
 
 
 def find_faults(snapshot: Snapshot) -> list[Finding]:
@@ -53,4 +57,20 @@ def find_faults(snapshot: Snapshot) -> list[Finding]:
         ]
         found.sort(key=lambda finding: get_args(Severity).index(finding.severity))
         last = cache.last = snapshot.version, found
+        cache.now_ns, cache.telling = snapshot.now_ns, telling_chunks(snapshot)
     return last[1]
+
+
+def telling_chunks(snapshot: Snapshot) -> object:
+    """A value that changes when a rank does something new, which may well be a fault."""
+    return [snapshot.manifest.tables.get(name) for name in ("signatures", "faults", "endings")]
+
+
+def recent_faults(snapshot: Snapshot) -> list[Finding]:
+    """As `find_faults`, for every refresh of a page: in a steady run it may be some seconds old."""
+    cache = snapshot.reader_state(_Cache)
+    age_ns = snapshot.now_ns - cache.now_ns
+    patience_ns = _STEADY_NS if cache.telling == telling_chunks(snapshot) else _CHANGING_NS
+    if cache.last is not None and snapshot.live and 0 <= age_ns < patience_ns:
+        return cache.last[1]
+    return find_faults(snapshot)

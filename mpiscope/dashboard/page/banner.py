@@ -1,8 +1,9 @@
-"""The banner above every view while the run hangs."""
+"""The banner above every view while the run hangs, or once it has an error."""
 
 from markupsafe import Markup
 
 from mpiscope._wording import count_text
+from mpiscope.analysis.checks.rules import recent_faults
 from mpiscope.analysis.diagnosis import title
 from mpiscope.analysis.hangs.causes import find_hangs
 from mpiscope.dashboard.widgets.markup import finding_tone, muted, tag
@@ -33,3 +34,19 @@ def hang_banner(snapshot: Snapshot, can_restart: bool) -> Markup:
         return tag("div", text, actions, cls="hang banner notice accent", role="status")
     classes = f"hang banner present notice {finding_tone(finding)}"
     return tag("div", text, actions, cls=classes, role="alert")
+
+
+def error_banner(snapshot: Snapshot) -> Markup:
+    """Names the first certain fault, if any. While the run goes on, it names the latest."""
+    is_restarting = snapshot.live and snapshot.info.get("restarting")
+    errors = [] if is_restarting else [each for each in recent_faults(snapshot) if each.certain]
+    if not errors:
+        return Markup()
+    more = muted(f" And {count_text(len(errors) - 1, 'more error')}.") if errors[1:] else None
+    error = max(errors, key=lambda each: each.time_ns) if snapshot.live else errors[0]
+    message = error.message.partition("\n")[0]
+    text = tag("div", tag("b", f"{title(error)}. "), message, more, cls="summary")
+    button = tag("button", "Diagnosis", data_action="open", data_view="diagnosis")
+    return tag(
+        "div", text, tag("div", button, cls="actions"), cls="error banner notice bad", role="status"
+    )

@@ -22,7 +22,7 @@ from mpiscope.analysis.query.selection import Selection
 from mpiscope.collect.client.hub_client import HubClient
 from mpiscope.control.job import JobControl
 from mpiscope.dashboard.page.address import Address, parse_address
-from mpiscope.dashboard.page.banner import hang_banner
+from mpiscope.dashboard.page.banner import error_banner, hang_banner
 from mpiscope.dashboard.page.cleared_notice import ClearedNotice
 from mpiscope.dashboard.page.filter import Filter, FilterValue
 from mpiscope.dashboard.page.focus_input import FocusInput
@@ -48,7 +48,7 @@ class _Header:
     """What a page shows above every view."""
 
     status: StatusLine
-    # The banner of a hang, or the notice that one has cleared.
+    # The banner of a hang, the notice that one has cleared, or else an error's banner.
     hang: Markup
     scenes: tuple[CurrentScene, str] | None
     file_names: dict[str, str]
@@ -224,7 +224,7 @@ class Page:
 
         def compute(now: Snapshot) -> tuple[_Header, ViewData | Exception]:
             hang = cached(hang_banner, self._restart is not None)
-            hang += self._cleared.update(now)
+            hang = hang + self._cleared.update(now) or cached(error_banner)
             header = _Header(cached(read_status_line), hang, read_scenes(now), file_names(now))
             selection = replace(limits.selection(now), ranks=focus.ranks or None)
             try:

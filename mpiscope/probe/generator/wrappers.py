@@ -48,7 +48,7 @@ static word invoke_{name}(const word *words) {{
 _FORWARD = "has_layers(thread, FN_{name}) ? next_{name}({arguments}) : REAL({name})({arguments})"
 
 # In these the recorder reads the clock early, and is inlined but for what is marked RARE.
-_HOTTEST = ("Send", "Recv", "Isend", "Irecv", "Wait", "Waitall", "Allreduce")
+_HOTTEST = ("Send", "Recv", "Isend", "Irecv", "Wait", "Waitall", "Allreduce", "Bcast")
 # Also inlined, because mpi4py calls them inside many of its methods.
 _BUSY_QUERIES = ("Type_get_extent", "Comm_test_inter", "Comm_rank", "Comm_size")
 # These take microseconds at the least, so they are compiled for size, which shortens the build.
@@ -134,9 +134,9 @@ def _wrapper(function: Function) -> str:
     if function.returns != "double":
         templates.append(_INVOKE)
     forward = _FORWARD.format(**fields)
+    stores = (f"kept[{index}] = (word){name}" for index, name in enumerate(function.names))
     fields["keep_arguments"] = "; ".join(
-        f"thread->area->arguments.words[{index}] = (word){name}"
-        for index, name in enumerate(function.names)
+        ["int64_t *kept UNUSED = thread->area->arguments.words", *stores]
     )
     fields["checks_before"], fields["checks_after"] = checks.around(function, role)
     fields["error"] = "returned" if checks.returns_error(function) else "MPI_SUCCESS"
@@ -171,7 +171,7 @@ def source(functions: list[Function]) -> str:
     by_name = {function.name: function for function in functions}
     return "".join(
         [
-            '#include "checks/checks.h"\n',
+            '#include "recorder/checks/checks.h"\n',
             '#include "recorder/families.h"\n#include "stack/chain.h"\n',
             *(_wrapper(function) for function in functions),
             "\nconst struct function functions[FN_COUNT] = {\n",

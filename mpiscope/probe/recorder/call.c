@@ -1,7 +1,7 @@
 #include "recorder/call.h"
 
-#include "checks/permissions.h"
 #include "process/relay.h"
+#include "recorder/checks/permissions.h"
 #include "recorder/prepare.h"
 #include "recorder/slots.h"
 

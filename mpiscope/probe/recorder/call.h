@@ -1,8 +1,8 @@
 /* One call through the recorder: its totals, and its records in the ring. */
 #pragma once
 
-#include "checks/faults.h"
 #include "process/probe.h"
+#include "recorder/checks/faults.h"
 #include "recorder/native_path.h"
 
 enum { NO_PEER = -1, NO_TAG = -1, CLAIMS_IN_FRAME = 16 };
@@ -51,6 +51,7 @@ struct call {
     /* A collective's, and its span before the call. NULL if it has none. */
     struct use *use;
     uint64_t earlier_span;
+    bool is_repeated; /* it has the arguments that its use last had */
     struct checked_buffer *buffers;
     struct request *request;
     uint64_t handle;

@@ -20,7 +20,7 @@ struct channel {
     uint32_t senders, races;
     const struct thread *last_sender;
     bool is_deferred;
-    /* See checks/uses.h. The second is of receives. */
+    /* See recorder/checks/uses.h. The second is of receives. */
     bool stops_uses;
     struct use *last_uses[2];
     struct channel *next; /* in the list of deferred channels, or of free ones */

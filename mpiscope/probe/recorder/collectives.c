@@ -2,9 +2,9 @@
  * would be with two buffers. Arguments are read only where the standard makes them significant. */
 #include <stdlib.h>
 
-#include "checks/buffers.h"
-#include "checks/uses.h"
 #include "process/segment.h"
+#include "recorder/checks/buffers.h"
+#include "recorder/checks/uses.h"
 #include "recorder/messages.h"
 
 static void enter(struct call *call, MPI_Comm handle, const int *root) {
@@ -146,6 +146,62 @@ static void find_blocks(const struct comm *comm, enum shape shape, const struct 
     }
 }
 
+/* The slow steps take the buffers by value, so that a wrapper need not put them in memory. */
+static NOINLINE void describe_transfer(struct call *call, enum shape shape, struct buffer sent,
+                                       struct buffer received, const int *root, const MPI_Op *op,
+                                       uint64_t arguments) {
+    const struct buffer *send = &sent, *receive = &received;
+    struct operation *operation = &call->record->operation;
+    if (has_empty_block(call->comm, shape, receive, root))
+        operation->flags |= FLAG_EMPTY_BLOCK;
+    struct blocks out, in;
+    find_blocks(call->comm, shape, send, receive, root, &out, &in);
+    bool is_whole =
+        count_collective(call, call->comm->collectives, operation->ordinal, out, in, op);
+    if (UNLIKELY(probe.checks_buffers)) {
+        /* In place, the one buffer is checked as the one that receives. */
+        out.of = out.of == send ? send : NULL;
+        in.of = shape == SHAPE_EXSCAN && call->comm->rank == 0 ? NULL : in.of;
+        check_blocks(call, out, in);
+    } else if (is_whole) {
+        call->use->arguments = arguments;
+        call->use->flags = operation->flags;
+        call->use->is_measured = false;
+    }
+}
+
+static inline struct buffer value_of(const struct buffer *side) {
+    return side != NULL ? *side : (struct buffer){0};
+}
+
+static inline uint64_t hash_blocks(const struct buffer *side, int count) {
+    uint64_t hash = (uint64_t)side->count * UINT64_C(0xd6e8feb86659fd93) +
+                    (uint64_t)side->type * UINT64_C(0xa0761d6478bd642f) +
+                    (side->buffer == MPI_IN_PLACE);
+    for (int i = 0; side->counts != NULL && i < count; i++)
+        hash = spread(hash) + (uint64_t)count_at(side, i) +
+               (side->types ? spread((uint64_t)side->types[i]) : 0);
+    return hash;
+}
+
+/* Without a look at any datatype. Arrays are read only where they are significant. */
+static inline uint64_t hash_arguments(const struct call *call, enum shape shape,
+                                      const struct buffer *send, const struct buffer *receive,
+                                      const int *root, const MPI_Op *op) {
+    uint64_t hash = call->key * UINT64_C(0xe7037ed1a0b428db) +
+                    (root != NULL ? (uint64_t)*root << 32 : 0) +
+                    (op != NULL ? (uint64_t)*op * UINT64_C(0x8ebc6af09c88c6e3) : 0);
+    if (shape == SHAPE_BARRIER || shape >= SHAPE_NEIGHBOR_ALLGATHER)
+        return spread(hash + 1);
+    const struct comm *comm = call->comm;
+    int count = shape == SHAPE_REDUCE_SCATTER            ? comm->size
+                : root == NULL || is_root_of(comm, root) ? comm->peer_count
+                                                         : 0;
+    uint64_t sent = hash_blocks(send, send->buffer != MPI_IN_PLACE ? count : 0);
+    return hash + sent +
+           (hash_blocks(receive, count) + (LOAD(type_epoch) << 40)) * UINT64_C(0x589965cc75374cc3);
+}
+
 /* All of it comes before the call, so that it shows while the rank waits, and if it dies there. */
 void begin_transfer(struct call *call, MPI_Comm handle, enum shape shape, const struct buffer *send,
                     const struct buffer *receive, const int *root, const MPI_Op *op) {
@@ -153,21 +209,17 @@ void begin_transfer(struct call *call, MPI_Comm handle, enum shape shape, const 
     call->buffers = NULL;
     if (call->comm == NULL)
         return;
-    if (UNLIKELY(has_empty_block(call->comm, shape, receive, root)))
-        call->record->operation.flags |= FLAG_EMPTY_BLOCK;
-    struct blocks out, in;
-    find_blocks(call->comm, shape, send, receive, root, &out, &in);
-    count_collective(call, call->comm->collectives, call->record->operation.ordinal, out, in, op);
-    if (UNLIKELY(probe.checks_buffers)) {
-        /* In place, the one buffer is checked as the one that receives. */
-        out.of = out.of == send ? send : NULL;
-        in.of = shape == SHAPE_EXSCAN && call->comm->rank == 0 ? NULL : in.of;
-        check_blocks(call, out, in);
-    }
+    uint64_t arguments = hash_arguments(call, shape, send, receive, root, op);
+    call->is_repeated = count_repeated_collective(call, call->comm->collectives, arguments);
+    if (LIKELY(call->is_repeated))
+        call->record->operation.flags = (uint16_t)call->use->flags;
+    else
+        describe_transfer(call, shape, value_of(send), value_of(receive), root, op, arguments);
 }
 
-static void measure(struct call *call, enum shape shape, const struct buffer *send,
-                    const struct buffer *receive, const int *root) {
+static NOINLINE void measure(struct call *call, enum shape shape, struct buffer out,
+                             struct buffer in, const int *root) {
+    const struct buffer *send = &out, *receive = &in;
     struct comm *comm = call->comm;
     uint64_t *sent = &call->record->sent_bytes, *received = &call->record->received_bytes;
     int me = comm->rank, peers = comm->peer_count;
@@ -225,6 +277,14 @@ static void measure(struct call *call, enum shape shape, const struct buffer *se
     }
 }
 
+static void keep_measures(struct use *use, const struct record *record) {
+    if (use == NULL)
+        return;
+    use->sent_bytes = record->sent_bytes;
+    use->received_bytes = record->received_bytes;
+    use->is_measured = true;
+}
+
 void end_collective(struct call *call, enum shape shape, const struct buffer *send,
                     const struct buffer *receive, const int *root, const MPI_Request *request) {
     struct operation *operation = &call->record->operation;
@@ -238,8 +298,16 @@ void end_collective(struct call *call, enum shape shape, const struct buffer *se
         operation->ordinal = 0;
         return;
     }
-    if (shape != SHAPE_BARRIER && succeeded(call))
-        measure(call, shape, send, receive, root);
+    if (shape != SHAPE_BARRIER && succeeded(call)) {
+        struct use *use = call->is_repeated && shape < SHAPE_NEIGHBOR_ALLGATHER ? call->use : NULL;
+        if (LIKELY(use != NULL && use->is_measured)) {
+            call->record->sent_bytes = use->sent_bytes;
+            call->record->received_bytes = use->received_bytes;
+        } else {
+            measure(call, shape, *send, *receive, root);
+            keep_measures(use, call->record);
+        }
+    }
     operation->flags |= request != NULL ? FLAG_POSTS : FLAG_POSTS | FLAG_COMPLETES;
     if (request != NULL && succeeded(call))
         track_request(call, request, false);

@@ -1,7 +1,7 @@
 #include <stdlib.h>
 
-#include "checks/buffers.h"
-#include "checks/uses.h"
+#include "recorder/checks/buffers.h"
+#include "recorder/checks/uses.h"
 #include "recorder/messages.h"
 
 struct request *track_request(struct call *call, const MPI_Request *variable, bool reads_status) {

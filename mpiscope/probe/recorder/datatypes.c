@@ -4,7 +4,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "checks/objects.h"
+#include "recorder/checks/objects.h"
 #include "recorder/lock.h"
 
 /* The numbers of basic types fit in a byte. */
@@ -21,7 +21,7 @@ struct sequence {
     char *name, *text;
 };
 
-uint64_t known_types[1 << KNOWN_TYPE_BITS];
+uint64_t known_types[1 << KNOWN_TYPE_BITS], type_epoch;
 
 /* Neither is ever freed, and a number is published only after its entry. */
 static struct sequence *sequences[MAX_SEQUENCES];
@@ -82,21 +82,39 @@ static unsigned basic_sequence(MPI_Datatype type, uint64_t bytes) {
     return number;
 }
 
-NOINLINE struct payload ask_about_type(MPI_Datatype type) {
+static struct payload element_of(uint64_t bytes, uint64_t sequence) {
+    if (sequence == 0 || bytes % sequences[sequence]->bytes != 0)
+        return (struct payload){bytes, 1};
+    return (struct payload){bytes, sequence << 48 | 2 * sequences[sequence]->bytes};
+}
+
+static RARE struct payload learn_basic_type(MPI_Datatype type, uint64_t bytes) {
+    uint64_t sequence = basic_sequence(type, bytes);
+    if (bytes < 256)
+        __atomic_store_n(known_type(type),
+                         (uint64_t)(uintptr_t)type << KNOWN_BITS | sequence << 8 | bytes,
+                         __ATOMIC_RELAXED);
+    return element_of(bytes, sequence);
+}
+
+NOINLINE __attribute__((flatten)) struct payload ask_about_type(MPI_Datatype type) {
     MPI_Count size = 0;
     if (probe.may_query && abi_is_datatype(type))
         REAL(Type_size_x)(type, &size);
     if (size <= 0)
         return NO_PAYLOAD;
-    bool is_basic = is_predefined((uint64_t)type);
-    uint64_t sequence = is_basic ? basic_sequence(type, (uint64_t)size) : sequence_of_made(type);
-    if (is_basic && size < 256)
-        __atomic_store_n(known_type(type),
-                         (uint64_t)(uintptr_t)type << KNOWN_BITS | sequence << 8 | (uint64_t)size,
-                         __ATOMIC_RELAXED);
-    if (sequence == 0 || (uint64_t)size % sequences[sequence]->bytes != 0)
-        return (struct payload){(uint64_t)size, 1};
-    return (struct payload){(uint64_t)size, sequence << 48 | 2 * sequences[sequence]->bytes};
+    struct payload element = {(uint64_t)size, 1};
+    lock_tables();
+    struct live_object *made = find_type(type);
+    if (made != NULL && made->references > 0) {
+        if (UNLIKELY(made->element.bytes != element.bytes))
+            made->element =
+                element_of(element.bytes, made->element.bytes == 0 ? made->sequence : 0);
+        element = made->element;
+    }
+    unlock_tables();
+    return made == NULL && is_predefined((uint64_t)type) ? learn_basic_type(type, element.bytes)
+                                                         : element;
 }
 
 unsigned sequence_of(MPI_Datatype type) {

@@ -4,8 +4,8 @@
  * Sequences are numbered, and 0 is an unknown one. */
 #pragma once
 
-#include "checks/handles.h"
 #include "process/probe.h"
+#include "recorder/checks/handles.h"
 #include "recorder/shapes.h"
 
 enum { KNOWN_TYPE_BITS = 6, KNOWN_BITS = 16 };
@@ -34,6 +34,9 @@ static inline uint64_t cut_signature(uint64_t signature, uint64_t bytes) {
 /* A predefined type's handle, sequence and size, in one word so that threads need no lock. The size
  * of a derived type is asked each time, since its handle may be reused where we do not see it. */
 extern uint64_t known_types[1 << KNOWN_TYPE_BITS];
+
+/* Rises whenever a datatype is freed, so that its handle may come to mean another. */
+extern uint64_t type_epoch;
 
 static inline uint64_t *known_type(MPI_Datatype type) {
     return &known_types[(uintptr_t)type * UINT64_C(0x9e3779b97f4a7c15) >> (64 - KNOWN_TYPE_BITS)];

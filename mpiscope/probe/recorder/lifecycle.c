@@ -1,9 +1,9 @@
 /* Moves the rank through its life as MPI comes up and goes down, and finds out who it is. */
-#include "checks/allocations.h"
-#include "checks/checks.h"
-#include "checks/permissions.h"
-#include "checks/uses.h"
 #include "loader/launcher.h"
+#include "recorder/checks/allocations.h"
+#include "recorder/checks/checks.h"
+#include "recorder/checks/permissions.h"
+#include "recorder/checks/uses.h"
 #include "recorder/messages.h"
 #include "recorder/prepare.h"
 #include "recorder/sessions.h"

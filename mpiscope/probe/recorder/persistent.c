@@ -1,6 +1,6 @@
 /* A persistent request is a pattern, and each start makes a request of its own from it. */
-#include "checks/buffers.h"
-#include "checks/uses.h"
+#include "recorder/checks/buffers.h"
+#include "recorder/checks/uses.h"
 #include "recorder/messages.h"
 
 _Static_assert((int)FN_COUNT <= PERSISTENT_TAG_STEP,

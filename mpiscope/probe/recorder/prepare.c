@@ -5,10 +5,10 @@
 #include <limits.h>
 #include <stdio.h>
 
-#include "checks/buffers.h"
-#include "checks/permissions.h"
 #include "process/redirect.h"
 #include "process/segment.h"
+#include "recorder/checks/buffers.h"
+#include "recorder/checks/permissions.h"
 #include "recorder/sites.h"
 #include "sampler/timers.h"
 #include "stack/tools.h"

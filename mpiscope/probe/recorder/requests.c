@@ -2,8 +2,8 @@
 
 #include <stdlib.h>
 
-#include "checks/uses.h"
 #include "process/segment.h"
+#include "recorder/checks/uses.h"
 
 /* How far to look, each way, for the request that was written to a given variable. */
 enum { SEARCH_DEPTH = 64 };

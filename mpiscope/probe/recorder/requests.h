@@ -16,7 +16,7 @@ struct request {
     uint64_t capacity_bytes;
     /* Of its payload, and the call that gave that. The key is 0 until it is known. */
     uint64_t signature, signature_key;
-    /* See checks/buffers.c. */
+    /* See recorder/checks/buffers.c. */
     struct checked_buffer *buffers;
     uint64_t buffers_ended_at;
     bool is_traffic;   /* the sent bytes are a point-to-point message */

@@ -1,4 +1,4 @@
-#include "checks/uses.h"
+#include "recorder/checks/uses.h"
 #include "recorder/messages.h"
 
 struct channel *number_send(struct call *call, struct comm *comm, int rank,

@@ -57,7 +57,7 @@ def test_a_chosen_rank_gets_a_lane_among_its_neighbours(hung, draw):
 
 
 def test_a_long_cycle_is_drawn_closed(hung, draw):
-    graph = draw(hung[256], "diagnosis").view.cards[0].body.markup
+    graph = draw(hung[256], "diagnosis").view.cards[1].body.markup
     assert (graph.count("<circle"), graph.count("<polygon")) == (8, 8)
     assert ">249\u00d7<" in graph
 

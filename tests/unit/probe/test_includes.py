@@ -22,8 +22,8 @@ FOLDERS = [
 
 def test_no_folder_includes_a_later_one():
     edges = {
-        (source.parent.name, included)
-        for source in PROBE.glob("*/*.[ch]")
+        (source.relative_to(PROBE).parts[0], included)
+        for source in PROBE.glob("*/**/*.[ch]")
         for included in re.findall(r'#include "(\w+)/', source.read_text())
     }
     assert ("recorder", "process") in edges

@@ -1,4 +1,4 @@
-#include "checks/allocations.h"
+#include "recorder/checks/allocations.h"
 
 #include <dlfcn.h>
 #include <errno.h>
@@ -6,8 +6,8 @@
 #include <pthread.h>
 #include <stdlib.h>
 
-#include "checks/buffers.h"
 #include "process/redirect.h"
+#include "recorder/checks/buffers.h"
 
 /* Each value is a size, and in its lowest byte how much more the allocator gave. That shows most of
  * the blocks that were freed and given out again where we did not see it. */

@@ -1,4 +1,4 @@
-#include "checks/ranges.h"
+#include "recorder/checks/ranges.h"
 
 #include <errno.h>
 #include <stdlib.h>
@@ -6,7 +6,7 @@
 #include <sys/syscall.h>
 #include <sys/uio.h>
 
-#include "checks/objects.h"
+#include "recorder/checks/objects.h"
 #include "recorder/datatypes.h"
 #include "recorder/lock.h"
 #include "recorder/sessions.h"
@@ -59,6 +59,11 @@ static struct ranges *ask_for_ranges(MPI_Datatype type, MPI_Count first, MPI_Cou
         REAL(Unpack)(memset(ones, 0xff, size), (int)size, &position,
                      (void *)((intptr_t)mask - first), 1, type, MPI_COMM_SELF) == MPI_SUCCESS)
         ranges = ranges_in_mask(mask, (size_t)bytes, first, size);
+    /* Libraries copy only those bytes of a long double that have its value. */
+    const char *types = sequence_text(sequence_of(type));
+    if (ranges != NULL && (*types == '\0' || strstr(types, "LONG_DOUBLE") ||
+                           strstr(types, "REAL16") || strstr(types, "COMPLEX32")))
+        ranges->overlap_themselves = false;
     free(ones);
     free(mask);
     return ranges;

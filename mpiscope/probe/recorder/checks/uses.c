@@ -1,4 +1,4 @@
-#include "checks/uses.h"
+#include "recorder/checks/uses.h"
 
 #include <errno.h>
 #include <inttypes.h>
@@ -265,18 +265,19 @@ static NOINLINE struct use *find_collective_use(struct channel *channel, struct 
     return follow(channel->last_uses[0], use);
 }
 
-void count_collective(struct call *call, struct channel *channel, uint32_t ordinal,
+bool count_collective(struct call *call, struct channel *channel, uint32_t ordinal,
                       struct blocks out, struct blocks in, const MPI_Op *op) {
     if (UNLIKELY(channel == NULL))
-        return;
+        return false;
     struct collective it = {call->key, call->record->operation.peer, op, out, in, true};
     uint64_t identity = identity_of(&it);
     struct use *use = expected_use(channel->last_uses[0], identity);
     if (UNLIKELY(use == NULL) && (use = find_collective_use(channel, it, identity)) == NULL)
-        return;
+        return false;
     call->use = channel->last_uses[0] = use;
     call->earlier_span = use->span;
     add_ordinal(channel, use, ordinal);
+    return use->identity == identity;
 }
 
 RARE void take_back_use(struct call *call) {

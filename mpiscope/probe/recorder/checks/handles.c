@@ -1,4 +1,4 @@
-#include "checks/handles.h"
+#include "recorder/checks/handles.h"
 
 #include <sys/auxv.h>
 

@@ -1,8 +1,8 @@
-#include "checks/object_collectives.h"
+#include "recorder/checks/object_collectives.h"
 
 #include <stdlib.h>
 
-#include "checks/uses.h"
+#include "recorder/checks/uses.h"
 #include "recorder/lock.h"
 
 struct counted {

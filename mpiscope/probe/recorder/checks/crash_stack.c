@@ -6,7 +6,7 @@
 #include <sys/syscall.h>
 #include <unwind.h>
 
-#include "checks/endings.h"
+#include "recorder/checks/endings.h"
 
 enum { MOST_NATIVE_FRAMES = 100 };
 

@@ -1,10 +1,10 @@
-#include "checks/buffers.h"
+#include "recorder/checks/buffers.h"
 
 #include <stdlib.h>
 
-#include "checks/allocations.h"
-#include "checks/locals.h"
-#include "checks/ranges.h"
+#include "recorder/checks/allocations.h"
+#include "recorder/checks/locals.h"
+#include "recorder/checks/ranges.h"
 #include "recorder/lock.h"
 #include "recorder/slots.h"
 

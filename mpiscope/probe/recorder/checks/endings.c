@@ -1,4 +1,4 @@
-#include "checks/endings.h"
+#include "recorder/checks/endings.h"
 
 #include <errno.h>
 #include <signal.h>
@@ -7,10 +7,10 @@
 #include <sys/mman.h>
 #include <sys/syscall.h>
 
-#include "checks/handles.h"
-#include "checks/uses.h"
 #include "process/redirect.h"
 #include "process/segment.h"
+#include "recorder/checks/handles.h"
+#include "recorder/checks/uses.h"
 
 enum { SIGNAL_STACK_BYTES = 1 << 18 };
 

@@ -1,11 +1,11 @@
-#include "checks/windows.h"
+#include "recorder/checks/windows.h"
 
 #include <stdlib.h>
 
-#include "checks/allocations.h"
-#include "checks/buffers.h"
-#include "checks/ranges.h"
 #include "process/segment.h"
+#include "recorder/checks/allocations.h"
+#include "recorder/checks/buffers.h"
+#include "recorder/checks/ranges.h"
 #include "recorder/datatypes.h"
 #include "recorder/lock.h"
 

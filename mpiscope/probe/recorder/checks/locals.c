@@ -1,4 +1,4 @@
-#include "checks/locals.h"
+#include "recorder/checks/locals.h"
 
 #include <pthread.h>
 #include <unwind.h>

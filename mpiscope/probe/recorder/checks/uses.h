@@ -57,9 +57,25 @@ static inline void count_receive(const struct request *receive) {
                       operation->ordinal);
 }
 
-/* None of these needs the lock. The first is for a receive that the library ends the job for, and
- * the last for a collective that has failed. */
+/* None of the rest needs the lock. */
+
+/* For a receive that the library ends the job for. */
 void count_truncated_receive(const struct thread *thread);
-void count_collective(struct call *call, struct channel *channel, uint32_t ordinal,
+/* False unless all of its signature was kept. */
+bool count_collective(struct call *call, struct channel *channel, uint32_t ordinal,
                       struct blocks out, struct blocks in, const MPI_Op *op);
+/* For a collective that has failed. */
 void take_back_use(struct call *call);
+
+/* Counts it at once if it is the one that was expected, with the same `arguments` as before. */
+static inline bool count_repeated_collective(struct call *call, struct channel *channel,
+                                             uint64_t arguments) {
+    struct use *last = channel != NULL ? channel->last_uses[0] : NULL;
+    struct use *use = last != NULL ? (struct use *)last->successor : NULL;
+    if (UNLIKELY(use == NULL || use->arguments != arguments))
+        return false;
+    call->use = channel->last_uses[0] = use;
+    call->earlier_span = use->span;
+    add_ordinal(channel, use, call->record->operation.ordinal);
+    return true;
+}

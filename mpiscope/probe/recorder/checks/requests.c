@@ -1,4 +1,4 @@
-#include "checks/requests.h"
+#include "recorder/checks/requests.h"
 
 #include "recorder/lock.h"
 #include "recorder/requests.h"

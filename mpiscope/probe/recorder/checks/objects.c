@@ -1,9 +1,9 @@
-#include "checks/objects.h"
+#include "recorder/checks/objects.h"
 
 #include <stdlib.h>
 
-#include "checks/handles.h"
 #include "process/segment.h"
+#include "recorder/checks/handles.h"
 #include "recorder/lock.h"
 
 /* A library reuses its handles, which bounds the datatypes that are remembered as freed. */
@@ -63,6 +63,8 @@ void add_object(struct call *call, int kind, uint64_t handle, unsigned sequence)
 }
 
 void remove_object(struct call *call, int kind, uint64_t handle) {
+    if (kind == KIND_DATATYPE)
+        __atomic_fetch_add(&type_epoch, 1, __ATOMIC_RELAXED);
     lock_tables();
     struct live_object *object = map_get(&objects[kind], handle);
     if (object != NULL && object->references > 0 && --object->references == 0) {
@@ -89,12 +91,4 @@ void commit_type(struct call *call, const MPI_Datatype *type) {
     if (object != NULL)
         object->is_committed = true;
     unlock_tables();
-}
-
-unsigned sequence_of_made(MPI_Datatype type) {
-    lock_tables();
-    const struct live_object *object = find_type(type);
-    unsigned sequence = object != NULL && object->references > 0 ? object->sequence : 0;
-    unlock_tables();
-    return sequence;
 }

@@ -1,10 +1,10 @@
-#include "checks/faults.h"
+#include "recorder/checks/faults.h"
 
 #include <errno.h>
 #include <stdio.h>
 
-#include "checks/handles.h"
 #include "process/segment.h"
+#include "recorder/checks/handles.h"
 
 enum { LAST_PREDEFINED_CLASS = 53, LONGEST_ERROR_STRING = 1024 };
 

@@ -1,7 +1,7 @@
-#include "checks/permissions.h"
+#include "recorder/checks/permissions.h"
 
-#include "checks/faults.h"
 #include "process/segment.h"
+#include "recorder/checks/faults.h"
 #include "recorder/sessions.h"
 
 static int world_level;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "recorder/call.h"
+#include "recorder/datatypes.h"
 
 struct live_object {
     struct object_site *site; /* in the segment; NULL if that has no room */
@@ -12,6 +13,7 @@ struct live_object {
     /* The rest is of datatypes. */
     uint64_t freed_key;
     unsigned sequence;
+    struct payload element; /* nothing until it has been used */
     bool is_committed;
     struct ranges *ranges; /* NULL until a checked buffer needs them */
 };
@@ -27,4 +29,3 @@ void commit_type(struct call *call, const MPI_Datatype *type);
 void expect_unseen_types(void);
 /* NULL if it was not seen made. The caller holds the lock. */
 struct live_object *find_type(MPI_Datatype type);
-unsigned sequence_of_made(MPI_Datatype type);
