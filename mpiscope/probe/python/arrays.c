@@ -29,10 +29,8 @@ static struct {
 
 static void release(PyObject *object, int kind) {
     /* Pickles reach MPI without the buffer protocol, so they are known by their address. */
-    if (!Py_IsFinalizing())
-        core->on_release(object,
-                         kind == BYTES ? sizeof(PyBytesObject) + (size_t)Py_SIZE(object) : 0,
-                         __builtin_return_address(0));
+    size_t bytes = kind == BYTES ? sizeof(PyBytesObject) + (size_t)Py_SIZE(object) : 0;
+    core->on_release(object, bytes, Py_IsFinalizing() ? NULL : __builtin_return_address(0));
     owners[kind].original(object);
 }
 

@@ -57,8 +57,15 @@ static void check_against_those_in_use(const struct checked_buffer *buffer, uint
     }
 }
 
-static void begin_use(struct checked_buffer *buffer) {
-    buffer->has_checksum = !buffer->receives && is_readable(buffer->ranges);
+/* Asking the kernel takes longer than the checksum, and an owner's release would have been seen. */
+static bool can_read(const struct checked_buffer *buffer) {
+    return buffer->owner != NULL || is_readable(buffer->ranges);
+}
+
+static void begin_use(struct checked_buffer *buffer, bool is_new) {
+    /* A persistent request's owner may have gone unseen, while that was not active. */
+    buffer->has_checksum =
+        !buffer->receives && (is_new ? can_read(buffer) : is_readable(buffer->ranges));
     if (in_use_count == MOST_IN_USE || (!buffer->receives && !buffer->has_checksum))
         report_fault(PROBLEM_UNREAD, buffer->key, 0, 0, 0);
     if (in_use_count == MOST_IN_USE)
@@ -88,7 +95,7 @@ static void free_buffers(struct checked_buffer **list) {
     }
 }
 
-/* Returns the object that owns the memory, if that is known. */
+/* Returns the object that owns all of the memory, if that is known. */
 static const void *check_size(const struct call *call, const void *address,
                               const struct ranges *ranges, bool is_local, int problem) {
     const struct array *array = probe.python != NULL ? probe.python->array_at(address) : NULL;
@@ -104,7 +111,8 @@ static const void *check_size(const struct call *call, const void *address,
                   : array != NULL && end_of(ranges) - (intptr_t)end <= end - (const char *)address))
         report_fault(problem, call->key, 0, end_of(ranges) - (intptr_t)address,
                      end - (const char *)address);
-    return array != NULL && start_of(ranges) < (intptr_t)end ? array->owner : NULL;
+    bool is_inside = start_of(ranges) >= (intptr_t)address && end_of(ranges) <= (intptr_t)end;
+    return array != NULL && is_inside ? array->owner : NULL;
 }
 
 static void check_buffer(struct call *call, bool receives, const void *address, MPI_Count count,
@@ -172,7 +180,7 @@ RARE void keep_buffers(struct call *call, const MPI_Request *variable) {
         kept_count++;
         for (struct checked_buffer *each = call->buffers; each && !request->persistent;
              each = each->next)
-            begin_use(each);
+            begin_use(each, true);
     } else {
         free_buffers(&call->buffers);
     }
@@ -191,7 +199,7 @@ RARE void check_start(struct call *call, struct request *request) {
         check_against_those_in_use(each, each->key);
     }
     for (struct checked_buffer *each = request->buffers; each != NULL; each = each->next)
-        begin_use(each);
+        begin_use(each, false);
 }
 
 /* The wrapper's `call` lies below all that the program has on the stack. */
@@ -199,7 +207,7 @@ static void verify(const struct call *call, const struct checked_buffer *buffer)
     if (buffer->thread == call->thread && start_of(buffer->ranges) < (intptr_t)(call + 1) &&
         is_on_stack(call->thread, (intptr_t)call))
         report_fault(PROBLEM_OUT_OF_SCOPE, buffer->key, call->key, 0, 0);
-    else if (buffer->has_checksum && !is_readable(buffer->ranges))
+    else if (buffer->has_checksum && !can_read(buffer))
         report_fault(PROBLEM_FREED, buffer->key, 0, 0, 0);
     else if (buffer->has_checksum && checksum_of(buffer->ranges) != buffer->checksum)
         report_fault(PROBLEM_MODIFIED, buffer->key, call->key, 0, 0);
@@ -230,13 +238,13 @@ RARE void forget_buffers(struct request *request) {
 }
 
 void on_release(const void *start, size_t bytes, const void *caller) {
-    if (!has_buffers_in_use() || LOAD(probe.life) != LIFE_MPI_UP)
+    if (!has_buffers_in_use() || !is_watched())
         return;
     struct thread *thread = current_thread;
     bool is_known = thread != NULL && thread->attachment == LOAD(probe.attachment);
     /* The call that completes a request may free its buffer, as may a callback. */
-    if (is_known && thread->depth > 0)
-        return;
+    bool is_fault =
+        LOAD(probe.life) == LIFE_MPI_UP && caller != NULL && !(is_known && thread->depth > 0);
     for (uint64_t key = 1; key != 0;) {
         key = 0;
         lock_tables();
@@ -244,11 +252,12 @@ void on_release(const void *start, size_t bytes, const void *caller) {
             struct checked_buffer *buffer = in_use[i].buffer;
             if ((size_t)(in_use[i].start - (intptr_t)start) < bytes || buffer->owner == start) {
                 key = buffer->key;
+                buffer->owner = NULL;
                 end_use(buffer);
             }
         }
         unlock_tables();
-        if (key != 0)
+        if (key != 0 && is_fault)
             report_fault(PROBLEM_FREED, key,
                          is_known ? (uint64_t)site_of_line(thread, caller) << 32 | FN_NONE : 0, 0,
                          0);

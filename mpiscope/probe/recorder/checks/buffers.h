@@ -18,6 +18,7 @@ void check_start(struct call *call, struct request *request);
 void end_buffers(const struct call *call, struct request *request);
 void forget_buffers(struct request *request);
 
-/* The program is freeing this memory, or the object at `start` that owns a buffer. */
+/* The program is freeing this memory, or the object at `start` that owns a buffer. Without a
+ * `caller` it is ending, and that is no fault. */
 void on_release(const void *start, size_t bytes, const void *caller);
 bool has_buffers_in_use(void);
