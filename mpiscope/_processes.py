@@ -6,6 +6,7 @@ import gc
 import json
 import os
 import resource
+import select
 import signal
 import subprocess
 import sys
@@ -170,6 +171,13 @@ def started_ns(pid: int) -> int:
         boot_ns = -time.clock_gettime_ns(time.CLOCK_BOOTTIME) + time.time_ns()
         return boot_ns + (ticks + 1) * 10**9 // os.sysconf("SC_CLK_TCK")
     return time.time_ns()
+
+
+def wait_for_no_reader(pipe: int) -> None:
+    """Returns when the other end of a pipe that this process writes to is closed."""
+    poller = select.poll()
+    poller.register(pipe, 0)
+    poller.poll()
 
 
 def owner_alive() -> bool:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import polars as pl
 
-from mpiscope._wording import bytes_text, capitalized, duration_text, ranks_text
+from mpiscope._wording import bytes_text, capitalized, count_text, duration_text, ranks_text
 from mpiscope.analysis.compute.efficiency import Efficiency, measure
 from mpiscope.analysis.query import activity, incomplete
 from mpiscope.analysis.query.memory import MemoryUse, memory_use
@@ -87,6 +87,12 @@ def fullest_limit(used: MemoryUse) -> tuple[int, int, str] | None:
     whose = "a" if used.ranks["host"].n_unique() > 1 else "the"
     what = "node's" if row["cgroup"] is None else "cgroup's"
     return row["used_bytes"], row["limit_bytes"], f"{whose} {what}"
+
+
+def one_line(snapshot: Snapshot) -> str:
+    """The job's size, length and end."""
+    ranks = count_text(activity.rank_count(snapshot), "rank")
+    return f"{ranks}, {duration_text(snapshot.now_ns)}. {ending_text(snapshot)}"
 
 
 def ending_text(snapshot: Snapshot) -> str:

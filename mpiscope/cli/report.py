@@ -9,6 +9,7 @@ import typer
 
 from mpiscope._errors import Error
 from mpiscope._log import say
+from mpiscope.cli.steps import only_recording, only_step
 from mpiscope.cli.terminal import interrupt_on_termination, progress_bar
 
 
@@ -40,7 +41,10 @@ def report(
     if len(directory) == 1:
         if weak:
             raise Error("--weak is for a scaling study. Give two or more recordings.")
-        _report_run(directory[0], against, as_json, html)
+        may_list = against is None and html is None
+        only = only_recording(directory[0], "report", as_json) if may_list else directory[0]
+        if only is not None:
+            _report_run(only_step(only), against and only_step(against), as_json, html)
     elif against is not None:
         raise Error("--against compares one recording with another. Give one DIR, or leave it out.")
     else:

@@ -1,28 +1,22 @@
 """`mpiscope run`."""
 
-import contextlib
 import enum
 import resource
-import shlex
-import threading
-from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from mpiscope._errors import Error
-from mpiscope._log import hint, log, say
-from mpiscope._wording import count_text, ranks_text
+from mpiscope._log import say
 from mpiscope.cli import options
 from mpiscope.cli.terminal import interrupt_on_termination
 
 if TYPE_CHECKING:
-    from mpiscope.launch.job.job import Job
+    from mpiscope.run.settings import RunSettings
 
 # The address space in which the hub can load Polars and write a small recording.
 _LEAST_ADDRESS_BYTES = 400_000_000
-_CHECK_STATUS = 87
 
 
 class OnHang(enum.StrEnum):
@@ -32,7 +26,11 @@ class OnHang(enum.StrEnum):
 
 def run(
     command: Annotated[
-        list[str], typer.Argument(metavar="COMMAND", help="What each rank runs, after `--`.")
+        list[str],
+        typer.Argument(
+            metavar="COMMAND",
+            help="After `--`: what each rank runs, a launch line or a job script.",
+        ),
     ],
     ranks: Annotated[
         int | None, typer.Option("-n", metavar="N", help="The number of ranks.")
@@ -97,85 +95,53 @@ def run(
         OnHang, typer.Option(help="With abort, a certain hang ends the job with exit status 86.")
     ] = OnHang.REPORT,
 ) -> None:
-    """Run an MPI program, watched."""
+    """Run an MPI program, a launch line or a job script, watched."""
     from mpiscope._processes import use_few_addresses
-    from mpiscope.collect.client.collector import DEFAULT_SAMPLE_RATE
-    from mpiscope.launch.fault_reporter import FaultReporter
-    from mpiscope.launch.job.foreground import exit_like, run_in_foreground
-    from mpiscope.launch.job.job import Job
-    from mpiscope.launch.new_recording import DEFAULT_BUDGET
+    from mpiscope.launch.job.foreground import exit_like
+    from mpiscope.run.settings import RunSettings
 
-    if ranks is None and launcher is None:
-        raise Error('Say how many ranks to start: -n 4, or --launcher "srun -n 512".')
     if hang_after is not None and not 0 < hang_after < 1e9:
         raise Error(f"--hang-after takes seconds above zero, such as 10, not {hang_after}.")
     if 0 <= resource.getrlimit(resource.RLIMIT_AS)[0] < _LEAST_ADDRESS_BYTES:
         say("`ulimit -v` may leave too little memory to record. Raise it to 500000 or more.")
     # ZeroMQ aborts a process that has no room left for its threads.
     use_few_addresses()
-    interrupt_on_termination()
-    job = Job(
-        command,
-        ranks,
-        output=output,
-        budget=DEFAULT_BUDGET if budget is None else budget,
-        tools=tool or (),
+    defaults = RunSettings()
+    settings = RunSettings(
+        output=None if output is None else str(output),
+        dashboard=not no_dashboard,
+        tools=tool or [],
         cvars=dict(map(_assignment, cvar or ())),
-        watch=watch or (),
-        subscribe=subscribe or (),
-        mpi=mpi,
-        launcher=launcher,
+        watch=watch or [],
+        subscribe=subscribe or [],
+        mpi=None if mpi is None else str(mpi),
         hub_address=hub_address,
-        sample_rate=DEFAULT_SAMPLE_RATE if sample_rate is None else sample_rate,
+        budget=defaults.budget if budget is None else budget,
+        sample_rate=defaults.sample_rate if sample_rate is None else sample_rate,
         check=check,
+        hang_after_s=hang_after,
+        abort_on_hang=on_hang is OnHang.ABORT,
     )
-    faults = FaultReporter(lambda fault: say(fault.text))
-    status = None
-    try:
-        with job:
-            if hang_after is not None:
-                job.collector.update_info({"hang_after_s": hang_after})
-            with contextlib.nullcontext() if no_dashboard else _dashboard(job):
-                status = run_in_foreground(job, on_hang is OnHang.ABORT, faults)
-        found = None if job.outcome is None else job.outcome.faults
-        faults.report(found or [])
-        _print_outcome(job, status)
-        if check and status == 0 and (errors := sum(each.is_error for each in found or ())):
-            say(f"Found {count_text(errors, 'error')}, so the exit status is {_CHECK_STATUS}.")
-            status = _CHECK_STATUS
-    except Exception as error:
-        # Once the job has run, the exit status is its own.
-        if status is None:
-            raise
-        log.warning("Failed while finishing the recording", exc_info=True)
-        say(f"The recording could not be finished: {error!r}. {hint()}")
-    exit_like(status)
+    interrupt_on_termination()
+    exit_like(_run(command, settings, ranks, launcher))
 
 
-def _print_outcome(job: "Job", status: int) -> None:
-    if job.outcome is None:
-        say(f"The recording in {job.path} could not be read. {hint()}")
-        return
-    if job.outcome.faults is None:
-        say(f"The recording could not be checked for faults. {hint()}")
-    if hosts := job.outcome.hosts:
-        say(f"To see the recording: mpiscope view {shlex.quote(str(job.path))}")
-    elif status != 0:
-        ending = f"with status {status}" if status > 0 else f"by signal {-status}"
-        say(
-            f"The launcher ended {ending} before any rank was watched, so there is no "
-            f"recording. The command was: {shlex.join(job.command)}\n{hint()}"
+def _run(
+    command: list[str], settings: "RunSettings", ranks: int | None, launcher: str | None
+) -> int:
+    from mpiscope.launch.mpi import launch_line, library, rank_variables
+    from mpiscope.run import inside, one_launch, script
+
+    if ranks is not None or launcher is not None or launch_line.is_launcher(command[0]):
+        return one_launch.run(one_launch.prepare(command, settings, ranks, launcher), settings)
+    if rank_variables.is_rank():
+        return inside.run(command, settings)
+    if library.loads_mpi(command[0]):
+        raise Error(
+            "Say how many ranks to start: -n 4, or your own launch line, as in "
+            "`mpiscope run -- mpiexec -n 4 ...`."
         )
-        return
-    else:
-        say(f"The recording in {job.path} is empty: no MPI call of this job was seen. {hint()}")
-    unseen = [rank for rank, host in hosts.items() if host is None]
-    if job.collector.listens_on is not None and (unseen or not hosts):
-        say(
-            f"Nothing of {ranks_text(unseen) if unseen else 'the job'} reached the hub. The "
-            "launcher must pass LD_PRELOAD and MPISCOPE_* on to other nodes, and these must reach "
-            "this one, at the address that --hub-address chooses."
-        )
+    return script.run(command, settings)
 
 
 def _assignment(text: str) -> tuple[str, str]:
@@ -183,33 +149,3 @@ def _assignment(text: str) -> tuple[str, str]:
     if not equals:
         raise Error(f"--cvar takes NAME=VALUE, not {text!r}.")
     return name, value
-
-
-@contextlib.contextmanager
-def _dashboard(job: "Job") -> Iterator[None]:
-    """Serves the dashboard. A thread prints its address, so that the program need not wait."""
-    from mpiscope.dashboard.server.process import DashboardProcess
-
-    def announce() -> None:
-        try:
-            message = f"The dashboard is at {dashboard.url}"
-        except (Error, OSError, ValueError) as error:
-            message = f"The program runs on without a dashboard. {error}"
-        if not ended.is_set():
-            say(message)
-
-    ended = threading.Event()
-    try:
-        dashboard = DashboardProcess(job.path, job.collector.client_address)
-    except Error as error:
-        say(f"The program runs without a dashboard. {error}")
-        yield
-        return
-    try:
-        threading.Thread(target=announce, daemon=True).start()
-        yield
-    finally:
-        ended.set()
-        # Pages get their last refresh from the finished recording.
-        with contextlib.closing(dashboard):
-            job.close()

@@ -5,6 +5,7 @@ import signal
 
 from mpiscope._log import say
 from mpiscope.cli import options
+from mpiscope.cli.steps import only_recording
 from mpiscope.cli.terminal import interrupt_on_termination
 
 
@@ -13,6 +14,9 @@ def view(directory: options.Recording) -> None:
     from mpiscope.dashboard.server.process import DashboardProcess
     from mpiscope.recording.reader import Reader
 
+    if (only := only_recording(directory, "view")) is None:
+        return
+    directory = only
     interrupt_on_termination()
     # What is no recording is refused here, and not on a page.
     Reader(directory.absolute()).snapshot()

@@ -17,7 +17,7 @@ DEFAULT_BUDGET = "2GiB"
 
 
 class NewRecording:
-    """Claims the directory `path`, and starts the `collector` that fills it."""
+    """Claims the directory `path`, unless it `is_claimed`, and starts its `collector`."""
 
     def __init__(
         self,
@@ -29,13 +29,14 @@ class NewRecording:
         spans_nodes: bool = False,
         sample_rate: int = DEFAULT_SAMPLE_RATE,
         check: bool = False,
+        is_claimed: bool = False,
     ) -> None:
         if not isinstance(check, bool):
             raise Error(f"check must be True or False, not {check!r:.80}.")
         budget_bytes, rate = parse_budget(budget), parse_sample_rate(sample_rate)
         wanted = None if path is None else Path(path).expanduser().absolute()
         self._existed = wanted is not None and wanted.exists()
-        self.path = directory.create(wanted).absolute()
+        self.path = wanted if is_claimed and wanted else directory.create(wanted).absolute()
         try:
             self.collector = Collector(
                 self.path, dict(info), size, budget_bytes, hub_address, spans_nodes, rate, check

@@ -61,7 +61,7 @@ set_target_properties(stand_in_dl stand_in_pthread PROPERTIES C_VISIBILITY_PRESE
 add_library(old_glibc INTERFACE)
 target_compile_options(old_glibc INTERFACE -include ${CMAKE_CURRENT_SOURCE_DIR}/glibc/old_names.h)
 
-add_library(mpiscope_boot MODULE loader/boot.c loader/objects.c)
+add_library(mpiscope_boot MODULE loader/boot.c loader/objects.c loader/steps.c)
 target_link_libraries(mpiscope_boot PRIVATE old_glibc stand_in_dl)
 # Its hook runs before a sanitizer's runtime is up, and also in launchers.
 if(MPISCOPE_SANITIZE)

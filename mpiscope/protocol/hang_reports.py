@@ -29,6 +29,8 @@ class Outcome(msgspec.Struct, frozen=True):
 
     hosts: dict[int, str | None]
     faults: list[FaultText] | None
+    # A few lines for the end of a batch job's log.
+    summary: list[str] = []
 
 
 HangReport = HangText | CertainHang | FaultText

@@ -63,12 +63,21 @@ class _Regions:
         self.probe.core.mpiscope_enter_context(context, self._sums)
         return self._sums[0], self._sums[1], self._sums[2]
 
+    def count_calls(self) -> int:
+        with self._lock:
+            return self._enter([])[1]
+
     def _report(self, ended: notes.EndedRegion | None) -> None:
         open_regions = [entered[:3] for entered in self._open]
         self.probe.note(notes.RegionsNote(open_regions, ended), lossy=True)
 
 
 _regions: _Regions | None = None
+
+
+def count_calls() -> int:
+    """Inside a region: the MPI calls that this process has made."""
+    return 0 if _regions is None else _regions.count_calls()
 
 
 @contextlib.contextmanager

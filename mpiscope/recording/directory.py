@@ -17,9 +17,11 @@ MANIFEST = "manifest.json"
 LOCK = "writer.lock"
 # Space held back, so that a full disk still has room for the count of what was lost.
 RESERVE = "reserve"
+# The ticket, while ranks that we did not launch may come for it.
+RENDEZVOUS = "rendezvous.json"
 CHUNK_NAME = r"[a-z_]+-[0-9]{1,30}\.(arrow|parquet)"
 
-_NAMES = "|".join([*map(re.escape, (MANIFEST, LOCK, RESERVE)), CHUNK_NAME])
+_NAMES = "|".join([*map(re.escape, (MANIFEST, LOCK, RESERVE, RENDEZVOUS)), CHUNK_NAME])
 _OWN_FILE = re.compile(rf"{_NAMES}|\.({_NAMES})\.draft")
 # Less would not hold even the count of what was lost.
 _LEAST_ROOM_BYTES = 1 << 16

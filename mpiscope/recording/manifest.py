@@ -8,6 +8,7 @@ from typing import Annotated, Any
 import msgspec
 
 from mpiscope._errors import Error
+from mpiscope.recording import steps
 from mpiscope.recording.directory import CHUNK_NAME, MANIFEST
 from mpiscope.recording.schema import SUMMARY, TABLES
 
@@ -102,6 +103,11 @@ def read_text(directory: Path) -> bytes:
     try:
         return read_file(directory / MANIFEST, _LARGEST_MANIFEST_BYTES)
     except (FileNotFoundError, NotADirectoryError):
+        if found := steps.recordings_in(directory):
+            raise Error(
+                f"{directory} holds a job script's recordings, one for each step. Give one of "
+                f"them, such as {found[0]}."
+            ) from None
         reason = f"it has no {MANIFEST}" if directory.exists() else "it does not exist"
         raise Error(
             f"{directory} is not an mpiscope recording: {reason}. Give the directory that "

@@ -16,7 +16,7 @@ from typing import Any
 from mpiscope import _processes
 from mpiscope._errors import Error
 from mpiscope._log import hint, say, survive
-from mpiscope.collect.client import network
+from mpiscope.collect.client import network, preloading
 from mpiscope.collect.client.hub_client import HubClient, NoAnswerError
 from mpiscope.collect.client.supervisor import HubSupervisor
 from mpiscope.probe import files
@@ -32,8 +32,6 @@ _CLOSE_S = 60.0
 _FIRST_CONTACT_S = 8.0
 # How long the end of a run waits for a relay that is stopped or cut off.
 _SILENCE_S = 20.0
-# A Unix socket's path has room for 107 bytes.
-_LONGEST_TEMPORARY_DIRECTORY = 70
 
 
 def _ring_setting() -> dict[str, str]:
@@ -46,14 +44,6 @@ def _ring_setting() -> dict[str, str]:
             f"{_RING_RECORDS[-1]}, not {text!r}."
         )
     return {"MPISCOPE_RING_RECORDS": str(int(text))}
-
-
-def _private_directory() -> Path:
-    """Makes one, at a path that suits both a socket and LD_PRELOAD."""
-    usual = tempfile.gettempdir()
-    is_plain = usual.isprintable() and not {" ", ":"} & set(usual)
-    fits = is_plain and len(os.fsencode(usual)) <= _LONGEST_TEMPORARY_DIRECTORY
-    return Path(tempfile.mkdtemp(prefix="mpiscope-", dir=usual if fits else "/tmp"))
 
 
 def _listen(path: str, held: contextlib.ExitStack) -> tuple[int, str]:
@@ -83,7 +73,8 @@ class Collector(HubClient):
     ) -> None:
         self._settings = _ring_setting() | {"MPISCOPE_SAMPLE_RATE": str(sample_rate)}
         self._settings["MPISCOPE_CHECK"] = str(int(check))
-        self._boot_library = files.boot_library()
+        # A probe that is not built is refused before anything starts.
+        files.boot_library()
         self._size = size
         self._generation = 0
         self._closed = False
@@ -92,7 +83,7 @@ class Collector(HubClient):
         listener = network.listen(hub_address, spans_nodes)
         # An address, "*" for all, or None.
         self.listens_on = None if listener is None else listener.host
-        self._directory = _private_directory()
+        self._directory = preloading.private_directory()
         super().__init__(f"ipc://{self._directory}/hub", lambda: self._supervisor.is_running())
         self._path, self._counts_path = path, self._directory / "counts"
         self._origin_ns = time.monotonic_ns()
@@ -171,17 +162,11 @@ class Collector(HubClient):
 
     def rank_environment(self, tools: Sequence[str] = ()) -> dict[str, str]:
         """What to add to a launcher's environment. `tools` replaces the user's MPISCOPE_TOOLS."""
-        preload = self._boot_library
-        if {" ", ":"} & set(str(preload)):
-            # The loader splits its list at both, and knows no quoting.
-            preload = self._directory / preload.name
-            if not preload.is_symlink():
-                preload.symlink_to(self._boot_library)
+        preload = preloading.environment(preloading.boot_library_in(self._directory))
         listed = tools or [each for each in os.environ.get("MPISCOPE_TOOLS", "").split(",") if each]
-        return self.attach_settings() | {
-            "LD_PRELOAD": " ".join(filter(None, [os.environ.get("LD_PRELOAD"), str(preload)])),
-            # GCC's AddressSanitizer would refuse any preloaded library. The user's options win.
-            "ASAN_OPTIONS": f"verify_asan_link_order=0:{os.environ.get('ASAN_OPTIONS', '')}",
+        return {
+            **self.attach_settings(),
+            **preload,
             "MPISCOPE_PACKAGE": str(Path(__file__).parents[2]),
             "MPISCOPE_TOOLS": ",".join(map(tool_specs.resolve, listed)),
         }

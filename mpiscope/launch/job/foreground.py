@@ -8,8 +8,10 @@ import subprocess
 import sys
 import threading
 import time
-from typing import NoReturn
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NoReturn, Self
 
+from mpiscope._errors import Error
 from mpiscope._log import say, survive
 from mpiscope.launch.fault_reporter import FaultReporter
 from mpiscope.launch.job.hang_process import HangProcess
@@ -24,7 +26,7 @@ _FORWARDED = {
     signal.SIGUSR1,
     signal.SIGUSR2,
 }
-_HANG_STATUS = 86
+HANG_STATUS = 86
 
 
 def run_in_foreground(job: Job, abort_on_hang: bool, faults: FaultReporter) -> int:
@@ -38,48 +40,83 @@ def run_in_foreground(job: Job, abort_on_hang: bool, faults: FaultReporter) -> i
             job.was_stopped = True
             job.reaper.end_processes()
 
-    # On a terminal the launcher shares our process group, as it must to read from it.
-    process_group = None if _has_terminal() else 0
-    with (
-        contextlib.closing(HangProcess(job.path, abort, faults)),
-        contextlib.closing(SignalWitness(process_group)) as witness,
-    ):
-        # Inherited descriptors, as of `3<input` or `<(command)`, are the launcher's to use.
-        process = job.launch(process_group=process_group, close_fds=False)
-        status = _forward_signals_until_exit(process, job, witness)
-    return _HANG_STATUS if aborted.is_set() else status
-
-
-def _forward_signals_until_exit(
-    process: subprocess.Popen[bytes], job: Job, witness: SignalWitness
-) -> int:
-    """Returns the launcher's status. Each signal reaches it once, from the sender or from us.
-
-    Launchers pass a second SIGTERM on to ranks that are saving their work, and quit without
-    cleaning up at a second Ctrl-C. The signals stay blocked afterwards, so that they do not cut
-    short the closing of the job.
-    """
-    forwarded = {number for number in _FORWARDED if signal.getsignal(number) != signal.SIG_IGN}
-    awaited = {*forwarded, signal.SIGCHLD}
-    signal.pthread_sigmask(signal.SIG_BLOCK, awaited)
-    for number in forwarded:
-        # A signal that another thread takes goes to this one, and so to the wait below.
-        signal.signal(number, lambda number, _: signal.raise_signal(number))
     # A typed Ctrl-C or a crash gives no notice, so MPI's shared memory must be tracked beforehand.
     # MPI makes it early, so we look ever more rarely.
     started, next_look = time.monotonic(), 0.0
-    while process.poll() is None:
-        got = signal.sigtimedwait(awaited, 0.25)
-        if (age_s := time.monotonic() - started) > next_look or got is not None:
+
+    def on_wake(number: int | None) -> None:
+        nonlocal next_look
+        if (age_s := time.monotonic() - started) > next_look or number is not None:
             job.reaper.track_shared_memory()
             next_look = age_s * 1.2
-        if got is None or got.si_signo == signal.SIGCHLD:
-            witness.refresh()
-            continue
-        job.was_stopped |= got.si_signo not in (signal.SIGUSR1, signal.SIGUSR2)
-        if not witness.also_received(got.si_signo):
-            process.send_signal(got.si_signo)
-    return process.returncode
+        job.was_stopped |= number in _FORWARDED - {signal.SIGUSR1, signal.SIGUSR2}
+
+    with contextlib.closing(HangProcess(job.path, abort, faults)), ForegroundProcess() as child:
+        status = child.wait(job.launch(**child.popen_options), on_wake)
+    return HANG_STATUS if aborted.is_set() else status
+
+
+class ForegroundProcess:
+    """Runs one process in our place. Each signal reaches it once, from the sender or from us.
+
+    Launchers pass a second SIGTERM on to ranks that are saving their work, and quit without
+    cleaning up at a second Ctrl-C.
+    """
+
+    def __init__(self, own_group: bool = True) -> None:
+        # On a terminal it shares our process group, as it must to read from it.
+        process_group = 0 if own_group and not _has_terminal() else None
+        self._witness = SignalWitness(process_group)
+        # Inherited descriptors, as of `3<input` or `<(command)`, are for it to use.
+        self.popen_options: dict[str, Any] = {"process_group": process_group, "close_fds": False}
+        self.has_killed = False
+
+    def run(
+        self,
+        command: Sequence[str],
+        environment: Mapping[str, str],
+        kill_if: Callable[[], bool] = lambda: False,
+    ) -> int:
+        try:
+            process = subprocess.Popen(command, env=environment, **self.popen_options)
+        except OSError as error:
+            raise Error(
+                f"Cannot run {command[0]}: {error.strerror}. A script must be executable, and "
+                "begin with a line such as #!/bin/sh."
+            ) from None
+
+        def on_wake(number: int | None) -> None:
+            if kill_if():
+                self.has_killed = True
+                process.kill()
+
+        return self.wait(process, on_wake)
+
+    def wait(self, process: subprocess.Popen[Any], on_wake: Callable[[int | None], None]) -> int:
+        """Returns its status. `on_wake` gets each signal, and None four times a second.
+
+        The signals stay blocked afterwards, so that they do not cut short the closing of the job.
+        """
+        forwarded = {each for each in _FORWARDED if signal.getsignal(each) != signal.SIG_IGN}
+        awaited = {*forwarded, signal.SIGCHLD}
+        signal.pthread_sigmask(signal.SIG_BLOCK, awaited)
+        for number in forwarded:
+            # A signal that another thread takes goes to this one, and so to the wait below.
+            signal.signal(number, lambda number, _: signal.raise_signal(number))
+        while process.poll() is None:
+            got = signal.sigtimedwait(awaited, 0.25)
+            on_wake(None if got is None else got.si_signo)
+            if got is None or got.si_signo == signal.SIGCHLD:
+                self._witness.refresh()
+            elif not self._witness.also_received(got.si_signo):
+                process.send_signal(got.si_signo)
+        return process.returncode
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._witness.close()
 
 
 def exit_like(status: int) -> NoReturn:

@@ -4,7 +4,9 @@ import enum
 import functools
 import os
 import subprocess
+import sys
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any, Self
 
 import msgspec
@@ -13,6 +15,7 @@ from mpiscope._errors import Error
 from mpiscope._processes import run_module
 from mpiscope.collect.client.collector import DEFAULT_SAMPLE_RATE
 from mpiscope.launch.mpi.forwarding import forwarding
+from mpiscope.launch.mpi.launch_line import read_line
 from mpiscope.launch.mpi.launcher import find_launcher
 from mpiscope.launch.mpi.variables import watch_environment
 from mpiscope.launch.new_recording import DEFAULT_BUDGET, NewRecording, launch_info
@@ -30,7 +33,10 @@ class JobState(enum.Enum):
 
 
 class Job:
-    """Making one checks the settings and starts the recording, so bad input starts no rank."""
+    """Making one checks the settings and starts the recording, so bad input starts no rank.
+
+    With neither `size` nor `launcher`, `command` is a whole launch line.
+    """
 
     def __init__(
         self,
@@ -49,10 +55,15 @@ class Job:
         sample_rate: int = DEFAULT_SAMPLE_RATE,
         check: bool = False,
     ) -> None:
-        found = find_launcher(size, mpi, launcher, cvars, tools, command[0])
+        if size is None and launcher is None:
+            found, command = read_line(command, mpi, cvars or {}, tools, bool(watch or subscribe))
+        else:
+            found = find_launcher(size, mpi, launcher, cvars, tools, command[0])
         watches = watch_environment(found.mpi, found.environment, watch, subscribe, tools)
         self.command = found.command_for(command)
-        info = launch_info(self.command, tools, cvars) | {"mpi_library": str(found.mpi.library)}
+        info = launch_info(self.command, tools, cvars)
+        if found.mpi.library != Path(found.command[0]):
+            info["mpi_library"] = str(found.mpi.library)
         self._recording = NewRecording(
             output, budget, size, info, hub_address, found.spans_nodes, sample_rate, check
         )
@@ -102,15 +113,27 @@ class Job:
 
     @functools.cached_property
     def outcome(self) -> Outcome | None:
-        """Once closed. It has no hosts if no rank was recorded, and is None if the recording cannot
-        be read."""
-        if not (self.path / MANIFEST).exists():
-            return Outcome({}, [])
-        printed = run_module("mpiscope.launch.job.outcome", self.path)
-        return msgspec.json.decode(printed.splitlines()[-1], type=Outcome) if printed else None
+        """Once closed."""
+        return read_outcome(self.path)
+
+    def discard(self) -> None:
+        """Once closed: removes the recording."""
+        self._recording.discard()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+
+def read_outcome(path: Path) -> Outcome | None:
+    """It has no hosts if no rank was recorded, and is None if the recording cannot be read.
+
+    It has a summary if nobody watches the terminal, and so the dashboard.
+    """
+    if not (path / MANIFEST).exists():
+        return Outcome({}, [])
+    is_batch = sys.stderr is not None and not sys.stderr.isatty()
+    printed = run_module("mpiscope.launch.job.outcome", path, *["--summary"] * is_batch)
+    return msgspec.json.decode(printed.splitlines()[-1], type=Outcome) if printed else None

@@ -119,7 +119,8 @@ def _may_list_variables(words: Sequence[str]) -> bool:
 
 def _with_x_options(launcher: Launcher, names: Sequence[str]) -> Launcher:
     options = [word for name in names for word in ("-x", name)]
-    return replace(launcher, command=(launcher.command[0], *options, *launcher.command[1:]))
+    first, *rest = launcher.command
+    return replace(launcher, command=(first, *options, *rest), repeated=tuple(options))
 
 
 def _with_variable(launcher: Launcher, name: str, value: str) -> Launcher:

@@ -37,17 +37,22 @@ class Launcher:
     command: tuple[str, ...]
     environment: Mapping[str, str]
     size: int | None
+    # Options that each further program of the launch, after a colon, needs too.
+    repeated: tuple[str, ...] = ()
+    # Whether the words from the program on may name hosts.
+    has_later_hosts: bool = False
 
     def command_for(self, program: Sequence[str]) -> list[str]:
         count = [] if self.size is None else ["-n", str(self.size)]
-        return [*self.command, *count, *program]
+        words = (each for word in program for each in (word, *self.repeated * (word == ":")))
+        return [*self.command, *count, *words]
 
     @property
     def spans_nodes(self) -> bool:
         """False only where the ranks are known to stay on this node."""
         if not is_mpiexec(self.command[0]) or any(os.environ.get(name) for name in _HOST_LISTS):
             return True
-        return any(map(names_hosts, self.command[1:]))
+        return self.has_later_hosts or any(map(names_hosts, self.command[1:]))
 
 
 def names_hosts(word: str) -> bool:
@@ -68,7 +73,7 @@ def find_launcher(
         raise Error(f"The number of ranks must be a whole number, at least 1, not {size!r}.")
     found = find_mpi(mpi, program)
     command = (str(find_mpiexec(found)),) if launcher is None else _user_command(launcher, found)
-    defaults = {k: v for k, v in _open_mpi_permissions(found, size).items() if k not in os.environ}
+    defaults = open_mpi_permissions(found, size)
     environment = {**found.environment, **defaults, **cvar_environment(found, cvars or {}, tools)}
     return Launcher(found, command, environment, size)
 
@@ -87,7 +92,7 @@ def _user_command(launcher: str | Sequence[str], mpi: Mpi) -> tuple[str, ...]:
     return (os.path.abspath(program), *words[1:])
 
 
-def _open_mpi_permissions(mpi: Mpi, size: int | None) -> dict[str, str]:
+def open_mpi_permissions(mpi: Mpi, size: int | None) -> dict[str, str]:
     """Open MPI refuses root, and more ranks than cores, unless told otherwise."""
     if mpi.abi != "openmpi":
         return {}
@@ -100,7 +105,7 @@ def _open_mpi_permissions(mpi: Mpi, size: int | None) -> dict[str, str]:
             settings["PRTE_MCA_rmaps_default_mapping_policy"] = ":oversubscribe"
         else:
             settings["OMPI_MCA_rmaps_base_oversubscribe"] = "1"
-    return settings
+    return {name: value for name, value in settings.items() if name not in os.environ}
 
 
 def _cores() -> int:

@@ -26,6 +26,7 @@ _LAUNCHER_NAMES = {
     "mpich": ("mpiexec.mpich", "mpiexec", "mpiexec.hydra"),
     "unknown": ("mpiexec",),
 }
+_OPEN_MPI_VERSION = re.compile(r"\((?:Open MPI|OpenRTE)\) ((\d+)\S*)")
 # In ldd's listing. The name may be a vendor's, as in libmpi_gnu_123.so, but is not a binding's.
 _LINKED_MPI = re.compile(
     r"^\s*(?:libmpi|libmpich|libmpi_(?!mpifh|usempi|cxx|ilp64|gtl)\w+)\.so\S* => (/.*) \(0x", re.M
@@ -94,13 +95,31 @@ def _identify(python: str, environment: Mapping[str, str], *library: Path) -> Mp
     return Mpi(path, found.abi, found.vendor, tuple(found.version), environment)
 
 
+def _is_python(path: str) -> bool:
+    return re.fullmatch(r"python[\d.]*", os.path.basename(path)) is not None
+
+
+def loads_mpi(program: str) -> bool:
+    """Whether this is a Python, or a program that is linked to an MPI."""
+    if (path := shutil.which(program)) is None:
+        return False
+    return _is_python(path) or _LINKED_MPI.search(capture(["ldd", path]).stdout) is not None
+
+
+def mpi_of_launcher(launcher: Path) -> Mpi:
+    """As much as a launcher tells of its MPI. Its own path stands for the library's."""
+    found = _OPEN_MPI_VERSION.search(capture([launcher, "--version"], timeout_s=10).stdout)
+    if found is None:
+        return Mpi(launcher, "unknown", "unknown", (0,), {})
+    return Mpi(launcher, "openmpi", "Open MPI", (int(found[2]),), {})
+
+
 def _mpi_of_program(program: str, wanted: Path | None) -> Mpi | None:
     """The MPI that a compiled program, or another environment's Python, loads. Else None."""
     path = shutil.which(program)
     if path is None:
         return None
-    name = os.path.basename(path)
-    if re.fullmatch(r"python[\d.]*", name):
+    if _is_python(path):
         is_ours = Path(path).absolute().parent == Path(sys.executable).parent
         found = None if is_ours or wanted is not None else _identify(path, {})
     else:
@@ -163,7 +182,7 @@ def find_programs(mpi: Mpi, *names: str) -> Iterator[Path]:
 def _foreign_mpi(launcher: Path, mpi: Mpi) -> str | None:
     """The MPI that `launcher` belongs to, if it is known not to suit `mpi`."""
     said = capture([launcher, "--version"], timeout_s=10).stdout
-    if match := re.search(r"\((?:Open MPI|OpenRTE)\) ((\d+)\S*)", said):
+    if match := _OPEN_MPI_VERSION.search(said):
         suits = mpi.abi != "mpich" and int(match[2]) == mpi.version[0]
         return None if suits else f"Open MPI {match[1]}"
     if mpi.abi == "openmpi" and "HYDRA" in said:

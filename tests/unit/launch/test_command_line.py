@@ -10,7 +10,7 @@ from mpiscope.export.new_file import new_file
 @pytest.mark.parametrize(
     ("words", "message"),
     [
-        ("run true", "Say how many ranks"),
+        ("run python3 app.py", "Say how many ranks"),
         ("run -n 2 --cvar name true", "NAME=VALUE"),
         ("run -n 1 --hang-after 0 true", "--hang-after takes seconds above zero"),
         ("view .", "not an mpiscope recording"),

@@ -1,0 +1,1 @@
+"""`pytest --mpiscope`: the plugin in each rank, and the server that judges the tests."""
