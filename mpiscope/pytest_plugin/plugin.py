@@ -23,9 +23,12 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     )
 
 
-def pytest_configure(config: pytest.Config) -> None:
-    check = config.getoption("--mpiscope-check")
-    if (check or config.getoption("--mpiscope")) and not config.getoption("--help"):
+# Before any conftest.py, so that none of the suite's messages is missed.
+@pytest.hookimpl(tryfirst=True)
+def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
+    config, options = early_config, early_config.known_args_namespace
+    check = options.mpiscope_check
+    if (check or options.mpiscope) and not options.help:
         from mpiscope._errors import Error
         from mpiscope.pytest_plugin.rank import WatchedRank
 

@@ -55,7 +55,8 @@ class WatchedRank:
             for old in sorted(folder.glob("run-*"), key=os.path.getmtime)[:-_KEPT_RECORDINGS]:
                 if not (old / LOCK).exists():
                     shutil.rmtree(old, ignore_errors=True)
-        probe.attach(added)
+        # Another plugin may have initialized MPI, as mpi-pytest does, but has sent nothing.
+        probe.attach(added).declare_nothing_missed()
         self._server = Client(added[SERVER_VARIABLE])
         self._before: Totals | None = None
 

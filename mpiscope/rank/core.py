@@ -87,6 +87,7 @@ class Probe:
         self._is_sampled = ctypes.c_uint16.from_address(
             header + layout.offset_of("header", "is_sampled")
         )
+        self._late = ctypes.c_uint16.from_address(header + layout.offset_of("header", "late"))
         self.libmpi = os.fsdecode(self.core.mpiscope_libmpi())
         # This one releases the GIL.
         self._wait = ctypes.CDLL(path).mpiscope_wait_for_commands
@@ -95,6 +96,10 @@ class Probe:
         self._unfinished_line, self._connection = b"", 0
         # What to show for a file name, such as "cell 3".
         self.labels: dict[str, str] = {}
+
+    def declare_nothing_missed(self) -> None:
+        """After an attach: the program had not communicated, so its calls can be paired."""
+        self._late.value = 0
 
     @property
     def rank(self) -> int:

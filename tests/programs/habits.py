@@ -18,7 +18,10 @@ def signal_masks():
     """Less signals 32 and 33, which glibc takes for itself with a process's second thread."""
     with open("/proc/thread-self/status") as status:
         lines = [line for line in status if line.startswith(("SigBlk", "SigIgn", "SigCgt"))]
-    return [int(line.split()[1], 16) & ~(3 << 31) for line in lines]
+    blocked, ignored, caught = (int(line.split()[1], 16) & ~(3 << 31) for line in lines)
+    # The probe notes these and passes them on, which tests/mpi/checks/test_endings.py shows.
+    fatal = (signal.SIGABRT, signal.SIGBUS, signal.SIGFPE, signal.SIGILL, signal.SIGSEGV)
+    return [blocked, ignored, caught & ~sum(1 << number - 1 for number in fatal)]
 
 
 def take_signals():

@@ -71,6 +71,7 @@ def run_suite(mpi):
     def run(source, *options):
         path = mpi.script(HEAD + source, "test_suite.py")
         command = [sys.executable, "-m", "pytest", path, "--rootdir", path.parent, "-rA", "-q"]
+        options += ("--color=no",)
         done = mpi.run([*command, *options], env={"PYTEST_ADDOPTS": ""}, check=False)
         done.recordings = list(path.parent.glob(".pytest_cache/mpiscope/*"))
         done.outcomes = set(re.findall(r"^([A-Z]+) \S*test_suite.py::(\w+)", done.stdout, re.M))
