@@ -16,6 +16,7 @@ import mpiscope
 
 ENGINES = Path(__file__).with_name("engines.py")
 ALLOCATION = ("salloc", "--quiet", "--nodes=2")
+TWO_RANKS = "mpiscope.launch.job.two_ranks"
 BATCH = {"engines": "slurm"}
 
 
@@ -73,15 +74,32 @@ def assert_whole(path, generations=1, remote=("node1", "node2")):
 
 def test_run_in_an_allocation(site, srun, tmp_path):
     options = ("--no-dashboard", "-o", tmp_path, "--launcher", f"{srun} -n 2")
-    program = (sys.executable, "-m", "mpiscope.launch.job.two_ranks")
+    program = (sys.executable, "-m", TWO_RANKS)
     done = site.run(*ALLOCATION, sys.executable, "-m", "mpiscope", "run", *options, "--", *program)
-    assert done.stderr.count("mpiscope:") == 1
+    assert done.stderr.startswith("mpiscope: 2 ranks, ")
     assert_whole(tmp_path)
+
+
+@pytest.mark.parametrize("form", ["before", "script", "inside"])
+def test_an_unchanged_launch_line(site, srun, tmp_path, form):
+    run = [sys.executable, "-m", "mpiscope", "run", "--no-dashboard", "-o", str(tmp_path), "--"]
+    launcher, program = [*srun.split(), "-n", "2"], [sys.executable, "-m", TWO_RANKS]
+    words, path = {
+        "before": ([*run, *launcher, *program], tmp_path),
+        "script": ([*run, "sh", "-c", shlex.join([*launcher, *program])], tmp_path / "step-1"),
+        "inside": ([*launcher, *run, *program], tmp_path),
+    }[form]
+    done = site.run(*ALLOCATION, *words)
+    assert done.stderr.endswith(f"mpiscope view {tmp_path}\n")
+    # Inside the launcher, the hub runs beside whichever rank came first.
+    remote = set(mpiscope.open(path)._snapshot().table("clocks")["host"])
+    assert len(remote) == (1 if form == "inside" else 2)
+    assert_whole(path, remote=remote)
 
 
 def test_run_in_a_job_that_exports_nothing(site, srun, tmp_path):
     options = ("--no-dashboard", "-o", tmp_path, "--launcher", f"{srun} -n 2")
-    program = (sys.executable, "-m", "mpiscope.launch.job.two_ranks")
+    program = (sys.executable, "-m", TWO_RANKS)
     program = ("/usr/bin/env", f"HOME={site.folder}", "UCX_TLS=tcp,self", *program)
     words = (sys.executable, "-m", "mpiscope", "run", *options, "--", *program)
     # These nodes share one kernel, so both would reach a socket in their common /tmp.
