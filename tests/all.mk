@@ -109,7 +109,8 @@ test-aarch64: $(MPICH)/tools.stamp $(MPICH)/probe.stamp
 	export PATH="$(CURDIR)/$(BUILDER)/bin:$$PATH"; cmake -S mpiscope/probe -B $(AARCH64)/probe -G Ninja \
 		-DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64 -DCMAKE_BUILD_TYPE=Release \
 		-DCMAKE_C_COMPILER=aarch64-linux-gnu-gcc -DCMAKE_CROSSCOMPILING_EMULATOR=/usr/bin/env \
-		-DPython_EXECUTABLE=$(abspath $(BUILDER))/bin/python -DMPISCOPE_WERROR=ON && \
+		-DPython_EXECUTABLE=$(abspath $(BUILDER))/bin/python -DMPISCOPE_WERROR=ON \
+		-DPython_INCLUDE_DIR=$$(python -c 'import sysconfig; print(sysconfig.get_path("include"))') && \
 		cmake --build $(AARCH64)/probe
 	export AARCH64_BUILD=$(AARCH64); $(call pytest,$(MPICH),tests/libraries/test_aarch64.py)
 

@@ -27,6 +27,7 @@ from markdown_it import MarkdownIt
 from nbclient import NotebookClient
 
 import mpiscope
+from mpiscope.launch.mpi.launcher import find_launcher
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -144,7 +145,7 @@ class Reader:
         return subprocess.Popen(
             ["bash", "-e", "-o", "pipefail", "-c", code],
             cwd=self.folder,
-            env=os.environ | {"PATH": path},
+            env={**os.environ, **find_launcher(4).environment, "PATH": path},
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,

@@ -9,6 +9,7 @@ import sys
 import pytest
 
 import mpiscope
+from mpiscope.launch.mpi.launcher import find_launcher
 
 MPISCOPE = [sys.executable, "-m", "mpiscope"]
 GREETING = """
@@ -44,6 +45,14 @@ if sys.argv[1] == "crash":
     ctypes.string_at(0)
 MPI.COMM_WORLD.Barrier()
 """
+
+
+@pytest.fixture(autouse=True)
+def _room_for_two_ranks(mpi, monkeypatch):
+    """On a machine with one core, Open MPI would refuse these lines, watched or not."""
+    for name, value in find_launcher(2).environment.items():
+        if "ROOT" not in name:
+            monkeypatch.setenv(name, value)
 
 
 def gathers(path):
