@@ -49,7 +49,7 @@ def merge_stacks(hangs: Sequence[Hang]) -> StackTree:
         stacks = [(number, steps) for steps in _stacks(evidence, rank)] if rank else []
         chief += stacks[:1]
         others += stacks[1:]
-    return StackTree(_merge(chief, culprits), _merge(others, culprits))
+    return StackTree(merge_steps(chief, culprits), _merge(others, culprits))
 
 
 def _stacks(evidence: Evidence, rank: Rank) -> Iterator[tuple[Step, ...]]:
@@ -72,7 +72,7 @@ def _path_of(wait: Wait) -> Sequence[Frame]:
     return wait.site.path or [Frame(None, *wait.site, None, None, None)]
 
 
-def _merge(
+def merge_steps(
     stacks: Iterable[tuple[int, tuple[Step, ...]]], culprits: Collection[int]
 ) -> tuple[Branch, ...]:
     groups = defaultdict(list)
@@ -84,7 +84,7 @@ def _merge(
         shared = tuple(c[0] for c in itertools.takewhile(lambda c: len(set(c)) == 1, columns))
         rests = [(rank, steps[len(shared) :]) for rank, steps in group if steps[len(shared) :]]
         ranks = tuple(sorted({rank for rank, _ in group}))
-        branches.append(Branch(ranks, shared, _merge(rests, culprits)))
+        branches.append(Branch(ranks, shared, merge_steps(rests, culprits)))
     causes = set(culprits)
     return tuple(
         sorted(branches, key=lambda b: (causes.isdisjoint(b.ranks), len(b.ranks), b.ranks))

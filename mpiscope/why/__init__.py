@@ -1,0 +1,1 @@
+"""Tells from outside where the ranks of a job are that was started without mpiscope."""
