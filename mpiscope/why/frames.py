@@ -23,7 +23,8 @@ _EVALUATES_PYTHON = ("_PyEval_EvalFrame", "_TAIL_CALL_")
 def name_thread(raw: RawThread, pid: int, started_ns: int) -> tuple[Thread, Hashable]:
     """The thread, and a value that differs between two looks only if it has moved."""
     python = [_python_frame(*each, started_ns) for each in raw.python]
-    native, checksums = [], []
+    native: list[Frame] = []
+    checksums: list[int] = []
     for binary, offset, checksum in raw.native:
         named = native_frames(binary, [offset])[0]
         native += named

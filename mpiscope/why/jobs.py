@@ -37,7 +37,7 @@ class Process:
     pid: int
     parent: int
     command: Sequence[str] = ()
-    environment: Mapping[str, str] = field(default_factory=dict)
+    environment: Mapping[str, str] = field(default_factory=dict, repr=False)
     executable: str = ""
     has_mpi: bool = False
     is_own: bool = True
@@ -55,13 +55,17 @@ class Job:
     """The part of a job that is on this node. `name` is the same on every node."""
 
     name: str
-    launcher: int
     size: int | None
     ranks: Mapping[int, Process]
 
     @property
     def has_mpi(self) -> bool:
         return any(process.has_mpi for process in self.ranks.values())
+
+    @property
+    def pid(self) -> int:
+        """That of its first rank. Unlike a daemon's, it leads to no other job."""
+        return self.ranks[min(self.ranks)].pid
 
     @property
     def command(self) -> str:
@@ -109,7 +113,7 @@ def job_of(pid: int, processes: Processes) -> Job:
     below = [job for job in jobs if any(_is_under(r, pid, processes) for r in job.ranks.values())]
     below = [job for job in below if job.has_mpi] or below
     if len(below) > 1:
-        ranks = listing([str(job.ranks[min(job.ranks)].pid) for job in below], "or")
+        ranks = listing([str(job.pid) for job in below], "or")
         raise Error(f"Process {pid} has started several jobs. Give a rank of one: {ranks}.")
     if below:
         return below[0]
@@ -117,7 +121,7 @@ def job_of(pid: int, processes: Processes) -> Job:
         if ancestor.has_mpi and ancestor.pid in by_pid:
             return by_pid[ancestor.pid]
     if process.has_mpi and not process.marks:
-        return Job(f"{os.uname().nodename}:{pid}", pid, None, {0: process})
+        return Job(f"{os.uname().nodename}:{pid}", None, {0: process})
     if process.command and not process.executable:
         raise Error(f"Process {pid} may not be read. {why_refused(pid)}")
     raise Error(f"Process {pid} is no MPI rank, and has started none on this node. {hint}")
@@ -164,8 +168,8 @@ def _jobs(processes: Processes) -> list[Job]:
         environment = firsts[0].environment
         size = environment.get(_SIZE_VARIABLES.get(variable, "SLURM_STEP_NUM_TASKS"), "")
         name = _job_name(variable, environment, parent) or f"{os.uname().nodename}:{launcher}"
-        jobs.append(Job(name, launcher, int(size) if size.isdecimal() else None, ranks))
-    return sorted(jobs, key=lambda job: job.launcher)
+        jobs.append(Job(name, int(size) if size.isdecimal() else None, ranks))
+    return sorted(jobs, key=lambda job: job.pid)
 
 
 def _launcher(first: Process, processes: Processes) -> int:

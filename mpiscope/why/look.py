@@ -26,15 +26,15 @@ def look_at(job: Job) -> Report:
     ranks = sorted(job.ranks)
     pids = [job.ranks[rank].pid for rank in ranks]
     with ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_READERS)) as readers:
-        first = list(readers.map(_read, pids))
+        first = list(readers.map(read_once, pids))
         time.sleep(_BETWEEN_LOOKS_S)
-        second = list(readers.map(_read, pids))
+        second = list(readers.map(read_once, pids))
     # A command line need not be UTF-8, but JSON must.
     command = os.fsencode(job.command).decode(errors="replace")
     return Report(job.name, command, job.size, list(map(compare, ranks, pids, first, second)))
 
 
-def _read(pid: int) -> Reading:
+def read_once(pid: int) -> Reading:
     command = [sys.executable, "-P", "-m", reader.__name__, str(pid)]
     # libdw would otherwise download debug information while the rank is held.
     done = capture(command, {"DEBUGINFOD_URLS": None}, _LONGEST_READING_S)

@@ -1,4 +1,4 @@
-"""A report, and the list of jobs, in words."""
+"""A report in words."""
 
 import os
 from collections import defaultdict
@@ -8,18 +8,11 @@ from mpiscope._wording import capitalized, distinct_names, printable, ranks_text
 from mpiscope.analysis.hangs.stack_tree import Step, merge_steps, tree_lines
 from mpiscope.analysis.query import paths
 from mpiscope.protocol.batch import Frame
-from mpiscope.why.jobs import Job
 from mpiscope.why.report import Report, Thread, Verdict
 
 _LONGEST_COMMAND = 100
 _MOST_PLACES = 8
 _STATES = {"uninterruptible": "blocked in the kernel", "stopped": "stopped by a signal"}
-
-
-def job_text(job: Job) -> str:
-    size = "" if job.size is None else f" of {job.size}"
-    command = shortened(job.command, _LONGEST_COMMAND)
-    return _one_line(f"{job.launcher}  {ranks_text(job.ranks)}{size}  {command}")
 
 
 def report_text(report: Report) -> str:
@@ -113,6 +106,8 @@ def _verdict_text(report: Report) -> str:
                 f"{still}, but all are in the same collective. It may be slow or come round "
                 "again, or the ranks may disagree on its communicator or its arguments."
             )
+        case Verdict.INCOMPLETE if not seen:
+            return "No rank was seen twice."
         case Verdict.INCOMPLETE:
             return f"{still}, but some were not seen, and those may only be slow."
         case Verdict.PROBABLY_STUCK:

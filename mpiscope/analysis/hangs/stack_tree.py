@@ -49,7 +49,7 @@ def merge_stacks(hangs: Sequence[Hang]) -> StackTree:
         stacks = [(number, steps) for steps in _stacks(evidence, rank)] if rank else []
         chief += stacks[:1]
         others += stacks[1:]
-    return StackTree(merge_steps(chief, culprits), _merge(others, culprits))
+    return StackTree(merge_steps(chief, culprits), merge_steps(others, culprits))
 
 
 def _stacks(evidence: Evidence, rank: Rank) -> Iterator[tuple[Step, ...]]:

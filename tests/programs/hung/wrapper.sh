@@ -1,0 +1,4 @@
+#!/bin/sh
+# Stays between the launcher and the rank.
+"$@"
+exit $?
