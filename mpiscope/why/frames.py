@@ -1,8 +1,10 @@
 """Names a thread's frames, and finds among them the MPI call and the user's line."""
 
+import itertools
 import re
 from collections.abc import Hashable, Sequence
 
+from mpiscope._wording import capitalized
 from mpiscope.collect.naming import texts
 from mpiscope.collect.naming.libraries import library_of
 from mpiscope.collect.sources import native_frames
@@ -11,11 +13,12 @@ from mpiscope.rank.core import is_user_file
 from mpiscope.why.reader import RawThread
 from mpiscope.why.report import Thread
 
-_STATES = {"R": "running", "D": "uninterruptible", "T": "stopped"}
+_STATES = {"R": "running", "T": "stopped"}
 # Of any version of Python, since the rank's need not be ours.
 _STANDARD_LIBRARY = re.compile(r"^<frozen |/lib(?:64)?/python\d\.\d+t?/(?!.*-packages/)")
-_MPI_FUNCTION = re.compile(r"P?MPI_([A-Z][a-z0-9_]+?)(?:_c)?")
-_MPI_LIBRARY = re.compile(r"libmpi(?:ch|fort|cxx)?(?:_\w+)?")
+# Open MPI's MPI_Finalize ends in a tail call, which leaves no frame of that name.
+_MPI_FUNCTION = re.compile(r"(?:P?MPI_(?=[A-Z])|ompi_mpi_(?=finalize$))(\w[a-z0-9_]+?)(?:_c)?")
+_MPI_LIBRARY = re.compile(r"libmpi(?:ch|fort|cxx)?(?:_\w+)?|libopen-pal")
 _METHOD = re.compile(r"mpi4py\.MPI\.(?:[A-Z]\w*\.([A-Za-z]\w*)|([A-Z][a-z_]+))")
 _EVALUATES_PYTHON = ("_PyEval_EvalFrame", "_TAIL_CALL_")
 
@@ -38,10 +41,10 @@ def name_thread(raw: RawThread, pid: int, started_ns: int) -> tuple[Thread, Hash
         call, callers = None, frames
         position = tuple(_line_of(f) for f in frames if not f.native or f.library is None)
     else:
-        call, callers = _call(native[start:entry], native[entry:]), frames[:-1]
+        call, callers = _call(python, native[start:entry], native[entry:]), frames[:-1]
         # While a call lasts, its callers' variables cannot change.
         position = (*map(_line_of, callers), *checksums[:entry], raw.python_checksum)
-    state = _STATES.get(raw.state, "sleeping")
+    state = _STATES.get(raw.state, "sleeping") if raw.native else "unpaused"
     thread = Thread(raw.tid, raw.tid == pid, state, frames, call, _place(callers), native[end:])
     return thread, position
 
@@ -73,17 +76,21 @@ def _without_start_up(frames: list[Frame]) -> list[Frame]:
 
 
 def _is_mpi(frame: Frame) -> bool:
-    in_library = _MPI_LIBRARY.fullmatch(frame.library or "") and frame.library != "libmpiscope"
+    in_library = _MPI_LIBRARY.fullmatch(frame.library or "")
     return bool(in_library or _MPI_FUNCTION.fullmatch(frame.function or ""))
 
 
-def _call(callers: Sequence[Frame], inside: Sequence[Frame]) -> str:
+def _call(python: Sequence[Frame], callers: Sequence[Frame], inside: Sequence[Frame]) -> str:
     """The method of mpi4py, or else the MPI function, unless a tail call has hidden that."""
+    # Some of mpi4py's methods, such as those of pkl5, are written in Python.
+    of_mpi4py = list(itertools.takewhile(lambda f: f.library == "mpi4py", reversed(python)))
+    if of_mpi4py and (name := of_mpi4py[-1].function or "")[:1].isalpha():
+        return name.rpartition(".")[2]
     for frame in callers:
         if frame.library == "mpi4py" and (match := _METHOD.fullmatch(frame.function or "")):
             return match[1] or match[2]
     matches = (_MPI_FUNCTION.fullmatch(frame.function or "") for frame in inside)
-    return next((match[1] for match in matches if match), "MPI")
+    return next((capitalized(match[1]) for match in matches if match), "MPI")
 
 
 def _place(frames: Sequence[Frame]) -> Frame | None:

@@ -16,6 +16,7 @@ from mpiscope.collect.naming.libraries import is_installed, library_of
 from mpiscope.why.refusal import why_refused
 
 _SLURM_STEP = ("SLURM_JOB_ID", "SLURM_STEP_ID")
+_SLURM_SIZE = "SLURM_STEP_NUM_TASKS"
 # For each variable that gives a rank, those that name its job on every node. A batch system's come
 # last, as in probe/loader/launcher.h.
 _JOB_VARIABLES = {
@@ -41,6 +42,8 @@ class Process:
     executable: str = ""
     has_mpi: bool = False
     is_own: bool = True
+    # Of an srun: the addresses and ports at which its ranks may reach it.
+    addresses: frozenset[tuple[str, str]] = frozenset()
 
     @property
     def marks(self) -> dict[str, str]:
@@ -91,8 +94,19 @@ def read_processes() -> dict[int, Process]:
                 info["exe"] or "",
                 has_mpi=_MPI_LIBRARY.search(maps) is not None,
                 is_own=info["uids"] is not None and info["uids"].real == os.getuid(),
+                addresses=_addresses(each)
+                if (info["exe"] or "").endswith("/srun")
+                else frozenset(),
             )
     return found
+
+
+def _addresses(process: psutil.Process) -> frozenset[tuple[str, str]]:
+    with survive("reading a process's ports", psutil.Error):
+        hosts = [each.address for found in psutil.net_if_addrs().values() for each in found]
+        ports = [each.laddr[1] for each in process.net_connections() if each.status == "LISTEN"]
+        return frozenset((host, str(port)) for host in hosts for port in ports)
+    return frozenset()
 
 
 def own_jobs(processes: Processes) -> list[Job]:
@@ -137,7 +151,10 @@ def _ancestry(process: Process | None, processes: Processes) -> Iterator[Process
 
 
 def _is_under(process: Process, pid: int, processes: Processes) -> bool:
-    return any(each.pid == pid for each in _ancestry(process, processes))
+    """The ranks of srun descend from Slurm's daemon, but know the address of their srun."""
+    srun = tuple(process.environment.get(f"SLURM_SRUN_COMM_{part}") for part in ("HOST", "PORT"))
+    is_ancestor = any(each.pid == pid for each in _ancestry(process, processes))
+    return is_ancestor or srun in processes[pid].addresses
 
 
 def _jobs(processes: Processes) -> list[Job]:
@@ -166,9 +183,8 @@ def _jobs(processes: Processes) -> list[Job]:
             if first.environment.get(variable, "").isdecimal()
         }
         environment = firsts[0].environment
-        size = environment.get(_SIZE_VARIABLES.get(variable, "SLURM_STEP_NUM_TASKS"), "")
         name = _job_name(variable, environment, parent) or f"{os.uname().nodename}:{launcher}"
-        jobs.append(Job(name, int(size) if size.isdecimal() else None, ranks))
+        jobs.append(Job(name, _size(variable, environment, parent), ranks))
     return sorted(jobs, key=lambda job: job.pid)
 
 
@@ -188,6 +204,14 @@ def _rank_variable(firsts: Sequence[Process], parent: Process) -> str:
     }
     present = [name for name in values if values[name]]
     return min(present, key=lambda name: values[name] == {parent.environment.get(name)})
+
+
+def _size(variable: str, environment: Mapping[str, str], parent: Process) -> int | None:
+    name = _SIZE_VARIABLES.get(variable, _SLURM_SIZE)
+    # Where Slurm has started a launcher's daemons, its step counts those.
+    is_inherited = name == _SLURM_SIZE and name in parent.environment
+    size = environment.get(name, "")
+    return int(size) if size.isdecimal() and not is_inherited else None
 
 
 def _job_name(variable: str, environment: Mapping[str, str], parent: Process) -> str:

@@ -47,7 +47,8 @@ def read_once(pid: int) -> Reading:
 
 def compare(rank: int, pid: int, first: Reading, second: Reading) -> Rank:
     before, after = _threads(pid, first), _threads(pid, second)
-    moved = _positions(before) != _positions(after) if before and after else None
+    is_whole = all(look and look[0][0].state != "unpaused" for look in (before, after))
+    moved = _positions(before) != _positions(after) if is_whole else None
     threads = [thread for thread, _ in after]
     return Rank(rank, os.uname().nodename, pid, moved, threads, second.problem or first.problem)
 
@@ -65,5 +66,5 @@ def _runs_program(thread: Thread) -> bool:
 
 
 def _positions(threads: list[tuple[Thread, Hashable]]) -> dict[int, Hashable]:
-    """A thread that only beats a heart or draws a progress bar says nothing about the job."""
+    """A thread that only sends heartbeats or draws a progress bar says nothing about the job."""
     return {thread.tid: at for thread, at in threads if thread.main or thread.call}

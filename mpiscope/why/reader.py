@@ -11,7 +11,7 @@ from pathlib import Path
 
 import msgspec
 from pystack.engine import get_process_threads
-from pystack.errors import PystackError
+from pystack.errors import NotEnoughInformation, PystackError
 from pystack.types import PyThread
 
 from mpiscope.why.pause import paused
@@ -31,6 +31,7 @@ class RawThread(msgspec.Struct):
 
     tid: int
     state: str
+    # Empty if the thread did not pause.
     native: list[Unwound] = []
     # The function, file and line of each.
     python: list[tuple[str, str, int]] = []
@@ -57,6 +58,8 @@ def read(pid: int) -> Reading:
         if data := _INTERPRETER_DATA.findall(maps):
             try:
                 found = get_process_threads(pid, stop_process=False, locals=True)
+            except NotEnoughInformation:
+                found, problem = [], "No Python frames were found, as when a script has ended."
             except (PystackError, RuntimeError, ValueError) as error:
                 found, problem = [], f"Its Python frames could not be read ({error})."
             # Any other thread of Python's could change the interpreter's variables.

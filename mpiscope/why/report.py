@@ -33,7 +33,7 @@ class Thread(msgspec.Struct, frozen=True):
 class Rank(msgspec.Struct, frozen=True):
     """As of the second look. Its first thread is the one that waits in MPI, or else the main one.
 
-    `moved` is None unless both looks saw the rank.
+    `moved` is None unless both looks saw the rank's whole stack.
     """
 
     rank: _Number

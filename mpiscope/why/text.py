@@ -12,7 +12,7 @@ from mpiscope.why.report import Report, Thread, Verdict
 
 _LONGEST_COMMAND = 100
 _MOST_PLACES = 8
-_STATES = {"uninterruptible": "blocked in the kernel", "stopped": "stopped by a signal"}
+_STATES = {"unpaused": "probably blocked in the kernel", "stopped": "stopped by a signal"}
 
 
 def report_text(report: Report) -> str:
@@ -55,9 +55,9 @@ def _summary(threads: Sequence[tuple[int, Thread]], names: Mapping[str, str]) ->
 
 def _where(thread: Thread, names: Mapping[str, str]) -> str:
     words = {None: "outside MPI", "MPI": "in MPI"}.get(thread.call, f"in `{thread.call}`")
-    if thread.call is None and thread.state == "uninterruptible":
-        # It may not have stopped to show its native frames, so this may be MPI's I/O too.
-        words = "in a system call"
+    if thread.state == "unpaused":
+        # Without native frames, nothing says whether it is in MPI.
+        words = "unresponsive"
     if (place := thread.place) is not None:
         words += f" at {_line(place, names)}" if place.line else f" under {_own(place, names)}"
     return words + (f", {_STATES[thread.state]}" if thread.state in _STATES else "")
@@ -107,9 +107,9 @@ def _verdict_text(report: Report) -> str:
                 "again, or the ranks may disagree on its communicator or its arguments."
             )
         case Verdict.INCOMPLETE if not seen:
-            return "No rank was seen twice."
+            return "No rank was seen in full at both looks."
         case Verdict.INCOMPLETE:
-            return f"{still}, but some were not seen, and those may only be slow."
+            return f"{still}, but not all were seen in full, and those may only be slow."
         case Verdict.PROBABLY_STUCK:
             return f"{still}, and all wait in MPI. The job is probably stuck."
 

@@ -9,6 +9,7 @@ from mpiscope.why.jobs import Process, job_of, own_jobs
 from mpiscope.why.refusal import why_refused
 
 BATCH = {"SLURM_PROCID": "0", "SLURM_JOB_ID": "7"}
+STEP = {"SLURM_STEP_ID": "3", "SLURM_SRUN_COMM_HOST": "n1", "SLURM_SRUN_COMM_PORT": "98"}
 
 
 def open_mpi(rank, name):
@@ -43,7 +44,8 @@ NODE = {
         process(23, 20, "/usr/bin/hydra_pmi_proxy --control-port n1:99", BATCH),
         process(24, 23, "/home/app", hydra(1), has_mpi=True),
         process(30, 1, "/usr/bin/slurmstepd", {}),
-        process(31, 30, "/home/app", BATCH | {"SLURM_STEP_ID": "3"}, has_mpi=True, is_own=False),
+        process(31, 30, "/home/app", BATCH | STEP, has_mpi=True, is_own=False),
+        process(32, 1, "/usr/bin/srun", {}, addresses=frozenset({("n1", "98")})),
         process(40, 1, "/home/alone", {}, has_mpi=True),
         process(50, 1, "/usr/bin/sleep", {}),
     ]
@@ -64,8 +66,9 @@ def test_the_proxies_of_one_mpiexec_have_one_job(pid):
     assert described(job_of(pid, NODE)) == ("n1:99", 2, {0: 22, 1: 24})
 
 
-def test_a_step_of_slurm_is_named_alike_on_every_node():
-    assert described(job_of(31, NODE)) == ("7.3", None, {0: 31})
+@pytest.mark.parametrize("pid", [31, 32])
+def test_srun_and_its_rank_lead_to_their_step(pid):
+    assert described(job_of(pid, NODE)) == ("7.3", None, {0: 31})
 
 
 def test_a_program_without_a_launcher_is_its_own_job():

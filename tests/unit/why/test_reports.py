@@ -10,8 +10,10 @@ from mpiscope.why.look import compare
 from mpiscope.why.reader import RawThread, Reading
 from mpiscope.why.report import Rank, Report, Thread, Verdict
 from mpiscope.why.text import report_text
+from mpiscope.why.unwind import Unwound
 
 OTHER_PYTHON = "/opt/lib/python3.9"
+NOWHERE = Unwound("", 0, 0)
 
 
 def rank(number, call, line, moved=False, file="/home/app.py"):
@@ -23,9 +25,9 @@ def report(*ranks, size=None, job="job"):
     return Report(job, "python app.py", size or len(ranks), list(ranks))
 
 
-def reading(*stacks):
+def reading(*stacks, native=(NOWHERE,)):
     """Of the process 1, whose main thread comes first."""
-    return Reading([RawThread(tid, "S", python=stack) for tid, stack in enumerate(stacks, 1)])
+    return Reading([RawThread(tid, "S", list(native), each) for tid, each in enumerate(stacks, 1)])
 
 
 @pytest.mark.parametrize(
@@ -46,6 +48,13 @@ def test_only_the_main_thread_moves_a_rank_that_is_outside_mpi():
     assert compare(0, 1, reading(here, here), reading(here, there)).moved is False
     assert compare(0, 1, reading(here, here), reading(there, here)).moved is True
     assert compare(0, 1, reading(here), Reading(problem="It has ended.")).moved is None
+
+
+def test_a_rank_that_did_not_pause_is_not_said_to_be_outside_mpi():
+    look = reading([("f", "/home/app.py", 3)], native=())
+    seen = report(compare(0, 1, look, look))
+    assert seen.verdict == Verdict.INCOMPLETE
+    assert "Rank 0 is unresponsive at app.py:3, probably blocked in" in report_text(seen)
 
 
 @pytest.mark.parametrize(
