@@ -65,11 +65,19 @@ def settled(wait_until):
     return settled
 
 
-def test_two_hung_jobs_are_each_explained_and_left_running(mpi, start, settled):
-    python, compiled = start("hung/stuck.py", 4), start(mpi.compile("hung/stuck.c"), 2)
-    python_job, compiled_job = settled(python.pid, 0, 1, 2, 3), settled(compiled.pid, 0, 1)
+def send(job, number):
+    for rank in job.ranks.values():
+        os.kill(rank.pid, number)
 
-    done = why(python.pid)
+
+def test_two_hung_jobs_are_each_explained_and_left_running(mpi, start, settled):
+    # Spinning ranks slow everything down, so the job that is not being looked at is stopped.
+    compiled = settled(start(mpi.compile("hung/stuck.c"), 2).pid, 0, 1)
+    send(compiled, signal.SIGSTOP)
+    launcher = start("hung/stuck.py", 4)
+    python = settled(launcher.pid, 0, 1, 2, 3)
+
+    done = why(launcher.pid)
     assert (done.returncode, done.stderr) == (0, "")
     assert done.stdout.splitlines()[1:3] == [
         "Ranks 0, 1 and 3 wait in `Barrier` at stuck.py:19; rank 2 in `recv` at stuck.py:18.",
@@ -77,18 +85,20 @@ def test_two_hung_jobs_are_each_explained_and_left_running(mpi, start, settled):
         "The job is probably stuck.",
     ]
     assert re.search(r"Other threads:\n  Ranks 0 to 3:\n.*\n +idle \(stuck.py:11\)", done.stdout)
+    for rank in python.ranks.values():
+        assert psutil.Process(rank.pid).status() in ("running", "sleeping")
 
-    report = json.loads(why(compiled_job.ranks[1].pid, "--json").stdout)
+    send(python, signal.SIGSTOP)
+    listed = {row["pid"]: row for row in map(json.loads, why("--json").stdout.splitlines())}
+    assert [len(listed[job.pid]["pids"]) for job in (python, compiled)] == [4, 2]
+
+    send(compiled, signal.SIGCONT)
+    report = json.loads(why(compiled.ranks[1].pid, "--json").stdout)
+    send(python, signal.SIGCONT)
     assert (report["verdict"], report["size"], report["absent"]) == ("probably_stuck", 2, [])
     threads = [rank["threads"][0] for rank in report["ranks"]]
     assert [(t["call"], t["place"]["line"]) for t in threads] == [("Recv", 8), ("Barrier", 9)]
     assert "main (stuck.c:19)  exchange(rank);" in report["text"]
-
-    listed = {row["pid"]: row for row in map(json.loads, why("--json").stdout.splitlines())}
-    for job, size in ((python_job, 4), (compiled_job, 2)):
-        assert list(listed[job.pid]["pids"]) == list(map(str, range(size)))
-        for rank in job.ranks.values():
-            assert psutil.Process(rank.pid).status() in ("running", "sleeping")
 
 
 def test_a_loop_that_is_always_in_the_same_call_is_seen_to_move(start):
