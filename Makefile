@@ -137,7 +137,7 @@ $(OPENMPI)/probe.stamp $(MPICH)/probe.stamp: .venv/%/probe.stamp: \
 		--reinstall-package mpiscope "$$(echo build/editable/*.whl)[$*]"
 	@touch $@
 
-$(OPENMPI)/tools.stamp: EXTRAS := lab lint test
+$(OPENMPI)/tools.stamp: EXTRAS := lab lint otf2 pandas test
 $(MPICH)/tools.stamp: EXTRAS := test
 $(OPENMPI)/tools.stamp $(MPICH)/tools.stamp: .venv/%/tools.stamp: .venv/%/pyvenv.cfg $(REQUIREMENTS)
 	@echo "Installing the tools for $(EXTRAS) into .venv/$*"

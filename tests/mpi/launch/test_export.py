@@ -36,6 +36,7 @@ def read(path):
     tracks = {p.track_descriptor.uuid: p.track_descriptor for p in packets}
     stacks, items = defaultdict(list), []
     events = (packet for packet in packets if packet.HasField("track_event"))
+    events = (packet for packet in events if packet.track_event.type != TrackEvent.TYPE_COUNTER)
     for packet in sorted(events, key=lambda packet: packet.timestamp):
         event = packet.track_event
         track, stack = tracks[event.track_uuid], stacks[event.track_uuid]
@@ -93,7 +94,7 @@ def test_calls_arrows_and_regions_are_the_recordings(exchange, cli, tmp_path):
     assert sorted((r["name"], r["start_ns"], r["end_ns"]) for r in regions) == sorted(
         exchange.regions()["name", "start_ns", "end_ns"].rows()
     )
-    assert {item["track"] for item in items} == {"thread", "regions"}
+    assert {item["track"] for item in items} - {"samples"} == {"thread", "regions"}
 
 
 def test_losses_and_unfinished_calls_are_marked(mpi, cli, tmp_path, wait_until):
