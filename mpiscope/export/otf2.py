@@ -2,6 +2,8 @@
 
 import contextlib
 import itertools
+import os
+import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -11,7 +13,7 @@ import polars as pl
 from _otf2 import Error as LibraryError
 
 from mpiscope._errors import Error
-from mpiscope._wording import count_text, printable
+from mpiscope._wording import bytes_text, count_text, printable
 from mpiscope.export.new_file import new_directory
 from mpiscope.export.operations import CALL, Step
 from mpiscope.export.otf2_definitions import Definitions, collective_op
@@ -24,6 +26,8 @@ HOW_TO_OPEN = "Open its traces.otf2 in Vampir."
 _TICKS_A_SECOND = 10**9
 # Each location holds at least one chunk in memory. This is the smallest that the library allows.
 _CHUNK_BYTES = 256 * 1024
+# More than is written for a span, for a step, and for the files and definitions of a track.
+_SPAN_BYTES, _STEP_BYTES, _TRACK_BYTES = 64, 48, 32 * 1024
 
 
 def write(trace: Trace, path: Path) -> str:
@@ -33,11 +37,23 @@ def write(trace: Trace, path: Path) -> str:
         table = spans(trace).join(by_call, on=CALL, how="left", maintain_order="left")
         if table.is_empty() and trace.ranks().is_empty():
             raise Error("No rank has reported, and OTF2 needs one. Export a run that used MPI.")
+        size = _SPAN_BYTES * table.height + _STEP_BYTES * steps.height
+        _check_room(path, size + _TRACK_BYTES * (table.n_unique(TRACK) + 1))
         with _new_archive(path) as archive:
             _write_events(trace, archive, table)
             _describe(trace, archive, table)
     sends = steps["step"].is_in([Step.SEND, Step.SEND_POST]).sum()
     return f"{count_text(trace.call_count, 'call')} and {count_text(int(sends), 'message')}"
+
+
+def _check_room(path: Path, size: int) -> None:
+    """The library aborts the process if a large write fails. Unlike a look at the free space,
+    taking the room for a moment also heeds quotas and limits."""
+    try:
+        with tempfile.TemporaryFile(dir=path) as file:
+            os.posix_fallocate(file.fileno(), 0, size)
+    except OSError as error:
+        raise OSError(f"it may take {bytes_text(size)} ({error.strerror})") from None
 
 
 @contextlib.contextmanager
@@ -50,7 +66,7 @@ def _new_archive(path: Path) -> Iterator[Any]:
         yield archive
         archive.close()
     except LibraryError as error:
-        raise OSError(error.description) from None
+        raise OSError(f"the OTF2 library failed ({error.name}), as on a full disk") from None
     finally:
         # Its destructor would write out an archive that was given up, or close one a second time.
         if archive is not None:

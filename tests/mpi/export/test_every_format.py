@@ -55,11 +55,19 @@ def test_an_interrupt_leaves_nothing(export, restarted, kind, tmp_path, monkeypa
     assert not (tmp_path / "out").exists()
 
 
-@pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning")
 def test_a_failed_write_leaves_nothing(export, restarted, kind, tmp_path):
     kind.writer()
     with pytest.raises(mpiscope.Error, match=r"Cannot write .*out: "), files_limited_to(100):
         export(restarted, kind, tmp_path / "out")
+    assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning")
+def test_otf2_leaves_nothing_if_the_room_goes_later(export, restarted, otf2, tmp_path, monkeypatch):
+    Format.OTF2.writer()
+    monkeypatch.setattr("os.posix_fallocate", lambda *_: None)
+    with pytest.raises(mpiscope.Error, match="OTF2 library failed"), files_limited_to(100):
+        export(restarted, "otf2", tmp_path / "out")
     assert not (tmp_path / "out").exists()
 
 
