@@ -114,7 +114,7 @@ NO_MPICH := --deselect 'tests/mpi/probe/test_compiled.py::test_fortran[mpifort.m
 # From 3.12 on, coverage.py slows a line only the first time that it runs.
 .venv/coverage/probe.stamp: INTERPRETER := $(NEWEST)
 .venv/coverage/probe.stamp: ALSO := -Cbuild-dir=$(COVERAGE)/probe -Ccmake.define.MPISCOPE_COVERAGE=ON \
-	--editable '.[coverage,lab]'
+	--editable '.[coverage,lab,pandas]'
 .venv/coverage/probe.stamp: | $(NEWEST)
 $(PYTHONS:%=.venv/python-%/probe.stamp): INTERPRETER = .cache/$*/bin/python
 $(PYTHONS:%=.venv/python-%/probe.stamp): .venv/%/probe.stamp: | .cache/%/bin/python

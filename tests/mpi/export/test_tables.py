@@ -72,7 +72,9 @@ def test_each_table_has_a_file_with_its_rows(export, run, tables):
                 unmarked = (re.sub(r"(^|[;\r\n])'", r"\1", cell) for cell in cells)
                 assert sorted(unmarked) == sorted(map(as_text, column.to_list())), name
         assert len(rows) == table.height
-    assert tuple((path / "INCOMPLETE.txt").read_text().splitlines()) == gaps
+    assert [file.read_text() for file in path.glob("*.txt")] == (
+        ["\n".join(gaps) + "\n"] if gaps else []
+    )
 
 
 def test_a_gap_names_its_tables(export, restarted):
