@@ -122,10 +122,10 @@ def note_gaps(snapshot: Snapshot, *tables: str, of: Selection = EVERYTHING) -> t
     return (*lost, *damaged(snapshot, *tables))
 
 
-def event_gaps(snapshot: Snapshot) -> tuple[str, ...]:
+def event_gaps(snapshot: Snapshot, of: Selection = EVERYTHING) -> tuple[str, ...]:
     names = set(snapshot.table("drops")["name"].drop_nulls().unique()) - set(_NOT_EVENTS)
-    lost = dropped(snapshot, BoundSelection(snapshot, EVERYTHING), names)
-    return (*lost, *note_gaps(snapshot, "events"))
+    lost = dropped(snapshot, BoundSelection(snapshot, of), names)
+    return (*lost, *note_gaps(snapshot, "events", of=of))
 
 
 @derived("ranks")

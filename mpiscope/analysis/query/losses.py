@@ -23,6 +23,13 @@ def count(snapshot: Snapshot) -> Count:
     return Count(calls, int(drops["count"].sum()) - calls)
 
 
+def drops(snapshot: Snapshot, selection: Selection) -> QueryResult:
+    """The public table. Unlike `in_selection`, it always has the losses of no one rank."""
+    every, damaged = tables.drops(snapshot)
+    table, gaps = tables.touching(snapshot, every, selection)
+    return QueryResult(table, (*damaged, *gaps))
+
+
 def in_selection(snapshot: Snapshot, selection: Selection) -> QueryResult:
     """The losses that may touch the selection, each in full."""
     drops, gaps = tables.drops(snapshot, selection)

@@ -1,10 +1,16 @@
-"""The public tables that describe the state of the run. Of a selection they heed the ranks."""
+"""The public tables of the run's state. Of a selection, most heed only the ranks."""
 
 import polars as pl
 
 from mpiscope.analysis.query import QueryResult, incomplete
 from mpiscope.analysis.query.names import latest_communicators, with_names
-from mpiscope.analysis.query.selection import EVERYTHING, RANK, Selection, region_runs
+from mpiscope.analysis.query.selection import (
+    EVERYTHING,
+    RANK,
+    BoundSelection,
+    Selection,
+    region_runs,
+)
 from mpiscope.recording.snapshot import Snapshot
 
 
@@ -46,12 +52,14 @@ def cvars(snapshot: Snapshot) -> QueryResult:
     return QueryResult(table.select(*RANK, "name", "value", "time_ns"), gaps)
 
 
-def pvars(snapshot: Snapshot) -> QueryResult:
-    return QueryResult(_rows(snapshot, "pvars"), incomplete.note_gaps(snapshot, "pvars"))
+def pvars(snapshot: Snapshot, selection: Selection = EVERYTHING) -> QueryResult:
+    table, gaps = _instants(snapshot, "pvars", selection)
+    return QueryResult(table, (*incomplete.note_gaps(snapshot, "pvars", of=selection), *gaps))
 
 
-def events(snapshot: Snapshot) -> QueryResult:
-    return QueryResult(_rows(snapshot, "events"), incomplete.event_gaps(snapshot))
+def events(snapshot: Snapshot, selection: Selection = EVERYTHING) -> QueryResult:
+    table, gaps = _instants(snapshot, "events", selection)
+    return QueryResult(table, (*incomplete.event_gaps(snapshot, selection), *gaps))
 
 
 def sessions(snapshot: Snapshot) -> QueryResult:
@@ -70,6 +78,25 @@ def stacks(snapshot: Snapshot, selection: Selection = EVERYTHING) -> QueryResult
 def drops(snapshot: Snapshot, selection: Selection = EVERYTHING) -> QueryResult:
     table = _rows(snapshot, "drops", selection).sort("start_ns", *RANK)
     return QueryResult(table, incomplete.damaged(snapshot))
+
+
+def touching(snapshot: Snapshot, rows: pl.DataFrame, selection: Selection) -> QueryResult:
+    """The rows whose span touches the selection. One that has no rank stands for all ranks."""
+    selected = BoundSelection(snapshot, selection)
+    rows = selected.overlapping(rows)
+    if selected.runs is None:
+        return QueryResult(rows)
+    # Without a run to compare them with, `overlapping` keeps all rows.
+    rows = rows.clear() if selected.runs.is_empty() else rows
+    gaps = incomplete.note_gaps(snapshot, "regions", "open_regions", of=selection)
+    return QueryResult(rows, gaps)
+
+
+def _instants(snapshot: Snapshot, table: str, selection: Selection) -> QueryResult:
+    """The rows whose `time_ns` lies in the selection."""
+    spans = snapshot.table(table).with_columns(start_ns="time_ns", end_ns="time_ns")
+    rows, gaps = touching(snapshot, spans, selection)
+    return QueryResult(rows.drop("start_ns", "end_ns"), gaps)
 
 
 def _rows(snapshot: Snapshot, table: str, selection: Selection = EVERYTHING) -> pl.DataFrame:
