@@ -8,6 +8,7 @@ from typing import Any
 import ipyparallel as ipp
 import IPython
 
+from mpiscope._errors import Error
 from mpiscope._log import say
 from mpiscope.rank.cells import CELL_KEY, OWN_LABEL
 
@@ -38,9 +39,34 @@ def activate(client: Any, keep_settings: bool = False) -> None:
     shell = current_shell()
     if shell is None:
         return
-    magics = getattr(shell.find_cell_magic("px"), "__self__", None)
-    if not keep_settings or getattr(getattr(magics, "view", None), "client", None) is not client:
+    if not keep_settings or _px_client(shell) is not client:
         client.activate()
+
+
+def deactivate(client: Any) -> None:
+    """If %%px points at this client, whose engines are gone, makes it say so."""
+    shell = current_shell()
+    if shell is not None and _px_client(shell) is client:
+        shell.register_magic_function(_refuse, "line_cell", "px")
+        shell.register_magic_function(_refuse, "line", "autopx")
+
+
+def _px_client(shell: Any) -> Any:
+    magics = getattr(shell.find_cell_magic("px"), "__self__", None)
+    return getattr(getattr(magics, "view", None), "client", None)
+
+
+class ScopeClosedError(Error):
+    def _render_traceback_(self) -> list[str]:
+        """IPython shows this in place of its own frames, which would bury the message."""
+        return [f"mpiscope.Error: {self}"]
+
+
+def _refuse(line: str, cell: str | None = None) -> None:
+    """Runs nothing, because its scope is closed. mpiscope.start(n) starts new engines."""
+    raise ScopeClosedError(
+        "The scope is closed, so %%px has no engines. mpiscope.start(n) starts new ones."
+    )
 
 
 class CellOutput:
