@@ -35,7 +35,7 @@ def members(kind):
     if issubclass(kind, enum.Enum):
         return list(kind.__members__)
     if dataclasses.is_dataclass(kind):
-        names = [field.name for field in dataclasses.fields(kind)]
+        names = [field.name for field in dataclasses.fields(kind) if field.name[0] != "_"]
     else:
         names = list(getattr(kind, "_fields", ()))
     public = [getattr(module, name) for module in (mpiscope, mpit) for name in module.__all__]

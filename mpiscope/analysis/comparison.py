@@ -1,13 +1,21 @@
 """Two runs, line by line."""
 
-import html
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import polars as pl
+from markupsafe import Markup
 
-from mpiscope._wording import count_text, listing
+from mpiscope._wording import (
+    count_text,
+    distinct_names,
+    duration_text,
+    listing,
+    place_text,
+    shortened,
+)
+from mpiscope.analysis import display
 from mpiscope.analysis.compute import line_pairs
 from mpiscope.analysis.compute.hotspots import hotspots
 from mpiscope.analysis.compute.samples import has_samples
@@ -22,6 +30,13 @@ from mpiscope.recording.snapshot import Snapshot
 _PARTS = ("compute_ns", "wait_ns", "other_mpi_ns")
 _PLACE = ["file", "line", "code"]
 _MOST_CVARS = 20
+_MOST_LINES_SHOWN, _LONGEST_CODE = 15, 48
+_COLUMNS_SHOWN = {
+    **dict.fromkeys(("Line", "Code"), "left"),
+    **dict.fromkeys(("Before", "After", "Change"), "right"),
+    "": "left",
+    **dict.fromkeys(("Compute", "Waiting", "Other MPI"), "right"),
+}
 _ONE_SAMPLED = (
     "Only one of the recordings has samples, so in both, computing counts under the next line "
     "that calls MPI."
@@ -51,13 +66,49 @@ class Comparison:
 
     lines: pl.DataFrame
     changes: tuple[str, ...]
+    _gaps: tuple[str, ...] = field(default=(), compare=False)
 
     def __repr__(self) -> str:
         return "\n".join([*self.changes, repr(self.lines)])
 
     def _repr_html_(self) -> str:
-        changes = "".join(f"<p>{html.escape(change)}</p>" for change in self.changes)
-        return changes + self.lines._repr_html_()
+        before, after, change = (self.lines[f"{n}_ns"].sum() for n in ("before", "after", "change"))
+        total = Markup("<b>{} → {} ({})</b> in all lines, on the mean rank.").format(
+            duration_text(float(before)), duration_text(float(after)), _signed(float(change))
+        )
+        shown = self.lines.head(_MOST_LINES_SHOWN)
+        note = "The last three columns add up to the change."
+        if shown.height < self.lines.height:
+            note += f" Showing {shown.height} of {self.lines.height:,} lines; .lines has them all."
+        changes = self.changes or ("MPI, cvars, tools and placement are the same.",)
+        parts = [display.incomplete(self._gaps), display.line(total), _draw_lines(shown)]
+        return display.output(*parts, *map(display.line, (note, *changes)))
+
+
+def _draw_lines(lines: pl.DataFrame) -> Markup:
+    names = distinct_names([*lines["file"], *lines["before_file"]])
+    largest_ns = max(map(abs, lines["change_ns"]), default=0) or 1
+
+    def cells(row: Mapping[str, Any]) -> list[str]:
+        (side, remark), change_ns = side_shown(row), row["change_ns"]
+        place = place_text(row[f"{side}file"], row[f"{side}line"], names)
+        return [
+            f"{place} (before)" if side else place,
+            display.code(shortened(row["code"] or "", _LONGEST_CODE)),
+            remark if remark == "new" else duration_text(row["before_ns"]),
+            remark if remark == "gone" else duration_text(row["after_ns"]),
+            _signed(change_ns),
+            display.bar(
+                abs(change_ns) / largest_ns, display.RED if change_ns > 0 else display.BLUE
+            ),
+            *(_signed(row[part]) for part in _PARTS),
+        ]
+
+    return display.table(_COLUMNS_SHOWN, map(cells, lines.iter_rows(named=True)))
+
+
+def _signed(ns: float) -> str:
+    return ("+" if ns > 0 else "") + duration_text(ns)
 
 
 def compare(before: Snapshot, after: Snapshot) -> tuple[Comparison, tuple[str, ...]]:
@@ -85,7 +136,7 @@ def compare(before: Snapshot, after: Snapshot) -> tuple[Comparison, tuple[str, .
     gaps = (*(f"Before: {gap}" for gap in old_gaps), *(f"After: {gap}" for gap in new_gaps))
     if any(sampled) and not all(sampled):
         gaps += (_ONE_SAMPLED,)
-    return Comparison(lines, _changes(before, after)), gaps
+    return Comparison(lines, _changes(before, after), gaps), gaps
 
 
 def side_shown(row: Mapping[str, Any]) -> tuple[str, str]:

@@ -12,7 +12,7 @@ from mpiscope.analysis.cell_code import with_code
 from mpiscope.analysis.checks.faults import unchecked
 from mpiscope.analysis.checks.rules import find_faults
 from mpiscope.analysis.file_folders import with_folders
-from mpiscope.analysis.finding import Finding
+from mpiscope.analysis.finding import Finding, kind_text
 from mpiscope.analysis.hangs.causes import HANGS, Hang, find_hangs
 from mpiscope.analysis.query import incomplete
 from mpiscope.recording.snapshot import Snapshot
@@ -52,8 +52,6 @@ def diagnose(snapshot: Snapshot) -> Diagnosis:
 
 def title(finding: Finding) -> str:
     """A heading for a finding, which says if it is only a suspicion."""
-    if finding.kind == "mpi_error":
-        return "MPI error"
-    words = finding.kind.replace("_", " ")
+    words = kind_text(finding.kind)
     suspected = finding.kind in HANGS and finding.kind != "straggler" and not finding.certain
-    return f"Suspected {words}" if suspected else words.capitalize()
+    return f"Suspected {words.lower()}" if suspected else words

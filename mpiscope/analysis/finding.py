@@ -4,10 +4,16 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
-from mpiscope._wording import place_text
+from markupsafe import Markup
+
+from mpiscope._wording import distinct_names, duration_text, place_text, ranks_text
+from mpiscope.analysis import display
 from mpiscope.analysis.query.paths import Frame
 
 Severity = Literal["error", "warning", "advice"]
+
+_COLORS = {"error": display.RED, "warning": display.ORANGE, "advice": display.GREY}
+_MOST_SHOWN = 50
 
 
 class Site(NamedTuple):
@@ -81,6 +87,67 @@ class Finding:
 
     def __str__(self) -> str:
         return self.message
+
+    def _repr_html_(self) -> str:
+        return display.output(_draw(self))
+
+
+class Findings(list[Finding]):
+    """The list that `diagnose()` returns, which differs from others only in a notebook."""
+
+    def __init__(self, findings: Iterable[Finding] = (), gaps: Sequence[str] = ()) -> None:
+        super().__init__(findings)
+        self._gaps = gaps
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Pickles as a plain list, so that no file depends on this private class."""
+        return list, (list(self),)
+
+    def _repr_html_(self) -> str | None:
+        if not all(isinstance(each, Finding) for each in self):
+            return None
+        parts = [display.incomplete(self._gaps), *map(_draw, self[:_MOST_SHOWN])]
+        if not self:
+            parts.append(display.line("There are no findings."))
+        elif len(self) > _MOST_SHOWN:
+            parts.append(display.line(f"Showing {_MOST_SHOWN} of {len(self):,} findings."))
+        return display.output(*parts)
+
+
+def kind_text(kind: str) -> str:
+    """A finding's kind as a heading."""
+    return "MPI error" if kind == "mpi_error" else kind.replace("_", " ").capitalize()
+
+
+def _draw(finding: Finding) -> Markup:
+    names = distinct_names(file for file, _ in finding.sites)
+    words, _, stack = finding.message.partition("\n")
+    certainty = "certain" if finding.certain else "not certain"
+    facts = [
+        "advice" if finding.severity == "advice" else f"{finding.severity}, {certainty}",
+        ranks_text(finding.ranks) if finding.ranks else "",
+        ""
+        if finding.culprits in ((), finding.ranks)
+        else f"caused by {ranks_text(finding.culprits)}",
+        f"{duration_text(finding.time_ns)} into the run",
+    ]
+    heading = Markup("<b>{}</b>").format(kind_text(finding.kind))
+    places = "; ".join(place_text(*site, names) for site in finding.sites)
+    paths = "\n\n".join(
+        "\n".join(
+            " at ".join(filter(None, (function, file and place_text(file, line, names))))
+            for function, file, line in path
+        )
+        for path in finding.paths
+    )
+    return display.box(
+        _COLORS[finding.severity],
+        Markup(" · ").join(filter(None, (heading, *facts))),
+        words,
+        stack and display.code(stack),
+        places and f"Lines: {places}",
+        paths and display.folded("Call paths, outermost first", paths),
+    )
 
 
 def advice(
