@@ -1,11 +1,12 @@
 """The public methods that read a recording: its tables, and its dashboard."""
 
 import copy
+import functools
 import os
 import warnings
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Unpack
+from typing import TYPE_CHECKING, Any, Self, Unpack
 
 import polars as pl
 
@@ -13,10 +14,10 @@ from mpiscope._errors import Error, IncompleteWarning
 from mpiscope.analysis import comparison, diagnosis
 from mpiscope.analysis.compute import call_paths, critical_path, efficiency, hotspots
 from mpiscope.analysis.compute import scaling as scaling_study
-from mpiscope.analysis.finding import Finding
+from mpiscope.analysis.finding import Finding, Findings
 from mpiscope.analysis.matching import messages
 from mpiscope.analysis.mpit import settings
-from mpiscope.analysis.query import QueryResult, clocks, memory, stream, tables, totals
+from mpiscope.analysis.query import QueryResult, clocks, losses, memory, stream, tables, totals
 from mpiscope.analysis.query.activity import rank_count
 from mpiscope.analysis.query.limits import Limits, read_limits
 from mpiscope.analysis.query.selection import Selection
@@ -25,6 +26,7 @@ from mpiscope.recording.reader import Reader
 from mpiscope.recording.snapshot import Snapshot
 
 if TYPE_CHECKING:
+    from mpiscope.dashboard.page.live_view import LiveView
     from mpiscope.dashboard.page.static_view import StaticView
     from mpiscope.dashboard.server.process import DashboardProcess
 
@@ -34,7 +36,7 @@ class Recording:
 
     Tables are Polars DataFrames, with times in nanoseconds since the run's start. One that is
     incomplete comes with an `IncompleteWarning`. As the last value of a notebook's cell, a
-    recording shows its dashboard.
+    recording shows its dashboard. As a context manager, it closes itself.
 
     Methods with `**limits` take `ranks` (one or a list), `start_ns` and `end_ns` (calls that began
     in that span), and `region` (a name, or a name and the index of one run of it).
@@ -42,8 +44,15 @@ class Recording:
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self._path = Path(path).expanduser().absolute()
-        self._reader = Reader(self._path)
         self._dashboard: DashboardProcess | None = None
+        # What is no recording is refused now, and not at the first question.
+        self._reader.snapshot()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self._path}>"
@@ -111,7 +120,7 @@ class Recording:
         """The findings: why the run hangs, then what is wrong with it, and then advice."""
         found = diagnosis.diagnose(self._snapshot())
         warn_of(found.gaps, stacklevel=2)
-        return found.findings
+        return Findings(found.findings, found.gaps)
 
     def memory(self, **limits: Unpack[Limits]) -> pl.DataFrame:
         """Samples of each rank's resident size, up to three a second."""
@@ -137,13 +146,13 @@ class Recording:
         """The cvars that were set at launch or written since, as lines for a job script."""
         return settings.export_lines(self._snapshot())
 
-    def pvars(self) -> pl.DataFrame:
-        """Samples of the watched performance variables."""
-        return self._table(tables.pvars, fresh=True)
+    def pvars(self, **limits: Unpack[Limits]) -> pl.DataFrame:
+        """Samples of the watched performance variables. Limits select by when each was taken."""
+        return self._limited(tables.pvars, limits, fresh=True)
 
-    def events(self) -> pl.DataFrame:
-        """The subscribed events that were raised."""
-        return self._table(tables.events, fresh=True)
+    def events(self, **limits: Unpack[Limits]) -> pl.DataFrame:
+        """The subscribed events that were raised. Limits select by when each was raised."""
+        return self._limited(tables.events, limits, fresh=True)
 
     def sessions(self) -> pl.DataFrame:
         """The MPI sessions of each rank."""
@@ -157,18 +166,44 @@ class Recording:
         """The tools between the program and the MPI library, in their order on each rank."""
         return self._table(tables.stacks)
 
-    def drops(self) -> pl.DataFrame:
-        """The records and events that were lost: how many, at which stage and when."""
-        return self._table(tables.drops, fresh=True)
+    def drops(self, **limits: Unpack[Limits]) -> pl.DataFrame:
+        """The records and events that were lost: how many, at which stage and when.
 
-    def view(self, name: str, **limits: Unpack[Limits]) -> "StaticView":
-        """A static view, which stays in a saved notebook. `name` is a tab of the dashboard."""
+        Limits select each loss that may touch them, with its whole count.
+        """
+        return self._limited(losses.drops, limits, fresh=True)
+
+    def view(
+        self, name: str, *, live: bool = False, **limits: Unpack[Limits]
+    ) -> "StaticView | LiveView":
+        """One view for a notebook's cell. By default it is static, and stays in a saved notebook.
+
+        Args:
+            name: A tab of the dashboard, such as "timeline".
+            live: True gives a view that follows the run and has its controls, for as long as the
+                dashboard runs. It takes a region's name or a span of time, but not both.
+        """
+        from mpiscope.dashboard.page.live_view import LiveView
         from mpiscope.dashboard.page.static_view import StaticView
 
-        if name in ("variables", "sessions", "dropped"):
+        if not live and name in ("variables", "sessions", "dropped"):
             warn_of(self._refresh(), stacklevel=2)
         snapshot = self._snapshot()
-        return StaticView(snapshot, name, read_limits(limits, rank_count(snapshot)))
+        selection = read_limits(limits, rank_count(snapshot))
+        if live:
+            return LiveView(snapshot, name, selection, lambda *page: self._serve().html(*page))
+        return StaticView(snapshot, name, selection)
+
+    def close(self) -> None:
+        """Stop the dashboard, and free the memory of what was read. The tables stay readable."""
+        dashboard, self._dashboard = self._dashboard, None
+        vars(self).pop("_reader", None)
+        if dashboard is not None:
+            dashboard.close()
+
+    @functools.cached_property
+    def _reader(self) -> Reader:
+        return Reader(self._path)
 
     def _snapshot(self) -> Snapshot:
         return self._reader.snapshot()
@@ -192,11 +227,15 @@ class Recording:
         return table
 
     def _limited(
-        self, query: Callable[[Snapshot, Selection], QueryResult], limits: Limits
+        self,
+        query: Callable[[Snapshot, Selection], QueryResult],
+        limits: Limits,
+        fresh: bool = False,
     ) -> pl.DataFrame:
+        unanswered = self._refresh() if fresh else ()
         snapshot = self._snapshot()
         table, gaps = query(snapshot, read_limits(limits, rank_count(snapshot)))
-        warn_of(gaps, stacklevel=3)
+        warn_of((*unanswered, *gaps), stacklevel=3)
         return table
 
 
@@ -223,6 +262,8 @@ def scaling(
 ) -> pl.DataFrame:
     """A scaling study: each run's efficiency and speedup, from the fewest ranks to the most.
 
+    A notebook shows this table with its figures, and with the lines that stop scaling.
+
     Args:
         recordings: Two or more recordings of one program, or their directories. The one with the
             fewest ranks is the base.
@@ -237,7 +278,24 @@ def scaling(
     snapshots = [(run if isinstance(run, Recording) else open(run))._snapshot() for run in given]
     table, gaps = scaling_study.scaling(snapshots, weak)
     warn_of(gaps, stacklevel=2)
+    _display_as_study(table, snapshots, weak)
     return table
+
+
+def _display_as_study(table: pl.DataFrame, snapshots: list[Snapshot], weak: bool) -> None:
+    """Gives this one table its display. Polars would hand a subclass on to those made from it."""
+    study = table.clone()
+
+    def html(**options: Any) -> str:
+        from mpiscope.dashboard.page.scaling_report import scaling_display
+
+        plain = pl.DataFrame._repr_html_(table, **options)
+        # A table can be changed in place, and is then no longer the study.
+        if not table.equals(study):
+            return plain
+        return scaling_display(scaling_study.build_report(snapshots, weak), plain)
+
+    vars(table)["_repr_html_"] = html
 
 
 def warn_of(gaps: tuple[str, ...], stacklevel: int) -> None:

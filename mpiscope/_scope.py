@@ -4,7 +4,7 @@ import atexit
 import contextlib
 import warnings
 from collections.abc import Mapping, Sequence
-from typing import Any, Self
+from typing import Any
 
 from mpiscope._lifecycle import Lifecycle, ScopeState, read_settings
 from mpiscope._recording import Recording, warn_of
@@ -199,12 +199,8 @@ class Scope(Recording):
     def close(self) -> None:
         """Stop started engines, or leave attached ones as they were. The tables stay readable."""
         self._lifecycle.close(self._clean_up)
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
+        # A closed scope may have been shown again, which starts another dashboard.
+        super().close()
 
     def _launch_engines(self, cluster: Cluster, cvars: Mapping[str, str]) -> Engines:
         engines = launch_watched(
@@ -227,6 +223,8 @@ class Scope(Recording):
                 steps.callback(dashboard.close)
             self._dashboard = None
             steps.callback(self._collector.close)
+            if self._lifecycle.cluster is not None:
+                steps.callback(notebook.deactivate, self._client)
             steps.callback(self._release_engines)
             steps.callback(self._output.close)
             steps.callback(self._hangs.stop)

@@ -29,10 +29,13 @@ class Address:
     lines: tuple[Site, ...] = ()
     # The region of the demo's scene during which the rest was chosen.
     scene: str | None = None
+    # The view of a page that has no tabs. A link in it can still lead to another `view`.
+    only: str | None = None
 
     def query(self) -> str:
         fixed = self.show.fixed
         values = [
+            ("only", self.only),
             ("view", self.view),
             ("theme", self.theme),
             ("region", fixed.region_name),
@@ -66,6 +69,7 @@ def parse_address(arguments: Mapping[str, Sequence[bytes]]) -> Address:
         given.get("ranks", ""),
         tuple(Site(line[1], int(line[2]) if line[2] else None) for line in lines),
         given.get("scene"),
+        given["only"] if given.get("only") in VIEWS else None,
     )
 
 

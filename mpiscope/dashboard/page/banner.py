@@ -48,5 +48,5 @@ def error_banner(snapshot: Snapshot) -> Markup:
     text = tag("div", tag("b", f"{title(error)}. "), message, more, cls="summary")
     button = tag("button", "Diagnosis", data_action="open", data_view="diagnosis")
     return tag(
-        "div", text, tag("div", button, cls="actions"), cls="error banner notice bad", role="status"
+        "div", text, tag("div", button, cls="actions"), cls="fault banner notice bad", role="status"
     )

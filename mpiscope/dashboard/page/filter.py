@@ -38,6 +38,18 @@ class FilterValue:
             return self.fixed
         return Selection(start_ns=max(0, snapshot.now_ns - self.recent_ns))
 
+    def words(self) -> list[str]:
+        """A phrase for each limit but the ranks. There is none for the whole run."""
+        fixed = self.fixed
+        words = [
+            None if fixed.region is None else f"region {fixed.region_name}",
+            f"run {fixed.region[1]}" if isinstance(fixed.region, tuple) else None,
+            None if fixed.start_ns is None else f"from {units.seconds(fixed.start_ns)} s",
+            None if fixed.end_ns is None else f"until {units.seconds(fixed.end_ns)} s",
+            None if self.recent_ns is None else f"the last {units.seconds(self.recent_ns)} s",
+        ]
+        return [text for text in words if text is not None]
+
 
 class Filter:
     """The Show menu, with the From and To fields of a span."""

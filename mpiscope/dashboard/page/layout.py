@@ -18,10 +18,13 @@ from mpiscope.dashboard.widgets import palette
 from mpiscope.dashboard.widgets.card import row
 from mpiscope.dashboard.widgets.components import Html
 from mpiscope.dashboard.widgets.markup import join, tag
+from mpiscope.dashboard.widgets.saving import SAVE_SCRIPT
 
 _TEMPLATE: jinja2.Template = get_env().from_string(static.read("page.html"))
 _NAMES = list(VIEWS)
 _SCENES_REM = 3.75
+# A page of one view gives its frame its height, so its plots cannot take theirs from the frame.
+_ONE_VIEW_SCREEN = "720px"
 _WIDE: dict[str, Any] = {"margin": 0, "sizing_mode": "stretch_width"}
 _HEADER_STYLE = {
     "position": "sticky",
@@ -93,7 +96,7 @@ def _group_styles() -> dict[str, Any]:
 
 
 class Layout:
-    """Opens with the view and the theme that the page's address names."""
+    """Opens with the view and the theme that the page's address names, and perhaps no tabs."""
 
     def __init__(self, on_action: Callable[[dict[str, str]], None], address: Address) -> None:
         self.status = Html(on_action, align="center", styles={"min-width": "0"})
@@ -108,7 +111,17 @@ class Layout:
             visible=False,
             **_WIDE,
         )
-        self.open(address.view)
+        self.open(address.view or address.only)
+        self._only = address.only
+        # Without tabs, this leads back from a view that a link has opened.
+        self._back = Html(on_action, sizing_mode=None, align="center", visible=False)
+        if self._only is not None:
+            words = f"Back to {VIEWS[self._only].title}"
+            back = tag(
+                "button", words, cls="chip badge back", data_action="open", data_view=self._only
+            )
+            self._back.put(back)
+            self.body.styles = self.body.styles | {"--screen": _ONE_VIEW_SCREEN}
         self._above = Html(on_action, styles={"flex": "1 1 300px", "min-width": "0"})
         self._problems = Html(visible=False)
         self._below = Html()
@@ -121,19 +134,25 @@ class Layout:
         if view_name in VIEWS:
             self.tabs.active = _NAMES.index(view_name)
 
+    def show_tabs(self) -> None:
+        self.tabs.visible = self._only is None
+
     def show_notices(self, alerts: Sequence[Markup], problems: Sequence[Markup]) -> None:
         """Alerts appear at any time, so they take the place of the help text, which moves below.
 
         Problems follow from what the user did, or from a failed refresh, and may move the view.
         """
-        help_text = tag("p", VIEWS[self.view_name].help_text, cls="help")
+        view = VIEWS[self.view_name]
+        name = None if self._only is None else tag("b", f"{view.title}. ")
+        help_text = tag("p", name, view.help_text, cls="help")
+        self._back.visible = self._only not in (None, view.name)
         self._above.put(tag("div", join(alerts) or help_text, cls="alerts"))
         self._below.put(help_text if any(alerts) else "")
         self._problems.put(join(problems))
         self._problems.visible = any(problems)
 
     def serve(self, document: Document, requester: Any, scenes: Any, *inputs: Any) -> None:
-        top = pn.Row(self.status, self.dark, **_WIDE)
+        top = pn.Row(self.status, self._back, self.dark, **_WIDE)
         header = pn.Column(top, self.tabs, requester, **_WIDE, styles=_HEADER_STYLE)
         main = pn.Column(
             scenes,
@@ -151,7 +170,9 @@ class Layout:
         root.server_doc(document, title="mpiscope", location=False)
         document.template = _TEMPLATE
         background = _BACKGROUNDS["dark" if self.dark.value else "light"]
-        document.template_variables["background"] = background
+        document.template_variables.update(
+            background=background, one_view=self._only is not None, save_script=SAVE_SCRIPT
+        )
 
     def _leave_room(self, rem: float) -> None:
         """Makes the plots and tables that fill the window `rem` lower."""

@@ -36,6 +36,7 @@ from mpiscope.dashboard.widgets.card import row
 from mpiscope.dashboard.widgets.components import RefreshRequester
 from mpiscope.dashboard.widgets.focus import Focus, Pick, format_ranks
 from mpiscope.dashboard.widgets.markup import folded, incomplete, join, notice
+from mpiscope.dashboard.widgets.saving import saved_note
 from mpiscope.protocol.demo import CurrentScene
 from mpiscope.recording.snapshot import Snapshot
 
@@ -114,6 +115,10 @@ class Page:
             self._actions, self._filter.set_region, self._layout.open, self._opened_at
         )
         self._requester = RefreshRequester(self._on_refresh_request, self._last_received.set)
+        self._requester.param.watch(
+            lambda theme: self._layout.dark.param.update(value=theme.new == "dark"),
+            "notebook_theme",
+        )
 
     def serve(self) -> None:
         """Puts the page into its session's document."""
@@ -180,7 +185,7 @@ class Page:
         focus = self._focus_input.focus
         self._requester.query = Address(
             self._layout.view_name, self._theme, self._filter.value, format_ranks(focus.ranks),
-            focus.lines, self._scenes.region,
+            focus.lines, self._scenes.region, self._opened_at.only,
         ).query()  # fmt: skip
 
     def _on_filter_change(self) -> None:
@@ -202,7 +207,7 @@ class Page:
         self._start_task(refresh_in_next_round())
 
     def _on_load(self) -> None:
-        self._layout.tabs.visible = True
+        self._layout.show_tabs()
         self._state = _RefreshState.IDLE
         self._refresh()
 
@@ -233,11 +238,17 @@ class Page:
                 return header, error
 
         try:
-            self._with_lock(partial(self._show, view, *await self._reader.run(compute)))
+            self._with_lock(partial(self._show, view, limits, *await self._reader.run(compute)))
         except Exception as error:
-            self._with_lock(partial(self._show, view, None, error))
+            self._with_lock(partial(self._show, view, limits, None, error))
 
-    def _show(self, view: View[Any], header: _Header | None, outcome: ViewData | Exception) -> None:
+    def _show(
+        self,
+        view: View[Any],
+        limits: FilterValue,
+        header: _Header | None,
+        outcome: ViewData | Exception,
+    ) -> None:
         mistakes = [self._focus_input.problem, self._filter.problem if view.filtered else None]
         problems = [self._notice, *(notice(mistake) for mistake in mistakes if mistake)]
         gaps = Markup()
@@ -252,6 +263,8 @@ class Page:
                 view.draw(outcome)
                 self._drawn = (outcome, view.focus)
             gaps = incomplete(outcome.gaps)
+            for card in view.cards:
+                card.set_note(saved_note(limits.words(), view.focus.ranks, outcome.gaps))
         except Exception as error:
             summary = f"This view could not be refreshed, so it may be out of date: {error}"
             problems.append(notice(folded(summary, traceback.format_exc()), tone="bad"))

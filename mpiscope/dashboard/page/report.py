@@ -10,7 +10,8 @@ from mpiscope.analysis import comparison
 from mpiscope.analysis.query.names import file_names
 from mpiscope.analysis.run_summary import ending_text
 from mpiscope.dashboard import static
-from mpiscope.dashboard.page.static_view import THEME_SCRIPT, draw_once, embed_cards
+from mpiscope.dashboard.page.static_page import HEAD_SCRIPTS
+from mpiscope.dashboard.page.static_view import draw_once, embed_cards
 from mpiscope.dashboard.page.status_line import read_status_line
 from mpiscope.dashboard.views import VIEWS
 from mpiscope.dashboard.widgets.components import STYLE
@@ -52,7 +53,7 @@ def report_page(
     page = _PAGE.format(
         title=snapshot.path.name,
         style=Markup(STYLE),
-        theme=THEME_SCRIPT,
+        scripts=HEAD_SCRIPTS,
         folder=shlex.quote(snapshot.path.name),
         status=status.draw(Markup(), static=True),
         ending=join([ending, status.no_contact]),

@@ -7,39 +7,33 @@ from bokeh.embed import components
 from bokeh.resources import Resources
 from markupsafe import Markup
 
-from mpiscope._errors import Error
 from mpiscope.analysis.query.names import file_names
 from mpiscope.analysis.query.selection import EVERYTHING, Selection
 from mpiscope.dashboard import static
+from mpiscope.dashboard.page.filter import FilterValue
+from mpiscope.dashboard.page.static_page import HEAD_SCRIPTS, framed
 from mpiscope.dashboard.page.status_line import read_status_line
-from mpiscope.dashboard.views import VIEWS
+from mpiscope.dashboard.views import find_view
 from mpiscope.dashboard.views.base import PageActions, View
 from mpiscope.dashboard.widgets import units
 from mpiscope.dashboard.widgets.card import Card
 from mpiscope.dashboard.widgets.components import STYLE
 from mpiscope.dashboard.widgets.focus import Focus
 from mpiscope.dashboard.widgets.markup import chip, incomplete, join, tag
+from mpiscope.dashboard.widgets.saving import PICTURE, saved_note
 from mpiscope.recording.snapshot import Snapshot
 
 _PAGE = Markup(static.read("static_view.html"))
-THEME_SCRIPT = tag("script", Markup(static.read("theme.js")))
-# A frame that loads hides the advice after it, and follows the height of its content.
-_ON_LOAD = (
-    "this.nextSibling.hidden = true;"
-    "new ResizeObserver(() => this.style.height = this.contentDocument.body.offsetHeight + 'px')"
-    ".observe(this.contentDocument.body)"
-)
 
 
 class StaticView:
     """A view as it was at one moment. A notebook shows it, and saves it with the cell."""
 
     def __init__(self, snapshot: Snapshot, name: str, selection: Selection = EVERYTHING) -> None:
-        view_class = VIEWS.get(str(name).lower().replace(" ", "_"))
-        if view_class is None:
-            raise Error(f"There is no view named {name!r}. Choose one of: {', '.join(VIEWS)}.")
-        view, gaps = draw_once(view_class, snapshot, selection)
-        limits = view.focus.chips() + (_selection_chips(selection) if view.filtered else Markup())
+        view, gaps = draw_once(find_view(name), snapshot, selection)
+        limits = view.focus.chips() + join(
+            chip(text, "accent") for text in _limits(view, selection)
+        )
         status = read_status_line(snapshot)
         self._label = f"{view.title} at {units.timestamp(snapshot.now_ns)}"
 
@@ -48,7 +42,7 @@ class StaticView:
             _PAGE.format(
                 title=self._label,
                 style=Markup(STYLE),
-                theme=THEME_SCRIPT,
+                scripts=HEAD_SCRIPTS,
                 status=status.draw(limits, static=True),
                 help_text=view.static_help_text or view.help_text,
                 gaps=status.no_contact + gaps,
@@ -58,25 +52,14 @@ class StaticView:
         )
 
     def _repr_html_(self) -> str:
-        style = "width:100%;height:700px;border:0"
-        frame = tag("iframe", srcdoc=self._html, title=self._label, style=style, onload=_ON_LOAD)
-        # All that is left where a notebook is not trusted, since frames are then removed.
-        advice = f"mpiscope: {self._label}. To see it, trust this notebook: jupyter trust FILE"
-        return str(tag("div", frame, tag("p", advice)))
+        return str(framed(self._html, self._label))
 
     def __repr__(self) -> str:
         return f"<mpiscope static view: {self._label}>"
 
 
-def _selection_chips(selection: Selection) -> Markup:
-    region, start_ns, end_ns = selection.region, selection.start_ns, selection.end_ns
-    words = [
-        None if region is None else f"region {selection.region_name}",
-        f"run {region[1]}" if isinstance(region, tuple) else None,
-        None if start_ns is None else f"from {units.seconds(start_ns)} s",
-        None if end_ns is None else f"until {units.seconds(end_ns)} s",
-    ]
-    return join(chip(text, "accent") for text in words if text is not None)
+def _limits(view: View[Any], selection: Selection) -> list[str]:
+    return FilterValue(selection).words() if view.filtered else []
 
 
 def draw_once(
@@ -91,6 +74,8 @@ def draw_once(
     view.focus = Focus(ranks, file_names=file_names(snapshot), in_report=in_report)
     result = view.compute(snapshot, selection, view.settings())
     view.draw(result)
+    for card in view.cards:
+        card.set_note(saved_note(_limits(view, selection), ranks, result.gaps))
     return view, incomplete(result.gaps)
 
 
@@ -119,9 +104,9 @@ def embed_figures(figures: Sequence[Any]) -> tuple[list[Markup], Markup]:
 def _card(card: Card, figure: Markup | None) -> Markup:
     return tag(
         "section",
-        tag("h2", card.title) if card.title else None,
+        card.heading if card.title else None,
         Markup(card.body.markup),
         figure,
-        cls="card",
+        cls=f"card {PICTURE}",
         style=f"flex:{card.flex}",
     )

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from bokeh.models import FixedTicker, NoOverlap, NumeralTickFormatter, Range1d, SaveTool
+from bokeh.models import FixedTicker, NoOverlap, NumeralTickFormatter, Range1d
 from bokeh.models.annotations.legends import Legend
 from bokeh.plotting import figure
 
@@ -28,7 +28,7 @@ def speedup_figure(runs: Sequence[Row], weak: bool) -> figure:
     least, most = min(*speedups, *ideal) / _MARGIN, max(*speedups, *ideal) * _MARGIN
     base = f" over {ranks[0]:,} ranks" if ranks[0] > 1 else ""
     label = f"{'Scaled speedup' if weak else 'Speedup'}{base}"
-    plot = _figure(ranks, "speedup", label, y_axis_type="log", y_range=(least, most))
+    plot = _figure(ranks, label, y_axis_type="log", y_range=(least, most))
     powers = range(math.floor(math.log2(least)), math.ceil(math.log2(most)) + 1)
     steps = (1, 1.25, 1.5, 1.75) if most < 3 * least else (1,)
     plot.yaxis.ticker = FixedTicker(ticks=[step * 2.0**power for power in powers for step in steps])
@@ -42,7 +42,7 @@ def efficiency_figure(runs: Sequence[Row]) -> figure:
     ranks = [run["ranks"] for run in runs]
     # Computation can take less time in all on more ranks, as when the data come to fit a cache.
     most = max(1, *(run[name] or 0 for run in runs for name in _EFFICIENCIES))
-    plot = _figure(ranks, "efficiency", "Efficiency", y_range=(0, most * 1.05))
+    plot = _figure(ranks, "Efficiency", y_range=(0, most * 1.05))
     items = []
     for name, (label, *look) in _EFFICIENCIES.items():
         values = [math.nan if run[name] is None else run[name] for run in runs]
@@ -51,7 +51,7 @@ def efficiency_figure(runs: Sequence[Row]) -> figure:
     return plot
 
 
-def _figure(ranks: list[int], file_name: str, label: str, **y_axis: Any) -> figure:
+def _figure(ranks: list[int], label: str, **y_axis: Any) -> figure:
     plot = figure(
         frame_width=400,
         frame_height=290,
@@ -60,12 +60,12 @@ def _figure(ranks: list[int], file_name: str, label: str, **y_axis: Any) -> figu
         x_axis_label="MPI ranks",
         y_axis_label=label,
         output_backend="svg",
-        tools=[SaveTool(filename=file_name, description="Save as SVG")],
+        tools="",
+        toolbar_location=None,
         outline_line_color="#000000",
         min_border=14,
         **y_axis,
     )
-    plot.toolbar.logo = None
     plot.xaxis.ticker = FixedTicker(ticks=sorted(set(ranks)))
     plot.axis.formatter = NumeralTickFormatter(format="0,0.[000]")
     plot.axis.major_label_policy = NoOverlap()

@@ -82,14 +82,15 @@ class DashboardProcess:
         self.fingerprint = ready.fingerprint
         return f"{'https' if ready.fingerprint else 'http'}://{self._host}:{ready.port}/{token}/"
 
-    def html(self) -> str:
-        """The dashboard in a frame, for a notebook."""
-        url = self.url
+    def html(self, query: str = "", title: str = "dashboard") -> str:
+        """The dashboard in a frame, for a notebook. It opens at the address with this `query`."""
+        url = f"{self.url}?{query}" if query else self.url
         port = urlsplit(url).port
         forward = f"ssh -L {port}:127.0.0.1:{port} {socket.gethostname()}"
         # Only the browser can tell whether it reaches the server directly or by Jupyter's proxy.
-        frame, connect = Markup(static.read("frame.html")), static.read("frame.js")
-        return str(frame.format(url=url, forward=forward, connect=connect))
+        connect = static.read("notebook_theme.js") + static.read("frame.js")
+        frame = Markup(static.read("frame.html"))
+        return str(frame.format(url=url, title=title, forward=forward, connect=connect))
 
     def close(self) -> None:
         """Open pages are left showing the recording as it is now, so finish that first."""

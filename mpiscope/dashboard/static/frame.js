@@ -2,9 +2,9 @@
 // This runs as the empty frame's onload attribute, in which a bare `URL` is the document's address.
 this.onload = null
 const frame = this
-const [link, advice] = ["a", "[role=alert]"].map((part) => frame.parentNode.querySelector(part))
+const [link, advice, loading] = ["a", "[role=alert]", "[role=status]"].map((part) => frame.parentNode.querySelector(part))
 const direct = new window.URL(link.href)
-const routes = [{url: direct.href, mode: "no-cors"}]
+const routes = [{url: direct.origin + direct.pathname, mode: "no-cors"}]
 
 const jupyter = frame.ownerDocument.getElementById("jupyter-config-data")
 const base = jupyter ? JSON.parse(jupyter.textContent).baseUrl : frame.ownerDocument.body.dataset.baseUrl
@@ -15,19 +15,33 @@ if (base) {
 }
 
 // The dashboard tells its view and filter, which a reloaded notebook opens it with again.
-const key = `mpiscope ${direct.pathname}`
+// A page of one view also tells its height.
+const key = `mpiscope ${direct.pathname}${direct.search}`
 window.addEventListener("message", ({source, data}) => {
-  if (source !== frame.contentWindow || typeof data?.query !== "string") return
-  link.search = data.query
+  if (source !== frame.contentWindow) return
+  if (typeof data?.height === "number") {
+    frame.style.height = `${data.height + frame.offsetHeight - frame.clientHeight}px`
+  }
+  if (typeof data?.query !== "string") return
+  loading.hidden = true
+  const query = new URLSearchParams(data.query)
+  // Only a theme other than the notebook's is the user's choice.
+  if (query.get("theme") === notebookTheme(frame.ownerDocument)) query.delete("theme")
+  link.search = query
   window.sessionStorage.setItem(key, link.search)
+})
+
+const themeWatch = watchNotebookTheme(frame.ownerDocument, () => {
+  if (!frame.isConnected) themeWatch.disconnect()
+  frame.contentWindow?.postMessage({theme: notebookTheme(frame.ownerDocument)}, "*")
 })
 
 function lastQuery() {
   try {
-    return window.sessionStorage.getItem(key) ?? ""
+    return window.sessionStorage.getItem(key) ?? direct.search
   } catch {
     // A sandboxed output has no storage.
-    return ""
+    return direct.search
   }
 }
 
@@ -41,11 +55,19 @@ async function isReachable({url, mode}) {
 }
 
 async function connect() {
+  loading.hidden = false
   let reachable
   for (const route of routes) {
     if (!reachable && await isReachable(route)) reachable = route.url
   }
-  if (reachable) frame.src = link.href = reachable + lastQuery()
+  if (reachable) {
+    link.href = reachable + lastQuery()
+    const address = new window.URL(link.href)
+    const theme = address.searchParams.get("theme") ?? notebookTheme(frame.ownerDocument)
+    if (theme) address.searchParams.set("theme", theme)
+    frame.src = address
+  }
+  loading.hidden = !reachable
   frame.style.display = reachable ? "" : "none"
   advice.hidden = Boolean(reachable)
 }

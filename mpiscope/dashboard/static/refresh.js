@@ -1,5 +1,5 @@
 // Requests refreshes from the server, one at a time, and says so if it has ended or does not answer.
-// It also keeps the page's address up to date.
+// It also keeps the page's address up to date, and hears when a notebook's theme changes.
 
 // The server holds a request until there is something new, so the next one can follow at once.
 const LIVE_DELAY_MS = 10
@@ -14,7 +14,8 @@ const NEVER_DIMMED = ".pick, .chip, [aria-selected=true], select, input"
 function disableControls(root) {
   for (const element of root.querySelectorAll("*")) {
     if (element.shadowRoot !== null) disableControls(element.shadowRoot)
-    if (!element.matches("button, select, input")) continue
+    // Saving a figure needs no server.
+    if (!element.matches("button:not([data-save]), select, input")) continue
     element.disabled = true
     element.style.cursor = "default"
     if (!element.matches(NEVER_DIMMED)) element.style.opacity = 0.4
@@ -77,6 +78,9 @@ export function render({model, view}) {
     connected = false
     standStill(model.closing ? "The dashboard has closed" : "The dashboard's server does not answer")
     disableControls(document)
+  })
+  addEventListener("message", ({source, data}) => {
+    if (source === parent && ["light", "dark"].includes(data?.theme)) model.notebook_theme = data.theme
   })
   document.addEventListener("visibilitychange", request)
   // In a notebook, this tells whether the frame has been scrolled away.

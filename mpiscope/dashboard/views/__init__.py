@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from mpiscope._errors import Error
 from mpiscope.dashboard.views.base import View
 from mpiscope.dashboard.views.call_sites import CallSitesView
 from mpiscope.dashboard.views.diagnosis import DiagnosisView
@@ -23,3 +24,11 @@ GROUPS: dict[str, tuple[type[View[Any]], ...]] = {
     "MPI library and tools": (VariablesView, SessionsView, ToolStackView, DroppedView),
 }
 VIEWS = {view.name: view for group in GROUPS.values() for view in group}
+
+
+def find_view(name: str) -> type[View[Any]]:
+    """The view that a user means by `name`."""
+    view = VIEWS.get(str(name).lower().replace(" ", "_"))
+    if view is None:
+        raise Error(f"There is no view named {name!r}. Choose one of: {', '.join(VIEWS)}.")
+    return view

@@ -54,7 +54,7 @@ class DiagnosisView(View[DiagnosisData]):
 
     def __init__(self, page: PageActions) -> None:
         super().__init__(page)
-        self._hangs = Card("Who waits for whom")
+        self._hangs = Card("Who waits for whom", is_picture=True)
         self._stacks = Card("Stacks, merged")
         self._ranks = Card("Last calls")
         self._advice = Card("Advice")

@@ -50,8 +50,10 @@ class FlameView(View[FlameData]):
         super().__init__(page)
         self._zoom: Branch = ()
         self._branches: dict[str, Branch] = {}
-        self._mean = Card("The mean rank", on_action=self._on_click)
-        self._difference = Card("One rank against the others", on_action=self._on_click)
+        self._mean = Card("The mean rank", on_action=self._on_click, is_picture=True)
+        self._difference = Card(
+            "One rank against the others", on_action=self._on_click, is_picture=True
+        )
         self.cards = [self._mean, self._difference]
 
     def _on_click(self, data: dict[str, str]) -> None:

@@ -9,6 +9,7 @@ from markupsafe import Markup
 
 from mpiscope.dashboard.widgets.components import Html
 from mpiscope.dashboard.widgets.markup import tag
+from mpiscope.dashboard.widgets.saving import PICTURE, save_buttons
 
 _CARD_STYLE = {
     "min-width": "0",
@@ -28,6 +29,7 @@ class Card:
 
     Cards flow side by side where each has `width_px`; without it, one takes the whole row.
     They share the rest in proportion to `grow`. `height` is the figure's, in CSS.
+    A card can be saved as an image if it has a figure, or if its markup `is_picture`.
     """
 
     def __init__(
@@ -39,8 +41,11 @@ class Card:
         height: str = "240px",
         on_action: Callable[[dict[str, str]], None] | None = None,
         grow: int = 1,
+        is_picture: bool = False,
     ) -> None:
         self._heading = Html(sizing_mode=None, styles={"flex": "1 1 auto"}, align="center")
+        self._is_picture = is_picture
+        self._savable, self._note = False, ""
         self.set_title(title)
         self.figure = figure
         self.body = Html(on_action)
@@ -53,27 +58,47 @@ class Card:
             pane = pn.pane.Bokeh(self._figure_box, margin=0)
             self._pane = pn.Column(pane, margin=0, sizing_mode="stretch_width", visible=False)
             parts.append(self._pane)
-        self.layout = pn.Column(*parts, margin=0, styles={**_CARD_STYLE, "flex": self.flex})
+        self.layout = pn.Column(
+            *parts, margin=0, styles={**_CARD_STYLE, "flex": self.flex}, css_classes=[PICTURE]
+        )
 
     @property
     def shown_figure(self) -> Any:
         """The figure in its box, or None while there is none to show."""
         return self._figure_box if self._pane is not None and self._pane.visible else None
 
+    @property
+    def heading(self) -> Markup:
+        buttons = save_buttons(self.title, self._note) if self._savable else None
+        return tag("div", tag("h2", self.title), buttons, cls="heading")
+
     def set_title(self, title: str) -> None:
         self.title = title
-        self._heading.put(tag("h2", title))
+        self._heading.put(self.heading)
+
+    def set_note(self, note: str) -> None:
+        """Sets the words that stand below the card once it is saved."""
+        if note != self._note:
+            self._note = note
+            self._heading.put(self.heading)
 
     def show(self, content: Markup | str = "", if_empty: str = "") -> None:
         self.body.put(tag("p", if_empty, cls="empty") if if_empty and not content else content)
         if self._pane is not None:
             self._pane.visible = True
+        self._offer_saving(self._pane is not None or (self._is_picture and bool(content)))
 
     def show_empty(self, reason: str, above: Markup | None = None) -> None:
         """Hides the figure, and says why there is nothing to show."""
         self.body.put((above or Markup()) + tag("p", reason, cls="empty"))
         if self._pane is not None:
             self._pane.visible = False
+        self._offer_saving(False)
+
+    def _offer_saving(self, savable: bool) -> None:
+        if savable != self._savable:
+            self._savable = savable
+            self._heading.put(self.heading)
 
 
 def row(*items: Any, **styles: str) -> pn.Row:

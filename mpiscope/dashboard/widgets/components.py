@@ -67,6 +67,8 @@ class RefreshRequester(JSComponent):
     advice = param.String("")
     # No refresh follows. The browser confirms that, which calls `on_closed`.
     closing = param.Boolean(False)
+    # The theme to which the notebook around the page was last switched.
+    notebook_theme = param.String("")
 
     _esm = static.read("refresh.js")
     _stylesheets = [STYLE]  # noqa: RUF012 (Panel's own declaration)
