@@ -131,6 +131,9 @@ def test_numbers_rise_while_a_cell_blocks(lesson, lab):
     finish("close")
     expect(dashboard.locator(".state:visible")).to_have_text("Finished")
     expect(dashboard.get_by_text("The dashboard has closed")).to_contain_text(str(lab.folder))
+    cell("close").locator(".cm-content").fill("%%px\nprint(1)")
+    start("close")
+    expect(cell("close").locator(".jp-OutputArea")).to_contain_text("The scope is closed")
 
 
 def write_notebook(path, cells):
