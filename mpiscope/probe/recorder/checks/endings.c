@@ -12,6 +12,11 @@
 #include "recorder/checks/handles.h"
 #include "recorder/checks/uses.h"
 
+/* The headers of glibc 2.17 lack this. */
+#ifndef BUS_MCEERR_AO
+#define BUS_MCEERR_AO 5
+#endif
+
 enum { SIGNAL_STACK_BYTES = 1 << 18 };
 
 static const int fatal_signals[] = {SIGSEGV, SIGBUS, SIGFPE, SIGILL, SIGABRT};
