@@ -57,6 +57,8 @@ class TestServer:
         self._checked_calls: dict[int, int] = {}
         # An error's message counts its occurrences, so one that repeats in a later test is new.
         self._known_errors: set[str] = set()
+        # By test. pytest prints its failures last, and so not at all if we end the run.
+        self._failures: dict[str, str] = {}
         self._has_ended_run = False
 
     def serve(self) -> None:
@@ -95,6 +97,8 @@ class TestServer:
     def _answer(self, waiting: list[PhaseEnded], verdict: Verdict) -> None:
         for each in waiting:
             del self._progress.waiting[each.rank]
+            if failure := each.failure or "\n".join(verdict.errors):
+                self._failures.setdefault(each.test, failure)
             self._send(each.rank, verdict)
 
     def _new_errors(self) -> list[str]:
@@ -155,6 +159,8 @@ class TestServer:
             tests = listing(_tests_of(snapshot, blocked)) or "Code outside the tests"
             lines = [f"{tests} hangs, so the run ends here."]
             lines += [f"{title(hang.finding)}. {with_stacks(hang)}" for hang in hangs]
+        for test, failure in self._failures.items():
+            say(printable(f"Earlier, in {test}:\n{failure}\n"))
         say(printable("\n".join(lines)))
         self._has_ended_run = True
         self._owner.collector.update_info({"stopped": True})

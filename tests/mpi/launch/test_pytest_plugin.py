@@ -59,6 +59,9 @@ def test_second():
     comm.Barrier()
 """
 HANGS = """
+def test_earlier():
+    raise ValueError("not to be lost")
+
 def test_stuck():
     comm.recv(source=1 - comm.rank)
 """
@@ -109,6 +112,7 @@ def test_a_deadlock_ends_the_run(run_suite):
     done = run_suite(HANGS, "--mpiscope")
     assert done.returncode != 0
     assert "test_suite.py::test_stuck hangs, so the run ends here.\nDeadlock" in done.stderr
+    assert "ValueError: not to be lost" in done.stderr
 
 
 @pytest.mark.any_mpi

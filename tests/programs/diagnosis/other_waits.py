@@ -60,7 +60,9 @@ def exchange(topology):
 
 
 def start_in_any_order():
-    MPI.Prequest.Startall(persistent[:: 1 if rank else -1])
+    # Intel MPI hangs, also unwatched, unless all start them in one order.
+    is_reversed = rank == 0 and MPI.get_vendor()[0] != "Intel MPI"
+    MPI.Prequest.Startall(persistent[:: -1 if is_reversed else 1])
     MPI.Request.Waitall(persistent)
 
 
