@@ -59,6 +59,12 @@ set_target_properties(stand_in_dl PROPERTIES OUTPUT_NAME dl SOVERSION 2)
 set_target_properties(stand_in_pthread PROPERTIES OUTPUT_NAME pthread SOVERSION 0)
 set_target_properties(stand_in_dl stand_in_pthread PROPERTIES C_VISIBILITY_PRESET default)
 add_library(old_glibc INTERFACE)
+# Before glibc 2.28, as in conda's sysroot, pthread_atfork is in this archive.
+execute_process(COMMAND ${CMAKE_C_COMPILER} -print-file-name=libpthread_nonshared.a
+                OUTPUT_VARIABLE nonshared OUTPUT_STRIP_TRAILING_WHITESPACE)
+if(IS_ABSOLUTE "${nonshared}")
+  target_link_libraries(old_glibc INTERFACE ${nonshared})
+endif()
 target_compile_options(old_glibc INTERFACE -include ${CMAKE_CURRENT_SOURCE_DIR}/glibc/old_names.h)
 
 add_library(mpiscope_boot MODULE loader/boot.c loader/objects.c loader/steps.c)
