@@ -41,7 +41,9 @@ static void record_ending(int cause, int code, const siginfo_t *info) {
     uint64_t progress = progress_so_far(), now = ticks();
     /* A program may recover from a signal. */
     bool is_recent = now - ending->ticks < LOAD(probe.header->ticks_per_second) * 5;
-    if (ending->cause == CAUSE_UNKNOWN || ending->progress != progress ||
+    /* MPICH's MPI_Abort may return, and the rank run on until the launcher ends it. */
+    bool is_final = ending->cause == CAUSE_ABORT || ending->cause == CAUSE_FATAL_ERROR;
+    if (ending->cause == CAUSE_UNKNOWN || (ending->progress != progress && !is_final) ||
         (ending->cause == CAUSE_SIGNAL && !is_recent)) {
         const struct thread *thread = current_thread;
         bool is_fault = info != NULL && info->si_code > 0;
