@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -43,8 +44,9 @@ class Job:
         return 0
 
     def said(self):
-        lines = (self.folder / "stderr").read_text().splitlines()
-        return [line for line in lines if "mpiscope view" not in line]
+        """Before the closing summary."""
+        text = (self.folder / "stderr").read_text()
+        return re.split(r"mpiscope: (?:\d+ ranks?, |To see the recording)", text)[0].splitlines()
 
     def finish(self):
         (self.folder / "stop").touch()

@@ -197,5 +197,5 @@ def test_under_a_limit_on_addresses(mpi, cli, tmp_path, megabytes, recorded):
     assert ("To see the recording" in done.stderr) == recorded, done.stderr
     assert ("ulimit -v" in done.stderr) != recorded
     if recorded:
-        assert done.stderr.count("mpiscope:") == 1
+        assert done.stderr.startswith("mpiscope: 1 rank, ")
         assert mpiscope.open(tmp_path / "run").ranks()["state"].to_list() == ["finished"]

@@ -52,6 +52,8 @@ def view_text():
     def view_text(recording, name):
         page = html.unescape(recording.view(name)._repr_html_())
         cards = re.findall(r"<section.*?</section>", page, re.DOTALL)
-        return " ".join(html.unescape(re.sub(r"<[^>]*>", " ", "".join(cards))).split())
+        words = html.unescape(re.sub(r"<[^>]*>", " ", "".join(cards))).split()
+        # Less the buttons that save a figure.
+        return " ".join(words).replace(" SVG PNG", "")
 
     return view_text
