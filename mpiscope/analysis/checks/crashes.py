@@ -24,6 +24,7 @@ _SIGNALS = {
     signal.SIGABRT: ("abort()", "A failed assertion or a spoiled heap will have printed why."),
 }
 _SYSTEM = ("libc", "libpthread", "libffi", "python")
+_TOGETHER_NS = 400_000_000
 _MOST_FRAMES = 30
 _ENDS_MPI = ("fatal", "before_init", "after_finalize")
 
@@ -46,7 +47,10 @@ def crashes(snapshot: Snapshot) -> Iterator[Finding]:
     calls = Calls(snapshot)
     if unfinalized := [row for row in endings if _only_lacks_finalize(row)]:
         yield _missing_finalize(snapshot, calls, unfinalized)
-    first = endings[0]
+    together = _silent_together(endings)
+    # The launcher's victims mostly wait in MPI for the rank that went first.
+    first = next((row for row in together if row["function"] is None), endings[0])
+    endings = [first, *(row for row in endings if row is not first)]
     refused = newest(snapshot, "faults").filter(pl.col("problem").is_in(_ENDS_MPI))["rank"]
     # An error that MPI ended the job for has a finding of its own.
     if _only_lacks_finalize(first) or (first["rank"] in refused and first["cause"] != "signal"):
@@ -59,6 +63,10 @@ def crashes(snapshot: Snapshot) -> Iterator[Finding]:
     message = f"Rank {first['rank']} {death.what}."
     if alike:
         message += f" So did {ranks_text(alike)}, after it."
+    elif together[1:]:
+        others = ranks_text(row["rank"] for row in together if row is not first)
+        message += f" That is likely and not certain, since {others} went at the same moment."
+        death = death._replace(severity="warning")
     elif endings[1:]:
         message += " It was the first to end."
     message += f" {death.details}" * bool(death.details)
@@ -105,6 +113,15 @@ def _endings(snapshot: Snapshot) -> list[Row]:
             row |= dict.fromkeys(raised)
         found += [row] if row is not None else []
     return sorted(found, key=lambda row: row["time_ns"])
+
+
+def _silent_together(endings: list[Row]) -> list[Row]:
+    """The first ranks to end, if they left no word. A launcher may kill the others before the
+    kernel has taken the first one apart, so the order in which they hung up proves nothing."""
+    if endings[0]["cause"] != "unknown":
+        return []
+    until_ns = endings[0]["time_ns"] + _TOGETHER_NS
+    return [row for row in endings if row["cause"] == "unknown" and row["time_ns"] < until_ns]
 
 
 def _only_lacks_finalize(row: Row) -> bool:

@@ -189,5 +189,6 @@ def test_the_kernels_killer(mpi, small_cgroup):
     joining = f'echo $$ >{shlex.quote(str(small_cgroup))} && exec "$@"'
     run = mpi.watch(["sh", "-c", joining, "sh", *mpi.command(mpi.script(PROGRAM), ["fill"])])
     [found] = deaths(run)
-    assert (found.kind, found.culprits, found.certain) == ("out_of_memory", (1,), True)
+    assert (found.kind, found.culprits) == ("out_of_memory", (1,))
+    assert found.certain != ("rank 0 went at the same moment" in found.message)
     assert "for lack of memory" in found.message
