@@ -142,7 +142,7 @@ $(REBUILT:%=.venv/%/probe.stamp): .venv/%/probe.stamp: \
 	@$(UV) venv --allow-existing --no-python-downloads --python $(INTERPRETER) .venv/$*
 	@$(UV) pip install --python .venv/$* --constraint constraints.txt \
 		--build-constraint constraints.txt --reinstall-package mpiscope \
-		-Ccmake.build-type=None -Ccmake.define.MPISCOPE_ABIS=openmpi -Cinstall.strip=false \
+		-Ccmake.build-type=None -Ccmake.define.MPISCOPE_ABI=openmpi -Cinstall.strip=false \
 		-Ccmake.define.MPISCOPE_SANITIZE=$(SANITIZE) --editable '.[openmpi,test]' $(ALSO)
 	@touch $@
 

@@ -138,7 +138,7 @@ def describe(library: Library, index: int) -> Cvar:
         datatype=type_name,
         scope=_abi.named(_abi.SCOPES, abi.first_scope, scope.value),
         binding=_abi.named(_abi.BINDINGS, abi.first_binding, binding.value),
-        verbosity=_abi.named(_abi.VERBOSITIES, abi.first_verbosity, verbosity.value),
+        verbosity=abi.verbosity(verbosity.value),
         choices=choices,
         provider=tool or library.vendor,
         description=str(description),

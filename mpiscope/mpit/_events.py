@@ -1,6 +1,7 @@
 """Types of events, their sources, and the callbacks for their occurrences and for their loss."""
 
 import atexit
+import bisect
 import ctypes
 import itertools
 import warnings
@@ -54,7 +55,7 @@ def describe(library: Library, index: int) -> Event:
         *(index, *name.args, byref(verbosity), datatypes, offsets, byref(count)),
         *(byref(enum), None, *description.args, byref(binding)),
     )
-    if not tool and abi is _abi.MPICH:
+    if not tool and library.vendor != "Open MPI":
         # MPICH refuses a null argument here, and returns an enumeration that it never set.
         enum = c_void_p()
     names = {number: item for item, number in read_enum(library, enum).items()}
@@ -71,7 +72,7 @@ def describe(library: Library, index: int) -> Event:
             for element, datatype in enumerate(datatypes[: count.value])
         },
         binding=_abi.named(_abi.BINDINGS, abi.first_binding, binding.value),
-        verbosity=_abi.named(_abi.VERBOSITIES, abi.first_verbosity, verbosity.value),
+        verbosity=abi.verbosity(verbosity.value),
         demands=demands,
         provider=tool or library.vendor,
         description=str(description),
@@ -115,16 +116,16 @@ class Source:
 
 def describe_source(library: Library, index: int) -> Source:
     name, description = StringOut(NAME_BYTES), StringOut(DESCRIPTION_BYTES)
-    unordered, per_second, most = c_int(), c_longlong(), c_longlong()
+    ordering, per_second, most = c_int(), c_longlong(), c_longlong()
     library.call(
         "source_get_info",
-        *(index, *name.args, *description.args, byref(unordered), byref(per_second), byref(most)),
+        *(index, *name.args, *description.args, byref(ordering), byref(per_second), byref(most)),
         None,
     )
     return Source(
         name=str(name),
         index=index,
-        ordered=not unordered,
+        ordered=ordering.value == library.abi.source_ordered,
         ticks_per_second=per_second.value,
         max_ticks=most.value,
         provider=library.added_by("source", index) or library.vendor,
@@ -183,7 +184,7 @@ class Registration(Freeable):
         handle = c_void_p()
         self._call("handle_alloc", event.index, self._bound.argument, self._no_info, byref(handle))
         self._handle, self._what = handle, f"registration for {event.name}"
-        self._key = next(_keys)
+        self._key, self._address = next(_keys), handle.value
         _registrations[self._key] = self
         if self._library.registry:
             self._library.registry.mpiscope_T_event_warns_itself(handle)
@@ -202,8 +203,9 @@ class Registration(Freeable):
         An event goes to the lowest callback at or above the level that it demands.
         """
         level, handle = python_safety(safety), self._live()
+        number = self._library.abi.safety_levels[level]
         if callback is None:
-            self._call("register_callback", handle, level, self._no_info, None, None)
+            self._call("register_callback", handle, number, self._no_info, None, None)
             self._levels.discard(level)
             return
         if not callable(callback):
@@ -213,7 +215,7 @@ class Registration(Freeable):
         key = next(_keys)
         _callbacks[key] = self, callback, user_data
         self._callback_keys.append(key)
-        self._call("register_callback", handle, level, self._no_info, c_void_p(key), _on_event)
+        self._call("register_callback", handle, number, self._no_info, c_void_p(key), _on_event)
         self._levels.add(level)
 
     def set_dropped_handler(self, handler: DroppedHandler | None) -> None:
@@ -240,6 +242,9 @@ class Registration(Freeable):
             self._sources[index] = describe_source(self._library, index)
         return self._sources[index]
 
+    def _safety(self, number: int) -> Safety:
+        return Safety(bisect.bisect_left(self._library.abi.safety_levels, number))
+
     def _copy(self, instance: c_void_p, safety: int) -> Occurrence:
         source, ticks = c_int(), c_longlong()
         self._call("get_source", instance, byref(source))
@@ -250,7 +255,7 @@ class Registration(Freeable):
             self._call("read", instance, element, buffer)
             fields[codec.name] = codec.decode(buffer, 1)
         origin = self._source(source.value)
-        return Occurrence(self.event, origin, ticks.value, Safety(safety), fields)
+        return Occurrence(self.event, origin, ticks.value, self._safety(safety), fields)
 
 
 def drop_warning(event: Event, level: Safety) -> str:
@@ -267,10 +272,14 @@ def _deliver(instance: int, _: int, safety: int, key: int) -> None:
     callback(registration._copy(c_void_p(instance), safety), user_data)
 
 
-def _report(count: int, _: int, source: int, safety: int, key: int) -> None:
+def _report(count: int, address: int, source: int, safety: int, key: int) -> None:
+    # Open MPI gives the handler no user data, so it gets that of the newest callback.
+    keys = (each for each, (owner, *_) in list(_callbacks.items()) if owner._address == address)
+    if not (key := key or max(keys, default=0)):
+        return
     registration, _callback, user_data = _callbacks[key]
     if handler := registration._dropped:
-        handler(count, registration._source(source), Safety(safety), user_data)
+        handler(count, registration._source(source), registration._safety(safety), user_data)
 
 
 def _forget(_: int, _safety: int, key: int) -> None:

@@ -37,22 +37,18 @@ class Library:
 
     def __init__(self, path: str) -> None:
         self.c = ctypes.PyDLL(path)
-        is_openmpi = hasattr(self.c, "ompi_mpi_comm_self")
         version = ctypes.create_string_buffer(_VERSION_BYTES)
         self.c.PMPI_Get_library_version(version, byref(c_int()))
-        if not is_openmpi and self._is_standard_abi():
-            raise NotSupportedError(
-                "mpiscope.mpit does not know the MPI 5 standard ABI. Let mpi4py load libmpi "
-                "instead of libmpi_abi."
-            )
-        self.abi = _abi.OPENMPI if is_openmpi else _abi.MPICH
-        is_intel = version.value.startswith(b"Intel")
-        self.vendor = "Open MPI" if is_openmpi else "Intel MPI" if is_intel else "MPICH"
         self.version = version.value.decode(errors="replace")
+        self.abi = self._find_abi()
+        self.vendor = _abi.vendor_of(self.version, self.abi.name)
         self.handles = {
             name: ctypes.addressof(ctypes.c_char.in_dll(self.c, at)) if isinstance(at, str) else at
             for name, at in self.abi.handles.items()
         }
+        if self.abi is _abi.STANDARD and self.vendor == "Intel MPI":
+            # Intel MPI 2021 has exchanged it with MPI_ERRORS_ABORT.
+            self.handles["MPI_ERRORS_RETURN"] = 0x142
         self._datatypes = {self.handles[name]: name for name in _abi.DATATYPES}
         # In a watched process, the probe's core, which keeps what tools have added to MPI_T.
         self.registry: ctypes.PyDLL | None = None
@@ -60,11 +56,14 @@ class Library:
         # The program and the agent each initialize and finalize MPI_T for themselves.
         self.ready_for_program = self.ready_for_agent = False
 
-    def _is_standard_abi(self) -> bool:
+    def _find_abi(self) -> _abi.Abi:
         major = c_int(-1)
         if hasattr(self.c, "PMPI_Abi_get_version"):
             self.c.PMPI_Abi_get_version(byref(major), byref(c_int()))
-        return major.value > 0
+        if major.value > 0:
+            return _abi.STANDARD
+        # The search goes on in the libraries that this one needs, such as Open MPI 6's libopen_mpi.
+        return _abi.OPENMPI if hasattr(self.c, "ompi_mpi_comm_self") else _abi.MPICH
 
     def use_registry(self, probe_path: str) -> None:
         """From now on call the probe's functions, which list what tools have added too."""
@@ -138,7 +137,7 @@ class Library:
         return bool(flag.value)
 
     def initialize(self, thread_level: str) -> None:
-        level = c_int(THREAD_LEVELS.index(thread_level))
+        level = c_int(self.abi.thread_levels[THREAD_LEVELS.index(thread_level)])
         # Open MPI makes this MPI's thread level too, so it must be the level that MPI has.
         if self.initialized() and not self.finalized():
             self.c.PMPI_Query_thread(byref(level))

@@ -227,7 +227,7 @@ def describe(library: Library, index: int) -> Pvar:
         var_class=_abi.named(_abi.CLASSES, abi.first_class, var_class.value),
         datatype=library.datatype(datatype.value),
         binding=binding,
-        verbosity=_abi.named(_abi.VERBOSITIES, abi.first_verbosity, verbosity.value),
+        verbosity=abi.verbosity(verbosity.value),
         readonly=bool(readonly),
         continuous=bool(continuous),
         atomic=bool(atomic),

@@ -4,7 +4,11 @@ project(mpiscope LANGUAGES C)
 option(MPISCOPE_WERROR "Treat warnings as errors" OFF)
 option(MPISCOPE_COVERAGE "For tests: count the lines that run, for gcov" OFF)
 set(MPISCOPE_SANITIZE "" CACHE STRING "For tests: what to give -fsanitize, such as thread")
-set(MPISCOPE_ABIS mpich openmpi CACHE STRING "The MPI binary interfaces to build a core for")
+set(MPISCOPE_ABI "" CACHE STRING "The only MPI binary interface to build a core for, if not all")
+set(abis mpich openmpi mpi_abi)
+if(MPISCOPE_ABI)
+  set(abis ${MPISCOPE_ABI})
+endif()
 
 if(NOT CMAKE_SYSTEM_NAME STREQUAL "Linux")
   message(FATAL_ERROR "mpiscope runs on Linux. Use a Linux container or WSL2.")
@@ -67,7 +71,7 @@ if(IS_ABSOLUTE "${nonshared}")
 endif()
 target_compile_options(old_glibc INTERFACE -include ${CMAKE_CURRENT_SOURCE_DIR}/glibc/old_names.h)
 
-add_library(mpiscope_boot MODULE loader/boot.c loader/objects.c loader/steps.c)
+add_library(mpiscope_boot MODULE loader/boot.c loader/libmpi.c loader/objects.c loader/steps.c)
 target_link_libraries(mpiscope_boot PRIVATE old_glibc stand_in_dl)
 # Its hook runs before a sanitizer's runtime is up, and also in launchers.
 if(MPISCOPE_SANITIZE)
@@ -98,10 +102,10 @@ endif()
 file(GLOB core CONFIGURE_DEPENDS *.c base/*.c mpit/*.c process/*.c recorder/*.c
                                  recorder/checks/*.c sampler/*.c stack/*.c)
 math(EXPR python_version "${Python_VERSION_MAJOR} * 256 + ${Python_VERSION_MINOR}")
-foreach(abi ${MPISCOPE_ABIS})
+foreach(abi ${abis})
   string(TOUPPER ${abi} upper)
-  add_library(mpiscope_${abi} MODULE ${core} loader/bindings.c loader/files.c loader/objects.c
-                                     glibc/find_object.c ${generated}/wrappers.c)
+  add_library(mpiscope_${abi} MODULE ${core} loader/bindings.c loader/files.c loader/libmpi.c
+                                     loader/objects.c glibc/find_object.c ${generated}/wrappers.c)
   add_dependencies(mpiscope_${abi} generate)
   set_property(TARGET mpiscope_${abi} PROPERTY INTERPROCEDURAL_OPTIMIZATION
                                                ${can_inline_across_files})

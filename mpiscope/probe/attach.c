@@ -1,4 +1,5 @@
 /* Starting to watch a process, and ending it: by detaching, or in the child of a fork. */
+#include "loader/libmpi.h"
 #include "mpit/recorder_items.h"
 #include "process/redirect.h"
 #include "process/segment.h"
@@ -30,6 +31,7 @@ EXPORT const char *mpiscope_start(struct boot *boot) {
     if (probe.boot == NULL)
         pthread_atfork(NULL, NULL, on_fork_in_child);
     probe.boot = boot;
+    find_vendor(&boot->libmpi, &probe.vendor);
     probe.steady_counter = counter_is_steady();
     probe.header = NULL;
     probe.context = 0;

@@ -20,6 +20,12 @@ class LibraryNote(Note, kind="library"):
     size: int
 
 
+class AbiNote(Note, kind="abi"):
+    """Unlike a LibraryNote, it does not wait for MPI to be up."""
+
+    abi: str
+
+
 class FrameNote(Note, kind="frame"):
     """A line of Python, or else a return address at `offset` in the binary `file`."""
 
@@ -176,7 +182,7 @@ class ChildrenNote(Note, kind="children"):
 SpawnNote = SpawnedNote | ParentsNote | SpawningNote | ChildrenNote
 AnyCommNote = CommNote | CommNameNote | CommFreedNote | NeighborsNote
 ProbeNote = LibraryNote | FrameNote | SiteNote | AnyCommNote | SessionNote | ToolNote | StackNote
-AnyNote = PythonNote | ProbeNote | HandleNote | SignatureNote | SpawnNote
+AnyNote = PythonNote | ProbeNote | AbiNote | HandleNote | SignatureNote | SpawnNote
 
 _TYPES = {each.kind: each for each in get_args(AnyNote)}
 _SPAWN_PREFIXES = tuple(f'{{"kind":"{each.kind}"' for each in get_args(SpawnNote))

@@ -14,7 +14,7 @@ from mpiscope._errors import Error
 from mpiscope.mpit._abi import CLASSES
 from mpiscope.mpit._safety import parse_safety
 
-# mpiscope_type, mpiscope_class and mpiscope_safety in the tool header.
+# mpiscope_type in the tool header.
 _INT, _UNSIGNED, _DOUBLE, _TEXT = range(4)
 _C_TYPES = {_INT: c_int, _UNSIGNED: c_ulonglong, _DOUBLE: c_double}
 _TEXT_BYTES = 256
@@ -194,20 +194,21 @@ class AddedEvent(Addition):
             converted = _checked_value(f"{field} of {self.name}", _C_TYPES[kind], fields[field])
             setattr(value, "as_int" if kind == _INT else "as_double", converted)
         if self._raise is not None:
-            function, handle, source = self._raise
+            core, handle, source = self._raise
             level = self._demands if demands is None else parse_safety(demands)
-            function(handle, source, level, values)
+            core.mpiscope_T_raise_event(handle, source, core.mpiscope_safety_at(level), values)
 
     def _provide(self, core: Any, provider: bytes) -> int:
         fields = (_Field * (len(self._types) + 1))(
             *(_Field(field.encode(), kind) for field, kind in self._types.items())
         )
-        event = _Event(*self._texts(), self._demands, ctypes.addressof(fields))
+        demands = core.mpiscope_safety_at(self._demands)
+        event = _Event(*self._texts(), demands, ctypes.addressof(fields))
         handle, source = c_void_p(), c_int()
         name = bytes(byte if bytes([byte]).isalnum() else ord("_") for byte in provider)
         failed = core.mpiscope_provide_source(
             provider, name, b"The tool of this name.", byref(source)
         ) or core.mpiscope_provide_event(provider, byref(event), byref(handle))
         if not failed:
-            self._raise = core.mpiscope_T_raise_event, handle, source
+            self._raise = core, handle, source
         return int(failed)

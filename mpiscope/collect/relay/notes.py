@@ -121,11 +121,14 @@ class NoteReader:
                 if (tool := self.tools.get(note.tool)) is not None:
                     tool["errors"] += 1
                     tool["traceback"] = self._with_labels(note.traceback)
+            case probe_notes.AbiNote():
+                self.arguments.abi = note.abi
             case probe_notes.HandleNote():
                 self.arguments.name_handle(note.handle, note.name)
             case probe_notes.SignatureNote():
                 self._signatures.append(note)
             case probe_notes.LibraryNote():
+                self.arguments.abi = note.abi
                 if not self.peers.first_rank:
                     lines = (" ".join(line.split()) for line in note.version.strip().splitlines())
                     out.batch.library = checked(LibraryInfo("\n".join(lines), note.abi, note.size))

@@ -5,19 +5,36 @@
 #include <stddef.h>
 #include <stdint.h>
 
+#include "vendor.h"
+
 #if defined(ABI_MPICH)
 #include "mpich.h"
 #elif defined(ABI_OPENMPI)
 #include "openmpi.h"
+#elif defined(ABI_MPI_ABI)
+#include "mpi_abi.h"
 #else
-#error "Define ABI_MPICH or ABI_OPENMPI."
+#error "Define ABI_MPICH, ABI_OPENMPI or ABI_MPI_ABI."
 #endif
 
 #define MPI_SUCCESS 0
-#define MPI_ANY_TAG (-1)
 #define MPI_UNDEFINED (-32766)
-#define MPI_DIST_GRAPH 3
-#define MPI_THREAD_SERIALIZED 2
+#define MPI_THREAD_SINGLE 0
+
+/* The segment and the recording have a thread level as one of these, whatever the ABI's numbers. */
+enum thread_level { LEVEL_SINGLE, LEVEL_FUNNELED, LEVEL_SERIALIZED, LEVEL_MULTIPLE };
+
+static inline int level_from_mpi(int level) {
+    return (level >= MPI_THREAD_FUNNELED) + (level >= MPI_THREAD_SERIALIZED) +
+           (level >= MPI_THREAD_MULTIPLE);
+}
+
+static inline int level_to_mpi(int level) {
+    return level >= LEVEL_MULTIPLE     ? MPI_THREAD_MULTIPLE
+           : level == LEVEL_SERIALIZED ? MPI_THREAD_SERIALIZED
+           : level == LEVEL_FUNNELED   ? MPI_THREAD_FUNNELED
+                                       : MPI_THREAD_SINGLE;
+}
 
 typedef long MPI_Aint;
 typedef long long MPI_Count, MPI_Offset;

@@ -2,10 +2,6 @@
 #pragma once
 
 #define ABI_NAME "mpich"
-/* The status of an MPI_Isendrecv holds whatever an earlier request left in it. */
-#define ABI_ISENDRECV_HAS_STATUS false
-/* The last communicator whose attributes MPI_Finalize deletes before it waits for other ranks. */
-#define ABI_LAST_COMM_WITH_CALLBACKS MPI_COMM_WORLD
 
 typedef int MPI_Comm, MPI_Datatype, MPI_Errhandler, MPI_Group, MPI_Info, MPI_Message, MPI_Op,
     MPI_Request, MPI_Session, MPI_Win;
@@ -20,15 +16,21 @@ typedef struct {
 } MPI_Status;
 
 #define MPI_ANY_SOURCE (-2)
+#define MPI_ANY_TAG (-1)
 #define MPI_PROC_NULL (-1)
 #define MPI_ROOT (-3)
 #define MPI_GRAPH 1
 #define MPI_CART 2
+#define MPI_DIST_GRAPH 3
+#define MPI_THREAD_FUNNELED 1
+#define MPI_THREAD_SERIALIZED 2
+#define MPI_THREAD_MULTIPLE 3
 #define MPI_ERR_ARG 12
 #define MPI_ERR_TRUNCATE 14
 #define MPI_ERR_INTERN 16
 #define MPI_ERR_IN_STATUS 17
 #define MPI_ERR_PENDING 18
+#define ABI_LAST_ERROR_CLASS 53
 #define MPI_MODE_NOSUCCEED 16384
 #define MPI_IN_PLACE ((void *)-1)
 #define MPI_STATUS_IGNORE ((MPI_Status *)1)
@@ -36,10 +38,13 @@ typedef struct {
 #define MPI_COMM_NULL 0x04000000
 #define MPI_COMM_WORLD 0x44000000
 #define MPI_COMM_SELF 0x44000001
+#define MPI_INFO_NULL 0x1c000000
+#define MPI_ERRORS_RETURN 0x54000001
 #define MPI_REQUEST_NULL 0x2c000000
 #define MPI_NO_OP 0x5800000e
 
-static inline void abi_bind(void *(*find)(const char *)) {
+static inline void abi_bind(enum vendor vendor, void *(*find)(const char *)) {
+    (void)vendor;
     (void)find;
 }
 

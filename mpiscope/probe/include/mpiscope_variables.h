@@ -50,12 +50,19 @@ typedef struct mpiscope_pvar {
     void *data;
 } mpiscope_pvar;
 
-/* MPI_T_cb_safety, which Open MPI 5 lacks. */
+/* MPI_T_cb_safety, which Open MPI 5 lacks. Rely on the order of the levels, not on their values. */
 typedef enum mpiscope_safety {
+#if defined(MPI_ABI_VERSION) && MPI_ABI_VERSION > 0
+    MPISCOPE_NONE = 0x00,
+    MPISCOPE_MPI_RESTRICTED = 0x03,
+    MPISCOPE_THREAD_SAFE = 0x0f,
+    MPISCOPE_ASYNC_SIGNAL_SAFE = 0x3f,
+#else
     MPISCOPE_NONE,
     MPISCOPE_MPI_RESTRICTED,
     MPISCOPE_THREAD_SAFE,
     MPISCOPE_ASYNC_SIGNAL_SAFE,
+#endif
 } mpiscope_safety;
 
 typedef struct mpiscope_field {

@@ -10,30 +10,17 @@
 
 #include "base/ticks.h"
 #include "loader/launcher.h"
+#include "loader/libmpi.h"
 
 static struct boot boot;
 static char directory[PATH_MAX], core_path[PATH_MAX + 32];
 static bool found_mpi, running;
 
-static bool keep_if_mpi(const struct object *object, void *found) {
-    if (!object_symbol(object, "PMPI_Comm_split") || !object_symbol(object, "PMPI_Get_version"))
-        return false;
-    *(struct object *)found = *object;
-    return true;
-}
-
-static const char *abi_of(const struct object *libmpi) {
-    if (strstr(basename(libmpi->path), "mpi_abi") != NULL)
-        return NULL;
-    if (object_symbol(libmpi, "ompi_mpi_comm_self"))
-        return "openmpi";
-    return object_symbol(libmpi, "MPIR_Dup_fn") ? "mpich" : NULL;
-}
-
 static const char *start_core(void) {
     const char *abi = abi_of(&boot.libmpi);
     if (abi == NULL)
-        return "its binary interface is neither Open MPI's nor MPICH's";
+        return "it derives from neither Open MPI nor MPICH";
+    boot.internals = internals_of(&boot.libmpi);
     struct object self;
     object_at(&boot, &self);
     if (realpath(self.path, directory) == NULL)
@@ -55,7 +42,7 @@ static void look_for_mpi(void) {
     if (found_mpi) {
         if (running && boot.on_load != NULL)
             boot.on_load();
-    } else if (relay != NULL && each_object(keep_if_mpi, &boot.libmpi)) {
+    } else if (relay != NULL && find_libmpi(&boot.libmpi)) {
         found_mpi = true;
         boot.relay = strdup(relay);
         boot.generation = number_from("MPISCOPE_GENERATION", 0);
@@ -64,7 +51,8 @@ static void look_for_mpi(void) {
         boot.checks_buffers = number_from("MPISCOPE_CHECK", 0) != 0;
         const char *problem = start_core();
         /* Only rank 0 reports an unknown library, since all would print the same. */
-        if (problem != NULL && (abi_of(&boot.libmpi) != NULL || launched_rank() == 0))
+        if (problem != NULL &&
+            (abi_of(&boot.libmpi) != NULL || launched_rank(VENDOR_OPEN_MPI) == 0))
             fprintf(stderr, "mpiscope: %s runs unwatched: %s.\n", boot.libmpi.path, problem);
     }
     errno = saved_errno;
@@ -92,7 +80,7 @@ EXPORT const char *__asan_default_options(void) {
 /* Starts watching a process that is already running. Returns NULL, or why it cannot. */
 EXPORT const char *mpiscope_attach(const char *relay, int generation, long ring_records,
                                    int sample_rate, int checks_buffers) {
-    if (!each_object(keep_if_mpi, &boot.libmpi))
+    if (!find_libmpi(&boot.libmpi))
         return "no MPI library is loaded";
     found_mpi = true;
     boot.late = true;

@@ -17,8 +17,9 @@ struct registration {
 
 struct boot {
     struct object libmpi;
-    const char *directory; /* where the probe's libraries are */
-    bool late;             /* the program was already running */
+    struct object internals; /* see loader/libmpi.h */
+    const char *directory;   /* where the probe's libraries are */
+    bool late;               /* the program was already running */
     const char *relay;
     int generation;
     long ring_records; /* 0 for the default */

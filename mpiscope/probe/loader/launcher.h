@@ -3,6 +3,8 @@
 
 #include <stdlib.h>
 
+#include "abi/vendor.h"
+
 static inline int number_from(const char *variable, int fallback) {
     const char *text = getenv(variable);
     return text != NULL ? atoi(text) : fallback;
@@ -16,19 +18,21 @@ static inline int first_number_from(const char *const *variables) {
 
 /* A rank inherits the variables of any outer launcher, which are then equal on all ranks. So those
  * of the library's own launcher come first, and those that a batch system sets come last. */
-#ifdef ABI_MPICH
-#define RANK_VARIABLES "PMI_RANK", "PMI_ID", "PALS_RANKID", "PMIX_RANK", "OMPI_COMM_WORLD_RANK"
-#define SIZE_VARIABLES "PMI_SIZE", "OMPI_COMM_WORLD_SIZE"
-#else
-#define RANK_VARIABLES "OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PMI_RANK", "PMI_ID", "PALS_RANKID"
-#define SIZE_VARIABLES "OMPI_COMM_WORLD_SIZE", "PMI_SIZE"
-#endif
-
-static inline int launched_rank(void) {
-    return first_number_from((const char *const[]){RANK_VARIABLES, "SLURM_PROCID", NULL});
+static inline int launched_rank(enum vendor vendor) {
+    static const char *const for_mpich[] = {
+        "PMI_RANK",     "PMI_ID", "PALS_RANKID", "PMIX_RANK", "OMPI_COMM_WORLD_RANK",
+        "SLURM_PROCID", NULL};
+    static const char *const for_open_mpi[] = {
+        "OMPI_COMM_WORLD_RANK", "PMIX_RANK",    "PMI_RANK", "PMI_ID",
+        "PALS_RANKID",          "SLURM_PROCID", NULL};
+    return first_number_from(vendor == VENDOR_OPEN_MPI ? for_open_mpi : for_mpich);
 }
 
 /* 0 if it does not say. */
-static inline int launched_size(void) {
-    return first_number_from((const char *const[]){SIZE_VARIABLES, "SLURM_STEP_NUM_TASKS", NULL});
+static inline int launched_size(enum vendor vendor) {
+    static const char *const for_mpich[] = {"PMI_SIZE", "OMPI_COMM_WORLD_SIZE",
+                                            "SLURM_STEP_NUM_TASKS", NULL};
+    static const char *const for_open_mpi[] = {"OMPI_COMM_WORLD_SIZE", "PMI_SIZE",
+                                               "SLURM_STEP_NUM_TASKS", NULL};
+    return first_number_from(vendor == VENDOR_OPEN_MPI ? for_open_mpi : for_mpich);
 }

@@ -16,6 +16,22 @@ enum {
     T_ERR_PVAR_NO_WRITE = 71,
     T_ERR_INVALID_NAME = 73,
     T_ERR_INVALID = 74,
+    T_SOURCE_UNORDERED = 1,
+#elif defined(ABI_MPI_ABI)
+    T_VERBOSITY_USER_BASIC = 9,
+    T_BIND_NO_OBJECT = 1,
+    T_SCOPE_LOCAL = 3,
+    T_SCOPE_ALL_EQ = 7,
+    T_PVAR_CLASS_STATE = 1,
+    T_ERR_MEMORY = 1005,
+    T_ERR_INVALID_INDEX = 1007,
+    T_ERR_INVALID_HANDLE = 1010,
+    T_ERR_INVALID_SESSION = 1009,
+    T_ERR_PVAR_NO_STARTSTOP = 1017,
+    T_ERR_PVAR_NO_WRITE = 1016,
+    T_ERR_INVALID_NAME = 1011,
+    T_ERR_INVALID = 1006,
+    T_SOURCE_UNORDERED = 2,
 #else
     T_VERBOSITY_USER_BASIC = 0,
     T_BIND_NO_OBJECT = 0,
@@ -30,6 +46,7 @@ enum {
     T_ERR_PVAR_NO_WRITE = 66,
     T_ERR_INVALID_NAME = 73,
     T_ERR_INVALID = 72,
+    T_SOURCE_UNORDERED = 1,
 #endif
 };
 
@@ -42,6 +59,13 @@ enum {
 #define T_INFO_NULL(find) 0x1c000000
 #define T_PVAR_ALL_HANDLES(find)                                                                   \
     (find("MPI_T_PVAR_ALL_HANDLES") ? *(void **)find("MPI_T_PVAR_ALL_HANDLES") : (void *)-1)
+#elif defined(ABI_MPI_ABI)
+#define T_INT(find) ((MPI_Datatype)0x209)
+#define T_UNSIGNED_LONG_LONG(find) ((MPI_Datatype)0x20f)
+#define T_DOUBLE(find) ((MPI_Datatype)0x214)
+#define T_CHAR(find) ((MPI_Datatype)0x243)
+#define T_INFO_NULL(find) ((MPI_Info)0x130)
+#define T_PVAR_ALL_HANDLES(find) ((void *)1)
 #else
 #define T_INT(find) find("ompi_mpi_int")
 #define T_UNSIGNED_LONG_LONG(find) find("ompi_mpi_unsigned_long_long")

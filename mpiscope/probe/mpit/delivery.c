@@ -5,7 +5,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-enum { LEVELS = MPISCOPE_ASYNC_SIGNAL_SAFE + 1, OPEN = 1 << 30 };
+enum { OPEN = 1 << 30 };
 
 /* Never changed once it is in use, so that a function always meets its own user data. */
 struct callback {
@@ -20,7 +20,7 @@ struct listener {
     /* OPEN until it is freed, plus one for each thread that is delivering to it. */
     int users;
     bool taken, warns_itself;
-    struct callback *callbacks[LEVELS], *newest;
+    struct callback *callbacks[SAFETY_LEVELS], *newest;
     mpiscope_dropped_callback *on_dropped;
     uint64_t dropped[MAX_SOURCES]; /* one counter a source, whatever the level */
     mpiscope_free_callback *on_free;
@@ -73,7 +73,8 @@ static void leave(struct listener *listener, int share, mpiscope_safety context)
 
 static void deliver(struct listener *listener, struct instance *instance, mpiscope_safety demands) {
     const struct callback *callback = NULL;
-    for (int level = (int)demands; callback == NULL && level < LEVELS; level++)
+    int demanded = safety_index(demands);
+    for (int level = demanded; callback == NULL && level < SAFETY_LEVELS; level++)
         callback = LOAD(listener->callbacks[level]);
     mpiscope_dropped_callback *on_dropped = LOAD(listener->on_dropped);
     uint64_t *dropped = &listener->dropped[instance->source];
@@ -82,8 +83,8 @@ static void deliver(struct listener *listener, struct instance *instance, mpisco
     if (callback == NULL) {
         if (on_dropped != NULL)
             __atomic_fetch_add(dropped, 1, __ATOMIC_RELAXED);
-        if ((int)demands > LOAD(losses->demanded))
-            STORE(losses->demanded, (int)demands);
+        if (demanded > LOAD(losses->demanded))
+            STORE(losses->demanded, demanded);
         __atomic_fetch_add(&losses->dropped, 1, __ATOMIC_RELEASE);
         return;
     }
@@ -100,7 +101,7 @@ static void deliver(struct listener *listener, struct instance *instance, mpisco
 void mpiscope_T_raise_event(mpiscope_event_type *type, int source, mpiscope_safety demands,
                             const mpiscope_value *values) {
     if (LIKELY(type == NULL || LOAD(*type->counter) == 0) || LOAD(type->item.retired) ||
-        source < 0 || source >= item_count(KIND_SOURCE) || (unsigned)demands >= LEVELS)
+        source < 0 || source >= item_count(KIND_SOURCE) || safety_index(demands) == SAFETY_LEVELS)
         return;
     struct instance instance = {type, source, monotonic_ns(), values};
     demands = demands > type->demands ? demands : type->demands;
@@ -115,7 +116,7 @@ void mpiscope_T_raise_event(mpiscope_event_type *type, int source, mpiscope_safe
 static int check(const struct listener *listener, mpiscope_safety safety) {
     if (!(LOAD(listener->users) & OPEN))
         return T_ERR_INVALID_HANDLE;
-    return (unsigned)safety < LEVELS ? MPI_SUCCESS : T_ERR_INVALID;
+    return safety_index(safety) < SAFETY_LEVELS ? MPI_SUCCESS : T_ERR_INVALID;
 }
 
 /* The standard gives no error for callbacks that can never run, and calls no dropped handler. */
@@ -123,14 +124,14 @@ static void warn_if_never_called(struct listener *listener) {
     static const char *const names[] = {"NONE", "MPI_RESTRICTED", "THREAD_SAFE",
                                         "ASYNC_SIGNAL_SAFE"};
     const mpiscope_event_type *type = listener->type;
-    for (int level = (int)type->demands; level < LEVELS; level++)
+    for (int level = safety_index(type->demands); level < SAFETY_LEVELS; level++)
         if (listener->callbacks[level] != NULL)
             return;
     if (!listener->warns_itself)
         fprintf(stderr,
                 "mpiscope: %s demands %s. Its events are dropped, and the dropped handler is not "
                 "called, until a callback at that level or above is registered.\n",
-                type->item.name, names[type->demands]);
+                type->item.name, names[safety_index(type->demands)]);
     listener->warns_itself = true;
 }
 
@@ -141,33 +142,11 @@ EXPORT void mpiscope_T_event_warns_itself(void *registration) {
         listener->warns_itself = true;
 }
 
-int mpiscope_T_event_register_callback(void *registration, mpiscope_safety safety, MPI_Info info,
-                                       void *user_data, mpiscope_event_callback *function) {
-    struct listener *listener = from_handle(registration);
-    if (listener == NULL)
-        return LIBRARY(T_event_register_callback, registration, (int)safety, info, user_data,
-                       (void *)function);
-    pthread_mutex_lock(&registry_lock);
-    int result = check(listener, safety);
-    struct callback *callback = NULL;
-    if (result == MPI_SUCCESS && function != NULL && (callback = malloc(sizeof *callback)) == NULL)
-        result = T_ERR_MEMORY;
-    if (callback != NULL) {
-        *callback = (struct callback){function, user_data, listener->newest};
-        listener->newest = callback;
-    }
-    if (result == MPI_SUCCESS)
-        STORE(listener->callbacks[safety], callback);
-    if (callback != NULL)
-        warn_if_never_called(listener);
-    pthread_mutex_unlock(&registry_lock);
-    return result;
-}
-
-/* The library tells a dropped handler its own index of the source, which has to be translated. */
+/* The library tells a dropped handler its own index of the source, which has to be translated.
+ * Open MPI gives it no user data, so it gets that of the newest callback. */
 static struct forwarding {
     struct forwarding *next;
-    void *registration;
+    void *registration, *user_data;
     mpiscope_dropped_callback *handler;
 } *forwardings;
 
@@ -178,28 +157,75 @@ static struct forwarding *forwarding_of(const void *registration) {
     return each;
 }
 
+static struct forwarding *ensure_forwarding(void *registration) {
+    pthread_mutex_lock(&registry_lock);
+    struct forwarding *forwarding = forwarding_of(registration);
+    if (forwarding == NULL && (forwarding = malloc(sizeof *forwarding)) != NULL) {
+        *forwarding = (struct forwarding){forwardings, registration};
+        STORE(forwardings, forwarding);
+    }
+    pthread_mutex_unlock(&registry_lock);
+    return forwarding;
+}
+
 static void forward_drops(MPI_Count count, void *registration, int source, mpiscope_safety safety,
                           void *user_data) {
     const struct forwarding *forwarding = forwarding_of(registration);
     mpiscope_dropped_callback *handler = forwarding != NULL ? LOAD(forwarding->handler) : NULL;
     if (handler != NULL)
-        handler(count, registration, joint_index(KIND_SOURCE, false, source), safety, user_data);
+        handler(count, registration, joint_index(KIND_SOURCE, false, source), safety,
+                probe.vendor == VENDOR_OPEN_MPI ? LOAD(forwarding->user_data) : user_data);
 }
 
 static int set_handler_in_library(void *registration, mpiscope_dropped_callback *handler) {
-    pthread_mutex_lock(&registry_lock);
-    struct forwarding *forwarding = forwarding_of(registration);
-    if (forwarding == NULL && (forwarding = malloc(sizeof *forwarding)) != NULL) {
-        *forwarding = (struct forwarding){forwardings, registration, NULL};
-        STORE(forwardings, forwarding);
-    }
-    if (forwarding != NULL)
-        STORE(forwarding->handler, handler);
-    pthread_mutex_unlock(&registry_lock);
+    struct forwarding *forwarding = ensure_forwarding(registration);
     if (forwarding == NULL)
         return T_ERR_MEMORY;
+    STORE(forwarding->handler, handler);
     return LIBRARY(T_event_set_dropped_handler, registration,
                    handler != NULL ? (void *)forward_drops : NULL);
+}
+
+static int register_in_library(void *registration, mpiscope_safety safety, MPI_Info info,
+                               void *user_data, mpiscope_event_callback *function) {
+    struct forwarding *forwarding = ensure_forwarding(registration);
+    if (forwarding == NULL)
+        return T_ERR_MEMORY;
+    if (function != NULL)
+        STORE(forwarding->user_data, user_data);
+    return LIBRARY(T_event_register_callback, registration, (int)safety, info, user_data,
+                   (void *)function);
+}
+
+static int free_in_library(void *registration, void *user_data, mpiscope_free_callback *callback) {
+    int result = LIBRARY(T_event_handle_free, registration, user_data, (void *)callback);
+    /* Another registration may get its address. */
+    struct forwarding *forwarding = forwarding_of(registration);
+    if (forwarding != NULL)
+        STORE(forwarding->user_data, NULL);
+    return result;
+}
+
+int mpiscope_T_event_register_callback(void *registration, mpiscope_safety safety, MPI_Info info,
+                                       void *user_data, mpiscope_event_callback *function) {
+    struct listener *listener = from_handle(registration);
+    if (listener == NULL)
+        return register_in_library(registration, safety, info, user_data, function);
+    pthread_mutex_lock(&registry_lock);
+    int result = check(listener, safety);
+    struct callback *callback = NULL;
+    if (result == MPI_SUCCESS && function != NULL && (callback = malloc(sizeof *callback)) == NULL)
+        result = T_ERR_MEMORY;
+    if (callback != NULL) {
+        *callback = (struct callback){function, user_data, listener->newest};
+        listener->newest = callback;
+    }
+    if (result == MPI_SUCCESS)
+        STORE(listener->callbacks[safety_index(safety)], callback);
+    if (callback != NULL)
+        warn_if_never_called(listener);
+    pthread_mutex_unlock(&registry_lock);
+    return result;
 }
 
 int mpiscope_T_event_set_dropped_handler(void *registration, mpiscope_dropped_callback *handler) {
@@ -216,7 +242,7 @@ int mpiscope_T_event_handle_free(void *registration, void *user_data,
                                  mpiscope_free_callback *callback) {
     struct listener *listener = from_handle(registration);
     if (listener == NULL)
-        return LIBRARY(T_event_handle_free, registration, user_data, (void *)callback);
+        return free_in_library(registration, user_data, callback);
     int result = check(listener, MPISCOPE_NONE);
     if (result != MPI_SUCCESS)
         return result;

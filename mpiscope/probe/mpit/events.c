@@ -1,11 +1,9 @@
 /* Types of events, their sources and their occurrences, the library's and the added ones. */
 #include "mpit/events.h"
 
-enum { SOURCE_UNORDERED = 1 };
-
 EXPORT int mpiscope_provide_event(const char *provider, const mpiscope_event *given,
                                   mpiscope_event_type **made) {
-    if (given == NULL || made == NULL || (unsigned)given->demands > MPISCOPE_ASYNC_SIGNAL_SAFE)
+    if (given == NULL || made == NULL || safety_index(given->demands) == SAFETY_LEVELS)
         return T_ERR_INVALID;
     int count = 0;
     for (; given->fields != NULL && given->fields[count].name != NULL; count++)
@@ -52,10 +50,10 @@ int mpiscope_T_event_get_info(int index, char *name, int *name_len, int *verbosi
     return output_info(info);
 }
 
-/* The least that an added event demands, which MPI_T has no way to ask. */
+/* The index of the least that an added event demands, which MPI_T has no way to ask. */
 EXPORT int mpiscope_T_event_demand(int index) {
     const mpiscope_event_type *type = (mpiscope_event_type *)locate(KIND_EVENT, index).item;
-    return type != NULL ? (int)type->demands : MPISCOPE_NONE;
+    return type != NULL ? safety_index(type->demands) : 0;
 }
 
 int mpiscope_T_event_handle_alloc(int index, void *object, MPI_Info info, void **registration) {
@@ -119,7 +117,7 @@ int mpiscope_T_source_get_info(int index, char *name, int *name_len, char *desc,
     output_text(place.item->name, name, name_len);
     output_text(place.item->description, desc, desc_len);
     /* Threads may raise events at once, and nothing makes them wait for each other. */
-    SET_OUTPUT(ordering, SOURCE_UNORDERED);
+    SET_OUTPUT(ordering, T_SOURCE_UNORDERED);
     SET_OUTPUT(ticks_per_second, 1000000000);
     SET_OUTPUT(max_ticks, INT64_MAX);
     return output_info(info);

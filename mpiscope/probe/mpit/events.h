@@ -14,7 +14,7 @@ struct mpiscope_event_type {
     /* Over all registrations, until the agent takes them. */
     struct losses {
         uint64_t dropped, reported;
-        int demanded;
+        int demanded; /* the index of a level */
     } losses[MAX_SOURCES];
 };
 

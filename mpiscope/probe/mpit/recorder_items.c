@@ -3,6 +3,7 @@
 #include <dlfcn.h>
 #include <errno.h>
 
+#include "loader/libmpi.h"
 #include "mpit/events.h"
 #include "process/segment.h"
 
@@ -226,5 +227,9 @@ EXPORT void mpiscope_start_unwatched(void *library) {
     unwatched_library = library;
     for (int i = 0; i < FN_COUNT; i++)
         probe.real[i] = (any_function *)dlsym(library, functions[i].name);
+    struct object libmpi;
+    if (object_at((const void *)REAL(Get_version), &libmpi))
+        find_vendor(&libmpi, &probe.vendor);
+    abi_bind(probe.vendor, find_in_unwatched);
     add_recorder_items(find_in_unwatched);
 }

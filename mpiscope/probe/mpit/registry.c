@@ -11,10 +11,24 @@ static struct item *items[KIND_COUNT][MAX_ITEMS];
 static int counts[KIND_COUNT];
 
 void bind_constants(void *(*find)(const char *)) {
+    (void)find;
     constants = (struct library_constants){
         {T_INT(find), T_UNSIGNED_LONG_LONG(find), T_DOUBLE(find), T_CHAR(find)},
         T_INFO_NULL(find),
         T_PVAR_ALL_HANDLES(find)};
+}
+
+mpiscope_safety mpiscope_safety_at(int index) {
+    static const mpiscope_safety levels[SAFETY_LEVELS] = {
+        MPISCOPE_NONE, MPISCOPE_MPI_RESTRICTED, MPISCOPE_THREAD_SAFE, MPISCOPE_ASYNC_SIGNAL_SAFE};
+    return (unsigned)index < SAFETY_LEVELS ? levels[index] : (mpiscope_safety)-1;
+}
+
+int safety_index(mpiscope_safety safety) {
+    int index = 0;
+    while (index < SAFETY_LEVELS && mpiscope_safety_at(index) != safety)
+        index++;
+    return index;
 }
 
 int item_count(enum kind kind) {

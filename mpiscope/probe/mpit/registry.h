@@ -112,6 +112,12 @@ extern struct library_constants {
 
 void bind_constants(void *(*find)(const char *));
 
+/* A mpiscope_safety has the ABI's values. Its index, from 0 to 3, is the same in every ABI. */
+enum { SAFETY_LEVELS = 4 };
+EXPORT mpiscope_safety mpiscope_safety_at(int index);
+/* SAFETY_LEVELS for a value that is no level. */
+int safety_index(mpiscope_safety safety);
+
 static inline size_t size_of_type(mpiscope_type type) {
     return type == MPISCOPE_INT ? sizeof(int) : sizeof(mpiscope_value);
 }

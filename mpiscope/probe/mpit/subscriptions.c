@@ -11,7 +11,8 @@ enum { SOURCE_INDICES = 2 * MAX_SOURCES };
 struct subscription {
     /* The library does not report events that demand too much, so a second registration counts. */
     void *registration, *drop_counter;
-    int references, fields, capacity, safety, demanded;
+    int references, fields, capacity;
+    int safety, demanded; /* the indices of levels */
     bool locked;
     uint64_t losses[SOURCE_INDICES][LOSS_KINDS];
     /* An entry is its ticks, its source and its fields, 8 bytes each. */
@@ -52,19 +53,19 @@ static void keep_event(void *instance, void *registration UNUSED, mpiscope_safet
 static void drop_counter(void *instance, void *registration UNUSED, mpiscope_safety safety,
                          void *user_data) {
     struct subscription *subscription = user_data;
-    if ((int)safety <= LOAD(subscription->safety))
+    if (safety_index(safety) <= LOAD(subscription->safety))
         return;
     int source = 0, internal = mpiscope_set_internal(INTERNAL_DIRECT);
     mpiscope_T_event_get_source(instance, &source);
     mpiscope_set_internal(internal);
-    STORE(subscription->demanded, (int)safety);
+    STORE(subscription->demanded, safety_index(safety));
     count(subscription, source, TOO_DEMANDING, 1);
 }
 
 /* The registry counts the drops of added events itself. */
 static void on_dropped(MPI_Count events, void *registration, int source,
                        mpiscope_safety safety UNUSED, void *user_data) {
-    if (from_handle(registration) == NULL)
+    if (from_handle(registration) == NULL && user_data != NULL)
         count(user_data, source, REPORTED, (uint64_t)events);
 }
 
@@ -95,13 +96,13 @@ EXPORT void mpiscope_free_subscription(struct subscription *subscription) {
 EXPORT int mpiscope_set_subscription_level(struct subscription *subscription, int safety) {
     int before = subscription->safety;
     int result =
-        mpiscope_T_event_register_callback(subscription->registration, (mpiscope_safety)safety,
+        mpiscope_T_event_register_callback(subscription->registration, mpiscope_safety_at(safety),
                                            constants.no_info, subscription, keep_event);
     if (result != MPI_SUCCESS || before == safety)
         return result;
     STORE(subscription->safety, safety);
-    return mpiscope_T_event_register_callback(subscription->registration, (mpiscope_safety)before,
-                                              constants.no_info, NULL, NULL);
+    return mpiscope_T_event_register_callback(
+        subscription->registration, mpiscope_safety_at(before), constants.no_info, NULL, NULL);
 }
 
 void mpiscope_T_event_warns_itself(void *registration);

@@ -47,6 +47,7 @@ struct probe {
     const uint32_t *code_epoch;  /* Python's, or else a constant */
     struct header *header;       /* NULL until the first call */
     struct boot *boot;
+    enum vendor vendor;
     any_function *real[FN_COUNT];
 };
 

@@ -36,7 +36,7 @@ static struct definition definition_in(const struct object *object, const char *
 /* A copy relocation may have moved a library's variable into the executable. */
 void *find_library_object(const char *name) {
     void *address = dlsym(RTLD_DEFAULT, name);
-    return address != NULL ? address : object_lookup(&probe.boot->libmpi, name);
+    return address != NULL ? address : object_lookup(&probe.boot->internals, name);
 }
 
 void find_library_functions(any_function *first[FN_COUNT]) {
@@ -55,7 +55,7 @@ void find_library_functions(any_function *first[FN_COUNT]) {
             *other = definition_in(&owner, name);
         first[function] = (any_function *)address_of(other->symbol != NULL ? other : own);
     }
-    abi_bind(find_library_object);
+    abi_bind(probe.vendor, find_library_object);
     dlerror();
 }
 

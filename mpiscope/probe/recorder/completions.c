@@ -134,7 +134,7 @@ static void report(struct call *call, struct request *request, const MPI_Status 
 /* Without a status, the size and the wildcards of an MPI_Isendrecv stay unknown. */
 static const MPI_Status *status_of_exchange(struct request *receive, const MPI_Status *status,
                                             MPI_Status *assumed) {
-    if (ABI_ISENDRECV_HAS_STATUS)
+    if (has_isendrecv_status(probe.vendor))
         return status;
     if (receive->capacity_bytes != 0)
         count_loss(LOST_REQUESTS);

@@ -36,9 +36,13 @@ void reset_lifecycle(void) {
 EXPORT void mpiscope_join(void) {
     if (!ensure_segment() || !move_to(LIFE_JOINED))
         return;
-    probe.header->size = launched_size();
+    /* A call may fail or crash before the library can be described. */
+    struct note note = begin_note("abi");
+    note_text(&note, "abi", ABI_NAME);
+    send_note(&note, false);
+    probe.header->size = launched_size(probe.vendor);
     probe.header->spawned = note_if_spawned();
-    STORE(probe.header->rank, launched_rank());
+    STORE(probe.header->rank, launched_rank(probe.vendor));
 }
 
 static void describe_job(void) {
@@ -65,6 +69,7 @@ static void describe_job(void) {
 static int add_world(void) {
     int level = 0;
     REAL(Query_thread)(&level);
+    level = level_from_mpi(level);
     world_is_up = true;
     set_main_thread(level);
     describe_job();
@@ -119,7 +124,8 @@ static void set_first_attribute(void) {
     if (REAL(Comm_create_keyval)((void *)copy_nothing, (void *)flag_past_callbacks, &key, NULL) !=
         MPI_SUCCESS)
         return;
-    REAL(Comm_set_attr)(ABI_LAST_COMM_WITH_CALLBACKS, key, NULL);
+    MPI_Comm last = deletes_world_attributes_early(probe.vendor) ? MPI_COMM_WORLD : MPI_COMM_SELF;
+    REAL(Comm_set_attr)(last, key, NULL);
     REAL(Comm_free_keyval)(&key);
 }
 

@@ -38,8 +38,9 @@ static bool starts_with(const char *text, const char *start) {
 }
 
 static enum owner owner_of(const struct object *object) {
-    static const char *const go_betweens[] = {"libffi", "_ctypes.", "_cffi_backend.",
-                                              "libmpiscope_", "libmpi."};
+    static const char *const go_betweens[] = {"libffi",       "_ctypes.", "_cffi_backend.",
+                                              "libmpiscope_", "libmpi.",  "libmpi_abi.",
+                                              "libopen_mpi."};
     const char *file = basename(object->path);
     for (size_t i = 0; i < sizeof go_betweens / sizeof *go_betweens; i++)
         if (starts_with(file, go_betweens[i]))

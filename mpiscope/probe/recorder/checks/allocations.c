@@ -67,7 +67,8 @@ static void on_free(void *start) {
 
 static bool redirect_allocator(const struct object *object, void *context UNUSED) {
     if (object_contains(object, (const void *)on_free) || object_symbol(object, "free") != NULL ||
-        object->base == probe.boot->libmpi.base || strstr(object->path, "/ld-") != NULL)
+        object->base == probe.boot->libmpi.base || object->base == probe.boot->internals.base ||
+        strstr(object->path, "/ld-") != NULL)
         return false;
     redirect_function(object, "free", (const void *)free, (const void *)on_free);
     redirect_function(object, "realloc", (const void *)realloc, (const void *)on_realloc);

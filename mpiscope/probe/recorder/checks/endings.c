@@ -147,41 +147,40 @@ static void on_fatal_error(int code, const char *text) {
     record_ending(CAUSE_FATAL_ERROR, abi_error_class(code), NULL);
 }
 
-#ifdef ABI_MPICH
-static const char fatal_function[] = "fputs";
-
-static int call_fatal_function(const char *text, FILE *stream) {
+static int put_last_words(const char *text, FILE *stream) {
     if (stream == stderr && strncmp(text, "Abort(", 6) == 0)
         on_fatal_error(strstr(text, "Fatal error") != NULL ? atoi(text + 6) : MPI_ERR_INTERN, text);
     return fputs(text, stream);
 }
 
-static const void *find_fatal_function(void) {
-    return (const void *)fputs;
+static const void *find_open_mpi_abort(void) {
+    return object_lookup(&probe.boot->internals, "ompi_mpi_abort");
 }
+
+static int abort_open_mpi(void *comm, int code) {
+#ifdef ABI_MPI_ABI
+    on_fatal_error(abi_code_from_open_mpi(code), NULL);
 #else
-static const char fatal_function[] = "ompi_mpi_abort";
-
-static const void *find_fatal_function(void) {
-    return object_lookup(&probe.boot->libmpi, fatal_function);
-}
-
-static int call_fatal_function(MPI_Comm comm, int code) {
     on_fatal_error(code, NULL);
-    return ((int (*)(MPI_Comm, int))find_fatal_function())(comm, code);
-}
 #endif
+    return ((int (*)(void *, int))find_open_mpi_abort())(comm, code);
+}
+
+static void redirect_fatal_function(bool to_ours) {
+    bool is_open_mpi = probe.vendor == VENDOR_OPEN_MPI;
+    const void *theirs = is_open_mpi ? find_open_mpi_abort() : (const void *)fputs;
+    const void *ours = is_open_mpi ? (const void *)abort_open_mpi : (const void *)put_last_words;
+    if (theirs != NULL)
+        redirect_function(&probe.boot->internals, is_open_mpi ? "ompi_mpi_abort" : "fputs",
+                          to_ours ? theirs : ours, to_ours ? ours : theirs);
+}
 
 void watch_fatal_errors(void) {
-    if (find_fatal_function() != NULL)
-        redirect_function(&probe.boot->libmpi, fatal_function, find_fatal_function(),
-                          (const void *)call_fatal_function);
+    redirect_fatal_function(true);
 }
 
 void stop_watching_endings(void) {
-    if (find_fatal_function() != NULL)
-        redirect_function(&probe.boot->libmpi, fatal_function, (const void *)call_fatal_function,
-                          find_fatal_function());
+    redirect_fatal_function(false);
     for (size_t i = 0; installed && i < sizeof fatal_signals / sizeof *fatal_signals; i++)
         if (is_ours_now(fatal_signals[i]))
             __sigaction(fatal_signals[i], &earlier[fatal_signals[i]], NULL);

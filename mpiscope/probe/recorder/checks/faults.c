@@ -6,7 +6,7 @@
 #include "process/segment.h"
 #include "recorder/checks/handles.h"
 
-enum { LAST_PREDEFINED_CLASS = 53, LONGEST_ERROR_STRING = 1024 };
+enum { LONGEST_ERROR_STRING = 1024 };
 
 static pthread_mutex_t adding = PTHREAD_MUTEX_INITIALIZER;
 static struct map rows;
@@ -91,7 +91,7 @@ static void report_failure(int problem, struct thread *thread, uint64_t key, int
     int saved_errno = errno, length;
     char said[LONGEST_ERROR_STRING] = "";
     /* The library would raise another error for a code that it does not know. */
-    if (text == NULL && fault.value > 0 && fault.value <= LAST_PREDEFINED_CLASS && probe.may_query)
+    if (text == NULL && fault.value > 0 && fault.value <= ABI_LAST_ERROR_CLASS && probe.may_query)
         REAL(Error_string)(code, said, &length);
     text = text != NULL ? text : said;
     /* MPICH gives the reason last. */

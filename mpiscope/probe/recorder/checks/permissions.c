@@ -15,13 +15,13 @@ void set_main_thread(int level) {
 /* Each session has a level of its own, and one from before an attach is not known. */
 static bool breaks_funneling(void) {
     int is_main = 1;
-    if (world_is_up && sessions_made == 0 && world_level < MPI_THREAD_SERIALIZED)
+    if (world_is_up && sessions_made == 0 && world_level < LEVEL_SERIALIZED)
         REAL(Is_thread_main)(&is_main);
     return !is_main;
 }
 
 static bool must_take_turns(void) {
-    return world_is_up && sessions_made == 0 && world_level == MPI_THREAD_SERIALIZED &&
+    return world_is_up && sessions_made == 0 && world_level == LEVEL_SERIALIZED &&
            LOAD(probe.header->areas) > 1;
 }
 
