@@ -9,6 +9,7 @@ from mpiscope.mpit._errors import ReadOnlyError, UnknownNameError
 from mpiscope.mpit._library import DESCRIPTION_BYTES, NAME_BYTES, Library, StringOut, library
 from mpiscope.mpit._objects import BoundObject, Freeable, MpiObject
 from mpiscope.mpit._values import Codec, Value, read_enum
+from mpiscope.probe.vendor_rules import DANGLING_IN_OPEN_MPI
 
 # Open MPI copies a string whatever length it has reported. Linux passes none longer than this in
 # the environment.
@@ -68,9 +69,7 @@ class CvarHandle(Freeable):
         self.variable = variable
         self._library = library()
         self._bound = BoundObject(self._library, variable.name, variable.binding, target)
-        style = _vendors.choice_style(variable.name, variable.datatype, variable.choices)
-        is_switch = _vendors.is_switch(variable.name, variable.description, variable.choices)
-        self._codec = Codec(variable.name, variable.datatype, variable.choices, style, is_switch)
+        self._codec = codec_of(variable, for_writing=True)
         handle, count = c_void_p(), c_int()
         self._call(
             "handle_alloc", variable.index, self._bound.argument, byref(handle), byref(count)
@@ -97,16 +96,9 @@ class CvarHandle(Freeable):
         """`value` as `read` would return it, if its type, range and length suit the variable."""
         return self._codec.decode(self._codec.encode(value, self.count), self.count)
 
-    def _check_writable(self) -> None:
-        variable = self.variable
-        if not variable.writable:
-            hint = "; it can be set at launch only" if variable.scope == "readonly" else ""
-            kind = "read-only" if hint else "a constant, and so read-only"
-            raise ReadOnlyError(f"{variable.name} is {kind}{hint}.")
-
     def write(self, value: object) -> Value:
         """Checks `value`, writes it in this process, and returns what is then read."""
-        self._check_writable()
+        check_writable(self.variable)
         self._call("write", self._live(), self._codec.encode(value, self.count))
         return self.read()
 
@@ -115,6 +107,21 @@ class CvarHandle(Freeable):
         handle, self._handle = self._handle, None
         if handle is not None:
             self._call("handle_free", byref(handle))
+
+
+def codec_of(variable: Cvar, for_writing: bool = False) -> Codec:
+    """Only a write needs to know whether the variable is a switch, which takes a search to tell."""
+    name, choices = variable.name, variable.choices
+    is_switch = for_writing and _vendors.is_switch(name, variable.description, choices)
+    style = _vendors.choice_style(name, variable.datatype, choices)
+    return Codec(name, variable.datatype, choices, style, is_switch)
+
+
+def check_writable(variable: Cvar) -> None:
+    if not variable.writable:
+        hint = "; it can be set at launch only" if variable.scope == "readonly" else ""
+        kind = "read-only" if hint else "a constant, and so read-only"
+        raise ReadOnlyError(f"{variable.name} is {kind}{hint}.")
 
 
 def describe(library: Library, index: int) -> Cvar:
@@ -129,9 +136,10 @@ def describe(library: Library, index: int) -> Cvar:
     )
     type_name = library.datatype(datatype.value)
     tool = library.added_by("cvar", index)
-    choices = read_enum(library, enum)
-    if not choices and not tool:
-        choices = _vendors.described_choices(library.vendor, type_name, str(description))
+    provider = tool or library.vendor
+    choices = read_enum(library, enum) or _vendors.described_choices(
+        provider, type_name, str(description)
+    )
     variable = Cvar(
         name=str(name),
         index=index,
@@ -140,11 +148,11 @@ def describe(library: Library, index: int) -> Cvar:
         binding=_abi.named(_abi.BINDINGS, abi.first_binding, binding.value),
         verbosity=abi.verbosity(verbosity.value),
         choices=choices,
-        provider=tool or library.vendor,
+        provider=provider,
         description=str(description),
     )
     if variable.provider == "Open MPI" and variable.binding == "none":
-        if variable.name in _vendors.DANGLING_IN_OPEN_MPI:
+        if variable.name in DANGLING_IN_OPEN_MPI:
             raise UnknownNameError(f"Open MPI no longer holds the value of {variable.name}.")
         # The synonym of a variable that has gone is still described, and fails only when read.
         variable.read()

@@ -10,7 +10,7 @@ from ctypes import CFUNCTYPE, byref, c_int, c_longlong, c_void_p
 from dataclasses import dataclass, field
 from typing import Any
 
-from mpiscope.mpit import _abi
+from mpiscope.mpit import _abi, _vendors
 from mpiscope.mpit._errors import DropWarning
 from mpiscope.mpit._library import DESCRIPTION_BYTES, NAME_BYTES, Library, StringOut, library
 from mpiscope.mpit._objects import BoundObject, Freeable, MpiObject
@@ -63,7 +63,7 @@ def describe(library: Library, index: int) -> Event:
         assert library.registry is not None
         demands = Safety(library.registry.mpiscope_T_event_demand(index))
     else:
-        demands = Safety.MPI_RESTRICTED if library.vendor == "MPICH" else Safety.NONE
+        demands = _vendors.least_demand(library.vendor)
     return Event(
         name=str(name),
         index=index,

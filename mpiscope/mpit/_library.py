@@ -53,8 +53,7 @@ class Library:
         # In a watched process, the probe's core, which keeps what tools have added to MPI_T.
         self.registry: ctypes.PyDLL | None = None
         self._pid = 0
-        # The program and the agent each initialize and finalize MPI_T for themselves.
-        self.ready_for_program = self.ready_for_agent = False
+        self.is_ready = False
 
     def _find_abi(self) -> _abi.Abi:
         major = c_int(-1)
@@ -150,21 +149,6 @@ class Library:
         if self.vendor == "Open MPI" and self._pid == os.getpid() and not self.finalized():
             self.function("finalize")()
 
-    def initialize_for_agent(self, thread_level: str) -> None:
-        self.initialize(thread_level)
-        self.ready_for_agent = True
-
-    def finalize_for_agent(self) -> None:
-        if self.ready_for_agent:
-            self.ready_for_agent = False
-            self.finalize_if_needed()
-
-    def is_ready(self) -> bool:
-        """Whether MPI_T is initialized for the caller: the agent, in an internal call."""
-        if self.ready_for_program:
-            return True
-        return bool(self.ready_for_agent and self.registry and self.registry.mpiscope_is_internal())
-
 
 class StringOut:
     """A buffer for a string that MPI_T returns. `args` are the buffer and its length."""
@@ -195,18 +179,18 @@ def load(path: str) -> Library:
 
 
 def library() -> Library:
-    """The library, with MPI_T initialized for the caller."""
+    """The library, with MPI_T initialized."""
     loaded = _loaded
     if loaded is None:
         from mpi4py import MPI
 
         loaded = load(MPI.__file__)
-    if not loaded.is_ready():
+    if not loaded.is_ready:
         with _lock:
-            if not loaded.ready_for_program:
+            if not loaded.is_ready:
                 loaded.initialize(_planned_thread_level())
                 atexit.register(loaded.finalize_if_needed)
-                loaded.ready_for_program = True
+                loaded.is_ready = True
     return loaded
 
 

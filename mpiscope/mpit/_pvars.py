@@ -231,7 +231,7 @@ def describe(library: Library, index: int) -> Pvar:
         readonly=bool(readonly),
         continuous=bool(continuous),
         atomic=bool(atomic),
-        safe=bool(tool) or _vendors.is_safe(library.vendor, str(name), binding),
+        safe=_vendors.is_safe(tool or library.vendor, str(name), binding),
         choices=read_enum(library, enum),
         provider=tool or library.vendor,
         description=str(description),
@@ -250,7 +250,10 @@ def pvar(name: str, var_class: str | None = None) -> Pvar:
     """
     if not isinstance(name, str):
         raise TypeError(f"The name of a pvar is a string, not {name!r}.")
-    everything = pvars()
+    return choose(pvars(), name, var_class)
+
+
+def choose(everything: list[Pvar], name: str, var_class: str | None) -> Pvar:
     named = [variable for variable in everything if variable.name == name]
     if not named:
         raise unknown_name("pvar", name, (variable.name for variable in everything))

@@ -60,6 +60,12 @@ class Codec:
         values = tuple(map(self._named, buffer[:count])) if self.choices else tuple(buffer[:count])
         return values[0] if count == 1 else values
 
+    def decode_bytes(self, raw: bytes) -> Value:
+        if self.datatype == "MPI_CHAR":
+            return raw.decode(errors="replace")
+        count = len(raw) // ctypes.sizeof(self.c_type)
+        return self.decode((self.c_type * count).from_buffer_copy(raw), count)
+
     def _named(self, number: int) -> Scalar:
         if self.datatype == "MPI_C_BOOL":
             return number

@@ -2,33 +2,31 @@
 
 import re
 from collections.abc import Callable, Mapping
+from fnmatch import fnmatchcase
+
+from mpiscope.mpit._safety import Safety
+from mpiscope.probe.vendor_rules import SAFE_PVARS
 
 VENDORS = ("Open MPI", "MPICH", "Intel MPI")
 
-# Other pvars can crash (psm2's, where it is not in use), reset counters (pml_monitoring_flush) or
-# read the wrong memory (osc_rdma's, on a window of another component).
-_SAFE_IN_OPEN_MPI = re.compile(
-    r"pml_ob1_(unexpected_msgq|posted_recvq)_length"
-    r"|mpool_hugepage_bytes_allocated"
-    r"|(pml|osc|coll)_monitoring_\w+_(count|size)"
-)
 _PER_PEER = re.compile(r"pml_ob1_\w+_length|(pml|osc|coll)_monitoring_messages_\w+")
 _CHOICE = re.compile(r"^(\w+)\s+- ", re.MULTILINE)
 _AMOUNT_NAME = re.compile(r"(?i)(^|_)(size|sz|kval|threshold|count|num|max|limit|timeout)(_|$)")
 _SWITCH_NAME = re.compile(r"(?i)(^|_)((en|dis)able|use|skip|force|by_block|\w*dump)(_|$)")
 _SWITCH_TEXT = re.compile(r"(?i)\b(true|false|enable[sd]?|disable|whether|if on|if set(?=,))\b")
 
-# Open MPI 5 keeps these in a stack frame that has ended. A read gives noise, and a write would
-# damage whatever lies there now. They can still be set at launch.
-DANGLING_IN_OPEN_MPI = ("mpi_ft_verbose", "pml_ucx_multi_send_nb")
+
+def is_safe(provider: str, pvar: str, binding: str) -> bool:
+    """Whether a handle is known not to crash or disturb others. That holds for all of a tool's."""
+    return provider not in VENDORS or any(
+        vendor == provider and fnmatchcase(pvar, pattern) and (may_be_bound or binding == "none")
+        for vendor, pattern, may_be_bound in SAFE_PVARS
+    )
 
 
-def is_safe(vendor: str, pvar: str, binding: str) -> bool:
-    if vendor == "Open MPI":
-        return bool(_SAFE_IN_OPEN_MPI.fullmatch(pvar))
-    if vendor == "Intel MPI":
-        return pvar == "idle"
-    return binding == "none"
+def least_demand(provider: str) -> Safety:
+    """What each of a library's events is known to demand of a callback."""
+    return Safety.MPI_RESTRICTED if provider == "MPICH" else Safety.NONE
 
 
 def is_per_peer(vendor: str, pvar: str) -> bool:
@@ -41,17 +39,9 @@ def stop_affects_all_handles(vendor: str, pvar: str) -> bool:
     return vendor == "Open MPI" and "_monitoring_" in pvar
 
 
-def returns_pset_errors(vendor: str, version: str) -> bool:
-    """Whether an unknown pset is only an error. Intel MPI aborts whatever the session's handler,
-    and MPICH is trusted from the version on which that is tested."""
-    # Libraries that derive from MPICH have numbers of their own. Cray's also names its base.
-    major = re.search(r"(?:^MPICH Version:|ANL base)\s*(\d+)", version)
-    return vendor == "Open MPI" or (major is not None and int(major[1]) >= 5)
-
-
-def described_choices(vendor: str, datatype: str, description: str) -> dict[str, int]:
+def described_choices(provider: str, datatype: str, description: str) -> dict[str, int]:
     """MPICH's enumerations are plain integers, with one line of the description for each."""
-    if vendor == "Open MPI" or datatype != "MPI_INT":
+    if provider not in ("MPICH", "Intel MPI") or datatype != "MPI_INT":
         return {}
     names = _CHOICE.findall(description)
     if len(names) < 2 or any(name[0].isdigit() or name == "true" for name in names):

@@ -46,10 +46,10 @@ set(generated ${CMAKE_CURRENT_BINARY_DIR}/generated)
 file(GLOB generator CONFIGURE_DEPENDS generator/*.py)
 add_custom_command(
   OUTPUT ${generated}/wrappers.c ${generated}/function_numbers.h ${generated}/function_types.h
-         ${generated}/mpiscope_keys.h ${generated}/segment_layout.h
+         ${generated}/mpiscope_keys.h ${generated}/segment_layout.h ${generated}/vendor_rules.h
   COMMAND ${Python_EXECUTABLE} -B -m mpiscope.probe.generator ${generated}
   WORKING_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR}/../..
-  DEPENDS ${generator} layout.py ../recording/codes.py)
+  DEPENDS ${generator} layout.py vendor_rules.py ../recording/codes.py)
 add_custom_target(generate DEPENDS ${generated}/wrappers.c)
 include_directories(${CMAKE_CURRENT_SOURCE_DIR} ${generated})
 
@@ -99,7 +99,7 @@ if(MPISCOPE_SANITIZE)
   target_link_options(mpiscope_sampler PRIVATE -fno-sanitize=all)
 endif()
 
-file(GLOB core CONFIGURE_DEPENDS *.c base/*.c mpit/*.c process/*.c recorder/*.c
+file(GLOB core CONFIGURE_DEPENDS *.c base/*.c executor/*.c mpit/*.c process/*.c recorder/*.c
                                  recorder/checks/*.c sampler/*.c stack/*.c)
 math(EXPR python_version "${Python_VERSION_MAJOR} * 256 + ${Python_VERSION_MINOR}")
 foreach(abi ${abis})

@@ -1,4 +1,5 @@
 /* Starting to watch a process, and ending it: by detaching, or in the child of a fork. */
+#include "executor/monitor.h"
 #include "loader/libmpi.h"
 #include "mpit/recorder_items.h"
 #include "process/redirect.h"
@@ -21,7 +22,8 @@ static void on_fork_in_child(void) {
     end_attachment(LIFE_FORKED);
     forget_timers();
     abandon_segment();
-    forget_agent_waits();
+    abandon_monitoring();
+    abandon_thread();
     save_coverage();
 }
 
@@ -31,6 +33,7 @@ EXPORT const char *mpiscope_start(struct boot *boot) {
     if (probe.boot == NULL)
         pthread_atfork(NULL, NULL, on_fork_in_child);
     probe.boot = boot;
+    probe.executor = &executor;
     find_vendor(&boot->libmpi, &probe.vendor);
     probe.steady_counter = counter_is_steady();
     probe.header = NULL;
@@ -57,12 +60,15 @@ EXPORT const char *mpiscope_start(struct boot *boot) {
     const char *problem = make_segment();
     if (problem == NULL)
         join_late();
+    if (LOAD(probe.life) == LIFE_MPI_UP)
+        executor.on_mpi_up();
     return problem;
 }
 
 EXPORT void mpiscope_detach(void) {
     if (!is_watched())
         return;
+    executor.on_mpi_down();
     stop_sampling();
     stop_watching_endings();
     stop_following_allocations();
@@ -73,8 +79,8 @@ EXPORT void mpiscope_detach(void) {
     end_attachment(LIFE_DETACHED);
     if (probe.header != NULL)
         close_segment();
-    forget_agent_waits();
     if (probe.python != NULL)
         probe.python->stop();
     pthread_mutex_unlock(&segment_lock);
+    await_thread_end();
 }

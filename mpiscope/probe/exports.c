@@ -14,11 +14,6 @@ EXPORT uint64_t mpiscope_ticks(void) {
     return ticks();
 }
 
-EXPORT void mpiscope_request_turn(void) {
-    STORE(probe.agent_wants_turn, true);
-    force_slow_path();
-}
-
 /* Later calls count towards `context`. Gives the time, and the sums so far over all threads. */
 EXPORT void mpiscope_enter_context(uint32_t context, uint64_t ticks_calls_and_mpi_ticks[3]) {
     uint64_t calls = 0, mpi_ticks = 0;

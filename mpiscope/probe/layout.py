@@ -136,6 +136,8 @@ STRUCTURES: dict[str, list[Field]] = {
         ("python_code_type", "u8"),
         ("python_start", "u8"),
         ("python_end", "u8"),
+        # The one thread that the probe starts, or 0.
+        ("executor_tid", "i8"),
         # The relay writes the rest.
         ("notes_tail", "u8"),
         ("ticks_per_second", "u8"),

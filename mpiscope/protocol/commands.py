@@ -1,14 +1,13 @@
-"""The commands that a rank's agent carries out. Ranks import this: the standard library only.
+"""The commands that can be given to a rank. Ranks import this: the standard library only.
 
-To add one, define its type here, and give it a case in `Monitor.handle` (rank/monitor.py) or in
-`ToolStack.handle` (rank/tool_stack.py). The hub and the relay pass on only its name and its
-arguments, so fields and results must be what JSON can hold.
+To add one, define its type here, and give it a case in `ToolStack.handle` (rank/tool_stack.py) or
+in `Policy.steps` (collect/relay/mpit/policy.py). The hub passes on only its name and its arguments,
+so fields and results must be what JSON can hold.
 """
 
-import json
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, Generic, NamedTuple, TypeVar, dataclass_transform, get_args
+from typing import Any, Generic, NamedTuple, TypeVar, dataclass_transform, get_args
 
 from mpiscope._errors import Error
 from mpiscope.protocol.tool_layers import Layer
@@ -26,14 +25,15 @@ class Command(Generic[R]):
 
 
 class MpitCommand(Command[R]):
-    """A command about MPI_T. It is refused unless MPI is initialized."""
-
-    # Below MPI_THREAD_MULTIPLE, a command that calls MPI has to wait for the program's thread.
-    calls_mpi: ClassVar[bool] = True
+    """A command about MPI_T, which the relay and the executor carry out while MPI is up."""
 
 
 class StackCommand(Command[R]):
-    """A command about the tool stack. It is carried out at once, whatever the state of MPI."""
+    """A command about the tool stack. The agent carries it out, whatever the state of MPI."""
+
+
+class EngineCommand(Command[R]):
+    """A command about an engine's cells, which its agent carries out."""
 
 
 class CvarPlan(NamedTuple):
@@ -88,13 +88,12 @@ class WriteCvar(MpitCommand[str]):
     undo: bool = False
 
 
-class HoldEngine(MpitCommand[Progress | None]):
+class HoldEngine(EngineCommand[Progress | None]):
     """Keep an idle engine from beginning a cell, or with 0 seconds let it go.
 
     The result is None if the engine is running a cell, or is held for another write.
     """
 
-    calls_mpi = False
     write_id: str
     seconds: float
 
@@ -102,7 +101,6 @@ class HoldEngine(MpitCommand[Progress | None]):
 class DeferWrite(MpitCommand[None]):
     """Record a write as pending. It replaces any earlier pending write of the same cvar."""
 
-    calls_mpi = False
     name: str
     write_id: str
     value: str
@@ -112,7 +110,6 @@ class DeferWrite(MpitCommand[None]):
 class IsWritePending(MpitCommand[bool]):
     """Say whether a deferred write is still to be made."""
 
-    calls_mpi = False
     name: str
     write_id: str
 
@@ -120,7 +117,6 @@ class IsWritePending(MpitCommand[bool]):
 class UpdatePendingWrite(MpitCommand[None]):
     """Record a new reason why a deferred write waits, or why it has failed for good."""
 
-    calls_mpi = False
     name: str
     write_id: str
     reason: str
@@ -202,7 +198,6 @@ class RemoveTool(StackCommand[None]):
 TYPES: dict[str, type[Command[Any]]] = {
     kind.__name__: kind for family in Command.__subclasses__() for kind in family.__subclasses__()
 }
-_AT_LAUNCH = {"MPISCOPE_WATCH": Watch, "MPISCOPE_SUBSCRIBE": Subscribe}
 
 
 def encode(command: Command[Any]) -> tuple[str, dict[str, Any]]:
@@ -212,24 +207,10 @@ def encode(command: Command[Any]) -> tuple[str, dict[str, Any]]:
 
 def decode(name: str, args: Mapping[str, Any]) -> Command[Any]:
     if name not in TYPES:
-        raise Error(f"the agent has no command {name!r}")
+        raise Error(f"there is no command {name!r}")
     return TYPES[name](**args)
 
 
 def result_type(command: Command[Any]) -> Any:
     """The R that the command's class declares."""
     return get_args(vars(type(command))["__orig_bases__"][0])[0]
-
-
-def to_environment(commands: Sequence[Watch | Subscribe]) -> dict[str, str]:
-    """The environment variables that have each rank carry out commands when MPI is initialized."""
-    return {
-        variable: json.dumps([vars(command) for command in commands if isinstance(command, kind)])
-        for variable, kind in _AT_LAUNCH.items()
-    }
-
-
-def from_environment(environment: Mapping[str, str]) -> Iterable[Watch | Subscribe]:
-    for variable, kind in _AT_LAUNCH.items():
-        for args in json.loads(environment.get(variable, "[]")):
-            yield kind(**args)

@@ -28,13 +28,7 @@ class Note:
 
 
 class AgentNote(Note, kind="agent"):
-    """The rank's agent has started, so the rank takes commands."""
-
-
-class ReadyNote(Note, kind="ready"):
-    """MPI has come up, the agent has done its part, and the program goes on."""
-
-    ticks: int
+    """The rank's agent has started, so the rank takes commands about its tools and cells."""
 
 
 class SourceNote(Note, kind="source"):
@@ -101,7 +95,6 @@ class ToolErrorNote(Note, kind="tool_error"):
 
 PythonNote = (
     AgentNote
-    | ReadyNote
     | SourceNote
     | ImportNote
     | ContextNote

@@ -10,6 +10,7 @@ from typing import get_args
 
 import msgspec
 
+from mpiscope.protocol.executor import ExecutorNote
 from mpiscope.protocol.notes import Note, PythonNote
 from mpiscope.protocol.wire import RankRange
 
@@ -18,6 +19,12 @@ class LibraryNote(Note, kind="library"):
     version: str
     abi: str
     size: int
+
+
+class ReadyNote(Note, kind="ready"):
+    """MPI has come up, the executor and the agent have started, and the program goes on."""
+
+    ticks: int
 
 
 class AbiNote(Note, kind="abi"):
@@ -181,15 +188,24 @@ class ChildrenNote(Note, kind="children"):
 
 SpawnNote = SpawnedNote | ParentsNote | SpawningNote | ChildrenNote
 AnyCommNote = CommNote | CommNameNote | CommFreedNote | NeighborsNote
-ProbeNote = LibraryNote | FrameNote | SiteNote | AnyCommNote | SessionNote | ToolNote | StackNote
-AnyNote = PythonNote | ProbeNote | AbiNote | HandleNote | SignatureNote | SpawnNote
+ProbeNote = (
+    ReadyNote
+    | LibraryNote
+    | FrameNote
+    | SiteNote
+    | AnyCommNote
+    | SessionNote
+    | ToolNote
+    | StackNote
+)
+RecorderNote = PythonNote | ProbeNote | AbiNote | HandleNote | SignatureNote | SpawnNote
+AnyNote = RecorderNote | ExecutorNote
 
 _TYPES = {each.kind: each for each in get_args(AnyNote)}
 _SPAWN_PREFIXES = tuple(f'{{"kind":"{each.kind}"' for each in get_args(SpawnNote))
 
 
 def decode(line: str) -> AnyNote:
-    # Not msgspec's parser, which refuses the NaN that a variable's value may be.
     fields = json.loads(line)
     note: AnyNote = msgspec.convert(fields, _TYPES[fields["kind"]])
     return note

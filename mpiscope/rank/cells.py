@@ -108,8 +108,8 @@ class _Hooks:
         self._probe.set_sampled(False)
         self._probe.set_state("idle")
         cells = self._agent.cells
-        cells.wake = functools.partial(self._kernel.io_loop.add_callback, self._agent.take_turn)
-        self._undo.callback(setattr, cells, "wake", None)
+        cells.set_engine(functools.partial(self._kernel.io_loop.add_callback, cells.take_turn))
+        self._undo.callback(cells.set_engine, None)
 
     def remove(self) -> None:
         self._undo.close()
@@ -181,7 +181,7 @@ class _Hooks:
     def _busy(self) -> Iterator[list[BaseException | None]]:
         """Surrounds a cell or an applied function. The block adds its exception to the list."""
         errors: list[BaseException | None] = []
-        self._agent.begin_cell()
+        self._agent.cells.begin_cell()
         self._probe.set_sampled(True)
         self._probe.set_state("busy")
         try:
@@ -189,4 +189,4 @@ class _Hooks:
         finally:
             self._probe.set_sampled(False)
             self._probe.set_state("failed" if errors else "idle", *errors)
-            self._agent.end_cell()
+            self._agent.cells.end_cell()

@@ -15,7 +15,6 @@ from typing import TYPE_CHECKING
 from mpiscope._errors import Error
 from mpiscope._log import survive
 from mpiscope.probe import files
-from mpiscope.protocol.notes import ReadyNote
 from mpiscope.rank.core import Probe
 
 if TYPE_CHECKING:
@@ -124,7 +123,7 @@ def detach() -> None:
     atexit.unregister(_on_exit)
     _repoint_ctypes(agent.probe, to_wrappers=False)
     # Without the GIL: tools are told that they are removed, and may wait for their own threads.
-    ctypes.CDLL(agent.probe.core_path).mpiscope_detach()
+    agent.probe.waiting.mpiscope_detach()
     _agent = None
 
 
@@ -151,17 +150,8 @@ def on_event(event: str, number: int, text: str | None) -> None:
     match event:
         case "mpi_up":
             agent.on_mpi_up()
-            agent.probe.note(ReadyNote(agent.probe.ticks()))
-        case "mpi_down":
-            agent.on_mpi_down()
         case "abort":
             _on_abort(agent)
-        case "session_end":
-            agent.on_session_end(number)
-        case "free":
-            agent.on_free(number)
-        case "turn":
-            agent.take_turn()
         case "stack_changed":
             agent.stack.on_change(number)
         case "load_tool":
@@ -171,8 +161,6 @@ def on_event(event: str, number: int, text: str | None) -> None:
 def _after_fork() -> None:
     """A forked child is no rank, and its exit must not touch the parent's MPI."""
     global _agent, _may_be_preloaded
-    if _agent is not None:
-        _agent.abandon()
     _agent, _may_be_preloaded = None, False
 
 

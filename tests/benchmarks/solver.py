@@ -42,7 +42,7 @@ def slowdown(folder):
         for number in range(ROUNDS):
             watched, unwatched = pair[number % 2], pair[1 - number % 2]
             watched.ask("attach", collector.attach_settings() | {"MPISCOPE_GENERATION": number})
-            # The agent reads the library's catalog once, which is no cost of running.
+            # The relay reads the library's catalog once, which is no cost of running.
             time.sleep(0.8)
             start, others_s = time.monotonic(), watched.ask("others")
             turns = [(watched.ask("measure"), unwatched.ask("measure")) for _ in range(CHECKS)]
@@ -59,7 +59,7 @@ def slowdown(folder):
     figure, spread = np.median(parts), f"{parts.min():.2f} to {parts.max():.2f}"
     rate = CALLS_A_CHECK / quick(times)
     print_row(f"% slower, at {rate:,.0f} calls a second", f"{figure:.2f}", spread, "1", figure < 1)
-    print_row("  of which the agent's thread", f"{100 * agent:.2f}")
+    print_row("  of which our threads in the rank", f"{100 * agent:.2f}")
 
 
 def with_and_without(folder, variable, values, rows=None):

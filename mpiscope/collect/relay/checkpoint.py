@@ -41,6 +41,8 @@ class SavedNotes(msgspec.Struct, array_like=True):
     last_lines: list[str] = []
     idle_ns: int = 0
     is_engine: bool = False
+    # The id and the value of each cvar's deferred write.
+    pending_writes: dict[str, tuple[str, str]] = {}
 
 
 class DamagedCheckpointError(Exception):

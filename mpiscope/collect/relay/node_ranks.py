@@ -13,6 +13,7 @@ from mpiscope.collect.relay.frame_namer import FrameNamer
 from mpiscope.collect.relay.listener import Connection, RankProcess
 from mpiscope.collect.relay.rank_reader import RankReader
 from mpiscope.collect.relay.samples import RankSamples
+from mpiscope.protocol import commands
 from mpiscope.protocol.batch import RankReply
 from mpiscope.protocol.client_hub import Reply, RunCommand
 from mpiscope.protocol.relay_hub import RankAssignment, RankClaim, SpawnQuestion, SpawnRanks
@@ -21,6 +22,7 @@ from mpiscope.recording import Row
 # A round goes on in another batch once one has this much.
 _BATCH_BYTES = 1 << 23
 _BUSY = ("starting", "computing", "in_mpi")
+_ENDED = "the rank has ended"
 
 
 class NodeRanks:
@@ -124,19 +126,37 @@ class NodeRanks:
             reader.tracker.end_expected = reader.ended or reader.process.is_alive()
 
     def send_command(self, command: RunCommand) -> None:
-        """Passes it to the agents that it is for, and replies for the ranks that have none."""
+        """Begins it on the ranks that it is for, and replies for those that cannot take it."""
         line = json.dumps({"id": command.id, "name": command.name, "args": command.args})
+        is_about_mpit = issubclass(commands.TYPES.get(command.name, object), commands.MpitCommand)
         asked = None if command.ranks is None else set(command.ranks)
         for reader in self.readers:
             generation, rank = reader.identity["generation"], reader.identity["rank"]
             if generation != command.generation or (asked is not None and rank not in asked):
                 continue
-            ended = reader.ended or reader.process.connection is Connection.HUNG_UP
-            if ended or not reader.notes.has_agent:
-                why = f"the rank {'has ended' if ended else 'runs no Python agent'}"
-                self.replies.append((command.id, rank, Reply(error=why)))
-            else:
+            why = None
+            if reader.ended or reader.process.connection is Connection.HUNG_UP:
+                why = _ENDED
+            elif is_about_mpit:
+                reader.notes.executor.begin(command, reader.notes.is_engine)
+                self._serve_executor(reader)
+            elif reader.notes.has_agent:
                 reader.process.send(line.encode() + b"\n")
+            else:
+                why = "the rank runs no Python agent"
+            if why is not None:
+                self.replies.append((command.id, rank, Reply(error=why)))
+
+    def _serve_executor(self, reader: RankReader) -> None:
+        """Sends the next steps of commands about MPI_T, and takes the replies of finished ones."""
+        link = reader.notes.executor
+        if reader.ended:
+            link.refuse_all(_ENDED)
+        else:
+            reader.process.send(link.unsent)
+        self.replies += [(id, reader.identity["rank"], reply) for id, reply in link.replies]
+        self.warnings += link.warnings
+        link.unsent, link.replies, link.warnings = b"", [], []
 
     def read(
         self, clock: Clock, full: bool, loss_stage: str, last: bool = False
@@ -191,14 +211,15 @@ class NodeRanks:
 
     def _read(self, reader: RankReader, out: BatchBuilder) -> None:
         try:
-            reader.process.send()
             reader.read(out)
+            reader.notes.report_writes(out)
         except Exception as error:
             # A program that writes to stray addresses can spoil its segment.
             who = f"rank {reader.identity['rank']} on {socket.gethostname()}"
             log.warning("Cannot read %s", who, exc_info=True)
             self.warnings.append(f"{who} is no longer recorded: {error!r}. {hint()}")
             reader.abandon(out)
+        self._serve_executor(reader)
 
     def _parts_of(self, table: str) -> list[Part]:
         parts: list[Part] = []

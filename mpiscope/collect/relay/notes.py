@@ -1,4 +1,4 @@
-"""Reads a rank's notes: its definitions, regions, state and tools, and its agent's rows."""
+"""Reads a rank's notes: its definitions, regions, state and tools, and what its MPI_T shows."""
 
 from typing import assert_never
 
@@ -8,10 +8,11 @@ from mpiscope.collect.numbering import Numbering, Translation
 from mpiscope.collect.relay.arguments import ArgumentNames
 from mpiscope.collect.relay.batch_builder import BatchBuilder
 from mpiscope.collect.relay.checkpoint import SavedNotes
+from mpiscope.collect.relay.mpit.link import ExecutorLink
 from mpiscope.collect.relay.peers import PeerRanks, combined_key
 from mpiscope.collect.relay.sites import SiteReader
 from mpiscope.probe import files
-from mpiscope.protocol import notes, probe_notes
+from mpiscope.protocol import executor, notes, probe_notes
 from mpiscope.protocol.batch import Batch, Frame, LibraryInfo, RankReply
 from mpiscope.protocol.client_hub import Reply
 from mpiscope.protocol.wire import Int31, checked
@@ -20,7 +21,12 @@ from mpiscope.recording.schema import TABLES
 from mpiscope.recording.table import Reporter
 
 _DEFINE_NOTHING = (
-    notes.RowsNote | notes.ReplyNote | probe_notes.SessionNote | probe_notes.SignatureNote
+    notes.RowsNote
+    | notes.ReplyNote
+    | probe_notes.SessionNote
+    | probe_notes.SignatureNote
+    | executor.Reading
+    | executor.ResultNote
 )
 
 
@@ -40,6 +46,7 @@ class NoteReader:
         self._sites = SiteReader(numbering, self._sources)
         self.sites = self._sites.numbers
 
+        self.executor = ExecutorLink(peers.ranges)
         self.arguments = ArgumentNames()
         # They wait for the sites of their reading to be defined.
         self._signatures: list[probe_notes.SignatureNote] = []
@@ -83,7 +90,11 @@ class NoteReader:
                 self._last_lines[note.table] = line
             elif not isinstance(note, _DEFINE_NOTHING):
                 definitions.append(line)
-            self._handle(note, out)
+            if isinstance(note, executor.ExecutorNote):
+                for table, rows in self.executor.read(note, self._identity["rank"] == 0):
+                    self._append(out, table, rows)
+            else:
+                self._handle(note, out)
         self._sites.define(out.batch)
         if self._signatures:
             out.append("signatures", [self._signature_row(note) for note in self._signatures])
@@ -92,17 +103,29 @@ class NoteReader:
 
     def save(self, tail: int) -> SavedNotes:
         lines = list(self._last_lines.values())
-        return SavedNotes(tail, self.count, 0, lines, self._idle_ns, self.is_engine)
+        return SavedNotes(
+            tail, self.count, 0, lines, self._idle_ns, self.is_engine, self.executor.pending
+        )
 
     def resume(self, definitions: list[str], saved: SavedNotes, out: BatchBuilder) -> None:
         self.read(definitions + saved.last_lines, out.without_rows())
         self.count, self._idle_ns, self.is_engine = saved.count, saved.idle_ns, saved.is_engine
+        self.executor.pending.update(saved.pending_writes)
 
-    def _handle(self, note: probe_notes.AnyNote, out: BatchBuilder) -> None:
+    def report_writes(self, out: BatchBuilder) -> None:
+        """Those that commands have made, deferred or given up."""
+        writes, self.executor.writes = self.executor.writes, []
+        self._append(out, "cvar_writes", [{"time_ns": out.batch.now_ns} | row for row in writes])
+
+    def _append(self, out: BatchBuilder, table: str, rows: list[Row]) -> None:
+        if rows:
+            out.append(table, [self._row(row) for row in rows])
+
+    def _handle(self, note: probe_notes.RecorderNote, out: BatchBuilder) -> None:
         match note:
             case notes.AgentNote():
                 self.has_agent = True
-            case notes.ReadyNote():
+            case probe_notes.ReadyNote():
                 self.ready_ns = self.ready_ns or self._clock.time_ns(note.ticks)
             case notes.SourceNote() | notes.ImportNote():
                 self._sources.take(note)
@@ -128,6 +151,7 @@ class NoteReader:
             case probe_notes.SignatureNote():
                 self._signatures.append(note)
             case probe_notes.LibraryNote():
+                self.executor.library = note
                 self.arguments.abi = note.abi
                 if not self.peers.first_rank:
                     lines = (" ".join(line.split()) for line in note.version.strip().splitlines())
@@ -252,8 +276,6 @@ class NoteReader:
 
     def _on_rows(self, note: notes.RowsNote, out: BatchBuilder) -> None:
         table, rows = note.table, [self._row(row) for row in note.rows]
-        for row in rows if table == "psets" and self.peers.first_rank else ():
-            row["members"] = row["members"] and [self.peers.one(each) for each in row["members"]]
         # The hub would drop the whole node for rows that it does not take.
         if TABLES[table].reporter is not Reporter.AGENT:
             raise ValueError(f"an agent reports no table {table!r}")

@@ -278,7 +278,8 @@ class RankReader:
         starts = np.array([0] + [area.now["current"]["start"] for area in self._areas], np.uint64)
         tids = None
         with survive("listing a rank's threads", OSError):
-            tids = [int(name) for name in os.listdir(f"/proc/{self.process.pid}/task")]
+            listed = map(int, os.listdir(f"/proc/{self.process.pid}/task"))
+            tids = [tid for tid in listed if tid != self._header["executor_tid"]]
         row = {"progress": found.progress, "time_ns": self.tracker.seen_ns, "tids": tids}
         self._replace(out, "stills", [[self.identity | row]])
         self._replace(out, "pending", [convert.pending(found.pending, starts)])

@@ -160,7 +160,7 @@ def _cause_cells(loss: dict[str, Any]) -> list[markup.Content]:
 
 def _event_cause_cells(loss: dict[str, Any]) -> list[markup.Content]:
     if loss["reason"] == "buffer":
-        fast = "They came faster than the agent fetches them."
+        fast = "They came faster than mpiscope fetches them."
         return _cells(
             "event", loss, loss["origin"], fast, "Subscribe for a shorter part of the run."
         )

@@ -27,8 +27,8 @@ def why_no_mpit_data(snapshot: Snapshot) -> str:
     ranks = snapshot.table("ranks")
     if ranks.is_empty():
         return "No rank has reported yet." if snapshot.live else "No rank reported."
-    if is_compiled(snapshot):
-        return "This is read by mpiscope's agent, which runs in Python, and these ranks have none."
+    if is_compiled(snapshot) and not snapshot.live and ranks["ready_ns"].is_null().all():
+        return "MPI never came up, or the mpiscope that recorded this could read it only in Python."
     if snapshot.live:
         return "This is read once the program has initialized MPI, and none has been read yet."
     return "The run ended before this could be read from the library."

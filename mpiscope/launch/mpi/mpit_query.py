@@ -12,9 +12,13 @@ from typing import Any
 import msgspec
 
 from mpiscope import mpit
+from mpiscope.collect.relay.mpit.catalog import catalog_rows
+from mpiscope.collect.relay.mpit.policy import check_watchable
 from mpiscope.mpit import _library, _vendors
+from mpiscope.mpit._categories import member_indices
 from mpiscope.mpit._values import spell
 from mpiscope.probe import files
+from mpiscope.probe.vendor_rules import DANGLING_IN_OPEN_MPI
 from mpiscope.protocol.mpit_query import (
     BadVariable,
     CheckedVariables,
@@ -24,8 +28,6 @@ from mpiscope.protocol.mpit_query import (
     VariableList,
     encode,
 )
-from mpiscope.rank import catalog
-from mpiscope.rank.pvars import check_watchable
 
 
 def _open(initialize: bool) -> _library.Library:
@@ -45,7 +47,7 @@ def _open(initialize: bool) -> _library.Library:
 
 def _setting(library: _library.Library, name: str, value: Any) -> tuple[str, str]:
     """The environment variable and the text that give a cvar its value at launch."""
-    if library.vendor == "Open MPI" and name in _vendors.DANGLING_IN_OPEN_MPI:
+    if library.vendor == "Open MPI" and name in DANGLING_IN_OPEN_MPI:
         return _vendors.environment_names(library.vendor, name)[0], spell(value)
     variable = mpit.cvar(name)
     text = spell(value)
@@ -81,7 +83,13 @@ def _check(library: _library.Library, query: CheckVariables) -> CheckedVariables
 def _list(library: _library.Library, query: ListVariables) -> VariableList:
     cvars = mpit.cvars()
     values = {each.name: spell(each.read()) for each in cvars if each.binding == "none"}
-    rows = catalog.rows(library, [*cvars, *mpit.pvars(), *mpit.events()])
+    members = (
+        (kind, index, category.name)
+        for category in mpit.categories()
+        for kind in ("cvar", "pvar", "event")
+        for index in member_indices(library, category.index, f"{kind}s")
+    )
+    rows = catalog_rows([*cvars, *mpit.pvars(), *mpit.events()], members)
     for row in rows:
         row["value"] = values.get(row["name"]) if row["kind"] == "cvar" else None
     return VariableList(rows, hasattr(library.c, "MPI_Session_init"), query.initialize)

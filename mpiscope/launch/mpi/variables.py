@@ -14,7 +14,6 @@ from mpiscope._errors import Error
 from mpiscope._log import hint, survive
 from mpiscope._processes import capture
 from mpiscope.launch.mpi.library import Mpi
-from mpiscope.protocol.commands import Subscribe, Watch, to_environment
 from mpiscope.protocol.mpit_query import (
     BadVariable,
     CheckedVariables,
@@ -123,6 +122,4 @@ def watch_environment(
     # Where MPI does not start alone, the ranks check the names themselves.
     with survive("checking the names of pvars and events", MpiStartError):
         _ask(mpi, query, CheckedVariables, environment)
-    parts = (pvar.partition(":") for pvar in pvars)
-    watches = [Watch(name, var_class or None) for name, _, var_class in parts]
-    return to_environment([*watches, *map(Subscribe, events)])
+    return {"MPISCOPE_WATCH": ",".join(pvars), "MPISCOPE_SUBSCRIBE": ",".join(events)}

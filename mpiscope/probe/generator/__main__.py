@@ -4,7 +4,7 @@ import json
 import sys
 from pathlib import Path
 
-from mpiscope.probe.generator import standard, structures, wrappers
+from mpiscope.probe.generator import rules, standard, structures, wrappers
 from mpiscope.probe.generator.roles import role_of
 
 
@@ -26,6 +26,7 @@ def main(directory: Path) -> None:
         raise SystemExit("Two functions share a key in the tool header.")
     files = {
         "segment_layout.h": structures.header(),
+        "vendor_rules.h": rules.header(),
         "function_numbers.h": wrappers.numbers(functions),
         "function_types.h": wrappers.types(functions),
         "wrappers.c": wrappers.source(functions),

@@ -14,7 +14,7 @@ class Role:
     before: str = ""
     after: str = ""
     timed: bool = True
-    # Runs once the call is no longer in flight. Calls of the agent go here, or in `before`.
+    # Runs once the call is no longer in flight. Calls of the executor go here, or in `before`.
     last: str = ""
 
 

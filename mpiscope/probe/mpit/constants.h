@@ -5,6 +5,8 @@ enum {
 #if defined(ABI_MPICH)
     T_VERBOSITY_USER_BASIC = 221,
     T_BIND_NO_OBJECT = 9700,
+    T_BIND_MPI_COMM = 9701,
+    T_BIND_MPI_WIN = 9708,
     T_SCOPE_LOCAL = 60440,
     T_SCOPE_ALL_EQ = 60444,
     T_PVAR_CLASS_STATE = 240,
@@ -20,6 +22,8 @@ enum {
 #elif defined(ABI_MPI_ABI)
     T_VERBOSITY_USER_BASIC = 9,
     T_BIND_NO_OBJECT = 1,
+    T_BIND_MPI_COMM = 2,
+    T_BIND_MPI_WIN = 9,
     T_SCOPE_LOCAL = 3,
     T_SCOPE_ALL_EQ = 7,
     T_PVAR_CLASS_STATE = 1,
@@ -35,6 +39,8 @@ enum {
 #else
     T_VERBOSITY_USER_BASIC = 0,
     T_BIND_NO_OBJECT = 0,
+    T_BIND_MPI_COMM = 1,
+    T_BIND_MPI_WIN = 8,
     T_SCOPE_LOCAL = 2,
     T_SCOPE_ALL_EQ = 6,
     T_PVAR_CLASS_STATE = 0,

@@ -131,15 +131,7 @@ int mpiscope_T_source_get_timestamp(int index, MPI_Count *timestamp) {
     return MPI_SUCCESS;
 }
 
-struct registry_drops {
-    const char *event, *source;
-    uint64_t dropped, reported;
-    int demanded;
-};
-
-/* Moves out the counts of the next pair of added event and source that has any. `cursor` starts at
- * 0. */
-EXPORT bool mpiscope_take_drops(int *cursor, struct registry_drops *drops) {
+bool take_drops(int *cursor, struct event_drops *drops) {
     while (*cursor / MAX_SOURCES < item_count(KIND_EVENT)) {
         int source = *cursor % MAX_SOURCES;
         mpiscope_event_type *type = (void *)item_at(KIND_EVENT, (*cursor)++ / MAX_SOURCES);

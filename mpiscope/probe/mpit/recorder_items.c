@@ -212,10 +212,6 @@ RARE void raise_recorder_event(enum recorder_event event, int64_t first, int64_t
     errno = saved_errno;
 }
 
-EXPORT void mpiscope_pset_appeared(int session, int index, int size) {
-    RAISE(EVENT_PSET_APPEARED, session, index, size);
-}
-
 static void *unwatched_library;
 
 static void *find_in_unwatched(const char *name) {

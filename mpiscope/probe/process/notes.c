@@ -17,17 +17,42 @@ static bool reserve(struct note *note, size_t bytes) {
     return !note->failed;
 }
 
+static void append(struct note *note, const char *format, va_list arguments) {
+    va_list again;
+    va_copy(again, arguments);
+    size_t bytes = (size_t)vsnprintf(NULL, 0, format, arguments);
+    if (reserve(note, bytes + 1))
+        note->length += (size_t)vsnprintf(note->text + note->length, bytes + 1, format, again);
+    va_end(again);
+}
+
 void note_raw(struct note *note, const char *format, ...) {
     va_list arguments;
     va_start(arguments, format);
-    size_t bytes = (size_t)vsnprintf(NULL, 0, format, arguments);
+    append(note, format, arguments);
     va_end(arguments);
-    if (!reserve(note, bytes + 1))
-        return;
+}
+
+void begin_list(struct note *note, const char *name) {
+    note_raw(note, ",\"%s\":[", name);
+}
+
+void note_item(struct note *note, const char *format, ...) {
+    if (!note->failed && note->text[note->length - 1] != '[')
+        note_raw(note, ",");
+    va_list arguments;
     va_start(arguments, format);
-    vsnprintf(note->text + note->length, bytes + 1, format, arguments);
+    append(note, format, arguments);
     va_end(arguments);
-    note->length += bytes;
+}
+
+void note_hex(struct note *note, const void *bytes, size_t count) {
+    if (!reserve(note, 2 * count))
+        return;
+    for (const unsigned char *each = bytes; count-- > 0; each++) {
+        note->text[note->length++] = "0123456789abcdef"[*each >> 4];
+        note->text[note->length++] = "0123456789abcdef"[*each & 15];
+    }
 }
 
 struct note begin_note(const char *kind) {
@@ -40,10 +65,8 @@ void note_number(struct note *note, const char *name, int64_t value) {
     note_raw(note, ",\"%s\":%" PRId64, name, value);
 }
 
-void note_text(struct note *note, const char *name, const char *text) {
-    if (text == NULL)
-        return;
-    note_raw(note, ",\"%s\":\"", name);
+void note_string(struct note *note, const char *text) {
+    note_raw(note, "\"");
     for (; *text != '\0'; text++) {
         if ((unsigned char)*text < ' ' || *text == '"' || *text == '\\')
             note_raw(note, "\\u%04x", *text);
@@ -51,6 +74,13 @@ void note_text(struct note *note, const char *name, const char *text) {
             note->text[note->length++] = *text;
     }
     note_raw(note, "\"");
+}
+
+void note_text(struct note *note, const char *name, const char *text) {
+    if (text == NULL)
+        return;
+    note_raw(note, ",\"%s\":", name);
+    note_string(note, text);
 }
 
 EXPORT bool mpiscope_note(const char *line, size_t bytes, bool lossy) {

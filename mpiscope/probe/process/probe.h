@@ -26,6 +26,16 @@ enum life {
     LIFE_FINALIZED, /* a new session may bring MPI up again */
 };
 
+/* What the recorder tells the executor, on the program's thread: see executor/monitor.h. */
+struct executor {
+    void (*on_mpi_up)(void);
+    /* These three come before the call that ends MPI, a session, a communicator or a window. */
+    void (*on_mpi_down)(void);
+    void (*on_session_end)(int number);
+    void (*on_free)(uint64_t handle);
+    void (*take_turn)(void);
+};
+
 struct probe {
     /* Rises whenever each thread must take the slow path once: see recorder/prepare.h. */
     uint64_t fast_path_epoch;
@@ -39,7 +49,7 @@ struct probe {
     uint8_t life;
     /* MPI may be asked about the program's handles: it is up, or after a late attach it may be. */
     bool may_query;
-    bool agent_wants_turn; /* the next timed call runs the agent first */
+    bool executor_wants_turn; /* the next timed call gives it one first */
     /* The first call came from Python. Any other program at most links or embeds it. */
     bool is_python_program;
     const struct stack *stack;
@@ -47,6 +57,7 @@ struct probe {
     const uint32_t *code_epoch;  /* Python's, or else a constant */
     struct header *header;       /* NULL until the first call */
     struct boot *boot;
+    const struct executor *executor;
     enum vendor vendor;
     any_function *real[FN_COUNT];
 };
@@ -54,8 +65,8 @@ struct probe {
 /* Whether a thread's MPI calls are our own, which are not recorded, and what they pass through. */
 enum internal {
     INTERNAL_NO,
-    INTERNAL_DIRECT,        /* the agent's calls, and a tool's while it initializes */
-    INTERNAL_THROUGH_TOOLS, /* the agent's calls, where a C or Python tool may want to answer */
+    INTERNAL_DIRECT,        /* our own calls, and a tool's while it initializes */
+    INTERNAL_THROUGH_TOOLS, /* the executor's calls, where a C or Python tool may want to answer */
     INTERNAL_LOADING,       /* calls from the constructor of a tool that is being loaded */
 };
 

@@ -24,6 +24,3 @@ void mpiscope_wake_relay(void);
 /* daemon.c: runs `arguments` with `inherited` as its descriptor 3, and with our standard error. It
  * is no child of ours, has its own session, may use every core, and has all signals blocked. */
 bool start_daemon(char *const *arguments, char *const *environment, int inherited);
-
-/* agent_io.c: closes the descriptors by which the agent's wait is ended. */
-void forget_agent_waits(void);

@@ -35,5 +35,10 @@ struct note begin_note(const char *kind);
 void note_raw(struct note *note, const char *format, ...) __attribute__((format(printf, 2, 3)));
 void note_number(struct note *note, const char *name, int64_t value);
 void note_text(struct note *note, const char *name, const char *text);
+void note_string(struct note *note, const char *text);
+void note_hex(struct note *note, const void *bytes, size_t count);
+/* The caller ends the list with "]". An item has a comma before it, unless it is the first. */
+void begin_list(struct note *note, const char *name);
+void note_item(struct note *note, const char *format, ...) __attribute__((format(printf, 2, 3)));
 /* Never blocks. A lossy note is dropped once the space is half full. False if it was dropped. */
 bool send_note(struct note *note, bool lossy);

@@ -57,10 +57,6 @@ EXPORT int mpiscope_set_internal(int internal) {
     return before;
 }
 
-EXPORT int mpiscope_is_internal(void) {
-    return current_thread != NULL && current_thread->internal != INTERNAL_NO;
-}
-
 bool give_area(struct thread *thread) {
     pthread_mutex_lock(&segment_lock);
     struct thread *spare = spare_threads;

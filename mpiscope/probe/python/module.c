@@ -87,6 +87,14 @@ static bool call_agent(const char *event, int64_t number, const char *text) {
     return result != NULL;
 }
 
+static void *release_gil(void) {
+    return Py_IsInitialized() && PyGILState_Check() ? PyEval_SaveThread() : NULL;
+}
+
+static void take_gil(void *state) {
+    PyEval_RestoreThread(state);
+}
+
 static void stop(void) {
     restore_code_dealloc();
     stop_following_releases();
@@ -104,6 +112,8 @@ EXPORT const struct python *mpiscope_python(const struct core *given) {
         .release_buffer = (any_function *)release_buffer,
         .follow_releases = follow_releases,
         .code_epoch = &code_epoch,
+        .release_gil = release_gil,
+        .take_gil = take_gil,
         .call_agent = call_agent,
         .run_hook = run_hook,
         .stop = stop,

@@ -48,6 +48,9 @@ struct python {
     void (*follow_releases)(void);
     /* An instruction's address stands for one line until this changes. */
     const uint32_t *code_epoch;
+    /* NULL unless the calling thread had the GIL. If so, it must take it again. */
+    void *(*release_gil)(void);
+    void (*take_gil)(void *state);
     /* These two take the GIL. */
     bool (*call_agent)(const char *event, int64_t number, const char *text);
     word (*run_hook)(void *hooks, unsigned function, word *arguments);

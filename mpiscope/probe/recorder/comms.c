@@ -296,10 +296,17 @@ void end_rename(struct call *call, const char *name) {
     send_note(&note, false);
 }
 
-EXPORT void mpiscope_guard_comm(uint64_t handle) {
-    struct comm *comm = find_comm((MPI_Comm)handle);
-    if (comm != NULL)
-        STORE(comm->guarded, true);
+MPI_Comm comm_with_key(const uint64_t *keys, int count) {
+    MPI_Comm found = MPI_COMM_NULL;
+    lock_tables();
+    for (size_t i = 0; i < comms_by_handle.capacity; i++) {
+        const struct comm *comm = comms_by_handle.entries[i].value;
+        for (int k = 0; comm != NULL && k < count; k++)
+            if (comm->key == keys[k])
+                found = (MPI_Comm)comms_by_handle.entries[i].key;
+    }
+    unlock_tables();
+    return found;
 }
 
 void begin_free_comm(struct call *call, const MPI_Comm *handle) {
@@ -315,7 +322,7 @@ void begin_free_comm(struct call *call, const MPI_Comm *handle) {
     if (comm != NULL && comm->spans_worlds)
         drop_foreign_groups(handle);
     if (comm != NULL && LOAD(comm->guarded))
-        call_agent("free", (int64_t)call->handle, NULL);
+        probe.executor->on_free(call->handle);
 }
 
 static void note_freed(const struct comm *comm) {

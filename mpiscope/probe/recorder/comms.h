@@ -17,7 +17,7 @@ struct comm {
      * its own way, so they are left out of the key, and the relay completes it. */
     bool spans_worlds;
     bool inter;
-    bool guarded; /* the agent holds handles that are bound to it */
+    bool guarded; /* the executor holds handles that are bound to it */
     int rank, size;
     int peer_count; /* the size of the group that ranks in calls refer to */
     const struct members *members, *remote, *peers;
@@ -53,6 +53,8 @@ void add_world_comms(void);
 
 /* NULL for a handle that is no communicator. */
 struct comm *find_comm(MPI_Comm handle);
+/* A live communicator that has one of the keys, or MPI_COMM_NULL. */
+MPI_Comm comm_with_key(const uint64_t *keys, int count);
 /* A stand-in for the communicator of a window or file that was made before the probe came in. */
 struct comm *comm_of_group(MPI_Group group);
 /* The caller holds the lock. */

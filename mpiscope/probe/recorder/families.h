@@ -22,7 +22,7 @@ void join_late(void);
 /* `session` is NULL for MPI_Init and MPI_Finalize. */
 void begin_init(void);
 void end_init(struct call *call, const MPI_Session *session);
-/* Follows end_call, so that the agent's start does not count as time in MPI. */
+/* Follows end_call, so that our own start does not count as time in MPI. */
 void after_init(const struct call *call);
 void begin_finalize(struct call *call, const MPI_Session *session);
 void end_finalize(struct call *call);
@@ -91,6 +91,8 @@ void end_spawn(struct call *call, const MPI_Comm *made);
 
 /* windows_and_files.c */
 void reset_windows_and_files(void);
+/* How many windows there are on a communicator, and one of them. */
+int windows_on(const struct comm *comm, uint64_t *window);
 void use_window(struct call *call, MPI_Win window);
 void use_target(struct call *call, MPI_Win window, int rank);
 void end_window(struct call *call, const MPI_Win *made);

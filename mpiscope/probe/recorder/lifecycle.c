@@ -152,22 +152,33 @@ void end_init(struct call *call, const MPI_Session *session) {
 }
 
 void after_init(const struct call *call) {
-    if (call->brought_mpi_up)
-        call_agent("mpi_up", 0, NULL);
+    if (!call->brought_mpi_up)
+        return;
+    call_agent("mpi_up", 0, NULL);
+    probe.executor->on_mpi_up();
+    struct note note = begin_note("ready");
+    note_number(&note, "ticks", (int64_t)ticks());
+    send_note(&note, false);
+}
+
+/* Sessions keep MPI up without them. */
+static void end_world_watches(void) {
+    probe.executor->on_free((uint64_t)MPI_COMM_WORLD);
+    probe.executor->on_free((uint64_t)MPI_COMM_SELF);
 }
 
 void begin_finalize(struct call *call, const MPI_Session *session) {
     int number = session != NULL ? session_number(*session) : WORLD_MODEL;
     call->handle = (uint64_t)number;
     if (number >= 0)
-        call_agent("session_end", number, NULL);
+        probe.executor->on_session_end(number);
     bool last = is_last_session(number);
     if (last || number == WORLD_MODEL)
         drop_foreign_groups(NULL);
     if (last)
-        call_agent("mpi_down", 0, NULL);
+        probe.executor->on_mpi_down();
     else if (number == WORLD_MODEL && world_is_up)
-        call_agent("free", (int64_t)MPI_COMM_WORLD, NULL);
+        end_world_watches();
 }
 
 void end_finalize(struct call *call) {

@@ -95,9 +95,9 @@ static struct thread *prepare_thread(bool timed, const void *caller) {
     if (thread->depth > 0)
         return thread;
     load_tools();
-    if (timed && __atomic_exchange_n(&probe.agent_wants_turn, false, __ATOMIC_ACQ_REL))
-        call_agent("turn", 0, NULL);
-    if (!LOAD(probe.agent_wants_turn) && may_call_freely())
+    if (timed && __atomic_exchange_n(&probe.executor_wants_turn, false, __ATOMIC_ACQ_REL))
+        probe.executor->take_turn();
+    if (!LOAD(probe.executor_wants_turn) && may_call_freely())
         thread->fast_path_epoch = epoch;
     return thread;
 }

@@ -1,5 +1,5 @@
 /* Decides whether a call is to be recorded. The slow path also does what is due before it: makes
- * the segment and the thread's area, loads tools, and gives the agent its turn. */
+ * the segment and the thread's area, loads tools, and gives the executor its turn. */
 #pragma once
 
 #include "process/probe.h"

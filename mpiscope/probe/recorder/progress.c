@@ -16,9 +16,8 @@ EXPORT int mpiscope_open_collectives(void) {
 }
 
 struct comm_state {
-    uint64_t handle, key, collectives;
-    const int *peers; /* as ranks in the job; never freed */
-    int peer_count, ranks_in_job, key_is_sure;
+    uint64_t key, collectives;
+    int ranks_in_job, key_is_sure;
 };
 
 static int in_job(const struct members *members) {
@@ -33,16 +32,12 @@ EXPORT int mpiscope_comm_states(struct comm_state *states, int capacity) {
     int count = 0;
     lock_tables();
     for (size_t i = 0; i < comms_by_handle.capacity; i++) {
-        uint64_t handle = comms_by_handle.entries[i].key;
         const struct comm *comm = comms_by_handle.entries[i].value;
         if (comm == NULL || count++ >= capacity)
             continue;
         states[count - 1] = (struct comm_state){
-            .handle = sizeof(MPI_Comm) == sizeof(int) ? (uint32_t)handle : handle,
             .key = comm->key,
             .collectives = comm->collectives != NULL ? comm->collectives->counts->sent : UINT64_MAX,
-            .peers = comm->peers->ranks,
-            .peer_count = comm->peer_count,
             .ranks_in_job = in_job(comm->members) + in_job(comm->remote),
             .key_is_sure = comm->key_is_sure};
     }

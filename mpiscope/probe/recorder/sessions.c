@@ -4,7 +4,6 @@
 #include <stdlib.h>
 
 #include "process/segment.h"
-#include "recorder/lock.h"
 
 struct session {
     struct session *next;
@@ -15,6 +14,8 @@ struct session {
     char *info;
 };
 
+/* Not the lock of the tables, which would cost every call more once the executor had taken it. */
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 bool world_is_up;
 static struct session *sessions;
 int sessions_made;
@@ -28,36 +29,35 @@ void reset_sessions(void) {
 bool open_job_group(MPI_Group *group) {
     if (world_is_up)
         return REAL(Comm_group)(MPI_COMM_WORLD, group) == MPI_SUCCESS;
-    lock_tables();
+    pthread_mutex_lock(&lock);
     bool has_session = sessions != NULL;
     MPI_Session session = has_session ? sessions->handle : 0;
-    unlock_tables();
+    pthread_mutex_unlock(&lock);
     return has_session &&
            REAL(Group_from_session_pset)(session, "mpi://WORLD", group) == MPI_SUCCESS;
 }
 
 int session_number(MPI_Session handle) {
-    lock_tables();
+    pthread_mutex_lock(&lock);
     const struct session *session = sessions;
     while (session != NULL && session->handle != handle)
         session = session->next;
     int number = session != NULL ? session->number : -1;
-    unlock_tables();
+    pthread_mutex_unlock(&lock);
     return number;
 }
 
-/* Fills in pairs of number and handle, and returns how many sessions there are. */
-EXPORT int mpiscope_sessions(uint64_t *pairs, int capacity) {
-    int count = 0;
-    lock_tables();
-    for (const struct session *each = sessions; each != NULL; each = each->next, count++) {
-        if (count < capacity) {
-            pairs[2 * count] = (uint64_t)each->number;
-            pairs[2 * count + 1] = (uint64_t)each->handle;
-        }
+bool next_session(int *number, MPI_Session *handle) {
+    pthread_mutex_lock(&lock);
+    const struct session *session = sessions;
+    while (session != NULL && session->number <= *number)
+        session = session->next;
+    if (session != NULL) {
+        *number = session->number;
+        *handle = session->handle;
     }
-    unlock_tables();
-    return count;
+    pthread_mutex_unlock(&lock);
+    return session != NULL;
 }
 
 static void note_session(const struct session *session, uint64_t end) {
@@ -71,38 +71,44 @@ static void note_session(const struct session *session, uint64_t end) {
     send_note(&note, false);
 }
 
-static void read_session_info(struct session *session) {
-    MPI_Info info;
-    int keys = 0;
-    if (REAL(Session_get_info)(session->handle, &info) != MPI_SUCCESS)
-        return;
-    REAL(Info_get_nkeys)(info, &keys);
-    /* Built as a JSON object, whose text then travels as a string. */
+char *info_as_json(MPI_Info info) {
     struct note object = {0};
+    int keys = 0;
+    REAL(Info_get_nkeys)(info, &keys);
+    note_raw(&object, "{");
     for (int i = 0; i < keys; i++) {
         char key[256] = "", value[1025] = "";
-        int length = sizeof value, found;
         REAL(Info_get_nthkey)(info, i, key);
-        REAL(Info_get_string)(info, key, &length, value, &found);
-        if (strcmp(key, "thread_level") == 0)
-            snprintf(session->thread_level, sizeof session->thread_level, "%.31s", value);
-        if (strpbrk(key, "\"\\\n") == NULL)
-            note_text(&object, key, value);
+        REAL(Info_get_string)(info, key, &(int){sizeof value}, value, &(int){0});
+        note_raw(&object, "%s", i > 0 ? "," : "");
+        note_string(&object, key);
+        note_raw(&object, ":");
+        note_string(&object, value);
     }
-    REAL(Info_free)(&info);
-    note_raw(&object, "%s}", object.length == 0 ? "," : "");
-    if (!object.failed) {
-        object.text[0] = '{';
-        session->info = object.text;
-    }
+    note_raw(&object, "}");
+    if (object.failed)
+        free(object.text);
+    return object.failed ? NULL : object.text;
 }
 
+static void read_session_info(struct session *session) {
+    MPI_Info info;
+    if (REAL(Session_get_info)(session->handle, &info) != MPI_SUCCESS)
+        return;
+    REAL(Info_get_string)(info, "thread_level", &(int){sizeof session->thread_level},
+                          session->thread_level, &(int){0});
+    session->info = info_as_json(info);
+    REAL(Info_free)(&info);
+}
+
+const char *const thread_level_names[] = {"MPI_THREAD_SINGLE", "MPI_THREAD_FUNNELED",
+                                          "MPI_THREAD_SERIALIZED", "MPI_THREAD_MULTIPLE"};
+
 static int level_named(const char *name) {
-    static const char *const levels[] = {"SINGLE", "FUNNELED", "SERIALIZED", "MULTIPLE"};
-    for (int level = 3; level > 0; level--)
-        if (strstr(name, levels[level]) != NULL)
-            return level;
-    return 0;
+    int level = LEVEL_MULTIPLE;
+    while (level > 0 && strcmp(name, thread_level_names[level]) != 0)
+        level--;
+    return level;
 }
 
 int add_session(MPI_Session handle, uint64_t start) {
@@ -112,13 +118,13 @@ int add_session(MPI_Session handle, uint64_t start) {
     session->handle = handle;
     session->start = start;
     read_session_info(session);
-    lock_tables();
+    pthread_mutex_lock(&lock);
     session->number = sessions_made++;
     struct session **last = &sessions;
     while (*last != NULL)
         last = &(*last)->next;
     *last = session;
-    unlock_tables();
+    pthread_mutex_unlock(&lock);
     note_session(session, 0);
     return level_named(session->thread_level);
 }
@@ -129,7 +135,7 @@ bool is_last_session(int number) {
 }
 
 bool remove_session(int number, uint64_t end) {
-    lock_tables();
+    pthread_mutex_lock(&lock);
     struct session **place = &sessions;
     while (*place != NULL && (*place)->number != number)
         place = &(*place)->next;
@@ -138,7 +144,7 @@ bool remove_session(int number, uint64_t end) {
         *place = ended->next;
     world_is_up &= number != WORLD_MODEL;
     bool down = !world_is_up && sessions == NULL && (ended != NULL || number == WORLD_MODEL);
-    unlock_tables();
+    pthread_mutex_unlock(&lock);
     if (ended != NULL) {
         note_session(ended, end);
         free(ended->info);

@@ -6,6 +6,8 @@
 /* Stands for the world model where a session's number is expected. */
 enum { WORLD_MODEL = -2 };
 
+extern const char *const thread_level_names[LEVEL_MULTIPLE + 1];
+
 extern bool world_is_up;
 extern int sessions_made;
 
@@ -21,3 +23,8 @@ bool remove_session(int number, uint64_t end);
 bool open_job_group(MPI_Group *group);
 /* Counts from 0 in the order of the program's MPI_Session_init calls; -1 if unknown. */
 int session_number(MPI_Session session);
+/* Moves on to the open session with the next higher number. False if there is none. */
+bool next_session(int *number, MPI_Session *session);
+
+/* A JSON object, for the caller to free, or NULL. */
+char *info_as_json(MPI_Info info);

@@ -62,15 +62,13 @@ void begin_free_window(struct call *call, const MPI_Win *window) {
     if (window != NULL)
         set_comm(call, owner_of(&windows, call->handle = (uint64_t)*window));
     if (call->comm != NULL && LOAD(call->comm->guarded))
-        call_agent("free", (int64_t)call->handle, NULL);
+        probe.executor->on_free(call->handle);
 }
 
-/* For the agent: how many windows there are on a communicator, and one of them. */
-EXPORT int mpiscope_windows_on(uint64_t comm_handle, uint64_t *window) {
-    const struct comm *comm = find_comm((MPI_Comm)comm_handle);
+int windows_on(const struct comm *comm, uint64_t *window) {
     int count = 0;
     lock_tables();
-    for (size_t i = 0; comm != NULL && i < windows.capacity; i++) {
+    for (size_t i = 0; i < windows.capacity; i++) {
         if (windows.entries[i].value == comm) {
             *window = windows.entries[i].key;
             count++;

@@ -7,7 +7,7 @@ enum { MEAN_PERIOD = 256, SLOW_TICKS = 4000, ALWAYS_TIMED_CALLS = 256 };
 static uint64_t layers_for_internal_call(struct thread *thread, unsigned function) {
     const struct stack *stack = thread->stack = LOAD(probe.stack);
     uint64_t layers = stack->wraps[function];
-    /* The agent's calls must not show in the output of tools that cannot tell them apart. */
+    /* The executor's calls must not show in the output of tools that cannot tell them apart. */
     return thread->internal == INTERNAL_LOADING ? layers : layers & ~stack->pmpi;
 }
 

@@ -7,7 +7,8 @@ import subprocess
 
 import pytest
 
-from mpiscope.mpit import _abi, _vendors
+from mpiscope.mpit import _abi
+from mpiscope.probe.vendor_rules import DANGLING_IN_OPEN_MPI
 from mpiscope.recording.codes import THREAD_LEVELS
 
 DUMP = """
@@ -75,7 +76,7 @@ def test_names_and_values_agree_with_ompi_info(mpi):
     theirs = dict(re.findall(r"^mca:\w+:\w+:param:(\w+):value:(.*)", listing, re.MULTILINE))
     ours = dump(mpi)
     assert len(theirs) > 400
-    assert set(theirs) - set(ours) <= set(_vendors.DANGLING_IN_OPEN_MPI)
+    assert set(theirs) - set(ours) <= set(DANGLING_IN_OPEN_MPI)
     differing = {
         name: (ours[name][0], text)
         for name, text in theirs.items()

@@ -366,7 +366,7 @@ def test_sessions_only_engines_and_a_pset_that_appears(
     with mpiscope.start(2, output=tmp_path, init=False, tools=tools) as scope:
         with pytest.raises(mpiscope.Error, match="not initialized"):
             scope.set_cvar("extra_pset", 1)
-        # A session is at THREAD_SINGLE unless it asks, so the agent has to work in turns.
+        # A session is at THREAD_SINGLE unless it asks, so the executor has to work in turns.
         cell(scope, "from mpi4py import MPI\nsession = MPI.Session.Init()")
         scope.subscribe("mpiscope_pset_appeared")
 

@@ -86,7 +86,7 @@ def test_the_probes_constants_are_those_of_mpi_h(mpi):
     claims = [f"{name} == MPI_{name}" for name in set(re.findall(r"(T_\w+) =", header))]
     for name in set(re.findall(r"define T_(\w+)\(", header)):
         claims.append(f"T_{name}(find) == MPI_{'T_' * name.startswith('PVAR')}{name}")
-    assert len(claims) == 19
+    assert len(claims) == 21
     checks = "".join(f'if (!({claim})) puts("{claim}");\n' for claim in claims)
     source = (
         '#include <dlfcn.h>\n#include <mpi.h>\n#include <stdio.h>\n#include "mpit/constants.h"\n'

@@ -1,4 +1,4 @@
-"""The agent in scripts, and the command line."""
+"""The executor in scripts, and the command line."""
 
 import functools
 import json
@@ -87,7 +87,7 @@ def test_a_short_script_gets_its_catalog_cvars_and_psets(mpi, short_run, level):
         assert recording.psets().filter(name="mpi://SELF")["members"].to_list() == [[0], [1]]
 
 
-def test_the_agents_session_leaves_open_mpis_thread_mode_alone(mpi, with_sessions):
+def test_our_own_session_leaves_open_mpis_thread_mode_alone(mpi, with_sessions):
     if mpi.abi != "openmpi":
         pytest.skip("only Open MPI has this flag")
     source = """

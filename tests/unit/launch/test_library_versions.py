@@ -6,7 +6,6 @@ import pytest
 
 from mpiscope.dashboard.views.run_info import library_name
 from mpiscope.launch.mpi.identify import parse_version
-from mpiscope.mpit._vendors import returns_pset_errors
 
 CRAY = "MPI VERSION    : CRAY MPICH version 8.1.28.2 (ANL base 3.4a2)\nMPI BUILD INFO : Wed Nov 15"
 MPICH = "MPICH Version:      5.0.2\nMPICH Release date: today"
@@ -25,13 +24,6 @@ INTEL = "Intel(R) MPI Library 2021.18 for Linux* OS\n"
 )
 def test_vendor_and_version(said, vendor, version):
     assert parse_version(said) == (vendor, version)
-
-
-def test_only_the_version_of_mpich_itself_says_whether_an_unknown_pset_is_safe():
-    assert returns_pset_errors("MPICH", MPICH)
-    assert not returns_pset_errors("MPICH", "MPICH Version:\t4.0.2")
-    assert not returns_pset_errors("MPICH", CRAY)
-    assert not returns_pset_errors("Intel MPI", INTEL)
 
 
 @pytest.mark.parametrize(

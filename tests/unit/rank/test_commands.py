@@ -8,10 +8,10 @@ import msgspec
 import pytest
 
 import mpiscope
+from mpiscope.collect.relay.mpit.policy import Policy
 from mpiscope.protocol import commands as c
 from mpiscope.protocol import notes
 from mpiscope.protocol.tool_layers import Layer
-from mpiscope.rank.monitor import Monitor
 from mpiscope.rank.tool_stack import ToolStack
 
 EXAMPLES = [
@@ -46,17 +46,11 @@ def test_a_command_and_its_result_arrive_as_they_were_sent(command, result):
 
 def test_every_command_has_an_example_and_a_case():
     assert {type(command) for command, _ in EXAMPLES} == set(c.TYPES.values())
-    for family, handler in ((c.MpitCommand, Monitor), (c.StackCommand, ToolStack)):
-        cases = re.findall(r"case commands\.(\w+)", inspect.getsource(handler.handle))
+    for family, handler in ((c.MpitCommand, Policy.steps), (c.StackCommand, ToolStack.handle)):
+        cases = re.findall(r"case commands\.(\w+)", inspect.getsource(handler))
         assert sorted(cases) == sorted(kind.__name__ for kind in family.__subclasses__())
 
 
 def test_an_unknown_command_is_refused_by_name():
     with pytest.raises(mpiscope.Error, match="no command 'Explode'"):
         c.decode("Explode", {})
-
-
-def test_the_environment_carries_watches_and_subscriptions():
-    given = [c.Watch("a", "timer", comm_keys=[]), c.Subscribe("b"), c.Subscribe("c")]
-    assert list(c.from_environment(c.to_environment(given))) == given
-    assert list(c.from_environment({})) == []

@@ -293,6 +293,7 @@ void sample_process(struct process *process, const struct moment *moment) {
     map_areas(process);
     update_threads(process, moment->now_ns);
     for (struct thread *thread = process->threads; thread != NULL; thread = thread->next)
-        if (!thread->is_ignored || area_of(process, thread) >= 0)
+        if ((!thread->is_ignored || area_of(process, thread) >= 0) &&
+            thread->task.tid != LOAD(process->header->executor_tid))
             sample_thread(process, thread, moment);
 }
