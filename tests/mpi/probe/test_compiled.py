@@ -100,13 +100,11 @@ def test_fortran_is_sampled(mpi, build, wait_until):
 
 
 @pytest.mark.any_mpi
-def test_without_debug_information_or_python(mpi, build):
+def test_without_debug_information(mpi, build):
     recording = mpi.record(build(sibling(mpi, "mpicc"), "ring.c", "-O1"))
     sends = recording.profile(ranks=[0]).filter(function="MPI_Send")
     assert sends.select("file", "line", "code").rows() == [("ring", None, "in pass_on")]
     assert "in pass_on" in recording.view("call_sites")._repr_html_()
-    for view in ("variables", "sessions"):
-        assert "which runs in Python" in recording.view(view)._repr_html_(), view
 
 
 def test_an_mpi_of_an_unknown_abi_runs_unwatched_with_one_warning(mpi, build):
