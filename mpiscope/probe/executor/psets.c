@@ -108,34 +108,27 @@ static void describe_info(struct description *pset, const char *name) {
 }
 
 /* Gives ranks in `world`, or NULL unless all members are in it. The caller frees them. */
-static struct members *translate(MPI_Group group, MPI_Group world, bool is_world) {
-    int count = 0;
-    REAL(Group_size)(group, &count);
-    struct members *members = malloc(sizeof *members + 2 * (size_t)count * sizeof(int));
-    if (members == NULL)
-        return NULL;
-    int *ranks = members->ranks, *own = ranks + (members->count = count);
-    for (int i = 0; i < count; i++)
-        ranks[i] = own[i] = i;
-    bool known = is_world || !REAL(Group_translate_ranks)(group, count, own, world, ranks);
-    for (int i = 0; i < count; i++)
-        known &= ranks[i] >= 0;
-    if (!known)
-        free(members);
-    return known ? members : NULL;
+static struct members *members_in(MPI_Group group, MPI_Group world) {
+    struct members *members = translate_group(group, &world);
+    for (int i = 0; members != NULL && i < members->count; i++) {
+        if (members->ranks[i] == NO_PEER) {
+            free(members);
+            return NULL;
+        }
+    }
+    return members;
 }
 
 static void describe_members(struct description *pset, const char *name) {
-    bool is_world = strcmp(name, "mpi://WORLD") == 0;
     /* On Open MPI, using a group that was made from any other pset can crash. */
-    if (probe.vendor == VENDOR_OPEN_MPI && !is_world && strcmp(name, "mpi://SELF") != 0 &&
-        strcmp(name, "mpix://SHARED") != 0)
+    if (probe.vendor == VENDOR_OPEN_MPI && strcmp(name, "mpi://WORLD") != 0 &&
+        strcmp(name, "mpi://SELF") != 0 && strcmp(name, "mpix://SHARED") != 0)
         return;
     MPI_Group world, group;
     if (LIBRARY(Group_from_session_pset, own_session, "mpi://WORLD", &world) != MPI_SUCCESS)
         return;
     if (THROUGH_TOOLS(Group_from_session_pset, own_session, name, &group) == MPI_SUCCESS) {
-        struct members *members = translate(group, world, is_world);
+        struct members *members = members_in(group, world);
         note_members(&pset->fields, "members", members);
         pset->size = pset->size < 0 && members != NULL ? members->count : pset->size;
         free(members);

@@ -84,11 +84,14 @@ static struct kept_group *hold_older_than(uint64_t number) {
     return kept;
 }
 
-void look_up_foreign_members(MPI_Group group, const int *ranks, struct members *members) {
+void look_up_foreign_members(MPI_Group group, struct members *members) {
     int unknown = 0;
     for (int i = 0; i < members->count; i++)
         unknown += members->ranks[i] == NO_PEER;
-    int *there = unknown > 0 ? malloc((size_t)members->count * sizeof *there) : NULL;
+    int *there = unknown > 0 ? malloc(2 * (size_t)members->count * sizeof *there) : NULL;
+    int *ranks = there != NULL ? there + members->count : NULL;
+    for (int i = 0; ranks != NULL && i < members->count; i++)
+        ranks[i] = i;
     struct kept_group *kept;
     uint64_t number = UINT64_MAX;
     while (there != NULL && unknown > 0 && (kept = hold_older_than(number)) != NULL) {

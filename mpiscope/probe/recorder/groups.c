@@ -2,6 +2,7 @@
 
 #include <stdlib.h>
 
+#include "base/regular_ranks.h"
 #include "recorder/lock.h"
 #include "recorder/sessions.h"
 
@@ -41,8 +42,25 @@ const struct members *consecutive_members(int first, int count) {
     return share_members(members);
 }
 
-const struct members *members_of(MPI_Group group) {
-    int count = 0;
+struct translation {
+    MPI_Group group, job;
+    const int *own_ranks;
+};
+
+static void search_members(void *context, int first, int count, const int *candidates, int *found) {
+    const struct translation *groups = context;
+    MPI_Group among = groups->job;
+    for (int i = 0; i < count; i++)
+        found[i] = NO_PEER;
+    if (candidates != NULL && REAL(Group_incl)(groups->job, count, candidates, &among))
+        return;
+    REAL(Group_translate_ranks)(groups->group, count, groups->own_ranks + first, among, found);
+    if (candidates != NULL)
+        REAL(Group_free)(&among);
+}
+
+struct members *translate_group(MPI_Group group, const MPI_Group *job) {
+    int count = 0, job_size = 0;
     if (REAL(Group_size)(group, &count) != MPI_SUCCESS)
         return NULL;
     struct members *members = malloc(sizeof *members + (size_t)count * sizeof(int));
@@ -52,21 +70,35 @@ const struct members *members_of(MPI_Group group) {
         free(ranks);
         return NULL;
     }
+    members->count = count;
     for (int i = 0; i < count; i++) {
         ranks[i] = i;
         members->ranks[i] = NO_PEER;
     }
-    MPI_Group job;
-    if (open_job_group(&job)) {
-        REAL(Group_translate_ranks)(group, count, ranks, job, members->ranks);
-        REAL(Group_free)(&job);
+    if (job != NULL && REAL(Group_size)(*job, &job_size) == MPI_SUCCESS) {
+        struct translation groups = {group, *job, ranks};
+        /* Elsewhere one search is linear, and so is making a group of a few guesses. */
+        if (probe.vendor == VENDOR_OPEN_MPI)
+            find_regular_ranks(members->ranks, count, job_size, search_members, &groups);
+        else
+            search_members(&groups, 0, count, NULL, members->ranks);
     }
-    members->count = count;
     for (int i = 0; i < count; i++)
         if (members->ranks[i] < 0)
             members->ranks[i] = NO_PEER;
-    look_up_foreign_members(group, ranks, members);
     free(ranks);
+    return members;
+}
+
+const struct members *members_of(MPI_Group group) {
+    MPI_Group job;
+    bool has_job = open_job_group(&job);
+    struct members *members = translate_group(group, has_job ? &job : NULL);
+    if (has_job)
+        REAL(Group_free)(&job);
+    if (members == NULL)
+        return NULL;
+    look_up_foreign_members(group, members);
     return share_members(members);
 }
 

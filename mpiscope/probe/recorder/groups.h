@@ -11,7 +11,9 @@ struct origin {
 
 void reset_groups(void);
 
-/* NULL if MPI cannot say, or there is no memory. */
+/* Both give NULL if MPI cannot say, or there is no memory. The first gives ranks in `job`, or
+ * NO_PEER, for the caller to free. */
+struct members *translate_group(MPI_Group group, const MPI_Group *job);
 const struct members *members_of(MPI_Group group);
 const struct members *consecutive_members(int first, int count);
 void note_members(struct note *note, const char *name, const struct members *members);
@@ -31,5 +33,5 @@ void reset_foreign_groups(void);
 void keep_foreign_groups(MPI_Comm handle, MPI_Comm usable, const struct comm *comm);
 /* Drops those of one communicator or, with NULL, all. */
 void drop_foreign_groups(const MPI_Comm *handle);
-/* Fills in those of a group's members that are still NO_PEER. `ranks` counts from 0. */
-void look_up_foreign_members(MPI_Group group, const int *ranks, struct members *members);
+/* Fills in those of a group's members that are still NO_PEER. */
+void look_up_foreign_members(MPI_Group group, struct members *members);
