@@ -5,7 +5,9 @@ PMPI_LIBRARIES may list more peers, as paths with colons between them.
 
 import contextlib
 import importlib.util
+import itertools
 import os
+import platform
 import statistics
 import subprocess
 import tempfile
@@ -13,7 +15,7 @@ from collections import defaultdict
 from pathlib import Path
 
 import numpy as np
-from measuring import Worker, compile_library, print_heading, print_row, quick
+from measuring import Worker, compile_library, print_heading, print_row, processor, quick
 
 import mpiscope
 from mpiscope.collect.client.collector import Collector
@@ -21,10 +23,14 @@ from mpiscope.launch.mpi.library import find_mpi
 
 ROUNDS, TURNS, BURSTS, BURST, THREADS = 16, 12, 3, 2000, 4
 CASES = (
-    *("send", "isend", "allreduce", "threads"),
+    *("send", "isend", "allreduce"),
     *("send, deep", "send from C", "send from C, deep", "send, callers"),
     *("send, pending", "isend, pending", "send, communicators"),
 )
+# The peers make these too. The instructions are counted of all but the last, in 40 turns each.
+SHARED_CASES, STEPPED_TURNS = ("send", "isend", "allreduce", "send, communicators"), 40
+# Fewer, since checking a peer's trace takes longer than making it.
+PEER_TURNS = 6
 
 
 def eztrace_environment(mpi):
@@ -58,12 +64,16 @@ class Comparison:
     def __init__(self, folder, stack):
         # By label: each round's median ratio, and all the unwatched times.
         self.ratios, self.unwatched = defaultdict(list), defaultdict(list)
+        # By worker and case.
+        self.instructions = {}
         self.peers = preloaded_peers()
         self.has_viztracer = importlib.util.find_spec("viztracer") is not None
         if not self.has_viztracer:
             print("viztracer is left out: pip install viztracer")
         self.passing = str(compile_library("passing.c", folder, f"-I{mpiscope.get_include()}"))
         sending = compile_library("sending.c", folder)
+        is_x86 = platform.machine() == "x86_64"
+        self.stepping = str(compile_library("stepping.c", folder)) if is_x86 else None
         self.path = folder / "recording"
         self.path.mkdir()
         self.collector = Collector(self.path, {}, 1, 2**31)
@@ -80,30 +90,47 @@ class Comparison:
                 f"{name} does not intercept MPI_Send"
             )
 
-    def compare(self, label, watched, unwatched, case="send"):
+    def compare(self, label, watched, unwatched, case="send", turns=TURNS):
         def turn(name):
             return min(self.workers[name].ask("measure", case, BURSTS))
 
         for name in (watched, unwatched):
             self.workers[name].ask("prepare", case)
-        self.keep(label, [(turn(watched), turn(unwatched)) for _ in range(TURNS)])
+        self.keep(label, [(turn(watched), turn(unwatched)) for _ in range(turns)])
 
     def keep(self, label, pairs):
         self.ratios[label].append(statistics.median(ours / theirs for ours, theirs in pairs))
         self.unwatched[label] += [theirs for _, theirs in pairs]
 
+    def attach(self, number):
+        watched, unwatched = ("one", "other") if number % 2 else ("other", "one")
+        settings = self.collector.attach_settings() | {"MPISCOPE_GENERATION": number}
+        self.workers[watched].ask("attach", settings)
+        return watched, unwatched
+
+    def run_threaded_round(self, number):
+        """After all the others, since a process takes locks for good once it has had threads."""
+        watched, unwatched = self.attach(ROUNDS + number)
+        self.compare("threads", watched, unwatched, "threads")
+        self.workers[watched].ask("detach")
+        self.collector.sync()
+
     def run_round(self, number):
-        for name in ("other bare", *self.peers):
-            self.compare(name, name, "bare")
+        self.compare("other bare", "other bare", "bare")
+        for name, case in itertools.product(self.peers, SHARED_CASES):
+            self.compare((name, case), name, "bare", case, PEER_TURNS)
         if self.has_viztracer:
             turns = [self.workers["other bare"].ask("viztracer", BURSTS) for _ in range(TURNS // 3)]
             assert {turn[2] for turn in turns} == {BURSTS * BURST}, "viztracer missed calls"
             self.keep("viztracer", [turn[:2] for turn in turns])
-        watched, unwatched = ("one", "other") if number % 2 else ("other", "one")
+        watched, unwatched = self.attach(number)
         ours = self.workers[watched]
-        ours.ask("attach", self.collector.attach_settings() | {"MPISCOPE_GENERATION": number})
         for case in reversed(CASES):
             self.compare(case, watched, unwatched, case)
+        if number == 0 and self.stepping:
+            for name, case in itertools.product((watched, "bare", *self.peers), SHARED_CASES[:-1]):
+                count = self.workers[name].ask("instructions", self.stepping, case)
+                self.instructions["mpiscope" if name == watched else name, case] = count
         for label, layers in self.stacks().items():
             ours.ask("layers", layers)
             self.compare(label, watched, unwatched)
@@ -122,19 +149,20 @@ class Comparison:
 
     def check_recordings(self):
         """A figure counts only if the calls were really recorded, and ours on their line."""
-        sends = ROUNDS * TURNS * BURSTS * BURST
+        sends, stepped = ROUNDS * TURNS * BURSTS * BURST, STEPPED_TURNS * bool(self.stepping)
         profile = mpiscope.open(self.path).profile().filter(function="MPI_Send")
         by_line = profile.select("code", "calls").group_by("code").sum()
         assert dict(by_line.rows()) == {
-            "comm.Send(data, MPI.PROC_NULL)": (5 + len(self.stacks())) * sends,
+            "comm.Send(data, MPI.PROC_NULL)": (5 + len(self.stacks())) * sends + stepped,
             "compiled.send_burst(BURST, depth)": (THREADS + 2) * sends,
         }
+        sends = 2 * ROUNDS * PEER_TURNS * BURSTS * BURST + stepped
         for name in self.peers:
             files = [path for path in self.workers[name].folder.rglob("*") if path.is_file()]
             if name == "EZTrace":
                 trace = next(path for path in files if path.suffix == ".otf2")
-                listing = subprocess.run(["otf2-print", trace], capture_output=True).stdout
-                assert listing.count(b"\nMPI_SEND ") == sends, "EZTrace did not record the calls"
+                count = ["sh", "-c", "otf2-print \"$0\" | grep -c '^MPI_SEND '", trace]
+                assert int(subprocess.check_output(count)) == sends, "EZTrace missed calls"
             elif not any(str(sends).encode() in path.read_bytes() for path in files):
                 print(f"{name} intercepts MPI_Send, but its output lacks the count, {sends}.")
 
@@ -153,30 +181,45 @@ def report(comparison):
         return figure
 
     bare = quick(comparison.unwatched["send"])
-    print_heading(f"Nanoseconds added to a call. An unwatched Send to PROC_NULL takes {bare:.0f}")
-    peers = {name: row(f"Send, under {name}", name) for name in comparison.peers}
-    limits = [peers["EZTrace"] / 6] if "EZTrace" in peers else []
+    print_heading(
+        f"Nanoseconds added on an {processor()}. A bare Send to PROC_NULL takes {bare:.0f}"
+    )
+    peers = {
+        (name, case): row(
+            f"{case.capitalize()}, under {name}", (name, case), 2 if case == "isend" else 1
+        )
+        for name, case in itertools.product(comparison.peers, SHARED_CASES)
+    }
     if comparison.has_viztracer:
-        limits.append(row("Send, under viztracer", "viztracer") / 2)
-    limit = min(limits, default=None)
-    twice = limit and 2 * limit
-    send = row("Send", "send", limit=limit)
-    row("Send, from 20 frames deeper", "send, deep", limit=2 * send)
+        row("Send, under viztracer", "viztracer")
+
+    def part_of_eztrace(case, parts):
+        return peers["EZTrace", case] / parts if ("EZTrace", case) in peers else None
+
+    send = row("Send", "send", limit=part_of_eztrace("send", 8))
+    row("Send, from 20 frames deeper", "send, deep", limit=part_of_eztrace("send", 5))
     row("Send, in a helper of 8 callers at random", "send, callers")
-    row("Send, from C", "send from C", limit=limit)
-    row("Send, from C, 20 frames deeper", "send from C, deep", limit=2 * send)
-    each = row("Isend and Wait, each", "isend", calls=2, limit=twice)
-    row("Allreduce, with mpi4py's query", "allreduce", limit=twice)
-    row("Send, from 4 threads", "threads", limit=twice)
+    row("Send, from C", "send from C", limit=part_of_eztrace("send", 8))
+    row("Send, from C, 20 frames deeper", "send from C, deep", limit=part_of_eztrace("send", 5))
+    each = row("Isend and Wait, each", "isend", calls=2, limit=part_of_eztrace("isend", 6))
+    row("Allreduce, with mpi4py's query", "allreduce", limit=part_of_eztrace("allreduce", 6))
+    row("Send, from 4 threads", "threads", limit=part_of_eztrace("send", 3))
     row("Send, 10,000 requests pending", "send, pending", limit=1.5 * send)
     row("Isend and Wait, each, 10,000 pending", "isend, pending", calls=2, limit=1.5 * each)
-    row("Send, over 1,000 communicators", "send, communicators", limit=1.5 * send)
+    limit = part_of_eztrace("send, communicators", 8)
+    row("Send, over 1,000 communicators", "send, communicators", limit=limit)
     row("Send after closing, against a bare process", "closed")
     row("  one bare process against another", "other bare")
     row("A tool that wraps another function", "other function", less="no layer")
     row("A C layer, the only one", "one C layer", less="no layer")
     row("A C layer, one of eight", "eight C layers", calls=8, less="no layer")
     row("A Python layer", "Python layer", less="no layer")
+    if counts := comparison.instructions:
+        print_heading("Instructions added to a turn of the loop")
+    for (name, case), count in counts.items():
+        if name != "bare":
+            bare = counts["bare", case]
+            print_row(f"{case.capitalize()}, of {bare:,.0f}, by {name}", f"{count - bare:,.0f}")
 
 
 def main():
@@ -185,5 +228,7 @@ def main():
             comparison = Comparison(Path(folder), stack)
             for number in range(ROUNDS):
                 comparison.run_round(number)
+            for number in range(ROUNDS):
+                comparison.run_threaded_round(number)
         comparison.check_recordings()
     report(comparison)

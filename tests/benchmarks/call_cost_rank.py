@@ -14,7 +14,7 @@ import mpiscope
 from mpiscope.protocol.commands import RemoveTool
 from mpiscope.rank import probe
 
-BURST, THREADS, PENDING, COMMUNICATORS, DEPTH = 2000, 4, 10_000, 1000, 20
+BURST, THREADS, PENDING, COMMUNICATORS, DEPTH, STEPPED = 2000, 4, 10_000, 1000, 20, 10
 world = MPI.COMM_WORLD
 data = bytearray(8)
 compiled = ctypes.CDLL(sys.argv[1])
@@ -108,6 +108,18 @@ CASES = {
 }
 
 
+def instructions(library, case):
+    """Those of one turn of a loop. Two lengths differ by nothing else."""
+    loop = {"send": send, "isend": isend_and_wait, "allreduce": allreduce}[case]
+    set_stepping, counts = ctypes.PyDLL(library).set_stepping, []
+    for turns in (STEPPED, STEPPED, 2 * STEPPED):
+        comms = [world] * turns
+        before = set_stepping(True)
+        loop(comms)
+        counts.append(set_stepping(False) - before)
+    return (counts[2] - counts[1]) / STEPPED
+
+
 class Passing(mpiscope.Tool):
     def MPI_Send(self, call):
         return call.proceed()
@@ -154,6 +166,7 @@ serve(
     {
         "measure": lambda case, bursts: CASES[case](bursts),
         "prepare": prepare,
+        "instructions": instructions,
         "viztracer": with_viztracer,
         "attach": lambda settings: probe.attach(settings).rank,
         "detach": probe.detach,

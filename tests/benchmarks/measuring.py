@@ -2,6 +2,8 @@
 
 import json
 import os
+import platform
+import re
 import statistics
 import subprocess
 import sys
@@ -25,10 +27,10 @@ _WATCHERS = {
 class Worker:
     """One rank that reads requests as lines of JSON, and rests in between."""
 
-    def __init__(self, script, arguments, folder, environment=None):
+    def __init__(self, script, arguments, folder, environment=None, runner=()):
         launcher = find_launcher(1)
         settings = [f"{name}={value}" for name, value in (environment or {}).items()]
-        rank = ["env", *settings, sys.executable, str(HERE / script), *map(str, arguments)]
+        rank = ["env", *settings, sys.executable, *runner, str(HERE / script), *map(str, arguments)]
         folder.mkdir()
         self.folder = folder
         with open(folder / "stderr", "wb") as errors:
@@ -72,6 +74,11 @@ def compile_library(source, folder, *flags):
     command = [mpicc, "-O2", "-shared", "-fPIC", *flags, HERE / source, "-o", library]
     subprocess.run(command, check=True)
     return library
+
+
+def processor():
+    found = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    return found[1] if found else platform.machine()
 
 
 def quick(times):

@@ -6,6 +6,7 @@ import audience
 import call_cost
 import long_recording
 import many_ranks
+import peers
 import sample_error
 import solver
 import start_up
@@ -15,6 +16,7 @@ import waits_error
 BENCHMARKS = {
     "call_cost": call_cost.main,
     "solver": solver.main,
+    "peers": peers.main,
     "stream": stream.main,
     "start_up": start_up.main,
     "audience": audience.main,

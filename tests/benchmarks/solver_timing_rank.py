@@ -1,5 +1,6 @@
-"""Times the solver at its own speed, as solver.py asks."""
+"""Times the solver at its own speed, as solver.py and peers.py ask."""
 
+import os
 import time
 
 from measuring import quick, serve
@@ -17,6 +18,15 @@ def measure():
     start = time.thread_time()
     slab.run_to_check()
     return time.thread_time() - start
+
+
+def wall(checks):
+    """By the wall clock, which also counts the time for which a profiler stops the process."""
+    slab.relax()
+    start = time.perf_counter()
+    for _ in range(checks):
+        slab.run_to_check()
+    return time.perf_counter() - start
 
 
 def resize(rows):
@@ -37,6 +47,8 @@ serve(
         "calibrate": calibrate,
         "resize": resize,
         "measure": measure,
+        "wall": wall,
+        "pid": os.getpid,
         "others": lambda: time.process_time() - time.thread_time(),
         "attach": lambda settings: probe.attach(settings).rank,
         "detach": probe.detach,
