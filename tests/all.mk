@@ -1,7 +1,7 @@
 # The parts of `make test-all`: what is too slow for `make test`, or needs more than it installs.
 # docs/development.md says what each needs. What takes long to get is kept in .cache.
 
-LIBRARIES := openmpi-4 mpich-4 impi
+LIBRARIES := openmpi-4 mpich-4 impi mpi-abi
 PYTHONS := 3.12 3.13 3.14
 MPICH_EVENTS ?= .cache/mpich-events
 PACKAGES := .cache/conda
@@ -36,6 +36,7 @@ test-impi: export I_MPI_THREAD_SLEEP := 100
 test-impi: export I_MPI_PIN := 0
 
 .venv/impi/probe.stamp: REQUIRED := impi-rt impi-devel
+.venv/mpi-abi/probe.stamp: REQUIRED := mpich
 .venv/openmpi-4/probe.stamp: LINK := libmpi.so.40 libmpi.so.40 libopenmpi-dev openmpi-bin
 .venv/mpich-4/probe.stamp: LINK := libmpich.so.12 libmpi.so.12 libmpich-dev mpich
 
@@ -47,6 +48,15 @@ $(LIBRARIES:%=.venv/%/probe.stamp): .venv/%/probe.stamp: build/editable.stamp $(
 		--reinstall-package mpiscope "$$(echo build/editable/*.whl)[test]" $(REQUIRED)
 	@set -- $(LINK); test $$# = 0 || { ln -sf /usr/lib/*-linux-gnu/$$1 .venv/$*/lib/$$2 && \
 		test -e .venv/$*/lib/$$2; } || { echo "Run: apt-get install $$3 $$4"; exit 1; }
+	@touch $@
+
+# mpi4py's wheel has no module for the standard ABI, so it is compiled for that, and quickly.
+test-mpi-abi: .venv/mpi-abi/mpi4py.stamp
+.venv/mpi-abi/mpi4py.stamp: .venv/mpi-abi/probe.stamp
+	@.venv/mpi-abi/bin/python -c 'from mpi4py import MPI; exit(MPI.Get_abi_version()[0] < 1)' || \
+		MPICC=$(abspath $(@D))/bin/mpicc_abi CFLAGS=-O0 LDFLAGS=-Wl,-rpath,$(abspath $(@D))/lib \
+		$(UV) pip install --python $(@D) --constraint constraints.txt --no-cache \
+		--no-binary mpi4py --reinstall-package mpi4py mpi4py
 	@touch $@
 
 # No stock library raises an MPI_T event. This MPICH does, and talks over loopback only.

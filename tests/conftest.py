@@ -1,6 +1,7 @@
 """The `mpi` fixture, which runs real programs on this environment's MPI, and its companions."""
 
 import contextlib
+import copy
 import os
 import shutil
 import subprocess
@@ -111,6 +112,13 @@ class Mpi:
         self.started = []
         self._folders = tmp_path_factory
 
+    def compiler(self, name="mpicc"):
+        """The path of mpicc or mpicxx, and the options that choose this ABI."""
+        path = self.mpiexec.with_name(self.mpiexec.name.replace("mpiexec", name))
+        if self.abi != "mpi_abi":
+            return [path]
+        return [path, "-mpi-abi"] if self.vendor == "Intel MPI" else [f"{path}_abi"]
+
     def command(self, program, args=()):
         if isinstance(program, list):
             return [*map(str, program), *map(str, args)]
@@ -185,12 +193,11 @@ class Mpi:
         else:
             path = PROGRAMS / source
         target = folder / (name or (f"lib{path.stem}.so" if shared else path.stem))
-        mpicc = self.mpiexec.with_name(self.mpiexec.name.replace("mpiexec", "mpicc"))
         kind = ["-shared", "-fPIC"] if shared else []
         rpath = f"-Wl,-rpath,{self.library.parent}"
-        command = [mpicc, "-g", "-O1", *kind, path, "-o", target, rpath, *flags]
+        command = [*self.compiler(), "-g", "-O1", *kind, path, "-o", target, rpath, *flags]
         # Intel's mpicc does not know where its wheel was installed.
-        env = {"I_MPI_ROOT": str(mpicc.parents[1]), **os.environ}
+        env = {"I_MPI_ROOT": str(self.mpiexec.parents[1]), **os.environ}
         done = subprocess.run(command, capture_output=True, text=True, env=env)
         assert done.returncode == 0, done.stderr
         return target
@@ -208,8 +215,24 @@ def mpi(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def standard_abi(mpi):
+    """`mpi`, but it compiles for its vendor's library with the standard ABI."""
+    other = copy.copy(mpi)
+    other.abi, other.library = "mpi_abi", mpi.library.with_name("libmpi_abi.so.1")
+    if not other.library.exists():
+        pytest.skip(f"this {mpi.vendor} comes with no library of the standard ABI")
+    return other
+
+
+@pytest.fixture(params=["mpi", "standard_abi"])
+def each_abi(request, mpi):
+    """`mpi` and then `standard_abi`."""
+    return request.getfixturevalue(request.param)
+
+
+@pytest.fixture(scope="session")
 def with_sessions(mpi):
-    if mpi.abi == "openmpi" and mpi.version[0] < 5:
+    if mpi.vendor == "Open MPI" and mpi.version[0] < 5:
         pytest.skip("Open MPI 4 has no sessions, nor anything else of MPI 4")
 
 

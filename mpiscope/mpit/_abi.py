@@ -67,6 +67,12 @@ class Abi:
     safety_levels: Sequence[int] = range(4)
     source_ordered: int = 0
 
+    def handles_of(self, vendor: str) -> Mapping[str, int | str]:
+        if self is STANDARD and vendor == "Intel MPI":
+            # Intel MPI 2021 has exchanged it with MPI_ERRORS_ABORT.
+            return {**self.handles, "MPI_ERRORS_RETURN": 0x142}
+        return self.handles
+
     def verbosity(self, value: int) -> str:
         """The name of a verbosity, or its number where the library has one of its own."""
         return dict(zip(self.verbosities, VERBOSITIES, strict=True)).get(value, str(value))

@@ -44,11 +44,8 @@ class Library:
         self.vendor = _abi.vendor_of(self.version, self.abi.name)
         self.handles = {
             name: ctypes.addressof(ctypes.c_char.in_dll(self.c, at)) if isinstance(at, str) else at
-            for name, at in self.abi.handles.items()
+            for name, at in self.abi.handles_of(self.vendor).items()
         }
-        if self.abi is _abi.STANDARD and self.vendor == "Intel MPI":
-            # Intel MPI 2021 has exchanged it with MPI_ERRORS_ABORT.
-            self.handles["MPI_ERRORS_RETURN"] = 0x142
         self._datatypes = {self.handles[name]: name for name in _abi.DATATYPES}
         # In a watched process, the probe's core, which keeps what tools have added to MPI_T.
         self.registry: ctypes.PyDLL | None = None

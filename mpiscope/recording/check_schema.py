@@ -69,6 +69,11 @@ CHECK_TABLES: dict[str, Table] = {
         arguments=TEXT_LIST,
         text=REMARK,
     ),
+    # The name of each number but 0 that `error` has in a rank's records, which depends on its ABI.
+    # Where a recording has no row, the number is that of the `abi` in its info.
+    "error_classes": Table().with_columns(
+        **RANK, error=required(INT32), error_class=required(TEXT)
+    ),
     # The objects that a line has made since `time_ns`, and how many of them are not freed. The
     # `kind` "pending request" has only those that nothing has waited for in a while, if many.
     "objects": Table(latest=True).with_columns(

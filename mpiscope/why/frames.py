@@ -18,7 +18,7 @@ _STATES = {"R": "running", "T": "stopped"}
 _STANDARD_LIBRARY = re.compile(r"^<frozen |/lib(?:64)?/python\d\.\d+t?/(?!.*-packages/)")
 # Open MPI's MPI_Finalize ends in a tail call, which leaves no frame of that name.
 _MPI_FUNCTION = re.compile(r"(?:P?MPI_(?=[A-Z])|ompi_mpi_(?=finalize$))(\w[a-z0-9_]+?)(?:_c)?")
-_MPI_LIBRARY = re.compile(r"libmpi(?:ch|fort|cxx)?(?:_\w+)?|libopen-pal")
+_MPI_LIBRARY = re.compile(r"libmpi(?:ch|fort|cxx)?(?:_\w+)?|libopen-pal|libopen_mpi")
 _METHOD = re.compile(r"mpi4py\.MPI\.(?:[A-Z]\w*\.([A-Za-z]\w*)|([A-Z][a-z_]+))")
 _EVALUATES_PYTHON = ("_PyEval_EvalFrame", "_TAIL_CALL_")
 

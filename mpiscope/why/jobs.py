@@ -13,23 +13,16 @@ from mpiscope._errors import Error
 from mpiscope._log import survive
 from mpiscope._wording import listing
 from mpiscope.collect.naming.libraries import is_installed, library_of
+from mpiscope.launch.mpi.rank_variables import RANK_VARIABLES, SLURM, SLURM_SIZE
 from mpiscope.why.refusal import why_refused
 
-_SLURM_STEP = ("SLURM_JOB_ID", "SLURM_STEP_ID")
-_SLURM_SIZE = "SLURM_STEP_NUM_TASKS"
-# For each variable that gives a rank, those that name its job on every node. A batch system's come
-# last, as in probe/loader/launcher.h.
-_JOB_VARIABLES = {
-    "OMPI_COMM_WORLD_RANK": ("PMIX_NAMESPACE",),
-    "PMI_RANK": _SLURM_STEP,
-    "PMI_ID": _SLURM_STEP,
-    "PALS_RANKID": ("PALS_APID",),
-    "PMIX_RANK": ("PMIX_NAMESPACE",),
-    "SLURM_PROCID": _SLURM_STEP,
-}
-_SIZE_VARIABLES = {"OMPI_COMM_WORLD_RANK": "OMPI_COMM_WORLD_SIZE", "PMI_RANK": "PMI_SIZE"}
+_BY_RANK_VARIABLE = {each.rank: each for each in RANK_VARIABLES}
 # A rank's wrappers and children have the same values as it has, and its launcher has others.
-_MARKS = (*_JOB_VARIABLES, *_SIZE_VARIABLES.values(), *_SLURM_STEP, "PMIX_NAMESPACE", "PMI_FD")
+_MARKS = {
+    *(name for each in RANK_VARIABLES for name in (each.rank, *each.launch)),
+    *(each.size for each in RANK_VARIABLES if each.size and each is not SLURM),
+    "PMI_FD",
+}
 _MPI_LIBRARY = re.compile(rb"/libmpi(?:ch)?(?:_\w+)?(?:-\w+)?\.so")
 
 
@@ -48,7 +41,7 @@ class Process:
     @property
     def marks(self) -> dict[str, str]:
         """Empty unless a launcher has started this process or an ancestor."""
-        if not any(self.environment.get(name, "").isdecimal() for name in _JOB_VARIABLES):
+        if not any(self.environment.get(name, "").isdecimal() for name in _BY_RANK_VARIABLE):
             return {}
         return {name: self.environment[name] for name in _MARKS if name in self.environment}
 
@@ -200,16 +193,16 @@ def _rank_variable(firsts: Sequence[Process], parent: Process) -> str:
     """The first that this launcher has set, rather than inherited from an outer one."""
     values = {
         name: {value for each in firsts if (value := each.environment.get(name, "")).isdecimal()}
-        for name in _JOB_VARIABLES
+        for name in _BY_RANK_VARIABLE
     }
     present = [name for name in values if values[name]]
     return min(present, key=lambda name: values[name] == {parent.environment.get(name)})
 
 
 def _size(variable: str, environment: Mapping[str, str], parent: Process) -> int | None:
-    name = _SIZE_VARIABLES.get(variable, _SLURM_SIZE)
+    name = _BY_RANK_VARIABLE[variable].size or SLURM_SIZE
     # Where Slurm has started a launcher's daemons, its step counts those.
-    is_inherited = name == _SLURM_SIZE and name in parent.environment
+    is_inherited = name == SLURM_SIZE and name in parent.environment
     size = environment.get(name, "")
     return int(size) if size.isdecimal() and not is_inherited else None
 
@@ -218,7 +211,8 @@ def _job_name(variable: str, environment: Mapping[str, str], parent: Process) ->
     # All of a job's proxies report to one port of MPICH's mpiexec.
     if port := re.search(r"--control-port (\S+)", " ".join(parent.command)):
         return port[1] + ("+spawned" if "PMI_SPAWNED" in environment else "")
-    return ".".join(environment[name] for name in _JOB_VARIABLES[variable] if name in environment)
+    names = _BY_RANK_VARIABLE[variable].launch
+    return ".".join(environment[name] for name in names if name in environment)
 
 
 def _program(family: Sequence[Process], processes: Processes) -> Process:

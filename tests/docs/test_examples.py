@@ -155,7 +155,7 @@ class Reader:
 
 @pytest.mark.parametrize("page", [page for page in PAGES if runnable(page)], ids=page_name)
 def test_the_examples_work(page, mpi, app_recording, tmp_path):
-    if mpi.abi != "openmpi":
+    if mpi.vendor != "Open MPI":
         pytest.skip("the examples name Open MPI's variables")
     blocks = runnable(page)
     assert not [block.place for block in blocks if BEYOND_A_TEST.search(block.code)]

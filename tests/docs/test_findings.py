@@ -25,7 +25,7 @@ def test_each_kind_has_a_short_example():
 @pytest.mark.filterwarnings("ignore::mpiscope.IncompleteWarning")
 @pytest.mark.parametrize("kind", EXAMPLES)
 def test_the_example(kind, mpi, wait_until):
-    if mpi.abi != "openmpi":
+    if mpi.vendor != "Open MPI":
         pytest.skip("one example names Open MPI's variables")
     if kind in SLOW and "MPISCOPE_SLOW_EXAMPLES" not in os.environ:
         pytest.skip("it takes long; run `make test-slow-examples`")

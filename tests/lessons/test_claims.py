@@ -93,7 +93,7 @@ def test_who_is_slow(run_all):
 def test_tuning(run_all, mpi):
     lesson = run_all(4)
     [run] = lesson.recordings
-    open_mpi = mpi.abi == "openmpi"
+    open_mpi = mpi.vendor == "Open MPI"
     algorithms = ast.literal_eval(lesson.text("choices"))
     assert algorithms[0] == ("ignore" if open_mpi else "auto")
     halving = "rabenseifner" if open_mpi else "reduce_scatter_allgather"
@@ -161,7 +161,7 @@ def test_dropped_events(run_all):
 def test_sessions(run_all, mpi, waited_plainly):
     lesson = run_all(7)
     [run] = lesson.recordings
-    open_mpi = mpi.abi == "openmpi"
+    open_mpi = mpi.vendor == "Open MPI"
     if not open_mpi:
         assert "the call was local" in lesson.text("verdict")
     elif waited_plainly(run):

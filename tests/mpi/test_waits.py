@@ -172,7 +172,7 @@ def allreduce_times(run):
 
 @pytest.mark.any_mpi
 def test_two_runs_are_compared_by_their_code(mpi):
-    cvar = {"mpich": "MPIR_CVAR_BCAST_MIN_PROCS", "openmpi": "coll_tuned_priority"}[mpi.abi]
+    cvar = "coll_tuned_priority" if mpi.vendor == "Open MPI" else "MPIR_CVAR_BCAST_MIN_PROCS"
     before = mpi.record(mpi.script(SOLVER.format(edit="", work=0)))
     edit = "\n\ncomm.Bcast(bytearray(1))"
     after = mpi.record(mpi.script(SOLVER.format(edit=edit, work=0.1), "new.py"), cvars={cvar: 29})

@@ -55,7 +55,7 @@ def settled(wait_until):
 
     def is_in_mpi(pid):
         threads = read_once(pid).threads
-        return any("/libmpi." in frame.binary for frame in threads[0].native)
+        return any(re.search(r"/libmpi(_abi)?\.", frame.binary) for frame in threads[0].native)
 
     def settled(pid, *ranks):
         job = job_of(pid, read_processes())

@@ -50,7 +50,9 @@ MPISCOPE_TOOL("adder", init)
 
 void raise_ping(int source, int demands, int number) {
     mpiscope_value values[] = {{.as_int = number}, {.as_double = number / 2.0}};
-    mpit->raise_event(ping, sources[source], (mpiscope_safety)demands, values);
+    const mpiscope_safety levels[] = {MPISCOPE_NONE, MPISCOPE_MPI_RESTRICTED, MPISCOPE_THREAD_SAFE,
+                                      MPISCOPE_ASYNC_SIGNAL_SAFE};
+    mpit->raise_event(ping, sources[source], levels[demands], values);
 }
 
 static void on_signal(int number) {

@@ -22,7 +22,7 @@ BATCH = {"engines": "slurm"}
 
 @pytest.fixture
 def srun(mpi):
-    return f"srun --mpi={'pmix' if mpi.abi == 'openmpi' else 'pmi2'}"
+    return f"srun --mpi={'pmix' if mpi.vendor == 'Open MPI' else 'pmi2'}"
 
 
 @pytest.fixture(autouse=True)

@@ -61,7 +61,7 @@ def find_cvar(page, name):
 
 
 def test_the_editor_opens_in_sight_and_follows_its_write(scope, page, mpi, tmp_path, wait_until):
-    openmpi = mpi.abi == "openmpi"
+    openmpi = mpi.vendor == "Open MPI"
     fixed = find_cvar(page, "btl_self_eager_limit" if openmpi else "MPIR_CVAR_CH4_NETMOD")
     expect(fixed).to_contain_text("at launch only")
     assert fixed.get_by_role("button").count() == 0
@@ -108,7 +108,7 @@ def test_a_watch_that_has_stopped_says_so(scope, page):
 
 
 def test_a_watch_names_its_communicator(scope, page, mpi):
-    if mpi.abi != "openmpi":
+    if mpi.vendor != "Open MPI":
         pytest.skip(f"{mpi.vendor} has no bound pvar")
     name, comms = (
         "pml_ob1_unexpected_msgq_length",

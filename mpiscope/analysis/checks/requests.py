@@ -9,15 +9,15 @@ from mpiscope.analysis.finding import Finding, advice, call_text, site_of
 from mpiscope.analysis.matching import pairing
 from mpiscope.analysis.query.activity import unmoved_ranks
 from mpiscope.analysis.query.methods import ONLY_METHOD
-from mpiscope.analysis.query.names import is_function, with_names, with_site
+from mpiscope.analysis.query.names import is_function, with_error_class, with_names, with_site
 from mpiscope.analysis.query.operations import flagged, is_op
 from mpiscope.analysis.query.selection import RANK
 from mpiscope.recording.schema import Flag, Op
 from mpiscope.recording.snapshot import Snapshot
 
-# The default buffer of mpi4py's lowercase irecv, and MPI_ERR_TRUNCATE in each ABI.
+# The default buffer of mpi4py's lowercase irecv.
 _IRECV_BYTES = 32_768
-_TRUNCATE = {"mpich": 14, "openmpi": 15}
+_IS_TRUNCATED = pl.col("error_class") == "MPI_ERR_TRUNCATE"
 _MOST_OF_A_KIND = 5
 _MOST_RECORDS = 1_000_000
 
@@ -58,8 +58,8 @@ def leaked_requests(snapshot: Snapshot) -> Iterator[Finding]:
 
 def truncations(snapshot: Snapshot) -> pl.DataFrame:
     """The first records of receives that failed for lack of room."""
-    truncate = _TRUNCATE.get(snapshot.info.get("abi", ""), -1)
-    return snapshot.failed_records(_MOST_RECORDS).filter(is_op(Op.RECEIVE), error=truncate)
+    failed = with_error_class(snapshot, snapshot.failed_records(_MOST_RECORDS))
+    return failed.filter(is_op(Op.RECEIVE), _IS_TRUNCATED)
 
 
 def truncated_receives(snapshot: Snapshot) -> Iterator[Finding]:
@@ -92,9 +92,9 @@ def truncated_receives(snapshot: Snapshot) -> Iterator[Finding]:
     )
     too_small = pl.col("send_bytes") > pl.col("capacity_bytes")
     truncated = (
-        _with_library(snapshot, received)
+        _with_library(snapshot, with_error_class(snapshot, received))
         .join(sent, on=pairing.MESSAGE, how="left")
-        .filter(too_small | (pl.col("error") == _TRUNCATE.get(snapshot.info.get("abi", ""), -1)))
+        .filter(too_small | _IS_TRUNCATED)
         .sort("start_ns")
     )
     for row in truncated.head(_MOST_OF_A_KIND).to_dicts():

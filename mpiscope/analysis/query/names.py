@@ -5,6 +5,7 @@ import polars as pl
 
 from mpiscope._wording import distinct_names
 from mpiscope.recording import Row
+from mpiscope.recording.error_classes import error_class_name
 from mpiscope.recording.snapshot import Snapshot, derived
 
 INITS = ("MPI_Init", "MPI_Init_thread", "MPI_Session_init")
@@ -28,6 +29,22 @@ def with_names(snapshot: Snapshot, frame: pl.DataFrame) -> pl.DataFrame:
     named = frame.hstack([found["family"]])
     named.replace_column(frame.get_column_index("function"), found["name"].alias("function"))
     return with_site(snapshot, named)
+
+
+def with_error_class(snapshot: Snapshot, frame: pl.DataFrame) -> pl.DataFrame:
+    """Add the `error_class` of each `error`, such as "MPI_ERR_TRUNCATE". It is null for success."""
+    numbers = set(frame["error"].drop_nulls().unique()) - {0}
+    if not numbers:
+        return frame.hstack(
+            [pl.Series("error_class", [None], pl.String).new_from_index(0, frame.height)]
+        )
+    key = ["generation", "rank", "error"]
+    stored = snapshot.table("error_classes").select(*key, "error_class").unique(key)
+    # Recordings of version 0.2 and before have only the numbers.
+    by_abi = {number: error_class_name(snapshot.info.get("abi"), number) for number in numbers}
+    of_abi = pl.col("error").replace_strict(by_abi, default=None, return_dtype=pl.String)
+    named = frame.join(stored, on=key, how="left", maintain_order="left")
+    return named.with_columns(pl.col("error_class").fill_null(of_abi))
 
 
 @derived("sites", "paths")

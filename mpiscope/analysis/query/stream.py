@@ -5,7 +5,7 @@ from collections.abc import Collection
 import polars as pl
 
 from mpiscope.analysis.query import QueryResult, incomplete, methods, peers
-from mpiscope.analysis.query.names import with_names
+from mpiscope.analysis.query.names import with_error_class, with_names
 from mpiscope.analysis.query.operations import IS_CALL, is_op
 from mpiscope.analysis.query.selection import EVERYTHING, THREAD, BoundSelection, Selection
 from mpiscope.recording.schema import Op
@@ -43,7 +43,7 @@ def last_calls(
 def describe_calls(snapshot: Snapshot, records: pl.DataFrame) -> pl.DataFrame:
     """Rows of the stream in the public columns of `calls`."""
     collective = is_op(Op.COLLECTIVE)
-    return with_names(snapshot, records).select(
+    return with_error_class(snapshot, with_names(snapshot, records)).select(
         *THREAD,
         "seq",
         "function",
@@ -62,4 +62,5 @@ def describe_calls(snapshot: Snapshot, records: pl.DataFrame) -> pl.DataFrame:
         "line",
         "code",
         "method",
+        "error_class",
     )

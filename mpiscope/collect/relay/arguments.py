@@ -3,7 +3,9 @@
 import re
 from typing import Any, NamedTuple
 
+from mpiscope.collect.relay.segment import Array
 from mpiscope.probe import files
+from mpiscope.recording import Row
 from mpiscope.recording.error_classes import error_class_name
 
 _HANDLE = re.compile(
@@ -34,12 +36,21 @@ class ArgumentNames:
     def __init__(self) -> None:
         self.abi: str | None = None
         self._handles: dict[int, str] = {}
+        self._named_errors: set[int] = set()
 
     def name_handle(self, handle: int, name: str) -> None:
         self._handles[handle] = name
 
     def error(self, number: int) -> str:
         return error_class_name(self.abi, number)
+
+    def new_error_classes(self, errors: Array) -> list[Row]:
+        """Names those numbers in a column of records that it has not named before."""
+        # A column that has one value only repeats it, and is not worth going through.
+        values = errors[:1] if errors.strides == (0,) else errors
+        new = set(values[values != 0].tolist()) - self._named_errors
+        self._named_errors |= new
+        return [{"error": number, "error_class": self.error(number)} for number in sorted(new)]
 
     def describe(self, arguments: Any) -> list[str] | None:
         """Each as "name=value", given the structure `arguments` of the segment."""

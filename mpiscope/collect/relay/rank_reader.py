@@ -147,7 +147,10 @@ class RankReader:
                 self._report_gap(out, area, gap)
             thread = area.number, area.slot_keys(), area.streamed_bound()
             if len(records):
-                out.append("records", convert.records(records, *thread))
+                columns = convert.records(records, *thread)
+                out.append("records", columns)
+                if rows := self.notes.arguments.new_error_classes(columns["error"]):
+                    out.append("error_classes", [self.identity | row for row in rows])
             if full and len(poll := area.open_poll()):
                 polls.append(convert.records(poll, *thread))
         if not full:

@@ -62,7 +62,7 @@ class Job:
         watches = watch_environment(found.mpi, found.environment, watch, subscribe, tools)
         self.command = found.command_for(command)
         info = launch_info(self.command, tools, cvars)
-        if found.mpi.library != Path(found.command[0]):
+        if found.mpi.library is not None:
             info["mpi_library"] = str(found.mpi.library)
         self._recording = NewRecording(
             output, budget, size, info, hub_address, found.spans_nodes, sample_rate, check

@@ -27,9 +27,9 @@ _FILE_OPTIONS = {"tune": "mca_base_envar_file_prefix", "am": "mca_base_param_fil
 def forwarding(launcher: Launcher, names: Iterable[str]) -> Launcher:
     """A launcher that also passes on these variables. Hydra passes all of them unasked."""
     names = list(names)
-    if launcher.mpi.abi == "openmpi" and launcher.mpi.version[0] < 5:
+    if launcher.mpi.vendor == "Open MPI" and launcher.mpi.version[0] < 5:
         launcher = _for_open_mpi_4(launcher, names)
-    elif launcher.mpi.abi == "openmpi" and is_mpiexec(launcher.command[0]):
+    elif launcher.mpi.vendor == "Open MPI" and is_mpiexec(launcher.command[0]):
         launcher = _with_x_options(launcher, names)
     return _for_slurm(launcher, names)
 

@@ -20,7 +20,8 @@ class Identity(NamedTuple):
 
     library: str
     abi: str
-    vendor: str
+    # What the library calls itself, such as "MVAPICH".
+    product: str
     version: tuple[int, ...]
 
 
@@ -50,7 +51,7 @@ def _load(path: str) -> tuple[ctypes.CDLL, str, tuple[int, ...]]:
 
 
 def parse_version(said: str) -> tuple[str, tuple[int, ...]]:
-    """The vendor and the version, from what MPI_Get_library_version gives."""
+    """The product and the version, from what MPI_Get_library_version gives."""
     # Cray's begins with "MPI VERSION    : CRAY MPICH version 8.1.28.2".
     said = re.sub(r"^MPI VERSION\s*:|\(R\)", "", said)
     match = re.match(r"\s*(.*?)(?:\s+Library|\s+[Vv]ersion\s*:?)?\s+v?(\d+(?:\.\d+)+)", said)
@@ -60,24 +61,26 @@ def parse_version(said: str) -> tuple[str, tuple[int, ...]]:
 
 
 def _abi_of(library: ctypes.CDLL, path: str) -> str:
-    """The probe tells them apart in the same way, in loader/boot.c."""
+    """The probe tells them apart in the same way, in loader/libmpi.c."""
+    # The search goes on in the libraries that this one needs, such as Open MPI 6's libopen_mpi.
+    is_open_mpi = hasattr(library, "ompi_mpi_comm_self")
     if "mpi_abi" in os.path.basename(path):
-        return "unknown"
-    if hasattr(library, "ompi_mpi_comm_self"):
+        return "mpi_abi" if is_open_mpi or hasattr(library, "MPIR_Err_create_code") else "unknown"
+    if is_open_mpi:
         return "openmpi"
     return "mpich" if hasattr(library, "MPIR_Dup_fn") else "unknown"
 
 
 def main() -> None:
     try:
-        library, vendor, version = _load(sys.argv[1]) if sys.argv[1:] else _load_by_mpi4py()
+        library, product, version = _load(sys.argv[1]) if sys.argv[1:] else _load_by_mpi4py()
     except (ImportError, RuntimeError, OSError, AttributeError) as error:
         sys.exit(str(error))
 
     info = _SymbolInfo()
     ctypes.CDLL(None).dladdr(library.PMPI_Get_version, ctypes.byref(info))
     path = os.fsdecode(info.file)
-    print(json.dumps(Identity(path, _abi_of(library, path), vendor, version)._asdict()))
+    print(json.dumps(Identity(path, _abi_of(library, path), product, version)._asdict()))
 
 
 if __name__ == "__main__":

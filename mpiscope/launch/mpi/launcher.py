@@ -94,7 +94,7 @@ def _user_command(launcher: str | Sequence[str], mpi: Mpi) -> tuple[str, ...]:
 
 def open_mpi_permissions(mpi: Mpi, size: int | None) -> dict[str, str]:
     """Open MPI refuses root, and more ranks than cores, unless told otherwise."""
-    if mpi.abi != "openmpi":
+    if mpi.vendor != "Open MPI":
         return {}
     settings: dict[str, str] = {}
     if os.geteuid() == 0:

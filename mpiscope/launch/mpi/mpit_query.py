@@ -12,6 +12,7 @@ from typing import Any
 import msgspec
 
 from mpiscope import mpit
+from mpiscope.launch.mpi.lone_process import open_library
 from mpiscope.mpit import _library, _vendors
 from mpiscope.mpit._values import spell
 from mpiscope.probe import files
@@ -29,17 +30,10 @@ from mpiscope.rank.pvars import check_watchable
 
 
 def _open(initialize: bool) -> _library.Library:
-    import mpi4py
-
-    mpi4py.rc.initialize = False
-    from mpi4py import MPI
-
-    library = _library.load(MPI.__file__)
+    library = open_library(initialize)
     library.use_registry(str(files.core_library(library.abi.name)))
     assert library.registry is not None
     library.registry.mpiscope_start_unwatched(ctypes.c_void_p(library.c._handle))
-    if initialize:
-        MPI.Init_thread()
     return _library.library()
 
 

@@ -7,10 +7,40 @@ import psutil
 
 from mpiscope._log import survive
 
-_RANKS = ("OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK", "PMI_ID", "PALS_RANKID")
-# The launch's size, and how much of it is on this node.
-_SIZES = {"OMPI_COMM_WORLD_SIZE": "OMPI_COMM_WORLD_LOCAL_SIZE", "PMI_SIZE": "MPI_LOCALNRANKS"}
-_NAMES = ("PMIX_NAMESPACE", "PALS_APID", "SLURM_JOB_ID", "SLURM_STEP_ID")
+
+class RankVariables(NamedTuple):
+    """The names of the variables that one kind of launcher sets."""
+
+    rank: str
+    # Together, their values name the launch on every node.
+    launch: tuple[str, ...]
+    # The launch's size, and how much of it is on this node.
+    size: str | None = None
+    local_size: str | None = None
+
+
+_SLURM_STEP = ("SLURM_JOB_ID", "SLURM_STEP_ID")
+SLURM_SIZE = "SLURM_STEP_NUM_TASKS"
+SLURM = RankVariables("SLURM_PROCID", _SLURM_STEP, SLURM_SIZE)
+# A rank inherits those of any outer launcher, so a batch system's come last. A test holds
+# probe/loader/launcher.h to the same names.
+RANK_VARIABLES = (
+    RankVariables(
+        "OMPI_COMM_WORLD_RANK",
+        ("PMIX_NAMESPACE",),
+        "OMPI_COMM_WORLD_SIZE",
+        "OMPI_COMM_WORLD_LOCAL_SIZE",
+    ),
+    RankVariables("PMI_RANK", _SLURM_STEP, "PMI_SIZE", "MPI_LOCALNRANKS"),
+    RankVariables("PMI_ID", _SLURM_STEP),
+    RankVariables("PALS_RANKID", ("PALS_APID",)),
+    RankVariables("PMIX_RANK", ("PMIX_NAMESPACE",)),
+    SLURM,
+)
+
+_RANKS = [each.rank for each in RANK_VARIABLES if each is not SLURM]
+_SIZES = {each.size: each.local_size for each in RANK_VARIABLES if each.size and each.local_size}
+_NAMES = sorted({name for each in RANK_VARIABLES for name in each.launch})
 # Hydra names its launch only in the address at which its proxies reach mpiexec.
 _HYDRA_PORTS = ("--control-port", "--upstream-port")
 # Those by which an MPI that starts finds its launcher.
@@ -32,7 +62,7 @@ def is_slurm_task() -> bool:
     """A batch script and an interactive shell have Slurm's variables too."""
     step = os.environ.get("SLURM_STEP_ID", "")
     is_numbered = step.isdecimal() and int(step) < 2**31
-    return is_numbered and "SLURM_PROCID" in os.environ and "SLURM_PTY_PORT" not in os.environ
+    return is_numbered and SLURM.rank in os.environ and "SLURM_PTY_PORT" not in os.environ
 
 
 def is_rank() -> bool:
@@ -42,7 +72,7 @@ def is_rank() -> bool:
 
 
 def this_rank() -> int:
-    names = (*_RANKS, "SLURM_PROCID") if is_rank() else ()
+    names = (*_RANKS, SLURM.rank) if is_rank() else ()
     return next((int(os.environ[name]) for name in names if name in os.environ), 0)
 
 
@@ -55,7 +85,7 @@ def this_launch() -> Launch:
     for whole, local in _SIZES.items():
         if whole in os.environ and local in os.environ:
             return Launch(name, int(os.environ[whole]), os.environ[whole] != os.environ[local])
-    size = os.environ.get("PMI_SIZE") or os.environ.get("SLURM_STEP_NUM_TASKS")
+    size = os.environ.get("PMI_SIZE") or os.environ.get(SLURM_SIZE)
     return Launch(name, int(size) if size else None, os.environ.get("SLURM_STEP_NUM_NODES") != "1")
 
 

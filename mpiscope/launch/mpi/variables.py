@@ -53,7 +53,7 @@ def _ask(mpi: Mpi, query: Query, reply: type[_Reply], environment: Mapping[str, 
 
 def starts_alone(environment: Mapping[str, str]) -> bool:
     """Whether MPI_Init succeeds in a process of its own, with these further variables."""
-    command = [sys.executable, "-P", "-c", "from mpi4py import MPI"]
+    command = [sys.executable, "-P", "-m", "mpiscope.launch.mpi.lone_process"]
     return capture(command, {**_NO_DAEMON, **environment}, _QUERY_S).returncode == 0
 
 
@@ -65,7 +65,7 @@ def list_variables(mpi: Mpi) -> VariableList:
 
     with survive("listing variables after MPI_Init", MpiStartError):
         listed = ask(initialize=True)
-        if mpi.abi == "openmpi" and mpi.version[0] < 5:
+        if mpi.vendor == "Open MPI" and mpi.version[0] < 5:
             # A lone process closes the transport for shared memory, and its cvars go with it.
             early = ask(initialize=False).rows
             listed.rows.extend(row for row in early if row["name"].startswith("btl_vader_"))

@@ -27,7 +27,7 @@ def mapped_files(pid):
     ],
 )
 def test_a_dead_ranks_calls_are_accounted_for(mpi, wait_until, death, ring, function, code):
-    if death == "MPI_Abort" and mpi.abi == "mpich":
+    if death == "MPI_Abort" and mpi.vendor != "Open MPI":
         pytest.skip("MPICH's MPI_Abort returns, and the rank runs on until its launcher kills it")
     run = mpi.start("dying.py", args=[death], env={"MPISCOPE_RING_RECORDS": str(ring)})
     segments = set()

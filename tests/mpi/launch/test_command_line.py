@@ -54,7 +54,7 @@ CVARS = {
 
 
 def test_a_script_behaves_as_it_does_unwatched(mpi, cli, tmp_path):
-    own, given = CVARS[mpi.abi]
+    own, given = CVARS["openmpi" if mpi.vendor == "Open MPI" else "mpich"]
     arguments = [own, given, "-n", "a b; $HOME"]
     done = cli(
         *("run", "-n", 2, "-o", "a run é", "--no-dashboard"),
@@ -125,7 +125,7 @@ def test_nothing_outlives_a_hung_run(mpi, cli, ending, tmp_path, footprint, wait
 
     if ending == "Ctrl-C":
         os.write(keyboard, b"\x03")
-        if mpi.abi == "mpich":
+        if mpi.vendor != "Open MPI":
             # Hydra passes the first one on, which frees no rank that is blocked in MPI.
             while "Ctrl-C again" not in process.stdout.readline():
                 assert process.poll() is None

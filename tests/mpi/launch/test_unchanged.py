@@ -111,7 +111,7 @@ def test_futures_on_the_ranks_of_the_job(mpi):
 
 def test_objects_are_reduced_with_sessions_alone(mpi):
     """mpi4py then sets an attribute on MPI_COMM_SELF, which MPI_Init has never set up."""
-    if mpi.abi != "openmpi" or mpi.version[0] < 5:
+    if mpi.vendor != "Open MPI" or mpi.version[0] < 5:
         pytest.skip("only Open MPI 5 lets that pass")
     run = mpi.watch(mpi.script(SESSION), ranks=1)
     assert (run.status, run.stdout) == (0, "7\n"), run.stderr

@@ -1,16 +1,23 @@
 """mpiscope.mpit in programs that nothing watches."""
 
+import ctypes
+import itertools
 import json
 import os
 import re
 import subprocess
+from pathlib import Path
 
 import pytest
 
-from mpiscope.mpit import _abi, _vendors
+import mpiscope
+from mpiscope.mpit import Safety, _abi, _vendors
 from mpiscope.recording.codes import THREAD_LEVELS
+from mpiscope.recording.error_classes import ERROR_CLASSES
 
 DUMP = """
+import ctypes
+import itertools
 import json
 from mpi4py import MPI
 from mpiscope import mpit
@@ -37,38 +44,48 @@ def test_binding(binding_output, judge, check):
     judge(binding_output, check)
 
 
-def test_constants_are_those_of_mpi_h(mpi):
-    abi = _abi.OPENMPI if mpi.abi == "openmpi" else _abi.MPICH
+def test_constants_are_those_of_mpi_h(each_abi):
+    mpi, abi = each_abi, _abi.ABIS[each_abi.abi]
     bindings = ["NO_OBJECT", *(f"MPI_{name}" for name in _abi.BINDINGS[1:-1])]
     runs = [
-        ("MPI_T_VERBOSITY_", _abi.VERBOSITIES, abi.first_verbosity),
-        ("MPI_T_SCOPE_", _abi.SCOPES, abi.first_scope),
-        ("MPI_T_BIND_", bindings, abi.first_binding),
-        ("MPI_T_PVAR_CLASS_", _abi.CLASSES, abi.first_class),
-        ("MPI_THREAD_", THREAD_LEVELS, 0),
+        ("MPI_T_VERBOSITY_", _abi.VERBOSITIES, abi.verbosities),
+        ("MPI_T_SCOPE_", _abi.SCOPES, itertools.count(abi.first_scope)),
+        ("MPI_T_BIND_", bindings, itertools.count(abi.first_binding)),
+        ("MPI_T_PVAR_CLASS_", _abi.CLASSES, itertools.count(abi.first_class)),
+        ("MPI_THREAD_", THREAD_LEVELS, abi.thread_levels),
     ]
+    if mpi.vendor != "Open MPI" or mpi.version >= (6,):
+        runs.append(("MPI_T_CB_REQUIRE_", Safety.__members__, abi.safety_levels))
+        runs.append(("MPI_T_SOURCE_", ["ORDERED"], [abi.source_ordered]))
     claims = [
         f"{prefix}{name.upper()} == {value}"
-        for prefix, names, first in runs
-        for value, name in enumerate(names, first)
+        for prefix, names, values in runs
+        for name, value in zip(names, values, strict=False)
     ]
-    claims += [f"MPI_T_ERR_{name} == {code}" for code, name in abi.errors.items() if code < 79]
+    # Only the newest versions of the vendors' own ABIs have those from 79 to 82.
+    errors = {code: name for code, name in abi.errors.items() if not 79 <= code <= 82}
+    claims += [f"MPI_T_ERR_{name} == {code}" for code, name in errors.items()]
+    claims += [f"{name} == {code}" for code, name in ERROR_CLASSES[abi.name].items()]
     claims += [
-        f"(void *){name} == (void *)&{at}" if isinstance(at, str) else f"{name} == {at}"
-        for name, at in abi.handles.items()
+        f"(void *){name} == (void *)&{at}" if isinstance(at, str) else f"(long){name} == {at}"
+        for name, at in abi.handles_of(mpi.vendor).items()
     ]
-    claims.append(f"sizeof(MPI_Comm) == {8 if mpi.abi == 'openmpi' else 4}")
-    if mpi.abi == "mpich":
-        levels = ("NONE", "MPI_RESTRICTED", "THREAD_SAFE", "ASYNC_SIGNAL_SAFE")
-        claims += [f"MPI_T_CB_REQUIRE_{name} == {value}" for value, name in enumerate(levels)]
-        claims.append("MPI_T_SOURCE_ORDERED == 0")
+    claims.append(f"sizeof(MPI_Comm) == {ctypes.sizeof(abi.handle)}")
+    # The probe's table of the handles that it names, whose columns are in this order.
+    column = ["mpich", "openmpi", "mpi_abi"].index(abi.name)
+    table = (Path(mpiscope.__file__).parent / "probe/recorder/checks/handles.c").read_text()
+    rows = re.findall(r'CONSTANT\("(\w+)", (\w+), "(\w+)", (\w+)\)', table)
+    assert len(rows) == 24
+    claims += [
+        f"(long)MPI_{row[0]} == (long){'&ompi_' * (column == 1)}{row[1 + column]}" for row in rows
+    ]
     checks = "".join(f'if (!({claim})) puts("{claim}");\n' for claim in claims)
     source = f'#include <mpi.h>\n#include <stdio.h>\nint main(void) {{\n{checks}puts("end"); }}'
     assert subprocess.check_output([mpi.compile(source)], text=True) == "end\n"
 
 
 def test_names_and_values_agree_with_ompi_info(mpi):
-    if mpi.abi != "openmpi":
+    if mpi.vendor != "Open MPI":
         pytest.skip("ompi_info is Open MPI's")
     tool = mpi.mpiexec.with_name("ompi_info")
     listing = subprocess.check_output([tool, "--all", "--parsable", "--level", "9"], text=True)
@@ -97,7 +114,7 @@ def _same(ours, text):
 def test_names_and_values_agree_with_mpivars(mpi):
     tool = mpi.mpiexec.with_name("mpivars")
     # Debian puts MPICH's beside Open MPI's launcher.
-    if mpi.abi != "mpich" or not tool.exists():
+    if mpi.vendor == "Open MPI" or not tool.exists():
         pytest.skip(f"{mpi.vendor} comes without mpivars")
     listing = subprocess.check_output([tool, "-nodesc"], text=True).split("\n\n")[0]
     theirs = dict(re.findall(r"^\t(\w+) *(?:=([^\t]*))?\tSCOPE_", listing, re.MULTILINE))
@@ -120,7 +137,7 @@ def test_described_choices_are_numbered_as_mpich_numbers_them(mpi):
 
 @pytest.mark.parametrize("watched", [False, True])
 def test_open_mpi_still_writes_its_monitoring_files(mpi, tmp_path, watched):
-    if mpi.abi != "openmpi":
+    if mpi.vendor != "Open MPI":
         pytest.skip("the files are Open MPI's")
     source = "from mpi4py import MPI\nfrom mpiscope import mpit\nmpit.cvars()\n"
     settings = {"enable": "1", "enable_output": "3", "filename": str(tmp_path / "out")}

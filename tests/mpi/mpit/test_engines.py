@@ -36,18 +36,18 @@ def has_pending_write(scope):
 @pytest.fixture(scope="module")
 def shared(mpi):
     """A number that must be equal on all ranks, and needs nothing else to take effect."""
-    if mpi.abi == "openmpi" and mpi.version < (5,):
+    if mpi.vendor == "Open MPI" and mpi.version < (5,):
         return "shmem_mmap_priority"
     return (
         "coll_adapt_bcast_max_send_requests"
-        if mpi.abi == "openmpi"
+        if mpi.vendor == "Open MPI"
         else "MPIR_CVAR_BCAST_MIN_PROCS"
     )
 
 
 @pytest.fixture(scope="module")
 def scope(mpi, build_tool, tmp_path_factory):
-    cvars = {"pml_monitoring_enable": 1, "osc": "rdma"} if mpi.abi == "openmpi" else {}
+    cvars = {"pml_monitoring_enable": 1, "osc": "rdma"} if mpi.vendor == "Open MPI" else {}
     output, tools = tmp_path_factory.mktemp("run"), [build_tool("mpit_tool.c")]
     with mpiscope.start(2, output=output, tools=tools, cvars=cvars) as scope:
         cell(scope, "from mpi4py import MPI\nfrom mpiscope import mpit\nworld = MPI.COMM_WORLD")
@@ -102,7 +102,7 @@ def test_bad_writes_change_nothing(scope, shared):
 
 
 def test_a_read_only_cvar_is_refused(scope, mpi):
-    if mpi.abi != "openmpi":
+    if mpi.vendor != "Open MPI":
         pytest.skip(f"{mpi.vendor} has none")
     with pytest.raises(mpiscope.Error, match="read-only; it can be set at launch only"):
         scope.set_cvar("btl_self_eager_limit", 2048)
@@ -112,7 +112,7 @@ def test_a_write_says_what_else_it_needs(scope, mpi):
     if mpi.vendor == "Intel MPI" or mpi.version < (4, 1):
         pytest.skip(f"this {mpi.vendor} describes no choices in a way that can be read")
     name, needs = "MPIR_CVAR_BCAST_INTRA_ALGORITHM", "MPIR_CVAR_BCAST_DEVICE_COLLECTIVE"
-    if mpi.abi == "openmpi":
+    if mpi.vendor == "Open MPI":
         name, needs = "coll_tuned_bcast_algorithm", "coll_tuned_use_dynamic_rules"
     with pytest.warns(UserWarning, match=needs):
         assert scope.set_cvar(name, "binomial") == "written"
@@ -197,7 +197,7 @@ def test_unwatch_and_watch(scope):
 
 
 def test_a_bound_pvar_is_watched_until_its_communicator_is_freed(scope, mpi):
-    if mpi.abi != "openmpi":
+    if mpi.vendor != "Open MPI":
         pytest.skip(f"{mpi.vendor} has no bound pvar")
     cell(scope, "turned = world.Split(0, -world.rank)\nturned.Set_name('turned')")
     scope.watch(QUEUE, comm="turned")
@@ -214,7 +214,7 @@ def test_a_bound_pvar_is_watched_until_its_communicator_is_freed(scope, mpi):
 
 
 def test_a_pvar_that_is_bound_to_a_window_is_watched_until_that_is_freed(scope, mpi):
-    if mpi.abi != "openmpi" or mpi.version < (5,):
+    if mpi.vendor != "Open MPI" or mpi.version < (5,):
         pytest.skip("only Open MPI 5 has such a pvar for windows on one node")
     name = "osc_rdma_put_retry_count"
     with pytest.raises(mpiscope.Error, match="bound to a window, and MPI_COMM_WORLD has 0"):
@@ -233,7 +233,7 @@ def test_a_pvar_that_is_bound_to_a_window_is_watched_until_that_is_freed(scope, 
 
 
 def test_an_unsafe_pvar_is_tried_only_on_request(scope, mpi):
-    if mpi.abi != "openmpi" or mpi.version < (5,):
+    if mpi.vendor != "Open MPI" or mpi.version < (5,):
         pytest.skip(f"this {mpi.vendor} has no unsafe pvar that can be tried without a crash")
     assert "pml_monitoring_flush" not in set(scope.pvars()["name"])
     with pytest.raises(mpiscope.Error, match="force=True"):
@@ -353,7 +353,7 @@ def test_written_values_survive_a_restart_and_export(scope, mpi, shared, capsys)
         [text, text],
         ["7", "8"],
     ]
-    variable = f"OMPI_MCA_{shared}" if mpi.abi == "openmpi" else shared
+    variable = f"OMPI_MCA_{shared}" if mpi.vendor == "Open MPI" else shared
     echo = f'echo "${variable}|$MPISCOPE_CVAR_adder_label|$MPISCOPE_CVAR_adder_limit"'
     script = scope.cvar_exports() + echo
     assert subprocess.check_output(["sh", "-c", script], text=True) == f"41|{text}|\n"

@@ -81,12 +81,15 @@ print([v.name for v in mpit.cvars()].count("mpiscope_recording"), mpit.cvars()[0
     assert run.stdout == f"1 {mpi.vendor}\n"
 
 
-def test_the_probes_constants_are_those_of_mpi_h(mpi):
+def test_the_probes_constants_are_those_of_mpi_h(each_abi):
+    mpi = each_abi
     header = (PROBE / "mpit" / "constants.h").read_text()
     claims = [f"{name} == MPI_{name}" for name in set(re.findall(r"(T_\w+) =", header))]
     for name in set(re.findall(r"define T_(\w+)\(", header)):
         claims.append(f"T_{name}(find) == MPI_{'T_' * name.startswith('PVAR')}{name}")
-    assert len(claims) == 19
+    assert len(claims) == 20
+    if mpi.vendor == "Open MPI" and mpi.version < (6,):
+        claims.remove("T_SOURCE_UNORDERED == MPI_T_SOURCE_UNORDERED")
     checks = "".join(f'if (!({claim})) puts("{claim}");\n' for claim in claims)
     source = (
         '#include <dlfcn.h>\n#include <mpi.h>\n#include <stdio.h>\n#include "mpit/constants.h"\n'

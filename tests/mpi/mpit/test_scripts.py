@@ -54,7 +54,7 @@ def command(*words, cwd=None):
 
 
 def choice_cvar(mpi):
-    if mpi.abi == "openmpi":
+    if mpi.vendor == "Open MPI":
         return "coll_tuned_bcast_algorithm", "binomial"
     if mpi.vendor == "Intel MPI" or mpi.version < (4, 1):
         return "MPIR_CVAR_BCAST_MIN_PROCS", "3"
@@ -81,14 +81,14 @@ def test_a_short_script_gets_its_catalog_cvars_and_psets(mpi, short_run, level):
         assert recording.cvars().filter(rank=rank)["name"].to_list() == names
     assert set(catalog["provider"]) == {"recorder", mpi.vendor}
     assert not recording.profile()["function"].str.contains("MPI_T_|Session").any()
-    if mpi.abi == "mpich" or mpi.version[0] >= 5:
+    if mpi.vendor != "Open MPI" or mpi.version[0] >= 5:
         listed = set(recording.psets().select("rank", "name", "size").iter_rows())
         assert listed >= {(0, "mpi://WORLD", 2), (1, "mpi://WORLD", 2), (1, "mpi://SELF", 1)}
         assert recording.psets().filter(name="mpi://SELF")["members"].to_list() == [[0], [1]]
 
 
 def test_the_agents_session_leaves_open_mpis_thread_mode_alone(mpi, with_sessions):
-    if mpi.abi != "openmpi":
+    if mpi.vendor != "Open MPI":
         pytest.skip("only Open MPI has this flag")
     source = """
 import ctypes
@@ -122,7 +122,7 @@ def test_a_script_refuses_a_write_that_all_must_share(mpi, blocked):
 
 
 def test_unreceived_messages_raise_the_queue_of_a_blocked_rank(mpi, request, wait_until, view_text):
-    if mpi.abi != "openmpi":
+    if mpi.vendor != "Open MPI":
         pytest.skip("only Open MPI has this pvar")
     run = request.getfixturevalue("blocked")
     recording = run.recording

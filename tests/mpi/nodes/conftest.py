@@ -36,7 +36,7 @@ class Hosts:
     def launcher(self):
         """Starts a rank on each host."""
         ssh, names = HERE / "ssh.sh", "head,left,right"
-        if self._mpi.abi == "openmpi":
+        if self._mpi.vendor == "Open MPI":
             options = ["--mca", "plm_rsh_agent", ssh, "--mca", "plm_rsh_no_tree_spawn", "1"]
             options += ["--mca", "btl", "tcp,self", "--bind-to", "none", "--host", names]
         else:

@@ -20,9 +20,18 @@ EXCHANGE += [("MPI_Send", 1), ("MPI_Wait", 1), ("MPI_Allreduce", 1)]
 @pytest.fixture
 def build(tmp_path, missing):
     def build(compiler, source, *flags):
-        path = shutil.which(compiler) or missing(f"needs {compiler}")
+        name, *options = [compiler] if isinstance(compiler, str) else compiler
+        path = shutil.which(name) or missing(f"needs {name}")
         prefix = Path(path).parents[1]
-        command = [path, *flags, SOURCES / source, "-o", "ring", f"-Wl,-rpath,{prefix}/lib"]
+        command = [
+            path,
+            *options,
+            *flags,
+            SOURCES / source,
+            "-o",
+            "ring",
+            f"-Wl,-rpath,{prefix}/lib",
+        ]
         # Intel's compilers do not know where their wheel was installed.
         env = {"I_MPI_ROOT": str(prefix), **os.environ}
         done = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path, env=env)
@@ -30,10 +39,6 @@ def build(tmp_path, missing):
         return tmp_path / "ring"
 
     return build
-
-
-def sibling(mpi, name):
-    return mpi.mpiexec.with_name(mpi.mpiexec.name.replace("mpiexec", name))
 
 
 def check_exchanges(run, source, callers):
@@ -57,7 +62,7 @@ def check_exchanges(run, source, callers):
 
 
 def test_c(mpi, build):
-    run = mpi.watch(build(sibling(mpi, "mpicc"), "ring.c", "-g", "-O2"))
+    run = mpi.watch(build(mpi.compiler("mpicc"), "ring.c", "-g", "-O2"))
     check_exchanges(run, "ring.c", ["pass_on"])
     assert run.recording.calls(ranks=[1]).select("function", "line", "sent_bytes").rows() == [
         ("MPI_Init", 19, 0),
@@ -72,7 +77,7 @@ def test_c(mpi, build):
 
 @pytest.mark.any_mpi
 def test_cpp(mpi, build):
-    run = mpi.watch(build(sibling(mpi, "mpicxx"), "ring.cpp", "-g", "-O1"))
+    run = mpi.watch(build(mpi.compiler("mpicxx"), "ring.cpp", "-g", "-O1"))
     check_exchanges(run, "ring.cpp", ["ring::Link<int>::pass_on(int)"])
 
 
@@ -101,23 +106,12 @@ def test_fortran_is_sampled(mpi, build, wait_until):
 
 @pytest.mark.any_mpi
 def test_without_debug_information_or_python(mpi, build):
-    recording = mpi.record(build(sibling(mpi, "mpicc"), "ring.c", "-O1"))
+    recording = mpi.record(build(mpi.compiler("mpicc"), "ring.c", "-O1"))
     sends = recording.profile(ranks=[0]).filter(function="MPI_Send")
     assert sends.select("file", "line", "code").rows() == [("ring", None, "in pass_on")]
     assert "in pass_on" in recording.view("call_sites")._repr_html_()
     for view in ("variables", "sessions"):
         assert "which runs in Python" in recording.view(view)._repr_html_(), view
-
-
-def test_an_mpi_of_an_unknown_abi_runs_unwatched_with_one_warning(mpi, build):
-    compiler = sibling(mpi, "mpicc_abi")
-    if not compiler.exists():
-        pytest.skip(f"{mpi.vendor} comes with no library of the standard ABI")
-    run = mpi.watch(build(compiler, "ring.c"))
-    assert (run.status, run.stdout) == (0, "1\n"), run.stderr
-    (warning,) = run.stderr.splitlines()
-    assert "libmpi_abi.so.1 runs unwatched: its binary interface is neither" in warning
-    assert run.recording.ranks().is_empty()
 
 
 @pytest.mark.any_mpi
@@ -128,7 +122,7 @@ def test_a_program_that_only_links_python_has_its_own_lines(mpi, build, missing)
     found = [path for folder in folders if (path := Path(folder, name)).exists()]
     library = found[0] if found else missing(f"needs {name}")
     flags = ("-Wl,--no-as-needed", library, f"-Wl,-rpath,{library.parent}")
-    run = mpi.watch(build(sibling(mpi, "mpicc"), "ring.c", "-g", *flags))
+    run = mpi.watch(build(mpi.compiler("mpicc"), "ring.c", "-g", *flags))
     check_exchanges(run, "ring.c", ["pass_on"])
 
 
@@ -142,5 +136,5 @@ def test_a_program_with_address_sanitizer(mpi, build, tmp_path, options_from):
         source.write_text('const char *__asan_default_options(void) { return "detect_leaks=0"; }')
     else:
         script = ["env", "ASAN_OPTIONS=detect_leaks=0"]
-    run = mpi.watch([*script, build(sibling(mpi, "mpicc"), "ring.c", *flags)])
+    run = mpi.watch([*script, build(mpi.compiler("mpicc"), "ring.c", *flags)])
     check_exchanges(run, "ring.c", ["pass_on"])

@@ -62,17 +62,22 @@ def test_attaching_late_catches_what_was_loaded_and_detaching_restores_it(mpi, a
     assert not report["segment_left"]
 
 
-def test_our_definitions_of_the_abi_match_the_librarys_header(mpi):
+def test_our_definitions_of_the_abi_match_the_librarys_header(each_abi):
+    mpi = each_abi
     integers = """ANY_SOURCE ANY_TAG PROC_NULL ROOT UNDEFINED CART GRAPH DIST_GRAPH SUCCESS IN_PLACE
         ERR_TRUNCATE ERR_IN_STATUS ERR_PENDING STATUS_IGNORE COMM_NULL COMM_WORLD COMM_SELF
-        REQUEST_NULL NO_OP"""
+        REQUEST_NULL NO_OP INFO_NULL ERRORS_RETURN ERR_ARG ERR_INTERN MODE_NOSUCCEED THREAD_SINGLE
+        THREAD_FUNNELED THREAD_SERIALIZED THREAD_MULTIPLE"""
     types = """Comm Datatype Errhandler File Group Info Message Op Request Session Win Status Aint
         Count Offset Fint T_cvar_handle T_enum T_pvar_handle T_pvar_session"""
-    if mpi.abi == "openmpi" and mpi.version[0] < 5:
+    if mpi.vendor == "Open MPI" and mpi.version[0] < 5:
         types = types.replace("Session", "")
+    if mpi.abi == "mpi_abi":
+        types = types.replace("Fint", "")
     values = [f"MPI_{name}" for name in integers.split()]
     values += [f"sizeof(MPI_{name})" for name in types.split()]
     values += [f"offsetof(MPI_Status, MPI_{name})" for name in ("SOURCE", "TAG", "ERROR")]
+    vendor = {"Open MPI": "OPEN_MPI", "MPICH": "MPICH", "Intel MPI": "INTEL"}[mpi.vendor]
     listing = ", ".join(f"(long)({value})" for value in values)
     ours = mpi.compile(
         f"""#include <dlfcn.h>
@@ -80,7 +85,7 @@ def test_our_definitions_of_the_abi_match_the_librarys_header(mpi):
         #include "abi/abi.h"
         static void *find(const char *name) {{ return dlsym(0, name); }}
         void ours(long *out) {{
-            abi_bind(find);
+            abi_bind(VENDOR_{vendor}, find);
             long values[] = {{{listing}}};
             memcpy(out, values, sizeof values);
         }}

@@ -117,7 +117,7 @@ def test_partitioned_transfers_count_once(run):
 
 
 def test_an_exchange_that_does_not_wait_has_its_bytes_where_mpi_gives_a_status(mpi, run):
-    if mpi.abi != "openmpi" or mpi.version[0] < 5:
+    if mpi.vendor != "Open MPI" or mpi.version[0] < 5:
         pytest.skip("only Open MPI 5 has MPI_Isendrecv with a status")
     profile = run.profile(region="isendrecv")
     assert (profile["sent_bytes"].sum(), profile["received_bytes"].sum()) == (21, 21)

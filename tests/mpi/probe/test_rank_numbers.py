@@ -16,7 +16,7 @@ MPI.COMM_WORLD.Barrier()
 
 
 def test_the_variables_of_an_outer_launcher_do_not_count(mpi, tmp_path, wait_until):
-    if mpi.abi != "mpich":
+    if mpi.vendor == "Open MPI":
         pytest.skip("Open MPI's launcher sets the variables that would be inherited")
     run = mpi.start(mpi.script(LATE_RANK_0), args=[tmp_path / "go"])
     with warnings.catch_warnings(action="ignore"):

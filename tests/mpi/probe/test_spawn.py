@@ -63,7 +63,7 @@ def test_children_and_grandchildren_are_ranks(mpi):
 
 
 def test_calls_at_once_are_told_apart_by_their_arguments(mpi):
-    if mpi.abi == "openmpi":
+    if mpi.vendor == "Open MPI":
         pytest.skip("Open MPI names the root, which tells them apart in any case")
     recording, messages = record(mpi, "at_once", "of rank {}")
     assert len(messages) == 2
@@ -75,7 +75,7 @@ def test_equal_calls_at_once_are_never_mixed_up(mpi):
     assert recording.ranks()["rank"].to_list() == [0, 1, 2, 3]
     assert len(messages) == 2
     # Only Open MPI tells a child which rank has spawned it.
-    if mpi.abi == "openmpi":
+    if mpi.vendor == "Open MPI":
         assert paired(recording) == messages
     else:
         with pytest.warns(mpiscope.IncompleteWarning, match="rank in this job is not known"):

@@ -147,7 +147,7 @@ comm.Isendrecv(sent, other, 3, got, other, 3).Wait()
 
 
 def test_a_size_that_mpi_does_not_tell_is_marked_as_missing(mpi):
-    if mpi.abi == "openmpi":
+    if mpi.vendor == "Open MPI":
         pytest.skip("Open MPI gives MPI_Isendrecv a status")
     run = mpi.record(mpi.script(EXCHANGE))
     with pytest.warns(mpiscope.IncompleteWarning, match="no status"):
@@ -173,7 +173,7 @@ comm.allgather(0)
 
 
 def test_totals_agree_with_open_mpis_own_monitoring(mpi, tmp_path):
-    if mpi.abi != "openmpi":
+    if mpi.vendor != "Open MPI":
         pytest.skip("only Open MPI has monitoring counters")
     cvars = {
         "pml_monitoring_enable": 2,

@@ -114,7 +114,7 @@ def test_tools_that_wrap_the_plain_form_see_large_count_calls(mpi, tracer, pmpi,
         "c Send=3",
     ]
     # Open MPI 5 has no large counts, so nothing is too large for the tools there.
-    too_large = [(2,), (1,)] if mpi.abi == "mpich" else [(0,), (0,)]
+    too_large = [(2,), (1,)] if mpi.vendor != "Open MPI" else [(0,), (0,)]
     assert layers(run, "passed_by")[1:] == too_large
 
 
@@ -309,7 +309,7 @@ MENDING_TOOL = (
 
 
 def test_two_real_pmpi_tools_share_a_stack_with_a_python_tool(mpi, missing, trace):
-    if mpi.abi != "openmpi":
+    if mpi.vendor != "Open MPI":
         pytest.skip("these tools are built for Open MPI")
     if mpi.version[0] < 5:
         pytest.skip("on Debian's Open MPI 4.1 the monitoring tool aborts, even unwatched")

@@ -33,7 +33,7 @@ PUBLIC_COLUMNS = {
     "in_flight:Int64",
     "calls": f"{RANK} {LINE} thread:Int32 seq:Int64 start_ns:Int64 end_ns:Int64 repeats:Int64 "
     "comm:Int32 peer:Int32 root:Int32 tag:Int32 sent_bytes:Int64 received_bytes:Int64 error:Int32 "
-    "method:String",
+    "method:String error_class:String",
     "messages": "generation:Int32 source:Int32 dest:Int32 comm:Int32 tag:Int32 bytes:Int64 "
     "sent_ns:Int64 received_ns:Int64",
     "profile": f"{RANK} {LINE} code:String calls:Int64 total_ns:Int64 max_ns:Int64 "
