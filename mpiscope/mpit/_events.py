@@ -1,7 +1,6 @@
 """Types of events, their sources, and the callbacks for their occurrences and for their loss."""
 
 import atexit
-import bisect
 import ctypes
 import itertools
 import warnings
@@ -243,7 +242,9 @@ class Registration(Freeable):
         return self._sources[index]
 
     def _safety(self, number: int) -> Safety:
-        return Safety(bisect.bisect_left(self._library.abi.safety_levels, number))
+        # Open MPI's libmpi_abi gives callbacks the numbers of its own ABI.
+        levels = self._library.abi.safety_levels
+        return Safety(levels.index(number) if number in levels else number)
 
     def _copy(self, instance: c_void_p, safety: int) -> Occurrence:
         source, ticks = c_int(), c_longlong()

@@ -32,7 +32,12 @@ static void use_the_pvar(void) {
     MPI_T_pvar_session_create(&session);
     MPI_T_pvar_handle_alloc(session, index, NULL, &handle, &count);
     MPI_Sendrecv_replace(data, 7, MPI_CHAR, 0, 0, 0, 0, MPI_COMM_SELF, MPI_STATUS_IGNORE);
+#if defined(MPI_ABI_VERSION) && MPI_ABI_VERSION > 0
+    /* MPICH 5.0's libmpi_abi crashes on MPI_T_PVAR_ALL_HANDLES, also unwatched. */
+    MPI_T_pvar_start(session, handle);
+#else
     MPI_T_pvar_start(session, MPI_T_PVAR_ALL_HANDLES);
+#endif
     MPI_Sendrecv_replace(data, 40, MPI_CHAR, 0, 0, 0, 0, MPI_COMM_SELF, MPI_STATUS_IGNORE);
     MPI_T_pvar_stop(session, handle);
     MPI_Sendrecv_replace(data, 9, MPI_CHAR, 0, 0, 0, 0, MPI_COMM_SELF, MPI_STATUS_IGNORE);

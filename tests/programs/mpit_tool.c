@@ -48,6 +48,7 @@ static int init(mpiscope_tool *tool) {
 
 MPISCOPE_TOOL("adder", init)
 
+/* `demands` is the index of a safety level, as Python has it. */
 void raise_ping(int source, int demands, int number) {
     mpiscope_value values[] = {{.as_int = number}, {.as_double = number / 2.0}};
     const mpiscope_safety levels[] = {MPISCOPE_NONE, MPISCOPE_MPI_RESTRICTED, MPISCOPE_THREAD_SAFE,
@@ -56,7 +57,7 @@ void raise_ping(int source, int demands, int number) {
 }
 
 static void on_signal(int number) {
-    raise_ping(0, MPISCOPE_ASYNC_SIGNAL_SAFE, number);
+    raise_ping(0, 3, number);
 }
 
 static void note_number(void *instance, void *registration, mpiscope_safety safety, void *seen) {

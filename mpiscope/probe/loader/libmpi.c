@@ -15,7 +15,7 @@ bool find_libmpi(struct object *libmpi) {
 
 /* By a function, since a copy relocation makes an executable define the library's variables. */
 static bool keep_if_open_mpi(const struct object *object, void *found) {
-    if (!object_symbol(object, "ompi_mpi_finalize"))
+    if (!object_symbol(object, "ompi_mpi_abort"))
         return false;
     *(struct object *)found = *object;
     return true;

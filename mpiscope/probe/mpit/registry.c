@@ -25,6 +25,9 @@ mpiscope_safety mpiscope_safety_at(int index) {
 }
 
 int safety_index(mpiscope_safety safety) {
+    /* Open MPI's libmpi_abi gives callbacks the numbers of its own ABI. */
+    if (probe.vendor == VENDOR_OPEN_MPI && (safety == 1 || safety == 2))
+        return (int)safety;
     int index = 0;
     while (index < SAFETY_LEVELS && mpiscope_safety_at(index) != safety)
         index++;

@@ -20,7 +20,7 @@ void PMPI_Get_version(void) {}
 void MPI_Get_library_version(char *text, int *length) { strcpy(text, VERSION); }
 """
 OPEN_MPI_6 = "extern char ompi_mpi_comm_null; void *use(void) { return &ompi_mpi_comm_null; }"
-INTERNALS = "char ompi_mpi_comm_self, ompi_mpi_comm_null; void ompi_mpi_finalize(void) {}"
+INTERNALS = "char ompi_mpi_comm_self, ompi_mpi_comm_null; void ompi_mpi_abort(void) {}"
 ASK = """
 #include <dlfcn.h>
 #include <stdio.h>
