@@ -43,6 +43,8 @@ def test_finding_leaves_the_library_out_of_this_process(mpi):
 
 
 def test_a_prefix_chooses_library_and_launcher_for_more_ranks_than_cores(mpi, debian_mpiexec):
+    if mpi.abi == "mpi_abi":
+        pytest.skip("an mpi4py that is built for the standard ABI loads no other library")
     ranks = min(len(os.sched_getaffinity(0)) + 1, 5)
     said = subprocess.check_output([debian_mpiexec, "--version"], text=True).split()[2]
     run = mpi.watch([sys.executable, "-c", SIZE], ranks=ranks, mpi="/usr")
@@ -56,6 +58,8 @@ def test_the_launcher_of_another_mpi_is_refused(mpi, debian_mpiexec):
 
 
 def test_a_library_without_a_launcher(mpi, debian_mpiexec, tmp_path, monkeypatch):
+    if mpi.abi == "mpi_abi":
+        pytest.skip("an mpi4py that is built for the standard ABI loads no other library")
     if mpi.library.resolve().name.startswith("libmpich."):
         pytest.skip("mpi4py's wheel loads Debian's MPICH only through a link, never a copy")
     (tmp_path / "lib").mkdir()
