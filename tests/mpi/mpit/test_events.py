@@ -87,7 +87,7 @@ def test_the_probes_constants_are_those_of_mpi_h(each_abi):
     claims = [f"{name} == MPI_{name}" for name in set(re.findall(r"(T_\w+) =", header))]
     for name in set(re.findall(r"define T_(\w+)\(", header)):
         claims.append(f"T_{name}(find) == MPI_{'T_' * name.startswith('PVAR')}{name}")
-    assert len(claims) == 20
+    assert len(claims) == 22
     if mpi.vendor == "Open MPI" and mpi.version < (6,):
         claims.remove("T_SOURCE_UNORDERED == MPI_T_SOURCE_UNORDERED")
     checks = "".join(f'if (!({claim})) puts("{claim}");\n' for claim in claims)
