@@ -17,13 +17,7 @@ class AfterEngineCells:
     def __init__(self, labeler: notebook.CellLabeler, look: Callable[[], None]) -> None:
         self._labeler, self._look = labeler, look
         self._requests = labeler.requests
-        self._shell = notebook.current_shell()
-        if self._shell is not None:
-            self._shell.events.register("post_run_cell", self._after_cell)
-
-    def close(self) -> None:
-        if self._shell is not None:
-            self._shell.events.unregister("post_run_cell", self._after_cell)
+        self.close = notebook.after_each_cell(self._after_cell)
 
     def _after_cell(self, result: Any) -> None:
         before, self._requests = self._requests, self._labeler.requests

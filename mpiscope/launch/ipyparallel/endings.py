@@ -20,13 +20,7 @@ class EndingReporter:
     def __init__(self, client: Any, cluster: Cluster | None, say: Say) -> None:
         self._client, self._cluster, self._say = client, cluster, say
         self._size = len(client.ids)
-        self._shell = notebook.current_shell()
-        if self._shell is not None:
-            self._shell.events.register("post_run_cell", self._after_cell)
-
-    def close(self) -> None:
-        if self._shell is not None:
-            self._shell.events.unregister("post_run_cell", self._after_cell)
+        self.close = notebook.after_each_cell(self._after_cell)
 
     def _after_cell(self, result: Any) -> None:
         if text := self.explain(getattr(result, "error_in_exec", None)):

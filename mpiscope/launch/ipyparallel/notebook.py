@@ -19,6 +19,14 @@ def current_shell() -> Any:
     return IPython.get_ipython()  # type: ignore[attr-defined, no-untyped-call, unused-ignore]
 
 
+def after_each_cell(callback: Callable[[Any], None]) -> Callable[[], None]:
+    """Has IPython, if it runs, call back with each cell's result. Gives what ends that."""
+    if (shell := current_shell()) is None:
+        return lambda: None
+    shell.events.register("post_run_cell", callback)
+    return functools.partial(shell.events.unregister, "post_run_cell", callback)
+
+
 def running_cell() -> Any:
     """IPython's record of the cell that now runs in this process, if any."""
     shell = current_shell()
