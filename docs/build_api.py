@@ -10,11 +10,12 @@ import mpiscope
 from mpiscope import mpit
 from mpiscope.analysis.comparison import Comparison
 from mpiscope.analysis.finding import PathFrame, Site
+from mpiscope.analysis.tuning import Tuning
 from mpiscope.rank.additions import AddedCvar, AddedEvent, AddedPvar
 
 PAGE = Path(__file__).with_name("api.md")
 # They have no public name, but public functions return them.
-RETURNED = (Comparison, Site, PathFrame, AddedCvar, AddedPvar, AddedEvent)
+RETURNED = (Comparison, Tuning, Site, PathFrame, AddedCvar, AddedPvar, AddedEvent)
 INTRODUCTION = """\
 <!-- Built from the docstrings by `make docs`. Edit those, not this page. -->
 # API reference

@@ -2,7 +2,7 @@
 
 import enum
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -87,7 +87,8 @@ class Lifecycle:
             self.lock.acquire()
         self.lock.release()
 
-    def restart(self) -> None:
+    def restart(self, without: Collection[str] = ()) -> None:
+        """The written values of the cvars `without` are not carried over."""
         with self.lock:
             self.check_open()
             if self.cluster is None:
@@ -100,7 +101,9 @@ class Lifecycle:
                 self.collector.update_info({"restarting": True})
                 self.collector.expect_end()
                 if outcome is ScopeState.RUNNING:
-                    self._settings = self.settings_of(self.generation)
+                    settings = self.settings_of(self.generation)
+                    kept = [row for row in settings.cvars if row["name"] not in without]
+                    self._settings = Settings(kept, settings.stacks)
                 outcome = ScopeState.RESTART_FAILED
                 engines = self._replace_with_cvars(self.cluster)
                 outcome = ScopeState.RUNNING

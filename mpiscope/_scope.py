@@ -3,14 +3,18 @@
 import atexit
 import contextlib
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from mpiscope._lifecycle import Lifecycle, ScopeState, read_settings
 from mpiscope._recording import Recording, warn_of
 from mpiscope._wording import ranks_text
+from mpiscope.analysis.tuning import Tuning
 from mpiscope.control.job import JobControl, Outcome, Ranks
 from mpiscope.control.tool_sources import AnyTool
+from mpiscope.control.tuning.engines import EngineTuner
+from mpiscope.control.tuning.function import EngineAccess
+from mpiscope.control.tuning.tuner import DEFAULT_SECONDS
 from mpiscope.dashboard.server.address import LOOPBACK
 from mpiscope.dashboard.server.process import DashboardProcess
 from mpiscope.launch.fault_reporter import FaultReporter, fault_texts
@@ -73,7 +77,15 @@ class Scope(Recording):
             self._launch_engines,
             self._output.say,
         )
-        self._gate = RequestGate(engines.client, self._lifecycle.wait_for_restart)
+        access = EngineAccess(
+            engines.client,
+            self._control,
+            self._snapshot,
+            None if cluster is None else cluster.job_launcher,
+            None if cluster is None else self._lifecycle.restart,
+        )
+        self._tuner = EngineTuner(access, self._collector, self._output.say)
+        self._gate = RequestGate(engines.client, self._wait_for_engines)
         self._faults = FaultReporter(lambda fault: self._output.say(fault.text))
         self._after_cells = AfterEngineCells(self._labeler, self._report_faults)
         advice = None if cluster is None else _HANG_ADVICE
@@ -111,6 +123,27 @@ class Scope(Recording):
         effect, as when it needs another cvar or a restart, and if MPI would not start with it.
         """
         return _warn(self._open_control().set_cvar(name, value, ranks))
+
+    def tune(
+        self,
+        function: Callable[[], object],
+        cvars: Mapping[str, Sequence[object] | None] | Sequence[str] | None = None,
+        *,
+        seconds: float = DEFAULT_SECONDS,
+    ) -> Tuning:
+        """Call `function()` on all ranks many times, and return a `Tuning`: its fastest settings.
+
+        The function sees the engines' variables, and the notebook's where they have none. Cvars
+        that need a launch are tried in other jobs, on copies. The engines keep the cvars that they
+        had, and are restarted only if a trial crashes or hangs them.
+
+        Args:
+            cvars: What to try, as `{name: values}`, or as a list of names for all their choices.
+                By default the algorithms and eager limits that bear on the function's profile.
+            seconds: The time after which no further trial begins.
+        """
+        self._open_control()
+        return self._tuner.tune(function, cvars, seconds)
 
     def watch(
         self,
@@ -194,10 +227,12 @@ class Scope(Recording):
         which MPI does not start is named and left out. Cells that are run meanwhile wait for the
         new engines. A restart that fails can be tried again. Attached engines cannot be restarted.
         """
+        self._tuner.stop(wait=True)
         self._lifecycle.restart()
 
     def close(self) -> None:
         """Stop started engines, or leave attached ones as they were. The tables stay readable."""
+        self._tuner.stop(wait=True)
         self._lifecycle.close(self._clean_up)
         # A closed scope may have been shown again, which starts another dashboard.
         super().close()
@@ -208,6 +243,19 @@ class Scope(Recording):
         )
         notebook.activate(self.client)
         return engines
+
+    def _wait_for_engines(self) -> None:
+        self._lifecycle.wait_for_restart()
+        # Otherwise this is the thread that restarts or closes, for which a tuning may be waiting.
+        if self._lifecycle.state is ScopeState.RUNNING:
+            self._tuner.wait()
+
+    def _tune_for_page(self, cell: str | None) -> None:
+        """A page only names the cell, so that nothing runs but what this client has sent before."""
+        if cell is None:
+            self._tuner.stop()
+        elif cell in self._labeler.cells and not self._lifecycle.closed:
+            self._tuner.start_on_cell(cell, self._labeler.cells[cell])
 
     def _report_faults(self) -> None:
         if self._lifecycle.state is ScopeState.RUNNING:
@@ -235,7 +283,7 @@ class Scope(Recording):
             self._labeler.close()
 
     def _open_control(self) -> JobControl:
-        self._lifecycle.wait_for_restart()
+        self._wait_for_engines()
         self._lifecycle.check_open()
         return self._control
 
@@ -250,7 +298,9 @@ class Scope(Recording):
     def _serve(self) -> DashboardProcess:
         if self._dashboard is None and not self._lifecycle.closed:
             restart = None if self._lifecycle.cluster is None else self._lifecycle.restart_for_page
-            self._dashboard = DashboardProcess(self.path, self._collector.client_address, restart)
+            self._dashboard = DashboardProcess(
+                self.path, self._collector.client_address, restart, tune=self._tune_for_page
+            )
         return super()._serve()
 
 

@@ -10,7 +10,7 @@ MPI4PY := .cache/mpi4py-$(shell sed -n 's/^mpi4py==//p' constraints.txt)
 ALL_PARTS := $(LIBRARIES:%=test-%) $(PYTHONS:%=test-python-%) test-mpich-events \
 	test-mpi4py-openmpi test-mpi4py-mpich test-packages test-asan test-tsan \
 	test-slurm test-fuzz test-random-programs test-cut-link test-slow-examples \
-	test-aarch64
+	test-aarch64 test-tuning
 
 .PHONY: test-all test-newest-python coverage $(ALL_PARTS)
 

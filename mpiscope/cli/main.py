@@ -6,7 +6,7 @@ import typer
 
 from mpiscope._errors import Error
 from mpiscope._log import say
-from mpiscope.cli import demo, doctor, export, lab, report, run, variables, view, why
+from mpiscope.cli import demo, doctor, export, lab, report, run, tune, variables, view, why
 
 app = typer.Typer(
     help="See what an MPI program is doing while it does it.",
@@ -18,6 +18,7 @@ app = typer.Typer(
 )
 # Options after the program's name are the program's, with or without `--`.
 app.command(context_settings={"allow_interspersed_args": False})(run.run)
+app.command(context_settings={"allow_interspersed_args": False})(tune.tune)
 app.command()(why.why)
 app.command()(view.view)
 app.command()(report.report)

@@ -19,9 +19,11 @@ from mpiscope._wording import (
     ranks_text,
     shortened,
 )
+from mpiscope.analysis import tuning
 from mpiscope.analysis.comparison import side_shown
 from mpiscope.analysis.compute import scaling_tables
 from mpiscope.analysis.run_summary import FACTORS, NO_SAVING
+from mpiscope.protocol.tuning import TuningState
 
 _PIPED_WIDTH = 120
 _MOST_HOTSPOTS = 10
@@ -45,6 +47,9 @@ def print_report(report: dict[str, Any]) -> None:
     say(report["ending"])
     for gap in report["incomplete"]:
         say(f"Incomplete: {gap}", "yellow")
+    if (tuned := TuningState.from_info(report["info"])) is not None:
+        say("\nTuning", "bold")
+        say(tuning.as_text(tuned))
     say("\nEfficiency", "bold")
     known = {name: report["efficiency"][name] for name in FACTORS}
     if figures := [f"{FACTORS[name]} {v:.0%}" for name, v in known.items() if v is not None]:

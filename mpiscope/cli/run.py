@@ -111,7 +111,7 @@ def run(
         output=None if output is None else str(output),
         dashboard=not no_dashboard,
         tools=tool or [],
-        cvars=dict(map(_assignment, cvar or ())),
+        cvars=dict(map(assignment, cvar or ())),
         watch=watch or [],
         subscribe=subscribe or [],
         mpi=None if mpi is None else str(mpi),
@@ -144,7 +144,7 @@ def _run(
     return script.run(command, settings)
 
 
-def _assignment(text: str) -> tuple[str, str]:
+def assignment(text: str) -> tuple[str, str]:
     name, equals, value = text.partition("=")
     if not equals:
         raise Error(f"--cvar takes NAME=VALUE, not {text!r}.")

@@ -49,14 +49,21 @@ class JobControl:
             silent -= {r["rank"] for r in ranks.to_dicts() if r["state"] in ("finished", "dead")}
         return (f"The last readings of {ranks_text(silent)} may be missing.",) if silent else ()
 
-    def set_cvar(self, name: str, value: object, ranks: Ranks = None) -> Outcome:
+    def set_cvar(
+        self, name: str, value: object, ranks: Ranks = None, *, try_at_launch: bool = True
+    ) -> Outcome:
+        """`try_at_launch` takes a second or two, which a value that will not stay can spare."""
         chosen = self._chosen(ranks)
         return cvars.set_cvar(
             self._agents,
             _checked_name("cvar", name),
             value,
             chosen,
-            lambda plan: trial_start.try_value(self._hub, self._snapshot(), name, plan),
+            lambda plan: (
+                trial_start.try_value(self._hub, self._snapshot(), name, plan)
+                if try_at_launch
+                else ()
+            ),
         )
 
     def watch(

@@ -17,6 +17,11 @@ _CHOICE = re.compile(r"^(\w+)\s+- ", re.MULTILINE)
 _AMOUNT_NAME = re.compile(r"(?i)(^|_)(size|sz|kval|threshold|count|num|max|limit|timeout)(_|$)")
 _SWITCH_NAME = re.compile(r"(?i)(^|_)((en|dis)able|use|skip|force|by_block|\w*dump)(_|$)")
 _SWITCH_TEXT = re.compile(r"(?i)\b(true|false|enable[sd]?|disable|whether|if on|if set(?=,))\b")
+# Intel MPI ignores environment variables of these names, and reads those of their aliases.
+_READ_BY_ALIAS_IN_INTEL_MPI = re.compile(
+    r"MPIR_CVAR_USE_(I?(?:(?:ALL)?GATHERV?|(?:ALL)?REDUCE|ALLTOALL[VW]?|BARRIER|BCAST|(?:EX)?SCAN"
+    r"|REDUCE_SCATTER(?:_BLOCK)?|SCATTERV?))|MPIR_CVAR_INTEL_(SHM_EAGER_THRESHOLD)"
+)
 
 # Open MPI 5 keeps these in a stack frame that has ended. A read gives noise, and a write would
 # damage whatever lies there now. They can still be set at launch.
@@ -81,6 +86,8 @@ def environment_names(provider: str, cvar: str) -> tuple[str, ...]:
         return (f"MPISCOPE_CVAR_{cvar}",)
     if provider == "Open MPI":
         return (f"OMPI_MCA_{cvar}",)
+    if provider == "Intel MPI" and (match := _READ_BY_ALIAS_IN_INTEL_MPI.fullmatch(cvar)):
+        return (f"I_MPI_ADJUST_{match[1]}" if match[1] else f"I_MPI_{match[2]}",)
     short = cvar.removeprefix("MPIR_CVAR_")
     return (cvar,) if short == cvar else (cvar, f"MPIR_PARAM_{short}", f"MPICH_{short}")
 

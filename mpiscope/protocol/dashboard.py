@@ -17,6 +17,8 @@ class Settings(msgspec.Struct, frozen=True):
     hub_address: str | None
     # Whether the owner acts on a `RestartRequest`.
     can_restart: bool
+    # Whether it acts on a `TuneRequest`.
+    can_tune: bool = False
 
 
 class Ready(msgspec.Struct, frozen=True, tag=True):
@@ -33,8 +35,14 @@ class RestartRequest(msgspec.Struct, frozen=True, tag=True):
     generation: int
 
 
+class TuneRequest(msgspec.Struct, frozen=True, tag=True):
+    """A user has agreed to have this cell tuned or, with None, has pressed Stop."""
+
+    cell: str | None
+
+
 # Each is one line of JSON on the process's standard output.
-ToOwner = Ready | RestartRequest
+ToOwner = Ready | RestartRequest | TuneRequest
 
 
 def encode(message: ToOwner) -> str:

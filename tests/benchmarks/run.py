@@ -10,6 +10,7 @@ import sample_error
 import solver
 import start_up
 import stream
+import tuning
 import waits_error
 
 BENCHMARKS = {
@@ -22,6 +23,7 @@ BENCHMARKS = {
     "many_ranks": many_ranks.main,
     "waits_error": waits_error.main,
     "sample_error": sample_error.main,
+    "tuning": tuning.main,
 }
 
 if __name__ == "__main__":

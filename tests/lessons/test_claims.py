@@ -106,6 +106,13 @@ def test_tuning(run_all, mpi):
     assert "=recursive_doubling" in lesson.text("exports")
     assert lesson.cells_that_warn() == ({"race", "exports"} if open_mpi else set())
 
+    assert "times as fast" in lesson.text("tune") or "No gain" in lesson.text("tune")
+    trials = run.info()["tuning"]["trials"]
+    # The function makes its own communicator, so that Open MPI needs no launch either.
+    assert not any(trial["relaunched"] for trial in trials)
+    assert {setting.split("=")[1] for t in trials for setting in t["settings"]} <= set(algorithms)
+    assert len(trials) > 2
+
     assert "Sent and not received: 2000\n" in lesson.text("flood-gauge")
     assert "Sent and not received: 0\n" in lesson.text("drain-gauge")
     if not open_mpi:

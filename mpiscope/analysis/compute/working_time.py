@@ -100,6 +100,16 @@ def start_up_ns(snapshot: Snapshot) -> int | None:
     return ready_ns
 
 
+def run_ns(snapshot: Snapshot, generation: int) -> int | None:
+    """From when the last rank of a launch had started up until the last began to end. None unless
+    all were seen to start up."""
+    lives = _lives(snapshot).filter(generation=generation)
+    if lives["start_ns"].count() < max(lives.height, snapshot.info.get("size") or 1):
+        return None
+    length_ns: int = lives.select(pl.max("end_ns") - pl.max("start_ns")).item()
+    return length_ns
+
+
 @derived("ranks", "threads", "totals", "functions", "activity")
 def _lives(snapshot: Snapshot) -> pl.DataFrame:
     """Each rank from when it had started up, if it has, until it began to end or was last seen."""

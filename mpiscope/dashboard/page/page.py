@@ -72,6 +72,7 @@ class Page:
         reader: SharedReader,
         hub: HubClient | None,
         restart: Callable[[int], None] | None = None,
+        tune: Callable[[str | None], None] | None = None,
     ) -> None:
         assert pn.state.curdoc is not None
         self._document: Document = pn.state.curdoc
@@ -95,6 +96,7 @@ class Page:
             self._pick,
             notify=self._notify,
             change=None if hub is None else self._change,
+            tune=tune,
         )
         self._views: dict[str, tuple[View[Any], pn.Row]] = {}
         self._drawn: tuple[ViewData, Focus] | None = None

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from markupsafe import Markup
 
 from mpiscope._wording import duration_text
-from mpiscope.analysis import comparison
+from mpiscope.analysis import comparison, tuning
 from mpiscope.analysis.query.names import file_names
 from mpiscope.analysis.run_summary import ending_text
 from mpiscope.dashboard import static
@@ -17,6 +17,7 @@ from mpiscope.dashboard.views import VIEWS
 from mpiscope.dashboard.widgets.components import STYLE
 from mpiscope.dashboard.widgets.focus import Focus
 from mpiscope.dashboard.widgets.markup import incomplete, join, left_out, notice, table, tag
+from mpiscope.protocol.tuning import TuningState
 from mpiscope.recording.snapshot import Snapshot
 
 _PAGE = Markup(static.read("report.html"))
@@ -46,6 +47,9 @@ def report_page(
     if earlier is not None:
         help_text = f"The mean rank's time by line, against {earlier.path.name}."
         parts.insert(2, ("comparison", "Comparison", help_text, _comparison(earlier, snapshot)))
+    if (tuned := TuningState.from_info(snapshot.info)) is not None:
+        card = tag("section", tuning.as_html(tuned), cls="card")
+        parts.insert(0, ("tuning", "Tuning", "Each dot is the time of one trial.", card))
     ending = tag("p", ending_text(snapshot))
     if snapshot.live:
         ending = notice("The run was still going when this was written.")

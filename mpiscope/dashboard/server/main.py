@@ -26,7 +26,14 @@ from mpiscope.collect.client.hub_client import HubClient
 from mpiscope.dashboard.page.page import Page
 from mpiscope.dashboard.page.shared_reader import SharedReader
 from mpiscope.dashboard.server.listener import listen
-from mpiscope.protocol.dashboard import LAST_REFRESH_S, RestartRequest, Settings, ToOwner, encode
+from mpiscope.protocol.dashboard import (
+    LAST_REFRESH_S,
+    RestartRequest,
+    Settings,
+    ToOwner,
+    TuneRequest,
+    encode,
+)
 from mpiscope.recording.reader import Reader
 
 _OWNER_CHECK_S = 1
@@ -45,10 +52,14 @@ async def serve(reader: SharedReader, settings: Settings) -> None:
         # Only the owner has the engines.
         _send(RestartRequest(generation))
 
+    def request_tuning(cell: str | None) -> None:
+        _send(TuneRequest(cell))
+
     def open_page() -> Any:
         # Returning nothing leaves the document as the page has filled it.
         can_restart = settings.can_restart and _processes.owner_alive()
-        page = Page(reader, hub, request_restart if can_restart else None)
+        tune = request_tuning if settings.can_tune and _processes.owner_alive() else None
+        page = Page(reader, hub, request_restart if can_restart else None, tune)
         page.serve()
         pages.add(page)
 

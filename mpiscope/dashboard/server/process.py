@@ -19,7 +19,14 @@ from mpiscope import _log, _processes
 from mpiscope._errors import Error
 from mpiscope.dashboard import static
 from mpiscope.dashboard.server.address import LOOPBACK, host_in_links
-from mpiscope.protocol.dashboard import LAST_REFRESH_S, Ready, RestartRequest, Settings, decode
+from mpiscope.protocol.dashboard import (
+    LAST_REFRESH_S,
+    Ready,
+    RestartRequest,
+    Settings,
+    TuneRequest,
+    decode,
+)
 
 _START_TIMEOUT_S = 90
 
@@ -35,7 +42,8 @@ class DashboardProcess:
     """Serves one recording on `address`, until it is closed or its owner dies.
 
     With `hub_address`, the pages can also change the running job. With `restart`, a hang's banner
-    has a button that calls it, on a thread of its own, with the generation that hangs.
+    has a button that calls it, on a thread of its own, with the generation that hangs. With `tune`,
+    the Variables view has buttons that call it likewise, with the cell of a `TuneRequest`.
     """
 
     def __init__(
@@ -44,11 +52,14 @@ class DashboardProcess:
         hub_address: str | None = None,
         restart: Callable[[int], None] | None = None,
         address: str = LOOPBACK,
+        tune: Callable[[str | None], None] | None = None,
     ) -> None:
         self._host = host_in_links(address)
-        self._restart = restart
+        self._restart, self._tune = restart, tune
         recording = str(Path(path).absolute())
-        self._settings = Settings(recording, address, "", hub_address, restart is not None)
+        self._settings = Settings(
+            recording, address, "", hub_address, restart is not None, tune is not None
+        )
         self._lock = threading.Lock()
         # The owner's standard error may be the watched program's.
         self._stderr = tempfile.TemporaryFile()  # noqa: SIM115 (it lives until close)
@@ -124,6 +135,8 @@ class DashboardProcess:
                             ready.set_result(message)
                         case RestartRequest(generation) if self._restart is not None:
                             self._restart(generation)
+                        case TuneRequest(cell) if self._tune is not None:
+                            self._tune(cell)
         if not ready.done():
             ready.set_result(None)
 

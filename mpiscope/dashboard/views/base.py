@@ -40,6 +40,8 @@ class PageActions:
     # Changes the job on another thread, passes what to tell the user to the callback, and draws
     # the view again. None where the page may change nothing.
     change: Callable[[Change, Callable[[Markup], None]], None] | None = None
+    # Has the engines' owner tune a cell or, with None, stop. None where there is no such owner.
+    tune: Callable[[str | None], None] | None = None
 
     @property
     def static(self) -> bool:

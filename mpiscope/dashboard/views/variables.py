@@ -1,4 +1,4 @@
-"""MPI_T: pvars over time, cvars to search and write, and events."""
+"""MPI_T: pvars over time, cvars to search, write and tune, and events."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -10,7 +10,7 @@ from mpiscope._wording import ranks_text
 from mpiscope.analysis.mpit import readings
 from mpiscope.analysis.mpit.readings import CvarFilter
 from mpiscope.analysis.query.selection import Selection
-from mpiscope.dashboard.views import cvar_cards, pvar_cards
+from mpiscope.dashboard.views import cvar_cards, pvar_cards, tuning_card
 from mpiscope.dashboard.views.base import PageActions, View
 from mpiscope.dashboard.widgets import markup
 from mpiscope.dashboard.widgets.card import Card
@@ -25,6 +25,7 @@ class VariablesData:
     pvars: pvar_cards.PvarData
     cvars: cvar_cards.CvarData
     events: pl.DataFrame
+    tuning: tuning_card.TuningData
     gaps: tuple[str, ...]
 
 
@@ -40,11 +41,12 @@ class VariablesView(View[VariablesData]):
         super().__init__(page)
         self._pvars = pvar_cards.PvarCards(page)
         self._cvars = cvar_cards.CvarCards(page)
+        self._tuning = tuning_card.TuningCard(page)
         self._events = Card("Events", on_action=self._on_action)
         # What the last press of a button had to say, until the subscriptions change.
         self._outcome = Markup()
         self._subscribers: list[Any] = []
-        self.cards = [*self._pvars.cards, *self._cvars.cards, self._events]
+        self.cards = [*self._pvars.cards, self._tuning.card, *self._cvars.cards, self._events]
 
     def settings(self) -> Settings:
         return self._cvars.cvar_filter, self._pvars.choice
@@ -54,11 +56,13 @@ class VariablesView(View[VariablesData]):
         cvars = cvar_cards.compute(snapshot, settings[0])
         pvars = pvar_cards.compute(snapshot, selection, settings[1])
         events = readings.event_types(snapshot)
-        return VariablesData(pvars, cvars, events.table, (*pvars.gaps, *cvars.gaps, *events.gaps))
+        gaps = (*pvars.gaps, *cvars.gaps, *events.gaps)
+        return VariablesData(pvars, cvars, events.table, tuning_card.compute(snapshot), gaps)
 
     def draw(self, result: VariablesData) -> None:
         self._pvars.draw(result.pvars, self.focus)
         self._cvars.draw(result.cvars, self.focus)
+        self._tuning.draw(result.tuning)
         if result.events.is_empty():
             self._events.show_empty(result.cvars.why_no_cvars)
             return

@@ -8,6 +8,7 @@ import os
 import threading
 import time
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import traitlets.log
@@ -76,6 +77,16 @@ class Cluster:
         if batch.is_batch(self._configured):
             return [*self._configured.submit_command, *self._configured.engine_cmd]
         return self._launcher.command_for(self._configured.engine_cmd)
+
+    @property
+    def job_launcher(self) -> Launcher | None:
+        """Starts another job like that of the engines. None if they are not launched from here."""
+        configured = self._configured
+        if not isinstance(configured, MPILauncher) or not self.init:
+            return None
+        command = (*self._launcher.command, *configured.mpi_args)
+        environment = {**configured.environment, **self._environment}
+        return replace(self._launcher, command=command, environment=environment)
 
     @property
     def spans_nodes(self) -> bool:

@@ -114,6 +114,8 @@ class CellLabeler:
         # How many the client has sent, other than mpiscope's own.
         self.requests = 0
         self._code: str | None = None
+        # What each cell last sent, by the label that the engines give it.
+        self.cells: dict[str, str] = {}
         self._receivers: set[bytes | None] = set()
         client.send_execute_request = functools.partial(self._execute, client.send_execute_request)
         client.send_apply_request = functools.partial(self._apply, client.send_apply_request)
@@ -124,6 +126,7 @@ class CellLabeler:
     def _execute(self, send: Any, socket: Any, code: str, *args: Any, **options: Any) -> Any:
         self.requests += 1
         number = self._number(code, options.get("ident"))
+        self.cells[f"cell {number}"] = code
         options["metadata"] = {**(options.get("metadata") or {}), CELL_KEY: number}
         reply = send(socket, code, *args, **options)
         reply.add_done_callback(functools.partial(self._report_if_skipped, number))
