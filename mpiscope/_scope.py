@@ -83,8 +83,9 @@ class Scope(Recording):
             self._snapshot,
             None if cluster is None else cluster.job_launcher,
             None if cluster is None else self._lifecycle.restart,
+            self._output.say,
         )
-        self._tuner = EngineTuner(access, self._collector, self._output.say)
+        self._tuner = EngineTuner(access, self._collector)
         self._gate = RequestGate(engines.client, self._wait_for_engines)
         self._faults = FaultReporter(lambda fault: self._output.say(fault.text))
         self._after_cells = AfterEngineCells(self._labeler, self._report_faults)

@@ -98,6 +98,11 @@ test-random-programs: setup
 test-slow-examples: $(OPENMPI)/tools.stamp $(OPENMPI)/probe.stamp
 	export MPISCOPE_SLOW_EXAMPLES=1; $(call pytest,$(OPENMPI),tests/docs/test_findings.py)
 
+test-tuning: $(OPENMPI)/probe.stamp $(MPICH)/probe.stamp .venv/impi/probe.stamp
+	$(call pytest,$(OPENMPI),tests/tuning)
+	$(call pytest,$(MPICH),tests/tuning tests/mpi/test_tuning.py)
+	$(call pytest,.venv/impi,tests/tuning -k library)
+
 test-cut-link: $(MPICH)/tools.stamp $(MPICH)/probe.stamp
 	export MPISCOPE_CUT_SECONDS=30; $(call pytest,$(MPICH),tests/mpi/nodes/test_hosts.py -k cut)
 

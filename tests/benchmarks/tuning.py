@@ -82,7 +82,9 @@ def against_exhaustive():
         exhaustive_s = time.monotonic() - started
         times = {value: time_s for value, (_, time_s) in found.items()}
         poor, best = max(times, key=times.get), min(times, key=times.get)
-        print_row(f"{best} over {poor}", f"{times[poor] / times[best]:.2f}", f"{exhaustive_s:.0f} s")
+        print_row(
+            f"{best} over {poor}", f"{times[poor] / times[best]:.2f}", f"{exhaustive_s:.0f} s"
+        )
         for cvar, value in candidates.assignments(found[poor][0]).items():
             scope._control.set_cvar(cvar, value, try_at_launch=False)
         shares, ratios = [], []
@@ -104,7 +106,9 @@ def against_defaults():
     with engines() as scope:
         for size, function in WORKLOADS.items():
             tuning = scope.tune(function)
-            interval = "" if tuning.interval is None else "{:.2f} to {:.2f}".format(*tuning.interval)
+            interval = (
+                "" if tuning.interval is None else "{:.2f} to {:.2f}".format(*tuning.interval)
+            )
             winner = list(tuning.cvars.values())[-1] if tuning.cvars else "no gain"
             print_row(f"{size}: {winner}", f"{tuning.speedup:.2f}", interval)
 

@@ -56,7 +56,9 @@ def test_a_function_is_tuned_live_and_the_engines_are_left_as_they_were(mpi, tmp
 
 
 def test_a_compiled_program_that_crashes_is_a_failed_trial(mpi, tmp_path, capsys):
-    name = "coll_tuned_init_tree_fanout" if mpi.vendor == "Open MPI" else "MPIR_CVAR_BCAST_MIN_PROCS"
+    name = (
+        "coll_tuned_init_tree_fanout" if mpi.vendor == "Open MPI" else "MPIR_CVAR_BCAST_MIN_PROCS"
+    )
     variable = f"OMPI_MCA_{name}" if mpi.vendor == "Open MPI" else name
     options = ["-n", "2", "--json", "--try", f"{name}=2", "-o", tmp_path / "run"]
     command = [sys.executable, "-m", "mpiscope", "tune", *options, mpi.compile("tuned.c"), variable]

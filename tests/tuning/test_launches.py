@@ -19,7 +19,9 @@ from mpiscope.mpit._vendors import environment_names
 @pytest.fixture
 def harmless(mpi):
     """A cvar that bears on none of these programs, and its environment variable."""
-    name = "coll_tuned_init_tree_fanout" if mpi.vendor == "Open MPI" else "MPIR_CVAR_BCAST_MIN_PROCS"
+    name = (
+        "coll_tuned_init_tree_fanout" if mpi.vendor == "Open MPI" else "MPIR_CVAR_BCAST_MIN_PROCS"
+    )
     return name, environment_names(mpi.vendor, name)[0]
 
 

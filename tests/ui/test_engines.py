@@ -1,6 +1,7 @@
 """The dashboard of a notebook's engines: its audience's link, and the banner of a hang."""
 
 import hashlib
+import re
 import ssl
 import urllib.error
 import urllib.request
@@ -122,6 +123,25 @@ def test_the_audience_follows_the_run_and_cannot_change_it(scope, page, audience
     expect(audience.get_by_role("tab", name="Sessions", selected=True)).to_be_visible()
     expect(audience.locator("select[aria-label=Show]")).to_have_value("Region: in two")
     expect(page.get_by_role("tab", name="Sessions", selected=True)).to_be_visible()
+
+
+def test_a_cell_is_tuned_only_after_the_user_has_agreed(scope, page, reset, open_view):
+    engines = scope.client[:]
+    engines.execute("from mpi4py.MPI import COMM_WORLD as comm; runs, n = [], 0", block=True)
+    engines.execute("runs.append(1); n += 1; comm.Barrier()  # <img src=x>", block=True)
+    open_view(reset(page), "variables")
+    expect(page.get_by_role("combobox", name="Cell")).to_contain_text("cell 2")
+    page.get_by_role("button", name="Tune…").click()
+    expect(page.locator(".notice", has_text="many times")).to_contain_text("# <img src=x>")
+    assert engines["runs"] == [[1], [1]]
+
+    page.get_by_role("button", name="Start", exact=True).click()
+    effort = page.get_by_text(re.compile(r"[1-9]\d* trials? of cell 2"))
+    # As the Stop button does, which is gone if there was nothing to try.
+    effort.evaluate(FORGE, {"action": "stop"})
+    expect(page.get_by_role("button", name="Tune…")).to_be_visible()
+    assert min(map(len, engines["runs"])) > 1
+    assert engines["n"] == [1, 1]
 
 
 def test_an_error_that_nothing_catches_goes_to_the_log(scope, page, open_view):

@@ -31,8 +31,8 @@ class _StoppedError(Exception):
 
 
 class EngineTuner:
-    def __init__(self, engines: EngineAccess, hub: HubClient, say: Callable[[str], None]) -> None:
-        self._engines, self._hub, self._say = engines, hub, say
+    def __init__(self, engines: EngineAccess, hub: HubClient) -> None:
+        self._engines, self._hub, self._say = engines, hub, engines.say
         self._numbers = itertools.count(1)
         # Held by the thread that tunes.
         self._lock = threading.RLock()
@@ -72,7 +72,7 @@ class EngineTuner:
                     log.warning("Failed while tuning for a page", exc_info=True)
             finally:
                 self._lock.release()
-            self._say(as_text(state))
+            self._say(f"The tuning of {label} has ended.\n{as_text(state)}")
 
         threading.Thread(target=run, name="mpiscope tuner", daemon=True).start()
 

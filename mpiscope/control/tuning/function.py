@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import logging
 import math
 import re
 import statistics
@@ -38,6 +39,8 @@ _HUNG_FACTOR, _HUNG_S = 20, 10.0
 _WRITE_S, _LAUNCH_S, _FIRST_LAUNCH_S = 0.2, 2.0, 60.0
 # How long the others may take once the function has raised on one rank.
 _AFTER_ERROR_S = 3.0
+# How long engines that should be idle may take to answer.
+_IDLE_S = 2.0
 
 
 @dataclass(frozen=True)
@@ -51,6 +54,7 @@ class EngineAccess:
     launcher: Launcher | None
     # Replaces the engines, and does not carry over these cvars. None if they were attached.
     restart: Callable[[Collection[str]], None] | None
+    say: Callable[[str], None]
 
 
 class _BlockedError(TrialError):
@@ -75,9 +79,10 @@ class Function:
         self._engines, self._take, self._region, self._check = engines, take, region, check
         self._size = len(engines.client.ids)
         self.cost_s: dict[bool, float] = {}
-        # Each value that a cvar had at the start with its ranks, and the trials' present values.
+        # Each value that a cvar had at the start, with its ranks.
         self._original: dict[str, list[tuple[str, list[int]]]] = {}
-        self._written: dict[str, str | None] = {}
+        # The cvars that trials have changed, with their present values where those are known.
+        self._changed: dict[str, str | None] = {}
         self._notes: list[str] = []
         self._folder: str | None = None
         self._held = contextlib.ExitStack()
@@ -86,13 +91,18 @@ class Function:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        with self._held:
+        with self._held, survive("putting cvars back", Error, level=logging.WARNING):
             if len(self._engines.client.ids) == self._size:
-                self._submit(trials.release)
-                self._write({}, may_wait=True)
+                self._engines.client.wait(self._submit(trials.release), _IDLE_S)
+                self._write({})
+        if self._changed:
+            self._engines.say(
+                f"The engines are busy or gone, so {listing(list(self._changed))} can be "
+                "put back only once they are free. A restart before then keeps the last trial's."
+            )
 
     def first_run(self, timeout_s: float) -> tuple[float, Profile]:
-        if self._engines.client.outstanding:
+        if not self._engines.client.wait(timeout=_IDLE_S):
             raise Error("The engines are running something. Tune once that has ended.")
         region, earlier = f"{self._region}, profile", self._engines.snapshot()
         try:
@@ -143,7 +153,13 @@ class Function:
         self._check()
         if relaunch:
             return self._measure_copies(assignments(settings))
-        self._write(assignments(settings))
+        cvars = assignments(settings)
+        self._write(cvars)
+        if pending := [name for name, _ in self._changed.items() - cvars.items()]:
+            raise Error(
+                f"The tuning cannot go on, since the write to {listing(pending)} is pending. The "
+                "ranks must have made the same collectives, and completed them."
+            )
         calls = self._calls(False)
         try:
             return self._time_calls(
@@ -168,29 +184,26 @@ class Function:
         is_algorithm = profile.vendor == "MPICH" and name.endswith("_INTRA_ALGORITHM")
         return is_algorithm or self._is_of_tool(name)
 
-    def _write(self, cvars: Mapping[str, str], may_wait: bool = False) -> None:
+    def _write(self, cvars: Mapping[str, str]) -> None:
         """Gives these cvars their values, and all others those that they had at the start."""
-        for name in dict.fromkeys([*self._written, *cvars]):
-            original = self._original.get(name, [])
-            wanted = [(cvars[name], None)] if name in cvars else original
-            uniform = wanted[0][0] if len(wanted) == 1 else None
-            present = self._written.get(name, self._profile.value(name))
-            if uniform is not None and uniform == present:
-                continue
-            # Unknown until the write is through, so that an interrupt leads to another.
-            self._written[name] = None
-            for value, ranks in wanted:
+        for name in [name for name in self._changed if name not in cvars]:
+            values = self._original.get(name, [])
+            done = [self._set(name, v, ranks if values[1:] else None) for v, ranks in values]
+            if all(done):
+                del self._changed[name]
+        for name, value in cvars.items():
+            if value != self._changed.get(name, self._profile.value(name)):
+                # Noted first, so that it is put back even if the write is interrupted.
+                self._changed[name] = None
                 try:
-                    outcome = self._engines.control.set_cvar(
-                        name, value, None if len(wanted) == 1 else ranks, try_at_launch=False
-                    )
+                    self._changed[name] = value if self._set(name, value) else None
                 except Error as error:
-                    if name not in cvars:
-                        raise
                     raise TrialError(str(error)) from None
-                if outcome.state == "pending" and not may_wait:
-                    raise Error(f"The tuning cannot go on. {outcome.warnings[0]}")
-            self._written[name] = uniform
+
+    def _set(self, name: str, value: str, ranks: list[int] | None = None) -> bool:
+        """False if the write is pending."""
+        outcome = self._engines.control.set_cvar(name, value, ranks, try_at_launch=False)
+        return outcome.state == "written"
 
     def _recover(self, settings: Settings, error: TrialError) -> None:
         tried = listing([f"{each.name}={each.value}" for each in settings]) or "no change"
@@ -199,8 +212,8 @@ class Function:
                 f"The trial with {tried} failed. {error} These engines were attached, so the "
                 "tuning cannot restart them and ends here."
             )
-        self._engines.restart(list(self._written))
-        self._written = dict.fromkeys(self._written)
+        self._engines.restart(list(self._changed))
+        self._changed = dict.fromkeys(self._changed)
         self._notes.append(
             f"The engines were restarted after the trial with {tried}, so their variables are gone."
         )

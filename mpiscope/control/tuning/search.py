@@ -64,7 +64,9 @@ class Search:
         if best:
             return best if self._confirm(best, relaunch) else ()
         if any(trial.stage == "search" and trial.settings for trial in self.state.trials):
-            self.state.verdict = "No gain: nothing that was tried beat the starting settings."
+            self.state.verdict = (
+                "No gain: nothing that was tried clearly beat the starting settings."
+            )
         else:
             self.state.verdict = "No gain is claimed, since no other setting could be tried."
         return ()
@@ -125,7 +127,7 @@ class Search:
             f"{found.low:.2f} to {found.high:.2f})"
         )
         if found.low <= _WORTH_CLAIMING:
-            self.state.verdict = f"No gain was shown: measured afresh, the winner ran {figure}."
+            self.state.verdict = f"No gain was shown: measured afresh, {named} ran {figure}."
             return False
         self.state.speedup, self.state.verdict = found.estimate, f"With {named} it ran {figure}."
         return True

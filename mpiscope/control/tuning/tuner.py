@@ -1,6 +1,7 @@
 """The course of a tuning, whatever is tuned: a profile, a search and the result."""
 
 import numbers
+import re
 import shlex
 import time
 from collections.abc import Callable, Mapping
@@ -57,8 +58,14 @@ def check_values(mpi: Mpi, named: Named, tools: list[str] | None = None) -> None
 
 def environment(profile: Profile, cvars: Mapping[str, str]) -> dict[str, str]:
     """What sets these cvars at launch."""
-    providers = {name: profile.cvars.get(name, {}).get("provider", "") for name in cvars}
-    return {environment_names(providers[name], name)[0]: value for name, value in cvars.items()}
+
+    def variable(name: str) -> str:
+        row = profile.cvars.get(name, {})
+        # Intel MPI reads only the name that its description gives.
+        alias = re.search(r"@Alias:# (I_MPI_\w+)", row.get("description") or "")
+        return alias[1] if alias else environment_names(row.get("provider", ""), name)[0]
+
+    return {variable(name): value for name, value in cvars.items()}
 
 
 def tune(

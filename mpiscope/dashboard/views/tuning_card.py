@@ -124,7 +124,7 @@ class TuningCard:
 
 def _buttons(*labels: str) -> Markup:
     each = (tag("button", label, data_action=label.lower()) for label in labels)
-    return tag("span", *each, cls="actions")
+    return tag("div", *each, cls="actions", style="display:flex;gap:6px;margin:6px 0")
 
 
 def _question(cell: str, text: str) -> Markup:

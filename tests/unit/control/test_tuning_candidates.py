@@ -17,7 +17,7 @@ def catalog(provider, **cvars):
             "provider": provider,
             "value": given[0] if isinstance(given, list) else given,
             "choices": given if isinstance(given, list) else None,
-            "description": "Preset identifier$ range: 0-3 @Alias:#",
+            "description": "Preset identifier$ range: 0-3",
         }
         for name, given in cvars.items()
     }
@@ -83,6 +83,8 @@ def test_each_library_gets_the_switches_that_its_algorithms_need():
     assert launch_variables(mpich) == [{name: "auto", switch: "1"}, {name: "ring", switch: "0"}]
     intel = catalog("Intel MPI", MPIR_CVAR_USE_ALLREDUCE="")
     assert launch_variables(intel) == [{"I_MPI_ADJUST_ALLREDUCE": n} for n in "123"]
+    intel["MPIR_CVAR_USE_ALLREDUCE"]["description"] += " @Alias:# I_MPI_OTHER @Default:# -1"
+    assert launch_variables(intel)[0] == {"I_MPI_OTHER": "1"}
 
 
 @pytest.mark.parametrize(
