@@ -128,7 +128,7 @@ def test_the_audience_follows_the_run_and_cannot_change_it(scope, page, audience
 def test_a_cell_is_tuned_only_after_the_user_has_agreed(scope, page, reset, open_view):
     engines = scope.client[:]
     engines.execute("from mpi4py.MPI import COMM_WORLD as comm; runs, n = [], 0", block=True)
-    engines.execute("runs.append(1); n += 1; comm.Barrier()  # <img src=x>", block=True)
+    engines.execute("runs.append(1); n += 1; comm.Bcast(bytearray(8))  # <img src=x>", block=True)
     open_view(reset(page), "variables")
     expect(page.get_by_role("combobox", name="Cell")).to_contain_text("cell 2")
     page.get_by_role("button", name="Tune…").click()
