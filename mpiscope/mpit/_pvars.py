@@ -227,11 +227,11 @@ def describe(library: Library, index: int) -> Pvar:
         var_class=_abi.named(_abi.CLASSES, abi.first_class, var_class.value),
         datatype=library.datatype(datatype.value),
         binding=binding,
-        verbosity=_abi.named(_abi.VERBOSITIES, abi.first_verbosity, verbosity.value),
+        verbosity=abi.verbosity(verbosity.value),
         readonly=bool(readonly),
         continuous=bool(continuous),
         atomic=bool(atomic),
-        safe=bool(tool) or _vendors.is_safe(library.vendor, str(name), binding),
+        safe=_vendors.is_safe(tool or library.vendor, str(name), binding),
         choices=read_enum(library, enum),
         provider=tool or library.vendor,
         description=str(description),
@@ -250,7 +250,10 @@ def pvar(name: str, var_class: str | None = None) -> Pvar:
     """
     if not isinstance(name, str):
         raise TypeError(f"The name of a pvar is a string, not {name!r}.")
-    everything = pvars()
+    return choose(pvars(), name, var_class)
+
+
+def choose(everything: list[Pvar], name: str, var_class: str | None) -> Pvar:
     named = [variable for variable in everything if variable.name == name]
     if not named:
         raise unknown_name("pvar", name, (variable.name for variable in everything))
