@@ -14,6 +14,7 @@ import msgspec
 from mpiscope import mpit
 from mpiscope.collect.relay.mpit.catalog import catalog_rows
 from mpiscope.collect.relay.mpit.policy import check_watchable
+from mpiscope.launch.mpi.lone_process import open_library
 from mpiscope.mpit import _library, _vendors
 from mpiscope.mpit._categories import member_indices
 from mpiscope.mpit._values import spell
@@ -31,17 +32,10 @@ from mpiscope.protocol.mpit_query import (
 
 
 def _open(initialize: bool) -> _library.Library:
-    import mpi4py
-
-    mpi4py.rc.initialize = False
-    from mpi4py import MPI
-
-    library = _library.load(MPI.__file__)
+    library = open_library(initialize)
     library.use_registry(str(files.core_library(library.abi.name)))
     assert library.registry is not None
     library.registry.mpiscope_start_unwatched(ctypes.c_void_p(library.c._handle))
-    if initialize:
-        MPI.Init_thread()
     return _library.library()
 
 
