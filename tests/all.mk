@@ -10,7 +10,7 @@ MPI4PY := .cache/mpi4py-$(shell sed -n 's/^mpi4py==//p' constraints.txt)
 ALL_PARTS := $(LIBRARIES:%=test-%) $(PYTHONS:%=test-python-%) test-mpich-events \
 	test-mpi4py-openmpi test-mpi4py-mpich test-packages test-asan test-tsan \
 	test-slurm test-fuzz test-random-programs test-cut-link test-slow-examples \
-	test-aarch64
+	test-aarch64 test-tuning
 
 .PHONY: test-all test-newest-python coverage $(ALL_PARTS)
 
@@ -107,6 +107,11 @@ test-random-programs: setup
 
 test-slow-examples: $(OPENMPI)/tools.stamp $(OPENMPI)/probe.stamp
 	export MPISCOPE_SLOW_EXAMPLES=1; $(call pytest,$(OPENMPI),tests/docs/test_findings.py)
+
+test-tuning: $(OPENMPI)/probe.stamp $(MPICH)/probe.stamp .venv/impi/probe.stamp
+	$(call pytest,$(OPENMPI),tests/tuning)
+	$(call pytest,$(MPICH),tests/tuning tests/mpi/test_tuning.py)
+	$(call pytest,.venv/impi,tests/tuning -k library)
 
 test-cut-link: $(MPICH)/tools.stamp $(MPICH)/probe.stamp
 	export MPISCOPE_CUT_SECONDS=30; $(call pytest,$(MPICH),tests/mpi/nodes/test_hosts.py -k cut)
