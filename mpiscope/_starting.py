@@ -19,6 +19,7 @@ from mpiscope.launch.ipyparallel.launchers import LaunchError
 from mpiscope.launch.mpi.launcher import find_launcher
 from mpiscope.launch.mpi.library import check_platform
 from mpiscope.launch.new_recording import DEFAULT_BUDGET, NewRecording, launch_info
+from mpiscope.rank.tool import Tool, has_serve, without_reserved_ranks
 from mpiscope.recording.directory import MANIFEST
 
 if TYPE_CHECKING:
@@ -41,6 +42,7 @@ def start(
     audience_address: str | None = None,
     sample_rate: int = DEFAULT_SAMPLE_RATE,
     check: bool = False,
+    reserve: int = 0,
 ) -> "Scope":
     """Start `n` watched engines as one MPI job, point `%%px` at them, and return their `Scope`.
 
@@ -66,14 +68,19 @@ def start(
         sample_rate: How often a second each thread's stack is sampled, up to 1,000. 0 turns
             sampling off.
         check: True also checks buffers, requests and windows, which reads the program's buffers.
+        reserve: How many more processes to start for a tool's `serve`. The engines do not see them.
     """
     if n is None:
         raise Error("start needs the number of engines, as in mpiscope.start(4).")
     specs = check_tools(tools)
     audience = listening_address(audience_address)
-    found = find_launcher(n, mpi, launcher, cvars, specs)
+    found = find_launcher(n, mpi, launcher, cvars, specs, reserve=reserve)
     own = Cluster(found, init, thread_level, cluster, user_launcher=launcher is not None)
-    info = launch_info(own.command, specs, cvars) | {"mpi_library": str(found.mpi.library)}
+    info = launch_info(own.command, specs, cvars, reserve)
+    info["mpi_library"] = str(found.mpi.library)
+    for tool in tools:
+        if isinstance(tool, Tool) and has_serve(tool) and not reserve:
+            say(without_reserved_ranks(tool))
     _check_not_in_use(output)
     recording = NewRecording(
         output, budget, n, info, hub_address, own.spans_nodes, sample_rate, check

@@ -53,6 +53,10 @@ def run(
         list[str] | None,
         typer.Option(metavar="T", help="A tool to put below the recorder. Repeatable."),
     ] = None,
+    reserve: Annotated[
+        int,
+        typer.Option(metavar="N", help="Start N more processes for a tool, hidden from the program."),
+    ] = 0,
     cvar: Annotated[
         list[str] | None,
         typer.Option(metavar="NAME=VALUE", help="Set a control variable. Repeatable."),
@@ -119,6 +123,7 @@ def run(
         budget=defaults.budget if budget is None else budget,
         sample_rate=defaults.sample_rate if sample_rate is None else sample_rate,
         check=check,
+        reserve=reserve,
         hang_after_s=hang_after,
         abort_on_hang=on_hang is OnHang.ABORT,
     )
@@ -130,8 +135,10 @@ def _run(
     command: list[str], settings: "RunSettings", ranks: int | None, launcher: str | None
 ) -> int:
     from mpiscope.launch.mpi import launch_line, library, rank_variables
+    from mpiscope.launch.mpi.launcher import check_reserve
     from mpiscope.run import inside, one_launch, script
 
+    check_reserve(settings.reserve, ranks, settings.tools)
     if ranks is not None or launcher is not None or launch_line.is_launcher(command[0]):
         return one_launch.run(one_launch.prepare(command, settings, ranks, launcher), settings)
     if rank_variables.is_rank():

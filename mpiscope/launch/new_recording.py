@@ -83,13 +83,14 @@ def parse_sample_rate(rate: float) -> int:
 
 
 def launch_info(
-    command: Sequence[str], tools: Sequence[str], cvars: Mapping[str, object] | None
+    command: Sequence[str], tools: Sequence[str], cvars: Mapping[str, object] | None, reserved: int = 0
 ) -> dict[str, Any]:
     """What `info()` says about how a run was started."""
     return {
         "command": list(map(_as_text, command)),
         "tools": list(map(_as_text, tools)),
         "cvars": {name: _as_text(value) for name, value in (cvars or {}).items()},
+        "reserved": reserved,
     }
 
 

@@ -42,7 +42,7 @@ set(generated ${CMAKE_CURRENT_BINARY_DIR}/generated)
 file(GLOB generator CONFIGURE_DEPENDS generator/*.py)
 add_custom_command(
   OUTPUT ${generated}/wrappers.c ${generated}/function_numbers.h ${generated}/function_types.h
-         ${generated}/mpiscope_keys.h ${generated}/segment_layout.h
+         ${generated}/mpiscope_keys.h ${generated}/segment_layout.h ${generated}/substitutes.c
   COMMAND ${Python_EXECUTABLE} -B -m mpiscope.probe.generator ${generated}
   WORKING_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR}/../..
   DEPENDS ${generator} layout.py ../recording/codes.py)
@@ -96,7 +96,8 @@ if(MPISCOPE_SANITIZE)
 endif()
 
 file(GLOB core CONFIGURE_DEPENDS *.c base/*.c mpit/*.c process/*.c recorder/*.c
-                                 recorder/checks/*.c sampler/*.c stack/*.c)
+                                 recorder/checks/*.c reserve/*.c sampler/*.c stack/*.c)
+list(APPEND core ${generated}/substitutes.c)
 math(EXPR python_version "${Python_VERSION_MAJOR} * 256 + ${Python_VERSION_MINOR}")
 foreach(abi ${MPISCOPE_ABIS})
   string(TOUPPER ${abi} upper)

@@ -7,6 +7,7 @@
 #include "recorder/families.h"
 #include "recorder/prepare.h"
 #include "recorder/sites.h"
+#include "reserve/reserve.h"
 #include "sampler/timers.h"
 #include "stack/tools.h"
 
@@ -47,6 +48,9 @@ EXPORT const char *mpiscope_start(struct boot *boot) {
     add_recorder_items(find_library_object);
     if (!redirect_calls())
         return "this system forbids changing the library's symbol table";
+    reserve_ranks();
+    if (reservation.is_reserved)
+        return NULL;
     move_to(LIFE_ATTACHED);
     watch_fatal_errors();
     follow_allocations();

@@ -123,6 +123,7 @@ class ToolNote(Note, kind="tool"):
     ticks: int
     functions: list[int]
     options: list[ToolOption]
+    serves: bool = False
 
 
 class StackNote(Note, kind="stack"):

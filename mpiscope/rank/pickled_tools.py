@@ -9,6 +9,7 @@ from typing import Any
 from mpiscope._errors import Error
 from mpiscope.rank import probe
 from mpiscope.rank.core import describe_error
+from mpiscope.rank.tool import has_serve
 
 
 class _Globals(dict[str, Any]):
@@ -44,6 +45,9 @@ def prepare_pickled(
             tool = pickle.loads(pickled)
             _share_engine_globals(type(tool))
             stack.prepared[key] = stack.prepare_python(tool, options, origin)
+            if has_serve(tool) and rank == min(ranks) and stack.core.mpiscope_reserved_size():
+                message = pickle.dumps((pickled, dict(options)))
+                stack.core.mpiscope_send_python_tool(message, len(message))
     except Error as error:
         return rank, str(error)
     except Exception as error:

@@ -146,6 +146,10 @@ def _on_abort(agent: "Agent") -> None:
 
 def on_event(event: str, number: int, text: str | None) -> None:
     """The C core calls this on the program's thread. It finds it by this module's name."""
+    if event in ("reserved", "reserved_in_session"):
+        from mpiscope.rank import reserved
+
+        reserved.replace_program(event == "reserved_in_session", thread_level=number)
     if (agent := current_agent()) is None:
         return
     match event:

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 from mpiscope._errors import Error
 from mpiscope.probe import files
 from mpiscope.rank.additions import AddedCvar, AddedEvent, AddedPvar, Addition, publish
+from mpiscope.rank.tool_comm import tool_comm
 from mpiscope.recording.codes import FAMILIES
 
 Hook = Callable[[Any], int | None]
@@ -37,6 +38,21 @@ class Tool:
 
     def stack_changed(self) -> None:
         """Runs after each change of the rank's stack, the tool's own removal included."""
+
+    def serve(self, comm: Any) -> None:
+        """Runs on each reserved rank, after `initialize`, with that rank's side of `tool_comm`.
+
+        Once the program has ended, the receive, probe or wait that finds nothing more raises
+        `MPI.Exception`. Let that end the method.
+        """
+
+    @property
+    def tool_comm(self) -> Any:
+        """The `MPI.Intercomm` between the program's ranks and the reserved ones, which count from 0.
+
+        It is None in a run without reserved ranks, and until mpi4py has initialized MPI.
+        """
+        return tool_comm()
 
     def add_cvar(
         self,
@@ -91,6 +107,18 @@ def publish_additions(tool: Tool, core: Any, provider: str) -> None:
 
 def name_of(tool: Tool) -> str:
     return tool.name or type(tool).__name__
+
+
+def has_serve(tool: Tool) -> bool:
+    return type(tool).serve is not Tool.serve
+
+
+def without_reserved_ranks(tool: Tool) -> str:
+    """The warning for a tool that has a `serve` in a run that reserves no rank."""
+    return (
+        f"No rank is reserved, so the tool {name_of(tool)} has no tool_comm and its serve does "
+        "not run. Give --reserve 1, or reserve=1."
+    )
 
 
 def hooks_of(tool: Tool) -> dict[str, Hook]:

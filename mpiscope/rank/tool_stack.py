@@ -3,7 +3,6 @@
 import ctypes
 import functools
 import os
-import runpy
 import sys
 from collections.abc import Mapping
 from typing import Any
@@ -12,8 +11,9 @@ from mpiscope._errors import Error
 from mpiscope.probe import files
 from mpiscope.protocol import commands, notes, tool_specs
 from mpiscope.protocol.tool_layers import Layer, check_position, why_fixed
+from mpiscope.rank import tool_files
 from mpiscope.rank.core import Probe, describe_error
-from mpiscope.rank.tool import Tool, hooks_of, name_of, publish_additions
+from mpiscope.rank.tool import Tool, has_serve, hooks_of, name_of, publish_additions, without_reserved_ranks
 
 _KINDS = ("builtin", "c", "pmpi", "python")
 _PROBLEM_BYTES = 1024
@@ -99,9 +99,12 @@ class ToolStack:
             ctypes.c_uint64(hash((type(tool).__module__, type(tool).__qualname__))),
             (ctypes.c_uint16 * len(wrapped))(*wrapped),
             len(wrapped),
+            has_serve(tool),
             problem,
         )
         self.python_tools[_checked(number, problem)] = tool
+        if has_serve(tool) and not self.core.mpiscope_reserved_size():
+            self.probe.tell_user(without_reserved_ranks(tool))
         # The core calls this entry when a hook raises.
         hooks[None] = functools.partial(self.switch_off, number)
         _all_hooks.append(hooks)
@@ -147,21 +150,8 @@ class ToolStack:
     def load_at_launch(self, spec: str, position: int) -> None:
         """Adds the one tool that a Python file defines. Ends the process if it is refused."""
         path, options = tool_specs.split(spec)
-        try:
-            defined = runpy.run_path(path, run_name=path).values()
-            classes = [
-                each
-                for each in defined
-                if isinstance(each, type) and issubclass(each, Tool) and each.__module__ == path
-            ]
-            if len(classes) != 1:
-                raise Error(f"it must define one subclass of mpiscope.Tool, not {len(classes)}.")
-            number = self.prepare_python(classes[0](), options, "listed at launch")
-        except Exception as error:
-            why = error if isinstance(error, Error) else describe_error(error).message
-            print(f"mpiscope: the tool {path} is refused: {why}", file=sys.stderr, flush=True)
-            # We are inside the program's first MPI call, which no exception can leave.
-            os._exit(2)
+        with tool_files.exiting_if_refused(path):
+            number = self.prepare_python(tool_files.load(path), options, "listed at launch")
         self.core.mpiscope_place_tool(number, position)
 
 

@@ -64,6 +64,7 @@ class _Info(msgspec.Struct):
     """The keys of `info` that readers compute with. Others are only shown."""
 
     size: Annotated[int, msgspec.Meta(ge=0, le=_MOST_RANKS)] | None = None
+    reserved: Annotated[int, msgspec.Meta(ge=0, le=_MOST_RANKS)] = 0
     hang_after_s: Annotated[float, msgspec.Meta(ge=0, le=1e9)] = 0.0
     exit_status: int | None = None
     abi: str | None = None

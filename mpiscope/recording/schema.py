@@ -425,6 +425,8 @@ TABLES: dict[str, Table] = {
         passed_by=optional(INT64),
         errors=INT64,
         traceback=REMARK,
+        # The reserved ranks run this tool's `serve`.
+        serves=optional(BOOL),
     ),
     "stack_changes": Table().with_columns(**RANK, time_ns=TIME, tool=TEXT, change=TEXT),
     # The control variables, performance variables and events that are on offer.

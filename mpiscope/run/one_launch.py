@@ -30,6 +30,7 @@ def prepare(
         hub_address=settings.hub_address,
         sample_rate=settings.sample_rate,
         check=settings.check,
+        reserve=settings.reserve,
     )
 
 

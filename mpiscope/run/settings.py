@@ -24,6 +24,7 @@ class RunSettings:
     budget: str = DEFAULT_BUDGET
     sample_rate: int = DEFAULT_SAMPLE_RATE
     check: bool = False
+    reserve: int = 0
     hang_after_s: float | None = None
     abort_on_hang: bool = False
 

@@ -270,6 +270,7 @@ class NoteReader:
             "added_ns": self._clock.time_ns(note.ticks),
             "functions": sorted({files.functions()[each].name for each in note.functions}),
             "errors": 0,
+            "serves": note.serves,
         }
 
     def _on_stack(self, note: probe_notes.StackNote, out: BatchBuilder) -> None:

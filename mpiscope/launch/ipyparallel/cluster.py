@@ -5,6 +5,7 @@ import enum
 import logging
 import math
 import os
+import sys
 import threading
 import time
 from collections.abc import Callable, Mapping
@@ -61,6 +62,8 @@ class Cluster:
         self._user_launcher = user_launcher
         threads = cluster_settings.thread_environment(thread_level, init)
         self._environment = {**launcher.environment, **threads}
+        if launcher.reserved and not init:
+            self._environment["MPISCOPE_RESERVE_BY_SESSION"] = "1"
         self._cluster = cluster_settings.configure(self.size, options)
         self._configured = _as_configured(self._cluster.engine_launcher_class, self._cluster)
         if batch.is_batch(self._configured):
@@ -124,7 +127,8 @@ class Cluster:
             self._await_controller(say)
         cluster = self._cluster
         with launchers.tracked_launch("engines", self._reaper, lambda: cluster.engine_set):
-            cluster.start_engines_sync(self.size, **self._engine_options(environment))
+            processes = self.size + self._launcher.reserved
+            cluster.start_engines_sync(processes, **self._engine_options(environment))
         engine_set = cluster.engine_set
         if self._state is ClusterState.CONTROLLER_LAUNCHED:
             self.client = _connect(cluster)
@@ -216,6 +220,9 @@ class Cluster:
             "environment": {**configured.environment, **launcher.environment, **added},
             "engine_args": [*configured.engine_args, *(["--mpi"] if self.init else [])],
         }
+        if launcher.reserved and not self.init:
+            before = [sys.executable, "-P", "-m", "mpiscope.rank.reserved_engine"]
+            options["engine_cmd"] = [*before, *configured.engine_cmd]
         if self._beats_fast:
             options["engine_args"].append(cluster_settings.FAST_HEARTBEAT_OF_ENGINES)
         if self._address is not None:

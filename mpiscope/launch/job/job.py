@@ -16,7 +16,7 @@ from mpiscope._processes import run_module
 from mpiscope.collect.client.collector import DEFAULT_SAMPLE_RATE
 from mpiscope.launch.mpi.forwarding import forwarding
 from mpiscope.launch.mpi.launch_line import read_line
-from mpiscope.launch.mpi.launcher import find_launcher
+from mpiscope.launch.mpi.launcher import check_reserve, find_launcher
 from mpiscope.launch.mpi.variables import watch_environment
 from mpiscope.launch.new_recording import DEFAULT_BUDGET, NewRecording, launch_info
 from mpiscope.launch.reaper import JobReaper
@@ -54,14 +54,18 @@ class Job:
         hub_address: str | None = None,
         sample_rate: int = DEFAULT_SAMPLE_RATE,
         check: bool = False,
+        reserve: int = 0,
     ) -> None:
+        if reserve and ":" in command:
+            raise Error("--reserve works with one program, not with several joined by a colon.")
         if size is None and launcher is None:
+            check_reserve(reserve, size, tools)
             found, command = read_line(command, mpi, cvars or {}, tools, bool(watch or subscribe))
         else:
-            found = find_launcher(size, mpi, launcher, cvars, tools, command[0])
+            found = find_launcher(size, mpi, launcher, cvars, tools, command[0], reserve)
         watches = watch_environment(found.mpi, found.environment, watch, subscribe, tools)
         self.command = found.command_for(command)
-        info = launch_info(self.command, tools, cvars)
+        info = launch_info(self.command, tools, cvars, reserve)
         if found.mpi.library != Path(found.command[0]):
             info["mpi_library"] = str(found.mpi.library)
         self._recording = NewRecording(

@@ -41,9 +41,11 @@ class Launcher:
     repeated: tuple[str, ...] = ()
     # Whether the words from the program on may name hosts.
     has_later_hosts: bool = False
+    # How many processes are started for a tool, beyond `size`.
+    reserved: int = 0
 
     def command_for(self, program: Sequence[str]) -> list[str]:
-        count = [] if self.size is None else ["-n", str(self.size)]
+        count = [] if self.size is None else ["-n", str(self.size + self.reserved)]
         words = (each for word in program for each in (word, *self.repeated * (word == ":")))
         return [*self.command, *count, *words]
 
@@ -67,15 +69,34 @@ def find_launcher(
     cvars: Mapping[str, object] | None = None,
     tools: Sequence[object] = (),
     program: str | None = None,
+    reserve: int = 0,
 ) -> Launcher:
     """How to start `size` ranks or, with None, as many as `launcher` itself says."""
     if size is not None and (isinstance(size, bool) or not isinstance(size, int) or size < 1):
         raise Error(f"The number of ranks must be a whole number, at least 1, not {size!r}.")
+    check_reserve(reserve, size, tools)
     found = find_mpi(mpi, program)
     command = (str(find_mpiexec(found)),) if launcher is None else _user_command(launcher, found)
-    defaults = open_mpi_permissions(found, size)
+    defaults = open_mpi_permissions(found, size and size + reserve)
     environment = {**found.environment, **defaults, **cvar_environment(found, cvars or {}, tools)}
-    return Launcher(found, command, environment, size)
+    if reserve:
+        # The probe's reserve/start.c reads this.
+        environment["MPISCOPE_RESERVE"] = f"{size}+{reserve}"
+    return Launcher(found, command, environment, size, reserved=reserve)
+
+
+def check_reserve(reserve: int, size: int | None, tools: Sequence[object]) -> None:
+    """Raises unless so many ranks can be reserved beside `size`, and that suits the tools."""
+    if isinstance(reserve, bool) or not isinstance(reserve, int) or reserve < 0:
+        raise Error(f"The number of reserved ranks must be a whole number from 0, not {reserve!r}.")
+    if reserve and size is None:
+        raise Error(
+            "--reserve adds processes to the launch, so mpiscope must choose their number. Give "
+            "-n and only the program, as in `mpiscope run -n 4 --reserve 1 -- ./app`, outside any "
+            "launcher. A launcher of your own goes in --launcher, without a number."
+        )
+    if not reserve and any(str(tool).partition(":")[0] == "logger" for tool in tools):
+        raise Error("The tool logger needs a reserved rank. Give --reserve 1, or reserve=1.")
 
 
 def _user_command(launcher: str | Sequence[str], mpi: Mpi) -> tuple[str, ...]:

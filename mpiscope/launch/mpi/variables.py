@@ -25,7 +25,7 @@ from mpiscope.protocol.mpit_query import (
     encode,
 )
 
-_TOOLS_WITHOUT_VARIABLES = ("delay", "sync_sends", "expose_mpit")
+_TOOLS_WITHOUT_VARIABLES = ("delay", "sync_sends", "expose_mpit", "logger")
 _QUERY_S = 60
 # Open MPI 4 would start a daemon for a lone process.
 _NO_DAEMON = {"OMPI_MCA_ess_singleton_isolated": "1"}

@@ -38,6 +38,7 @@ typedef struct {
 #define MPI_COMM_SELF 0x44000001
 #define MPI_REQUEST_NULL 0x2c000000
 #define MPI_NO_OP 0x5800000e
+#define ABI_ERRORS_ARE_FATAL(find) 0x54000000
 
 static inline void abi_bind(void *(*find)(const char *)) {
     (void)find;

@@ -49,6 +49,7 @@ __attribute__((weak)) struct {
 #define MPI_COMM_SELF ((MPI_Comm)abi_objects.comm_self)
 #define MPI_REQUEST_NULL ((MPI_Request)abi_objects.request_null)
 #define MPI_NO_OP ((MPI_Op)abi_objects.no_op)
+#define ABI_ERRORS_ARE_FATAL(find) find("ompi_mpi_errors_are_fatal")
 
 static inline void abi_bind(void *(*find)(const char *)) {
     abi_objects.comm_null = find("ompi_mpi_comm_null");

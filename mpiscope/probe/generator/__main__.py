@@ -4,7 +4,7 @@ import json
 import sys
 from pathlib import Path
 
-from mpiscope.probe.generator import standard, structures, wrappers
+from mpiscope.probe.generator import standard, structures, substitutes, wrappers
 from mpiscope.probe.generator.roles import role_of
 
 
@@ -29,6 +29,7 @@ def main(directory: Path) -> None:
         "function_numbers.h": wrappers.numbers(functions),
         "function_types.h": wrappers.types(functions),
         "wrappers.c": wrappers.source(functions),
+        "substitutes.c": substitutes.source(functions),
         "mpiscope_keys.h": wrappers.tool_keys(functions),
         "functions.json": json.dumps([_describe(*pair) for pair in enumerate(functions)]),
     }

@@ -20,7 +20,7 @@
 #include <dlfcn.h>
 #include <stddef.h>
 
-#define MPISCOPE_TOOL_VERSION 1
+#define MPISCOPE_TOOL_VERSION 2
 
 #ifndef MPISCOPE_TOOL_ABI
 #include <mpi.h>
@@ -61,6 +61,8 @@ struct mpiscope_services_ {
     void (*on_stack_change)(mpiscope_tool *, void (*)(mpiscope_tool *));
     int (*position)(mpiscope_tool *);
     const mpiscope_mpit_table *mpit;
+    int (*set_serve)(mpiscope_tool *, void (*)(mpiscope_tool *, MPI_Comm));
+    MPI_Comm (*tool_comm)(mpiscope_tool *);
 };
 
 static inline const struct mpiscope_services_ *mpiscope_services_of_(mpiscope_tool *tool) {
@@ -160,6 +162,21 @@ static inline int mpiscope_position(mpiscope_tool *tool) {
 /* Adds to MPI_T, and uses it with the additions. The table is the same for every instance. */
 static inline const mpiscope_mpit_table *mpiscope_mpit(mpiscope_tool *tool) {
     return mpiscope_services_of_(tool)->mpit;
+}
+
+/* Only in `init`. In a run with reserved ranks, each of them runs `init` too, and then `serve`,
+ * with its side of mpiscope_tool_comm. Once the program has ended, the receive, probe or wait that
+ * finds nothing more returns MPI_ERR_PENDING, and `serve` should return. Returns 0, or -1 outside
+ * `init`.
+ */
+static inline int mpiscope_serve(mpiscope_tool *tool, void (*serve)(mpiscope_tool *, MPI_Comm)) {
+    return mpiscope_services_of_(tool)->set_serve(tool, serve);
+}
+
+/* The inter-communicator between the program's ranks and the reserved ones, which count from 0.
+ * MPI_COMM_NULL if there are none, and while MPI is not initialized. */
+static inline MPI_Comm mpiscope_tool_comm(mpiscope_tool *tool) {
+    return mpiscope_services_of_(tool)->tool_comm(tool);
 }
 
 #ifdef __cplusplus

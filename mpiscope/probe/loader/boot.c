@@ -66,6 +66,10 @@ static void look_for_mpi(void) {
         /* Only rank 0 reports an unknown library, since all would print the same. */
         if (problem != NULL && (abi_of(&boot.libmpi) != NULL || launched_rank() == 0))
             fprintf(stderr, "mpiscope: %s runs unwatched: %s.\n", boot.libmpi.path, problem);
+        if (problem != NULL && getenv("MPISCOPE_RESERVE") != NULL) {
+            fprintf(stderr, "mpiscope: ranks cannot be hidden from it; leave out --reserve.\n");
+            _Exit(2);
+        }
     }
     errno = saved_errno;
 }

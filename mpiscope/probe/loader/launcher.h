@@ -1,6 +1,7 @@
 /* What the launcher says of this process, for as long as MPI cannot be asked. */
 #pragma once
 
+#include <stdbool.h>
 #include <stdlib.h>
 
 static inline int number_from(const char *variable, int fallback) {
@@ -26,6 +27,10 @@ static inline int first_number_from(const char *const *variables) {
 
 static inline int launched_rank(void) {
     return first_number_from((const char *const[]){RANK_VARIABLES, "SLURM_PROCID", NULL});
+}
+
+static inline bool was_spawned(void) {
+    return getenv("OMPI_PARENT_PORT") != NULL || number_from("PMI_SPAWNED", 0) != 0;
 }
 
 /* 0 if it does not say. */

@@ -2,7 +2,10 @@
 
 #include <errno.h>
 
+#include "process/reservation.h"
+
 struct probe probe;
+struct reservation reservation;
 
 #define FROM(state) (1 << LIFE_##state)
 

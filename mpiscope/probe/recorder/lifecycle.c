@@ -1,5 +1,6 @@
 /* Moves the rank through its life as MPI comes up and goes down, and finds out who it is. */
 #include "loader/launcher.h"
+#include "process/reservation.h"
 #include "recorder/checks/allocations.h"
 #include "recorder/checks/checks.h"
 #include "recorder/checks/permissions.h"
@@ -36,7 +37,7 @@ void reset_lifecycle(void) {
 EXPORT void mpiscope_join(void) {
     if (!ensure_segment() || !move_to(LIFE_JOINED))
         return;
-    probe.header->size = launched_size();
+    probe.header->size = reservation.program_size > 0 ? reservation.program_size : launched_size();
     probe.header->spawned = note_if_spawned();
     STORE(probe.header->rank, launched_rank());
 }

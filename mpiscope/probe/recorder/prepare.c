@@ -6,6 +6,7 @@
 #include <stdio.h>
 
 #include "process/redirect.h"
+#include "process/reservation.h"
 #include "process/segment.h"
 #include "recorder/checks/buffers.h"
 #include "recorder/checks/permissions.h"
@@ -30,7 +31,7 @@ static const struct core core_for_python = {
 };
 
 /* The extension reads the interpreter's frames, so it must have been built for this very Python. */
-static const struct python *load_python_extension(void) {
+const struct python *load_python_extension(void) {
     const unsigned long *version = dlsym(RTLD_DEFAULT, "Py_Version");
     bool free_threaded = dlsym(RTLD_DEFAULT, "PyUnstable_Module_SetGIL") != NULL;
     char path[PATH_MAX];
@@ -57,7 +58,8 @@ const char *make_segment(void) {
         problem = open_segment();
         made = problem == NULL;
         move_to(made ? LIFE_CONNECTED : LIFE_UNWATCHED);
-        if (!made)
+        /* Watched or not, the program must not see reserved ranks. */
+        if (!made && reservation.reserved_size == 0)
             restore_calls();
     }
     pthread_mutex_unlock(&segment_lock);

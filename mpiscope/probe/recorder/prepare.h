@@ -12,6 +12,9 @@ static inline bool is_on_fast_path(const struct thread *thread) {
                   thread->fast_path_epoch == LOAD(probe.fast_path_epoch));
 }
 
+/* NULL in a program without our version of Python. */
+const struct python *load_python_extension(void);
+
 /* Makes the segment unless there is one. Returns NULL, or why the process now runs unwatched. */
 const char *make_segment(void);
 /* The same, but prints the reason. False if the process is not being watched. */

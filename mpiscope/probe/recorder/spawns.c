@@ -87,7 +87,7 @@ static void note_own_command(struct note *note) {
 }
 
 bool note_if_spawned(void) {
-    if (getenv("OMPI_PARENT_PORT") == NULL && number_from("PMI_SPAWNED", 0) == 0)
+    if (!was_spawned())
         return false;
     struct note note = begin_note("spawned");
     note_number(&note, "size", probe.header->size);

@@ -6,8 +6,7 @@
 #include "process/redirect.h"
 #include "stack/tools.h"
 
-static int refuse_unknown_options(struct mpiscope_tool *tool, const char *const *known,
-                                  const char *help) {
+int refuse_unknown_options(struct mpiscope_tool *tool, const char *const *known, const char *help) {
     for (char **pair = tool->options; pair != NULL && pair[0] != NULL; pair += 2) {
         bool found = strcmp(pair[0], "name") == 0;
         for (const char *const *name = known; *name != NULL; name++)
@@ -139,6 +138,7 @@ static int init_expose_mpit(mpiscope_tool *tool) {
 const struct builtin builtins[] = {
     {"delay", init_delay},
     {"expose_mpit", init_expose_mpit},
+    {"logger", init_logger},
     {"sync_sends", init_sync_sends},
     {NULL, NULL},
 };

@@ -27,6 +27,9 @@ struct mpiscope_tool {
     bool preloaded;    /* a PMPI library that the user put in front of MPI */
     char problem[400]; /* why it is refused, if it is */
     void (*on_stack_change)(struct mpiscope_tool *);
+    /* It has something to run on reserved ranks. A Python tool's is not in `serve`. */
+    bool serves;
+    void (*serve)(struct mpiscope_tool *, MPI_Comm);
 };
 
 struct stack {

@@ -6,12 +6,14 @@
 
 #include "base/map.h"
 #include "loader/files.h"
+#include "process/reservation.h"
 #include "process/segment.h"
 #include "stack/tools.h"
 
 static struct mpiscope_tool *instances[SEGMENT_MAX_TOOLS];
 static uint32_t instance_count;
 static struct map by_key;
+struct mpiscope_tool *serving_tool;
 
 void reset_instances(void) {
     instance_count = 0;
@@ -101,6 +103,18 @@ int position_of(mpiscope_tool *tool) {
     return -1;
 }
 
+static int set_serve(mpiscope_tool *tool, void (*serve)(mpiscope_tool *, MPI_Comm)) {
+    if (!tool->initializing)
+        return -1;
+    tool->serve = serve;
+    tool->serves = serve != NULL;
+    return 0;
+}
+
+static MPI_Comm tool_comm(mpiscope_tool *tool UNUSED) {
+    return tool_comm_or_null();
+}
+
 static int add_cvar(mpiscope_tool *tool, const mpiscope_cvar *cvar) {
     return mpiscope_provide_cvar(tool->name, cvar);
 }
@@ -127,8 +141,8 @@ static const mpiscope_mpit_table mpit_table = {.add_cvar = add_cvar,
                                                EACH_T_FUNCTION(IN_TABLE)};
 
 static const struct mpiscope_services_ services = {
-    next, storage, set_storage,     intercept,   intercept_prefix,
-    name, option,  on_stack_change, position_of, &mpit_table};
+    next,   storage,         set_storage, intercept,   intercept_prefix, name,
+    option, on_stack_change, position_of, &mpit_table, set_serve,        tool_comm};
 
 struct mpiscope_tool *tool_numbered(int number) {
     return number >= 0 && (uint32_t)number < LOAD(instance_count) ? instances[number] : NULL;
@@ -207,6 +221,18 @@ static void check_against_stack(struct mpiscope_tool *tool) {
     }
 }
 
+/* The reserved ranks learn of a compiled tool only from the launch's own list. */
+static void give_reserved_ranks(struct mpiscope_tool *tool) {
+    if (tool->kind != TOOL_PYTHON && strcmp(tool->origin, "added while running") == 0)
+        refuse(tool, "it runs on reserved ranks; give it at launch, with tools= or --tool");
+    else if (serving_tool != NULL)
+        refuse(tool,
+               "the reserved ranks serve %s until the program ends; launch with only one of them",
+               serving_tool->name);
+    else
+        serving_tool = tool;
+}
+
 static void note_tool(const struct mpiscope_tool *tool) {
     static const char *const kinds[] = {"builtin", "c", "pmpi", "python"};
     struct note note = begin_note("tool");
@@ -215,6 +241,7 @@ static void note_tool(const struct mpiscope_tool *tool) {
     note_text(&note, "tool_kind", kinds[tool->kind]);
     note_text(&note, "origin", tool->origin);
     note_number(&note, "ticks", (int64_t)ticks());
+    note_raw(&note, ",\"serves\":%s", tool == serving_tool ? "true" : "false");
     note_raw(&note, ",\"functions\":[");
     const char *separator = "";
     for (unsigned function = 0; function < FN_COUNT; function++) {
@@ -236,7 +263,8 @@ static void note_tool(const struct mpiscope_tool *tool) {
 
 bool initialize_tool(struct mpiscope_tool *tool, int (*init)(struct mpiscope_tool *)) {
     check_against_stack(tool);
-    if (tool->problem[0] == '\0' && init != NULL) {
+    bool is_initialized = tool->problem[0] == '\0' && init != NULL;
+    if (is_initialized) {
         int before = mpiscope_set_internal(INTERNAL_DIRECT);
         tool->initializing = true;
         int result = init(tool);
@@ -245,9 +273,11 @@ bool initialize_tool(struct mpiscope_tool *tool, int (*init)(struct mpiscope_too
         if (result != 0)
             refuse(tool, "its init function returned %d", result);
         check_against_stack(tool);
-        if (tool->problem[0] != '\0')
-            mpiscope_retire(tool->name);
     }
+    if (tool->problem[0] == '\0' && tool->serves && reservation.reserved_size > 0)
+        give_reserved_ranks(tool);
+    if (tool->problem[0] != '\0' && is_initialized)
+        mpiscope_retire(tool->name);
     if (tool->problem[0] == '\0')
         note_tool(tool);
     return tool->problem[0] == '\0';

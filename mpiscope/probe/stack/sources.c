@@ -230,7 +230,7 @@ static void notify_python_tool(struct mpiscope_tool *tool) {
  * `code` is equal for instances of one class. */
 EXPORT int mpiscope_prepare_python_tool(const char *text, const char *origin, void *hooks,
                                         uint64_t code, const uint16_t *wrapped, int wrapped_count,
-                                        char problem[PROBLEM_BYTES]) {
+                                        bool serves, char problem[PROBLEM_BYTES]) {
     struct spec *spec = parse_spec(text);
     if (probe.python == NULL)
         return number_or_problem(fail(spec, "mpiscope was built for another version of Python"),
@@ -240,6 +240,7 @@ EXPORT int mpiscope_prepare_python_tool(const char *text, const char *origin, vo
         new_tool(TOOL_PYTHON, spec->source, (void *)code, spec->options, origin);
     if (tool != NULL) {
         tool->storage = hooks;
+        tool->serves = serves;
         tool->run = run_python_hook;
         tool->on_stack_change = notify_python_tool;
         for (int i = 0; i < wrapped_count; i++)

@@ -4,6 +4,7 @@
 
 #include "loader/files.h"
 #include "process/redirect.h"
+#include "process/reservation.h"
 #include "stack/sources.h"
 
 struct listed {
@@ -140,7 +141,8 @@ static void start_listed(int index) {
         insert_tool(tool, position_for(index));
     }
     pthread_mutex_unlock(&stack_lock);
-    if (mine && is_python_file(entry->spec) &&
+    /* A reserved rank's Python reads the list itself. */
+    if (mine && is_python_file(entry->spec) && !reservation.is_reserved &&
         !call_agent("load_tool", position_for(index), entry->text))
         exit_with("A tool in Python needs a program in the Python that mpiscope is installed for");
 }

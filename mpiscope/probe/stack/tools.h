@@ -8,6 +8,9 @@ enum { PROBLEM_BYTES = 1024 };
 
 /* instances.c */
 
+/* The one that the reserved ranks serve, if any. */
+extern struct mpiscope_tool *serving_tool;
+
 /* Takes over `options`. NULL if there have been too many instances. */
 struct mpiscope_tool *new_tool(enum tool_kind kind, const char *source, const void *code,
                                char **options, const char *origin);
@@ -42,6 +45,11 @@ struct builtin {
 };
 /* Ends with a null name. */
 extern const struct builtin builtins[];
+/* `known` ends with NULL. Returns 0 if the tool has no other option. */
+int refuse_unknown_options(struct mpiscope_tool *tool, const char *const *known, const char *help);
+
+/* logger.c */
+int init_logger(struct mpiscope_tool *tool);
 
 /* pmpi.c */
 bool defines_mpi_functions(const struct object *library);

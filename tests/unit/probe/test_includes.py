@@ -17,6 +17,7 @@ FOLDERS = [
     "mpit",
     "stack",
     "recorder",
+    "reserve",
 ]
 
 
