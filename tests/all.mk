@@ -10,7 +10,7 @@ MPI4PY := .cache/mpi4py-$(shell sed -n 's/^mpi4py==//p' constraints.txt)
 ALL_PARTS := $(LIBRARIES:%=test-%) $(PYTHONS:%=test-python-%) test-mpich-events \
 	test-mpi4py-openmpi test-mpi4py-mpich test-packages test-asan test-tsan \
 	test-slurm test-fuzz test-random-programs test-cut-link test-slow-examples \
-	test-aarch64
+	test-aarch64 test-reserved-openmpi test-reserved-mpich
 
 .PHONY: test-all test-newest-python coverage $(ALL_PARTS)
 
@@ -60,7 +60,13 @@ test-mpich-events: $(MPICH)/tools.stamp $(MPICH)/probe.stamp
 test-mpi4py-openmpi test-mpi4py-mpich: test-mpi4py-%: \
 		.venv/%/tools.stamp .venv/%/probe.stamp | $(MPI4PY)/test
 	export MPI4PY_SOURCE=$(abspath $(MPI4PY)); \
-		$(call pytest,.venv/$*,-s tests/libraries/test_mpi4py_suite.py)
+		$(call pytest,.venv/$*,-s tests/libraries/test_mpi4py_suite.py \
+		--deselect tests/libraries/test_mpi4py_suite.py::test_beside_a_reserved_rank)
+
+test-reserved-openmpi test-reserved-mpich: test-reserved-%: \
+		.venv/%/tools.stamp .venv/%/probe.stamp | $(MPI4PY)/test
+	export MPI4PY_SOURCE=$(abspath $(MPI4PY)); \
+		$(call pytest,.venv/$*,-s tests/libraries/test_mpi4py_suite.py::test_beside_a_reserved_rank)
 
 $(MPI4PY)/test: | $(BUILDER)/tools.stamp
 	$(BUILDER)/bin/python -m pip download --quiet --disable-pip-version-check --no-deps \

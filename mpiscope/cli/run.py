@@ -55,7 +55,9 @@ def run(
     ] = None,
     reserve: Annotated[
         int,
-        typer.Option(metavar="N", help="Start N more processes for a tool, hidden from the program."),
+        typer.Option(
+            metavar="N", help="Start N more processes for a tool, hidden from the program."
+        ),
     ] = 0,
     cvar: Annotated[
         list[str] | None,

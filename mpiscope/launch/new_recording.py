@@ -83,7 +83,10 @@ def parse_sample_rate(rate: float) -> int:
 
 
 def launch_info(
-    command: Sequence[str], tools: Sequence[str], cvars: Mapping[str, object] | None, reserved: int = 0
+    command: Sequence[str],
+    tools: Sequence[str],
+    cvars: Mapping[str, object] | None,
+    reserved: int = 0,
 ) -> dict[str, Any]:
     """What `info()` says about how a run was started."""
     return {

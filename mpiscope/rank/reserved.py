@@ -29,7 +29,7 @@ def replace_program(through_session: bool, thread_level: int) -> NoReturn:
     os.execv(sys.executable, [sys.executable, "-c", _START.format(ascii(path), ascii(arguments))])
 
 
-def run(libmpi: str, through_session: bool, thread_level: int) -> NoReturn:
+def run(libmpi: str, through_session: bool, thread_level: int) -> None:
     """Runs the tool's `serve`, if there is one, and follows the program to its end."""
     # mpi4py, which a tool may import, must use this library and leave its start and end to us.
     ctypes.CDLL(libmpi, os.RTLD_GLOBAL)
@@ -44,8 +44,8 @@ def run(libmpi: str, through_session: bool, thread_level: int) -> NoReturn:
     core.mpiscope_run_reserved(through_session, thread_level, _SERVE(serve), listed is not None)
     sys.stdout.flush()
     sys.stderr.flush()
-    # A `serve` that was cut off still has its thread.
-    os._exit(0)
+    # Past Python's own shutdown, since a `serve` that was cut off still has its thread.
+    ctypes.CDLL(None).exit(0)
 
 
 def _listed_server() -> Tool | None:
@@ -87,3 +87,4 @@ def _serve(core: ctypes.CDLL, make_tool: Callable[[], Tool]) -> None:
     except BaseException:
         said = f"mpiscope: {name} raised on a reserved rank, and no longer serves there."
         print(f"{said}\n{traceback.format_exc()}", end="", file=sys.stderr, flush=True)
+    sys.stdout.flush()

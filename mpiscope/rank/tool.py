@@ -48,9 +48,9 @@ class Tool:
 
     @property
     def tool_comm(self) -> Any:
-        """The `MPI.Intercomm` between the program's ranks and the reserved ones, which count from 0.
+        """The `MPI.Intercomm` between the program's ranks and the reserved ones.
 
-        It is None in a run without reserved ranks, and until mpi4py has initialized MPI.
+        Each side counts from 0. It is None without reserved ranks, and until MPI is initialized.
         """
         return tool_comm()
 

@@ -13,7 +13,14 @@ from mpiscope.protocol import commands, notes, tool_specs
 from mpiscope.protocol.tool_layers import Layer, check_position, why_fixed
 from mpiscope.rank import tool_files
 from mpiscope.rank.core import Probe, describe_error
-from mpiscope.rank.tool import Tool, has_serve, hooks_of, name_of, publish_additions, without_reserved_ranks
+from mpiscope.rank.tool import (
+    Tool,
+    has_serve,
+    hooks_of,
+    name_of,
+    publish_additions,
+    without_reserved_ranks,
+)
 
 _KINDS = ("builtin", "c", "pmpi", "python")
 _PROBLEM_BYTES = 1024

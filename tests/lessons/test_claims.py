@@ -160,7 +160,7 @@ def test_dropped_events(run_all):
 
 def test_sessions(run_all, mpi, waited_plainly):
     lesson = run_all(7)
-    [run] = lesson.recordings
+    run, reserving = lesson.recordings
     open_mpi = mpi.abi == "openmpi"
     if not open_mpi:
         assert "the call was local" in lesson.text("verdict")
@@ -178,6 +178,12 @@ def test_sessions(run_all, mpi, waited_plainly):
     profile = run.profile()
     assert not profile["function"].is_in(["MPI_Init", "MPI_Init_thread"]).any()
     assert set(profile.filter(pl.col("code").str.contains("evens"))["rank"]) == {0, 2}
+    assert lesson.text("reserve-sizes") == "mpi://WORLD has size 4, and COMM_WORLD 4\n"
+    assert re.fullmatch(r"logger on: [\d.]+ µs\nlogger off: [\d.]+ µs\n", lesson.text("immediate"))
+    asked = reserving.profile().filter(caller="microseconds_to_ask")
+    assert asked.select("rank", "function", "calls").rows() == [(0, "MPI_Comm_rank", 200)]
+    logged = reserving.stacks().filter(tool="logger").sort("rank")["calls"]
+    assert logged[0] - logged[1] >= 100
     assert lesson.cells_that_warn() == set()
 
 

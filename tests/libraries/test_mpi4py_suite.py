@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+from collections import Counter
 from pathlib import Path
 
 import polars as pl
@@ -11,6 +12,13 @@ import pytest
 RANKS = 2
 # The suite spawns beyond the cores that its own ranks take.
 MAY_SPAWN = {"PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe"}
+ABOUT_THE_WORLD = {
+    "communicators": [
+        *("test_comm*.py", "test_group.py", "test_attributes.py", "test_errhandler.py"),
+        *("test_environ.py", "test_handle.py", "test_session.py", "test_ulfm.py"),
+    ],
+    "collectives": ["test_cco_*.py"],
+}
 
 pytestmark = pytest.mark.timeout(3600)
 
@@ -25,10 +33,15 @@ def read_outcomes(folder):
 
 
 @pytest.fixture(scope="module")
-def runs(mpi, missing, tmp_path_factory):
+def source(missing):
     if "MPI4PY_SOURCE" not in os.environ:
         missing("needs mpi4py's source; run `make test-mpi4py`")
-    source, watched = Path(os.environ["MPI4PY_SOURCE"]), tmp_path_factory.mktemp("watched")
+    return Path(os.environ["MPI4PY_SOURCE"])
+
+
+@pytest.fixture(scope="module")
+def runs(mpi, source, tmp_path_factory):
+    watched = tmp_path_factory.mktemp("watched")
     options = {"program": "mpi4py_suite.py", "ranks": RANKS, "env": MAY_SPAWN, "timeout_s": 1500}
     # This takes minutes and does not depend on mpiscope, so it is kept.
     plain = source / "unwatched" / f"{mpi.vendor} {'.'.join(map(str, mpi.version))}"
@@ -70,3 +83,16 @@ def test_the_checks_find_only_the_errors_that_it_provokes(runs):
     errors = [each for each in runs[-1].diagnose() if each.severity == "error"]
     print(runs[-1].path, *errors, sep="\n")
     assert {each.kind for each in errors} == {"mpi_error"}
+
+
+@pytest.mark.parametrize("patterns", ABOUT_THE_WORLD.values(), ids=ABOUT_THE_WORLD)
+def test_beside_a_reserved_rank(mpi, source, patterns, tmp_path_factory):
+    plain, watched = map(tmp_path_factory.mktemp, ["plain", "watched"])
+    options = {"program": "mpi4py_suite.py", "ranks": RANKS, "timeout_s": 1500}
+    mpi.run(args=[source / "test", plain, *patterns], **options)
+    mpi.record(args=[source / "test", watched, *patterns], reserve=1, **options)
+    outcomes, tracebacks = read_outcomes(watched)
+    assert outcomes == read_outcomes(plain)[0], "\n".join(filter(None, tracebacks.values()))
+    kinds = Counter(each.partition(":")[0] for (_, rank), each in outcomes.items() if rank == 0)
+    print(kinds)
+    assert kinds["passed"] > 100

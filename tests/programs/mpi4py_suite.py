@@ -1,4 +1,7 @@
-"""Runs the unittest suite in a directory. Each rank lists its outcomes in a file, as it goes."""
+"""Runs the unittest suite in a directory. Each rank lists its outcomes in a file, as it goes.
+
+Further arguments are patterns for the names of the files to run.
+"""
 
 import json
 import sys
@@ -7,7 +10,7 @@ from pathlib import Path
 
 from mpi4py import MPI
 
-tests, output = sys.argv[1:]
+tests, output, *patterns = sys.argv[1:]
 
 
 class Outcomes(unittest.TestResult):
@@ -42,4 +45,5 @@ class Outcomes(unittest.TestResult):
 
 
 with Path(output, f"{MPI.COMM_WORLD.rank}.jsonl").open("w") as file:
-    unittest.defaultTestLoader.discover(tests).run(Outcomes(file))
+    for pattern in patterns or ["test*.py"]:
+        unittest.defaultTestLoader.discover(tests, pattern).run(Outcomes(file))

@@ -27,6 +27,9 @@ def nonlocal_calls(snapshot: Snapshot) -> list[Finding]:
     if calls is None:
         return []
     long = calls.filter(pl.col("function").is_in(_LOCAL), pl.col("length") > _LEAST_WAIT_NS)
+    if snapshot.info.get("reserved"):
+        # There it is mpiscope that waits for all ranks, to connect them to the reserved ones.
+        long = long.filter(pl.col("step") != "init")
     wait = pl.col("start_ns_late") - pl.col("start_ns")
     waits = (
         long.with_row_index("call")

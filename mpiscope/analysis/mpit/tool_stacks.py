@@ -49,6 +49,7 @@ def grouped(snapshot: Snapshot, selection: Selection) -> QueryResult:
         .agg(
             pl.sum("calls", "passed_by", "errors", "dropped"),
             pl.first("origin", "functions"),
+            pl.any("serves"),
             pl.min("added_ns"),
             pl.col("traceback").drop_nulls().first(),
             pl.when(timed).then(pl.sum("self_ns")),

@@ -12,6 +12,7 @@ from mpiscope._wording import count_text, ranks_text
 from mpiscope.analysis.mpit import process_sets
 from mpiscope.analysis.query import activity
 from mpiscope.analysis.query.selection import Selection
+from mpiscope.dashboard.views import reserved_ranks
 from mpiscope.dashboard.views.base import PageActions, View
 from mpiscope.dashboard.views.run_info import why_no_mpit_data
 from mpiscope.dashboard.widgets import markup, palette, units
@@ -44,6 +45,7 @@ class SessionsData:
     comms: pl.DataFrame
     origins: pl.DataFrame
     why_no_psets: str
+    reserved: reserved_ranks.ReservedRanks
     gaps: tuple[str, ...]
 
 
@@ -88,6 +90,7 @@ class SessionsView(View[SessionsData]):
             comms,
             origins.filter(among("ranks").fill_null(True)),
             why,
+            reserved_ranks.read(snapshot),
             (*psets.gaps, *sessions.gaps),
         )
 
@@ -99,6 +102,8 @@ class SessionsView(View[SessionsData]):
         cells = partial(_pset_cells, result.ranks, chosen)
         what = "sets; psets() has them all"
         psets = markup.head_table(_PSET_COLUMNS, result.psets, cells, _MOST_ROWS, what)
+        if reserved := reserved_ranks.draw(result.reserved):
+            psets = (psets or muted(result.why_no_psets, "p")) + reserved
         self._psets.show(psets, if_empty=result.why_no_psets)
         cells = partial(_session_cells, result.now_ns)
         self._sessions.show(

@@ -10,6 +10,7 @@ from markupsafe import Markup
 from mpiscope._wording import capitalized, count_text, ranks_text
 from mpiscope.analysis.mpit import tool_stacks
 from mpiscope.analysis.query.selection import Selection
+from mpiscope.dashboard.views import reserved_ranks
 from mpiscope.dashboard.views.base import PageActions, View
 from mpiscope.dashboard.views.run_info import is_compiled, library_name
 from mpiscope.dashboard.widgets import inputs, markup, python_stack, units
@@ -43,6 +44,7 @@ class ToolStackData:
     history: pl.DataFrame
     functions: list[str]
     function: str
+    reserved: reserved_ranks.ReservedRanks
     gaps: tuple[str, ...]
 
 
@@ -77,6 +79,7 @@ class ToolStackView(View[ToolStackData]):
             tool_stacks.history(snapshot),
             tool_stacks.function_names(snapshot),
             settings,
+            reserved_ranks.read(snapshot),
             stacks.gaps,
         )
 
@@ -97,7 +100,8 @@ class ToolStackView(View[ToolStackData]):
                 rest += (
                     " If a tool of yours calls another function in its place, that is not shown."
                 )
-            self._layers.show(tag("div", *drawn, cls="stacks") + muted(rest, "div"))
+            reserved = reserved_ranks.draw(result.reserved)
+            self._layers.show(tag("div", *drawn, cls="stacks") + reserved + muted(rest, "div"))
         else:
             self._layers.show_empty("No rank has reported its stack.")
         columns = {"When": "number", "Tool": "prose", "Change": "prose", "Ranks": "prose"}
@@ -163,6 +167,7 @@ def _layer(layer: Row, wraps: bool, differs: bool, buttons: Markup | None) -> Ma
         "header",
         tag("b", layer["tool"]),
         chip(_KINDS.get(layer["kind"], layer["kind"])),
+        chip("has the reserved ranks", "accent") if layer["serves"] else None,
         None if layer["enabled"] else chip("off", "warn"),
         None if wraps else chip("passed by"),
         chip("differs", "warn") if differs else None,

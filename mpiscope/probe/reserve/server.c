@@ -101,10 +101,19 @@ static void follow_program(int level) {
     }
 }
 
-/* Returns once MPI is finalized. In a process without Python, `in_python` is NULL. */
+/* The library's exit handlers come before this one, and the program's would come after it. */
+static void leave_process(int status, void *unused UNUSED) {
+    fflush(NULL);
+    save_coverage();
+    _exit(status);
+}
+
+/* Returns once MPI is finalized, and the caller must then call `exit`: MPICH takes leave of its
+ * launcher only there. In a process without Python, `in_python` is NULL. */
 EXPORT void mpiscope_run_reserved(bool through_session, int level, python_serve *in_python,
                                   bool has_python_file) {
     serve_in_python = in_python;
+    on_exit(leave_process, NULL);
     if (this_thread() != NULL)
         load_tools();
     level = level > MPI_THREAD_SERIALIZED ? level : MPI_THREAD_SERIALIZED;
@@ -116,11 +125,12 @@ EXPORT void mpiscope_run_reserved(bool through_session, int level, python_serve 
     if (serving_tool != NULL || has_python_file)
         start_serve();
     follow_program(level);
+    /* UCX complains of a tool's unfinished requests on standard output, which is the program's. */
+    fflush(stdout);
+    dup2(STDERR_FILENO, STDOUT_FILENO);
     disconnect_ranks();
     if (has_world)
         UNCHANGED(Finalize)();
-    fflush(NULL);
-    save_coverage();
 }
 
 void become_server(bool through_session, int level) {
@@ -132,6 +142,5 @@ void become_server(bool through_session, int level) {
     if (python != NULL && python->has_frame())
         python->call_agent(through_session ? "reserved_in_session" : "reserved", level, NULL);
     mpiscope_run_reserved(through_session, level, NULL, false);
-    /* Exit handlers are the program's code. */
-    _exit(0);
+    exit(0);
 }

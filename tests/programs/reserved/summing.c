@@ -17,6 +17,8 @@ static void serve(mpiscope_tool *tool, MPI_Comm comm) {
     while (MPI_Irecv(&number, 1, MPI_INT, MPI_ANY_SOURCE, 0, comm, &request) == MPI_SUCCESS &&
            MPI_Wait(&request, MPI_STATUS_IGNORE) == MPI_SUCCESS)
         sum += number;
+    MPI_Cancel(&request);
+    MPI_Wait(&request, MPI_STATUS_IGNORE);
     fprintf(stderr, "served %d\n", sum);
 }
 

@@ -23,7 +23,8 @@ contains
   subroutine on_delete(comm, key, value, state, error)
     integer :: comm, key, error
     integer(MPI_ADDRESS_KIND) :: state, value
-    call say('deleted from the world', merge(1, 0, comm == MPI_COMM_WORLD))
+    ! Open MPI 4.1 gives this callback no valid communicator.
+    call say('deleted', int(value))
     error = MPI_SUCCESS
   end subroutine
 
@@ -70,7 +71,7 @@ program world
   call MPI_Comm_get_attr(MPI_COMM_WORLD, key, value, found, error)
   call say('the world has', merge(int(value), -1, found))
   call MPI_Attr_get(copy, MPI_TAG_UB, bound, found, error)
-  call say('largest tag of the copy', merge(bound, -1, found))
+  call say('the copy has a largest tag', merge(1, 0, found))
   call MPI_Comm_free(copy, error)
   call MPI_Comm_delete_attr(MPI_COMM_WORLD, key, error)
 
