@@ -66,7 +66,8 @@ test-mpi4py-openmpi test-mpi4py-mpich: test-mpi4py-%: \
 test-reserved-openmpi test-reserved-mpich: test-reserved-%: \
 		.venv/%/tools.stamp .venv/%/probe.stamp | $(MPI4PY)/test
 	export MPI4PY_SOURCE=$(abspath $(MPI4PY)); \
-		$(call pytest,.venv/$*,-s tests/libraries/test_mpi4py_suite.py::test_beside_a_reserved_rank)
+		$(call pytest,.venv/$*,-s tests/libraries/test_reserved_ranks_slowly.py \
+		tests/libraries/test_mpi4py_suite.py::test_beside_a_reserved_rank)
 
 $(MPI4PY)/test: | $(BUILDER)/tools.stamp
 	$(BUILDER)/bin/python -m pip download --quiet --disable-pip-version-check --no-deps \
@@ -148,7 +149,7 @@ $(REBUILT:%=.venv/%/probe.stamp): .venv/%/probe.stamp: \
 	@$(UV) venv --allow-existing --no-python-downloads --python $(INTERPRETER) .venv/$*
 	@$(UV) pip install --python .venv/$* --constraint constraints.txt \
 		--build-constraint constraints.txt --reinstall-package mpiscope \
-		-Ccmake.build-type=None -Ccmake.define.MPISCOPE_ABIS=openmpi -Cinstall.strip=false \
+		-Ccmake.build-type=None -Ccmake.define.MPISCOPE_ABI=openmpi -Cinstall.strip=false \
 		-Ccmake.define.MPISCOPE_SANITIZE=$(SANITIZE) --editable '.[openmpi,test]' $(ALSO)
 	@touch $@
 

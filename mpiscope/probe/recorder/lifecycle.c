@@ -37,9 +37,13 @@ void reset_lifecycle(void) {
 EXPORT void mpiscope_join(void) {
     if (!ensure_segment() || !move_to(LIFE_JOINED))
         return;
-    probe.header->size = reservation.program_size > 0 ? reservation.program_size : launched_size();
+    /* A call may fail or crash before the library can be described. */
+    struct note note = begin_note("abi");
+    note_text(&note, "abi", ABI_NAME);
+    send_note(&note, false);
+    probe.header->size = reservation.program_size > 0 ? reservation.program_size : launched_size(probe.vendor);
     probe.header->spawned = note_if_spawned();
-    STORE(probe.header->rank, launched_rank());
+    STORE(probe.header->rank, launched_rank(probe.vendor));
 }
 
 static void describe_job(void) {
@@ -66,6 +70,7 @@ static void describe_job(void) {
 static int add_world(void) {
     int level = 0;
     REAL(Query_thread)(&level);
+    level = level_from_mpi(level);
     world_is_up = true;
     set_main_thread(level);
     describe_job();
@@ -120,7 +125,8 @@ static void set_first_attribute(void) {
     if (REAL(Comm_create_keyval)((void *)copy_nothing, (void *)flag_past_callbacks, &key, NULL) !=
         MPI_SUCCESS)
         return;
-    REAL(Comm_set_attr)(ABI_LAST_COMM_WITH_CALLBACKS, key, NULL);
+    MPI_Comm last = deletes_world_attributes_early(probe.vendor) ? MPI_COMM_WORLD : MPI_COMM_SELF;
+    REAL(Comm_set_attr)(last, key, NULL);
     REAL(Comm_free_keyval)(&key);
 }
 
@@ -147,22 +153,33 @@ void end_init(struct call *call, const MPI_Session *session) {
 }
 
 void after_init(const struct call *call) {
-    if (call->brought_mpi_up)
-        call_agent("mpi_up", 0, NULL);
+    if (!call->brought_mpi_up)
+        return;
+    call_agent("mpi_up", 0, NULL);
+    probe.executor->on_mpi_up();
+    struct note note = begin_note("ready");
+    note_number(&note, "ticks", (int64_t)ticks());
+    send_note(&note, false);
+}
+
+/* Sessions keep MPI up without them. */
+static void end_world_watches(void) {
+    probe.executor->on_free((uint64_t)MPI_COMM_WORLD);
+    probe.executor->on_free((uint64_t)MPI_COMM_SELF);
 }
 
 void begin_finalize(struct call *call, const MPI_Session *session) {
     int number = session != NULL ? session_number(*session) : WORLD_MODEL;
     call->handle = (uint64_t)number;
     if (number >= 0)
-        call_agent("session_end", number, NULL);
+        probe.executor->on_session_end(number);
     bool last = is_last_session(number);
     if (last || number == WORLD_MODEL)
         drop_foreign_groups(NULL);
     if (last)
-        call_agent("mpi_down", 0, NULL);
+        probe.executor->on_mpi_down();
     else if (number == WORLD_MODEL && world_is_up)
-        call_agent("free", (int64_t)MPI_COMM_WORLD, NULL);
+        end_world_watches();
 }
 
 void end_finalize(struct call *call) {

@@ -8,6 +8,7 @@
 #include "loader/launcher.h"
 #include "mpit/constants.h"
 #include "process/redirect.h"
+#include "recorder/sessions.h"
 #include "reserve/reserve.h"
 
 MPI_Comm control_comm;
@@ -97,19 +98,14 @@ static void open_own_session(MPI_Info info) {
     has_own_session = true;
     UNCHANGED(Group_from_session_pset)(own_session, "mpi://WORLD", &launch);
     UNCHANGED(Comm_create_from_group)
-    (launch, "mpiscope.reserved", T_INFO_NULL(find_library_object), fatal, &control_comm);
+    (launch, "mpiscope.reserved", MPI_INFO_NULL, fatal, &control_comm);
     UNCHANGED(Group_free)(&launch);
 }
 
 static void open_own_session_at(int level) {
     MPI_Info info;
     UNCHANGED(Info_create)(&info);
-    UNCHANGED(Info_set)
-    (info, "thread_level",
-     level > MPI_THREAD_SERIALIZED    ? "MPI_THREAD_MULTIPLE"
-     : level == MPI_THREAD_SERIALIZED ? "MPI_THREAD_SERIALIZED"
-     : level > 0                      ? "MPI_THREAD_FUNNELED"
-                                      : "MPI_THREAD_SINGLE");
+    UNCHANGED(Info_set)(info, "thread_level", thread_level_names[level_from_mpi(level)]);
     open_own_session(info);
     UNCHANGED(Info_free)(&info);
 }
@@ -179,13 +175,13 @@ static int after_init(int result) {
     if (result != MPI_SUCCESS)
         return result;
     if (!has_own_session)
-        connect_ranks(false, 0);
+        connect_ranks(false, MPI_THREAD_SINGLE);
     make_substitute_world(has_own_session ? NULL : disconnect_ranks);
     return result;
 }
 
 static int init(int *argc, char ***argv) {
-    before_init(0);
+    before_init(MPI_THREAD_SINGLE);
     return after_init(UNCHANGED(Init)(argc, argv));
 }
 
@@ -202,7 +198,7 @@ static int finalize(void) {
 
 static int init_session(MPI_Info info, MPI_Errhandler handler, MPI_Session *session) {
     if (reservation.is_reserved && !LOAD(reservation.is_connected))
-        become_server(true, 0);
+        become_server(true, MPI_THREAD_SINGLE);
     int result = SUBSTITUTE(Session_init)(info, handler, session);
     if (result != MPI_SUCCESS || reservation.is_reserved)
         return result;

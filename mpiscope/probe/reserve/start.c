@@ -22,7 +22,7 @@ void reserve_ranks(void) {
         sscanf(text, "%d+%d", &program_size, &reserved_size) != 2)
         return;
     reservation = (struct reservation){program_size, reserved_size,
-                                       .is_reserved = launched_rank() >= program_size};
+                                       .is_reserved = launched_rank(probe.vendor) >= program_size};
     substitute_world = MPI_COMM_WORLD;
     for (unsigned function = 0; function < FN_COUNT; function++) {
         library_functions[function] = probe.real[function];

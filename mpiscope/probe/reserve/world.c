@@ -26,7 +26,7 @@ static int do_nothing(MPI_Comm comm UNUSED, int key UNUSED, void *value UNUSED,
 static int end_substitute_world(MPI_Comm comm UNUSED, int key UNUSED, void *value UNUSED,
                                 void *state UNUSED) {
     /* This runs the delete callbacks of its attributes, if the library would for its own world. */
-    if (ABI_LAST_COMM_WITH_CALLBACKS == MPI_COMM_WORLD)
+    if (deletes_world_attributes_early(probe.vendor))
         UNCHANGED(Comm_free)(&(MPI_Comm){substitute_world});
     substitute_world = MPI_COMM_WORLD;
     has_mark = false;
@@ -50,7 +50,8 @@ void make_substitute_world(void (*at_end)(void)) {
     on_finalize = at_end;
     UNCHANGED(Comm_create_keyval)
     ((void *)copy_attribute, (void *)end_substitute_world, &end_key, NULL);
-    UNCHANGED(Comm_set_attr)(ABI_LAST_COMM_WITH_CALLBACKS, end_key, NULL);
+    MPI_Comm last = deletes_world_attributes_early(probe.vendor) ? MPI_COMM_WORLD : MPI_COMM_SELF;
+    UNCHANGED(Comm_set_attr)(last, end_key, NULL);
     UNCHANGED(Comm_free_keyval)(&end_key);
 }
 

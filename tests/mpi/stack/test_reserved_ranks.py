@@ -64,6 +64,7 @@ def test_a_python_tool_is_served_by_ranks_that_never_run_the_program(mpi):
     assert run.recording.messages().is_empty()
 
 
+@pytest.mark.any_mpi
 def test_the_program_goes_on_when_serve_raises(mpi):
     run = mpi.watch(PROGRAMS / "barriers.py", reserve=1, tools=[f"{TICKETS}:most=2"])
     assert (run.status, run.stdout) == (0, "size 2\n"), run.stderr
@@ -93,10 +94,11 @@ def test_an_abort_ends_the_reserved_ranks_too(mpi, world):
 
 
 @pytest.mark.any_mpi
-def test_a_serve_that_never_returns_is_cut_off(mpi, world, summing):
-    run = mpi.watch(world, reserve=1, tools=[f"{summing}:sleeps=1"])
-    assert run.status == 0
-    assert "serve does not return, so it is cut off" in run.stderr
+@pytest.mark.filterwarnings("ignore::mpiscope.IncompleteWarning")
+def test_the_program_is_not_blamed_for_the_crash_of_a_reserved_rank(mpi, world, summing):
+    run = mpi.watch(world, reserve=1, tools=[f"{summing}:crashes=1"])
+    [crash] = [each for each in run.recording.diagnose() if each.kind == "crash"]
+    assert "most likely a reserved rank" in crash.message
 
 
 @pytest.mark.any_mpi

@@ -1,7 +1,8 @@
 /* A tool whose reserved rank adds ten for each MPI_Allreduce. With the option `sleeps`,
- * it never returns. */
+ * it never returns, and with `crashes` it aborts. */
 #include <mpiscope_tool.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <unistd.h>
 
 static MPISCOPE_HOOK_Allreduce(report) {
@@ -12,6 +13,10 @@ static MPISCOPE_HOOK_Allreduce(report) {
 static void serve(mpiscope_tool *tool, MPI_Comm comm) {
     int number, sum = 0;
     MPI_Request request;
+    if (mpiscope_option(tool, "crashes") != NULL) {
+        MPI_Probe(MPI_ANY_SOURCE, 0, comm, MPI_STATUS_IGNORE);
+        abort();
+    }
     while (mpiscope_option(tool, "sleeps") != NULL)
         sleep(1);
     while (MPI_Irecv(&number, 1, MPI_INT, MPI_ANY_SOURCE, 0, comm, &request) == MPI_SUCCESS &&
