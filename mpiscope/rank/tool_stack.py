@@ -110,8 +110,8 @@ class ToolStack:
             problem,
         )
         self.python_tools[_checked(number, problem)] = tool
-        if has_serve(tool) and not self.core.mpiscope_reserved_size():
-            self.probe.tell_user(without_reserved_ranks(tool))
+        if has_serve(tool) and self.probe.rank == 0 and not self.core.mpiscope_reserved_size():
+            print(f"mpiscope: {without_reserved_ranks(tool)}", file=sys.stderr)
         # The core calls this entry when a hook raises.
         hooks[None] = functools.partial(self.switch_off, number)
         _all_hooks.append(hooks)
