@@ -57,6 +57,9 @@ def crashes(snapshot: Snapshot) -> Iterator[Finding]:
         return
     if (death := _death(snapshot, calls, first)) is None:
         return
+    if together and (finding := _reserved_rank_crash(snapshot, together)):
+        yield finding
+        return
     same = ("cause", "code", "error", "error_line", "path", "site")
     alike = [row["rank"] for row in endings[1:] if all(row[name] == first[name] for name in same)]
     alike = alike if first["cause"] != "unknown" else []
@@ -69,6 +72,9 @@ def crashes(snapshot: Snapshot) -> Iterator[Finding]:
         death = death._replace(severity="warning")
     elif endings[1:]:
         message += " It was the first to end."
+    if together and snapshot.info.get("reserved") and death.kind == "crash":
+        message += " A reserved rank, which is not recorded, may have gone before it."
+        death = death._replace(severity="warning")
     message += f" {death.details}" * bool(death.details)
     stack = [f"  {frame_text(frame)}" for frame in death.path[-_MOST_FRAMES:]]
     if first["traceback"] or stack[1:]:
@@ -122,6 +128,20 @@ def _silent_together(endings: list[Row]) -> list[Row]:
         return []
     until_ns = endings[0]["time_ns"] + _TOGETHER_NS
     return [row for row in endings if row["cause"] == "unknown" and row["time_ns"] < until_ns]
+
+
+def _reserved_rank_crash(snapshot: Snapshot, silent: list[Row]) -> Finding | None:
+    """The launcher reports a signal of which a rank of the program would have left word."""
+    number = (snapshot.info.get("exit_status") or 0) % 128
+    if not (snapshot.info.get("reserved") and ended_by_crash(snapshot) and number in _SIGNALS):
+        return None
+    message = (
+        f"A process died of {signal.Signals(number).name}, and the launcher ended the program. It "
+        "was most likely a reserved rank, since no rank of the program recorded that signal. Look "
+        "for the fault in the tool's serve."
+    )
+    ranks = sorted(row["rank"] for row in silent)
+    return fault("crash", "warning", ranks, [], silent[0]["time_ns"], message, [], [])
 
 
 def _only_lacks_finalize(row: Row) -> bool:

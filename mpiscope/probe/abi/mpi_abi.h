@@ -54,6 +54,7 @@ __attribute__((weak)) enum vendor abi_vendor;
 #define MPI_NO_OP ((MPI_Op)0x3d)
 /* Intel MPI 2021 has exchanged it with MPI_ERRORS_ABORT. */
 #define MPI_ERRORS_RETURN ((MPI_Errhandler)(uintptr_t)(abi_vendor == VENDOR_INTEL ? 0x142 : 0x143))
+#define ABI_ERRORS_ARE_FATAL(find) ((MPI_Errhandler)0x141)
 
 static inline void abi_bind(enum vendor vendor, void *(*find)(const char *)) {
     (void)find;

@@ -42,6 +42,7 @@ typedef struct {
 #define MPI_ERRORS_RETURN 0x54000001
 #define MPI_REQUEST_NULL 0x2c000000
 #define MPI_NO_OP 0x5800000e
+#define ABI_ERRORS_ARE_FATAL(find) 0x54000000
 
 static inline void abi_bind(enum vendor vendor, void *(*find)(const char *)) {
     (void)vendor;

@@ -1,6 +1,7 @@
 /* What the launcher says of this process, for as long as MPI cannot be asked. */
 #pragma once
 
+#include <stdbool.h>
 #include <stdlib.h>
 
 #include "abi/vendor.h"
@@ -26,6 +27,10 @@ static inline int launched_rank(enum vendor vendor) {
         "OMPI_COMM_WORLD_RANK", "PMIX_RANK",    "PMI_RANK", "PMI_ID",
         "PALS_RANKID",          "SLURM_PROCID", NULL};
     return first_number_from(vendor == VENDOR_OPEN_MPI ? for_open_mpi : for_mpich);
+}
+
+static inline bool was_spawned(void) {
+    return getenv("OMPI_PARENT_PORT") != NULL || number_from("PMI_SPAWNED", 0) != 0;
 }
 
 /* 0 if it does not say. */
