@@ -54,7 +54,8 @@ def test_the_views_show_its_variables_and_psets(mpi, run, view_text):
     names = recording.catalog().filter(kind="cvar", binding="none")["name"].sort().to_list()
     assert len(names) > 300
     assert recording.cvars().filter(rank=1)["name"].to_list() == names
-    assert "mpiscope_mpi_time" in view_text(recording, "variables")
+    assert "mpiscope_mpi_time" in recording.pvars()["name"]
+    assert "rank 1: " in view_text(recording, "variables")
     if mpi.vendor != "Open MPI" or mpi.version[0] >= 5:
         assert recording.psets().filter(name="mpi://SELF")["members"].to_list() == [[0], [1]]
         assert "mpi://WORLD" in view_text(recording, "sessions")

@@ -2,6 +2,7 @@
 
 #include <errno.h>
 #include <signal.h>
+#include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/mman.h>
@@ -147,10 +148,30 @@ static void on_fatal_error(int code, const char *text) {
     record_ending(CAUSE_FATAL_ERROR, abi_error_class(code), NULL);
 }
 
-static int put_last_words(const char *text, FILE *stream) {
-    if (stream == stderr && strncmp(text, "Abort(", 6) == 0)
+static void look_for_last_words(const char *text, FILE *stream) {
+    if (stream == stderr && text != NULL && strncmp(text, "Abort(", 6) == 0)
         on_fatal_error(strstr(text, "Fatal error") != NULL ? atoi(text + 6) : MPI_ERR_INTERN, text);
+}
+
+static int put_last_words(const char *text, FILE *stream) {
+    look_for_last_words(text, stream);
     return fputs(text, stream);
+}
+
+int __fprintf_chk(FILE *stream, int flag, const char *format, ...);
+int __vfprintf_chk(FILE *stream, int flag, const char *format, va_list arguments);
+
+/* Intel's compiler leaves the same statement as an fprintf. */
+static int print_last_words(FILE *stream, int flag, const char *format, ...) {
+    va_list arguments;
+    va_start(arguments, format);
+    if (strcmp(format, "%s") == 0)
+        look_for_last_words(va_arg(arguments, const char *), stream);
+    va_end(arguments);
+    va_start(arguments, format);
+    int printed = __vfprintf_chk(stream, flag, format, arguments);
+    va_end(arguments);
+    return printed;
 }
 
 static const void *find_open_mpi_abort(void) {
@@ -167,12 +188,21 @@ static int abort_open_mpi(void *comm, int code) {
 }
 
 static void redirect_fatal_function(bool to_ours) {
-    bool is_open_mpi = probe.vendor == VENDOR_OPEN_MPI;
-    const void *theirs = is_open_mpi ? find_open_mpi_abort() : (const void *)fputs;
-    const void *ours = is_open_mpi ? (const void *)abort_open_mpi : (const void *)put_last_words;
-    if (theirs != NULL)
-        redirect_function(&probe.boot->internals, is_open_mpi ? "ompi_mpi_abort" : "fputs",
-                          to_ours ? theirs : ours, to_ours ? ours : theirs);
+    const struct {
+        const char *name;
+        const void *theirs, *ours;
+    } by_vendor[] =
+        {
+            [VENDOR_MPICH] = {"fputs", (const void *)fputs, (const void *)put_last_words},
+            [VENDOR_OPEN_MPI] = {"ompi_mpi_abort", find_open_mpi_abort(),
+                                 (const void *)abort_open_mpi},
+            [VENDOR_INTEL] = {"__fprintf_chk", (const void *)__fprintf_chk,
+                              (const void *)print_last_words},
+        },
+      *hook = &by_vendor[probe.vendor];
+    if (hook->theirs != NULL)
+        redirect_function(&probe.boot->internals, hook->name, to_ours ? hook->theirs : hook->ours,
+                          to_ours ? hook->ours : hook->theirs);
 }
 
 void watch_fatal_errors(void) {
