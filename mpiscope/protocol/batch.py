@@ -1,13 +1,13 @@
 """A batch: what a relay has read from its ranks, on its way to the hub."""
 
-from typing import Any
+from typing import Annotated, Any, Literal
 
 import msgspec
 
 from mpiscope._log import survive
 from mpiscope.protocol import wire
 from mpiscope.protocol.client_hub import Reply
-from mpiscope.protocol.wire import Int31, Int63, Name, RankCount, RankRange
+from mpiscope.protocol.wire import Int31, Int63, Name, Rank, RankCount, RankRange
 
 NO_TIME = -(2**63)
 # What stands for null in each column that may hold one, since an array cannot.
@@ -17,6 +17,10 @@ NULLS = {
     **dict.fromkeys(("total_ns", "max_ns", "posted_ns", "polled_ns"), NO_TIME),
 }
 
+# The values of cvars, by name.
+CvarValues = dict[str, str | None]
+# The columns of `records` that have a relay's own numbers.
+NumberedColumn = Literal["site", "context", "comm"]
 # The id of a command, a rank, and its reply.
 RankReply = tuple[int, int, Reply]
 
@@ -83,8 +87,46 @@ class CommDefinition(msgspec.Struct):
     freed: bool = False
 
     def __post_init__(self) -> None:
-        if sum(count for _, count, _ in [*self.members, *(self.remote or ())]) > wire.MOST_RANKS:
-            raise ValueError("a communicator has too many members")
+        _check_size([*self.members, *(self.remote or ())])
+
+
+def _check_size(members: list[RankRange]) -> None:
+    if sum(count for _, count, _ in members) > wire.MOST_RANKS:
+        raise ValueError("a group has too many members")
+
+
+class CvarReading(msgspec.Struct, array_like=True):
+    """A rank has read the values of one of its relay's lists, but for the `changes`."""
+
+    generation: Int31
+    rank: Rank
+    time_ns: int
+    cvar_list: Annotated[int, msgspec.Meta(ge=1)]
+    changes: CvarValues
+
+
+class WrittenRecords(msgspec.Struct):
+    """A chunk that the relay has written itself, which counts from 1, with its `coverage`."""
+
+    count: Int31
+    rows: Int31
+    bytes: Int31
+    crc32: Annotated[int, msgspec.Meta(ge=0, lt=2**32)]
+    start_ns: Annotated[int, msgspec.Meta(ge=-(2**63), le=2**63 - 1)]
+    end_ns: Annotated[int, msgspec.Meta(ge=-(2**63), le=2**63 - 1)]
+    errors: Int31
+    # Unlike any other rows, these have the recording's numbers.
+    coverage: PackedRows
+
+
+class StreamReport(msgspec.Struct, frozen=True, array_like=True):
+    """How many records a node's ranks have made in the last round, streamed or not."""
+
+    records_per_s: Int31 = 0
+    # They are enough for files of their own.
+    wants_to_write: bool = False
+    # The relay has made its trial file in the recording's directory.
+    made_trial: bool = False
 
 
 class LibraryInfo(msgspec.Struct):
@@ -105,9 +147,20 @@ class Batch(msgspec.Struct, omit_defaults=True):
     sources: list[tuple[str, str]] = []
     contexts: list[list[str]] = []
     comms: list[CommDefinition] = []
+    # By generation and key, how many more of a communicator's members have freed it.
+    comm_frees: list[tuple[int, int, RankCount]] = []
+    # The relay has taken over a rank, so its definitions may be of any age.
+    resumed: bool = False
+    member_lists: list[list[RankRange]] = []
+    cvar_lists: list[CvarValues] = []
+    cvar_readings: list[CvarReading] = []
     # By table: rows to add, and rows that replace the relay's part of a table of the present.
     appended: dict[str, PackedRows] = {}
     latest: dict[str, PackedRows] = {}
+    written: WrittenRecords | None = None
+    # A relay that writes chunks knows the recording's numbers for its own up to these.
+    known_numbers: dict[NumberedColumn, Int31] = {}
+    stream: StreamReport = StreamReport()
     library: LibraryInfo | None = None
     # For each segment, how far it has now been read. The hub only keeps it for the next relay.
     positions: dict[Name, bytes] = {}
@@ -118,6 +171,10 @@ class Batch(msgspec.Struct, omit_defaults=True):
     warnings: list[str] = []
     # The relay has nothing more to send, unless another rank comes.
     last: bool = False
+
+    def __post_init__(self) -> None:
+        for members in self.member_lists:
+            _check_size(members)
 
 
 decode_batch = msgspec.msgpack.Decoder(Batch).decode

@@ -2,11 +2,14 @@
 
 import msgspec
 
+from mpiscope.protocol.batch import NumberedColumn
 from mpiscope.protocol.client_hub import Forwarded
 from mpiscope.protocol.wire import Int31, Int63, Name, Rank, RankCount, RankRange
 
 # A relay has no more batches than this under way, so the hub's queue for it never fills.
 WINDOW = 32
+# The records a second that the hub takes from several nodes, unless the user sets another rate.
+STREAM_RATE = 2_000_000
 
 
 class WorldPart(msgspec.Struct, frozen=True):
@@ -101,6 +104,26 @@ class TickMapping(msgspec.Struct, frozen=True):
     ns_per_tick: float
 
 
+class FileGrant(msgspec.Struct, frozen=True):
+    """What a relay needs to write chunks into the recording at `path`."""
+
+    path: bytes
+    writer: int
+    # Whether the hub has found the relay's trial file. None until it has looked.
+    shared: bool | None
+    job_size: int
+    # By column: one of the relay's numbers, and the recording's numbers from there on.
+    numbers: dict[NumberedColumn, tuple[int, list[int]]] = {}
+
+
+class StreamPlan(msgspec.Struct, frozen=True, omit_defaults=True):
+    """What a relay is to do with its records."""
+
+    # From one full round to the next it streams at most so many, and only counts the others.
+    most_records: int | None = None
+    grant: FileGrant | None = None
+
+
 class Pong(msgspec.Struct, tag=True):
     """`ticks` and `sent` are the ping's, and `mapping` is that of the hub's own node."""
 
@@ -111,6 +134,7 @@ class Pong(msgspec.Struct, tag=True):
     mapping: TickMapping
     assignments: list[RankAssignment] = []
     spawn_ranks: list[SpawnRanks] = []
+    plan: StreamPlan = StreamPlan()
 
 
 class BatchHeader(msgspec.Struct, tag=True):
@@ -124,6 +148,7 @@ class Ack(msgspec.Struct, tag=True):
     """The hub has all batches up to this one."""
 
     number: int
+    plan: StreamPlan = StreamPlan()
 
 
 decode_from_relay = msgspec.msgpack.Decoder(Ping | BatchHeader).decode

@@ -1,13 +1,13 @@
 """What all messages between clients, the hub and relays share. They travel as MessagePack."""
 
 from collections.abc import Iterable, Sequence
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, TypeVar, cast
 
 import msgspec
 from msgspec import Meta
 
 # Raise this when relays and hubs of two versions would misunderstand each other.
-VERSION = 2
+VERSION = 3
 # ZeroMQ hangs up on a longer frame, so a batch travels in as many as it needs.
 LONGEST_FRAME = 1 << 24
 MOST_RANKS = 1 << 20
@@ -31,6 +31,21 @@ _Part = TypeVar("_Part")
 
 def expand(ranges: Iterable[Sequence[int]]) -> list[int]:
     return [first + index * step for first, count, step in ranges for index in range(count)]
+
+
+def ranges_of(ranks: Sequence[int | None]) -> list[RankRange]:
+    """What `expand` turns into these ranks. None becomes -1."""
+    numbers = [-1 if rank is None else rank for rank in ranks] if None in ranks else ranks
+    ranges: list[RankRange] = []
+    start = 0
+    while start < len(numbers):
+        first, *following = cast(Sequence[int], numbers[start : start + 2])
+        step, count = following[0] - first if following else 1, 1
+        while start + count < len(numbers) and numbers[start + count] == first + count * step:
+            count += 1
+        ranges.append((first, count, step))
+        start += count
+    return ranges
 
 
 def checked(part: _Part, kind: Any = None) -> _Part:

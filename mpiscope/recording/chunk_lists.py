@@ -15,6 +15,10 @@ _SEALED_ROWS = 128_000
 _SUMMARIZED_ROWS = 8192
 
 
+def _stays_as_written(chunk: Chunk) -> bool:
+    return chunk.rows >= LARGE_ROWS or chunk.is_of_relay
+
+
 class ChunkList:
     """A table's chunks in the order of their commits. Sealed ones are never merged again.
 
@@ -53,7 +57,7 @@ class ChunkList:
 
     def needs_rows(self, chunk: Chunk) -> bool:
         """Whether compaction will use this chunk's rows."""
-        return chunk.rows < LARGE_ROWS
+        return not _stays_as_written(chunk)
 
     def add(self, chunk: Chunk, rows: pl.DataFrame | None) -> None:
         """Lists a new chunk. Its stored `rows` may be None unless `needs_rows`."""
@@ -68,6 +72,13 @@ class ChunkList:
         self.listed.remove(chunk)
         self._unsealed.pop(chunk, None)
         self._replaced.append(chunk)
+
+    def count_chunk(self, chunk: Chunk) -> pl.DataFrame:
+        """As `count_loss`, of a whole chunk. Raises as `chunks.load` does."""
+        path = self._files.path
+        return self.count_loss(
+            chunks.load_calls(path, chunk) if chunk.is_of_relay else self._load(chunk)
+        )
 
     def count_loss(self, rows: pl.DataFrame) -> pl.DataFrame:
         """The rows of `drops` that account for deleting these."""
@@ -93,7 +104,8 @@ class ChunkList:
         """The small chunks of one tier at the end of the list."""
         tier = self.listed[-1].tier
         run = itertools.takewhile(
-            lambda chunk: chunk.tier == tier and chunk.rows < LARGE_ROWS, reversed(self._unsealed)
+            lambda chunk: chunk.tier == tier and not _stays_as_written(chunk),
+            reversed(self._unsealed),
         )
         return list(run)[::-1]
 
@@ -109,7 +121,7 @@ class ChunkList:
 
     def _seal(self) -> None:
         """Merges the unsealed chunks, but for the large ones, and leaves none in Arrow."""
-        for large, group in itertools.groupby(list(self._unsealed), lambda c: c.rows >= LARGE_ROWS):
+        for large, group in itertools.groupby(list(self._unsealed), _stays_as_written):
             run = list(group)
             if not large and (len(run) > 1 or run[0].file.endswith(".arrow")):
                 self._merge(run)

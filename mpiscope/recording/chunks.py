@@ -21,6 +21,9 @@ _RISING = ("seq", "ordinal", "request")
 _TIMES = ("start_ns", "end_ns")
 # The key in Parquet's metadata under which the columns left out have their values, as JSON.
 _CONSTANTS = "constants"
+# The key under which a relay's chunk has its calls summed up by thread, in these columns.
+_CALLS = "calls"
+_CALL_SUMS = ("generation", "rank", "thread", "repeats", "start_ns", "end_ns")
 # A chunk that unpacks to more than this many times its size is not read.
 _MOST_EXPANSION = 1024
 _VALUE_BYTES = 8
@@ -61,7 +64,16 @@ def conform(frame: pl.DataFrame, schema: pl.Schema) -> pl.DataFrame:
     return _completed(frame, schema, {}).cast(schema)
 
 
-def encode(table: str, frame: pl.DataFrame, suffix: str) -> bytes:
+def calls_by_thread(records: pl.DataFrame) -> pl.DataFrame:
+    """A row that stands for each thread's records, as far as `drops` would count them."""
+    sums = pl.sum("repeats"), pl.min("start_ns"), pl.max("end_ns")
+    return records.group_by(_CALL_SUMS[:3], maintain_order=True).agg(sums)
+
+
+def encode(
+    table: str, frame: pl.DataFrame, suffix: str, calls: pl.DataFrame | None = None
+) -> bytes:
+    """`calls` are from `calls_by_thread`."""
     buffer = io.BytesIO()
     if suffix == "arrow":
         frame.write_ipc_stream(buffer, compression="uncompressed")
@@ -71,6 +83,7 @@ def encode(table: str, frame: pl.DataFrame, suffix: str) -> bytes:
         frame = _to_differences(frame)
         constants = {c.name: c[0] for c in frame if c.name not in _TIMES and _is_constant(c)}
         frame = pl.DataFrame([column for column in frame if column.name not in constants])
+    metadata = {_CONSTANTS: constants, _CALLS: None if calls is None else calls.rows()}
     frame.write_parquet(
         buffer,
         compression="zstd",
@@ -78,7 +91,8 @@ def encode(table: str, frame: pl.DataFrame, suffix: str) -> bytes:
         statistics=False,
         row_group_size=1 << 20,
         data_page_size=1 << 24,
-        metadata={_CONSTANTS: msgspec.json.encode(constants).decode()} if constants else None,
+        metadata={key: msgspec.json.encode(each).decode() for key, each in metadata.items() if each}
+        or None,
     )
     restored_bytes = frame.height * (frame.width + len(constants)) * _VALUE_BYTES
     unpacked_bytes = max(_PADDING_FACTOR * _unpacked_bytes(frame), restored_bytes)
@@ -109,23 +123,40 @@ def _unpacked_bytes(frame: pl.DataFrame) -> int:
 
 def load(directory: Path, table: str, chunk: Chunk) -> pl.DataFrame:
     """Reads a chunk. Raises FileNotFoundError if it has gone, else DamagedError on any fault."""
+    return decode(table, chunk, _read(directory, chunk))
+
+
+def load_calls(directory: Path, chunk: Chunk) -> pl.DataFrame:
+    """The `calls_by_thread` of a relay's chunk, without decoding its rows. Raises as `load`."""
+    _check_bytes(chunk, data := _read(directory, chunk))
+    schema = {name: TABLES["records"].columns[name] for name in _CALL_SUMS}
     try:
-        return decode(table, chunk, read_file(directory / chunk.file, chunk.bytes))
+        text = pl.read_parquet_metadata(io.BytesIO(data)).get(_CALLS, "")
+        return pl.DataFrame(msgspec.json.decode(text, type=list[list[int]]), schema, orient="row")
+    except _PARSE_ERRORS as error:
+        raise DamagedError(f"it does not parse: {error}") from None
+
+
+def _read(directory: Path, chunk: Chunk) -> bytes:
+    try:
+        return read_file(directory / chunk.file, chunk.bytes)
     except FileNotFoundError:
         raise
     except OSError as error:
         raise DamagedError(f"it cannot be read: {error.strerror}") from None
 
 
-def decode(table: str, chunk: Chunk, data: bytes) -> pl.DataFrame:
-    """The chunk's rows in the table's stored columns, which are found by name.
-
-    The checksum only shows accidents: whoever forges a file also makes its checksum.
-    """
+def _check_bytes(chunk: Chunk, data: bytes) -> None:
+    """The checksum only shows accidents: whoever forges a file also makes its checksum."""
     if len(data) != chunk.bytes:
         raise DamagedError(f"it has {len(data)} bytes, not {chunk.bytes}")
     if zlib.crc32(data) != chunk.crc32:
         raise DamagedError("its checksum is wrong")
+
+
+def decode(table: str, chunk: Chunk, data: bytes) -> pl.DataFrame:
+    """The chunk's rows in the table's stored columns, which are found by name."""
+    _check_bytes(chunk, data)
     is_parquet = chunk.file.endswith(".parquet")
     try:
         # From memory: Polars would take a path for a glob or a URL.

@@ -6,7 +6,7 @@ import os
 import re
 import tempfile
 import time
-from collections.abc import Container
+from collections.abc import Callable, Container
 from pathlib import Path
 
 from mpiscope._errors import Error
@@ -20,6 +20,12 @@ RESERVE = "reserve"
 # The ticket, while ranks that we did not launch may come for it.
 RENDEZVOUS = "rendezvous.json"
 CHUNK_NAME = r"[a-z_]+-[0-9]{1,30}\.(arrow|parquet)"
+
+# A file's number is its writer's number times this, plus a count, so names cannot collide.
+FILES_A_WRITER = 10**12
+# The writer that keeps the manifest, the one that counts what was lost if that has died, and the
+# first of the relays.
+OWNER, AFTER_OWNER, FIRST_RELAY = 0, 1, 2
 
 _NAMES = "|".join([*map(re.escape, (MANIFEST, LOCK, RESERVE, RENDEZVOUS)), CHUNK_NAME])
 _OWN_FILE = re.compile(rf"{_NAMES}|\.({_NAMES})\.draft")
@@ -49,11 +55,28 @@ def lock(path: Path) -> int:
     return descriptor
 
 
-def remove_files(path: Path, keep: Container[str] = ()) -> None:
+def chunk_name(table: str, writer: int, count: int, suffix: str) -> str:
+    return f"{table}-{writer * FILES_A_WRITER + count:08}.{suffix}"
+
+
+def trial_name(writer: int) -> str:
+    """The empty file by which a relay shows that it shares the hub's file system."""
+    return f".{chunk_name('records', writer, 0, 'parquet')}.draft"
+
+
+def writer_of(name: str) -> int:
+    """Who has written this file of a recording."""
+    number = re.search(r"-([0-9]+)\.", name)
+    return OWNER if number is None else int(number[1]) // FILES_A_WRITER
+
+
+def remove_files(
+    path: Path, keep: Container[str] = (), only: Callable[[str], bool] = lambda _: True
+) -> None:
     """Deletes a recording's files, and nothing that a program or another run has put there."""
     with survive(f"listing {path}", OSError):
         for name in os.listdir(path):
-            if _OWN_FILE.fullmatch(name) and name not in keep:
+            if name not in keep and _OWN_FILE.fullmatch(name) and only(name):
                 with survive(f"removing {name}", OSError):
                     (path / name).unlink()
 

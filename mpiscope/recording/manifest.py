@@ -9,11 +9,11 @@ import msgspec
 
 from mpiscope._errors import Error
 from mpiscope.recording import steps
-from mpiscope.recording.directory import CHUNK_NAME, MANIFEST
+from mpiscope.recording.directory import CHUNK_NAME, FILES_A_WRITER, FIRST_RELAY, MANIFEST
 from mpiscope.recording.schema import SUMMARY, TABLES
 
 MAGIC = "mpiscope recording"
-FORMAT = 1
+FORMAT = 2
 
 _Count = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
 _Time = Annotated[int, msgspec.Meta(ge=-(2**63), le=2**63 - 1)]
@@ -47,6 +47,10 @@ class Chunk(msgspec.Struct, frozen=True, omit_defaults=True):
     @property
     def number(self) -> int:
         return int(self.file.partition("-")[2].partition(".")[0])
+
+    @property
+    def is_of_relay(self) -> bool:
+        return self.number >= FIRST_RELAY * FILES_A_WRITER
 
 
 class Manifest(msgspec.Struct, frozen=True):

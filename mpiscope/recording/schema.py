@@ -108,6 +108,17 @@ _MEMORY = {
     "idle_ns": COUNT,
 }
 
+_DROP = {
+    "generation": INT32,
+    "rank": INT32,
+    "thread": INT32,
+    "stage": required(TEXT),
+    "name": required(TEXT),
+    "count": COUNT,
+    "start_ns": INT64,
+    "end_ns": INT64,
+}
+
 TABLES: dict[str, Table] = {
     "functions": Table(Reporter.HUB).with_columns(
         function=required(UINT16),
@@ -275,17 +286,14 @@ TABLES: dict[str, Table] = {
     # limit, "sites", "paths", "totals", "threads", "requests" or "channels"; "processes" of
     # another job; or an event's name. Nearly every answer reads this table whole, so it is short.
     "drops": Table(
-        Reporter.AGENT, span=_LASTING, summary=Sums(("count",)), most_rows=200_000
-    ).with_columns(
-        generation=INT32,
-        rank=INT32,
-        thread=INT32,
-        stage=required(TEXT),
-        name=required(TEXT),
-        count=COUNT,
-        start_ns=INT64,
-        end_ns=INT64,
-    ),
+        Reporter.AGENT,
+        span=_LASTING,
+        summary=Sums(("count",)),
+        most_rows=200_000,
+        open_rows="open_drops",
+    ).with_columns(**_DROP),
+    # The calls of each thread since it was last streamed. They move to `drops` when it is again.
+    "open_drops": Table(latest=True).with_columns(**_DROP),
     # From `time_ns` until its next row, times on a node are this close to the hub's clock.
     "clocks": Table().with_columns(
         host=required(TEXT), node=_NODE, time_ns=TIME, uncertainty_ns=COUNT
@@ -443,6 +451,14 @@ TABLES: dict[str, Table] = {
     "cvars": Table(Reporter.AGENT).with_columns(
         **RANK, time_ns=optional(INT64), name=required(TEXT), value=TEXT
     ),
+    # A reading stands for a row of `cvars` for each value in its list. A row of `cvars` with the
+    # same rank, time and name takes that value's place.
+    "cvar_lists": Table(Reporter.HUB).with_columns(
+        cvar_list=required(INT32), name=required(TEXT), value=TEXT
+    ),
+    "cvar_readings": Table(Reporter.HUB).with_columns(
+        **RANK, time_ns=TIME, cvar_list=required(INT32)
+    ),
     # A write is "pending" until a later row says "written", "cancelled" or "failed". `note` has
     # the reason, or what else the write needs before it takes effect.
     "cvar_writes": Table(Reporter.AGENT).with_columns(
@@ -504,6 +520,11 @@ TABLES: dict[str, Table] = {
         members=INT32_LIST,
         info=REMARK,
         first_seen_ns=TIME,
+        # If this is set, it has the `members`.
+        member_list=optional(INT32),
+    ),
+    "member_lists": Table(Reporter.HUB).with_columns(
+        member_list=required(INT32), members=required(INT32_LIST)
     ),
     **CHECK_TABLES,
 }

@@ -54,7 +54,8 @@ class Snapshot:
         def read() -> pl.DataFrame:
             if name in self._latest:
                 return _join(name, self._latest[name])
-            return _join(name, self._read(name, self._choose(name, None, None)))
+            stored = self._read(name, self._choose(name, None, None))
+            return _join(name, [*stored, *self._latest.get(TABLES[name].open_rows or "", ())])
 
         return read() if name == "records" else self._derive(name, read, name)
 
@@ -83,7 +84,7 @@ class Snapshot:
         return state
 
     def _derive(self, key: Hashable, make: Callable[[], T], *tables: str) -> T:
-        sources = [self._chunks(name + suffix) for name in tables for suffix in ("", SUMMARY)]
+        sources = [self._chunks(part) for name in tables for part in _parts_of(name)]
         known = self._cache.derived.get(key)
         value: T = known[1] if known is not None and known[0] == sources else make()
         if not self.deleted_since:
@@ -200,7 +201,8 @@ class Snapshot:
     def damage(self, *tables: str) -> list[Damage]:
         """The chunks of these tables, or of all, that have been found unreadable so far."""
         found = [*self._cache.damage.copy().values(), *self.deleted_since.values()]
-        return [damage for damage in found if not tables or damage.table in tables]
+        parts = {part for name in tables for part in _parts_of(name)}
+        return [damage for damage in found if not tables or damage.table in parts]
 
     def _read(self, table: str, wanted: list[Chunk]) -> Iterator[pl.DataFrame]:
         for chunk in wanted:
@@ -245,6 +247,12 @@ def derived(*tables: str) -> Callable[[Callable[[Snapshot], T]], Callable[[Snaps
         return cached
 
     return decorate
+
+
+def _parts_of(table: str) -> tuple[str, ...]:
+    """The lists of the manifest that have a table's rows."""
+    open_rows = TABLES[table].open_rows
+    return table, table + SUMMARY, *([open_rows] if open_rows else ())
 
 
 def _span(start_ns: int | None, end_ns: int | None) -> Span:

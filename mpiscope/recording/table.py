@@ -89,6 +89,8 @@ class Table:
     most_rows: int | None = None
     # Set if the budget may delete the oldest rows outright.
     loss: Loss | None = None
+    # A table of the present whose rows are still growing, and which readers add to this one.
+    open_rows: str | None = None
     fields: dict[str, Column] = field(default_factory=dict)
 
     def with_columns(self, **fields: Column) -> "Table":

@@ -1,198 +1,168 @@
-"""4,096 simulated ranks on 64 nodes, and about a tenth of that, replayed in real time.
+"""Simulated jobs of many ranks, sent by relays' own code to a real hub.
 
-Each node has its own relay's link, over TCP with CURVE, to a real hub. A real dashboard follows
-the recording. The ranks make 60 calls a second each, and in the end hang in a ring of receives.
+The ranks are 64 to a node, and in the end hang in a ring of receives. A real dashboard follows the
+recording. `python many_ranks.py PART [NODES]` runs one part, at another size if that is given.
 """
 
 import asyncio
 import contextlib
-import multiprocessing
 import sys
 import tempfile
 import time
+import warnings
 from collections import defaultdict
 from pathlib import Path
 
-import msgspec
-import numpy as np
 import simulated
-import zmq
 from measuring import cpu_s, print_heading, print_row
-from viewer import Viewer, peak_mib, print_growth, timed_ms
+from simulated_relays import HANG_AFTER_S, replay
+from viewer import Viewer, peak_mib, timed_ms
 
 import mpiscope
-from mpiscope.collect.client.collector import Collector
-from mpiscope.collect.relay.batch_builder import DeltaEncoder, pack
-from mpiscope.collect.relay.hub_socket import HubSocket
-from mpiscope.collect.relay.uplink import Uplink
 from mpiscope.dashboard.server.process import DashboardProcess
 from mpiscope.dashboard.views import VIEWS
-from mpiscope.protocol.batch import (
-    NULLS,
-    Batch,
-    CommDefinition,
-    LibraryInfo,
-    PackedRows,
-    SiteDefinition,
-)
-from mpiscope.protocol.relay_hub import RankClaim
-from mpiscope.recording.schema import TABLES
 
-NODES = (7, 64)
 REFRESHES = 3
-HANG_AFTER_S = 3
-_ARRAYS = ("records", "totals", "traffic", "pending", "channels")
+RATE_ROUNDS = 16
 
 
-class Node:
-    """Sends what the relay of one node would."""
-
-    def __init__(self, ticket, job, number, poller):
-        first = number * simulated.RANKS_A_NODE
-        self.ranks = range(first, first + simulated.RANKS_A_NODE)
-        elsewhere = msgspec.structs.replace(ticket, path="/nowhere/relay")
-        self.uplink = Uplink(HubSocket(elsewhere, poller), time.monotonic())
-        self.uplink.claims = [RankClaim(f"simulated {rank}", 0, rank) for rank in self.ranks]
-        self._job, self._deltas = job, DeltaEncoder()
-
-    def introduce(self, now_ns):
-        batch = Batch(now_ns, library=LibraryInfo("Simulated ranks", "mpich", self._job.size))
-        sites = self._job.definitions()["sites"].drop("site", "path", "method").rows()
-        batch.sites = [SiteDefinition(*site) for site in sites]
-        batch.comms = [CommDefinition(1, 0, 1, "MPI_COMM_WORLD", members=[(0, self._job.size, 1)])]
-        for table, rows in simulated.Ranks(self._job, self.ranks, now_ns).readings().items():
-            if table != "catalog" or 0 in self.ranks:
-                batch.appended[table] = PackedRows(lists=rows.to_dict(as_series=False))
-        self.uplink.claims = []
-        self.uplink.send(batch)
-
-    def send(self, tables, now_ns):
-        batch = Batch(now_ns)
-        for table, (ranks, columns) in tables.items():
-            own = slice(*np.searchsorted(ranks, [self.ranks.start, self.ranks.stop]))
-            part = {name: column[own] for name, column in columns.items()}
-            rows = pack([part]) if table in _ARRAYS else PackedRows(lists=part)
-            if TABLES[table].latest:
-                batch.latest[table] = self._deltas.shorten(table, rows)
-            else:
-                batch.appended[table] = rows
-        self.uplink.send(batch)
+def job_of(nodes, steps_a_round=10, round_s=1):
+    return simulated.Job(nodes * simulated.RANKS_A_NODE, steps_a_round, round_s * 10**9)
 
 
-def as_sent(table, rows):
-    """A table's ranks, and its columns as the wire has them."""
-    rows = rows if rows["rank"].is_sorted() else rows.sort("rank", maintain_order=True)
-    if table not in _ARRAYS:
-        return rows["rank"].to_numpy(), rows.to_dict(as_series=False)
-    filled = (c.fill_null(NULLS[c.name]) if c.has_nulls() else c for c in rows)
-    return rows["rank"].to_numpy(), {column.name: column.to_numpy() for column in filled}
+def check_counts(path, job, rounds):
+    """Totals are exact, and each call is in the stream or counted as lost."""
+    with mpiscope.open(path) as run, warnings.catch_warnings():
+        warnings.simplefilter("ignore", mpiscope.IncompleteWarning)
+        kept = sum(batch["repeats"].sum() for batch in run._snapshot().record_batches())
+        made = rounds * job.calls_a_round
+        assert run.profile()["calls"].sum() == kept + run.drops()["count"].sum() == made
+        assert run.ranks()["kept"].sum() == kept
+    return kept / made
 
 
-def replay(ticket, job, pipe):
-    """Reports "begun", and once told to hang, when the hang will have lasted long enough."""
-    poller = zmq.Poller()
-    nodes = [Node(ticket, job, n, poller) for n in range(job.size // simulated.RANKS_A_NODE)]
-
-    def step_until(condition):
-        while True:
-            for node in nodes:
-                node.uplink.step(time.monotonic())
-            if condition():
-                return
-            poller.poll(20)
-
-    step_until(lambda: all(node.uplink.clock and node.uplink.assignments for node in nodes))
-    now_ns = nodes[0].uplink.clock.now_ns
-    for node in nodes:
-        node.introduce(now_ns())
-        step_until(lambda node=node: node.uplink.acked == node.uplink.sent)
-    ranks, told, rounds, behind_ns = simulated.Ranks(job, range(job.size), now_ns()), [], 0, 0
-    pipe.send("begun")
-    while "stop" not in told:
-        if pipe.poll():
-            told.append(pipe.recv())
-            pipe.send(time.monotonic() + (ranks.now_ns - now_ns()) / 1e9 + HANG_AFTER_S)
-        rounds += not told
-        tables = ranks.hang() if told else ranks.work()
-        tables = {table: as_sent(table, rows) for table, rows in tables.items()}
-        step_until(lambda: now_ns() >= ranks.now_ns and all(n.uplink.has_room() for n in nodes))
-        behind_ns = max(behind_ns, now_ns() - ranks.now_ns)
-        for node in nodes:
-            node.send(tables, ranks.now_ns)
-    for node in nodes:
-        node.uplink.send(Batch(now_ns(), last=True))
-    step_until(lambda: all(node.uplink.acked == node.uplink.sent for node in nodes))
-    pipe.send((rounds, behind_ns))
+def limit_row(name, figure, limit, spread="", digits=0):
+    print_row(name, f"{figure:,.{digits}f}", spread, f"{limit:,}", figure <= limit)
 
 
-async def browse(url, pipe, figures):
+def hub_share(path, job, shares_disk):
+    """The hub's CPU time for a second of the job, in percent, once the routes have settled."""
+    with replay(path, job, shares_disk) as running:
+        while running.wait_for("rounds") < 4:
+            pass
+        first, before_s = running.last["rounds"], cpu_s(running.hub_pid)
+        while (last := running.wait_for("rounds")) < first + RATE_ROUNDS:
+            pass
+        share = 100 * (cpu_s(running.hub_pid) - before_s) / (last - first)
+        streamed = running.last["streamed"]
+    check_counts(path, job, running.last["rounds"])
+    return share, streamed
+
+
+def rate(folder, nodes=4):
+    """The hub's CPU at ten times the rate of calls."""
+    print_heading(
+        f"{nodes * simulated.RANKS_A_NODE:,} simulated ranks at 500 and 5,000 calls a second"
+    )
+    for shares_disk, route in ((True, "own chunks"), (False, "through the hub")):
+        (slow, _), (fast, streamed) = (
+            hub_share(folder / f"{route} {steps}", job_of(nodes, steps), shares_disk)
+            for steps in (84, 840)
+        )
+        print_row(
+            f"% of a core, the hub, {route}", f"{slow:.1f}, {fast:.1f}", f"{streamed} streamed"
+        )
+        if shares_disk:
+            limit_row("times as much", fast / slow, 1.5, digits=2)
+
+
+async def browse(url, running, figures):
     for view in VIEWS:
         opening = asyncio.ensure_future(Viewer.open(url, view))
         figures["first"].append(await timed_ms(opening))
         for _ in range(REFRESHES):
             # By then there is news, so the server does not hold the request.
-            await asyncio.sleep(1.2)
+            await asyncio.sleep(2)
             figures[view].append(await timed_ms(opening.result().refresh()))
         opening.result().close()
     viewer = await Viewer.open(url, "overview")
-    pipe.send("hang")
-    due = await asyncio.to_thread(pipe.recv)
+    figures["streamed"].append(running.last["streamed"])
+    due = await asyncio.to_thread(running.tell, "hang") + HANG_AFTER_S
     while "Deadlock" not in await viewer.refresh():
         assert time.monotonic() < due + 60, "the hang was not found"
-    figures["banner"].append(1000 * (time.monotonic() - due))
+    figures["banner"].append(time.monotonic() - due)
     viewer.close()
 
 
-def measure(path, nodes):
-    job, figures = simulated.Job(nodes * simulated.RANKS_A_NODE, 10, 10**9), defaultdict(list)
-    path.mkdir()
-    spawning = multiprocessing.get_context("spawn")
-    pipe, far_end = spawning.Pipe()
-    info = {"command": ["simulated"], "hang_after_s": HANG_AFTER_S}
-    with contextlib.closing(Collector(path, info, job.size, 2**31, "127.0.0.1")) as collector:
-        collector.wait_until_ready()
-        relays = spawning.Process(target=replay, args=(collector.ticket, job, far_end), daemon=True)
-        relays.start()
-        far_end.close()
-        with contextlib.closing(DashboardProcess(path)) as dashboard:
-            pipe.recv()
-            url, hub = dashboard.url, collector._hub.pid
-            start, before_s = time.monotonic(), cpu_s(hub)
-            asyncio.run(browse(url, pipe, figures))
-            figures["share"].append(100 * (cpu_s(hub) - before_s) / (time.monotonic() - start))
-            figures["hub"].append(peak_mib(hub))
-            figures["dashboard"].append(peak_mib(dashboard._process.pid))
-        run, start = mpiscope.open(path), time.monotonic()
+def live(folder, nodes=512):
+    """A large job at 60 calls a second a rank, followed by a viewer."""
+    path, job, figures = folder / "live", job_of(nodes), defaultdict(list)
+    with replay(path, job) as running, contextlib.closing(DashboardProcess(path)) as dashboard:
+        url, hub = dashboard.url, running.hub_pid
+        first, before_s = running.wait_for("rounds"), cpu_s(hub)
+        start = time.monotonic()
+        asyncio.run(browse(url, running, figures))
+        seconds = min(
+            time.monotonic() - start,
+            running.wait_for("rounds") - first + HANG_AFTER_S + figures["banner"][0],
+        )
+        share, memory = 100 * (cpu_s(hub) - before_s) / seconds, peak_mib(hub)
+        dashboard_memory = peak_mib(dashboard._process.pid)
+    check_counts(path, job, running.last["rounds"])
+    print_heading(
+        f"{job.size:,} simulated ranks, live, of which {figures['streamed'][0]:,} are streamed"
+    )
+    for view in VIEWS:
+        least, median, most = sorted(figures[view])
+        limit_row(f"ms to refresh {view}", median, 500, f"{least:,.0f} to {most:,.0f}")
+    print_row("ms to a page's first view, at most", f"{max(figures['first']):,.0f}")
+    limit_row("s from a hang's threshold to its banner", figures["banner"][0], 5, digits=1)
+    limit_row("% of a core, the hub", share, 100)
+    limit_row("MiB of the hub, at its peak", memory, 2048)
+    print_row("MiB of the dashboard, at its peak", f"{dashboard_memory:,.0f}")
+    print_row("ms that the replay fell behind, at most", f"{running.most_behind_ms:,.0f}")
+
+
+def record(path, job, rounds=6):
+    with replay(path, job) as running:
+        while running.wait_for("rounds") < rounds:
+            pass
+        running.tell("hang")
+        for _ in range(4):
+            running.wait_for("rounds")
+    return check_counts(path, job, running.last["rounds"])
+
+
+async def first_view_s(url):
+    opening = asyncio.ensure_future(Viewer.open(url, "overview"))
+    seconds = await timed_ms(opening) / 1000
+    opening.result().close()
+    return seconds
+
+
+def recorded(folder, nodes=2048):
+    """A very large job's recording. Its rounds are long, so that one machine can play them."""
+    path, job = folder / "recorded", job_of(nodes, round_s=max(nodes // 512, 1))
+    kept = record(path, job)
+    print_heading(f"A recording of {job.size:,} simulated ranks, with {kept:.0%} of their calls")
+    with contextlib.closing(DashboardProcess(path)) as dashboard:
+        limit_row("s to the first view", asyncio.run(first_view_s(dashboard.url)), 10, digits=1)
+    start = time.monotonic()
+    with mpiscope.open(path) as run, warnings.catch_warnings():
+        warnings.simplefilter("ignore", mpiscope.IncompleteWarning)
         hang = run.diagnose()[0]
-        figures["diagnose"].append(1000 * (time.monotonic() - start))
-        assert (hang.kind, len(hang.ranks)) == ("deadlock", job.size)
-        pipe.send("stop")
-        pipe.recv()
-        rounds, behind_ns = pipe.recv()
-        relays.join()
-    assert mpiscope.open(path).profile()["calls"].sum() == rounds * job.calls_a_round
-    figures["behind"].append(behind_ns / 1e6)
-    return figures
+    limit_row("s for diagnose() of the hang", time.monotonic() - start, 10, digits=1)
+    assert (hang.kind, hang.certain, len(hang.ranks)) == ("deadlock", True, job.size)
+    print_row("MiB on disk", f"{sum(file.stat().st_size for file in path.iterdir()) / 2**20:,.0f}")
 
 
-def main(*nodes):
-    small, large = map(int, nodes or NODES)
-    with tempfile.TemporaryDirectory() as folder:
-        tenth, full = measure(Path(folder, "tenth"), small), measure(Path(folder, "full"), large)
-    ranks = simulated.RANKS_A_NODE
-    print_heading(f"{large * ranks:,} simulated ranks (x: against {small * ranks:,})")
-    rows = [
-        *((view, f"ms to refresh {view}", 250) for view in VIEWS),
-        ("first", "ms to a page's first view", None),
-        ("diagnose", "ms for diagnose() of the hang", 2000),
-        ("banner", "ms from a hang to its banner", 2000),
-        ("hub", "MiB of the hub, at its peak", 1024),
-        ("share", "% of a core, the hub", None),
-        ("dashboard", "MiB of the dashboard, at its peak", None),
-    ]
-    for key, name, limit in rows:
-        print_growth(name, tenth[key], full[key], limit)
-    print_row("ms that the replay fell behind, at most", f"{full['behind'][0]:,.0f}")
+PARTS = {"rate": rate, "live": live, "recorded": recorded}
+
+
+def main(part=None, *nodes):
+    for name in [part] if part else PARTS:
+        with tempfile.TemporaryDirectory() as folder:
+            PARTS[name](Path(folder), *map(int, nodes))
 
 
 if __name__ == "__main__":

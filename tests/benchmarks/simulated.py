@@ -20,6 +20,7 @@ from mpiscope.recording.schema import TABLES, Flag, Op
 from mpiscope.recording.writer import Writer
 
 CALLS_A_STEP = 6
+RECORDS_A_STEP = 9
 RANKS_A_NODE = 64
 LINES = {
     "MPI_Irecv": "requests += [comm.Irecv(halo[side], peer[side]) for side in sides]",
@@ -134,13 +135,14 @@ class Ranks:
         ends += [received, began + period_ns * 0.9 + post_ns * _noise(rank, step, 2)]
         return (np.stack(each, axis=2).astype(np.int64) for each in (starts, ends))
 
-    def _records(self, starts, ends):
+    def _records(self, starts, ends, streamed):
+        starts, ends, ranks = starts[streamed], ends[streamed], self._rank[streamed]
         names, *numbers = zip(*_STEP, strict=True)
         call, repeats, op, flags, side, request, sent, received = map(np.array, numbers)
-        rank = self._rank[:, None, None]
+        rank = ranks[:, None, None]
         step = self._steps + np.arange(self._job.steps_a_round)[:, None]
         rows = frame(
-            "records", (len(self._rank), len(step), len(_STEP)), rank=rank,
+            "records", (len(ranks), len(step), len(_STEP)), rank=rank,
             seq=step * CALLS_A_STEP + call, function=np.array([_NUMBERS[name] for name in names]),
             site=np.array([_SITES[name] for name in names]), context=0,
             start_ns=starts[:, :, call], end_ns=ends[:, :, call], repeats=repeats, op=op,
@@ -190,7 +192,7 @@ class Ranks:
         where = {"rank": self._rank, "function": _NUMBERS[function], "site": _SITES[function]}
         ranks = frame(
             "ranks", shape, **where, pid=1000 + self._rank, cpu_ns=self.now_ns,
-            host=pl.Series([f"simulated-{rank // RANKS_A_NODE}" for rank in self._rank]),
+            host="simulated-" + pl.Series(self._rank // RANKS_A_NODE).cast(pl.String),
             cpus=pl.Series(self._rank[:, None] % RANKS_A_NODE).arr.to_list(),
             state="in_mpi" if stuck else "computing", since_ns=since_ns, mpi_ns=self._mpi_ns,
             first_seen_ns=0, seen_ns=self.now_ns, late=False, thread_level="single", agent=True,
@@ -229,10 +231,11 @@ class Ranks:
             ),
         }  # fmt: skip
 
-    def work(self):
+    def work(self, streamed=slice(None)):
+        """`streamed` picks the ranks of which it gives the records."""
         samples = [] if self._steps else [self._sample()]
         starts, ends = self._times()
-        tables = {"records": self._records(starts, ends), **self._sums(starts, ends)}
+        tables = {"records": self._records(starts, ends, streamed), **self._sums(starts, ends)}
         self._steps += self._job.steps_a_round
         self.now_ns += self._job.round_ns
         tables["activity"] = pl.concat([*samples, self._sample()])

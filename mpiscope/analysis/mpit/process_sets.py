@@ -10,7 +10,7 @@ from mpiscope.recording.snapshot import Snapshot, derived
 _SETS_AT_A_TIME = 512
 
 
-@derived("psets")
+@derived("psets", "member_lists")
 def pset_groups(snapshot: Snapshot) -> QueryResult:
     """Each pset with the `ranks` that list it, and when each first did, in `seen_ns`.
 
@@ -19,7 +19,15 @@ def pset_groups(snapshot: Snapshot) -> QueryResult:
     `overlaps` if another of its name shares only some of its members.
     """
     listed = snapshot.reduce_chunks("psets", _with_set_numbers)
-    sets = listed.select("set", "members").drop_nulls().unique("set")
+    shared = snapshot.table("member_lists").with_columns(shared=pl.col("members").hash())
+    listed = listed.join(
+        shared.drop("members"), on="member_list", how="left", maintain_order="left"
+    )
+    listed = listed.with_columns(pl.coalesce("set", "shared"))
+    sets = pl.concat(
+        [listed.select("set", "members"), shared.select(set="shared", members="members")]
+    )
+    sets = sets.drop_nulls().unique("set")
     present = listed.drop("members").unique([*RANK, "session", "name"], keep="last")
     psets = activity.latest_generation(present)
     listing = psets["rank"].unique().sort().to_list()
@@ -49,12 +57,12 @@ def pset_groups(snapshot: Snapshot) -> QueryResult:
             descending=[True, False, False], nulls_last=True,
         )
     )  # fmt: skip
-    return QueryResult(table, incomplete.damaged(snapshot, "psets"))
+    return QueryResult(table, incomplete.damaged(snapshot, "psets", "member_lists"))
 
 
 def _with_set_numbers(psets: pl.DataFrame) -> pl.DataFrame:
-    """Add `set`, which is the same for the same `members`, and keep few copies of those: every
-    rank lists the whole world, which grows with the square of the job."""
+    """Add `set`, which is the same for the same `members`, and keep few copies of those: in
+    format 1 every rank lists the whole world, which grows with the square of the job."""
     members = pl.col("members")
     numbered = (
         part.with_columns(set=pl.when(members.is_not_null()).then(members.hash()))

@@ -49,11 +49,12 @@ def cvar_values(snapshot: Snapshot, wanted: CvarFilter) -> QueryResult:
     elif wanted.only == "differing":
         tests.append(pl.col("values").list.len() > 1)
     return QueryResult(
-        table.filter(pl.lit(True), *tests).sort("name"), incomplete.damaged(snapshot, "cvars")
+        table.filter(pl.lit(True), *tests).sort("name"),
+        incomplete.damaged(snapshot, *tables.CVAR_TABLES),
     )
 
 
-@derived("cvars")
+@derived(*tables.CVAR_TABLES)
 def _values_by_name(snapshot: Snapshot) -> pl.DataFrame:
     groups = settings.present_values(snapshot).group_by("name")
     return groups.agg(pl.any("moved"), values=pl.struct("value", "ranks"))

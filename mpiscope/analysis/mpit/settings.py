@@ -8,6 +8,7 @@ import polars as pl
 from mpiscope._wording import ranks_text
 from mpiscope.analysis.query import activity
 from mpiscope.analysis.query.selection import RANK, newest_generation
+from mpiscope.analysis.query.tables import CVAR_TABLES
 from mpiscope.mpit._vendors import VENDORS, environment_names
 from mpiscope.recording.snapshot import Snapshot, derived
 
@@ -15,21 +16,58 @@ from mpiscope.recording.snapshot import Snapshot, derived
 def _by_value(cvars: pl.DataFrame) -> pl.DataFrame:
     # Thousands of ranks have a thousand cvars each, and nearly all have one value everywhere.
     groups = cvars.with_row_index("nth").group_by("generation", "name", "value")
-    return groups.agg("rank", "nth").with_row_index("group")
+    return groups.agg("rank", "nth", "time_ns").with_row_index("group")
 
 
-@derived("cvars")
+@derived(*CVAR_TABLES)
 def present_values(snapshot: Snapshot) -> pl.DataFrame:
     """Each `name` and `value` since the last restart, with the `ranks` that have it now and
-    whether it has `moved` on any of them since it was first read."""
+    whether it has `moved` on any of them since it was first read.
+
+    `ranks` may be null for a cvar that has only ever had one value.
+    """
+    own = _own_values(snapshot)
+    lists = snapshot.table("cvar_lists").join(_readings(snapshot), on="cvar_list", how="semi")
+    differs = pl.col("name").is_in(own["name"].implode()) | (
+        pl.col("value").n_unique().over("name") > 1
+    )
+    shared = (
+        _readings(snapshot)
+        .join(lists.filter(differs), on="cvar_list")
+        .join(
+            own.head(own.height if lists.height else 0).explode("rank", "time_ns"),
+            on=["rank", "name", "time_ns"],
+            how="anti",
+        )
+    )
+    read = pl.concat([_by_value(shared).with_columns(chunk=pl.lit(0, pl.UInt32)), own])
+    same = lists.filter(~differs).unique("name").select("name", "value", moved=False)
+    return pl.concat([_with_holders(read), same], how="diagonal")
+
+
+def _own_values(snapshot: Snapshot) -> pl.DataFrame:
+    """The table `cvars` since the last restart, by `chunk`, name and value."""
     chunk = (pl.col("group") == 0).cum_sum()
-    read = snapshot.reduce_chunks("cvars", _by_value).with_columns(chunk=chunk)
-    read = activity.latest_generation(read)
+    own = snapshot.reduce_chunks("cvars", _by_value).with_columns(chunk=chunk)
+    return _since_last_reading(snapshot, own)
+
+
+def _readings(snapshot: Snapshot) -> pl.DataFrame:
+    return _since_last_reading(snapshot, snapshot.table("cvar_readings"))
+
+
+def _since_last_reading(snapshot: Snapshot, rows: pl.DataFrame) -> pl.DataFrame:
+    """The rows of the last generation that has read any cvar."""
+    read = snapshot.reduce_chunks("cvars", _by_value), snapshot.table("cvar_readings")
+    return rows.filter(generation=pl.concat(each["generation"] for each in read).max() or 0)
+
+
+def _with_holders(read: pl.DataFrame) -> pl.DataFrame:
     varies = pl.col("value").n_unique().over("name") > 1
     varied = (
         read.filter(varies)
-        .explode("rank", "nth")
-        .sort("chunk", "nth")
+        .explode("rank", "nth", "time_ns")
+        .sort("time_ns", "chunk", "nth")
         .group_by("rank", "name")
         .agg(pl.last("value"), moved=pl.first("value") != pl.last("value"))
         .group_by("name", "value")
@@ -66,11 +104,21 @@ def set_by_user(snapshot: Snapshot, at_launch: bool = True) -> pl.DataFrame:
     existing = snapshot.table("catalog").filter(~is_removed(snapshot), kind="cvar")
     providers = dict(existing["name", "provider"].rows())
     variables = {n: environment_names(providers[n], n)[0] for n in names if n in providers}
+    is_named = pl.col("name").is_in(list(variables))
+    readers = _readings(snapshot).join(
+        snapshot.table("cvar_lists").filter(is_named), on="cvar_list"
+    )
     return (
         present_values(snapshot)
-        .filter(pl.col("name").is_in(list(variables)))
+        .filter(is_named)
+        .join(
+            readers.group_by("name").agg(readers=pl.col("rank").unique().sort()),
+            on="name",
+            how="left",
+        )
+        .with_columns(pl.coalesce("ranks", "readers"))
         .filter(is_set.any().over("name"))
-        .drop("moved")
+        .drop("moved", "readers")
         .with_columns(
             refused=_is_one_of((name, value) for name in refused for value in refused[name]),
             everywhere=pl.col("ranks").list.len() == activity.rank_count(snapshot),

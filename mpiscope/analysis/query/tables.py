@@ -13,6 +13,8 @@ from mpiscope.analysis.query.selection import (
 )
 from mpiscope.recording.snapshot import Snapshot
 
+CVAR_TABLES = ("cvars", "cvar_lists", "cvar_readings")
+
 
 def ranks(snapshot: Snapshot, selection: Selection = EVERYTHING) -> QueryResult:
     """What each rank is doing, and how many of its calls were kept, filtered or dropped."""
@@ -48,7 +50,11 @@ def catalog(snapshot: Snapshot) -> QueryResult:
 
 
 def cvars(snapshot: Snapshot) -> QueryResult:
-    table, gaps = _last(snapshot, "cvars", *RANK, "name")
+    shared = snapshot.table("cvar_readings").join(snapshot.table("cvar_lists"), on="cvar_list")
+    own = snapshot.table("cvars")
+    rows = pl.concat([shared.select(own.columns), own]).sort("time_ns", maintain_order=True)
+    table = rows.unique([*RANK, "name"], keep="last").sort(*RANK, "name")
+    gaps = incomplete.damaged(snapshot, *CVAR_TABLES)
     return QueryResult(table.select(*RANK, "name", "value", "time_ns"), gaps)
 
 
@@ -67,7 +73,11 @@ def sessions(snapshot: Snapshot) -> QueryResult:
 
 
 def psets(snapshot: Snapshot) -> QueryResult:
-    return _last(snapshot, "psets", *RANK, "session", "name")
+    table, _ = _last(snapshot, "psets", *RANK, "session", "name")
+    lists = snapshot.table("member_lists").rename({"members": "shared"})
+    table = table.join(lists, on="member_list", how="left", maintain_order="left")
+    table = table.with_columns(pl.coalesce("members", "shared")).drop("member_list", "shared")
+    return QueryResult(table, incomplete.damaged(snapshot, "psets", "member_lists"))
 
 
 def stacks(snapshot: Snapshot, selection: Selection = EVERYTHING) -> QueryResult:

@@ -22,6 +22,7 @@ from mpiscope.collect.client.supervisor import HubSupervisor
 from mpiscope.probe import files
 from mpiscope.protocol import tool_specs
 from mpiscope.protocol.client_hub import ExpectEnd, Request, Response, Stop, Sync, Update
+from mpiscope.protocol.relay_hub import STREAM_RATE
 from mpiscope.protocol.ticket import END_SIGNAL, PRESTARTED_SUFFIX, VARIABLE, Ticket
 from mpiscope.recording import directory
 
@@ -44,6 +45,18 @@ def _ring_setting() -> dict[str, str]:
             f"{_RING_RECORDS[-1]}, not {text!r}."
         )
     return {"MPISCOPE_RING_RECORDS": str(int(text))}
+
+
+def _stream_setting() -> dict[str, int]:
+    text = os.environ.get("MPISCOPE_STREAM_RATE")
+    if not text:
+        return {}
+    if not text.isdecimal() or len(text) > 15:
+        raise Error(
+            "MPISCOPE_STREAM_RATE must be a whole number of records a second, such as "
+            f"{STREAM_RATE}, not {text!r}."
+        )
+    return {"stream_rate": int(text)}
 
 
 def _listen(path: str, held: contextlib.ExitStack) -> tuple[int, str]:
@@ -73,6 +86,7 @@ class Collector(HubClient):
     ) -> None:
         self._settings = _ring_setting() | {"MPISCOPE_SAMPLE_RATE": str(sample_rate)}
         self._settings["MPISCOPE_CHECK"] = str(int(check))
+        info = _stream_setting() | info
         # A probe that is not built is refused before anything starts.
         files.boot_library()
         self._size = size

@@ -10,7 +10,8 @@ import msgspec
 import polars as pl
 
 from mpiscope.recording import chunks, manifest
-from mpiscope.recording.chunk_files import AFTER_OWNER, ChunkWriter
+from mpiscope.recording.chunk_files import ChunkWriter
+from mpiscope.recording.directory import AFTER_OWNER
 from mpiscope.recording.reader import Reader
 from mpiscope.recording.schema import TABLES
 

@@ -10,6 +10,7 @@ import polars as pl
 
 from mpiscope._log import hint, log, say
 from mpiscope.collect.clock import Clock
+from mpiscope.collect.hub import streams
 from mpiscope.collect.hub.ingest import Ingester
 from mpiscope.collect.hub.journal import Entry, Journal
 from mpiscope.collect.hub.relays import LinkState, RankRegistry, RelayLink
@@ -17,6 +18,7 @@ from mpiscope.collect.hub.sockets import HeldRoute, Incoming, Route
 from mpiscope.protocol import client_hub, relay_hub, wire
 from mpiscope.protocol.batch import Batch, decode_batch
 from mpiscope.protocol.client_hub import Reply, Response, RunCommand, Stop, Sync
+from mpiscope.recording.directory import FIRST_RELAY
 from mpiscope.recording.writer import Writer
 
 # Many nodes report at as many different moments, and each commit rewrites the present of all.
@@ -65,7 +67,9 @@ class Hub:
         size: int | None,
         mapping: relay_hub.TickMapping,
         networked: bool,
+        stream_rate: int = relay_hub.STREAM_RATE,
     ) -> None:
+        self._stream_rate = stream_rate
         self.state = HubState.RECORDING
         self._writer, self._journal, self._networked = writer, journal, networked
         self._mapping, self._clock = mapping, Clock(mapping)
@@ -98,7 +102,7 @@ class Hub:
         for version, now, from_client, frames in entries:
             self._receive(Incoming(HeldRoute(), from_client, frames), now)
             if version < committed:
-                writer.discard_uncommitted()
+                self._ingester.discard_uncommitted()
             # Commits that failed have used up versions too.
             writer.version = max(writer.version, version)
         for link in self._links.values():
@@ -164,7 +168,7 @@ class Hub:
 
     def _close(self) -> None:
         for link in self._links.values():
-            self._ingester.set_reachable(link.tables, link.state is LinkState.DONE)
+            self._ingester.present.set_reachable(link.tables, link.state is LinkState.DONE)
         self._ingester.publish(closing=True)
         self._writer.close(self._clock.now_ns())
         self.state = HubState.CLOSED
@@ -184,7 +188,9 @@ class Hub:
         for link in self._links.values():
             silent = now > max(link.heard, self._listening_since) + _OUT_OF_CONTACT_S
             if link.state is LinkState.DROPPED or (link.state is LinkState.ACTIVE and silent):
-                self._ingester.set_reachable(link.tables, False)
+                self._ingester.present.set_reachable(link.tables, False)
+        streaming = (link.stream for link in self._active())
+        streams.choose(streaming, self._stream_rate, self._ingester.size or 0)
         self._ingester.publish()
         version = self._writer.version
         self._writer.commit(self._clock.now_ns())
@@ -238,8 +244,8 @@ class Hub:
     def _on_ping(self, route: Route, ping: relay_hub.Ping, now: float) -> None:
         now_ns = self._clock.now_ns()
         if ping.relay not in self._links:
-            tables = self._ingester.add_node()
-            self._links[ping.relay] = RelayLink(ping.relay, route, now, tables, ping.prestarted)
+            parts = self._ingester.add_node(), streams.NodeStream(FIRST_RELAY + len(self._links))
+            self._links[ping.relay] = RelayLink(ping.relay, route, now, *parts, ping.prestarted)
         link = self._links[ping.relay]
         link.connect(route)
         if ping.claims:
@@ -247,6 +253,9 @@ class Hub:
         pong = relay_hub.Pong(ping.ticks, ping.sent, link.acked, now_ns, self._mapping)
         pong.assignments = self._registry.assign(link, ping.claims, self._ingester.size, now)
         pong.spawn_ranks = self._registry.answer(ping.questions, now)
+        if ping.claims:
+            link.stream.allow(self._stream_rate, self._ingester.size or 0)
+        pong.plan = self._plan(link)
         route.send(pong)
         for request in self._requests.values():
             self._forward(request, link)
@@ -264,12 +273,24 @@ class Hub:
             return
         link.connect(route)
         link.heard, link.acked = now, header.number
-        route.send(relay_hub.Ack(link.acked))
+        if link.state is not LinkState.DROPPED:
+            self._ingest(link, frames, now)
+        route.send(relay_hub.Ack(link.acked, self._plan(link)))
+
+    def _plan(self, link: RelayLink) -> relay_hub.StreamPlan:
         if link.state is LinkState.DROPPED:
-            return
+            return relay_hub.StreamPlan(most_records=0)
+        return link.stream.plan(self._writer.path, self._writer.job_size(), link.tables)
+
+    def _ingest(self, link: RelayLink, frames: Sequence[bytes | memoryview], now: float) -> None:
         try:
             batch = decode_batch(frames[0] if len(frames) == 1 else b"".join(frames))
-            self._ingester.ingest(link.tables, batch)
+            link.stream.take(batch, self._writer.path)
+            chunk = None if batch.written is None else link.stream.chunk_of(batch.written)
+            # The budget may have taken a chunk of the journal since.
+            if chunk is not None and not self._replaying:
+                streams.check_file(self._writer.path, chunk)
+            self._ingester.ingest(link.tables, batch, chunk)
         except (Exception, pl.exceptions.PanicException) as error:
             # Its later batches build on this one.
             self._drop(link, now)
@@ -291,7 +312,7 @@ class Hub:
             link.move_to(LinkState.DONE if batch.last else LinkState.ACTIVE)
             # What a cut link has held up says nothing of the present.
             if batch.last or self._clock.now_ns() - batch.now_ns < _OUT_OF_CONTACT_S * 1e9:
-                self._ingester.set_reachable(link.tables, True)
+                self._ingester.present.set_reachable(link.tables, True)
             crowded_s = min(len(self._links) * _COMMIT_S_A_NODE, _CROWDED_COMMIT_S)
             soonest = self._committed + max(_SHORTEST_COMMIT_S, crowded_s)
             self._commit_due = min(self._commit_due, max(now, soonest))
@@ -331,7 +352,7 @@ class Hub:
         else:
             for link in self._links.values():
                 if link not in request.synced and link.state is not LinkState.DONE:
-                    response.silent += self._ingester.running_ranks(link.tables)
+                    response.silent += link.tables.running_ranks(self._ingester.generation)
             generation, size = self._ingester.generation, self._ingester.size or 0
             if self._registry.counts[generation] < size:
                 response.unseen = self._registry.unseen(generation, size)

@@ -1,27 +1,27 @@
 """Turns the batches of all relays into the recording's tables."""
 
+from collections import defaultdict
 from typing import Any, TypeVar
 
-import numpy as np
 import polars as pl
 from msgspec.structs import asdict, replace
 
-from mpiscope.collect.hub.unpack import BadBatchError, NodeTables
+from mpiscope.collect.hub.communicators import Communicators, members_of
+from mpiscope.collect.hub.present import NodeTables, Present
 from mpiscope.collect.kept_sources import KeptSources
 from mpiscope.collect.naming.texts import Text
-from mpiscope.collect.numbering import Numbering
+from mpiscope.collect.numbering import CvarLists, Numbering
+from mpiscope.collect.unpack import BadBatchError, Rows, Unpacker, join
 from mpiscope.probe import files
 from mpiscope.protocol import wire
-from mpiscope.protocol.batch import Batch, Frame, SiteDefinition
+from mpiscope.protocol.batch import Batch, CvarValues, Frame, SiteDefinition
 from mpiscope.recording import Row
+from mpiscope.recording.manifest import Chunk
 from mpiscope.recording.schema import TABLES
 from mpiscope.recording.table import Reporter
 from mpiscope.recording.writer import Writer
 
-# States that turn into "unreachable" with their node. A failed engine runs on, but keeps its state.
-_NEEDS_CONTACT = ("starting", "computing", "in_mpi", "idle")
-_RUNNING = (*_NEEDS_CONTACT, "failed")
-_KEY = ["generation", "rank"]
+_CATALOG_KEY = ("kind", "name", "var_class", "provider")
 
 Place = TypeVar("Place", Frame, SiteDefinition)
 
@@ -30,70 +30,99 @@ def _from_rows(table: str, rows: list[Row]) -> pl.DataFrame:
     return pl.from_dicts(rows, schema=TABLES[table].columns, strict=False)
 
 
-def _members(ranges: list[wire.RankRange]) -> list[int | None]:
-    return [rank if 0 <= rank < wire.MOST_RANKS else None for rank in wire.expand(ranges)]
+def _by_column(names: tuple[str, ...], rows: list[tuple[Any, ...]]) -> Rows:
+    return Rows(len(rows), dict(zip(names, map(list, zip(*rows, strict=True)), strict=False)))
 
 
 class Ingester:
+    """The rows of batches wait here until `publish`."""
+
     def __init__(self, writer: Writer, size: int | None) -> None:
         self.size = size
         self.generation = 0
-        self._nodes: list[NodeTables] = []
+        self.present = Present()
         # The cells of the client's own notebook, where applied functions come from.
         self.sources: dict[str, tuple[str, str]] = {}
         self._kept_sources = KeptSources()
-        self._numbering = Numbering()
+        self._numbering, self._communicators = Numbering(), Communicators()
+        self._cvar_lists = CvarLists()
+        self._member_lists: dict[tuple[wire.RankRange, ...], int] = {}
         self._catalog: set[tuple[str | None, ...]] = set()
+        self._appended: dict[str, list[Rows]] = defaultdict(list)
+        # The nodes of which records wait for the next commit.
+        self._with_records: set[NodeTables] = set()
         self.write_to(writer)
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_writer": None}
 
     def write_to(self, writer: Writer) -> None:
-        """Takes a new writer, which knows nothing yet of the tables of the present."""
         self._writer = writer
-        self._changed = {table for node in self._nodes for table in node.latest}
         if not writer.has_rows("functions"):
             plain = [each._asdict() for each in files.functions() if each.symbol == each.name]
             writer.append("functions", _from_rows("functions", plain))
 
     def add_node(self) -> NodeTables:
-        self._nodes.append(NodeTables(len(self._nodes)))
-        return self._nodes[-1]
+        self.present.nodes.append(node := NodeTables(len(self.present.nodes)))
+        return node
 
-    def ingest(self, node: NodeTables, batch: Batch) -> None:
-        """Takes all of the batch or, if this raises, none of its rows."""
+    def ingest(self, node: NodeTables, batch: Batch, written: Chunk | None = None) -> None:
+        """Takes all of the batch or, if this raises, none of its rows. `written` is its chunk."""
         self._define(node, batch)
         for parts, latest in ((batch.appended, False), (batch.latest, True)):
             for table in parts:
                 policy = TABLES.get(table)
                 if policy is None or policy.reporter is Reporter.HUB or policy.latest != latest:
                     raise BadBatchError(f"there is no such table as {table[:40]!r}")
-        appended = {table: node.unpack(table, part) for table, part in batch.appended.items()}
+        appended = self._cvar_rows(node, batch)
+        appended += [(table, node.unpack(table, part)) for table, part in batch.appended.items()]
         present = {table: node.unpack(table, part) for table, part in batch.latest.items()}
-        for table, frame in appended.items():
-            self._writer.append(table, self._new_in_catalog(frame) if table == "catalog" else frame)
-        node.latest |= present
-        self._changed |= present.keys()
+        if batch.written is not None and written is not None:
+            appended.append(("coverage", Unpacker({}).unpack("coverage", batch.written.coverage)))
+            self._adopt(node, written)
+        for table, rows in appended:
+            self._appended[table].append(self._new_in_catalog(rows) if table == "catalog" else rows)
+        if "records" in batch.appended:
+            self._with_records.add(node)
+        for table, rows in present.items():
+            self.present.update(node, table, rows, batch.latest[table].is_delta)
         if "ranks" in present and not batch.latest["ranks"].is_delta:
-            for predecessor in node.predecessors:
-                self._remove_ranks(predecessor, present["ranks"].select(_KEY))
+            self.present.take_over(node)
         if batch.library is not None:
             self.size = batch.library.size if self.size is None else self.size
             self._writer.update_info(asdict(batch.library))
 
-    def _remove_ranks(self, node: NodeTables, ranks: pl.DataFrame) -> None:
-        """Forgets what a dead relay last said of the ranks that its successor now reports."""
-        for table, frame in node.latest.items():
-            node.latest[table] = frame.join(ranks, on=_KEY, how="anti")
-            self._changed.add(table)
+    def _adopt(self, node: NodeTables, chunk: Chunk) -> None:
+        """Each thread's records stay in their order, whichever way they come."""
+        if after_rows := node in self._with_records:
+            self._writer.append("records", join("records", self._appended.pop("records")))
+            self._with_records.clear()
+        self._writer.adopt(chunk, after_rows)
 
-    def _new_in_catalog(self, rows: pl.DataFrame) -> pl.DataFrame:
-        new = []
-        for key in rows.select("kind", "name", "var_class", "provider").iter_rows():
-            new.append(key not in self._catalog)
-            self._catalog.add(key)
-        return rows.filter(pl.Series(new, dtype=pl.Boolean))
+    def _cvar_rows(self, node: NodeTables, batch: Batch) -> list[tuple[str, Rows]]:
+        readings: list[tuple[Any, ...]] = []
+        differing: list[tuple[Any, ...]] = []
+        for reading in batch.cvar_readings:
+            number, changes = node.cvar_lists[reading.cvar_list - 1]
+            who = reading.generation, reading.rank, reading.time_ns
+            readings.append((*who, number))
+            differing += [(*who, *each) for each in (changes | reading.changes).items()]
+        tables = {"cvar_readings": readings, "cvars": differing}
+        return [
+            (table, _by_column(tuple(TABLES[table].fields), rows))
+            for table, rows in tables.items()
+            if rows
+        ]
+
+    def _new_in_catalog(self, rows: Rows) -> Rows:
+        new, absent = [], [None] * rows.height
+        for place, key in enumerate(
+            zip(*(rows.columns.get(name, absent) for name in _CATALOG_KEY), strict=True)
+        ):
+            if key not in self._catalog:
+                new.append(place)
+                self._catalog.add(key)
+        return rows.only(new)
 
     def _define(self, node: NodeTables, batch: Batch) -> None:
         """Gives the relay's new definitions the recording's numbers."""
@@ -118,30 +147,37 @@ class Ingester:
             node.numbers["context"].define(node.numbers["context"].highest + 1, number)
             if new.contexts:
                 contexts += [{"context": number, "name": name} for name in new.contexts.pop()]
-        for comm in batch.comms:
-            if comm.number > node.numbers["comm"].highest + 1:
-                raise BadBatchError("a communicator is out of turn")
-            facts = asdict(comm) | {"parent": node.numbers["comm"].one(comm.parent)}
-            del facts["edges"]
-            node.numbers["comm"].define(facts.pop("number"), self._numbering.comm(new, **facts))
-            if comm.edges:
-                self._numbering.edges(new, comm.generation, comm.key, comm.edges)
-        comms = [
-            asdict(comm)
-            | {
-                "comm": comm.number,
-                "parent": comm.parent or None,
-                "members": _members(comm.members),
-                "remote": None if comm.remote is None else _members(comm.remote),
-                "edge_ranks": [rank for rank, _ in comm.edges],
-                "edge_neighbors": [neighbor for _, neighbor in comm.edges],
-            }
-            for comm in new.comms
-        ]
+        comms = self._communicators.define(
+            node.numbers["comm"], batch, lambda where: self._writer.read("communicators", where)
+        )
         defined = {"paths": paths, "sites": sites, "contexts": contexts, "communicators": comms}
+        defined["member_lists"] = self._define_member_lists(node, batch)
+        defined["cvar_lists"] = self._define_cvar_lists(node, batch)
         for table, rows in defined.items():
             if rows:
                 self._writer.append(table, _from_rows(table, rows))
+
+    def _define_member_lists(self, node: NodeTables, batch: Batch) -> list[Row]:
+        rows, numbers = [], node.numbers["member_list"]
+        for ranges in batch.member_lists:
+            if (key := tuple(ranges)) not in self._member_lists:
+                self._member_lists[key] = number = len(self._member_lists) + 1
+                rows.append({"member_list": number, "members": members_of(ranges)})
+            numbers.define(numbers.highest + 1, self._member_lists[key])
+        return rows
+
+    def _define_cvar_lists(self, node: NodeTables, batch: Batch) -> list[Row]:
+        rows = []
+        for values in batch.cvar_lists:
+            new: list[CvarValues] = []
+            number, changes = self._cvar_lists.split(values, new)
+            node.cvar_lists.append((number, changes))
+            if new:
+                rows += [
+                    {"cvar_list": number, "name": name, "value": value}
+                    for name, value in values.items()
+                ]
+        return rows
 
     def _in_client_cell(self, place: Place) -> Place:
         """Gives a line of the client's own notebook its cell's label and its code."""
@@ -155,44 +191,16 @@ class Ingester:
         if self._kept_sources.admit(file, text):
             self._writer.append("sources", _from_rows("sources", [{"file": file, "text": text}]))
 
-    def set_reachable(self, node: NodeTables, reachable: bool) -> None:
-        if node.reachable != reachable:
-            node.reachable = reachable
-            self._changed.add("ranks")
-
-    def running_ranks(self, node: NodeTables) -> list[int]:
-        ranks = node.latest.get("ranks")
-        if ranks is None:
-            return []
-        running = (pl.col("generation") == self.generation) & pl.col("state").is_in(_RUNNING)
-        return ranks.filter(running)["rank"].to_list()
-
-    def _ranks(self, closing: bool) -> pl.DataFrame:
-        """The table `ranks`, with rows also for those that no relay has reported."""
-        lost = pl.when(pl.col("state").is_in(_NEEDS_CONTACT)).then(pl.lit("unreachable"))
-        unreachable = lost.otherwise("state").alias("state")
-        ranks = pl.concat(
-            (
-                frame if node.reachable else frame.with_columns(unreachable)
-                for node in self._nodes
-                if (frame := node.latest.get("ranks")) is not None
-            ),
-            rechunk=True,
-        )
-        seen = ranks["rank"].filter(ranks["generation"] == self.generation)
-        # A job of which no rank has come may not be an MPI job at all.
-        if seen.is_empty() or (seen < (self.size or 0)).sum() == (self.size or 0):
-            return ranks
-        unseen = np.setdiff1d(np.arange(self.size or 0), seen.to_numpy())
-        rest = {"generation": self.generation, "state": "unreachable" if closing else "starting"}
-        rows = [rest | {"rank": rank} for rank in unseen.tolist()]
-        return pl.concat([ranks, _from_rows("ranks", rows)])
+    def discard_uncommitted(self) -> None:
+        self._appended.clear()
+        self._with_records.clear()
+        self._writer.discard_uncommitted()
 
     def publish(self, closing: bool = False) -> None:
-        """Hands the tables of the present to the writer."""
-        for table in self._changed | ({"ranks"} if closing else set()):
-            frames = [node.latest[table] for node in self._nodes if table in node.latest]
-            if frames:
-                whole = self._ranks(closing) if table == "ranks" else pl.concat(frames)
-                self._writer.replace(table, whole)
-        self._changed = set()
+        """Hands the new rows and the tables of the present to the writer."""
+        for table, parts in self._appended.items():
+            self._writer.append(table, join(table, parts))
+        self._appended.clear()
+        self._with_records.clear()
+        for table, whole in self.present.changes(self.generation, self.size or 0, closing):
+            self._writer.replace(table, whole)

@@ -14,6 +14,8 @@ from mpiscope._log import survive
 
 # Past either, the journal begins again from the present state. They bound a restart's work.
 _MOST_ENTRIES, _MOST_BYTES = 500, 16 << 20
+# Writing a byte of the state takes many times as long as writing one of a message.
+_STATE_WEIGHT = 8
 
 
 class Entry(NamedTuple):
@@ -66,7 +68,7 @@ class Journal:
     def is_long(self) -> bool:
         """Never before it outweighs the state, so that a large state is seldom written."""
         past_limit = self._entries >= _MOST_ENTRIES or self._entry_bytes >= _MOST_BYTES
-        return past_limit and self._entry_bytes >= self._state_bytes
+        return past_limit and self._entry_bytes >= _STATE_WEIGHT * self._state_bytes
 
     def rewrite(self, version: int, state: object) -> None:
         """Begins again from this state, with no entries."""

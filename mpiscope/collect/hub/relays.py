@@ -5,8 +5,9 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass
 from typing import Any
 
+from mpiscope.collect.hub.present import NodeTables
 from mpiscope.collect.hub.sockets import HeldRoute, Route
-from mpiscope.collect.hub.unpack import NodeTables
+from mpiscope.collect.hub.streams import NodeStream
 from mpiscope.collect.hub.worlds import SpawnedWorlds
 from mpiscope.protocol.relay_hub import RankAssignment, RankClaim, SpawnQuestion, SpawnRanks
 from mpiscope.protocol.wire import MOST_RANKS
@@ -29,6 +30,7 @@ class RelayLink:
     # When its last batch came.
     heard: float
     tables: NodeTables
+    stream: NodeStream
     prestarted: bool
     acked: int = 0
     state: LinkState = LinkState.ACTIVE
@@ -101,7 +103,9 @@ class RankRegistry:
             link.tables.number = holder.tables.number
             link.tables.predecessors |= {holder.tables, *holder.tables.predecessors}
         self.counts[claim.generation] += key not in self._holders and not claim.spawned
+        link.stream.ranks += key not in self._holders or holder is not link
         self._holders[key] = segment, link
+        link.stream.first_rank = min(link.stream.first_rank, rank)
         return RankAssignment(segment, rank, self.positions.get(segment), first_rank)
 
     def unseen(self, generation: int, size: int) -> list[int]:

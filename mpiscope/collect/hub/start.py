@@ -6,7 +6,7 @@ from typing import Any
 from mpiscope._errors import Error
 from mpiscope.collect.hub.core import Hub
 from mpiscope.collect.hub.journal import Journal
-from mpiscope.protocol.relay_hub import TickMapping
+from mpiscope.protocol.relay_hub import STREAM_RATE, TickMapping
 from mpiscope.recording import directory, manifest
 from mpiscope.recording.writer import Writer
 
@@ -23,7 +23,8 @@ def start_hub(settings: dict[str, Any], mapping: TickMapping) -> Hub | None:
     saved = journal.recover()
     if saved is None and (earlier is None or not earlier.tables):
         writer = Writer(path, settings["info"], settings["budget_bytes"], settings["lock"])
-        return Hub(writer, journal, settings["size"], mapping, bool(settings["network"]))
+        rate = settings["info"].get("stream_rate", STREAM_RATE)
+        return Hub(writer, journal, settings["size"], mapping, bool(settings["network"]), rate)
     if saved is None or earlier is None or earlier.version <= saved.version:
         raise Error(
             "The hub was killed after a disk had refused its data, so no other can carry on."

@@ -1,6 +1,6 @@
 """Reads one thread's area: its ring, its totals, and what it is doing now."""
 
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,7 @@ _ATTEMPTS = 20
 
 @dataclass(frozen=True)
 class Gap:
-    """Calls that the ring overwrote before they were read."""
+    """Calls that the ring overwrote before they were read, or that were not streamed."""
 
     calls: int
     # 0 if nothing was kept before it.
@@ -40,6 +40,8 @@ class AreaReader:
         self.number = number
         self.now: Any = copy_of(area.header)[0]
         self.kept = self.dropped = 0
+        # The calls since the thread was last streamed, if any. They are among the `dropped`.
+        self.unstreamed: Gap | None = None
         self._tail = 0
         self._last_end = 0
         self.totals: Array = np.zeros(0, dtype_of("slot"))
@@ -50,11 +52,22 @@ class AreaReader:
 
     def position(self) -> tuple[int, ...]:
         """With `totals`, all that another relay needs to `resume` from here."""
-        return self._tail, self.kept, self.dropped, self._last_end, self._in_flight_ticks
+        read = self._tail, self.kept, self.dropped, self._last_end, self._in_flight_ticks
+        return (*read, *(astuple(self.unstreamed) if self.unstreamed else ()))
 
     def resume(self, position: tuple[int, ...], totals: Array) -> None:
-        self._tail, self.kept, self.dropped, self._last_end, self._in_flight_ticks = position
-        self.totals = totals
+        self._tail, self.kept, self.dropped, self._last_end, self._in_flight_ticks, *gap = position
+        self.unstreamed, self.totals = Gap(*gap) if gap else None, totals
+
+    def leave_out(self, records: Array, before: Gap | None) -> None:
+        """Counts what `take_records` has given as unstreamed."""
+        calls = int(records["repeats"].sum())
+        self.kept, self.dropped = self.kept - calls, self.dropped + calls
+        self.area.header["dropped"] = self.dropped
+        taken = Gap(calls, int(records["start"][0]), self._last_end) if calls else None
+        if gaps := [gap for gap in (self.unstreamed, before, taken) if gap is not None]:
+            calls = sum(gap.calls for gap in gaps)
+            self.unstreamed = Gap(calls, gaps[0].after_ticks, gaps[-1].until_ticks)
 
     def _copy_header(self) -> None:
         """Sets `now` to a copy of the area's header, from between two updates if one can be had."""

@@ -1,11 +1,13 @@
 """A batch that a relay is putting together."""
 
-from collections import defaultdict
+import math
+from collections import Counter, defaultdict
 from typing import Any
 
 import numpy as np
 
 from mpiscope.collect.relay.segment import Array
+from mpiscope.collect.relay.shared_rows import SharedRows
 from mpiscope.protocol.batch import Batch, PackedArray, PackedRows, RankReply
 from mpiscope.recording import Row
 
@@ -57,8 +59,14 @@ class DeltaEncoder:
 
 
 class BatchBuilder:
-    def __init__(self, now_ns: int, full: bool, loss_stage: str = "ring") -> None:
+    def __init__(
+        self, now_ns: int, full: bool, loss_stage: str = "ring", most_records: float = math.inf
+    ) -> None:
         self.batch = Batch(now_ns, full)
+        # How many records have been read. Those beyond the most are only counted.
+        self.records, self.most_records = 0, most_records
+        # By generation and key, how many ranks have freed a communicator.
+        self.comm_frees: Counter[tuple[int, int]] = Counter()
         # The latest tables in which some rank's part has changed.
         self.changed: set[str] = set()
         # They wait for the end of a full round, which shows what their commands have done.
@@ -79,6 +87,14 @@ class BatchBuilder:
         other.batch, other.changed = self.batch, self.changed
         return other
 
-    def finish(self) -> Batch:
-        self.batch.appended = {table: pack(parts) for table, parts in self._appended.items()}
-        return self.batch
+    def finish(self, shared: SharedRows | None = None) -> Batch:
+        batch, appended = self.batch, self._appended
+        for table, share in (
+            {"cvars": shared.cvars, "psets": shared.psets}.items() if shared else ()
+        ):
+            if parts := appended.pop(table, None):
+                rows = [row for part in parts if isinstance(part, list) for row in part]
+                appended[table] = [share(batch, rows)]
+        batch.appended = {table: pack(parts) for table, parts in appended.items()}
+        batch.comm_frees = [(*key, count) for key, count in self.comm_frees.items()]
+        return batch

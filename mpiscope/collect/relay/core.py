@@ -10,10 +10,10 @@ import socket
 from collections.abc import Iterator
 
 from mpiscope.collect.clock import Clock, now_ticks
-from mpiscope.collect.kept_sources import SourceSender
 from mpiscope.collect.relay.batch_builder import BatchBuilder
 from mpiscope.collect.relay.listener import Connection, RankListener, RankProcess
 from mpiscope.collect.relay.node_ranks import NodeRanks
+from mpiscope.collect.relay.sender import BatchSender
 from mpiscope.collect.relay.uplink import FIRST_CONTACT_S, Uplink, UplinkState
 from mpiscope.protocol.client_hub import ExpectEnd, RunCommand, Stop, Sync
 
@@ -48,7 +48,7 @@ class Relay:
         self.state = RelayState.RUNNING
         self._listener, self._uplink, self._stays = listener, uplink, uplink.prestarted
         self.ranks = NodeRanks()
-        self._sources = SourceSender()
+        self._sender = BatchSender(uplink, uplink.heard)
         # The rest of the round that is under way.
         self._round: Iterator[BatchBuilder] | None = None
         self._round_s = _BUSY_ROUND_S
@@ -172,12 +172,13 @@ class Relay:
     def _send_batches(self, clock: Clock, now: float) -> None:
         uplink = self._uplink
         self._round = self._round or self._next_round(clock, now)
-        while self._round is not None and uplink.has_room():
+        while self._sender.is_ready() and self._round is not None:
             if (out := next(self._round, None)) is None:
                 self._round = None
-            else:
-                self._sources.add_texts(out.batch)
-                uplink.send(out.finish())
+                continue
+            number = self._sender.send(out, now)
+            if out.batch.full:
+                self._full_batch, self._last_batch = number, number if out.batch.last else None
         if uplink.acked < uplink.sent and now - uplink.heard > _IDLE_ROUND_S:
             self._loss_stage = "transport"
 
@@ -197,7 +198,14 @@ class Relay:
             self._due, full = now + _NAMES_POLL_S, False
         if not uplink.has_room() or not (full or self._woken):
             return None
-        batches = self.ranks.read(clock, full, self._loss_stage, stopping)
+        batches = self.ranks.read(
+            clock,
+            full,
+            self._loss_stage,
+            stopping,
+            self._sender.most_records,
+            self._sender.batch_bytes,
+        )
         self._woken, self._loss_stage = False, "ring"
         return self._full_round(batches, clock) if full else batches
 
@@ -234,8 +242,6 @@ class Relay:
         out.batch.now_ns = clock.now_ns()
         has_more = self.ranks.open_processes() or self.ranks.holds_samples()
         out.batch.last = stopping or not (self._stays or has_more)
-        self._full_batch = self._uplink.sent + 1
-        self._last_batch = self._full_batch if out.batch.last else None
         for request in requests:
             if isinstance(request, Sync):
                 out.batch.synced.append(request.id)

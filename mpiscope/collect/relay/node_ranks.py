@@ -1,6 +1,7 @@
 """A node's ranks: which processes they are, and one round of reading them all."""
 
 import json
+import math
 import socket
 from collections.abc import Iterator
 
@@ -18,8 +19,6 @@ from mpiscope.protocol.client_hub import Reply, RunCommand
 from mpiscope.protocol.relay_hub import RankAssignment, RankClaim, SpawnQuestion, SpawnRanks
 from mpiscope.recording import Row
 
-# A round goes on in another batch once one has this much.
-_BATCH_BYTES = 1 << 23
 _BUSY = ("starting", "computing", "in_mpi")
 
 
@@ -139,21 +138,28 @@ class NodeRanks:
                 reader.process.send(line.encode() + b"\n")
 
     def read(
-        self, clock: Clock, full: bool, loss_stage: str, last: bool = False
+        self,
+        clock: Clock,
+        full: bool,
+        loss_stage: str,
+        last: bool = False,
+        most_records: float = math.inf,
+        batch_bytes: float = math.inf,
     ) -> Iterator[BatchBuilder]:
         """The batches of one round. Only the last is `full`, with the tables of the present.
 
-        A `last` round holds no sample back.
+        A `last` round holds no sample back. Another batch begins once one has `batch_bytes`.
         """
         for samples in self._samples.values() if full else ():
             samples.collect()
-        out = BatchBuilder(clock.now_ns(), full, loss_stage)
+        out = BatchBuilder(clock.now_ns(), full, loss_stage, most_records)
         for reader in [reader for reader in self.readers if not reader.ended]:
-            if out.array_bytes >= _BATCH_BYTES:
+            if out.array_bytes >= batch_bytes:
                 out.batch.full = False
                 self._keep_for_full_batch(out)
                 yield out
-                out = BatchBuilder(clock.now_ns(), full, loss_stage)
+                left = max(out.most_records - out.records, 0)
+                out = BatchBuilder(clock.now_ns(), full, loss_stage, left)
             self._read(reader, out)
         if full:
             self._report_samples(out, clock, last)
@@ -162,10 +168,8 @@ class NodeRanks:
             out.batch.replies, out.batch.warnings = self.replies, self.warnings
             if self._drops:
                 out.append("drops", self._drops)
-            out.batch.latest = {
-                table: self._deltas.shorten(table, pack(self._parts_of(table)))
-                for table in self._changed
-            }
+            for table in self._changed:
+                self._add_latest(out, table)
             self.replies, self.warnings, self._drops, self._changed = [], [], [], set()
         yield out
 
@@ -187,7 +191,13 @@ class NodeRanks:
 
     def _keep_for_full_batch(self, out: BatchBuilder) -> None:
         self.replies += out.replies
-        self._changed |= out.changed
+        self._changed |= out.changed - {"open_drops"}
+        # Its rows move to `drops`, so it goes with them, or they would count twice meanwhile.
+        if "open_drops" in out.changed:
+            self._add_latest(out, "open_drops")
+
+    def _add_latest(self, out: BatchBuilder, table: str) -> None:
+        out.batch.latest[table] = self._deltas.shorten(table, pack(self._parts_of(table)))
 
     def _read(self, reader: RankReader, out: BatchBuilder) -> None:
         try:

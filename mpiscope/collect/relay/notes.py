@@ -140,6 +140,7 @@ class NoteReader:
             case probe_notes.CommFreedNote():
                 if (key := self._comm_keys.get(note.comm)) is not None:
                     self._numbering.comm(out.batch, self._identity["generation"], key, freed=True)
+                    out.comm_frees[self._identity["generation"], key] += 1
             case probe_notes.CommNameNote():
                 if (key := self._comm_keys.get(note.comm)) is not None:
                     generation = self._identity["generation"]

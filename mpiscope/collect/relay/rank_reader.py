@@ -143,13 +143,14 @@ class RankReader:
         convert = Converter(self.identity, self.notes, self._clock, requests)
         polls: list[Part] = []
         for area, (records, gap) in zip(self._areas, streams, strict=True):
-            if gap is not None:
-                self._report_gap(out, area, gap)
             thread = area.number, area.slot_keys(), area.streamed_bound()
-            if len(records):
-                out.append("records", convert.records(records, *thread))
+            if len(streamed := self._report_losses(out, area, records, gap)):
+                out.append("records", convert.records(streamed, *thread))
             if full and len(poll := area.open_poll()):
                 polls.append(convert.records(poll, *thread))
+        unstreamed = [self._gap_row("rate", a, a.unstreamed) for a in self._areas if a.unstreamed]
+        if unstreamed or "open_drops" in self.latest:
+            self._replace_rows(out, "open_drops", unstreamed)
         if not full:
             self._report_position(out)
             return
@@ -200,6 +201,7 @@ class RankReader:
             raise DamagedCheckpointError
         self._segment.release_notes(saved.tail)
         self.notes.resume(definitions, saved, out)
+        out.batch.resumed |= bool(definitions)
         start = ReadPosition([], 0, 0, self._lost, self._read_ns)
         if self._assignment.position is not None:
             start = msgspec.msgpack.decode(self._assignment.position, type=ReadPosition)
@@ -246,17 +248,31 @@ class RankReader:
         if self.latest.get(table) != [rows]:
             self._replace(out, table, [rows])
 
-    def _report_gap(self, out: BatchBuilder, area: AreaReader, gap: Gap) -> None:
+    def _report_losses(
+        self, out: BatchBuilder, area: AreaReader, records: Array, gap: Gap | None
+    ) -> Array:
+        """Gives the records that go into the stream."""
+        out.records += len(records)
+        if out.records > out.most_records or not out.most_records:
+            area.leave_out(records, gap)
+            return records[:0]
+        for stage, lost in (("rate", area.unstreamed), (out.loss_stage, gap)):
+            if lost is not None and lost.calls:
+                out.append("drops", [self._gap_row(stage, area, lost)])
+        area.unstreamed = None
+        return records
+
+    def _gap_row(self, stage: str, area: AreaReader, gap: Gap) -> Row:
         time_ns = self._clock.time_ns
         start_ns = time_ns(gap.after_ticks) if gap.after_ticks else self.tracker.first_ns
-        span_ns = start_ns, time_ns(gap.until_ticks)
-        self._report_drop(out, out.loss_stage, "calls", gap.calls, span_ns, thread=area.number)
+        drop = {"thread": area.number, "stage": stage, "name": "calls", "count": gap.calls}
+        return self.identity | drop | {"start_ns": start_ns, "end_ns": time_ns(gap.until_ticks)}
 
     def _report_drop(
-        self, out: BatchBuilder, stage: str, name: str, count: int, span: tuple[int, int], **at: int
+        self, out: BatchBuilder, stage: str, name: str, count: int, span: tuple[int, int]
     ) -> None:
         if count:
-            drop = {"stage": stage, "name": name, "count": count, **at}
+            drop = {"stage": stage, "name": name, "count": count}
             out.append("drops", [self.identity | drop | {"start_ns": span[0], "end_ns": span[1]}])
 
     def _copy_standstill(self, final: bool) -> _Standstill | None:

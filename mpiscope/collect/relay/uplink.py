@@ -52,6 +52,7 @@ class Uplink:
         # The answers to those two, for the relay to take away.
         self.assignments: list[relay_hub.RankAssignment] = []
         self.spawn_ranks: list[relay_hub.SpawnRanks] = []
+        self.plan = relay_hub.StreamPlan()
         self._started = self.heard = self.due = now
 
     def state(self, now: float) -> UplinkState:
@@ -92,6 +93,7 @@ class Uplink:
             match message := relay_hub.decode_from_hub(payload):
                 case relay_hub.Ack():
                     self._forget_until(message.number)
+                    self.plan = message.plan
                 case relay_hub.Pong():
                     self._on_pong(message, received_ticks, now)
                 case _:
@@ -124,6 +126,7 @@ class Uplink:
 
     def _on_pong(self, pong: relay_hub.Pong, received_ticks: int, now: float) -> None:
         self._forget_until(pong.acked)
+        self.plan = pong.plan
         self.assignments += pong.assignments
         self.spawn_ranks += pong.spawn_ranks
         # A ping from before the last resending says nothing of how that went.

@@ -34,6 +34,11 @@ _CAUSES = {
         "The hub was out of reach or behind.",
         "Check the link to it, and its load.",
     ),
+    "rate": (
+        "a node's relay",
+        "The job made too many calls a second, so only some nodes were streamed.",
+        "Totals are exact. For single calls, filter to other ranks or raise MPISCOPE_STREAM_RATE.",
+    ),
     "disk": (
         "the recording",
         "The recording reached its budget, or the disk is full.",

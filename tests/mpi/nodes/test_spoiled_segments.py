@@ -19,6 +19,7 @@ from mpiscope.collect.relay.checkpoint import Checkpoint
 from mpiscope.collect.relay.listener import RankProcess
 from mpiscope.collect.relay.node_ranks import NodeRanks
 from mpiscope.collect.relay.segment import BadSegmentError, Segment
+from mpiscope.collect.unpack import join
 from mpiscope.probe import layout
 from mpiscope.protocol.batch import decode_batch, encode_batch
 from mpiscope.protocol.relay_hub import RankAssignment
@@ -102,12 +103,13 @@ def test_the_relay_and_the_hub_go_on_with_the_nodes_other_ranks(sample, tmp_path
             for out in ranks.read(clock, full=True, loss_stage="ring"):
                 ingester.ingest(node, decode_batch(encode_batch(out.finish())))
                 abandoned += len(out.batch.warnings)
-        sound = node.latest["ranks"].row(0, named=True)
+        sound = join("ranks", [node.latest["ranks"]]).row(0, named=True)
         assert sound["state"] != "unreachable"
         assert sound["kept"] > 0
         for process in ranks.open_processes():
             process.close()
         if number % 50 == 0:
+            ingester.publish()
             writer.commit(clock.now_ns())
     writer.close(clock.now_ns())
     assert 0 < abandoned < ROUNDS

@@ -10,6 +10,7 @@ import secrets
 import socket
 import tempfile
 from collections import defaultdict
+from pathlib import Path
 
 import numpy as np
 import polars as pl
@@ -41,6 +42,8 @@ memfd_create = ctypes.CDLL(None).memfd_create
 class MemoryWriter:
     """Shows in `table` what a reader of the recording would see."""
 
+    path = Path("/nowhere")
+
     def __init__(self):
         self.info, self.commits, self.closed = {}, 0, False
         self._given, self._committed = defaultdict(list), {}
@@ -57,6 +60,9 @@ class MemoryWriter:
 
     def replace(self, table, frame):
         self._given[table] = [frame]
+
+    def job_size(self):
+        return 1
 
     def update_info(self, info):
         self.info |= info

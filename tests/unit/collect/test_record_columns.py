@@ -8,13 +8,13 @@ import polars as pl
 import pytest
 
 from mpiscope.collect.clock import Clock
-from mpiscope.collect.hub.unpack import NodeTables
 from mpiscope.collect.numbering import Translation
 from mpiscope.collect.relay.areas import AreaReader
 from mpiscope.collect.relay.batch_builder import pack
 from mpiscope.collect.relay.columns import Converter
 from mpiscope.collect.relay.rank_state import _spent_ns
 from mpiscope.collect.relay.segment import ThreadArea, dtype_of
+from mpiscope.collect.unpack import Unpacker, join, new_numbers
 from mpiscope.protocol import wire
 from mpiscope.protocol.batch import PackedRows
 from mpiscope.protocol.relay_hub import TickMapping
@@ -36,7 +36,7 @@ def table_of(*parts):
         for rank, records in enumerate(parts)
     ]
     sent = msgspec.msgpack.decode(wire.encode(pack(columns)), type=PackedRows)
-    return NodeTables().unpack("records", sent)
+    return join("records", [Unpacker(new_numbers()).unpack("records", sent)])
 
 
 def alike():

@@ -232,7 +232,7 @@ def test_the_rest_opens_when_a_chunk_is_damaged(tmp_path, harm):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"format": 2, "tables": "unheard of"}, "format 2.*Upgrade"),
+        ({"format": 3, "tables": "unheard of"}, "format 3.*Upgrade"),
         ({"magic": "other"}, "not an mpiscope recording"),
         ({"tables": {"cvars": [{"file": "../cvars-1.arrow"}]}}, "damaged.*file"),
         ({"version": "x"}, "damaged"),

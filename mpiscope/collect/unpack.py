@@ -1,0 +1,188 @@
+"""Turns the packed rows of relays into frames with the recording's columns and numbers.
+
+Making a Polars column costs as much as filling it with a thousand values. So each batch is only
+checked and renumbered, and one frame is made of all the batches of a commit.
+"""
+
+import functools
+import itertools
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import msgspec
+import numpy as np
+import polars as pl
+from numpy.typing import NDArray
+
+from mpiscope.collect.numbering import RunTranslation, Translation
+from mpiscope.protocol.batch import NULLS, PackedArray, PackedRows
+from mpiscope.recording.schema import TABLES
+from mpiscope.recording.table import Column
+
+Values = NDArray[Any] | list[Any]
+
+_ARRAY_TYPES = {np.dtype(code).str for code in "?bhiqBHIQ"}
+_PYTHON_TYPES = {"Boolean": bool, "String": str, "Float64": float}
+
+
+class BadBatchError(Exception):
+    """A relay has sent what no relay of ours would."""
+
+
+class Rows(NamedTuple):
+    """Checked rows of one table. A column that they lack is null.
+
+    An array has the values of `NULLS` for null, and may have a single value for all rows.
+    """
+
+    height: int
+    columns: dict[str, Values]
+
+    def only(self, places: list[int]) -> "Rows":
+        def taken(values: Values) -> Values:
+            return [values[at] for at in places] if isinstance(values, list) else values[places]
+
+        return Rows(len(places), {name: taken(values) for name, values in self.columns.items()})
+
+
+def new_numbers() -> dict[str, Translation | RunTranslation]:
+    """For one relay: what leads from its numbers to the recording's, by the name of the column."""
+    sites = Translation()
+    plain = {"path": Translation(), "member_list": Translation(), "context": Translation(-1)}
+    return {**plain, "site": sites, "other_site": sites, "comm": RunTranslation()}
+
+
+class Unpacker:
+    """Checks one relay's rows, and changes the values of the columns in `numbers`."""
+
+    def __init__(self, numbers: dict[str, Translation | RunTranslation]) -> None:
+        self.numbers = numbers
+
+    def unpack(self, table: str, part: PackedRows) -> Rows:
+        """Raises for rows of which `join` could make no frame."""
+        fields, columns = TABLES[table].fields, dict[str, Values]()
+        if part.arrays:
+            columns |= {name: self._array(name, part.arrays[name], fields[name]) for name in fields}
+        elif table == "records":
+            raise BadBatchError("records must come as arrays")
+        else:
+            given = ((name, values) for name, values in part.lists.items() if name in fields)
+            columns |= {name: self._list(table, name, values) for name, values in given}
+        lengths = set(map(len, columns.values()))
+        height = len(columns["start_ns"]) if table == "records" else max(lengths, default=0)
+        if lengths - {height} - ({1} if table == "records" else set()):
+            raise BadBatchError("its columns differ in length")
+        return Rows(height, columns)
+
+    def _list(self, table: str, name: str, values: list[Any]) -> list[Any]:
+        if name in self.numbers:
+            one = self.numbers[name].one
+            shared = {number: number and one(number) for number in set(values)}
+            values = list(map(shared.__getitem__, values))
+        try:
+            checked: list[Any] = msgspec.convert(values, _list_type(TABLES[table].fields[name]))
+        except msgspec.ValidationError:
+            dtype = TABLES[table].columns[name]
+            return pl.Series(name, values, dtype, strict=False).cast(dtype).to_list()
+        return checked
+
+    def _array(self, name: str, array: PackedArray, column: Column) -> NDArray[Any]:
+        if array.dtype not in _ARRAY_TYPES or (dtype := _array_type(name, column)) is None:
+            raise BadBatchError(f"the column {name} is not of whole numbers")
+        values = np.frombuffer(array.data, array.dtype)
+        if name in self.numbers:
+            shared = self.numbers[name].many(values)
+            values = np.where(values < 0, values, shared) if name == "context" else shared
+        if values.dtype == dtype:
+            return values
+        cast = values.astype(dtype)
+        if not (dtype == np.bool_ or np.can_cast(values.dtype, dtype) or (cast == values).all()):
+            raise BadBatchError(f"the column {name} has a value that is out of its range")
+        return cast
+
+
+@functools.cache
+def _list_type(column: Column) -> Any:
+    item: Any = _PYTHON_TYPES.get(column.dtype, int) | None
+    return list[list[item] | None] if column.is_list else list[item]
+
+
+@functools.cache
+def _array_type(name: str, column: Column) -> np.dtype[Any] | None:
+    """One that also holds what stands for null. None for a column that cannot be an array."""
+    if column.is_list or column.dtype in ("String", "Float64"):
+        return None
+    dtype = np.dtype(column.dtype.lower().removesuffix("ean"))
+    return np.dtype(np.int32) if dtype.kind == "u" and name in NULLS else dtype
+
+
+def join(table: str, parts: Sequence[Rows]) -> pl.DataFrame:
+    """One frame of them all."""
+    return pl.DataFrame(list(join_columns(table, parts, TABLES[table].fields).values()))
+
+
+def join_columns(
+    table: str, parts: Sequence[Rows], names: Iterable[str]
+) -> Mapping[str, pl.Series]:
+    schema, parts = TABLES[table].columns, [part for part in parts if part.height]
+
+    def column(name: str) -> pl.Series:
+        runs = itertools.groupby(parts, lambda part: isinstance(part.columns.get(name), np.ndarray))
+        pieces = [
+            (_of_arrays if are_arrays else _of_lists)(name, list(run), schema[name])
+            for are_arrays, run in runs
+        ] or [pl.Series(name, [], schema[name])]
+        return pieces[0] if len(pieces) == 1 else pl.concat(pieces, rechunk=True)
+
+    return {name: column(name) for name in names}
+
+
+def _of_lists(name: str, parts: list[Rows], dtype: pl.DataType) -> pl.Series:
+    if not any(name in part.columns for part in parts):
+        return _constant(name, None, dtype, sum(part.height for part in parts))
+    values: list[Any] = []
+    for part in parts:
+        values += part.columns.get(name) or [None] * part.height
+    if isinstance(dtype, pl.List):
+        return _of_nested(name, values, dtype)
+    series = pl.Series(name, values, dtype, strict=False)
+    return series if series.dtype == dtype else series.cast(dtype, strict=False)
+
+
+def _of_nested(name: str, values: list[list[Any] | None], dtype: pl.List) -> pl.Series:
+    """Polars is slow to make each list, and most ranks have the same few."""
+    places: dict[tuple[Any, ...] | None, int] = {}
+    rows = [
+        places.setdefault(None if each is None else tuple(each), len(places)) for each in values
+    ]
+    lists = (
+        None if each is None else pl.Series(each, dtype=dtype.inner, strict=False)
+        for each in places
+    )
+    return pl.Series(name, list(lists), dtype)[np.array(rows, np.uint32)]
+
+
+def _of_arrays(name: str, parts: list[Rows], dtype: pl.DataType) -> pl.Series:
+    arrays = [np.asarray(part.columns[name]) for part in parts]
+    if all(len(each) == 1 and each[0] == arrays[0][0] for each in arrays):
+        value = None if (first := arrays[0].item()) == NULLS.get(name) else first
+        return _constant(name, value, dtype, sum(part.height for part in parts))
+    whole = [
+        each if len(each) == part.height else np.broadcast_to(each, part.height)
+        for each, part in zip(arrays, parts, strict=True)
+    ]
+    values = np.concatenate(whole) if len(whole) > 1 else whole[0]
+    series = pl.Series(name, values)
+    if name in NULLS and (absent := values == NULLS[name]).any():
+        series.scatter(np.flatnonzero(absent).astype(np.uint32), None)
+    return series if series.dtype == dtype else series.cast(dtype, strict=False)
+
+
+def _constant(name: str, value: int | None, dtype: pl.DataType, height: int) -> pl.Series:
+    # A power of two, so that commits of like size can share a cached column.
+    return _cached_constant(name, value, dtype, 1 << (height - 1).bit_length())[:height]
+
+
+@functools.lru_cache(maxsize=64)
+def _cached_constant(name: str, value: int | None, dtype: pl.DataType, height: int) -> pl.Series:
+    return pl.Series(name, [value], dtype, strict=False).new_from_index(0, height)
