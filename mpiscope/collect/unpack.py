@@ -7,7 +7,9 @@ checked and renumbered, and one frame is made of all the batches of a commit.
 import functools
 import itertools
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from types import NoneType
+from typing import Any
 
 import msgspec
 import numpy as np
@@ -17,19 +19,19 @@ from numpy.typing import NDArray
 from mpiscope.collect.numbering import RunTranslation, Translation
 from mpiscope.protocol.batch import NULLS, PackedArray, PackedRows
 from mpiscope.recording.schema import TABLES
-from mpiscope.recording.table import Column
 
 Values = NDArray[Any] | list[Any]
 
 _ARRAY_TYPES = {np.dtype(code).str for code in "?bhiqBHIQ"}
-_PYTHON_TYPES = {"Boolean": bool, "String": str, "Float64": float}
+_PYTHON_TYPES: dict[str, list[type]] = {"Boolean": [bool], "String": [str], "Float64": [float]}
 
 
 class BadBatchError(Exception):
     """A relay has sent what no relay of ours would."""
 
 
-class Rows(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Rows:
     """Checked rows of one table. A column that they lack is null.
 
     An array has the values of `NULLS` for null, and may have a single value for all rows.
@@ -43,6 +45,16 @@ class Rows(NamedTuple):
             return [values[at] for at in places] if isinstance(values, list) else values[places]
 
         return Rows(len(places), {name: taken(values) for name, values in self.columns.items()})
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """For the journal. Pickling each value of a list takes ten times as long."""
+        lists = {name: each for name, each in self.columns.items() if isinstance(each, list)}
+        arrays = {name: each for name, each in self.columns.items() if name not in lists}
+        return _restore_rows, (self.height, msgspec.msgpack.encode(lists), arrays)
+
+
+def _restore_rows(height: int, lists: bytes, arrays: dict[str, Values]) -> Rows:
+    return Rows(height, msgspec.msgpack.decode(lists) | arrays)
 
 
 def new_numbers() -> dict[str, Translation | RunTranslation]:
@@ -60,14 +72,15 @@ class Unpacker:
 
     def unpack(self, table: str, part: PackedRows) -> Rows:
         """Raises for rows of which `join` could make no frame."""
-        fields, columns = TABLES[table].fields, dict[str, Values]()
+        columns: dict[str, Values]
         if part.arrays:
-            columns |= {name: self._array(name, part.arrays[name], fields[name]) for name in fields}
+            types = _array_types(table).items()
+            columns = {name: self._array(name, part.arrays[name], dtype) for name, dtype in types}
         elif table == "records":
             raise BadBatchError("records must come as arrays")
         else:
-            given = ((name, values) for name, values in part.lists.items() if name in fields)
-            columns |= {name: self._list(table, name, values) for name, values in given}
+            given = part.lists.keys() & TABLES[table].fields.keys()
+            columns = {name: self._list(table, name, part.lists[name]) for name in given}
         lengths = set(map(len, columns.values()))
         height = len(columns["start_ns"]) if table == "records" else max(lengths, default=0)
         if lengths - {height} - ({1} if table == "records" else set()):
@@ -79,15 +92,16 @@ class Unpacker:
             one = self.numbers[name].one
             shared = {number: number and one(number) for number in set(values)}
             values = list(map(shared.__getitem__, values))
-        try:
-            checked: list[Any] = msgspec.convert(values, _list_type(TABLES[table].fields[name]))
-        except msgspec.ValidationError:
-            dtype = TABLES[table].columns[name]
-            return pl.Series(name, values, dtype, strict=False).cast(dtype).to_list()
-        return checked
+        plain, items = _python_types(table)[name]
+        if plain.issuperset(map(type, values)):
+            inner = itertools.chain.from_iterable(filter(None, values)) if items else ()
+            if items.issuperset(map(type, inner)):
+                return values
+        dtype = TABLES[table].columns[name]
+        return pl.Series(name, values, dtype, strict=False).cast(dtype).to_list()
 
-    def _array(self, name: str, array: PackedArray, column: Column) -> NDArray[Any]:
-        if array.dtype not in _ARRAY_TYPES or (dtype := _array_type(name, column)) is None:
+    def _array(self, name: str, array: PackedArray, dtype: np.dtype[Any]) -> NDArray[Any]:
+        if array.dtype not in _ARRAY_TYPES:
             raise BadBatchError(f"the column {name} is not of whole numbers")
         values = np.frombuffer(array.data, array.dtype)
         if name in self.numbers:
@@ -102,18 +116,25 @@ class Unpacker:
 
 
 @functools.cache
-def _list_type(column: Column) -> Any:
-    item: Any = _PYTHON_TYPES.get(column.dtype, int) | None
-    return list[list[item] | None] if column.is_list else list[item]
+def _python_types(table: str) -> dict[str, tuple[set[type], set[type]]]:
+    """By column, the types of its values and, if those are lists, of their items."""
+    types = {}
+    for name, column in TABLES[table].fields.items():
+        plain = {*_PYTHON_TYPES.get(column.dtype, [int]), NoneType}
+        types[name] = ({list, NoneType}, plain) if column.is_list else (plain, set())
+    return types
 
 
 @functools.cache
-def _array_type(name: str, column: Column) -> np.dtype[Any] | None:
-    """One that also holds what stands for null. None for a column that cannot be an array."""
-    if column.is_list or column.dtype in ("String", "Float64"):
-        return None
-    dtype = np.dtype(column.dtype.lower().removesuffix("ean"))
-    return np.dtype(np.int32) if dtype.kind == "u" and name in NULLS else dtype
+def _array_types(table: str) -> dict[str, np.dtype[Any]]:
+    """By column, a type that also holds what stands for null."""
+    types = {}
+    for name, column in TABLES[table].fields.items():
+        if column.is_list or column.dtype in ("String", "Float64"):
+            raise BadBatchError(f"{table} cannot come as arrays")
+        dtype = np.dtype("?" if column.dtype == "Boolean" else column.dtype.lower())
+        types[name] = np.dtype(np.int32) if dtype.kind == "u" and name in NULLS else dtype
+    return types
 
 
 def join(table: str, parts: Sequence[Rows]) -> pl.DataFrame:
@@ -150,16 +171,13 @@ def _of_lists(name: str, parts: list[Rows], dtype: pl.DataType) -> pl.Series:
 
 
 def _of_nested(name: str, values: list[list[Any] | None], dtype: pl.List) -> pl.Series:
-    """Polars is slow to make each list, and most ranks have the same few."""
-    places: dict[tuple[Any, ...] | None, int] = {}
-    rows = [
-        places.setdefault(None if each is None else tuple(each), len(places)) for each in values
-    ]
-    lists = (
-        None if each is None else pl.Series(each, dtype=dtype.inner, strict=False)
-        for each in places
-    )
-    return pl.Series(name, list(lists), dtype)[np.array(rows, np.uint32)]
+    """Polars is slow to make lists one by one, and quick to group their items."""
+    lengths = np.array([-1 if each is None else len(each) for each in values])
+    flat = list(itertools.chain.from_iterable(filter(None, values)))
+    items = pl.DataFrame({"row": np.arange(len(values)).repeat(lengths.clip(0)), name: pl.Series(flat, dtype=dtype.inner, strict=False)})
+    filled = items.group_by("row", maintain_order=True).agg(name)[name]
+    places = np.where(lengths > 0, (lengths > 0).cumsum() + 1, lengths + 1)
+    return pl.concat([pl.Series(name, [None, []], dtype), filled])[places.astype(np.uint32)]
 
 
 def _of_arrays(name: str, parts: list[Rows], dtype: pl.DataType) -> pl.Series:

@@ -36,6 +36,8 @@ def expand(ranges: Iterable[Sequence[int]]) -> list[int]:
 def ranges_of(ranks: Sequence[int | None]) -> list[RankRange]:
     """What `expand` turns into these ranks. None becomes -1."""
     numbers = [-1 if rank is None else rank for rank in ranks] if None in ranks else ranks
+    if numbers and numbers == list(range(len(numbers))):
+        return [(0, len(numbers), 1)]
     ranges: list[RankRange] = []
     start = 0
     while start < len(numbers):

@@ -5,6 +5,7 @@ Only reading the ranks' segments is left out. One process plays all nodes.
 """
 
 import contextlib
+import gc
 import multiprocessing
 import resource
 import time
@@ -69,7 +70,7 @@ class Node:
         self.sender = BatchSender(self.uplink, time.monotonic())
         if not shares_disk:
             self.sender.files.state = FileState.REFUSED
-        self._job, self._deltas = job, DeltaEncoder()
+        self._job, self._number, self._deltas = job, number, DeltaEncoder()
         # For each rank that is not streamed: since when, until when, and its calls.
         self._unstreamed, self._has_open_drops = {}, False
 
@@ -100,8 +101,8 @@ class Node:
     def send(self, tables, now_ns, streamed):
         """`streamed` is None in a round without calls."""
         out = _Builder(now_ns)
-        for table, (ranks, columns) in tables.items():
-            own = slice(*np.searchsorted(ranks, [self.ranks.start, self.ranks.stop]))
+        for table, (firsts, columns) in tables.items():
+            own = slice(*firsts[self._number : self._number + 2])
             part = {name: column[own] for name, column in columns.items()}
             if table == "ranks" and self._has_open_drops:
                 part["dropped"] = self._dropped
@@ -151,18 +152,29 @@ class Node:
         )
 
 
-def _as_sent(table, rows):
-    """A table's ranks, and its columns as the wire has them."""
+def _as_sent(table, rows, job):
+    """Where each node's rows begin, and the table's columns as the wire has them."""
     rows = rows if rows["rank"].is_sorted() else rows.sort("rank", maintain_order=True)
+    edges = np.arange(0, job.size + 1, simulated.RANKS_A_NODE)
+    firsts = rows["rank"].to_numpy().searchsorted(edges).tolist()
     if table not in _ARRAYS:
-        return rows["rank"].to_numpy(), rows.to_dict(as_series=False)
+        return firsts, {column.name: _as_list(column) for column in rows}
     filled = (c.fill_null(NULLS[c.name]) if c.has_nulls() else c for c in rows)
-    return rows["rank"].to_numpy(), {column.name: column.to_numpy() for column in filled}
+    return firsts, {column.name: column.to_numpy() for column in filled}
+
+
+def _as_list(column):
+    if column.null_count() == len(column):
+        return [None] * len(column)
+    if column.name == "cpus":
+        return column[: simulated.RANKS_A_NODE].to_list() * (len(column) // simulated.RANKS_A_NODE)
+    return column.to_list()
 
 
 def _replay(ticket, job, shares_disk, pipe):
     """Reports each round, and takes "hang" and "stop" from the pipe."""
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    gc.disable()
     count, nodes = job.size // simulated.RANKS_A_NODE, []
     zmq.Context.instance().set(zmq.MAX_SOCKETS, count + 16)
 
@@ -199,7 +211,7 @@ def _replay(ticket, job, shares_disk, pipe):
         else:
             rounds += 1
             tables = ranks.work((np.arange(simulated.RANKS_A_NODE) < np.c_[streamed]).ravel())
-        tables = {table: _as_sent(table, rows) for table, rows in tables.items()}
+        tables = {table: _as_sent(table, rows, job) for table, rows in tables.items()}
         time.sleep(max(ranks.now_ns - now_ns(), 0) / 1e9)
         behind_ms = (now_ns() - ranks.now_ns) / 1e6
         for node, most in zip(nodes, streamed, strict=True):

@@ -23,7 +23,7 @@ from mpiscope.recording.writer import Writer
 
 # Many nodes report at as many different moments, and each commit rewrites the present of all.
 _SHORTEST_COMMIT_S, _CROWDED_COMMIT_S = 0.1, 0.5
-_COMMIT_S_A_NODE = 0.02
+_COMMIT_S_A_NODE, _COMMIT_S_A_RANK = 0.02, 2**-15
 _LONGEST_COMMIT_S = 2.0
 # An idle relay reports every second.
 _OUT_OF_CONTACT_S = 4.0
@@ -314,7 +314,8 @@ class Hub:
             if batch.last or self._clock.now_ns() - batch.now_ns < _OUT_OF_CONTACT_S * 1e9:
                 self._ingester.present.set_reachable(link.tables, True)
             crowded_s = min(len(self._links) * _COMMIT_S_A_NODE, _CROWDED_COMMIT_S)
-            soonest = self._committed + max(_SHORTEST_COMMIT_S, crowded_s)
+            large_s = (self._ingester.size or 0) * _COMMIT_S_A_RANK
+            soonest = self._committed + max(_SHORTEST_COMMIT_S, crowded_s, large_s)
             self._commit_due = min(self._commit_due, max(now, soonest))
 
     def _open_request(self, client: Route, message: Sync | RunCommand, now: float) -> None:
