@@ -84,6 +84,17 @@ class Recording:
         """Every call that has returned, except trivial queries such as `MPI_Comm_rank`."""
         return self._limited(stream.calls, limits)
 
+    def scan_calls(self, **limits: Unpack[Limits]) -> pl.LazyFrame:
+        """The rows of `calls` so far, unsorted, as a query that reads one chunk at a time.
+
+        With Polars' streaming engine, it answers questions about more calls than fit in memory.
+        """
+        snapshot = self._snapshot()
+        selection = read_limits(limits, rank_count(snapshot))
+        query, gaps = stream.scan_calls(snapshot, selection, lambda late: warn_of(late, 1))
+        warn_of(gaps, stacklevel=2)
+        return query
+
     def messages(self, **limits: Unpack[Limits]) -> pl.DataFrame:
         """Point-to-point messages, from the send's start to the receive's return."""
         return self._limited(messages.messages, limits)

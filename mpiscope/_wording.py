@@ -1,5 +1,6 @@
 """Ranks, times, sizes and places as they read in a sentence."""
 
+import heapq
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 
@@ -22,18 +23,19 @@ def consecutive_ranges(numbers: Iterable[int]) -> list[tuple[int, int]]:
 
 def ranks_text(ranks: Iterable[int], joint: str = "and", most_named: int = _MOST_NAMED) -> str:
     """Name ranks as in: rank 2; ranks 0, 1 and 3; ranks 0 to 511 and 513."""
-    parts: list[tuple[str, int]] = []
-    for first, last in consecutive_ranges(ranks):
+    every = set(ranks)
+    words, unnamed = list[str](), len(every)
+    firsts = heapq.nsmallest(most_named, (rank for rank in every if rank - 1 not in every))
+    lasts = heapq.nsmallest(most_named, (rank for rank in every if rank + 1 not in every))
+    for first, last in zip(firsts, lasts, strict=True):
         run = range(first, last + 1)
-        if len(run) > 3:
-            parts.append((f"{first} to {last}", len(run)))
-        else:
-            parts += [(str(rank), 1) for rank in run]
-    words = [word for word, _ in parts[:most_named]]
-    if unnamed := sum(count for _, count in parts[most_named:]):
+        parts = [(f"{first} to {last}", len(run))] if len(run) > 3 else [(str(n), 1) for n in run]
+        for word, count in parts[: most_named - len(words)]:
+            words.append(word)
+            unnamed -= count
+    if unnamed:
         words.append(f"{unnamed:,} more")
-    one = sum(count for _, count in parts) == 1
-    return f"{'rank' if one else 'ranks'} {listing(words, joint)}"
+    return f"{'rank' if len(every) == 1 else 'ranks'} {listing(words, joint)}"
 
 
 def capitalized(text: str) -> str:

@@ -174,7 +174,12 @@ def _of_nested(name: str, values: list[list[Any] | None], dtype: pl.List) -> pl.
     """Polars is slow to make lists one by one, and quick to group their items."""
     lengths = np.array([-1 if each is None else len(each) for each in values])
     flat = list(itertools.chain.from_iterable(filter(None, values)))
-    items = pl.DataFrame({"row": np.arange(len(values)).repeat(lengths.clip(0)), name: pl.Series(flat, dtype=dtype.inner, strict=False)})
+    items = pl.DataFrame(
+        {
+            "row": np.arange(len(values)).repeat(lengths.clip(0)),
+            name: pl.Series(flat, dtype=dtype.inner, strict=False),
+        }
+    )
     filled = items.group_by("row", maintain_order=True).agg(name)[name]
     places = np.where(lengths > 0, (lengths > 0).cumsum() + 1, lengths + 1)
     return pl.concat([pl.Series(name, [None, []], dtype), filled])[places.astype(np.uint32)]

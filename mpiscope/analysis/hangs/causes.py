@@ -1,7 +1,11 @@
 """Running the hang rules, and deciding whether what they find is certain."""
 
+import contextlib
+import gc
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
+
+import polars as pl
 
 from mpiscope.analysis.cell_code import with_code
 from mpiscope.analysis.file_folders import with_folders
@@ -56,13 +60,27 @@ def find_hangs(snapshot: Snapshot) -> list[Hang]:
     cache = snapshot.reader_state(_Cache)
     result = cache.last
     if result is None or not result.holds_for(snapshot):
-        hangs = list(_apply_rules(WaitForAnalysis(snapshot, hang_after_ns(snapshot))))
+        with _without_collecting_garbage():
+            hangs = list(_apply_rules(WaitForAnalysis(snapshot, hang_after_ns(snapshot))))
         hangs = [
             replace(hang, finding=with_code(snapshot, with_folders(snapshot, hang.finding)))
             for hang in hangs
         ]
         result = cache.last = _Result(hangs, snapshot.version, snapshot.now_ns, _progress(snapshot))
     return result.hangs
+
+
+@contextlib.contextmanager
+def _without_collecting_garbage() -> Iterator[None]:
+    """Each rank takes dozens of objects that stay, and looking them over again and again would
+    take longer than the analysis."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _apply_rules(analysis: WaitForAnalysis) -> Iterator[Hang]:
@@ -76,7 +94,9 @@ def _conclude(analysis: WaitForAnalysis, kind: str, cause: Cause) -> Hang:
     evidence, waiters = analysis.evidence, set(cause.waiters)
     held, certain, message = cause.delayed, False, cause.text
     if held is None:
-        behind = graph.reach(analysis.edges, waiters, backwards=True) - waiters
+        behind = analysis.unmet.keys() - waiters
+        if behind:
+            behind = graph.reach(analysis.edges, waiters, backwards=True) - waiters
         held = {rank: analysis.unmet.get(rank, []) for rank in waiters | behind}
         certain = _is_proven(analysis, cause)
         if behind:
@@ -96,14 +116,20 @@ def _is_proven(analysis: WaitForAnalysis, cause: Cause) -> bool:
     """Whether the culprits are halted, and so are ranks that wait for them."""
     halted = analysis.proof.halted
     proven = {rank: analysis.unmet[rank] for rank in halted.intersection(cause.waiters)}
-    blamed = graph.reach(graph.edges_of(proven), proven).union(cause.others)
+    blamed = {*proven, *cause.others}
+    if not blamed.issuperset(cause.culprits):
+        blamed |= graph.reach(graph.edges_of(proven), proven)
     return bool(proven) and halted.issuperset(cause.others) and halted & blamed >= {*cause.culprits}
 
 
 def _progress(snapshot: Snapshot) -> tuple[object, ...]:
     """A value that changes whenever a rank moves or ends."""
     threads = snapshot.table("threads").select("generation", "rank", "progress", "start_ns")
-    return snapshot.live, snapshot.table("ranks")["state"].to_list(), threads.rows()
+    return (
+        snapshot.live,
+        snapshot.table("ranks")["state"].to_list(),
+        *map(pl.Series.to_list, threads),
+    )
 
 
 @dataclass(frozen=True)

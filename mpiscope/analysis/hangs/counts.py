@@ -1,8 +1,11 @@
 """What the ranks' counts of messages and collectives say about the operations that wait."""
 
+import functools
 from collections import Counter, defaultdict
 from enum import Enum, auto
 from typing import cast
+
+import polars as pl
 
 from mpiscope.analysis.hangs.evidence import Evidence, Operation, State
 from mpiscope.recording import Row
@@ -14,6 +17,7 @@ _MAY_TAKE_NONE = Flag.CANCELLING | Flag.UNCERTAIN
 
 # A channel as its receiver sees it: the communicator, the source and the tag.
 _Channel = tuple[int, int, int]
+_KEY = ["rank", "comm", "peer", "tag"]
 
 
 class Match(Enum):
@@ -30,30 +34,40 @@ class Counts:
     def __init__(self, evidence: Evidence) -> None:
         self._evidence = evidence
         channels = evidence.channels
-        names = ("rank", "comm", "peer", "tag")
-        keys = zip(*(channels[name].to_list() for name in names), strict=True)
-        self._row_of = {key: row for row, key in enumerate(keys)}
-        self._counts = {n: channels[n].fill_null(0).to_list() for n in ("sent", "received")}
+        self._channels = channels = channels.with_columns(pl.col("sent", "received").fill_null(0))
+        channels = channels.unique(_KEY, keep="last", maintain_order=True)
         # Messages that were sent and are not known to be received: by receiver, and by sender.
         self._unreceived: dict[int, dict[_Channel, int]] = defaultdict(dict)
         self._yet_to_receive: dict[int, set[int]] = defaultdict(set)
+        taken = channels.select("comm", "tag", rank="peer", peer="rank", taken="received")
+        left = (
+            channels.drop_nulls(["peer", "tag"])
+            .join(taken, on=_KEY, how="left", nulls_equal=True, maintain_order="left")
+            .select(*_KEY, count=pl.col("sent") - pl.col("taken").fill_null(0))
+        )
+        for rank, comm, peer, tag, count in left.filter(pl.col("count") > 0).rows():
+            self._unreceived[peer][comm, rank, tag] = count
+            self._yet_to_receive[rank].add(peer)
         # Each rank's communicators, with the number of collectives that it has entered on them.
         self._entered: dict[int, dict[int, int]] = defaultdict(dict)
-        for (rank, comm, peer, tag), row in self._row_of.items():
-            sent = self._counts["sent"][row]
-            if tag is None:
-                self._entered[rank][comm] = sent
-            elif sent and peer is not None:
-                count = sent - self._received(peer, (comm, rank, tag))
-                if count > 0:
-                    self._unreceived[peer][comm, rank, tag] = count
-                    self._yet_to_receive[rank].add(peer)
+        collectives = channels.filter(pl.col("tag").is_null()).select("rank", "comm", "sent")
+        for rank, comm, entered in collectives.rows():
+            self._entered[rank][comm] = entered
         self._matches: dict[int, dict[Operation, Match]] = {}
         self._receives: dict[int, list[Operation]] = {}
         self._groups: dict[tuple[int, tuple[str, ...]], frozenset[int]] = {}
         self._absent: dict[tuple[int, int], frozenset[int]] = {}
         self._lost: dict[int, frozenset[int]] = {}
         self._simultaneous: dict[int, bool] = {}
+
+    @functools.cached_property
+    def _row_of(self) -> dict[tuple[int, ...], int]:
+        keys = zip(*(self._channels[name].to_list() for name in _KEY), strict=True)
+        return {key: row for row, key in enumerate(keys)}
+
+    @functools.cached_property
+    def _received_counts(self) -> list[int]:
+        return self._channels["received"].to_list()
 
     def members(self, comm: int) -> frozenset[int]:
         return self._group(comm, "members", "remote")
@@ -135,7 +149,9 @@ class Counts:
 
     def unexpected_messages(self, receive: Operation) -> list[Row]:
         """Rows of `channels` for messages from its peer that no receive is posted for."""
-        sources, rank = self.partners(receive), receive.rank
+        if not self._unreceived.get(rank := receive.rank):
+            return []
+        sources = self.partners(receive)
         return [
             self._evidence.channels.row(self._row_of[source, comm, rank, tag], named=True)
             for (comm, source, tag), count in self._unreceived[rank].items()
@@ -147,13 +163,16 @@ class Counts:
         """Gives a rank's messages to its receives, which MPI serves in the order of posting."""
         # At most this many of a channel's messages are left for the receives that follow.
         left = dict(self._unreceived[rank])
+        waits = self._evidence.ranks[rank].waits
+        probes = [each for wait in waits for each in wait.operations if each.op == Op.PROBE]
+        receives = (*self._open_receives(rank), *probes)
+        if not left:
+            return dict.fromkeys(receives, Match.NO)
         # Earlier receives that take from any of several channels, and what they had between them.
         rivals: Counter[frozenset[_Channel]] = Counter()
         shared: dict[frozenset[_Channel], int] = {}
-        waits = self._evidence.ranks[rank].waits
-        probes = [each for wait in waits for each in wait.operations if each.op == Op.PROBE]
         matches = {}
-        for receive in (*self._open_receives(rank), *probes):
+        for receive in receives:
             channels = frozenset(each for each in self._candidates(receive) if left[each])
             if not channels:
                 matches[receive] = Match.NO
@@ -221,7 +240,7 @@ class Counts:
 
     def _received(self, rank: int, channel: _Channel) -> int:
         row = self._row_of.get((rank, *channel))
-        return 0 if row is None else int(self._counts["received"][row])
+        return 0 if row is None else self._received_counts[row]
 
     def _group(self, comm: int, *columns: str) -> frozenset[int]:
         key = comm, columns

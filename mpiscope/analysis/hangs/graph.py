@@ -10,7 +10,7 @@ import networkx as nx
 from mpiscope.analysis.hangs.dependencies import UNKNOWN, Dependency, Strength
 from mpiscope.analysis.hangs.evidence import Wait
 
-# The nodes are ranks, and the sets of ranks that they wait for.
+# The nodes are ranks, and those sets of ranks that they wait for which are not one other rank.
 Edges: TypeAlias = "nx.DiGraph[object]"
 Dependencies = Mapping[int, list[Dependency]]
 
@@ -28,6 +28,8 @@ class WaitForGraph:
     def stuck_among(self, suspects: Collection[int]) -> frozenset[int]:
         """Those of `suspects` that cannot move, even if every other rank does all it could."""
         stuck = set(suspects)
+        if self._is_closed(stuck):
+            return frozenset(stuck)
         # Thousands of ranks wait for one set at a collective, so each set is counted down once.
         left: dict[frozenset[int], int] = {}
         waiters: dict[frozenset[int], list[int]] = defaultdict(list)
@@ -55,6 +57,20 @@ class WaitForGraph:
                         queue += waiters[ranks]
         return frozenset(stuck)
 
+    def _is_closed(self, suspects: set[int]) -> bool:
+        """A quick test for the usual hang, in which each waits for nothing but other suspects."""
+        shared: dict[frozenset[int], bool] = {}
+        for rank in suspects:
+            for _, own in self.waits.get(rank, ()):
+                for each in own:
+                    if (within := shared.get(each.ranks)) is None:
+                        within = shared[each.ranks] = bool(each.ranks) and each.ranks <= suspects
+                    if not within:
+                        return False
+                if not own:
+                    return False
+        return True
+
     def _dependencies(self, rank: int) -> list[Dependency]:
         return [each for _, dependencies in self.waits[rank] for each in dependencies]
 
@@ -69,11 +85,13 @@ class WaitForGraph:
 
         def blocking(wait: Wait, own: list[Dependency]) -> list[Dependency]:
             found = [
-                each._replace(ranks=held)
+                each if len(held) == len(each.ranks) else each._replace(ranks=held)
                 for each in own
                 if len(held := stuck_in(each.ranks)) >= (1 if each.every else len(each.ranks))
                 if each is not UNKNOWN
             ]
+            if len(found) < 2:
+                return found
             # Beside one that is required, the others may be done already.
             required = [each for each in found if each.strength is Strength.REQUIRED]
             return required if required and not wait.any_of else found
@@ -90,7 +108,7 @@ class WaitForGraph:
         while parts:
             part = parts.pop()
             ranks = _ranks(part)
-            core = self.stuck_among(ranks)
+            core = self.stuck if ranks == self.stuck else self.stuck_among(ranks)
             if len(core) == len(ranks):
                 found.append(core)
             elif core:
@@ -111,14 +129,20 @@ def narrowed(
 
 
 def edges_of(dependencies: Dependencies) -> Edges:
-    """Edges from each rank to the sets that it waits for, and from those to their members."""
-    edges: Edges = nx.DiGraph()
-    edges.add_nodes_from(dependencies)
+    """Edges from each rank to those that it waits for, by way of a set that many may share."""
+    pairs: list[tuple[object, object]] = []
+    sets: set[frozenset[int]] = set()
     for rank, own in dependencies.items():
         for each in own:
-            if each.ranks not in edges:
-                edges.add_edges_from((each.ranks, other) for other in each.ranks)
-            edges.add_edge(rank, each.ranks)
+            if len(each.ranks) == 1 and rank not in each.ranks:
+                pairs.append((rank, *each.ranks))
+            else:
+                pairs.append((rank, each.ranks))
+                sets.add(each.ranks)
+    edges: Edges = nx.DiGraph()
+    edges.add_nodes_from(dependencies)
+    edges.add_edges_from(pairs)
+    edges.add_edges_from((ranks, other) for ranks in sets for other in ranks)
     return edges
 
 

@@ -42,9 +42,15 @@ class WaitForAnalysis:
     """Who waits for whom in one snapshot, and who is stuck."""
 
     def __init__(self, snapshot: Snapshot, hang_after_ns: int) -> None:
-        self._snapshot, self._hang_after_ns = snapshot, hang_after_ns
+        self._snapshot = snapshot
         self.evidence = gather(snapshot, hang_after_ns)
         self.ranks = self.evidence.ranks
+        self._overdue = {
+            wait.rank
+            for rank in self.ranks.values()
+            for wait in rank.waits
+            if wait.waited_ns >= hang_after_ns
+        }
         self.finder = DependencyFinder(self.evidence)
         waits = {
             number: [(wait, self.finder.dependencies(wait)) for wait in rank.waits]
@@ -60,11 +66,7 @@ class WaitForAnalysis:
         self.unmet = self.graph.unmet()
         self.edges = graph.edges_of(self.unmet)
         # Only those that have lasted long enough to be a hang.
-        cycles = [
-            cycle
-            for cycle in self.graph.cycles(self.edges)
-            if all(self.waited_long([rank]) for rank in cycle)
-        ]
+        cycles = [cycle for cycle in self.graph.cycles(self.edges) if cycle <= self._overdue]
         # Each with the ranks that block each other in it. Their cycles need no other explanation.
         self.reduction_mismatches = list(
             reductions.mismatches(snapshot, self.evidence, self.graph, cycles)
@@ -80,8 +82,7 @@ class WaitForAnalysis:
 
     def waited_long(self, ranks: Iterable[int]) -> bool:
         """Whether any of these ranks has waited long enough for a hang."""
-        waits = (wait for rank in ranks for wait in self.ranks[rank].waits)
-        return any(wait.waited_ns >= self._hang_after_ns for wait in waits)
+        return not self._overdue.isdisjoint(ranks)
 
     def _block_on_mismatches(self, snapshot: Snapshot) -> list[tuple[Mismatch, set[int]]]:
         """Find collectives on which ranks disagree, and give each wait in or after one a
@@ -123,7 +124,8 @@ class WaitForAnalysis:
 
     def _abandoned(self) -> Iterable[Abandoned]:
         """The groups in which a rank died, or in or behind which one has waited long."""
-        stopped = self.graph.stopped
+        if not (stopped := self.graph.stopped):
+            return
         direct = {
             rank: on_stopped
             for rank, dependencies in graph.narrowed(self.unmet, stopped.intersection).items()

@@ -1,8 +1,9 @@
 """The table of calls."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Iterator
 
 import polars as pl
+from polars.io.plugins import register_io_source
 
 from mpiscope.analysis.query import QueryResult, incomplete, methods, peers
 from mpiscope.analysis.query.names import with_names
@@ -21,6 +22,33 @@ def calls(snapshot: Snapshot, selection: Selection = EVERYTHING) -> QueryResult:
     records = pl.concat(selected.calls(batch.filter(IS_CALL)) for batch in batches)
     table = describe_calls(snapshot, records.sort(*THREAD, "seq"))
     return QueryResult(table, incomplete.stream_gaps(snapshot, selected, "sites"))
+
+
+def scan_calls(
+    snapshot: Snapshot, selection: Selection, warn: Callable[[tuple[str, ...]], None]
+) -> tuple[pl.LazyFrame, tuple[str, ...]]:
+    """As `calls`, in the recording's order and a chunk at a time. Damage shows only while a query
+    reads, and goes to `warn`."""
+    selected = BoundSelection(snapshot, selection)
+    gaps = incomplete.stream_gaps(snapshot, selected, "sites")
+
+    def read(
+        columns: list[str] | None, wanted: pl.Expr | None, most_rows: int | None, _: int | None
+    ) -> Iterator[pl.DataFrame]:
+        for batch in snapshot.record_batches(*selected.bounds):
+            rows = describe_calls(snapshot, selected.calls(batch.filter(IS_CALL)))
+            if most_rows is not None:
+                rows = rows.head(most_rows)
+                most_rows -= rows.height
+            rows = rows if wanted is None else rows.filter(wanted)
+            yield rows if columns is None else rows.select(columns)
+            if most_rows == 0:
+                break
+        after = incomplete.stream_gaps(snapshot, selected, "sites")
+        warn(tuple(gap for gap in after if gap not in gaps))
+
+    schema = describe_calls(snapshot, snapshot.table("open_polls").clear()).schema
+    return register_io_source(read, schema=schema), gaps
 
 
 def last_calls(

@@ -66,7 +66,9 @@ class FlameView(View[FlameData]):
     @staticmethod
     def compute(snapshot: Snapshot, selection: Selection, settings: Branch) -> FlameData:
         tree = CallTree(snapshot, replace(selection, ranks=None))
-        ranks = [rank for rank in selection.ranks or tree.ranks if rank in tree.ranks]
+        ranks = (
+            sorted({*tree.ranks}.intersection(selection.ranks)) if selection.ranks else tree.ranks
+        )
         mean = tree.mean(ranks, settings)
         rank = tree.busiest(ranks) if tree.ranks[1:] else None
         difference = [] if rank is None else tree.difference(rank, settings)

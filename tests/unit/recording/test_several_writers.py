@@ -4,15 +4,13 @@ import runpy
 from pathlib import Path
 from types import SimpleNamespace
 
-import msgspec
 import polars as pl
 import pytest
 from polars.testing import assert_frame_equal
 
 import mpiscope
 from mpiscope.collect.client.unrecorded import count_unrecorded
-from mpiscope.recording import chunk_files, chunk_lists, chunks
-from mpiscope.recording.chunk_files import ChunkWriter
+from mpiscope.recording import chunk_files, chunks, writer
 from mpiscope.recording.reader import Reader
 from mpiscope.recording.writer import Writer
 
@@ -29,14 +27,13 @@ def rounds():
 def record(path, rounds, budget_bytes=GIB):
     """Rank 0's records go through the owner. Gives the snapshot after each round."""
     owner = Writer(path, JOB.info, budget_bytes)
-    nodes = {rank: ChunkWriter(path, owner.add_writer(), budget_bytes) for rank in (1, 2)}
     reader, snapshots = Reader(path), []
     simulated.give(owner, JOB.definitions())
     for number, tables in enumerate(rounds, 1):
         simulated.give(owner, tables | {"records": tables["records"].filter(rank=0)})
-        for rank, node in nodes.items():
-            for chunk in node.write("records", tables["records"].filter(rank=rank), JOB.size):
-                owner.adopt(chunk)
+        for rank in (1, 2):
+            records = tables["records"].filter(rank=rank)
+            owner.adopt(chunk_files.write_records(path, 1 + rank, number, records))
         owner.commit(number * JOB.round_ns)
         snapshots.append(reader.snapshot())
     owner.close(len(rounds) * JOB.round_ns)
@@ -49,35 +46,39 @@ def assert_holds(batches, rounds):
     assert_frame_equal(*(rows.sort("rank", maintain_order=True) for rows in (found, given)))
 
 
-def test_snapshots_find_their_rows_after_all_writers_chunks_were_merged(tmp_path, rounds):
-    snapshots = record(tmp_path, rounds)
-    assert max(len(snapshot.manifest.tables["records"]) for snapshot in snapshots) < 18
-    assert len(list(tmp_path.glob("records-*"))) == 1
-    for count in (1, 6, 7, ROUNDS):
+def test_relays_chunks_are_listed_unread_and_stay_as_they_are(tmp_path, rounds, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.delattr(chunks, "_from_differences")
+        snapshots = record(tmp_path, rounds)
+    last = Reader(tmp_path).snapshot()
+    assert sum(chunk.is_of_relay for chunk in last.manifest.tables["records"]) == 2 * ROUNDS
+    for count in (1, 6, ROUNDS):
         assert_holds([snapshots[count - 1].records()], rounds[:count])
         assert snapshots[count - 1].damage() == []
-    last = Reader(tmp_path).snapshot()
     assert_holds(last.records_after(snapshots[4].version), rounds[5:])
-    assert last.summary("coverage")["calls"].sum() == ROUNDS * JOB.calls_a_round
     assert mpiscope.open(tmp_path).messages()["received_ns"].count() == ROUNDS * 3 * 10 * 2
 
 
-def test_large_chunks_are_listed_unread_and_stay_as_they_are(tmp_path, rounds, monkeypatch):
-    for module in (chunk_files, chunk_lists):
-        monkeypatch.setattr(module, "LARGE_ROWS", 50)
-    loaded, load = set(), chunks.load
-    with monkeypatch.context() as patch:
-        patch.setattr(chunks, "load", lambda *given: loaded.add(given[1]) or load(*given))
-        snapshots = record(tmp_path, rounds[:6])
-    assert loaded & {"records", "coverage"} == {"coverage"}
-    last = Reader(tmp_path).snapshot()
-    assert len(last.manifest.tables["records"]) == 6 * 3
-    assert_holds([last.records()], rounds[:6])
-    assert_holds(last.records_after(snapshots[1].version), rounds[2:6])
+def test_a_chunk_can_follow_the_rows_of_its_own_commit(tmp_path, rounds):
+    owner = Writer(tmp_path, JOB.info, GIB)
+    for count, tables in enumerate(rounds[:5]):
+        if count % 2:
+            owner.adopt(chunk_files.write_records(tmp_path, 2, count, tables["records"]), True)
+        else:
+            owner.append("records", tables["records"])
+    owner.close(1)
+    snapshot = Reader(tmp_path).snapshot()
+    assert_holds([snapshot.records()], rounds[:5])
+    assert snapshot.summary("coverage")["calls"].sum() == 3 * JOB.calls_a_round
 
 
-def test_the_budget_takes_and_counts_every_writers_oldest_records(tmp_path, rounds):
-    first = record(tmp_path, rounds, budget_bytes=120_000)[0]
+@pytest.mark.parametrize(("budget_bytes", "most_files"), [(120_000, 1024), (10**6, 9)])
+def test_the_oldest_records_of_every_writer_go_and_are_counted(
+    tmp_path, rounds, monkeypatch, budget_bytes, most_files
+):
+    monkeypatch.setattr(writer, "_FEW_FILES", most_files)
+    first = record(tmp_path, rounds, budget_bytes)[0]
+    assert len(list(tmp_path.glob("records-*"))) <= most_files
     last = Reader(tmp_path).snapshot()
     kept, drops = last.records(), last.table("drops")
     assert set(kept["rank"]) == set(drops["rank"]) == {0, 1, 2}
@@ -86,22 +87,6 @@ def test_the_budget_takes_and_counts_every_writers_oldest_records(tmp_path, roun
     assert {file.name for file in tmp_path.iterdir()} == {"manifest.json", *listed}
     assert first.records().is_empty()
     assert {"budget" in damage.reason for damage in first.damage()} == {True}
-
-
-def test_a_chunk_is_adopted_once_and_only_if_it_is_sound(tmp_path, rounds):
-    owner = Writer(tmp_path, JOB.info, GIB)
-    node = ChunkWriter(tmp_path, owner.add_writer(), GIB)
-    [chunk] = node.write("totals", rounds[0]["totals"], JOB.size)
-    with pytest.raises(chunks.DamagedError, match="checksum"):
-        owner.adopt(msgspec.structs.replace(chunk, crc32=0))
-    for writer, table in [(ChunkWriter(tmp_path, 9, GIB), "totals"), (node, "ranks")]:
-        with pytest.raises(ValueError, match="unknown writer, or of no table that grows"):
-            owner.adopt(*writer.write(table, rounds[0][table], JOB.size))
-    owner.adopt(chunk)
-    owner.adopt(chunk)
-    owner.commit(1)
-    assert_frame_equal(Reader(tmp_path).snapshot().table("totals"), rounds[0]["totals"])
-    owner.close(1)
 
 
 def test_calls_that_a_dead_owner_never_recorded_are_counted_afterwards(tmp_path, rounds):
