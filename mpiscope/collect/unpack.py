@@ -118,7 +118,7 @@ class Unpacker:
 @functools.cache
 def _python_types(table: str) -> dict[str, tuple[set[type], set[type]]]:
     """By column, the types of its values and, if those are lists, of their items."""
-    types = {}
+    types: dict[str, tuple[set[type], set[type]]] = {}
     for name, column in TABLES[table].fields.items():
         plain = {*_PYTHON_TYPES.get(column.dtype, [int]), NoneType}
         types[name] = ({list, NoneType}, plain) if column.is_list else (plain, set())
@@ -182,7 +182,8 @@ def _of_nested(name: str, values: list[list[Any] | None], dtype: pl.List) -> pl.
     )
     filled = items.group_by("row", maintain_order=True).agg(name)[name]
     places = np.where(lengths > 0, (lengths > 0).cumsum() + 1, lengths + 1)
-    return pl.concat([pl.Series(name, [None, []], dtype), filled])[places.astype(np.uint32)]
+    lists: pl.Series = pl.concat([pl.Series(name, [None, []], dtype), filled])
+    return lists.gather(places.astype(np.uint32))
 
 
 def _of_arrays(name: str, parts: list[Rows], dtype: pl.DataType) -> pl.Series:

@@ -39,6 +39,8 @@ class ReadCache:
         self.derived: dict[Hashable, tuple[list[list[Chunk]], Any]] = {}
         # The results of each `Snapshot.reduce_chunks`, by file.
         self.reduced: dict[Hashable, dict[str, pl.DataFrame]] = {}
+        # By table, the last `Snapshot.sums` and its version.
+        self.sums: dict[str, tuple[int, pl.DataFrame]] = {}
         # The objects of `Snapshot.reader_state`, by their class.
         self.states: dict[type, Any] = {}
         self.damage: dict[str, Damage] = {}

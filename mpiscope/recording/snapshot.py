@@ -22,6 +22,8 @@ Span = tuple[int, int]
 
 # Opening a chunk takes about as long as reading this many of its rows.
 _ROWS_A_FILE = 4000
+# Fewer rows of a summary take less time to use than to add up first.
+_MANY_SUMS = 200_000
 
 
 class Snapshot:
@@ -100,6 +102,33 @@ class Snapshot:
             return _join(name, self._read(name, self._choose(name, spans, most_rows)))
 
         return read() if spans else self._derive((name, SUMMARY), read, name)
+
+    def sums(self, name: str) -> pl.DataFrame:
+        """As `summary`, of a table of `Sums`, and for questions about the whole run only.
+
+        A large table is added up over time, and a later snapshot adds only what is new to that.
+        """
+        chosen = self._choose(name, (), None)
+        if sum(chunk.rows for chunk in chosen) < _MANY_SUMS:
+            return self.summary(name)
+
+        def add() -> pl.DataFrame:
+            version, earlier = self._cache.sums.get(name, (-1, None))
+            detail = self._chunks(name)
+            newer = [chunk for chunk in detail if chunk.last > version]
+            follows = bool(detail) and detail[0].first <= version <= self.manifest.version
+            if earlier is not None and follows and len(newer) <= len(chosen):
+                is_new = pl.col(COMMIT) > version
+                parts = [earlier, *(rows.filter(is_new) for rows in self._read(name, newer))]
+            else:
+                parts = list(self._read(name, chosen))
+            whole = pl.concat([TABLES[name].stored_columns.to_frame(), *parts])
+            whole = summaries.add_all(TABLES[name], whole)
+            if not self.deleted_since:
+                self._cache.sums[name] = self.manifest.version, whole
+            return without_commit(whole)
+
+        return self._derive((name, "sums"), add, name)
 
     def summary_within(self, name: str, span: Span, most_rows: int) -> pl.DataFrame:
         """As `summary`, without the chunks that lie outside the span."""

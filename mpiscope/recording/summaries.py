@@ -21,7 +21,7 @@ def coarsen(table: Table, frame: pl.DataFrame) -> pl.DataFrame:
     """Fewer rows that stand for these stored rows of a summarized table."""
     match table.summary:
         case Sums() as sums:
-            return _add_neighbours(table, sums, frame)
+            return _add(table, sums, frame, STEP)
         case Samples(counters):
             turn = pl.int_range(pl.len()).over("generation", "rank")
             from_last = pl.int_range(pl.len()).reverse().over("generation", "rank")
@@ -32,7 +32,13 @@ def coarsen(table: Table, frame: pl.DataFrame) -> pl.DataFrame:
             return with_commit(call_bins.coarsen(frame, STEP), frame[COMMIT][-1])
 
 
-def _add_neighbours(table: Table, sums: Sums, frame: pl.DataFrame) -> pl.DataFrame:
+def add_all(table: Table, frame: pl.DataFrame) -> pl.DataFrame:
+    """One row for all the stored rows of a table of `Sums` that differ only in sums and span."""
+    assert isinstance(table.summary, Sums)
+    return _add(table, table.summary, frame, None)
+
+
+def _add(table: Table, sums: Sums, frame: pl.DataFrame, neighbours: int | None) -> pl.DataFrame:
     assert table.span
     start, end = table.span
     values = {
@@ -42,8 +48,9 @@ def _add_neighbours(table: Table, sums: Sums, frame: pl.DataFrame) -> pl.DataFra
         start: pl.min(start),
     }
     keys = [name for name in frame.columns if name not in values]
-    run = ((pl.col(COMMIT).cum_count().over(keys) - 1) // STEP).alias("run of neighbours")
-    return frame.group_by(*keys, run, maintain_order=True).agg(**values).select(frame.columns)
+    turn = pl.col(COMMIT).cum_count().over(keys) - 1
+    runs = [(turn // neighbours).alias("run of neighbours")] if neighbours else []
+    return frame.group_by(*keys, *runs, maintain_order=True).agg(**values).select(frame.columns)
 
 
 def scales(detail: Sequence[Chunk], summary: Sequence[Chunk]) -> list[list[Chunk]]:

@@ -20,6 +20,7 @@ from mpiscope.collect.relay.batch_builder import BatchBuilder, DeltaEncoder, pac
 from mpiscope.collect.relay.hub_socket import HubSocket
 from mpiscope.collect.relay.record_files import FileState
 from mpiscope.collect.relay.sender import BatchSender
+from mpiscope.collect.relay.shared_rows import SharedRows
 from mpiscope.collect.relay.uplink import Uplink
 from mpiscope.protocol.batch import NULLS, CommDefinition, LibraryInfo, PackedRows, SiteDefinition
 from mpiscope.protocol.relay_hub import RankClaim
@@ -42,20 +43,16 @@ class _Builder(BatchBuilder):
         return batch
 
 
-class _Introduction(_Builder):
-    """All of a node's ranks report what its first does, and the relay is shown only that."""
-
-    def finish(self, shared=None):
-        batch, others = super().finish(shared), range(1, simulated.RANKS_A_NODE)
-        (first,) = batch.cvar_readings
-        batch.cvar_readings += [msgspec.structs.replace(first, rank=first.rank + n) for n in others]
-        psets = batch.appended["psets"].lists
-        for name, (world, own) in psets.items():
-            psets[name] = [world, own] * simulated.RANKS_A_NODE
-        for number in others:
-            psets["rank"][2 * number : 2 * number + 2] = [first.rank + number] * 2
-            psets["members"][2 * number + 1] = [first.rank + number]
-        return batch
+def _introduction(job):
+    """What a relay makes of rank 0's first notes. The other ranks report the same."""
+    out = BatchBuilder(0, full=True)
+    out.batch.library = LibraryInfo("Simulated ranks", "mpich", job.size)
+    sites = job.definitions()["sites"].drop("site", "path", "method")
+    out.batch.sites = [SiteDefinition(*row) for row in sites.rows()]
+    out.batch.comms = [CommDefinition(1, 0, 1, "MPI_COMM_WORLD", members=[(0, job.size, 1)])]
+    for table, rows in simulated.Ranks(job, [0]).readings().items():
+        out.append(table, rows.to_dicts())
+    return out.finish(SharedRows())
 
 
 class Node:
@@ -78,18 +75,16 @@ class Node:
         self.uplink.step(time.monotonic())
         return self.sender.is_ready()
 
-    def introduce(self, sites, readings, now_ns):
-        out, first = _Introduction(now_ns), self.ranks.start
-        out.batch.library = LibraryInfo("Simulated ranks", "mpich", self._job.size)
-        out.batch.sites = sites
-        out.batch.comms = [
-            CommDefinition(1, 0, 1, "MPI_COMM_WORLD", members=[(0, self._job.size, 1)])
-        ]
-        world, own = readings["psets"]
-        out.append("psets", [world | {"rank": first}, own | {"rank": first, "members": [first]}])
-        out.append("cvars", [row | {"rank": first} for row in readings["cvars"]])
-        if first == 0:
-            out.append("catalog", readings["catalog"])
+    def introduce(self, first, now_ns):
+        out, (reading,) = _Builder(now_ns), first.cvar_readings
+        readings = [msgspec.structs.replace(reading, rank=rank) for rank in self.ranks]
+        out.batch = msgspec.structs.replace(first, now_ns=now_ns, cvar_readings=readings)
+        psets = {name: two * len(self.ranks) for name, two in first.appended["psets"].lists.items()}
+        psets["rank"] = [rank for rank in self.ranks for _ in range(2)]
+        psets["members"][1::2] = [[rank] for rank in self.ranks]
+        out.packed["psets"] = PackedRows(lists=psets)
+        if 0 in self.ranks:
+            out.packed["catalog"] = first.appended["catalog"]
         self.uplink.claims = []
         self.sender.send(out, now_ns / 1e9)
 
@@ -187,16 +182,9 @@ def _replay(ticket, job, shares_disk, pipe):
         step_until(lambda node: node.uplink.clock and node.uplink.assignments, new)
         nodes += new
     now_ns = nodes[0].uplink.clock.now_ns
-    sites = [
-        SiteDefinition(*row)
-        for row in job.definitions()["sites"].drop("site", "path", "method").rows()
-    ]
-    readings = {
-        name: rows.to_dicts()
-        for name, rows in simulated.Ranks(job, [0], now_ns()).readings().items()
-    }
+    introduction = _introduction(job)
     for node in nodes:
-        node.introduce(sites, readings, now_ns())
+        node.introduce(introduction, now_ns())
     step_until(lambda node: node.uplink.acked == node.uplink.sent, nodes)
     ranks, told, rounds = simulated.Ranks(job, range(job.size), now_ns()), [], 0
     while "stop" not in told:

@@ -41,7 +41,7 @@ def imbalance(snapshot: Snapshot) -> Iterator[Finding]:
 
 def find_imbalance(snapshot: Snapshot) -> Imbalance | None:
     generation = newest_generation(snapshot)
-    totals = snapshot.summary("totals").filter(generation=generation)
+    totals = snapshot.sums("totals").filter(generation=generation)
     # Starting and ending take uneven time on any busy machine.
     calls = totals.filter(~is_function(snapshot, *INITS, "MPI_Finalize"))
     ranks = (

@@ -135,7 +135,7 @@ def edges_of(dependencies: Dependencies) -> Edges:
     for rank, own in dependencies.items():
         for each in own:
             if len(each.ranks) == 1 and rank not in each.ranks:
-                pairs.append((rank, *each.ranks))
+                pairs.append((rank, min(each.ranks)))
             else:
                 pairs.append((rank, each.ranks))
                 sets.add(each.ranks)

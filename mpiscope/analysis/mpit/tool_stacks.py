@@ -94,5 +94,5 @@ def history(snapshot: Snapshot) -> pl.DataFrame:
 
 def function_names(snapshot: Snapshot) -> list[str]:
     """The functions that the program has called."""
-    called = snapshot.summary("totals").select(pl.col("function").unique())
+    called = snapshot.sums("totals").select(pl.col("function").unique())
     return snapshot.table("functions").join(called, on="function")["name"].unique().sort().to_list()

@@ -63,7 +63,7 @@ def call_totals(snapshot: Snapshot, selected: BoundSelection, bounded: bool = Fa
     `bounded` is for views: its work does not grow with the span, and it gives no maxima.
     """
     if not selected.selection.by_time:
-        rows = selected.candidates(snapshot.summary("totals"))
+        rows = selected.candidates(snapshot.sums("totals"))
         unbounded = pl.Series("ceiling_ns", [None], pl.Int64).new_from_index(0, rows.height)
         return QueryResult(rows.hstack([unbounded]), _counter_gaps(snapshot, selected, "totals"))
     rows = snapshot.summary("totals", selected.edges if bounded else [selected.bounds])
@@ -93,7 +93,8 @@ def call_totals(snapshot: Snapshot, selected: BoundSelection, bounded: bool = Fa
 def send_totals(snapshot: Snapshot, selected: BoundSelection, bounded: bool = False) -> QueryResult:
     """Rows of `traffic` cut to the selection."""
     by_time = selected.selection.by_time
-    rows = selected.candidates(snapshot.summary("traffic", selected.edges if by_time else ()))
+    rows = snapshot.summary("traffic", selected.edges) if by_time else snapshot.sums("traffic")
+    rows = selected.candidates(rows)
     gaps = _counter_gaps(snapshot, selected, "traffic")
     if not by_time:
         return QueryResult(rows, gaps)

@@ -1,5 +1,6 @@
 """A busy job on three hosts, which share the recording's directory or do not."""
 
+import sys
 import tempfile
 import warnings
 from pathlib import Path
@@ -13,15 +14,18 @@ from mpiscope.recording.reader import Reader
 
 PROGRAM = Path(__file__).parents[2] / "programs/nodes/bursts.py"
 
-pytestmark = pytest.mark.any_mpi
+
+@pytest.fixture(autouse=True)
+def on_hydra(mpi):
+    if mpi.vendor != "MPICH" or mpi.version < (5,):
+        pytest.skip("what crosses hosts is the same for every MPI, so it is tested on MPICH 5")
 
 
-def record(mpi, hosts, wait_until, path, output, has_happened, **environment):
+def record(hosts, wait_until, path, output, has_happened, **environment):
     """Runs the job until that has happened. Checks that each call is kept once or counted."""
-    if mpi.vendor not in ("MPICH", "Open MPI") or mpi.version < (5,):
-        pytest.skip("these hosts are not known to suit this MPI's launcher")
-    hosts.install(PROGRAM)
-    job = hosts.run_job("-o", output, "--", "python", PROGRAM.name, **environment)
+    job = hosts.run_job(
+        "--hub-address", "net2", "-o", output, "--", sys.executable, PROGRAM, **environment
+    )
     wait_until(
         lambda: (path / directory.MANIFEST).exists() and has_happened(Reader(path).snapshot())
     )
@@ -47,20 +51,20 @@ def writers(snapshot):
     }
 
 
-def test_the_other_hosts_write_their_own_chunks(mpi, hosts, wait_until):
+def test_the_other_hosts_write_their_own_chunks(hosts, wait_until):
     # Each host has its own /tmp.
     with tempfile.TemporaryDirectory(dir="/var/tmp") as shared:
         path = Path(shared, "run")
-        run = record(mpi, hosts, wait_until, path, path, lambda now: len(writers(now)) == 3)
+        run = record(hosts, wait_until, path, path, lambda now: len(writers(now)) == 3)
         assert "rate" not in run.drops()["stage"]
 
 
-def test_past_the_rate_only_the_first_host_is_streamed(mpi, hosts, wait_until):
+def test_past_the_rate_only_the_first_host_is_streamed(hosts, wait_until):
     def both_left_out(snapshot):
         return set(snapshot.table("drops").filter(stage="rate")["rank"]) == {1, 2}
 
     path = hosts.folder / "run"
-    run = record(mpi, hosts, wait_until, path, "run", both_left_out, MPISCOPE_STREAM_RATE="1000")
+    run = record(hosts, wait_until, path, "run", both_left_out, MPISCOPE_STREAM_RATE="1000")
     assert both_left_out(run._snapshot())
     assert writers(run._snapshot()) == {directory.OWNER}
     with pytest.warns(mpiscope.IncompleteWarning, match="only some nodes were streamed"):

@@ -281,3 +281,18 @@ def test_calls_with_senseless_times_are_still_counted(starts, ends):
     same = dict.fromkeys(("rank", "function", "site", "context", "outside_ns"), 0)
     records = pl.DataFrame({"start_ns": starts, "end_ns": ends, "repeats": 1} | same)
     assert call_bins.of_records(records, 1)["calls"].sum() == 3
+
+
+def test_sums_that_are_added_to_are_those_of_the_whole_run(tmp_path, rounds, monkeypatch):
+    monkeypatch.setattr("mpiscope.recording.snapshot._MANY_SUMS", 0)
+    writer, reader, snapshots = Writer(tmp_path, {}, 2**30), Reader(tmp_path), []
+    for number, tables in enumerate(rounds[:24]):
+        writer.append("totals", tables["totals"])
+        writer.commit(0)
+        snapshots += [(number, reader.snapshot())] if number % 3 else []
+    for number, snapshot in [*snapshots, snapshots[4], snapshots[-1]]:
+        given = pl.concat(tables["totals"] for tables in rounds[: number + 1])
+        expected = given.group_by("rank", "site").agg(pl.sum("calls"), pl.max("max_ns", "last_ns"))
+        found = snapshot.sums("totals").select(expected.columns)
+        assert_frame_equal(found, expected, check_row_order=False)
+    writer.close(0)
