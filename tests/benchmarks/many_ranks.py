@@ -102,7 +102,7 @@ def live(folder, nodes=512):
     path, job, figures = folder / "live", job_of(nodes), defaultdict(list)
     with replay(path, job) as running, contextlib.closing(DashboardProcess(path)) as dashboard:
         url, hub = dashboard.url, running.hub_pid
-        while running.wait_for("behind_ms") > 100 and running.last["rounds"] < 20:
+        while running.wait_for("rounds") < 5:
             pass
         running.most_behind_ms = 0
         asyncio.run(browse(url, running, figures))

@@ -27,6 +27,7 @@ from mpiscope.protocol.relay_hub import RankClaim
 from mpiscope.recording.schema import TABLES
 
 HANG_AFTER_S = 3
+_SETTLING_ROUNDS = 4
 _ARRAYS = ("records", "totals", "traffic", "pending", "channels")
 
 
@@ -175,7 +176,7 @@ def _replay(ticket, job, shares_disk, pipe):
 
     def step_until(condition, some):
         while not all([node.step() and condition(node) for node in some]):  # noqa: C419
-            time.sleep(0.002 if len(some) < 64 else 0.05)
+            time.sleep(0.002 if len(some) < 64 else 0.1)
 
     for first in range(0, count, 32):
         new = [Node(ticket, job, n, shares_disk) for n in range(first, min(first + 32, count))]
@@ -192,7 +193,11 @@ def _replay(ticket, job, shares_disk, pipe):
             told.append(pipe.recv())
             stuck_s = time.monotonic() + (ranks.now_ns - now_ns()) / 1e9
             pipe.send({"told": told[-1], "stuck_s": stuck_s})
-        step_until(lambda node: node.uplink.acked == node.uplink.sent, nodes)
+        if rounds < _SETTLING_ROUNDS:
+            # The first round has all ranks' records. The job waits until the hub has chosen.
+            step_until(lambda node: node.uplink.acked == node.uplink.sent, nodes)
+            ranks.now_ns = max(ranks.now_ns, now_ns() - job.round_ns // 2)
+        step_until(lambda node: node.uplink.acked >= node.uplink.sent - 1, nodes)
         streamed = [None if told else node.streamed_ranks() for node in nodes]
         if told:
             tables = ranks.hang()

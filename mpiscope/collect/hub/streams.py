@@ -15,7 +15,7 @@ from mpiscope.recording import directory
 from mpiscope.recording.manifest import Chunk
 
 # A rank's totals and its present cost the hub about as much as so many records a second.
-_RECORDS_A_RANK = 50
+_RECORDS_A_RANK = 58
 # Relays that write their own chunks may make this many times the records that the hub takes.
 _WRITTEN_TIMES = 5
 # A node rejoins the stream only within this part of the limit, so that the choice is steady.

@@ -22,8 +22,8 @@ _SERVER_DESCRIPTOR = 3
 
 def _run(server: socket.socket, given: ticket.Ticket, counts_path: str | None) -> None:
     """Only the prestarted relay has a `counts_path`."""
-    # NumPy would start a thread for each core, beside ranks that need them.
-    os.environ["OPENBLAS_NUM_THREADS"] = "1"
+    # NumPy and Polars would start a thread for each core, beside ranks that need them.
+    os.environ.update(_processes.ONE_THREAD)
     from mpiscope.collect.relay.core import Relay, RelayState
     from mpiscope.collect.relay.hub_socket import HubSocket
     from mpiscope.collect.relay.listener import RankListener

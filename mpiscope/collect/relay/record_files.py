@@ -11,7 +11,6 @@ import threading
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from mpiscope import _processes
 from mpiscope._log import survive
 from mpiscope.collect.relay.batch_builder import pack
 from mpiscope.protocol.batch import Batch, NumberedColumn, StreamReport, WrittenRecords
@@ -83,7 +82,6 @@ class RecordFiles:
         state = FileState.REFUSED
         with survive("trying the recording's directory from this node", OSError, ImportError):
             if os.path.exists(_folder(grant) / directory.LOCK):
-                os.environ.update(_processes.ONE_THREAD)
                 from mpiscope.collect.unpack import Unpacker, new_numbers
 
                 self._unpacker = Unpacker(new_numbers())

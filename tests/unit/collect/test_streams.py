@@ -1,7 +1,6 @@
 """Relays that write their own chunks, and nodes that are left out of the stream."""
 
 import errno
-import os
 import random
 import threading
 
@@ -29,7 +28,6 @@ def small_files(monkeypatch):
     monkeypatch.setattr(record_files, "_LEAST_RECORDS", 4)
     # The made-up time does not wait for a thread.
     monkeypatch.setattr(threading.Thread, "start", threading.Thread.run)
-    monkeypatch.setattr(os, "environ", dict(os.environ))
 
 
 def remote_node(run):
@@ -186,7 +184,7 @@ def assert_counted(run, made):
 
 def test_past_the_rate_a_node_is_only_counted_until_the_job_slows_down(start, tmp_path):
     run = start(2, path=tmp_path)
-    run.hub._stream_rate = 140
+    run.hub._stream_rate = 156
     ranks = [run.rank(node, number) for number, node in enumerate([run.node(), run.node(False)])]
     work(run, ranks, [QUIET] * 4)
     run.wait(0.25)
@@ -212,7 +210,7 @@ def test_past_the_rate_a_node_is_only_counted_until_the_job_slows_down(start, tm
 def chosen(nodes, rates, writes=False):
     for node, rate in zip(nodes, rates, strict=True):
         node.report = StreamReport(rate, wants_to_write=writes)
-    streams.choose(reversed(nodes), records_per_s=1200, ranks=4)
+    streams.choose(reversed(nodes), records_per_s=1232, ranks=4)
     return [node.first_rank for node in nodes if node.most_records != 0]
 
 
@@ -225,4 +223,4 @@ def test_the_lowest_ranks_that_fit_are_streamed_and_the_choice_is_steady():
     assert chosen(nodes, [1000] * 4, writes=True) == [0, 1, 2, 3]
     assert chosen(nodes, [2500] * 4, writes=True) == [0, 1]
     assert chosen(nodes, [0] * 4) == [0, 1, 2, 3]
-    assert [node.most_records for node in nodes] == [None, 1500, 1500, 1500]
+    assert [node.most_records for node in nodes] == [None, 1540, 1540, 1540]
