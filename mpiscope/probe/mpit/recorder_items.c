@@ -3,6 +3,7 @@
 #include <dlfcn.h>
 #include <errno.h>
 
+#include "loader/libmpi.h"
 #include "mpit/events.h"
 #include "process/segment.h"
 
@@ -211,10 +212,6 @@ RARE void raise_recorder_event(enum recorder_event event, int64_t first, int64_t
     errno = saved_errno;
 }
 
-EXPORT void mpiscope_pset_appeared(int session, int index, int size) {
-    RAISE(EVENT_PSET_APPEARED, session, index, size);
-}
-
 static void *unwatched_library;
 
 static void *find_in_unwatched(const char *name) {
@@ -226,5 +223,9 @@ EXPORT void mpiscope_start_unwatched(void *library) {
     unwatched_library = library;
     for (int i = 0; i < FN_COUNT; i++)
         probe.real[i] = (any_function *)dlsym(library, functions[i].name);
+    struct object libmpi;
+    if (object_at((const void *)REAL(Get_version), &libmpi))
+        find_vendor(&libmpi, &probe.vendor);
+    abi_bind(probe.vendor, find_in_unwatched);
     add_recorder_items(find_in_unwatched);
 }
