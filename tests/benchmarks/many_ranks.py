@@ -6,6 +6,7 @@ recording. `python many_ranks.py PART [NODES]` runs one part, at another size if
 
 import asyncio
 import contextlib
+import statistics
 import sys
 import tempfile
 import time
@@ -112,7 +113,7 @@ def live(folder, nodes=512):
         f"{job.size:,} simulated ranks, live, of which {figures['streamed'][0]:,} are streamed"
     )
     for view in VIEWS:
-        least, median, most = sorted(figures[view])
+        least, median, most = (each(figures[view]) for each in (min, statistics.median, max))
         limit_row(f"ms to refresh {view}", median, 500, f"{least:,.0f} to {most:,.0f}")
     print_row("ms to a page's first view, at most", f"{max(figures['first']):,.0f}")
     limit_row("s from a hang's threshold to its banner", figures["banner"][0], 5, digits=1)

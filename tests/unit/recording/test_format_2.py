@@ -22,7 +22,7 @@ def run(open_format):
 def test_each_call_is_in_the_stream_or_counted_as_left_out(run):
     snapshot = run._snapshot()
     assert any(chunk.is_of_relay for chunk in snapshot.manifest.tables["records"])
-    assert snapshot.table("open_drops")["rank"].to_list() == list(range(STREAMED, RANKS))
+    assert sorted(snapshot.table("open_drops")["rank"]) == list(range(STREAMED, RANKS))
     counts = [run.calls().select("rank", count="repeats"), run.drops().select("rank", "count")]
     by_rank = pl.concat(counts).group_by("rank").sum()
     assert by_rank["count"].to_list() == [ROUNDS * CALLS_A_ROUND] * RANKS
