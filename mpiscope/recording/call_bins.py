@@ -22,8 +22,8 @@ def group_size(ranks: int, most_groups: int = _MOST_GROUPS) -> int:
     return 1 << max((ranks - 1) // most_groups, 0).bit_length()
 
 
-def of_records(records: pl.DataFrame, job_size: int) -> pl.DataFrame:
-    """The rows of `coverage` that stand for these records."""
+def of_records(records: pl.DataFrame, job_size: int, most_rows: int = 2**62) -> pl.DataFrame:
+    """The rows of `coverage` that stand for these records. Bins widen to keep near `most_rows`."""
     size = group_size(job_size)
     columns = _arrays(records, "rank", "function", "site", "context", "start_ns", "end_ns")
     repeats, outside_ns = _arrays(records, "repeats", "outside_ns").values()
@@ -33,7 +33,7 @@ def of_records(records: pl.DataFrame, job_size: int) -> pl.DataFrame:
     spent_ns *= repeats > 0
     columns |= {"calls": repeats, "mpi_ns": spent_ns, "rank": columns["rank"] & -size}
     columns["ranks"] = np.full(records.height, size, np.int32)
-    return _bin(columns, _RECORDS_A_ROW)
+    return _bin(columns, max(_RECORDS_A_ROW, records.height // most_rows))
 
 
 def coarsen(rows: pl.DataFrame, factor: int) -> pl.DataFrame:

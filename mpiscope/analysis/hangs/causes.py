@@ -1,7 +1,5 @@
 """Running the hang rules, and deciding whether what they find is certain."""
 
-import contextlib
-import gc
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 
@@ -60,27 +58,13 @@ def find_hangs(snapshot: Snapshot) -> list[Hang]:
     cache = snapshot.reader_state(_Cache)
     result = cache.last
     if result is None or not result.holds_for(snapshot):
-        with _without_collecting_garbage():
-            hangs = list(_apply_rules(WaitForAnalysis(snapshot, hang_after_ns(snapshot))))
+        hangs = list(_apply_rules(WaitForAnalysis(snapshot, hang_after_ns(snapshot))))
         hangs = [
             replace(hang, finding=with_code(snapshot, with_folders(snapshot, hang.finding)))
             for hang in hangs
         ]
         result = cache.last = _Result(hangs, snapshot.version, snapshot.now_ns, _progress(snapshot))
     return result.hangs
-
-
-@contextlib.contextmanager
-def _without_collecting_garbage() -> Iterator[None]:
-    """Each rank takes dozens of objects that stay, and looking them over again and again would
-    take longer than the analysis."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 def _apply_rules(analysis: WaitForAnalysis) -> Iterator[Hang]:

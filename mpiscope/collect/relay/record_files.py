@@ -23,6 +23,8 @@ if TYPE_CHECKING:
 # A relay writes files while its rounds have the first number of records, and none of fewer than
 # the second. Less costs the hub less than another file would cost every reader.
 _BUSY_RECORDS, _LEAST_RECORDS = 32_000, 4_000
+# About so many rows of `coverage` go to the hub with a file, however large that is.
+_COVERAGE_ROWS = 2048
 
 
 class FileState(enum.Enum):
@@ -122,7 +124,7 @@ class RecordFiles:
             )
             self._count += 1
             chunk = chunk_files.write_records(_folder(grant), grant.writer, self._count, rows)
-            bins = call_bins.of_records(rows, grant.job_size)
+            bins = call_bins.of_records(rows, grant.job_size, _COVERAGE_ROWS)
             coverage = pack([{column.name: column.to_numpy() for column in bins}])
             batch.written = WrittenRecords(
                 self._count, chunk.rows, chunk.bytes, chunk.crc32, chunk.start_ns, chunk.end_ns,
