@@ -1,7 +1,7 @@
 # The parts of `make test-all`: what is too slow for `make test`, or needs more than it installs.
 # docs/development.md says what each needs. What takes long to get is kept in .cache.
 
-LIBRARIES := openmpi-4 mpich-4 impi
+LIBRARIES := openmpi-4 mpich-4 impi mpi-abi
 PYTHONS := 3.12 3.13 3.14
 MPICH_EVENTS ?= .cache/mpich-events
 PACKAGES := .cache/conda
@@ -10,7 +10,7 @@ MPI4PY := .cache/mpi4py-$(shell sed -n 's/^mpi4py==//p' constraints.txt)
 ALL_PARTS := $(LIBRARIES:%=test-%) $(PYTHONS:%=test-python-%) test-mpich-events \
 	test-mpi4py-openmpi test-mpi4py-mpich test-packages test-asan test-tsan \
 	test-slurm test-fuzz test-random-programs test-cut-link test-slow-examples \
-	test-aarch64
+	test-aarch64 test-tuning test-reserved-openmpi test-reserved-mpich
 
 .PHONY: test-all test-newest-python coverage $(ALL_PARTS)
 
@@ -36,6 +36,7 @@ test-impi: export I_MPI_THREAD_SLEEP := 100
 test-impi: export I_MPI_PIN := 0
 
 .venv/impi/probe.stamp: REQUIRED := impi-rt impi-devel
+.venv/mpi-abi/probe.stamp: REQUIRED := mpich
 .venv/openmpi-4/probe.stamp: LINK := libmpi.so.40 libmpi.so.40 libopenmpi-dev openmpi-bin
 .venv/mpich-4/probe.stamp: LINK := libmpich.so.12 libmpi.so.12 libmpich-dev mpich
 
@@ -49,6 +50,15 @@ $(LIBRARIES:%=.venv/%/probe.stamp): .venv/%/probe.stamp: build/editable.stamp $(
 		test -e .venv/$*/lib/$$2; } || { echo "Run: apt-get install $$3 $$4"; exit 1; }
 	@touch $@
 
+# mpi4py's wheel has no module for the standard ABI, so it is compiled for that, and quickly.
+test-mpi-abi: .venv/mpi-abi/mpi4py.stamp
+.venv/mpi-abi/mpi4py.stamp: .venv/mpi-abi/probe.stamp
+	@.venv/mpi-abi/bin/python -c 'from mpi4py import MPI; exit(MPI.Get_abi_version()[0] < 1)' || \
+		MPICC=$(abspath $(@D))/bin/mpicc_abi CFLAGS=-O0 LDFLAGS=-Wl,-rpath,$(abspath $(@D))/lib \
+		$(UV) pip install --python $(@D) --constraint constraints.txt --no-cache \
+		--no-binary mpi4py --reinstall-package mpi4py mpi4py
+	@touch $@
+
 # No stock library raises an MPI_T event. This MPICH does, and talks over loopback only.
 test-mpich-events: $(MPICH)/tools.stamp $(MPICH)/probe.stamp
 	tests/libraries/build-mpich.sh $(MPICH_EVENTS)
@@ -60,7 +70,14 @@ test-mpich-events: $(MPICH)/tools.stamp $(MPICH)/probe.stamp
 test-mpi4py-openmpi test-mpi4py-mpich: test-mpi4py-%: \
 		.venv/%/tools.stamp .venv/%/probe.stamp | $(MPI4PY)/test
 	export MPI4PY_SOURCE=$(abspath $(MPI4PY)); \
-		$(call pytest,.venv/$*,-s tests/libraries/test_mpi4py_suite.py)
+		$(call pytest,.venv/$*,-s tests/libraries/test_mpi4py_suite.py \
+		--deselect tests/libraries/test_mpi4py_suite.py::test_beside_a_reserved_rank)
+
+test-reserved-openmpi test-reserved-mpich: test-reserved-%: \
+		.venv/%/tools.stamp .venv/%/probe.stamp | $(MPI4PY)/test
+	export MPI4PY_SOURCE=$(abspath $(MPI4PY)); \
+		$(call pytest,.venv/$*,-s tests/libraries/test_reserved_ranks_slowly.py \
+		tests/libraries/test_mpi4py_suite.py::test_beside_a_reserved_rank)
 
 $(MPI4PY)/test: | $(BUILDER)/tools.stamp
 	$(BUILDER)/bin/python -m pip download --quiet --disable-pip-version-check --no-deps \
@@ -97,6 +114,11 @@ test-random-programs: setup
 
 test-slow-examples: $(OPENMPI)/tools.stamp $(OPENMPI)/probe.stamp
 	export MPISCOPE_SLOW_EXAMPLES=1; $(call pytest,$(OPENMPI),tests/docs/test_findings.py)
+
+test-tuning: $(OPENMPI)/probe.stamp $(MPICH)/probe.stamp .venv/impi/probe.stamp
+	$(call pytest,$(OPENMPI),tests/tuning)
+	$(call pytest,$(MPICH),tests/tuning tests/mpi/test_tuning.py)
+	$(call pytest,.venv/impi,tests/tuning -k library)
 
 test-cut-link: $(MPICH)/tools.stamp $(MPICH)/probe.stamp
 	export MPISCOPE_CUT_SECONDS=30; $(call pytest,$(MPICH),tests/mpi/nodes/test_hosts.py -k cut)

@@ -47,6 +47,7 @@ file(GLOB generator CONFIGURE_DEPENDS generator/*.py)
 add_custom_command(
   OUTPUT ${generated}/wrappers.c ${generated}/function_numbers.h ${generated}/function_types.h
          ${generated}/mpiscope_keys.h ${generated}/segment_layout.h ${generated}/vendor_rules.h
+         ${generated}/substitutes.c
   COMMAND ${Python_EXECUTABLE} -B -m mpiscope.probe.generator ${generated}
   WORKING_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR}/../..
   DEPENDS ${generator} layout.py vendor_rules.py ../recording/codes.py)
@@ -100,7 +101,8 @@ if(MPISCOPE_SANITIZE)
 endif()
 
 file(GLOB core CONFIGURE_DEPENDS *.c base/*.c executor/*.c mpit/*.c process/*.c recorder/*.c
-                                 recorder/checks/*.c sampler/*.c stack/*.c)
+                                 recorder/checks/*.c reserve/*.c sampler/*.c stack/*.c)
+list(APPEND core ${generated}/substitutes.c)
 math(EXPR python_version "${Python_VERSION_MAJOR} * 256 + ${Python_VERSION_MINOR}")
 foreach(abi ${abis})
   string(TOUPPER ${abi} upper)

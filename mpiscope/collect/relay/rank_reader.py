@@ -145,7 +145,10 @@ class RankReader:
         for area, (records, gap) in zip(self._areas, streams, strict=True):
             thread = area.number, area.slot_keys(), area.streamed_bound()
             if len(streamed := self._report_losses(out, area, records, gap)):
-                out.append("records", convert.records(streamed, *thread))
+                columns = convert.records(streamed, *thread)
+                out.append("records", columns)
+                if rows := self.notes.arguments.new_error_classes(columns["error"]):
+                    out.append("error_classes", [self.identity | row for row in rows])
             if full and len(poll := area.open_poll()):
                 polls.append(convert.records(poll, *thread))
         unstreamed = [self._gap_row("rate", a, a.unstreamed) for a in self._areas if a.unstreamed]

@@ -56,6 +56,7 @@ __attribute__((weak)) struct {
 #define MPI_ERRORS_RETURN ((MPI_Errhandler)abi_objects.errors_return)
 #define MPI_REQUEST_NULL ((MPI_Request)abi_objects.request_null)
 #define MPI_NO_OP ((MPI_Op)abi_objects.no_op)
+#define ABI_ERRORS_ARE_FATAL(find) find("ompi_mpi_errors_are_fatal")
 
 static inline void abi_bind(enum vendor vendor, void *(*find)(const char *)) {
     (void)vendor;
