@@ -1,7 +1,7 @@
 # For rattler-build, with conda-forge as the channel.
 package:
   name: mpiscope
-  version: "0.2.0"
+  version: "0.3.0"
 
 source:
   path: ..

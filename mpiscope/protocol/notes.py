@@ -71,10 +71,9 @@ class StateNote(Note, kind="state"):
     traceback: str | None = None
 
 
-class RowsNote(Note, kind="rows"):
-    """Rows for a table of the recording. A key X_ticks becomes the column X_ns."""
+class ThreadsNote(Note, kind="threads"):
+    """The rank's rows of `samples`, with `time_ticks` for `time_ns`."""
 
-    table: str
     rows: list[dict[str, Any]]
 
 
@@ -100,7 +99,7 @@ PythonNote = (
     | ContextNote
     | RegionsNote
     | StateNote
-    | RowsNote
+    | ThreadsNote
     | ReplyNote
     | ToolErrorNote
 )

@@ -83,7 +83,7 @@ class ThreadSampler:
         if now_s >= self._due_s and not (idle and self._was_idle):
             self._due_s, self._was_idle = now_s + _PERIOD_S, idle
             # As one note, since a sample that lacks a thread would mislead.
-            self._probe.note(notes.RowsNote("samples", self._sample()), lossy=True)
+            self._probe.note(notes.ThreadsNote(self._sample()), lossy=True)
 
     def _sample(self) -> list[Row]:
         ticks = self._probe.ticks()

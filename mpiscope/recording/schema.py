@@ -286,7 +286,6 @@ TABLES: dict[str, Table] = {
     # limit, "sites", "paths", "totals", "threads", "requests" or "channels"; "processes" of
     # another job; or an event's name. Nearly every answer reads this table whole, so it is short.
     "drops": Table(
-        Reporter.AGENT,
         span=_LASTING,
         summary=Sums(("count",)),
         most_rows=200_000,
@@ -389,7 +388,7 @@ TABLES: dict[str, Table] = {
     # of BLAS, and "service" for MPI's, the engine's and mpiscope's. A `parked` thread
     # has not run since the sample before, and only another thread can wake it. `file` and `line`
     # are the innermost of the user's own code in `stack`.
-    "samples": Table(Reporter.AGENT, latest=True).with_columns(
+    "samples": Table(latest=True).with_columns(
         **RANK,
         time_ns=TIME,
         tid=INT32,
@@ -438,7 +437,7 @@ TABLES: dict[str, Table] = {
     ),
     "stack_changes": Table().with_columns(**RANK, time_ns=TIME, tool=TEXT, change=TEXT),
     # The control variables, performance variables and events that are on offer.
-    "catalog": Table(Reporter.AGENT).with_columns(
+    "catalog": Table().with_columns(
         kind=required(TEXT),
         name=required(TEXT),
         var_class=TEXT,
@@ -450,9 +449,7 @@ TABLES: dict[str, Table] = {
         provider=REMARK,
         description=REMARK,
     ),
-    "cvars": Table(Reporter.AGENT).with_columns(
-        **RANK, time_ns=optional(INT64), name=required(TEXT), value=TEXT
-    ),
+    "cvars": Table().with_columns(**RANK, time_ns=optional(INT64), name=required(TEXT), value=TEXT),
     # A reading stands for a row of `cvars` for each value in its list. A row of `cvars` with the
     # same rank, time and name takes that value's place.
     "cvar_lists": Table(Reporter.HUB).with_columns(
@@ -463,7 +460,7 @@ TABLES: dict[str, Table] = {
     ),
     # A write is "pending" until a later row says "written", "cancelled" or "failed". `note` has
     # the reason, or what else the write needs before it takes effect.
-    "cvar_writes": Table(Reporter.AGENT).with_columns(
+    "cvar_writes": Table().with_columns(
         **RANK,
         time_ns=INT64,
         name=required(TEXT),
@@ -474,7 +471,7 @@ TABLES: dict[str, Table] = {
     ),
     # When the agent began or ceased to follow a "pvar" or an "event". `peers` is set where a pvar
     # has an element for each rank of a communicator.
-    "watches": Table(Reporter.AGENT).with_columns(
+    "watches": Table().with_columns(
         **RANK,
         time_ns=INT64,
         kind=TEXT,
@@ -487,7 +484,7 @@ TABLES: dict[str, Table] = {
     ),
     # Increments of the events that callbacks missed, and of those that a dropped handler was told
     # of. `reason` is "safety", with the level that was demanded, or "buffer".
-    "event_drops": Table(Reporter.AGENT).with_columns(
+    "event_drops": Table().with_columns(
         **RANK,
         time_ns=INT64,
         name=required(TEXT),
@@ -498,7 +495,7 @@ TABLES: dict[str, Table] = {
         reported=COUNT,
     ),
     # An element keeps its value until its next row.
-    "pvars": Table(Reporter.AGENT, span=_INSTANT, loss=Loss("notes")).with_columns(
+    "pvars": Table(span=_INSTANT, loss=Loss("notes")).with_columns(
         **RANK,
         name=required(TEXT),
         var_class=REMARK,
@@ -507,14 +504,14 @@ TABLES: dict[str, Table] = {
         time_ns=TIME,
         value=FLOAT64,
     ),
-    "events": Table(Reporter.AGENT, span=_INSTANT, loss=Loss(name=None)).with_columns(
+    "events": Table(span=_INSTANT, loss=Loss(name=None)).with_columns(
         **RANK, name=required(TEXT), origin=REMARK, time_ns=TIME, fields=REMARK
     ),
     # A session has a row when it starts and another when it ends: the last one holds.
     "sessions": Table().with_columns(
         **RANK, session=INT32, thread_level=REMARK, start_ns=INT64, end_ns=INT64, info=REMARK
     ),
-    "psets": Table(Reporter.AGENT).with_columns(
+    "psets": Table().with_columns(
         **RANK,
         session=INT32,
         name=required(TEXT),

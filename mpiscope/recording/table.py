@@ -37,11 +37,10 @@ def required(column: Column) -> Column:
 
 
 class Reporter(enum.Enum):
-    """Who may report a table's rows: only the hub, also a relay, or also a rank's agent."""
+    """Who may report a table's rows: only the hub, or also a relay."""
 
     HUB = enum.auto()
     RELAY = enum.auto()
-    AGENT = enum.auto()
 
 
 @dataclass(frozen=True)

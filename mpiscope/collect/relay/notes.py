@@ -17,12 +17,10 @@ from mpiscope.protocol.batch import Batch, Frame, LibraryInfo, RankReply
 from mpiscope.protocol.client_hub import Reply
 from mpiscope.protocol.wire import Int31, checked
 from mpiscope.recording import Row
-from mpiscope.recording.schema import TABLES
-from mpiscope.recording.table import Reporter
 
+_REPLACE_EARLIER = notes.StateNote | notes.RegionsNote | notes.ThreadsNote | probe_notes.StackNote
 _DEFINE_NOTHING = (
-    notes.RowsNote
-    | notes.ReplyNote
+    notes.ReplyNote
     | probe_notes.SessionNote
     | probe_notes.SignatureNote
     | executor.Reading
@@ -84,10 +82,8 @@ class NoteReader:
         self.count += len(lines)
         for line in lines:
             note = probe_notes.decode(line)
-            if isinstance(note, notes.StateNote | notes.RegionsNote | probe_notes.StackNote):
+            if isinstance(note, _REPLACE_EARLIER):
                 self._last_lines[note.kind] = line
-            elif isinstance(note, notes.RowsNote) and TABLES[note.table].latest:
-                self._last_lines[note.table] = line
             elif not isinstance(note, _DEFINE_NOTHING):
                 definitions.append(line)
             if isinstance(note, executor.ExecutorNote):
@@ -135,8 +131,9 @@ class NoteReader:
                 self._on_regions(note, out)
             case notes.StateNote():
                 self._on_state(note)
-            case notes.RowsNote():
-                self._on_rows(note, out)
+            case notes.ThreadsNote():
+                self.latest["samples"] = [self._row(row) for row in note.rows]
+                out.changed.add("samples")
             case notes.ReplyNote():
                 reply = note.id, self._identity["rank"], Reply(note.value, note.error)
                 out.replies.append(checked(reply, RankReply))
@@ -274,17 +271,6 @@ class NoteReader:
         for file, label in self._sources.labels.items():
             traceback = traceback and traceback.replace(f'File "{file}"', f'File "{label}"')
         return traceback
-
-    def _on_rows(self, note: notes.RowsNote, out: BatchBuilder) -> None:
-        table, rows = note.table, [self._row(row) for row in note.rows]
-        # The hub would drop the whole node for rows that it does not take.
-        if TABLES[table].reporter is not Reporter.AGENT:
-            raise ValueError(f"an agent reports no table {table!r}")
-        if TABLES[table].latest:
-            self.latest[table] = rows
-            out.changed.add(table)
-        else:
-            out.append(table, rows)
 
     def _on_tool(self, note: probe_notes.ToolNote) -> None:
         options = {each.name: each.value for each in note.options if each.name != "name"}

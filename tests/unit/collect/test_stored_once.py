@@ -17,16 +17,27 @@ SIZE = 8
 DEFAULTS = {f"cvar_{number:02}": "0" for number in range(20)}
 
 
+def bring_up(rank):
+    rank.note("library", version="Open MPI", abi="openmpi", size=SIZE)
+    rank.note("monitoring", active=True, environment=[])
+
+
 def report_cvars(run, rank, values):
-    ticks = run.ticks()
-    rows = [{"time_ticks": ticks, "name": name, "value": value} for name, value in values.items()]
-    rank.note("rows", table="cvars", rows=rows)
+    bring_up(rank)
+    text = {"kind": "cvar", "description": "", "binding": 0, "quality": 0, "count": 8}
+    text |= {"datatypes": ["MPI_CHAR"], "choices": []}
+    added = [text | {"index": index, "name": name} for index, name in enumerate(values)]
+    rank.note("catalog", added=added, gone=[], categories=[])
+    raw = [(index, value.encode().hex()) for index, value in enumerate(values.values())]
+    rank.note("cvar_values", ticks=run.ticks(), written=False, values=raw)
 
 
 def report_psets(run, rank, **members):
-    same = {"first_seen_ticks": run.ticks(), "session": 1, "info": "{}"}
-    rows = [same | {"name": name, "size": len(m), "members": m} for name, m in members.items()]
-    rank.note("rows", table="psets", rows=rows)
+    bring_up(rank)
+    same = {"first_seen_ticks": run.ticks(), "session": 1}
+    for name, ranks in members.items():
+        ranges = [(each, 1, 0) for each in ranks]
+        rank.note("pset", name=name, size=len(ranks), members=ranges, **same)
 
 
 def test_each_rank_gets_back_its_own_cvars_and_psets(start, tmp_path):
