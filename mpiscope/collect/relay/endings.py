@@ -48,7 +48,7 @@ class EndingReader:
             "expected": tracker.end_expected,
         }
         if cause == Cause.UNKNOWN:
-            row |= self._unexplained(areas, out.batch.now_ns)
+            row |= self._unexplained(areas)
         else:
             row |= self._call(int(ending["key"]), ending["arguments"])
             row |= {"time_ns": time_ns, "code": int(ending["code"])}
@@ -60,8 +60,9 @@ class EndingReader:
         notes = self.tracker.notes
         return notes.call(key) | {"arguments": notes.arguments.describe(arguments)}
 
-    def _unexplained(self, areas: list[Any], now_ns: int) -> Row:
-        ticks = self.process.hung_up_ticks
+    def _unexplained(self, areas: list[Any]) -> Row:
+        # Not the round's time: a rank that crashed since then may be why this one was killed.
+        ticks, now_ns = self.process.hung_up_ticks, self.clock.now_ns()
         gone_ns = now_ns if ticks is None else self.clock.time_ns(ticks)
         # A program may close our connection and run on.
         row: Row = {"time_ns": gone_ns if gone_ns >= self.tracker.seen_ns else now_ns}

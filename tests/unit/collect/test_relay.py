@@ -45,6 +45,19 @@ def test_calls_reach_the_recording_within_a_round(run, rank):
     assert (run.column("totals", "calls"), run.column("sites", "line")) == ([3], [3])
 
 
+def test_a_rank_that_dies_during_a_round_does_not_seem_to_have_died_before(run, rank, monkeypatch):
+    deaths_ns = []
+
+    def die_slowly(pid):
+        run.now += 0.01
+        deaths_ns.append(run.ticks())
+        raise ProcessLookupError
+
+    monkeypatch.setattr("mpiscope._processes.cpu_ns", die_slowly)
+    sync(run)
+    assert run.column("endings", "time_ns")[0] >= deaths_ns[0]
+
+
 def test_a_process_of_another_job_is_counted_and_not_read(run, node, rank):
     stranger = run.rank(node)
     stranger.call()
