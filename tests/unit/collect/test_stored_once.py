@@ -46,7 +46,7 @@ def test_each_rank_gets_back_its_own_cvars_and_psets(start, tmp_path):
     ranks = [run.rank(nodes[number // 4], number) for number in range(SIZE)]
     # One differs by node, one on a single rank, and one changes later.
     cvars = [DEFAULTS | {"cvar_00": f"node {number // 4}"} for number in range(SIZE)]
-    cvars[5]["cvar_01"] = None
+    cvars[5]["cvar_01"] = ""
     world, shuffled = list(range(SIZE)), [7, 0, 1, 2, 6, 4, 5, 3]
     for number, rank in enumerate(ranks):
         report_cvars(run, rank, cvars[number])
@@ -70,7 +70,7 @@ def test_each_rank_gets_back_its_own_cvars_and_psets(start, tmp_path):
     assert stored == [len(DEFAULTS), 4 + 1 + 1, 2]
     present = {row[:2]: row[2:] for row in settings.present_values(snapshot).rows()}
     assert present["cvar_00", "node 1"] == (False, [4, 5, 6, 7])
-    assert present["cvar_01", None] == (False, [5])
+    assert present["cvar_01", ""] == (False, [5])
     assert present["cvar_02", "1"] == (True, [2])
     assert present["cvar_02", "0"] == (False, [0, 1, 3, 4, 5, 6, 7])
     assert len(present) == len(DEFAULTS) + 3
