@@ -140,6 +140,13 @@ def use_few_addresses() -> None:
     _mallopt(_M_ARENA_MAX, 1)
 
 
+def keep_freed_memory() -> None:
+    """For a process that handles megabytes of records many times a second. glibc would return each
+    array to the system, and faulting the next one in costs more than all the work on it."""
+    _mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+    _mallopt(_M_TRIM_THRESHOLD, 128 << 20)
+
+
 def prepare_to_collect() -> None:
     """Sets up the process of a hub or a relay."""
 
@@ -148,10 +155,7 @@ def prepare_to_collect() -> None:
         sys.__excepthook__(kind, error, trace)
 
     sys.excepthook = report
-    # It handles megabytes of records many times a second. glibc would return each array to the
-    # system, and faulting the next one in costs more than all the work on it.
-    _mallopt(_M_MMAP_THRESHOLD, 32 << 20)
-    _mallopt(_M_TRIM_THRESHOLD, 128 << 20)
+    keep_freed_memory()
     # The owner waits for its exit, most of which would be collecting garbage.
     atexit.register(gc.freeze)
     # Each rank or node costs descriptors, and so does anybody who merely connects.

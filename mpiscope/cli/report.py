@@ -1,12 +1,14 @@
 """`mpiscope report`."""
 
 import json
+import os
 from functools import partial
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from mpiscope import _processes
 from mpiscope._errors import Error
 from mpiscope._log import say
 from mpiscope.cli.steps import only_recording, only_step
@@ -38,6 +40,9 @@ def report(
     """Print a recording's efficiency, findings and costliest lines, or how several scale."""
     if as_json and html is not None:
         raise Error("A report is either --json or --html. Ask for one at a time.")
+    # Polars reads these when it is imported.
+    os.environ.update(_processes.KEEP_POLARS_MEMORY | dict(os.environ))
+    _processes.keep_freed_memory()
     if len(directory) == 1:
         if weak:
             raise Error("--weak is for a scaling study. Give two or more recordings.")
@@ -53,6 +58,7 @@ def report(
 
 def _report_run(directory: Path, against: Path | None, as_json: bool, html: Path | None) -> None:
     from mpiscope.analysis.report import build_report
+    from mpiscope.analysis.waits.wait_times import match_ahead
     from mpiscope.cli.report_text import print_report
     from mpiscope.recording.reader import Reader
 
@@ -70,7 +76,12 @@ def _report_run(directory: Path, against: Path | None, as_json: bool, html: Path
             file.write(page.encode(errors="replace"))
         say(f"Wrote {html}.")
         return
-    built = build_report(snapshot, earlier)
+    with progress_bar() as bar:
+        for each in filter(None, (snapshot, earlier)):
+            task = bar.add_task("Finding waits", total=each.count_after(0))
+            match_ahead(each, partial(bar.advance, task))
+        bar.add_task("Summing up", total=None)
+        built = build_report(snapshot, earlier)
     if as_json:
         print(json.dumps(built, indent=2))
     else:

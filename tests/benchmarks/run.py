@@ -6,6 +6,7 @@ import audience
 import call_cost
 import long_recording
 import many_ranks
+import questions
 import sample_error
 import solver
 import start_up
@@ -19,6 +20,7 @@ BENCHMARKS = {
     "start_up": start_up.main,
     "audience": audience.main,
     "long_recording": long_recording.main,
+    "questions": questions.main,
     "many_ranks": many_ranks.main,
     "waits_error": waits_error.main,
     "sample_error": sample_error.main,

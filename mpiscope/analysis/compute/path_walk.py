@@ -91,10 +91,12 @@ def calls_within(snapshot: Snapshot, working: WorkingTime, spans: pl.DataFrame) 
     for batch in snapshot.records_in(bounds, _CALL):
         calls = batch.filter(IS_CALL, MAIN_THREAD).select(*columns, share=share.clip(0, 1))
         parts.append(within.cut(calls))
-    calls = pl.concat(parts)
+    calls = pl.concat(parts, rechunk=True)
+    calls = calls[ordering.order(calls, *RANK, "start_ns")]
     # A call from a callback lies within another, and its time must not count twice.
-    reach = END.cum_max().shift().over(RANK).fill_null(EARLIEST)
-    calls = intervals.clipped(calls[ordering.order(calls, *RANK, "start_ns")], reach, LATEST)
+    overlaps = (calls["start_ns"] < calls["end_ns"].shift()) & ~ordering.firsts(calls, *RANK)
+    reach = END.cum_max().shift().over(RANK).fill_null(EARLIEST) if overlaps.any() else EARLIEST
+    calls = intervals.clipped(calls, reach, LATEST)
     return calls.select(*columns, mpi_ns=((END - START) * pl.col("share")).round().cast(pl.Int64))
 
 

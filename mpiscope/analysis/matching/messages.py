@@ -1,14 +1,22 @@
 """The table of messages."""
 
+from collections.abc import Iterable
+
 import polars as pl
 
 from mpiscope._wording import count_text
-from mpiscope.analysis.matching.pairing import CHANNEL, any_late, pair, point_to_point
-from mpiscope.analysis.query import QueryResult, incomplete
+from mpiscope.analysis.matching import pairing
+from mpiscope.analysis.matching.pairing import CHANNEL, MESSAGE
+from mpiscope.analysis.query import QueryResult, incomplete, joining, ordering
 from mpiscope.analysis.query.operations import flagged, is_op
 from mpiscope.analysis.query.selection import EVERYTHING, BoundSelection, Selection
-from mpiscope.recording.schema import Flag, Op
+from mpiscope.recording.schema import TABLES, Flag, Op
 from mpiscope.recording.snapshot import Snapshot
+
+# How many records are paired at a time.
+_BATCH_ROWS = 50_000
+_NO_ROWS = pairing.point_to_point(TABLES["records"].columns.to_frame())
+_NO_CHANNELS = pairing.sends(_NO_ROWS).select(CHANNEL)
 
 
 def messages(snapshot: Snapshot, selection: Selection = EVERYTHING) -> QueryResult:
@@ -21,36 +29,95 @@ def messages(snapshot: Snapshot, selection: Selection = EVERYTHING) -> QueryResu
     start_ns, end_ns = selected.bounds
     # A channel of a late rank is judged on all its traffic. Else a receive ends after its send
     # begins, most often soon after, and the rest of the stream is read only for those that do not.
-    late = any_late(snapshot)
+    late = pairing.any_late(snapshot)
     spans = [(None, None)] if late else [(start_ns, end_ns + 10**8), (start_ns, None)]
     for span in spans:
-        records = pl.concat(point_to_point(batch) for batch in snapshot.record_batches(*span))
-        paired = selected.calls(pair(snapshot, records))
-        if not paired.filter("trusted")["received_ns"].has_nulls() or end_ns >= snapshot.now_ns:
+        found = _Messages(snapshot, selected)
+        table = found.read(snapshot.record_batches(*span))
+        open_ends = table.filter(table["received_ns"].is_null())
+        if not open_ends["trusted"].any() or end_ns >= snapshot.now_ns:
             break
-    table = paired.select(*CHANNEL, "bytes", sent_ns="start_ns", received_ns="received_ns")
     gaps = incomplete.stream_gaps(snapshot, selected, "channels", "requests")
-    gaps += _unpaired(snapshot, paired) + _to_unknown_ranks(selected.calls(records))
-    return QueryResult(table.sort("sent_ns", "source"), tuple(dict.fromkeys(gaps)))
+    gaps += _unpaired(snapshot, open_ends, found.unnumbered)
+    if found.to_unknown_ranks:
+        what = "Messages to processes whose rank in this job is not known are left out"
+        gaps += (f"{what}: {found.to_unknown_ranks:,}.",)
+    table.drop_in_place("trusted")
+    # A column at a time, so that the table is never there twice.
+    order = pl.Series(ordering.order(table, "sent_ns", "source"))
+    table = pl.DataFrame([table.drop_in_place(name).gather(order) for name in table.columns])
+    return QueryResult(table, tuple(dict.fromkeys(gaps)))
 
 
-def _to_unknown_ranks(records: pl.DataFrame) -> tuple[str, ...]:
-    count = records.filter(is_op(Op.SEND), flagged(Flag.POSTS), pl.col("peer").is_null()).height
-    what = "Messages to processes whose rank in this job is not known are left out"
-    return (f"{what}: {count:,}.",) if count else ()
+class _Messages:
+    """Pairs a stream a batch at a time, keeping only the rows whose partners have not come."""
+
+    def __init__(self, snapshot: Snapshot, selected: BoundSelection) -> None:
+        self._snapshot, self._selected = snapshot, selected
+        self._open = _NO_ROWS
+        self._shifted = _NO_CHANNELS
+        # Channels with a receive that has no ordinal.
+        self.unnumbered = _NO_CHANNELS
+        self.to_unknown_ranks = 0
+
+    def read(self, stream: Iterable[pl.DataFrame]) -> pl.DataFrame:
+        """The selected messages in no order, each with whether it is `trusted`."""
+        parts, batch = [], [self._open]
+        for records in stream:
+            rows = pairing.point_to_point(records)
+            nowhere = rows.filter(is_op(Op.SEND), flagged(Flag.POSTS), pl.col("peer").is_null())
+            self.to_unknown_ranks += self._selected.calls(nowhere).height
+            batch.append(rows)
+            # Where many partners were lost, batches grow, so that no row is tried very often.
+            if sum(map(len, batch)) >= _BATCH_ROWS + 2 * self._open.height:
+                parts.append(self._pair(pl.concat(batch, rechunk=True), is_last=False))
+                batch = [self._open]
+        parts.append(self._pair(pl.concat(batch, rechunk=True), is_last=True))
+        table = pl.concat(parts)
+        if self._shifted.is_empty():
+            return table
+        trusted = table["trusted"] & ~joining.is_in(table, self._shifted, CHANNEL)
+        return table.with_columns(pl.when(trusted).then("received_ns"), trusted=trusted)
+
+    def _pair(self, rows: pl.DataFrame, is_last: bool) -> pl.DataFrame:
+        """The selected messages that no later row can change. The others' rows stay open."""
+        snapshot, sent, received = self._snapshot, pairing.sends(rows), pairing.receives(rows)
+        # Until a send is complete it may be cancelled, and a receive may be numbered late.
+        unnumbered = pl.col("ordinal").is_null()
+        if not is_last:
+            sent = sent.filter(pl.col("done_end_ns").is_not_null())
+            unnumbered = flagged(Flag.UNCERTAIN)
+        shifted = pairing.shifted_channels(snapshot, sent, received)
+        self._shifted = pl.concat([self._shifted, shifted]).unique()
+        channels = received.filter(unnumbered).select(CHANNEL)
+        self.unnumbered = pl.concat([self.unnumbered, channels]).unique()
+        paired = pairing.with_ends(pairing.with_trusted(snapshot, sent, _NO_CHANNELS), received)
+        if not is_last:
+            paired = paired.filter(pl.col("received_ns").is_not_null() | ~pl.col("trusted"))
+            is_taken = joining.is_in(received, paired, MESSAGE)
+            taken = received.filter(unnumbered | ~pairing.on_verified(snapshot) | is_taken)
+            # A cancelled request's row may be read before that of another thread that posted it.
+            alone = rows.filter(pairing.has_no_partner(), ~flagged(Flag.CANCELLED))
+            self._open = pairing.without(rows, paired, taken, alone)
+        return self._selected.calls(paired).select(
+            *CHANNEL, "bytes", sent_ns="start_ns", received_ns="received_ns", trusted="trusted"
+        )
 
 
-def _unpaired(snapshot: Snapshot, paired: pl.DataFrame) -> tuple[str, ...]:
+def _unpaired(
+    snapshot: Snapshot, open_ends: pl.DataFrame, unnumbered: pl.DataFrame
+) -> tuple[str, ...]:
     """Why messages that may well have been received have no `received_ns`."""
-    open_ends = paired.filter(pl.col("received_ns").is_null())
     if open_ends.is_empty():
         return ()
     known = snapshot.table("ranks").filter(pl.col("rank").is_in(open_ends["dest"].implode()))
-    receivers = Selection(known["rank"].to_list(), open_ends.select(pl.min("start_ns")).item())
+    receivers = Selection(known["rank"].to_list(), open_ends.select(pl.min("sent_ns")).item())
     gaps = incomplete.stream_gaps(
         snapshot, BoundSelection(snapshot, receivers), "channels", "requests"
     )
-    if doubtful := open_ends.filter(~pl.col("trusted") | pl.col("unnumbered")).height:
+    if doubtful := int(
+        (~open_ends["trusted"] | joining.is_in(open_ends, unnumbered, CHANNEL)).sum()
+    ):
         gaps += (
             f"{count_text(doubtful, 'message')} could not be paired with certainty: threads raced "
             "on a channel, a wildcard receive is still pending, or the traffic or its communicator "

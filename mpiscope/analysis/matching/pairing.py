@@ -7,10 +7,11 @@ records were lost in between.
 
 import polars as pl
 
+from mpiscope.analysis.query import joining
 from mpiscope.analysis.query.activity import unmoved_ranks
 from mpiscope.analysis.query.names import latest_communicators
 from mpiscope.analysis.query.operations import flagged, is_op, with_own_bytes
-from mpiscope.analysis.query.selection import RANK
+from mpiscope.analysis.query.selection import RANK, THREAD
 from mpiscope.recording.schema import Flag, Op
 from mpiscope.recording.snapshot import Snapshot
 
@@ -19,6 +20,7 @@ MESSAGE = [*CHANNEL, "ordinal"]
 _REQUEST = [*RANK, "request"]
 # What is kept of the call that posts an operation, and of the one that completes it.
 _CALL = ["thread", "seq", "function", "site", "context", "start_ns", "end_ns"]
+_SURE_ORDINAL = pl.when(~flagged(Flag.UNCERTAIN)).then("ordinal")
 
 
 def point_to_point(records: pl.DataFrame, sized: bool = True) -> pl.DataFrame:
@@ -31,62 +33,73 @@ def point_to_point(records: pl.DataFrame, sized: bool = True) -> pl.DataFrame:
 
 def sends(records: pl.DataFrame) -> pl.DataFrame:
     """One row a message sent: its posting call, and its completing one as `done_*`."""
-    rows = records.lazy().filter(is_op(Op.SEND))
-    done = rows.filter(flagged(Flag.COMPLETES | Flag.FREED), ~flagged(Flag.POSTS)).select(
+    rows, is_send = records.lazy(), is_op(Op.SEND)
+    done = rows.filter(is_send, flagged(Flag.COMPLETES | Flag.FREED), ~flagged(Flag.POSTS)).select(
         *_REQUEST, call_as("done_"), cancelled=flagged(Flag.CANCELLED)
     )
-    posted = rows.filter(flagged(Flag.POSTS), pl.col("peer").is_not_null())
-    blocking = flagged(Flag.COMPLETES)
-    return (
-        posted.join(done, on=_REQUEST, how="left")
-        .filter(~pl.col("cancelled").fill_null(False))
-        .select(
-            *_REQUEST,
-            *_CALL,
-            "comm",
-            "tag",
-            "bytes",
-            "flags",
-            *(pl.when(blocking).then(n).otherwise(f"done_{n}").alias(f"done_{n}") for n in _CALL),
-            source="rank",
-            dest="peer",
-            ordinal=pl.when(~flagged(Flag.UNCERTAIN)).then("ordinal"),
-        )
-        .collect(engine="in-memory")
-    )
+    posted = rows.filter(is_send, flagged(Flag.POSTS), pl.col("peer").is_not_null()).select(
+        *_REQUEST, *_CALL, "comm", "tag", "bytes", "flags", source="rank", dest="peer",
+        ordinal=_SURE_ORDINAL,
+    )  # fmt: skip
+    sent = joining.join(_collect(posted), _collect(done), _REQUEST, "left")
+    if (cancelled := sent.drop_in_place("cancelled")).any():
+        sent = sent.filter(~cancelled.fill_null(False))
+    return _with_own_call(sent, "done_", Flag.COMPLETES)
 
 
 def receives(records: pl.DataFrame) -> pl.DataFrame:
     """One row a message received: its completing call, and its posting one as `post_*`."""
-    rows = records.lazy().filter(is_op(Op.RECEIVE))
-    sure = pl.when(~flagged(Flag.UNCERTAIN)).then("ordinal")
-    posts = rows.filter(flagged(Flag.POSTS), ~flagged(Flag.COMPLETES))
-    posts = posts.select(*_REQUEST, call_as("post_"), post_ordinal=sure)
-    numbers = rows.filter(flagged(Flag.NUMBERS), ~flagged(Flag.COMPLETES))
-    numbers = numbers.select(*_REQUEST, late_ordinal=sure)
-    blocking = flagged(Flag.POSTS)
-    return (
-        rows.filter(flagged(Flag.COMPLETES), ~flagged(Flag.CANCELLED), pl.col("peer").is_not_null())
-        .join(posts.unique(_REQUEST), on=_REQUEST, how="left")
-        .join(numbers.unique(_REQUEST), on=_REQUEST, how="left")
-        .select(
-            *_REQUEST,
-            *_CALL,
-            "comm",
-            "tag",
-            "bytes",
-            "error",
-            "capacity_bytes",
-            "flags",
-            *(pl.when(blocking).then(n).otherwise(f"post_{n}").alias(f"post_{n}") for n in _CALL),
-            source="peer",
-            dest="rank",
-            ordinal=pl.when(~flagged(Flag.UNCERTAIN)).then(
-                pl.coalesce("ordinal", "late_ordinal", "post_ordinal")
-            ),
-        )
-        .collect(engine="in-memory")
+    rows, is_receive = records.lazy(), is_op(Op.RECEIVE)
+    completes = flagged(Flag.COMPLETES)
+    posts = rows.filter(is_receive, flagged(Flag.POSTS), ~completes)
+    posts = posts.select(*_REQUEST, call_as("post_"), post_ordinal=_SURE_ORDINAL)
+    numbers = rows.filter(is_receive, flagged(Flag.NUMBERS), ~completes)
+    numbers = numbers.select(*_REQUEST, late_ordinal=_SURE_ORDINAL)
+    done = rows.filter(
+        is_receive, completes, ~flagged(Flag.CANCELLED), pl.col("peer").is_not_null()
+    ).select(
+        *_REQUEST, *_CALL, "comm", "tag", "bytes", "error", "capacity_bytes", "flags", "ordinal",
+        source="peer", dest="rank",
+    )  # fmt: skip
+    received = joining.join_first(_collect(done), _collect(posts), _REQUEST)
+    received = joining.join_first(received, _collect(numbers), _REQUEST)
+    ordinal = pl.coalesce("ordinal", "late_ordinal", "post_ordinal")
+    received = received.with_columns(ordinal=pl.when(~flagged(Flag.UNCERTAIN)).then(ordinal))
+    return _with_own_call(received.drop("late_ordinal", "post_ordinal"), "post_", Flag.POSTS)
+
+
+def _collect(rows: pl.LazyFrame) -> pl.DataFrame:
+    """The rows have many columns, and a query copies only those that it uses."""
+    return rows.collect(engine="in-memory")
+
+
+def _with_own_call(operations: pl.DataFrame, prefix: str, flag: Flag) -> pl.DataFrame:
+    """A blocking operation has the flag of its other stage too, and is its own call for that."""
+    if not (operations["flags"].to_numpy() & int(flag)).any():
+        return operations
+    return operations.with_columns(
+        pl.when(flagged(flag)).then(name).otherwise(prefix + name).alias(prefix + name)
+        for name in _CALL
     )
+
+
+def without(rows: pl.DataFrame, *operations: pl.DataFrame) -> pl.DataFrame:
+    """The rows of none of these operations, which are known by their request or else their call."""
+    names = [*THREAD, "seq", "request"]
+    gone = pl.concat(pl.DataFrame([each[name] for name in names]) for each in operations)
+    is_gone = joining.is_in(rows, gone, _REQUEST)
+    if rows["request"].has_nulls():
+        blocking = gone.filter(gone["request"].is_null())
+        is_gone |= rows["request"].is_null() & joining.is_in(rows, blocking, [*THREAD, "seq"])
+    return rows.filter(~is_gone)
+
+
+def has_no_partner() -> pl.Expr:
+    """Whether a row shows that its operation has no partner to be found."""
+    no_peer = pl.col("peer").is_null()
+    unseen = flagged(Flag.FREED) | (flagged(Flag.COMPLETES) & no_peer)
+    nowhere = is_op(Op.SEND) & flagged(Flag.POSTS) & no_peer
+    return flagged(Flag.CANCELLED) | nowhere | (is_op(Op.RECEIVE) & unseen)
 
 
 def call_as(prefix: str) -> pl.Expr:
@@ -149,14 +162,17 @@ def with_trusted(snapshot: Snapshot, sent: pl.DataFrame, shifted: pl.DataFrame) 
 
 
 def pair(snapshot: Snapshot, records: pl.DataFrame) -> pl.DataFrame:
-    """The sends among rows of `point_to_point`, with `trusted`, the `received_ns` and `dest_thread`
-    of their receive, and whether a receive on their channel is `unnumbered`."""
+    """The sends among rows of `point_to_point`, with `trusted`, and the `received_ns` and
+    `dest_thread` of their receive."""
     sent, received = sends(records), receives(records)
-    ends = received.select(*MESSAGE, received_ns="end_ns", dest_thread="thread")
-    unnumbered = received.filter(pl.col("ordinal").is_null()).select(CHANNEL).unique()
-    return (
-        with_trusted(snapshot, sent, shifted_channels(snapshot, sent, received))
-        .join(ends.unique(MESSAGE, keep="none"), on=MESSAGE, how="left")
-        .join(unnumbered.with_columns(unnumbered=True), on=CHANNEL, how="left")
-        .with_columns(pl.when("trusted").then("received_ns"))
+    return with_ends(
+        with_trusted(snapshot, sent, shifted_channels(snapshot, sent, received)), received
     )
+
+
+def with_ends(sent: pl.DataFrame, received: pl.DataFrame) -> pl.DataFrame:
+    """Add `received_ns` and `dest_thread` to sends that have `trusted`."""
+    ends = received.select(*MESSAGE, received_ns="end_ns", dest_thread="thread")
+    ends = ends.filter(pl.Series(joining.group_sizes(ends, MESSAGE) == 1))
+    paired = joining.join_first(sent, ends, MESSAGE)
+    return paired.with_columns(pl.when("trusted").then("received_ns"))

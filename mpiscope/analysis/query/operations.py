@@ -2,6 +2,7 @@
 
 import polars as pl
 
+from mpiscope.analysis.query import joining
 from mpiscope.analysis.query.selection import THREAD
 from mpiscope.recording.schema import Flag, Op
 
@@ -31,7 +32,7 @@ def with_own_bytes(records: pl.DataFrame) -> pl.DataFrame:
 
     size = pl.when(is_op(Op.SEND)).then(own("sent_bytes", "other_sent"))
     return (
-        records.join(others, on=call, how="left", maintain_order="left")
+        joining.join_first(records, others, call)
         .with_columns(bytes=size.otherwise(own("received_bytes", "other_received")))
         .drop("other_sent", "other_received")
     )

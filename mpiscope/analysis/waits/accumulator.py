@@ -46,18 +46,26 @@ class WaitAccumulator:
         is_behind = self.version <= snapshot.manifest.version
         return is_behind and snapshot.count_after(self.version) <= records
 
-    def catch_up(self, snapshot: Snapshot) -> None:
-        self._read(snapshot, snapshot.records_after(self.version))
+    def catch_up(self, snapshot: Snapshot, on_read: Callable[[int], None] | None = None) -> None:
+        """`on_read` is told of each further count of records."""
+        self._read(snapshot, snapshot.records_after(self.version), on_read)
 
     def read_window(self, snapshot: Snapshot, start_ns: int, end_ns: int | None) -> None:
         self.since_ns, self.until_ns = start_ns, LATEST if end_ns is None else end_ns
         # The last batch has the polls that are still going on, which will come again.
         self._read(snapshot, list(snapshot.record_batches(start_ns, end_ns))[:-1])
 
-    def _read(self, snapshot: Snapshot, stream: Iterable[pl.DataFrame]) -> None:
+    def _read(
+        self,
+        snapshot: Snapshot,
+        stream: Iterable[pl.DataFrame],
+        on_read: Callable[[int], None] | None = None,
+    ) -> None:
         batches: list[pl.DataFrame] = []
         for batch in stream:
             batches.append(batch)
+            if on_read is not None:
+                on_read(batch.height)
             if sum(map(len, batches)) >= _BATCH_ROWS:
                 self._feed(snapshot, pl.concat(batches, rechunk=True))
                 batches = []

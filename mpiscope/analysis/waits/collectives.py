@@ -1,7 +1,9 @@
 """Waits in collectives: which ranks each member needs, and which of those came last."""
 
+import numpy as np
 import polars as pl
 
+from mpiscope.analysis.query import joining
 from mpiscope.analysis.query.selection import RANK
 from mpiscope.analysis.waits.wait_states import NO_SPANS, collect, spans_of
 from mpiscope.recording.snapshot import Snapshot, derived
@@ -67,8 +69,7 @@ def late_ranks(snapshot: Snapshot, entries: pl.DataFrame) -> pl.DataFrame:
     # Each of these has the `cause` that its entry needs and that came last, at `needed_ns`.
     needs = {}
     if present & {"all", "to_root"}:
-        last = rows.group_by(*INSTANCE, awaits="side").agg(_last("rank", "entered_ns"))
-        with_last = rows.join(last, on=[*INSTANCE, "awaits"])
+        with_last = _with_last_awaited(entries).lazy()
         needs["all"] = "wait_at_collective", with_last.filter(_PATTERN == "all")
         needs["to_root"] = "early_root", with_last.filter(_PATTERN == "to_root", is_root)
     entered = rows.select(*INSTANCE, cause="rank", needed_ns="entered_ns")
@@ -104,6 +105,17 @@ def late_ranks(snapshot: Snapshot, entries: pl.DataFrame) -> pl.DataFrame:
 def _last(rank: str, time: str) -> list[pl.Expr]:
     cause = pl.col(rank).get(pl.col(time).arg_max())
     return [cause.alias("cause"), pl.max(time).alias("needed_ns")]
+
+
+def _with_last_awaited(entries: pl.DataFrame) -> pl.DataFrame:
+    """Add as `cause` the rank that entered last on the side that an entry awaits."""
+    groups = joining.group_numbers(entries, [*INSTANCE, "side"])
+    entered_ns = entries["entered_ns"].to_numpy()
+    latest_ns = np.full(groups.max() + 1, entered_ns.min())
+    np.maximum.at(latest_ns, groups, entered_ns)
+    last = entries.select(*INSTANCE, awaits="side", cause="rank", needed_ns="entered_ns")
+    last = last.filter(pl.Series(entered_ns == latest_ns[groups]))
+    return joining.join_first(entries, last, [*INSTANCE, "awaits"]).drop_nulls("cause")
 
 
 def _with_last_lower(scans: pl.LazyFrame) -> pl.LazyFrame:

@@ -2,10 +2,12 @@
 
 from dataclasses import dataclass
 
+import numpy as np
 import polars as pl
 
 from mpiscope.analysis.matching import pairing
 from mpiscope.analysis.matching.pairing import CHANNEL, MESSAGE
+from mpiscope.analysis.query import joining
 from mpiscope.analysis.query.names import is_function, latest_communicators
 from mpiscope.analysis.query.operations import IS_CALL, flagged, is_op
 from mpiscope.analysis.query.selection import RANK, THREAD
@@ -56,7 +58,7 @@ class MessageMatcher:
         self.shifted = pl.concat([self.shifted, shifted]).unique()
         sent = pairing.with_trusted(snapshot, sent, self.shifted)
         theirs = received.select(*MESSAGE, pl.exclude(MESSAGE).name.prefix("r_"))
-        pairs = sent.filter("trusted").join(theirs, on=MESSAGE)
+        pairs = joining.join(sent.filter("trusted"), theirs, MESSAGE, "inner")
 
         done = pl.col("done_end_ns").is_not_null()
         over = pairs.filter(done)
@@ -65,7 +67,8 @@ class MessageMatcher:
         taken = over.select(
             "generation", rank="dest", request="r_request", thread="r_thread", seq="r_seq"
         )
-        rows = _without(rows, over, taken, untrusted, racing, rows.filter(_has_no_partner()))
+        alone = rows.filter(pairing.has_no_partner())
+        rows = pairing.without(rows, over, taken, untrusted, racing, alone)
         self._rows, given_up = _split_off_oldest(rows)
         if self._probes.height:
             probe = {"rank": "dest", "thread": "r_probe_thread", "seq": "r_probe_seq"}
@@ -135,18 +138,13 @@ class CollectiveMatcher:
             entered_ns="start_ns",
         )
         done = rows.filter(flagged(Flag.COMPLETES)).drop("peer")
-        entries = (
-            posts.join(_sides(snapshot), on=[*_COMM, "rank"])
-            .filter(pl.len().over(INSTANCE) == pl.col("size"))
-            .join(done, on=[*INSTANCE, "rank"], how="left")
-            .join(collectives.patterns(snapshot), on="post_function")
-            .with_columns(
-                alike=(pl.min("post_function") == pl.max("post_function")).over(INSTANCE),
-                over=pl.col("end_ns").is_not_null().all().over(INSTANCE),
-            )
-        )
+        posts = joining.join(posts, _sides(snapshot), [*_COMM, "rank"], "inner")
+        posts = posts.filter(posts["size"] == pl.Series(joining.group_sizes(posts, INSTANCE)))
+        entries = joining.join(posts, done, [*INSTANCE, "rank"], "left")
+        entries = joining.join(entries, collectives.patterns(snapshot), ["post_function"], "inner")
+        entries = _with_progress(entries)
         over = entries.filter("over")
-        unfinished = rows.join(over, on=INSTANCE, how="anti", maintain_order="left")
+        unfinished = rows.filter(~joining.is_in(rows, over, INSTANCE))
         self._rows, given_up = _split_off_oldest(unfinished)
         unknown = new.filter(~known, flagged(Flag.POSTS))
         unplaced = collectives.without_neighbors(snapshot, over)
@@ -189,12 +187,19 @@ def _sides(snapshot: Snapshot) -> pl.DataFrame:
     )
 
 
-def _has_no_partner() -> pl.Expr:
-    """Whether a row shows that its operation has no partner to be found."""
-    no_peer = pl.col("peer").is_null()
-    unseen = flagged(Flag.FREED) | (flagged(Flag.COMPLETES) & no_peer)
-    nowhere = is_op(Op.SEND) & flagged(Flag.POSTS) & no_peer
-    return flagged(Flag.CANCELLED) | nowhere | (is_op(Op.RECEIVE) & unseen)
+def _with_progress(entries: pl.DataFrame) -> pl.DataFrame:
+    """Add whether all entries of a row's collective are `alike` in function, and are `over`."""
+    groups = joining.group_numbers(entries, INSTANCE)
+    functions = entries["post_function"].to_numpy()
+    any_function = np.zeros(groups.max(initial=0) + 1, functions.dtype)
+    any_function[groups] = functions
+    faults = {
+        "alike": functions != any_function[groups],
+        "over": entries["end_ns"].is_null().to_numpy(),
+    }
+    return entries.hstack(
+        [pl.Series(name, ~np.isin(groups, groups[wrong])) for name, wrong in faults.items()]
+    )
 
 
 def _split_off_oldest(rows: pl.DataFrame) -> tuple[pl.DataFrame, pl.DataFrame]:
@@ -204,13 +209,3 @@ def _split_off_oldest(rows: pl.DataFrame) -> tuple[pl.DataFrame, pl.DataFrame]:
 
 def _times_of(*operations: pl.DataFrame) -> pl.DataFrame:
     return pl.concat(rows.select(*RANK, "start_ns", "end_ns") for rows in operations)
-
-
-def _without(rows: pl.DataFrame, *operations: pl.DataFrame) -> pl.DataFrame:
-    """The rows of none of these operations, which are known by their request or else their call."""
-    blocking = pl.col("request").is_null()
-    call = {f"call_{name}": pl.when(blocking).then(name) for name in ("thread", "seq")}
-    gone = pl.concat(each.select(*RANK, "request", **call) for each in operations)
-    keys = rows.select(*RANK, "request", **call).with_row_index()
-    kept = keys.join(gone, on=gone.columns, how="anti", nulls_equal=True, maintain_order="left")
-    return rows[kept["index"]]

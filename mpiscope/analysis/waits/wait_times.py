@@ -2,7 +2,7 @@
 
 import contextlib
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 import polars as pl
@@ -50,8 +50,16 @@ def waits(
         return _result(snapshot, selected, matched, by_site)
 
 
+def match_ahead(snapshot: Snapshot, on_read: Callable[[int], None]) -> None:
+    """Does the slow part of later questions now, and tells of each further count of records."""
+    with matched_whole(snapshot, BoundSelection(snapshot, EVERYTHING), on_read):
+        pass
+
+
 @contextlib.contextmanager
-def matched_whole(snapshot: Snapshot, selected: BoundSelection) -> Iterator[WaitAccumulator]:
+def matched_whole(
+    snapshot: Snapshot, selected: BoundSelection, on_read: Callable[[int], None] | None = None
+) -> Iterator[WaitAccumulator]:
     """The waits of the whole stream, or at least the selected ones, for the length of the block."""
     cache = snapshot.reader_state(_Cache)
     with cache.lock:
@@ -59,7 +67,7 @@ def matched_whole(snapshot: Snapshot, selected: BoundSelection) -> Iterator[Wait
         cache.whole = None
         if shared.version > snapshot.manifest.version:
             matched = WaitAccumulator(selected.calls)
-        matched.catch_up(snapshot)
+        matched.catch_up(snapshot, on_read)
         cache.whole = shared
         if selected.selection.by_time and selected.bounds[0] <= matched.summed_until_ns:
             matched = WaitAccumulator(selected.calls)
