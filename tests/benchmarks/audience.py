@@ -81,7 +81,7 @@ def print_delays(counts, shown_s, calls, returned_s):
     medians = [statistics.median(part) for part in np.array_split(delays_ms, 4)]
     median, worst = np.percentile(delays_ms, [50, 99])
     spread = f"{min(medians):.0f} to {max(medians):.0f}"
-    print_row("ms to Chromium's frame, the median", f"{median:.0f}", spread, "300", median <= 300)
+    print_row("ms to Chromium's frame, the median", f"{median:.0f}", spread, "200", median <= 200)
     print_row("  the 99th percentile", f"{worst:.0f}", "", "1,000", worst <= 1000)
 
 

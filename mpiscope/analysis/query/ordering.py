@@ -19,11 +19,12 @@ def order(frame: pl.DataFrame, *by: str) -> NDArray[np.uint32]:
         spread = int(values.max()) - least + 1
         # Neighbouring columns share a key for as long as it has room for them.
         if spread <= room:
-            keys[-1] = keys[-1] * spread + (values - least)
+            keys[-1] *= spread
+            keys[-1] += np.subtract(values, least, out=values)
             room //= spread
         else:
             room = 2**62 // spread
-            keys.append(values - least if room else values)
+            keys.append(np.subtract(values, least, out=values) if room else values)
     return np.lexsort(keys[::-1]).astype(np.uint32) if keys else np.zeros(0, np.uint32)
 
 

@@ -25,6 +25,7 @@ _COMM = ["generation", "comm"]
 _NOTHING = TABLES["records"].columns.to_frame()
 _NO_MESSAGES = pairing.point_to_point(_NOTHING, sized=False)
 _NO_CHANNELS = pl.DataFrame(schema=dict.fromkeys(CHANNEL, pl.Int32))
+_UNUSED = ["rank", "bytes", "error", "capacity_bytes", "flags"]
 _TIMES = [*THREAD, "seq", "repeats", "start_ns", "end_ns"]
 
 
@@ -57,7 +58,7 @@ class MessageMatcher:
         shifted = pairing.shifted_channels(snapshot, sent, received)
         self.shifted = pl.concat([self.shifted, shifted]).unique()
         sent = pairing.with_trusted(snapshot, sent, self.shifted)
-        theirs = received.select(*MESSAGE, pl.exclude(MESSAGE).name.prefix("r_"))
+        theirs = received.select(*MESSAGE, pl.exclude(*MESSAGE, *_UNUSED).name.prefix("r_"))
         pairs = joining.join(sent.filter("trusted"), theirs, MESSAGE, "inner")
 
         done = pl.col("done_end_ns").is_not_null()
@@ -137,7 +138,8 @@ class CollectiveMatcher:
             post_function=pl.when(flagged(Flag.PERSISTENT)).then(made_by).otherwise("function"),
             entered_ns="start_ns",
         )
-        done = rows.filter(flagged(Flag.COMPLETES)).drop("peer")
+        completes = rows.select(flagged(Flag.COMPLETES)).to_series()
+        done = rows.select(*INSTANCE, "rank", pairing.call_as("")).filter(completes)
         posts = joining.join(posts, _sides(snapshot), [*_COMM, "rank"], "inner")
         posts = posts.filter(posts["size"] == pl.Series(joining.group_sizes(posts, INSTANCE)))
         entries = joining.join(posts, done, [*INSTANCE, "rank"], "left")

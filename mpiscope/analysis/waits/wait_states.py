@@ -131,8 +131,11 @@ def no_progress(pairs: pl.DataFrame, away: pl.DataFrame) -> pl.DataFrame:
 def with_wait_ns(spans: pl.DataFrame) -> pl.DataFrame:
     """Add `wait_ns`, so that no moment of a call counts twice. The latest rank is the cause."""
     call = [*THREAD, "seq"]
-    spans = spans[ordering.order(spans, *call, "kind", "until_ns")]
-    longest = spans.filter(ordering.lasts(spans, *call, "kind"))
+    # Picking rows from many chunks is several times slower than joining the chunks first.
+    spans = spans.rechunk()
+    order = pl.Series(ordering.order(spans, *call, "kind", "until_ns"))
+    is_last = ordering.lasts(spans.select(*call, "kind")[order], *call, "kind")
+    longest = spans[order.filter(is_last)]
     # A call has at most a row of each kind. A window over each of so many calls is far slower.
     number = pl.lit(ordering.firsts(longest, *call).cum_sum())
     counted = (

@@ -40,7 +40,9 @@ class Html(JSComponent):
 
     def put(self, content: Markup | str) -> None:
         """Plain strings are shown as text; only `Markup` is taken as HTML."""
-        self.markup = str(Markup.escape(content))
+        # Most markup stays the same from one refresh to the next, and setting a parameter is slow.
+        if (markup := str(Markup.escape(content))) != self.markup:
+            self.markup = markup
 
     def _handle_msg(self, data: Any) -> None:
         # Panel may call this without the document's lock, which Bokeh's own models need.

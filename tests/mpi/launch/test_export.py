@@ -111,17 +111,21 @@ def test_losses_and_unfinished_calls_are_marked(mpi, cli, tmp_path, wait_until):
     assert ("rank 0", "MPI_Recv") in unfinished
 
 
-def test_a_terminal_gets_a_progress_bar(exchange, cli):
+@pytest.mark.parametrize(
+    ("words", "label"),
+    [(("export", "-o", "t"), b"Writing the trace"), (("report",), b"Finding waits")],
+)
+def test_a_terminal_gets_a_progress_bar(exchange, cli, words, label):
     ours, theirs = pty.openpty()
     with open(ours, "rb", buffering=0) as terminal, open(theirs, "wb") as stderr:
-        done = cli("export", exchange.path, "-o", "t", stderr=stderr, env={"TERM": "xterm"})
+        done = cli(words[0], exchange.path, *words[1:], stderr=stderr, env={"TERM": "xterm"})
         assert done.returncode == 0
         stderr.write(b"the end")
         stderr.flush()
         shown = b""
         while b"the end" not in shown:
             shown += os.read(terminal.fileno(), 65536)
-    assert b"Writing the trace" in shown
+    assert label in shown
 
 
 @pytest.mark.parametrize("words", [("export", "-o"), ("report", "--html")])
