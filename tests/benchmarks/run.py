@@ -6,16 +6,19 @@ import audience
 import call_cost
 import long_recording
 import many_ranks
+import peers
 import questions
 import sample_error
 import solver
 import start_up
 import stream
+import tuning
 import waits_error
 
 BENCHMARKS = {
     "call_cost": call_cost.main,
     "solver": solver.main,
+    "peers": peers.main,
     "stream": stream.main,
     "start_up": start_up.main,
     "audience": audience.main,
@@ -24,6 +27,7 @@ BENCHMARKS = {
     "many_ranks": many_ranks.main,
     "waits_error": waits_error.main,
     "sample_error": sample_error.main,
+    "tuning": tuning.main,
 }
 
 if __name__ == "__main__":

@@ -93,7 +93,7 @@ def test_who_is_slow(run_all):
 def test_tuning(run_all, mpi):
     lesson = run_all(4)
     [run] = lesson.recordings
-    open_mpi = mpi.abi == "openmpi"
+    open_mpi = mpi.vendor == "Open MPI"
     algorithms = ast.literal_eval(lesson.text("choices"))
     assert algorithms[0] == ("ignore" if open_mpi else "auto")
     halving = "rabenseifner" if open_mpi else "reduce_scatter_allgather"
@@ -105,6 +105,13 @@ def test_tuning(run_all, mpi):
         assert algorithm in plot
     assert "=recursive_doubling" in lesson.text("exports")
     assert lesson.cells_that_warn() == ({"race", "exports"} if open_mpi else set())
+
+    assert "times as fast" in lesson.text("tune") or "No gain" in lesson.text("tune")
+    trials = run.info()["tuning"]["trials"]
+    # The function makes its own communicator, so that Open MPI needs no launch either.
+    assert not any(trial["relaunched"] for trial in trials)
+    assert {setting.split("=")[1] for t in trials for setting in t["settings"]} <= set(algorithms)
+    assert len(trials) > 2
 
     assert "Sent and not received: 2000\n" in lesson.text("flood-gauge")
     assert "Sent and not received: 0\n" in lesson.text("drain-gauge")
@@ -160,8 +167,8 @@ def test_dropped_events(run_all):
 
 def test_sessions(run_all, mpi, waited_plainly):
     lesson = run_all(7)
-    [run] = lesson.recordings
-    open_mpi = mpi.abi == "openmpi"
+    run, reserving = lesson.recordings
+    open_mpi = mpi.vendor == "Open MPI"
     if not open_mpi:
         assert "the call was local" in lesson.text("verdict")
     elif waited_plainly(run):
@@ -178,6 +185,12 @@ def test_sessions(run_all, mpi, waited_plainly):
     profile = run.profile()
     assert not profile["function"].is_in(["MPI_Init", "MPI_Init_thread"]).any()
     assert set(profile.filter(pl.col("code").str.contains("evens"))["rank"]) == {0, 2}
+    assert lesson.text("reserve-sizes") == "mpi://WORLD has size 4, and COMM_WORLD 4\n"
+    assert re.fullmatch(r"logger on: [\d.]+ µs\nlogger off: [\d.]+ µs\n", lesson.text("immediate"))
+    asked = reserving.profile().filter(caller="microseconds_to_ask")
+    assert asked.select("rank", "function", "calls").rows() == [(0, "MPI_Comm_rank", 200)]
+    logged = reserving.stacks().filter(tool="logger").sort("rank")["calls"]
+    assert logged[0] - logged[1] >= 100
     assert lesson.cells_that_warn() == set()
 
 

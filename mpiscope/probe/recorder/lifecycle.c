@@ -1,5 +1,6 @@
 /* Moves the rank through its life as MPI comes up and goes down, and finds out who it is. */
 #include "loader/launcher.h"
+#include "process/reservation.h"
 #include "recorder/checks/allocations.h"
 #include "recorder/checks/checks.h"
 #include "recorder/checks/permissions.h"
@@ -40,7 +41,7 @@ EXPORT void mpiscope_join(void) {
     struct note note = begin_note("abi");
     note_text(&note, "abi", ABI_NAME);
     send_note(&note, false);
-    probe.header->size = launched_size(probe.vendor);
+    probe.header->size = reservation.program_size > 0 ? reservation.program_size : launched_size(probe.vendor);
     probe.header->spawned = note_if_spawned();
     STORE(probe.header->rank, launched_rank(probe.vendor));
 }

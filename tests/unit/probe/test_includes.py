@@ -18,6 +18,7 @@ FOLDERS = [
     "stack",
     "recorder",
     "executor",
+    "reserve",
 ]
 
 
