@@ -53,7 +53,7 @@ def main(recording=None):
     measure = f"messages(): peak memory over its {result_mib:.0f} MiB"
     print_row(measure, f"{ratio:.1f}", "", "4", ratio <= 4)
     print_row("  seconds of CPU", f"{messages_s:.1f}")
-    print_row("mpiscope report: seconds of CPU", f"{report_s:.1f}")
+    print_row("mpiscope report: seconds of CPU", f"{report_s:.1f}", "", "4.1", report_s <= 4.1)
 
 
 if __name__ == "__main__":

@@ -15,6 +15,8 @@ from mpiscope.recording.snapshot import Snapshot
 
 # How many records are paired at a time.
 _BATCH_ROWS = 50_000
+# In how many stretches of time the messages are sorted.
+_STRETCHES = 16
 _NO_ROWS = pairing.point_to_point(TABLES["records"].columns.to_frame())
 _NO_CHANNELS = pairing.sends(_NO_ROWS).select(CHANNEL)
 
@@ -42,11 +44,7 @@ def messages(snapshot: Snapshot, selection: Selection = EVERYTHING) -> QueryResu
     if found.to_unknown_ranks:
         what = "Messages to processes whose rank in this job is not known are left out"
         gaps += (f"{what}: {found.to_unknown_ranks:,}.",)
-    table.drop_in_place("trusted")
-    # A column at a time, so that the table is never there twice.
-    order = pl.Series(ordering.order(table, "sent_ns", "source"))
-    table = pl.DataFrame([table.drop_in_place(name).gather(order) for name in table.columns])
-    return QueryResult(table, tuple(dict.fromkeys(gaps)))
+    return QueryResult(table.drop("trusted"), tuple(dict.fromkeys(gaps)))
 
 
 class _Messages:
@@ -61,7 +59,7 @@ class _Messages:
         self.to_unknown_ranks = 0
 
     def read(self, stream: Iterable[pl.DataFrame]) -> pl.DataFrame:
-        """The selected messages in no order, each with whether it is `trusted`."""
+        """The selected messages in the order of sending, each with whether it is `trusted`."""
         parts, batch = [], [self._open]
         for records in stream:
             rows = pairing.point_to_point(records)
@@ -73,7 +71,7 @@ class _Messages:
                 parts.append(self._pair(pl.concat(batch, rechunk=True), is_last=False))
                 batch = [self._open]
         parts.append(self._pair(pl.concat(batch, rechunk=True), is_last=True))
-        table = pl.concat(parts)
+        table = _merge(parts)
         if self._shifted.is_empty():
             return table
         trusted = table["trusted"] & ~joining.is_in(table, self._shifted, CHANNEL)
@@ -99,9 +97,30 @@ class _Messages:
             # A cancelled request's row may be read before that of another thread that posted it.
             alone = rows.filter(pairing.has_no_partner(), ~flagged(Flag.CANCELLED))
             self._open = pairing.without(rows, paired, taken, alone)
-        return self._selected.calls(paired).select(
+        found = self._selected.calls(paired).select(
             *CHANNEL, "bytes", sent_ns="start_ns", received_ns="received_ns", trusted="trusted"
         )
+        return _sorted(found)
+
+
+def _sorted(rows: pl.DataFrame) -> pl.DataFrame:
+    return rows.rechunk()[ordering.order(rows, "sent_ns", "source")]
+
+
+def _merge(parts: list[pl.DataFrame]) -> pl.DataFrame:
+    """Sorted parts as one table. It takes a stretch of time at once, and drops from the list what
+    it has used, so that the rows are never there twice."""
+    merged = [parts[0].clear()]
+    starts_ns = sorted(part["sent_ns"][0] for part in parts if part.height)
+    for end_ns in [*starts_ns[:: len(starts_ns) // _STRETCHES + 1][1:], None]:
+        heads = [merged[0]]
+        for number, part in enumerate(parts):
+            count = part.height if end_ns is None else part["sent_ns"].search_sorted(end_ns)
+            if count:
+                heads.append(part.head(count))
+                parts[number] = part.slice(count) if count < part.height else merged[0]
+        merged.append(_sorted(pl.concat(heads)))
+    return pl.concat(merged)
 
 
 def _unpaired(
