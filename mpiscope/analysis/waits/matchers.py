@@ -25,6 +25,7 @@ _COMM = ["generation", "comm"]
 _NOTHING = TABLES["records"].columns.to_frame()
 _NO_MESSAGES = pairing.point_to_point(_NOTHING, sized=False)
 _NO_CHANNELS = pl.DataFrame(schema=dict.fromkeys(CHANNEL, pl.Int32))
+# Columns of a receive that no kind of wait needs.
 _UNUSED = ["rank", "bytes", "error", "capacity_bytes", "flags"]
 _TIMES = [*THREAD, "seq", "repeats", "start_ns", "end_ns"]
 
