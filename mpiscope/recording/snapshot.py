@@ -22,6 +22,8 @@ Span = tuple[int, int]
 
 # Opening a chunk takes about as long as reading this many of its rows.
 _ROWS_A_FILE = 4000
+# Fewer rows of a summary take less time to use than to add up first.
+_MANY_SUMS = 200_000
 
 
 class Snapshot:
@@ -54,7 +56,8 @@ class Snapshot:
         def read() -> pl.DataFrame:
             if name in self._latest:
                 return _join(name, self._latest[name])
-            return _join(name, self._read(name, self._choose(name, None, None)))
+            stored = self._read(name, self._choose(name, None, None))
+            return _join(name, [*stored, *self._latest.get(TABLES[name].open_rows or "", ())])
 
         return read() if name == "records" else self._derive(name, read, name)
 
@@ -83,7 +86,7 @@ class Snapshot:
         return state
 
     def _derive(self, key: Hashable, make: Callable[[], T], *tables: str) -> T:
-        sources = [self._chunks(name + suffix) for name in tables for suffix in ("", SUMMARY)]
+        sources = [self._chunks(part) for name in tables for part in _parts_of(name)]
         known = self._cache.derived.get(key)
         value: T = known[1] if known is not None and known[0] == sources else make()
         if not self.deleted_since:
@@ -99,6 +102,33 @@ class Snapshot:
             return _join(name, self._read(name, self._choose(name, spans, most_rows)))
 
         return read() if spans else self._derive((name, SUMMARY), read, name)
+
+    def sums(self, name: str) -> pl.DataFrame:
+        """As `summary`, of a table of `Sums`, and for questions about the whole run only.
+
+        A large table is added up over time, and a later snapshot adds only what is new to that.
+        """
+        chosen = self._choose(name, (), None)
+        if sum(chunk.rows for chunk in chosen) < _MANY_SUMS:
+            return self.summary(name)
+
+        def add() -> pl.DataFrame:
+            version, earlier = self._cache.sums.get(name, (-1, None))
+            detail = self._chunks(name)
+            newer = [chunk for chunk in detail if chunk.last > version]
+            follows = bool(detail) and detail[0].first <= version <= self.manifest.version
+            if earlier is not None and follows and len(newer) <= len(chosen):
+                is_new = pl.col(COMMIT) > version
+                parts = [earlier, *(rows.filter(is_new) for rows in self._read(name, newer))]
+            else:
+                parts = list(self._read(name, chosen))
+            whole = pl.concat([TABLES[name].stored_columns.to_frame(), *parts])
+            whole = summaries.add_all(TABLES[name], whole)
+            if not self.deleted_since:
+                self._cache.sums[name] = self.manifest.version, whole
+            return without_commit(whole)
+
+        return self._derive((name, "sums"), add, name)
 
     def summary_within(self, name: str, span: Span, most_rows: int) -> pl.DataFrame:
         """As `summary`, without the chunks that lie outside the span."""
@@ -200,7 +230,8 @@ class Snapshot:
     def damage(self, *tables: str) -> list[Damage]:
         """The chunks of these tables, or of all, that have been found unreadable so far."""
         found = [*self._cache.damage.copy().values(), *self.deleted_since.values()]
-        return [damage for damage in found if not tables or damage.table in tables]
+        parts = {part for name in tables for part in _parts_of(name)}
+        return [damage for damage in found if not tables or damage.table in parts]
 
     def _read(self, table: str, wanted: list[Chunk]) -> Iterator[pl.DataFrame]:
         for chunk in wanted:
@@ -245,6 +276,12 @@ def derived(*tables: str) -> Callable[[Callable[[Snapshot], T]], Callable[[Snaps
         return cached
 
     return decorate
+
+
+def _parts_of(table: str) -> tuple[str, ...]:
+    """The lists of the manifest that have a table's rows."""
+    open_rows = TABLES[table].open_rows
+    return table, table + SUMMARY, *([open_rows] if open_rows else ())
 
 
 def _span(start_ns: int | None, end_ns: int | None) -> Span:

@@ -37,11 +37,10 @@ def required(column: Column) -> Column:
 
 
 class Reporter(enum.Enum):
-    """Who may report a table's rows: only the hub, also a relay, or also a rank's agent."""
+    """Who may report a table's rows: only the hub, or also a relay."""
 
     HUB = enum.auto()
     RELAY = enum.auto()
-    AGENT = enum.auto()
 
 
 @dataclass(frozen=True)
@@ -89,6 +88,8 @@ class Table:
     most_rows: int | None = None
     # Set if the budget may delete the oldest rows outright.
     loss: Loss | None = None
+    # A table of the present whose rows are still growing, and which readers add to this one.
+    open_rows: str | None = None
     fields: dict[str, Column] = field(default_factory=dict)
 
     def with_columns(self, **fields: Column) -> "Table":
