@@ -7,6 +7,7 @@ import call_cost
 import long_recording
 import many_ranks
 import peers
+import questions
 import sample_error
 import solver
 import start_up
@@ -22,6 +23,7 @@ BENCHMARKS = {
     "start_up": start_up.main,
     "audience": audience.main,
     "long_recording": long_recording.main,
+    "questions": questions.main,
     "many_ranks": many_ranks.main,
     "waits_error": waits_error.main,
     "sample_error": sample_error.main,
