@@ -164,7 +164,7 @@ def busy(folder):
     assert run.drops().is_empty()
     rate = run.hotspots().filter("main").select(pl.sum("samples") / pl.sum("time_ns")).item() * 1e9
     print_row("Samples a second outside MPI", f"{rate:.0f}", "", "100")
-    print_shares("% of a core, 4 ranks and a viewer", shares, 15)
+    print_shares("% of a core, 4 ranks and a viewer", shares, 10)
     size = sum(path.stat().st_size for path in job.path.rglob("*") if path.is_file()) / calls
     print_row(f"Bytes a call on disk, over {calls:,} calls", f"{size:.1f}", "", "8", size <= 8)
     added, grown = (late - alone) / MIB, (late - early) / MIB

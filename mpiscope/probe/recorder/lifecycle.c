@@ -41,7 +41,8 @@ EXPORT void mpiscope_join(void) {
     struct note note = begin_note("abi");
     note_text(&note, "abi", ABI_NAME);
     send_note(&note, false);
-    probe.header->size = reservation.program_size > 0 ? reservation.program_size : launched_size(probe.vendor);
+    probe.header->size =
+        reservation.program_size > 0 ? reservation.program_size : launched_size(probe.vendor);
     probe.header->spawned = note_if_spawned();
     STORE(probe.header->rank, launched_rank(probe.vendor));
 }

@@ -1,4 +1,4 @@
-/* Prints what a program can learn of MPI_COMM_WORLD. With an argument, rank 0 ends with an abort. */
+/* Prints what a program can learn of MPI_COMM_WORLD. With an argument, rank 0 then aborts. */
 #include <mpi.h>
 #include <stdio.h>
 
