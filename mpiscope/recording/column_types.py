@@ -13,3 +13,5 @@ TIME, COUNT, REMARK = required(INT64), required(INT64), optional(TEXT)
 RANK = {"generation": required(INT32), "rank": required(INT32)}
 # The function that a row is about, and the line that called it.
 CALL = {"function": UINT16, "site": INT32}
+# The columns that give the span of a row which lasts, and of one which does not.
+LASTING, INSTANT = ("start_ns", "end_ns"), ("time_ns", "time_ns")

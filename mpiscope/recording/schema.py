@@ -11,10 +11,11 @@ from mpiscope.recording.column_types import (
     BOOL,
     CALL,
     COUNT,
-    FLOAT64,
+    INSTANT,
     INT32,
     INT32_LIST,
     INT64,
+    LASTING,
     RANK,
     REMARK,
     TEXT,
@@ -24,6 +25,7 @@ from mpiscope.recording.column_types import (
     UINT16,
     UINT64,
 )
+from mpiscope.recording.mpit_schema import MPIT_TABLES
 from mpiscope.recording.table import (
     Bins,
     Loss,
@@ -43,8 +45,6 @@ SUMMARY = "_summary"
 LONGEST_CODE = 500
 # What the table `sources` takes, as UTF-8.
 MOST_BYTES_A_SOURCE, MOST_BYTES_OF_SOURCES = 1 << 20, 8 << 20
-
-_LASTING, _INSTANT = ("start_ns", "end_ns"), ("time_ns", "time_ns")
 
 # Tells apart nodes with one host name. The hub numbers each relay, and one that takes over from
 # another keeps its number. Where it is null, the host name alone stands for the node.
@@ -187,7 +187,7 @@ TABLES: dict[str, Table] = {
     # sessions, so the members may differ.
     "comm_sessions": Table().with_columns(**RANK, comm=INT32, session=INT32, pset=TEXT),
     # The stream of calls, from which some may be lost.
-    "records": Table(span=_LASTING, loss=Loss("calls", weight="repeats")).with_columns(**_RECORD),
+    "records": Table(span=LASTING, loss=Loss("calls", weight="repeats")).with_columns(**_RECORD),
     # What the exact counters gained since their last row. `max_ns` is set only where the row holds
     # its key's longest call so far. An untimed function has null for both durations, and its span
     # is from one look of the relay to the next.
@@ -220,7 +220,7 @@ TABLES: dict[str, Table] = {
     ),
     # Samples of running sums. `mpi_ns` adds up threads and includes calls in flight, `calls`
     # counts timed calls, and `idle_ns` is an engine's time between cells.
-    "activity": Table(span=_INSTANT, summary=Samples(counters=("calls", "mpi_ns"))).with_columns(
+    "activity": Table(span=INSTANT, summary=Samples(counters=("calls", "mpi_ns"))).with_columns(
         **RANK,
         time_ns=TIME,
         calls=COUNT,
@@ -234,7 +234,7 @@ TABLES: dict[str, Table] = {
         receives=optional(INT64),
     ),
     # Samples of a rank's memory. A row of a summary has the highest values of its span.
-    "memory": Table(span=_LASTING, summary=Sums((), maximized=tuple(_MEMORY))).with_columns(
+    "memory": Table(span=LASTING, summary=Sums((), maximized=tuple(_MEMORY))).with_columns(
         **RANK,
         start_ns=TIME,
         end_ns=TIME,
@@ -247,7 +247,7 @@ TABLES: dict[str, Table] = {
     # stand for `time_ns` of the wall clock. `path` is 0 if the stack could not be read. `function`
     # is the MPI call in flight, if any. `main` marks the thread whose time is the rank's: the first
     # that called MPI. `state` is "running", "sleeping" or "io".
-    "stack_samples": Table(span=_LASTING, summary=Sums(("samples", "time_ns"))).with_columns(
+    "stack_samples": Table(span=LASTING, summary=Sums(("samples", "time_ns"))).with_columns(
         **RANK,
         tid=INT32,
         main=required(BOOL),
@@ -262,7 +262,7 @@ TABLES: dict[str, Table] = {
     ),
     # The calls of `records` in bins of time, which outlive them. A row has calls of the `ranks`
     # ranks from `rank` on that began close together: they lay within its span, and took `mpi_ns`.
-    "coverage": Table(Reporter.HUB, span=_LASTING, summary=Bins()).with_columns(
+    "coverage": Table(Reporter.HUB, span=LASTING, summary=Bins()).with_columns(
         rank=required(INT32),
         ranks=required(INT32),
         **_CALL_IN_CONTEXT,
@@ -272,7 +272,7 @@ TABLES: dict[str, Table] = {
         mpi_ns=COUNT,
     ),
     # Regions that have ended. `index` counts the earlier runs of that name on that rank.
-    "regions": Table(span=_LASTING, loss=Loss("notes")).with_columns(
+    "regions": Table(span=LASTING, loss=Loss("notes")).with_columns(
         **RANK,
         name=required(TEXT),
         index=COUNT,
@@ -286,7 +286,7 @@ TABLES: dict[str, Table] = {
     # limit, "sites", "paths", "totals", "threads", "requests" or "channels"; "processes" of
     # another job; or an event's name. Nearly every answer reads this table whole, so it is short.
     "drops": Table(
-        span=_LASTING,
+        span=LASTING,
         summary=Sums(("count",)),
         most_rows=200_000,
         open_rows="open_drops",
@@ -436,94 +436,6 @@ TABLES: dict[str, Table] = {
         serves=optional(BOOL),
     ),
     "stack_changes": Table().with_columns(**RANK, time_ns=TIME, tool=TEXT, change=TEXT),
-    # The control variables, performance variables and events that are on offer.
-    "catalog": Table().with_columns(
-        kind=required(TEXT),
-        name=required(TEXT),
-        var_class=TEXT,
-        datatype=REMARK,
-        binding=REMARK,
-        scope=REMARK,
-        category=REMARK,
-        choices=optional(TEXT_LIST),
-        provider=REMARK,
-        description=REMARK,
-    ),
-    "cvars": Table().with_columns(**RANK, time_ns=optional(INT64), name=required(TEXT), value=TEXT),
-    # A reading stands for a row of `cvars` for each value in its list. A row of `cvars` with the
-    # same rank, time and name takes that value's place.
-    "cvar_lists": Table(Reporter.HUB).with_columns(
-        cvar_list=required(INT32), name=required(TEXT), value=TEXT
-    ),
-    "cvar_readings": Table(Reporter.HUB).with_columns(
-        **RANK, time_ns=TIME, cvar_list=required(INT32)
-    ),
-    # A write is "pending" until a later row says "written", "cancelled" or "failed". `note` has
-    # the reason, or what else the write needs before it takes effect.
-    "cvar_writes": Table().with_columns(
-        **RANK,
-        time_ns=INT64,
-        name=required(TEXT),
-        value=TEXT,
-        previous=REMARK,
-        state=required(TEXT),
-        note=REMARK,
-    ),
-    # When the agent began or ceased to follow a "pvar" or an "event". `peers` is set where a pvar
-    # has an element for each rank of a communicator.
-    "watches": Table().with_columns(
-        **RANK,
-        time_ns=INT64,
-        kind=TEXT,
-        name=required(TEXT),
-        var_class=TEXT,
-        object=TEXT,
-        peers=INT32_LIST,
-        active=BOOL,
-        note=REMARK,
-    ),
-    # Increments of the events that callbacks missed, and of those that a dropped handler was told
-    # of. `reason` is "safety", with the level that was demanded, or "buffer".
-    "event_drops": Table().with_columns(
-        **RANK,
-        time_ns=INT64,
-        name=required(TEXT),
-        origin=REMARK,
-        reason=TEXT,
-        demanded=TEXT,
-        dropped=COUNT,
-        reported=COUNT,
-    ),
-    # An element keeps its value until its next row.
-    "pvars": Table(span=_INSTANT, loss=Loss("notes")).with_columns(
-        **RANK,
-        name=required(TEXT),
-        var_class=REMARK,
-        object=REMARK,
-        element=INT32,
-        time_ns=TIME,
-        value=FLOAT64,
-    ),
-    "events": Table(span=_INSTANT, loss=Loss(name=None)).with_columns(
-        **RANK, name=required(TEXT), origin=REMARK, time_ns=TIME, fields=REMARK
-    ),
-    # A session has a row when it starts and another when it ends: the last one holds.
-    "sessions": Table().with_columns(
-        **RANK, session=INT32, thread_level=REMARK, start_ns=INT64, end_ns=INT64, info=REMARK
-    ),
-    "psets": Table().with_columns(
-        **RANK,
-        session=INT32,
-        name=required(TEXT),
-        size=INT32,
-        members=INT32_LIST,
-        info=REMARK,
-        first_seen_ns=TIME,
-        # If this is set, it has the `members`.
-        member_list=optional(INT32),
-    ),
-    "member_lists": Table(Reporter.HUB).with_columns(
-        member_list=required(INT32), members=required(INT32_LIST)
-    ),
+    **MPIT_TABLES,
     **CHECK_TABLES,
 }
