@@ -6,6 +6,7 @@ recording. `python many_ranks.py PART [NODES]` runs one part, at another size if
 
 import asyncio
 import contextlib
+import functools
 import statistics
 import sys
 import tempfile
@@ -20,8 +21,14 @@ from simulated_relays import HANG_AFTER_S, replay
 from viewer import Viewer, peak_mib, timed_ms
 
 import mpiscope
+from mpiscope.analysis.hangs.causes import find_hangs
+from mpiscope.analysis.query.selection import EVERYTHING
 from mpiscope.dashboard.server.process import DashboardProcess
 from mpiscope.dashboard.views import VIEWS
+from mpiscope.dashboard.views.base import PageActions
+from mpiscope.recording import directory
+from mpiscope.recording.reader import Reader
+from mpiscope.recording.writer import Writer
 
 REFRESHES = 3
 RATE_ROUNDS = 16
@@ -157,7 +164,47 @@ def recorded(folder, nodes=2048):
     print_row("MiB on disk", f"{sum(file.stat().st_size for file in path.iterdir()) / 2**20:,.0f}")
 
 
-PARTS = {"rate": rate, "live": live, "recorded": recorded}
+def cpu_ms(work):
+    start = time.process_time()
+    work()
+    return 1000 * (time.process_time() - start)
+
+
+def analysis(folder, nodes=512):
+    """The CPU time of each view after a commit, and of explaining the hang. One process writes and
+    reads in turn, so nothing waits for a core."""
+    job = job_of(nodes)
+    writer = Writer(directory.create(folder / "analysis"), job.info, 2**31)
+    ranks = simulated.Ranks(job, range(job.size))
+
+    def commit(hung=False):
+        simulated.give(writer, ranks.hang() if hung else ranks.work(slice(job.size // 8)))
+        writer.commit(ranks.now_ns)
+
+    def refresh(view):
+        view.draw(view.compute(reader.snapshot(), EVERYTHING, view.settings()))
+
+    simulated.give(writer, job.definitions())
+    commit()
+    reader = Reader(folder / "analysis")
+    print_heading(f"{job.size:,} simulated ranks, of which {job.size // 8:,} are streamed")
+    for name in ("call_sites", "overview", "diagnosis", "source", "flame"):
+        refresh_view, times = functools.partial(refresh, VIEWS[name](PageActions())), []
+        refresh_view()
+        for _ in range(REFRESHES):
+            commit()
+            times.append(cpu_ms(refresh_view))
+        spread = f"{min(times):,.0f} to {max(times):,.0f}"
+        limit_row(f"ms of CPU to refresh {name}", statistics.median(times), 500, spread)
+    for _ in range(5):
+        commit(hung=True)
+    limit_row("ms of CPU to explain the hang", cpu_ms(lambda: find_hangs(reader.snapshot())), 5000)
+    [hang] = find_hangs(reader.snapshot())
+    assert (hang.finding.certain, len(hang.finding.ranks)) == (True, job.size)
+    writer.close(ranks.now_ns)
+
+
+PARTS = {"rate": rate, "live": live, "analysis": analysis, "recorded": recorded}
 
 
 def main(part=None, *nodes):

@@ -47,10 +47,13 @@ def _ready(snapshot: Snapshot, generation: int) -> pl.LazyFrame:
     # Without an agent, which starts there, that is as soon as the call has returned.
     returned = pl.col("last_ns") + pl.col("total_ns")
     ranks = snapshot.table("ranks").lazy().select(*RANK, "ready_ns")
+    is_init = is_function(snapshot, *INITS) & (pl.col("generation") == generation)
+    inits = snapshot.sums("totals").filter(is_init)
+    if (inits["calls"] != 1).any():
+        # Only the finer rows may tell the first of several calls.
+        inits = snapshot.summary("totals").filter(is_init)
     return (
-        snapshot.summary("totals")
-        .lazy()
-        .filter(is_function(snapshot, *INITS), generation=generation)
+        inits.lazy()
         .sort("last_ns")
         .unique(RANK, keep="first")
         .join(ranks, on=RANK, how="left")

@@ -52,9 +52,11 @@ def nonlocal_calls(snapshot: Snapshot) -> list[Finding]:
 
 def _session_calls(snapshot: Snapshot) -> pl.DataFrame | None:
     """The calls that could have waited and those that could have ended a wait, if any was long."""
-    totals = snapshot.summary("totals")
-    long = totals.filter(is_function(snapshot, *_LOCAL), pl.col("total_ns") > _LEAST_WAIT_NS)
-    if long.is_empty():
+    is_long = is_function(snapshot, *_LOCAL) & (pl.col("total_ns") > _LEAST_WAIT_NS)
+    # The sums are fewer rows, and none is less than its parts.
+    if snapshot.sums("totals").filter(is_long).is_empty():
+        return None
+    if (long := snapshot.summary("totals").filter(is_long)).is_empty():
         return None
     wanted = is_function(snapshot, *_LOCAL, *INITS)
     # The totals say when such calls began, which spares reading the whole stream.

@@ -38,14 +38,16 @@ def message_backlog(snapshot: Snapshot) -> Iterator[Finding]:
     little later, so the figure is never too high."""
     generation = newest(snapshot, "ranks")["generation"].max()
     traffic = snapshot.summary("traffic").filter(pl.col("generation").eq_missing(generation))
-    if traffic["messages"].sum() < _MANY_MESSAGES:
+    by_peer = traffic.group_by("peer").agg(pl.sum("messages"))
+    busy = by_peer.filter(pl.col("messages") >= _MANY_MESSAGES)["peer"]
+    if busy.is_empty():
         return
     samples = snapshot.summary("activity").filter(generation=generation).drop_nulls("receives")
     # A rank that has finished keeps its last count.
     finished = samples.join(newest(snapshot, "ranks").filter(state="finished"), on=RANK, how="semi")
     lasting = finished.group_by("rank").agg(time_ns=pl.lit(2**62), receives=pl.max("receives"))
     samples = pl.concat([samples.select(lasting.columns), lasting], how="vertical_relaxed")
-    sent = traffic.drop_nulls("peer").sort("last_ns")
+    sent = traffic.drop_nulls("peer").filter(pl.col("peer").is_in(busy.implode())).sort("last_ns")
     peaks = (
         sent.select(
             "peer",

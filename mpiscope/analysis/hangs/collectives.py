@@ -7,7 +7,8 @@ import polars as pl
 
 from mpiscope.analysis.callers import call_sites, own_way
 from mpiscope.analysis.finding import CallSite
-from mpiscope.analysis.hangs.evidence import Evidence, Operation, Sites
+from mpiscope.analysis.hangs.evidence import Evidence
+from mpiscope.analysis.hangs.threads import Operation, Sites
 from mpiscope.analysis.query.names import with_names
 from mpiscope.analysis.query.operations import flagged, is_op
 from mpiscope.recording.schema import Flag, Op

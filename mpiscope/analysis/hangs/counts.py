@@ -7,7 +7,8 @@ from typing import cast
 
 import polars as pl
 
-from mpiscope.analysis.hangs.evidence import Evidence, Operation, State
+from mpiscope.analysis.hangs.evidence import Evidence, State
+from mpiscope.analysis.hangs.threads import Operation
 from mpiscope.recording import Row
 from mpiscope.recording.schema import Flag, Op
 
@@ -108,15 +109,22 @@ class Counts:
         late = [self.absent_from(*each) for each in entered if each[0] in self._evidence.comms]
         return [ranks for ranks in (frozenset(self._yet_to_receive[rank]), *late) if ranks]
 
+    def has_messages(self, rank: int) -> bool:
+        """Whether any was sent to a rank that it is not known to have received."""
+        return bool(self._unreceived.get(rank))
+
     def match_of_receive(self, receive: Operation) -> Match:
         assert receive.comm is not None
         if self._is_received(receive):
             return Match.YES
-        if receive.rank not in self._matches:
-            self._matches[receive.rank] = self._share_out(receive.rank)
-        match = self._matches[receive.rank].get(receive, Match.MAYBE)
-        counted = self.lost_on(receive.comm).isdisjoint(self.partners(receive))
-        return Match.MAYBE if match is Match.NO and not counted else match
+        match = Match.NO
+        if self.has_messages(receive.rank):
+            if receive.rank not in self._matches:
+                self._matches[receive.rank] = self._share_out(receive.rank)
+            match = self._matches[receive.rank].get(receive, Match.MAYBE)
+        lost = self.lost_on(receive.comm)
+        uncounted = lost and not lost.isdisjoint(self.partners(receive))
+        return Match.MAYBE if uncounted and match is Match.NO else match
 
     def match_of_send(self, send: Operation) -> Match:
         channel, receiver, ordinal = _route(send)
@@ -149,9 +157,7 @@ class Counts:
 
     def unexpected_messages(self, receive: Operation) -> list[Row]:
         """Rows of `channels` for messages from its peer that no receive is posted for."""
-        if not self._unreceived.get(rank := receive.rank):
-            return []
-        sources = self.partners(receive)
+        rank, sources = receive.rank, self.partners(receive)
         return [
             self._evidence.channels.row(self._row_of[source, comm, rank, tag], named=True)
             for (comm, source, tag), count in self._unreceived[rank].items()
@@ -166,8 +172,6 @@ class Counts:
         waits = self._evidence.ranks[rank].waits
         probes = [each for wait in waits for each in wait.operations if each.op == Op.PROBE]
         receives = (*self._open_receives(rank), *probes)
-        if not left:
-            return dict.fromkeys(receives, Match.NO)
         # Earlier receives that take from any of several channels, and what they had between them.
         rivals: Counter[frozenset[_Channel]] = Counter()
         shared: dict[frozenset[_Channel], int] = {}
@@ -216,7 +220,7 @@ class Counts:
             blocking = [each for wait in state.waits for each in wait.operations]
             self._receives[rank] = [
                 each
-                for each in dict.fromkeys(state.pending + blocking)
+                for each in dict.fromkeys([*state.pending, *blocking])
                 if each.op == Op.RECEIVE and not self._is_received(each)
             ]
         return self._receives.get(rank, [])
@@ -225,9 +229,10 @@ class Counts:
         """Whether the channel's count already includes this receive's message."""
         if receive.ordinal is not None or receive.function in ("MPI_Mrecv", "MPI_Improbe"):
             return receive.op == Op.RECEIVE
+        if receive.function != "MPI_Mprobe":
+            return False
         waits = self._evidence.ranks[receive.rank].waits
-        probing = any(receive in w.operations for w in waits if w.function == "MPI_Mprobe")
-        return receive.function == "MPI_Mprobe" and not probing
+        return not any(receive in w.operations for w in waits if w.function == "MPI_Mprobe")
 
     def _candidates(self, receive: Operation) -> set[_Channel]:
         unreceived = self._unreceived[receive.rank]

@@ -6,7 +6,8 @@ from enum import Enum, auto
 from typing import NamedTuple
 
 from mpiscope.analysis.hangs.counts import Counts, Match
-from mpiscope.analysis.hangs.evidence import Evidence, Operation, State, Wait
+from mpiscope.analysis.hangs.evidence import Evidence, State
+from mpiscope.analysis.hangs.threads import Operation, Wait
 from mpiscope.recording.schema import Flag, Op
 
 # Collectives whose result depends on every member; does so at the root; depends on the root.

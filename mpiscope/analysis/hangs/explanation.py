@@ -1,7 +1,7 @@
 """The phrases that the explanations of several kinds of hang share."""
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
 
 from mpiscope._wording import capitalized, ranks_text
 from mpiscope.analysis.finding import Site, call_text
@@ -48,9 +48,14 @@ def _are(evidence: Evidence, ranks: Collection[int], what: str) -> str:
 
 
 def who_waits_where(evidence: Evidence, waiters: Collection[int]) -> str:
+    texts: dict[Hashable, str] = {}
+
     def where(number: int) -> str:
         wait = evidence.ranks[number].longest_wait
-        return f"{'polling with' if wait.polling else 'in'} {call_text(wait.function, wait.site)}"
+        if (key := wait.place) not in texts:
+            doing = "polling with" if wait.polling else "in"
+            texts[key] = f"{doing} {call_text(wait.function, wait.site)}"
+        return texts[key]
 
     groups = grouped(sorted(waiters), where)
     text = [f"{have_waited(evidence, ranks)} {place}." for place, ranks in groups[:MOST_CLAUSES]]
@@ -66,7 +71,9 @@ def suspicion(evidence: Evidence, doubts: Mapping[int, str]) -> str:
 
 
 def waiting_sites(evidence: Evidence, ranks: Iterable[int]) -> list[Site | None]:
-    return [wait.site for number in sorted(ranks) for wait in evidence.ranks[number].waits]
+    """Each once, in the order of the ranks."""
+    sites = (wait.site for number in sorted(ranks) for wait in evidence.ranks[number].waits)
+    return list({site and site.number: site for site in sites}.values())
 
 
 def comm_text(evidence: Evidence, comm: int | None) -> str:

@@ -8,7 +8,7 @@ from typing import TypeAlias
 import networkx as nx
 
 from mpiscope.analysis.hangs.dependencies import UNKNOWN, Dependency, Strength
-from mpiscope.analysis.hangs.evidence import Wait
+from mpiscope.analysis.hangs.threads import Wait
 
 # The nodes are ranks, and those sets of ranks that they wait for which are not one other rank.
 Edges: TypeAlias = "nx.DiGraph[object]"

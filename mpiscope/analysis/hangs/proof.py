@@ -15,7 +15,8 @@ from mpiscope.analysis.hangs import graph
 from mpiscope.analysis.hangs.collectives import Mismatch
 from mpiscope.analysis.hangs.dependencies import Dependency, DependencyFinder, Strength
 from mpiscope.analysis.hangs.doubts import Doubt
-from mpiscope.analysis.hangs.evidence import Evidence, Operation, Rank, State, Wait, rows_by_rank
+from mpiscope.analysis.hangs.evidence import Evidence, Rank, State, rows_by_rank
+from mpiscope.analysis.hangs.threads import Operation, Wait
 from mpiscope.recording import Row
 from mpiscope.recording.schema import Flag, Op
 from mpiscope.recording.snapshot import Snapshot
@@ -27,7 +28,7 @@ _EVIDENCE = (
     *("stacks", "stack_changes", "sessions"),
 )
 # At these levels no other thread may call MPI while one is inside it.
-_ONE_AT_A_TIME = ("single", "funneled", "serialized")
+_ONE_AT_A_TIME = frozenset({"single", "funneled", "serialized"})
 # Built-in tools that add no time of their own to a call.
 _PROMPT_TOOLS = ("sync_sends", "expose_mpit")
 # Collectives that make an object, and move none of the program's data.
@@ -62,14 +63,16 @@ class Proof:
         }
         seen = (ranks[number].row["seen_ns"] for number in stuck if ranks[number].waits)
         self._all_seen_ns = min(seen, default=0)
+        self._unverified = {comm for comm, row in evidence.comms.items() if not row["verified"]}
 
         self._doubts: dict[int, Doubt] = {}
         self._waits: dict[int, list[tuple[Wait, list[Dependency]]]] = {}
         for number, rank in ranks.items():
-            if doubt := next((d for holds, d in self._of_rank(number, rank) if not holds), None):
+            required = [(wait, self._required(wait)) for wait in rank.waits]
+            if doubt := _first_doubt(self._of_rank(number, rank, required)):
                 self._doubts[number] = doubt
-            elif rank.waits:
-                self._waits[number] = [(wait, self._needs(wait)) for wait in rank.waits]
+            elif required:
+                self._waits[number] = [(wait, own or self._needs(wait)) for wait, own in required]
         waits = {number: self._waits[number] for number in stuck & self._waits.keys()}
         self.halted = graph.WaitForGraph(waits, self._ended - self._doubts.keys()).stuck
 
@@ -83,7 +86,9 @@ class Proof:
             ranks = graph.reach(graph.edges_of(needs), ranks)
         return {number: self._doubts[number] for number in ranks & self._doubts.keys()}
 
-    def _of_rank(self, number: int, rank: Rank) -> Conditions:
+    def _of_rank(
+        self, number: int, rank: Rank, required: list[tuple[Wait, list[Dependency]]]
+    ) -> Conditions:
         yield not rank.presumed_crashed, Doubt.CRASH
         yield rank.state is not State.IDLE, Doubt.IDLE
         yield rank.state is not State.RUNNING, Doubt.RUNNING
@@ -99,24 +104,25 @@ class Proof:
         # Ranks are read at different moments. They were all blocked at once only if each one's
         # pending operations were read before the earliest of their last sightings.
         yield (rank.pending_read_ns or 0) < self._all_seen_ns, Doubt.SEEN_ONCE
-        for wait in rank.waits:
-            yield from self._is_blocked(wait)
+        for wait, own in required:
+            yield from self._is_as_recorded(wait)
+            if not own:
+                yield from self._is_blocked_anyway(wait)
 
     def _has_ended(self, number: int, rank: Rank) -> Conditions:
         if rank.died or rank.inside is None:
             return
         yield rank.inside != "MPI_Session_finalize", Doubt.NEXT_SESSION
         if rank.inside == "MPI_Finalize":
-            yield not self._sessions[number], Doubt.OPEN_SESSION
+            yield number not in self._sessions, Doubt.OPEN_SESSION
             yield rank.past_callbacks, Doubt.CALLBACK
         else:
             yield not self._tools_around(number, {rank.inside}), Doubt.TOOL
 
     def _has_no_other_thread(self, number: int, rank: Rank) -> Conditions:
         """No thread but the waiting ones can call MPI."""
-        if all(
-            row["thread_level"] in _ONE_AT_A_TIME for row in (rank.row, *self._sessions[number])
-        ):
+        rows = (rank.row, *self._sessions.get(number, ()))
+        if _ONE_AT_A_TIME.issuperset([row["thread_level"] for row in rows]):
             return
         waiting = {wait.tid for wait in rank.waits}
         others = [
@@ -135,24 +141,24 @@ class Proof:
         unchanged = rank.all_tids is not None and known.issuperset(rank.all_tids)
         yield alone and unchanged, Doubt.UNSEEN_THREADS
 
-    def _is_blocked(self, wait: Wait) -> Conditions:
-        """The call cannot return unless one of the ranks in its `_needs` acts."""
+    def _is_as_recorded(self, wait: Wait) -> Conditions:
+        """The call waits for its recorded operations, with the meaning that MPI gives them."""
         yield bool(wait.operations), Doubt.INFERRED
-        comms = self._evidence.comms
-        on = {each.comm for each in wait.operations if each.comm in comms}
-        yield all(comms[comm]["verified"] for comm in on), Doubt.UNVERIFIED
-        # A call stays with the tools that it began with.
-        changes = self._changes[wait.rank]
-        left = (row for row in changes if row["change"] in ("removed", "switched off"))
-        yield all(row["time_ns"] < wait.since_ns for row in left), Doubt.TOOL
-        # These two kinds may skip a call or change its arguments. The others keep its meaning.
-        tools = self._tools_around(wait.rank, _functions_of(wait))
-        yield all(row["kind"] in ("builtin", "pmpi") for row in tools), Doubt.TOOL
-        if self._required(wait):
-            return
+        if self._unverified:
+            on = {each.comm for each in wait.operations}
+            yield self._unverified.isdisjoint(on), Doubt.UNVERIFIED
+        if changes := self._changes.get(wait.rank):
+            # A call stays with the tools that it began with.
+            left = (row for row in changes if row["change"] in ("removed", "switched off"))
+            yield all(row["time_ns"] < wait.since_ns for row in left), Doubt.TOOL
+        if wait.rank in self._tools:
+            # These two kinds may skip a call or change its arguments. The others keep its meaning.
+            tools = self._tools_around(wait.rank, _functions_of(wait))
+            yield all(row["kind"] in ("builtin", "pmpi") for row in tools), Doubt.TOOL
 
-        # MPI would let the call return. That it has not shows that the library waits for an absent
-        # rank, provided that nothing else can be keeping it.
+    def _is_blocked_anyway(self, wait: Wait) -> Conditions:
+        """MPI would let the call return. That it has not shows that the library waits for one of
+        the ranks in its `_needs`, provided that nothing else can be keeping it."""
         found = [self._finder.dependency(each) for each in wait.operations]
         for operation, dependency in zip(wait.operations, found, strict=True):
             yield from self._cannot_be_slow(operation, dependency)
@@ -190,8 +196,7 @@ class Proof:
         return [] if wait.any_of and len(required) < len(found) else required
 
     def _needs(self, wait: Wait) -> list[Dependency]:
-        if required := self._required(wait):
-            return required
+        """The ranks that could end a call for which nothing is required."""
         # Whoever takes what the rank has sent frees a buffer, which the call may be waiting for.
         sets = self._counts.behind(wait.rank)
         for each in wait.operations:
@@ -210,7 +215,7 @@ class Proof:
         """The tools that wrap any of these functions on a rank."""
         return [
             row
-            for row in self._tools[number]
+            for row in self._tools.get(number, ())
             if row["enabled"] and (row["functions"] is None or functions & set(row["functions"]))
         ]
 
@@ -234,6 +239,13 @@ class Proof:
 
     def _by_rank(self, table: pl.DataFrame) -> dict[int, list[Row]]:
         return rows_by_rank(table, self._evidence.generation)
+
+
+def _first_doubt(conditions: Conditions) -> Doubt | None:
+    for holds, doubt in conditions:
+        if not holds:
+            return doubt
+    return None
 
 
 def _functions_of(wait: Wait) -> set[str]:

@@ -13,8 +13,9 @@ import polars as pl
 
 from mpiscope.analysis.hangs import collectives
 from mpiscope.analysis.hangs.collectives import CallGroup, Divergence, Mismatch
-from mpiscope.analysis.hangs.evidence import Evidence, Operation, Rank
+from mpiscope.analysis.hangs.evidence import Evidence, Rank
 from mpiscope.analysis.hangs.graph import WaitForGraph
+from mpiscope.analysis.hangs.threads import Operation
 from mpiscope.analysis.query.methods import REDUCTIONS
 from mpiscope.recording.snapshot import Snapshot
 
@@ -33,6 +34,8 @@ def mismatches(
     snapshot: Snapshot, evidence: Evidence, graph: WaitForGraph, cycles: Iterable[frozenset[int]]
 ) -> Iterator[tuple[Mismatch, frozenset[int]]]:
     """Each mismatch, with the ranks of `cycles` that block each other in it."""
+    if not any(site.method in REDUCTIONS for site in evidence.sites.values()):
+        return
     in_cycles = frozenset().union(*cycles)
     by_comm: dict[int, dict[int, _Entered]] = defaultdict(dict)
     for number in sorted(graph.stuck) if in_cycles else ():

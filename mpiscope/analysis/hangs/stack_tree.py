@@ -2,17 +2,20 @@
 
 import itertools
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from mpiscope._wording import capitalized, count_text, frames_text, ranks_text
 from mpiscope.analysis.finding import call_name
 from mpiscope.analysis.hangs.causes import Hang
-from mpiscope.analysis.hangs.evidence import Evidence, Rank, Wait
+from mpiscope.analysis.hangs.evidence import Evidence, Rank
+from mpiscope.analysis.hangs.threads import Wait
 from mpiscope.analysis.query.paths import Frame, frame_text, merged_frame
 
 # A frame, or words for what a thread does at the end of its stack.
 Step = Frame | str
+# The steps of the waits at each `place`.
+_Known = dict[Hashable, tuple[Step, ...]]
 
 _MOST_BRANCHES = 8
 _MOST_UNFOLDED = 2
@@ -43,20 +46,24 @@ class StackTree:
 def merge_stacks(hangs: Sequence[Hang]) -> StackTree:
     culprits = {rank for hang in hangs for rank in hang.finding.culprits}
     chief, others = [], []
+    known: _Known = {}
     for number in sorted(culprits.union(*(hang.finding.ranks for hang in hangs))):
         evidence = hangs[0].evidence
         rank = evidence.ranks.get(number)
-        stacks = [(number, steps) for steps in _stacks(evidence, rank)] if rank else []
+        stacks = [(number, steps) for steps in _stacks(evidence, rank, known)] if rank else []
         chief += stacks[:1]
         others += stacks[1:]
     return StackTree(merge_steps(chief, culprits), merge_steps(others, culprits))
 
 
-def _stacks(evidence: Evidence, rank: Rank) -> Iterator[tuple[Step, ...]]:
+def _stacks(evidence: Evidence, rank: Rank, known: _Known) -> Iterator[tuple[Step, ...]]:
     """The path of a call is exact. Any other thread is where it was last sampled."""
     for wait in sorted(rank.waits, key=lambda wait: wait.since_ns):
-        doing = "polling with" if wait.polling else "waiting in"
-        yield *map(merged_frame, _path_of(wait)), f"{doing} {call_name(wait.function, wait.site)}"
+        if (key := wait.place) not in known:
+            doing = "polling with" if wait.polling else "waiting in"
+            doing += f" {call_name(wait.function, wait.site)}"
+            known[key] = *map(merged_frame, _path_of(wait)), doing
+        yield known[key]
     waiting = {wait.tid for wait in rank.waits}
     for thread in rank.stacks:
         if thread["tid"] not in waiting and (frames := evidence.frames(thread["path"])):

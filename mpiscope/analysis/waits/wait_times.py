@@ -147,20 +147,21 @@ def _result(
     lines, (start_ns, end_ns) = matched.lines(snapshot, selected), selected.bounds
     if isinstance(selected, ClippedSelection):
         lines, (start_ns, end_ns) = selected.clip(lines), clipping.reach(snapshot, selected)
-    line = ["function", "family", "file", "line", "code"]
-    table = (
-        with_names(snapshot, lines.group_by(LINE).agg(pl.sum("wait_ns", "calls")))
-        .group_by(*RANK, pl.col("kind").cast(pl.String), *line, "caused_by")
-        .agg(pl.sum("wait_ns", "calls"), methods.ONLY_METHOD)
-        .sort(["wait_ns", *RANK, "caused_by"], descending=[True, False, False, False])
-    )
+    if by_site:
+        table = lines.group_by(*RANK, "function", "site").agg(pl.sum("wait_ns"))
+    else:
+        line = ["function", "family", "file", "line", "code"]
+        table = (
+            with_names(snapshot, lines.group_by(LINE).agg(pl.sum("wait_ns", "calls")))
+            .group_by(*RANK, pl.col("kind").cast(pl.String), *line, "caused_by")
+            .agg(pl.sum("wait_ns", "calls"), methods.ONLY_METHOD)
+            .sort(["wait_ns", *RANK, "caused_by"], descending=[True, False, False, False])
+        )
     # A wait needs its partner's records too, and a partner may be any rank.
     anyone = BoundSelection(
         snapshot, Selection(None, min(max(start_ns, matched.since_ns), end_ns), end_ns)
     )
     gaps = incomplete.stream_gaps(snapshot, anyone, "sites", "channels", "requests")
-    if by_site:
-        table = lines.group_by(*RANK, "function", "site").agg(pl.sum("wait_ns"))
     return QueryResult(table, (*gaps, *matched.left_out(snapshot, selected)))
 
 

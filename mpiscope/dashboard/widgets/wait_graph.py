@@ -21,11 +21,13 @@ _STROKE = {"stroke": palette.NEUTRAL, "stroke_width": "2"}
 # What fits between a node and the picture's edge.
 _LONGEST_LABEL = 25
 _Point = tuple[float, float]
+_Activity = tuple[str, str]
 
 
 def draw(hang: Hang, focus: Focus) -> Markup:
     """An arrow leads to a rank that is waited for. Many ranks that are alike share a node."""
-    shown = _groups(hang, focus)
+    activities = _activities(hang, focus)
+    shown = _groups(hang, activities)
     height = 90 if len(shown) <= 2 else 130 + 22 * len(shown)
     positions = [_position(index, len(shown), height) for index in range(len(shown))]
     sets = [frozenset(ranks) for ranks in shown]
@@ -44,14 +46,16 @@ def draw(hang: Hang, focus: Focus) -> Markup:
     for ranks, position in zip(shown, positions, strict=True):
         # In a crowded ring, arrows leave the top and bottom nodes where their labels would be.
         outward = (position[1] - height / 2) / 9 if len(shown) > 4 else 0
-        parts.append(_node(hang, ranks, position, position[1] + outward, focus))
-    box, label = f"0 0 {_WIDTH} {height}", "Who waits for whom"
-    picture = tag("svg", *parts, viewBox=box, cls="graph", role="img", aria_label=label)
+        doing = {activities[rank] for rank in ranks}
+        label = doing.pop() if len(doing) == 1 else ("the other ranks", "")
+        parts.append(_node(hang, ranks, label, position, position[1] + outward, focus))
+    box, name = f"0 0 {_WIDTH} {height}", "Who waits for whom"
+    picture = tag("svg", *parts, viewBox=box, cls="graph", role="img", aria_label=name)
     key = "Arrows lead to the rank waited for, dashed if any one would do. Bold rings are causes."
     return picture + markup.muted(key, "p")
 
 
-def activity_text(hang: Hang, number: int, focus: Focus) -> tuple[str, str]:
+def activity_text(hang: Hang, number: int, focus: Focus) -> _Activity:
     """What a rank is doing, and where."""
     rank = hang.evidence.ranks[number]
     row = rank.row
@@ -66,16 +70,27 @@ def activity_text(hang: Hang, number: int, focus: Focus) -> tuple[str, str]:
     return "idle" if rank.state is State.IDLE else "computing", ""
 
 
-def _groups(hang: Hang, focus: Focus) -> list[list[int]]:
+def _activities(hang: Hang, focus: Focus) -> dict[int, _Activity]:
+    """Of each rank in the picture. One rank stands for all that wait in the same place."""
+    activities: dict[int, _Activity] = {}
+    firsts: dict[Hashable, int] = {}
+    for number in sorted({*hang.finding.culprits, *hang.finding.ranks}):
+        waits = hang.evidence.ranks[number].waits
+        first = firsts.setdefault(waits[0].place, number) if waits else number
+        activities[number] = activities.get(first) or activity_text(hang, number, focus)
+    return activities
+
+
+def _groups(hang: Hang, activities: dict[int, _Activity]) -> list[list[int]]:
     """The ranks of each node."""
     culprits = set(hang.finding.culprits)
-    ranks = sorted(culprits | set(hang.finding.ranks))
+    ranks = list(activities)
     if len(ranks) <= _MOST_NODES:
         return [[rank] for rank in ranks]
     alike: dict[Hashable, list[int]] = defaultdict(list)
     for rank in sorted(ranks, key=lambda rank: rank not in culprits):
         needed = frozenset(need.ranks for need in hang.dependencies.get(rank, ()))
-        alike[rank in culprits, activity_text(hang, rank, focus), needed].append(rank)
+        alike[rank in culprits, activities[rank], needed].append(rank)
     groups = list(alike.values())
     if len(groups) <= _MOST_NODES:
         return groups
@@ -90,11 +105,10 @@ def _position(index: int, count: int, height: int) -> _Point:
     return _WIDTH / 2 + 150 * math.cos(angle), height / 2 + (height / 2 - 32) * math.sin(angle)
 
 
-def _node(hang: Hang, ranks: list[int], position: _Point, label_y: float, focus: Focus) -> Markup:
-    x, y = position
-    what, where = activity_text(hang, ranks[0], focus)
-    if any(activity_text(hang, rank, focus) != (what, where) for rank in ranks):
-        what, where = "the other ranks", ""
+def _node(
+    hang: Hang, ranks: list[int], label: _Activity, position: _Point, label_y: float, focus: Focus
+) -> Markup:
+    (x, y), (what, where) = position, label
     is_cause = not set(hang.finding.culprits).isdisjoint(ranks)
     color = palette.LOSS if is_cause else palette.NEUTRAL
     look: dict[str, Content] = {"fill": color, "fill_opacity": "0.15"}

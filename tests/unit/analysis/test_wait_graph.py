@@ -6,7 +6,7 @@ import pytest
 
 from mpiscope.analysis.hangs import graph
 from mpiscope.analysis.hangs.dependencies import Dependency, Strength
-from mpiscope.analysis.hangs.evidence import Wait
+from mpiscope.analysis.hangs.threads import Wait
 
 
 def wait(rank, any_of=False):

@@ -31,7 +31,7 @@ def between(
     """The cause, if one of `waiters` waits while a message from one of `senders` is unmatched."""
     pairs = [
         (each.operation, message)
-        for rank in sorted(waiters)
+        for rank in sorted(filter(analysis.finder.counts.has_messages, waiters))
         for each in analysis.unmet[rank]
         if each.operation and each.operation.op in (Op.RECEIVE, Op.PROBE)
         if each.strength is Strength.REQUIRED
