@@ -17,16 +17,27 @@ SIZE = 8
 DEFAULTS = {f"cvar_{number:02}": "0" for number in range(20)}
 
 
+def bring_up(rank):
+    rank.note("library", version="Open MPI", abi="openmpi", size=SIZE)
+    rank.note("monitoring", active=True, environment=[])
+
+
 def report_cvars(run, rank, values):
-    ticks = run.ticks()
-    rows = [{"time_ticks": ticks, "name": name, "value": value} for name, value in values.items()]
-    rank.note("rows", table="cvars", rows=rows)
+    bring_up(rank)
+    text = {"kind": "cvar", "description": "", "binding": 0, "quality": 0, "count": 8}
+    text |= {"datatypes": ["MPI_CHAR"], "choices": []}
+    added = [text | {"index": index, "name": name} for index, name in enumerate(values)]
+    rank.note("catalog", added=added, gone=[], categories=[])
+    raw = [(index, value.encode().hex()) for index, value in enumerate(values.values())]
+    rank.note("cvar_values", ticks=run.ticks(), written=False, values=raw)
 
 
 def report_psets(run, rank, **members):
-    same = {"first_seen_ticks": run.ticks(), "session": 1, "info": "{}"}
-    rows = [same | {"name": name, "size": len(m), "members": m} for name, m in members.items()]
-    rank.note("rows", table="psets", rows=rows)
+    bring_up(rank)
+    same = {"first_seen_ticks": run.ticks(), "session": 1}
+    for name, ranks in members.items():
+        ranges = [(each, 1, 0) for each in ranks]
+        rank.note("pset", name=name, size=len(ranks), members=ranges, **same)
 
 
 def test_each_rank_gets_back_its_own_cvars_and_psets(start, tmp_path):
@@ -35,7 +46,7 @@ def test_each_rank_gets_back_its_own_cvars_and_psets(start, tmp_path):
     ranks = [run.rank(nodes[number // 4], number) for number in range(SIZE)]
     # One differs by node, one on a single rank, and one changes later.
     cvars = [DEFAULTS | {"cvar_00": f"node {number // 4}"} for number in range(SIZE)]
-    cvars[5]["cvar_01"] = None
+    cvars[5]["cvar_01"] = ""
     world, shuffled = list(range(SIZE)), [7, 0, 1, 2, 6, 4, 5, 3]
     for number, rank in enumerate(ranks):
         report_cvars(run, rank, cvars[number])
@@ -59,7 +70,7 @@ def test_each_rank_gets_back_its_own_cvars_and_psets(start, tmp_path):
     assert stored == [len(DEFAULTS), 4 + 1 + 1, 2]
     present = {row[:2]: row[2:] for row in settings.present_values(snapshot).rows()}
     assert present["cvar_00", "node 1"] == (False, [4, 5, 6, 7])
-    assert present["cvar_01", None] == (False, [5])
+    assert present["cvar_01", ""] == (False, [5])
     assert present["cvar_02", "1"] == (True, [2])
     assert present["cvar_02", "0"] == (False, [0, 1, 3, 4, 5, 6, 7])
     assert len(present) == len(DEFAULTS) + 3
