@@ -37,7 +37,8 @@ def record(hosts, wait_until, path, output, has_happened, **environment):
         calls = run.scan_calls()
     kept = calls.group_by("rank").agg(pl.sum("repeats"), distinct=pl.n_unique("seq")).sort("rank")
     ranks = run.ranks()
-    assert kept.collect().rows() == ranks.select("rank", "kept", distinct="kept").rows()
+    streamed = ranks.filter(pl.col("kept") > 0)
+    assert kept.collect().rows() == streamed.select("rank", "kept", distinct="kept").rows()
     assert (ranks["made"] == ranks["kept"] + ranks["filtered"] + ranks["dropped"]).all()
     assert run.drops().filter(name="calls")["count"].sum() == ranks["dropped"].sum()
     assert calls.filter(function="MPI_Send").select("line").unique().collect().item() == 12
