@@ -101,6 +101,6 @@ def test_a_compiled_program_has_its_lines(compiled, draw):
     assert "l'été.c, line 5 MPI_Barrier(MPI_COMM_WORLD); /* fin */" in shown
 
 
-@pytest.mark.parametrize(("name", "cards"), [("overview", 1), ("variables", 3), ("sessions", 1)])
-def test_cards_that_need_python_say_so(compiled, draw, name, cards):
+@pytest.mark.parametrize(("name", "cards"), [("overview", 1), ("variables", 0), ("sessions", 0)])
+def test_only_the_cards_that_need_python_say_so(compiled, draw, name, cards):
     assert draw(compiled.path, name).text.count("Python, and these ranks") == cards

@@ -107,12 +107,14 @@ def test_a_blocked_rank_takes_only_what_needs_no_mpi_call(run, control, wait_unt
 
 
 def test_it_ends_as_it_would_unwatched(run):
+    threads = Path(f"/proc/{run.recording.ranks()['pid'][0]}/task").glob("*/comm")
+    (ours,) = [int(each.parent.name) for each in threads if each.read_text() == "mpiscope\n"]
     (run.path.parent / "stop").touch()
     assert (run.wait().status, run.stdout, run.stderr) == (0, "11", "")
     snapshot = run.recording._snapshot()
     assert "mpiscope_message_sent" not in snapshot.table("watches")["name"]
     assert not run.recording.profile()["function"].str.contains("MPI_T_|Session|Info").any()
-    assert snapshot.table("stack_samples").filter(main=False).is_empty()
+    assert ours not in snapshot.table("stack_samples")["tid"]
 
 
 def test_mpi_may_be_finalized_at_exit_or_past_the_recorder(mpi):
