@@ -108,7 +108,7 @@ class SessionsView(View[SessionsData]):
         cells = partial(_session_cells, result.now_ns)
         self._sessions.show(
             markup.head_table(_SESSION_COLUMNS, result.sessions, cells, _MOST_ROWS, "sessions"),
-            if_empty="The program has opened no session: MPI.Session.Init() opens one.",
+            if_empty="The program has opened no session: MPI_Session_init opens one.",
         )
         if result.comms.is_empty():
             self._tree.show_empty("No communicator has been made from a pset's group.")
