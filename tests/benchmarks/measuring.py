@@ -45,6 +45,8 @@ class Worker:
                 stderr=errors,
                 text=True,
             )
+        # Launchers that start at the same moment can get in each other's way.
+        self.pid = self.ask("pid")
 
     def ask(self, *request):
         print(json.dumps(request), file=self._process.stdin, flush=True)
@@ -62,6 +64,7 @@ class Worker:
 
 def serve(requests):
     """A worker's side. An empty line ends it."""
+    requests = requests | {"pid": os.getpid}
     while line := sys.stdin.readline().strip():
         request, *arguments = json.loads(line)
         print("answer", json.dumps(requests[request](*arguments)), flush=True)

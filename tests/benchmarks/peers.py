@@ -19,7 +19,7 @@ from mpiscope.collect.client.collector import DEFAULT_SAMPLE_RATE, Collector
 from mpiscope.launch.job.job import Job
 from mpiscope.launch.mpi.launcher import find_launcher
 
-TURNS, CHECKS_A_TURN, PAIRS, STEPS = 200, 4, 8, 2000
+TURNS, CHECKS_A_TURN, PAIRS, STEPS = 120, 4, 8, 2000
 # A small liquid, so that its steps are short and its calls are many.
 LAMMPS_INPUT = f"""
 units lj
@@ -54,13 +54,11 @@ def start_workers(folder, stack):
     collector.wait_until_ready()
     workers["mpiscope"].ask("attach", collector.attach_settings())
     if py_spy := shutil.which("py-spy", path=Path(sys.executable).parent):
-        for name, options in (("py-spy", []), ("py-spy --native", ["--native"])):
-            pid = workers.setdefault(name, start(name)).ask("pid")
-            line = [py_spy, "record", "--format", "raw", "-o", folder / name / "profile", *options]
-            line += ["--rate", DEFAULT_SAMPLE_RATE, "--pid", pid]
-            spy = subprocess.Popen(list(map(str, line)), stdout=subprocess.DEVNULL)
-            stack.enter_context(spy)
-            stack.callback(spy.send_signal, signal.SIGINT)
+        workers["py-spy"] = start("py-spy")
+        line = [py_spy, "record", "--format", "raw", "-o", folder / "py-spy" / "profile"]
+        line += ["--rate", DEFAULT_SAMPLE_RATE, "--pid", workers["py-spy"].pid]
+        spy = stack.enter_context(subprocess.Popen([*map(str, line)], stdout=subprocess.DEVNULL))
+        stack.callback(spy.send_signal, signal.SIGINT)
     if importlib.util.find_spec("scalene"):
         for name, options in (("Scalene --cpu-only", ["--cpu-only"]), ("Scalene", [])):
             workers[name] = start(name, ["-m", "scalene", "run", "-o", "profile.json", *options])

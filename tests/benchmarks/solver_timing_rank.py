@@ -1,6 +1,5 @@
 """Times the solver at its own speed, as solver.py and peers.py ask."""
 
-import os
 import time
 
 from measuring import quick, serve
@@ -48,7 +47,6 @@ serve(
         "resize": resize,
         "measure": measure,
         "wall": wall,
-        "pid": os.getpid,
         "others": lambda: time.process_time() - time.thread_time(),
         "attach": lambda settings: probe.attach(settings).rank,
         "detach": probe.detach,
