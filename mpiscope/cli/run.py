@@ -32,13 +32,8 @@ def run(
             help="After `--`: what each rank runs, a launch line or a job script.",
         ),
     ],
-    ranks: Annotated[
-        int | None, typer.Option("-n", metavar="N", help="The number of ranks.")
-    ] = None,
-    launcher: Annotated[
-        str | None,
-        typer.Option(metavar="COMMAND", help='Your own launcher, such as "srun -n 512".'),
-    ] = None,
+    ranks: options.Ranks = None,
+    launcher: options.Launcher = None,
     output: Annotated[
         Path | None,
         typer.Option(
@@ -49,10 +44,7 @@ def run(
         ),
     ] = None,
     no_dashboard: Annotated[bool, typer.Option("--no-dashboard", help="Only record.")] = False,
-    tool: Annotated[
-        list[str] | None,
-        typer.Option(metavar="T", help="A tool to put below the recorder. Repeatable."),
-    ] = None,
+    tool: options.Tools = None,
     reserve: Annotated[
         int,
         typer.Option(
@@ -71,12 +63,7 @@ def run(
         list[str] | None, typer.Option(metavar="EVENT", help="Record an event. Repeatable.")
     ] = None,
     mpi: options.Mpi = None,
-    hub_address: Annotated[
-        str | None,
-        typer.Option(
-            metavar="HOST[:PORT]", help="The address or interface at which other nodes reach this."
-        ),
-    ] = None,
+    hub_address: options.HubAddress = None,
     budget: Annotated[
         str | None,
         typer.Option(metavar="SIZE", help="The most disk space to use. 2GiB by default."),

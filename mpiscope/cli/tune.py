@@ -23,9 +23,7 @@ def tune(
             metavar="COMMAND", help="After `--`: what each rank runs, or a launch line."
         ),
     ],
-    ranks: Annotated[
-        int | None, typer.Option("-n", metavar="N", help="The number of ranks.")
-    ] = None,
+    ranks: options.Ranks = None,
     tried: Annotated[
         list[str] | None,
         typer.Option(
@@ -47,21 +45,10 @@ def tune(
         list[str] | None,
         typer.Option(metavar="NAME=VALUE", help="A starting setting. Repeatable."),
     ] = None,
-    tool: Annotated[
-        list[str] | None,
-        typer.Option(metavar="T", help="A tool to put below the recorder. Repeatable."),
-    ] = None,
-    launcher: Annotated[
-        str | None,
-        typer.Option(metavar="COMMAND", help='Your own launcher, such as "srun -n 512".'),
-    ] = None,
+    tool: options.Tools = None,
+    launcher: options.Launcher = None,
     mpi: options.Mpi = None,
-    hub_address: Annotated[
-        str | None,
-        typer.Option(
-            metavar="HOST[:PORT]", help="The address or interface at which other nodes reach this."
-        ),
-    ] = None,
+    hub_address: options.HubAddress = None,
 ) -> None:
     """Run a program many times, to find the control variables that make it fastest."""
     from mpiscope.analysis.tuning import as_text, trial_text, trials_table
