@@ -57,6 +57,15 @@ class _CommState(ctypes.Structure):
     )
 
 
+def core_path(boot: ctypes.CDLL) -> str | None:
+    """The file of the core, if `boot` has the boot library and that has loaded one."""
+    if not hasattr(boot, "mpiscope_core_path"):
+        return None
+    boot.mpiscope_core_path.restype = c_char_p
+    path = boot.mpiscope_core_path()
+    return None if path is None else os.fsdecode(path)
+
+
 class Probe:
     """The probe of this process, for as long as it is attached."""
 
@@ -71,9 +80,9 @@ class Probe:
         if header is None:
             raise Error("The probe could not reach its relay, so this process runs unwatched.")
         self.core.mpiscope_join()
-        self._rank, self._size, self._phase = (
+        self._rank, self._phase = (
             ctypes.c_int32.from_address(header + layout.offset_of("header", field))
-            for field in ("rank", "size", "phase")
+            for field in ("rank", "phase")
         )
         self._is_sampled = ctypes.c_uint16.from_address(
             header + layout.offset_of("header", "is_sampled")
@@ -93,10 +102,6 @@ class Probe:
     @property
     def rank(self) -> int:
         return self._rank.value
-
-    @property
-    def size(self) -> int:
-        return self._size.value
 
     @property
     def mpi_up(self) -> bool:

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING
 from mpiscope._errors import Error
 from mpiscope._log import survive
 from mpiscope.probe import files
-from mpiscope.rank.core import Probe
+from mpiscope.rank.core import Probe, core_path
 
 if TYPE_CHECKING:
     from mpiscope.rank.agent import Agent
@@ -26,23 +26,15 @@ _starting = threading.RLock()
 _may_be_preloaded = "MPISCOPE_RELAY" in os.environ
 
 
-def _start_agent(core_path: str) -> "Agent":
+def _start_agent(path: str) -> "Agent":
     global _agent
     # Not before, so that an unwatched program which uses `region` does not pay for the import.
     from mpiscope.rank.agent import Agent
 
-    agent = _agent = Agent(Probe(core_path))
+    agent = _agent = Agent(Probe(path))
     atexit.register(_on_exit)
     agent.start()
     return agent
-
-
-def _core_path(boot: ctypes.CDLL) -> str | None:
-    if not hasattr(boot, "mpiscope_core_path"):
-        return None
-    boot.mpiscope_core_path.restype = c_char_p
-    path = boot.mpiscope_core_path()
-    return None if path is None else os.fsdecode(path)
 
 
 def current_agent() -> "Agent | None":
@@ -50,7 +42,7 @@ def current_agent() -> "Agent | None":
     global _may_be_preloaded
     if _agent is None and _may_be_preloaded:
         with _starting:
-            path = _core_path(ctypes.PyDLL(None))
+            path = core_path(ctypes.PyDLL(None))
             if _agent is None and _may_be_preloaded and path is not None:
                 _may_be_preloaded = False
                 # If it has no relay, the core has told the user why.
@@ -104,7 +96,7 @@ def attach(settings: Mapping[str, str]) -> Probe:
         int(settings["MPISCOPE_SAMPLE_RATE"]),
         int(settings["MPISCOPE_CHECK"]),
     )
-    path = _core_path(boot)
+    path = core_path(boot)
     if problem is not None or path is None:
         raise Error(f"This process cannot be watched: {problem.decode(errors='replace')}.")
     agent = _start_agent(path)

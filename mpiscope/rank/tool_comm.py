@@ -2,8 +2,9 @@
 
 import ctypes
 import functools
-import os
 from typing import Any
+
+from mpiscope.rank.core import core_path
 
 _core: ctypes.CDLL | None = None
 
@@ -11,10 +12,8 @@ _core: ctypes.CDLL | None = None
 def loaded_core() -> ctypes.CDLL | None:
     """The probe's core, if this process has one. A reserved rank has it without being watched."""
     global _core
-    if _core is None and hasattr(boot := ctypes.PyDLL(None), "mpiscope_core_path"):
-        boot.mpiscope_core_path.restype = ctypes.c_char_p
-        if (path := boot.mpiscope_core_path()) is not None:
-            _core = ctypes.CDLL(os.fsdecode(path))
+    if _core is None and (path := core_path(ctypes.PyDLL(None))) is not None:
+        _core = ctypes.CDLL(path)
     return _core
 
 

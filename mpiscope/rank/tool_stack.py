@@ -35,7 +35,7 @@ class ToolStack:
     def __init__(self, probe: Probe) -> None:
         self.probe = probe
         # These calls run tools' code and wait for the stack's lock, so they release the GIL.
-        self.core = ctypes.CDLL(probe.core_path)
+        self.core = probe.waiting
         self.core.mpiscope_layer.restype = self.core.mpiscope_tool_name.restype = ctypes.c_char_p
         self.core.mpiscope_place_tool.restype = ctypes.c_bool
         self.python_tools: dict[int, Tool] = {}
