@@ -264,9 +264,7 @@ def _unexplained(snapshot: Snapshot, calls: Calls, row: Row) -> _Death | None:
 
 def _memory_text(snapshot: Snapshot, rank: Rank) -> str:
     fix = "Hold less at once, or ask for more memory, or put fewer ranks on a node."
-    samples = snapshot.summary("memory").filter(
-        generation=rank.row["generation"], rank=rank.row["rank"]
-    )
+    samples = snapshot.summary("memory").filter(generation=rank.row["generation"], rank=rank.number)
     if samples.is_empty():
         return fix
     last = samples.sort("end_ns").row(-1, named=True)

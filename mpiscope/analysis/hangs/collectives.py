@@ -1,5 +1,6 @@
 """Comparing what the ranks of a communicator entered as the same collective."""
 
+import itertools
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
@@ -70,17 +71,15 @@ class Mismatch:
 
 def is_counted(each: Operation) -> bool:
     """Whether it is a collective whose place among its communicator's is known."""
-    return each.op == Op.COLLECTIVE and each.ordinal is not None and not each.has(Flag.PERSISTENT)
+    return each.ordinal is not None and each.op == Op.COLLECTIVE and not each.has(Flag.PERSISTENT)
 
 
 def under_way(evidence: Evidence) -> pl.DataFrame:
     """The collectives that ranks are in or have pending."""
-    operations = (
-        each
-        for rank in evidence.ranks.values()
-        for each in (*rank.pending, *(each for wait in rank.waits for each in wait.operations))
-        if is_counted(each)
-    )
+    ranks = evidence.ranks.values()
+    pending = (each for rank in ranks for each in rank.pending)
+    awaited = (each for rank in ranks for wait in rank.waits for each in wait.operations)
+    operations = filter(is_counted, itertools.chain(pending, awaited))
     rows = [
         (
             each.comm,

@@ -9,6 +9,7 @@ import polars as pl
 
 from mpiscope.analysis.hangs.evidence import Evidence, State
 from mpiscope.analysis.hangs.threads import Operation
+from mpiscope.analysis.query import joining
 from mpiscope.recording import Row
 from mpiscope.recording.schema import Flag, Op
 
@@ -36,16 +37,16 @@ class Counts:
         self._evidence = evidence
         channels = evidence.channels
         self._channels = channels = channels.with_columns(pl.col("sent", "received").fill_null(0))
-        channels = channels.unique(_KEY, keep="last", maintain_order=True)
+        channels = channels.select(*_KEY, "sent", "received")
+        if (joining.group_sizes(channels, _KEY) > 1).any():
+            channels = channels.unique(_KEY, keep="last", maintain_order=True)
         # Messages that were sent and are not known to be received: by receiver, and by sender.
         self._unreceived: dict[int, dict[_Channel, int]] = defaultdict(dict)
         self._yet_to_receive: dict[int, set[int]] = defaultdict(set)
-        taken = channels.select("comm", "tag", rank="peer", peer="rank", taken="received")
-        left = (
-            channels.drop_nulls(["peer", "tag"])
-            .join(taken, on=_KEY, how="left", nulls_equal=True, maintain_order="left")
-            .select(*_KEY, count=pl.col("sent") - pl.col("taken").fill_null(0))
-        )
+        messages = channels.drop_nulls(["peer", "tag"])
+        taken = messages.select("comm", "tag", rank="peer", peer="rank", taken="received")
+        left = joining.join_first(messages, taken, _KEY)
+        left = left.select(*_KEY, count=pl.col("sent") - pl.col("taken").fill_null(0))
         for rank, comm, peer, tag, count in left.filter(pl.col("count") > 0).rows():
             self._unreceived[peer][comm, rank, tag] = count
             self._yet_to_receive[rank].add(peer)
@@ -208,7 +209,7 @@ class Counts:
         if comm not in self._simultaneous:
             ranks = [self._evidence.ranks.get(number) for number in self.members(comm)]
             read = [rank.pending_read_ns for rank in ranks if rank and rank.pending_read_ns]
-            seen = [rank.row["seen_ns"] for rank in ranks if rank and rank.state is not State.ENDED]
+            seen = [rank.seen_ns for rank in ranks if rank and rank.state is not State.ENDED]
             complete = len(read) == len(ranks) and not self.lost_on(comm)
             last_ns = max(read, default=0)
             self._simultaneous[comm] = complete and all(last_ns <= each for each in seen)

@@ -132,7 +132,7 @@ class DependencyFinder:
         sender = None if receive.peer is None else self._evidence.ranks.get(receive.peer)
         route = (Op.SEND, receive.comm, receive.rank)
         if sender and any((each.op, each.comm, each.peer) == route for each in sender.pending):
-            return self._on_progress(receive, sender.row["rank"])
+            return self._on_progress(receive, sender.number)
         return None
 
     def _on_progress(self, each: Operation, peer: int) -> Dependency | None:

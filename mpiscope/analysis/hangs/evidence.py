@@ -1,10 +1,11 @@
 """What each rank of the newest generation is doing, as far as a snapshot shows."""
 
 import functools
+import itertools
 import operator
 import signal
 from collections import defaultdict
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any
@@ -15,15 +16,16 @@ from mpiscope.analysis.callers import call_sites
 from mpiscope.analysis.hangs.polling import cpu_shares, only_polls
 from mpiscope.analysis.hangs.threads import (
     Operation,
-    Pending,
     Sites,
-    Thread,
     Wait,
-    rows_of_each,
-    wait_of,
+    are_waiting,
+    operations_of,
+    split,
+    waits_of,
     with_since,
 )
-from mpiscope.analysis.query.names import latest_communicators, with_names
+from mpiscope.analysis.query.names import latest_communicators, with_function_name, with_site
+from mpiscope.analysis.query.operations import flagged
 from mpiscope.analysis.query.paths import Frame, frames_of
 from mpiscope.analysis.query.selection import RANK, newest_generation
 from mpiscope.recording import Row
@@ -45,9 +47,10 @@ _CRASH_STATUSES = [number + offset for number in _CRASHES for offset in (0, 128)
 
 # What the rules and the views read of a rank's row.
 _COLUMNS = (
-    *("generation", "rank", "state", "seen_ns", "function", "site", "late", "thread_level"),
+    *("generation", "state", "function", "site", "late", "thread_level"),
     *("agent", "error", "error_file", "error_line", "traceback"),
 )
+_WAITED_NS = operator.attrgetter("waited_ns")
 
 
 class State(Enum):
@@ -61,31 +64,34 @@ class State(Enum):
 
 @dataclass(slots=True)
 class Rank:
-    # Part of its row of `ranks`, and the agent's last `samples` of its threads.
+    number: int
+    seen_ns: int
+    # Part of its row of `ranks`, which it shares with all ranks that are alike in that.
     row: Row
-    samples: Sequence[Row] = ()
-    pending: Sequence[Operation] = ()
-    state: State = State.RUNNING
-    # Empty unless it is WAITING.
-    waits: Sequence[Wait] = ()
-    # The function of a call in flight, of any length.
-    inside: str | None = None
-    # That call is MPI_Finalize, and has run the last callback that could communicate.
-    past_callbacks: bool = False
-    # Its death came first, rather than with the end of the whole job. That may only be presumed.
-    died: bool = False
-    presumed_crashed: bool = False
-    # When its pending operations and message counts were read. None if it has moved since.
-    pending_read_ns: int | None = None
-    # All the threads that it had at that reading, and the living ones that have called MPI.
-    all_tids: list[int] | None = None
-    mpi_tids: Collection[int] = ()
+    # The agent's last `samples` of its threads.
+    samples: Sequence[Row]
     # Its rows of `thread_stacks`, the busiest thread first.
-    stacks: Sequence[Row] = ()
+    stacks: Sequence[Row]
+    pending: Sequence[Operation]
+    # Empty unless it is WAITING.
+    waits: Sequence[Wait]
+    # The function of a call in flight, of any length.
+    inside: str | None
+    # That call is MPI_Finalize, and has run the last callback that could communicate.
+    past_callbacks: bool
+    # Its death came first, rather than with the end of the whole job. That may only be presumed.
+    died: bool
+    presumed_crashed: bool
+    # When its pending operations and message counts were read. None if it has moved since.
+    pending_read_ns: int | None
+    # All the threads that it had at that reading, and the living ones that have called MPI.
+    all_tids: list[int] | None
+    mpi_tids: Collection[int]
+    state: State = State.RUNNING
 
     @property
     def longest_wait(self) -> Wait:
-        return max(self.waits, key=operator.attrgetter("waited_ns"))
+        return max(self.waits, key=_WAITED_NS)
 
     def wait_for(self, operation: Operation | None) -> Wait:
         """The wait that includes the operation, or else the first."""
@@ -99,7 +105,7 @@ class Evidence:
     over: bool
     ranks: dict[int, Rank]
     comms: dict[int, Row]
-    # The table `channels`, with the names of its functions and sites.
+    # The table `channels`, with the names of its functions.
     channels: pl.DataFrame
     # By number: the sites of the ranks, their threads, pending operations and channels.
     sites: Sites
@@ -112,15 +118,15 @@ def may_hang(snapshot: Snapshot, hang_after_ns: int) -> bool:
     threads = snapshot.table("threads")
     since = [threads[name].min() for name in ("start_ns", "polling_since_ns")]
     ranks = snapshot.table("ranks")
-    least = 0 if "dead" in ranks["state"].to_list() else hang_after_ns
+    least = 0 if (ranks["state"] == "dead").any() else hang_after_ns
     seen_ns: Any = ranks["seen_ns"].max()
     # Every refresh asks, and this answers nearly all of them without a query.
     if seen_ns is None or all(each is None or seen_ns - each < least for each in since):
         return False
     ranks = ranks.filter(generation=newest_generation(snapshot))
-    threads = threads.join(ranks, on=["generation", "rank"])
+    threads = threads.join(ranks.select(*RANK, "seen_ns"), on=RANK)
     waited = pl.col("seen_ns") - pl.min_horizontal("start_ns", "polling_since_ns")
-    least = 0 if "dead" in ranks["state"].to_list() else hang_after_ns
+    least = 0 if (ranks["state"] == "dead").any() else hang_after_ns
     return not threads.filter(waited >= least).is_empty()
 
 
@@ -136,61 +142,97 @@ def gather(snapshot: Snapshot, hang_after_ns: int) -> Evidence:
     generation = newest_generation(snapshot)
 
     def named(table: str) -> pl.DataFrame:
-        rows = with_names(snapshot, snapshot.table(table).filter(generation=generation))
-        return rows.drop("family", "caller", "code")
+        return with_function_name(snapshot, snapshot.table(table).filter(generation=generation))
 
     present = (snapshot.table(name) for name in ("ranks", "threads", "pending", "channels"))
     sites = call_sites(snapshot, (number for rows in present for number in rows["site"].unique()))
-    described = named("ranks").select(_COLUMNS).unique("rank", keep="first", maintain_order=True)
-    ranks = {row["rank"]: Rank(row) for row in described.to_dicts()}
+    described = named("ranks").select("rank", "seen_ns", *_COLUMNS)
+    described = described.unique("rank", keep="first", maintain_order=True)
     states = set(described["state"].unique())
     over = not snapshot.live or ("dead" in states and states <= {"dead", "finished", "failed"})
-    thread_rows = with_since(named("threads"))
-    crashed = _crashed_rank(snapshot, ranks, thread_rows) if over else None
-    _note_deaths(ranks, thread_rows, over, hang_after_ns)
-    activity = snapshot.summary("activity").filter(pl.col("idle_ns") > 0, generation=generation)
-    engines = set(activity["rank"].unique())
-    shortest_ns = min(_SHORTEST_WAIT_NS, hang_after_ns) if crashed is None else 0
+    threads = with_since(named("threads"))
+    crashed = _crashed_rank(snapshot, described, threads) if over else None
+    described = _with_ends(snapshot, described, threads, over, hang_after_ns, crashed)
+    described = _with_readings(described, snapshot.table("stills"), threads).with_row_index("owner")
+
+    owners = described.select("rank", "owner", "state", "seen_ns", "agent")
+    alive = threads.join(owners, on="rank", maintain_order="left")
+    alive = alive.filter(pl.col("alive") | (pl.col("state") == "dead"))
+    pending = named("pending").join(
+        owners.select("rank", "owner"), on="rank", maintain_order="left"
+    )
+    pending = pending.sort("request", maintain_order=True)
     samples = rows_by_rank(snapshot.table("samples"), generation)
     stacks = rows_by_rank(_last_stacks(snapshot), generation)
-    stills = snapshot.table("stills").filter(generation=generation)
-    readings = _current_readings(stills, thread_rows)
-    pending_rows = named("pending").sort("request", maintain_order=True)
-    shares = cpu_shares(snapshot, generation)
-    for (number, rank), threads, posted in zip(
-        ranks.items(),
-        rows_of_each(Thread, thread_rows, described["rank"], sites),
-        rows_of_each(Pending, pending_rows, described["rank"], sites),
-        strict=True,
-    ):
-        row = rank.row
-        rank.samples, rank.stacks = samples.get(number, ()), stacks.get(number, ())
-        rank.pending = [each.operation for each in posted]
-        # An engine that was stopped between cells had not reached the program's end.
-        if number in engines and row["state"] == "finished":
-            row["state"] = "idle"
-        if number == crashed and not rank.died:
-            rank.died = rank.presumed_crashed = True
-        rank.pending_read_ns, rank.all_tids = readings.get(number, (None, None))
-        alive = [each for each in threads if each.alive or row["state"] == "dead"]
-        rank.mpi_tids = tuple(each.tid for each in alive)
-        if calls := [each.call for each in alive if each.start_ns is not None]:
-            rank.inside = calls[0].function or None
-            rank.past_callbacks = calls[0].has(Flag.PAST_CALLBACKS)
-        waits = [
-            wait
-            for each in alive
-            if (wait := wait_of(each, posted, row["seen_ns"])) and wait.waited_ns >= shortest_ns
-            if not wait.polling or only_polls(row, each, rank.samples, shares.get(number, 1.0))
-        ]
-        rank.state = _state(rank, waits)
-        if rank.state is State.WAITING:
-            rank.waits = waits
+    shortest_ns = min(_SHORTEST_WAIT_NS, hang_after_ns) if crashed is None else 0
+    waiting = _without_work(snapshot, are_waiting(alive, shortest_ns), samples)
+    posted = operations_of(pending, sites)
+    described = _with_call(described, alive)
+
+    numbers, count = described["rank"].to_list(), described.height
+    made = map(
+        Rank,
+        numbers,
+        described["seen_ns"].to_list(),
+        _shared_rows(described.select(_COLUMNS)),
+        *(map(rows.get, numbers, itertools.repeat(())) for rows in (samples, stacks)),
+        split(posted, pending["owner"], count),
+        split(waits_of(waiting, pending, posted, sites), waiting["owner"], count),
+        *(
+            described[name].to_list()
+            for name in (
+                "inside",
+                "past_callbacks",
+                "died",
+                "presumed_crashed",
+                "pending_read_ns",
+                "all_tids",
+            )
+        ),
+        split(alive["tid"].to_list(), alive["owner"], count),
+    )
+    ranks = dict(zip(numbers, made, strict=True))
+    for rank in ranks.values():
+        rank.state = _state(rank)
+        if rank.state is not State.WAITING:
+            rank.waits = ()
     comms = latest_communicators(snapshot).filter(generation=generation).to_dicts()
-    channels = named("channels")
     frames = functools.cache(functools.partial(frames_of, snapshot))
     by_number = {row["comm"]: row for row in comms}
-    return Evidence(generation, over, ranks, by_number, channels, sites, frames)
+    return Evidence(generation, over, ranks, by_number, named("channels"), sites, frames)
+
+
+def _shared_rows(table: pl.DataFrame) -> Iterator[Row]:
+    """A dictionary for each row, which is the same one for equal rows."""
+    numbered = table.with_row_index("first")
+    firsts = numbered.select(pl.min("first").over(table.columns))["first"]
+    distinct = firsts.unique()
+    rows = dict(zip(distinct, table[distinct].to_dicts(), strict=True))
+    return map(rows.__getitem__, firsts.to_list())
+
+
+def _without_work(
+    snapshot: Snapshot, waiting: pl.DataFrame, samples: dict[int, list[Row]]
+) -> pl.DataFrame:
+    """Leaves out the threads that work between their polls."""
+    if not (polling := waiting["polling"]).any():
+        return waiting
+    shares = cpu_shares(snapshot, waiting["generation"][0])
+    idle = [
+        only_polls(row, samples.get(row["rank"], ()), shares.get(row["rank"], 1.0))
+        for row in with_site(snapshot, waiting.filter(polling)).iter_rows(named=True)
+    ]
+    return waiting.filter((~polling).scatter(polling.arg_true(), idle))
+
+
+def _with_call(ranks: pl.DataFrame, threads: pl.DataFrame) -> pl.DataFrame:
+    """Adds `inside` and `past_callbacks`, of the first of a rank's threads that is in a call."""
+    calls = threads.lazy().drop_nulls("start_ns").unique("rank", keep="first")
+    calls = calls.select("rank", inside="function", past_callbacks=flagged(Flag.PAST_CALLBACKS))
+    joined = ranks.lazy().join(calls, on="rank", how="left", maintain_order="left")
+    return joined.with_columns(pl.col("past_callbacks").fill_null(False)).collect(
+        engine="in-memory"
+    )
 
 
 def _last_stacks(snapshot: Snapshot) -> pl.DataFrame:
@@ -214,38 +256,60 @@ def _last_stacks(snapshot: Snapshot) -> pl.DataFrame:
     return stacks.sort(pl.col("state") == "sleeping", ~pl.col("main"), "tid")
 
 
-def _current_readings(
-    stills: pl.DataFrame, threads: pl.DataFrame
-) -> dict[int, tuple[int, list[int] | None]]:
-    """When each rank's `pending` and `channels` were read, if they still hold, and its threads."""
-    now = threads.group_by("rank").agg(
-        made=pl.sum("progress"), began_ns=pl.col("since_ns").fill_null(0).max()
+def _with_readings(
+    ranks: pl.DataFrame, stills: pl.DataFrame, threads: pl.DataFrame
+) -> pl.DataFrame:
+    """Adds `pending_read_ns` and `all_tids`, where the last reading still holds."""
+    now = (
+        threads.lazy()
+        .group_by("rank")
+        .agg(made=pl.sum("progress"), began_ns=pl.col("since_ns").fill_null(0).max())
     )
     current = (
-        stills.join(now, on="rank", how="left", maintain_order="left")
+        stills.lazy()
+        .filter(generation=ranks["generation"].max() or 0)
+        .join(now, on="rank", how="left", maintain_order="left")
         .filter(pl.col("progress") == pl.col("made").fill_null(0))
         # A call posts as it begins, so what was read before that lacks its operations.
         .filter(pl.col("time_ns") >= pl.col("began_ns").fill_null(0))
         .unique("rank", keep="first")
+        .select("rank", pending_read_ns="time_ns", all_tids="tids")
     )
-    ranks, times, tids = (current[name].to_list() for name in ("rank", "time_ns", "tids"))
-    return dict(zip(ranks, zip(times, tids, strict=True), strict=True))
+    joined = ranks.lazy().join(current, on="rank", how="left", maintain_order="left")
+    return joined.collect(engine="in-memory")
 
 
-def _note_deaths(
-    ranks: dict[int, Rank], threads: pl.DataFrame, over: bool, hang_after_ns: int
-) -> None:
-    """Set `died` on the dead ranks that the others outlived."""
-    last_seen_ns = max((rank.row["seen_ns"] or 0 for rank in ranks.values()), default=0)
-    stall_ns = min(filter(None, threads["since_ns"].to_list()), default=last_seen_ns)
-    for rank in ranks.values():
-        seen_ns = rank.row["seen_ns"] or 0
-        # It was still being killed when the recording closed.
-        if over and rank.row["state"] == "unreachable" and last_seen_ns - seen_ns < _TOGETHER_NS:
-            rank.row["state"] = "dead"
-        # A job that hung and was then killed is explained as it hung.
-        margin_ns = _TEARDOWN_NS if seen_ns - stall_ns >= hang_after_ns else _TOGETHER_NS
-        rank.died = rank.row["state"] == "dead" and last_seen_ns - seen_ns > margin_ns
+def _with_ends(
+    snapshot: Snapshot,
+    ranks: pl.DataFrame,
+    threads: pl.DataFrame,
+    over: bool,
+    hang_after_ns: int,
+    crashed: int | None,
+) -> pl.DataFrame:
+    """Adds `died`, for the dead ranks that the others outlived, and `presumed_crashed`."""
+    state, seen_ns = pl.col("state"), pl.col("seen_ns").fill_null(0)
+    outlived_ns = seen_ns.max() - seen_ns
+    began = threads["since_ns"]
+    stall_ns = pl.lit(began.filter(began != 0).min(), pl.Int64).fill_null(seen_ns.max())
+    # It was still being killed when the recording closed.
+    being_killed = (state == "unreachable") & (outlived_ns < _TOGETHER_NS) & over
+    # An engine that was stopped between cells had not reached the program's end.
+    activity = snapshot.summary("activity")
+    engines = activity.filter(pl.col("idle_ns") > 0, generation=newest_generation(snapshot))["rank"]
+    stopped = (state == "finished") & pl.col("rank").is_in(engines.implode())
+    # A job that hung and was then killed is explained as it hung.
+    hung = seen_ns - stall_ns >= hang_after_ns
+    margin_ns = pl.when(hung).then(_TEARDOWN_NS).otherwise(_TOGETHER_NS)
+    died = state.eq_missing("dead") & (outlived_ns > margin_ns)
+    is_crashed = pl.col("rank").eq_missing(crashed)
+    return ranks.with_columns(
+        state=pl.when(being_killed)
+        .then(pl.lit("dead"))
+        .when(stopped)
+        .then(pl.lit("idle"))
+        .otherwise(state)
+    ).with_columns(died=died | is_crashed, presumed_crashed=is_crashed & ~died)
 
 
 def ended_by_crash(snapshot: Snapshot) -> bool:
@@ -257,16 +321,18 @@ def ended_by_crash(snapshot: Snapshot) -> bool:
     return info.get("exit_status") in _CRASH_STATUSES
 
 
-def _crashed_rank(snapshot: Snapshot, ranks: dict[int, Rank], threads: pl.DataFrame) -> int | None:
+def _crashed_rank(snapshot: Snapshot, ranks: pl.DataFrame, threads: pl.DataFrame) -> int | None:
     """The rank that a crash most likely began in, when its launcher ended all at once."""
     if not ended_by_crash(snapshot):
         return None
-    inside = set(threads.drop_nulls("since_ns")["rank"])
-    outside = [n for n, rank in ranks.items() if rank.row["state"] == "dead" and n not in inside]
+    inside = threads.drop_nulls("since_ns")["rank"]
+    outside: list[int] = ranks.filter(~pl.col("rank").is_in(inside.implode()), state="dead")[
+        "rank"
+    ].to_list()
     return outside[0] if len(outside) == 1 else None
 
 
-def _state(rank: Rank, waits: list[Wait]) -> State:
+def _state(rank: Rank) -> State:
     state = rank.row["state"]
     if rank.inside in ("MPI_Finalize", "MPI_Session_finalize", "MPI_Abort"):
         return State.ENDED
@@ -276,19 +342,19 @@ def _state(rank: Rank, waits: list[Wait]) -> State:
         return State.ENDED
     if state in ("idle", "failed"):
         return State.IDLE
-    if waits and rank.pending_read_ns is not None and not _has_working_thread(rank, waits):
+    if rank.waits and rank.pending_read_ns is not None and not _has_working_thread(rank):
         return State.WAITING
     return State.RUNNING
 
 
-def _has_working_thread(rank: Rank, waits: list[Wait]) -> bool:
+def _has_working_thread(rank: Rank) -> bool:
     """Whether a thread of the program is plainly at work while others wait."""
-    waiting = {wait.tid for wait in waits}
+    waiting = {wait.tid for wait in rank.waits}
     # With no sample, or until the next one comes, only the threads that have called MPI are known.
     if not rank.samples:
         return not waiting.issuperset(rank.mpi_tids)
-    since_ns = max(wait.since_ns for wait in waits)
-    if rank.row["seen_ns"] - FRESH_NS < rank.samples[0]["time_ns"] <= since_ns:
+    since_ns = max(wait.since_ns for wait in rank.waits)
+    if rank.seen_ns - FRESH_NS < rank.samples[0]["time_ns"] <= since_ns:
         return not waiting.issuperset(rank.mpi_tids)
     return any(
         row["tid"] in rank.mpi_tids or (row["kind"] == "python" and not row["asleep"])

@@ -15,7 +15,7 @@ MOST_CLAUSES = 4
 
 def current_samples(rank: Rank) -> list[Row]:
     """The rank's own Python threads, the busiest first, if the agent has seen them lately."""
-    fresh = [row for row in rank.samples if rank.row["seen_ns"] - row["time_ns"] < FRESH_NS]
+    fresh = [row for row in rank.samples if rank.seen_ns - row["time_ns"] < FRESH_NS]
     ours = [row for row in fresh if row["kind"] == "python" and row["stack"]]
     return sorted(ours, key=lambda row: (row["parked"], row["asleep"], row["tid"]))
 

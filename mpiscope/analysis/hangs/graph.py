@@ -3,15 +3,13 @@
 import functools
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping
-from typing import TypeAlias
 
-import networkx as nx
-
+from mpiscope.analysis.hangs import digraph
 from mpiscope.analysis.hangs.dependencies import UNKNOWN, Dependency, Strength
 from mpiscope.analysis.hangs.threads import Wait
 
 # The nodes are ranks, and those sets of ranks that they wait for which are not one other rank.
-Edges: TypeAlias = "nx.DiGraph[object]"
+Edges = digraph.Digraph[int | frozenset[int]]
 Dependencies = Mapping[int, list[Dependency]]
 
 
@@ -84,6 +82,8 @@ class WaitForGraph:
         stuck_in = functools.cache(self.stuck.intersection)
 
         def blocking(wait: Wait, own: list[Dependency]) -> list[Dependency]:
+            if len(own) == 1 and len(own[0].ranks) == 1 and own[0].ranks <= self.stuck:
+                return own
             found = [
                 each if len(held) == len(each.ranks) else each._replace(ranks=held)
                 for each in own
@@ -97,14 +97,17 @@ class WaitForGraph:
             return required if required and not wait.any_of else found
 
         return {
-            rank: [each for wait in self.waits[rank] for each in blocking(*wait)]
-            for rank in self.stuck & self.waits.keys()
+            rank: [each for wait in waits for each in blocking(*wait)]
+            if waits[1:]
+            else blocking(*waits[0])
+            for rank in self.stuck
+            if (waits := self.waits.get(rank))
         }
 
     def cycles(self, edges: Edges) -> list[frozenset[int]]:
         """Sets of ranks that block each other, and would whatever became of all the others."""
         found = []
-        parts = [part for part in nx.strongly_connected_components(edges) if len(part) > 1]
+        parts = [part for part in edges.strong_components() if len(part) > 1]
         while parts:
             part = parts.pop()
             ranks = _ranks(part)
@@ -112,8 +115,8 @@ class WaitForGraph:
             if len(core) == len(ranks):
                 found.append(core)
             elif core:
-                rest = edges.subgraph(part - (ranks - core))
-                parts += [each for each in nx.strongly_connected_components(rest) if len(each) > 1]
+                rest = edges.among(part - (ranks - core))
+                parts += [each for each in rest.strong_components() if len(each) > 1]
         return sorted(found, key=min)
 
 
@@ -130,32 +133,30 @@ def narrowed(
 
 def edges_of(dependencies: Dependencies) -> Edges:
     """Edges from each rank to those that it waits for, by way of a set that many may share."""
-    pairs: list[tuple[object, object]] = []
+    targets: dict[int | frozenset[int], Collection[int | frozenset[int]]] = {}
     sets: set[frozenset[int]] = set()
     for rank, own in dependencies.items():
+        nodes: list[int | frozenset[int]] = []
         for each in own:
             if len(each.ranks) == 1 and rank not in each.ranks:
-                pairs.append((rank, min(each.ranks)))
+                nodes += each.ranks
             else:
-                pairs.append((rank, each.ranks))
+                nodes.append(each.ranks)
                 sets.add(each.ranks)
-    edges: Edges = nx.DiGraph()
-    edges.add_nodes_from(dependencies)
-    edges.add_edges_from(pairs)
-    edges.add_edges_from((ranks, other) for ranks in sets for other in ranks)
-    return edges
+        # The garbage collector passes over a tuple of numbers.
+        targets[rank] = tuple(nodes)
+    targets.update({ranks: ranks for ranks in sets})
+    return Edges(targets)
 
 
 def reach(edges: Edges, start: Iterable[int], backwards: bool = False) -> set[int]:
     """`start` and the ranks that they wait for, directly or not; or that wait for them."""
-    sources = [rank for rank in start if rank in edges]
-    layers = nx.bfs_layers(edges.reverse(copy=False) if backwards else edges, sources)
-    return _ranks(node for layer in layers for node in layer)
+    return _ranks((edges.reversed if backwards else edges).reach(start))
 
 
 def connected_ranks(edges: Edges) -> list[set[int]]:
     """The ranks of each connected part of the graph."""
-    return [_ranks(part) for part in nx.weakly_connected_components(edges)]
+    return [_ranks(part) for part in edges.weak_components()]
 
 
 def _ranks(nodes: Iterable[object]) -> set[int]:

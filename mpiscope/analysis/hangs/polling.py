@@ -5,7 +5,6 @@ from collections.abc import Sequence
 
 import polars as pl
 
-from mpiscope.analysis.hangs.threads import Thread
 from mpiscope.analysis.query.selection import RANK
 from mpiscope.recording import Row
 from mpiscope.recording.snapshot import Snapshot
@@ -23,24 +22,25 @@ _RECENT_NS = 2_500_000_000
 _MOST_SAMPLES = 1_000_000
 
 
-def only_polls(rank: Row, thread: Thread, samples: Sequence[Row], cpu_share: float) -> bool:
-    """Whether a thread is still polling, and does no work in between."""
-    seen_ns, polls, since_ns = rank["seen_ns"], thread.polls or 0, thread.since_ns
-    if thread.start_ns is None and seen_ns - (thread.last_end_ns or 0) > 2 * _NAP_NS:
+def only_polls(thread: Row, samples: Sequence[Row], cpu_share: float) -> bool:
+    """Whether a thread is still polling, and does no work in between. Its row also has its rank's
+    `seen_ns` and `agent`."""
+    seen_ns, polls, since_ns = thread["seen_ns"], thread["polls"] or 0, thread["since_ns"]
+    if thread["start_ns"] is None and seen_ns - (thread["last_end_ns"] or 0) > 2 * _NAP_NS:
         return False
     if polls < 3 or since_ns is None:
         return False
     elapsed_ns = seen_ns - since_ns
     # Both bound the work from above, however long the rank has waited for a core.
-    work_ns = min(elapsed_ns - thread.polled_ns, elapsed_ns * cpu_share) / polls
-    if work_ns < (_YIELDING_NS if thread.polled_ns > elapsed_ns / 2 else _SPINNING_NS):
+    work_ns = min(elapsed_ns - thread["polled_ns"], elapsed_ns * cpu_share) / polls
+    if work_ns < (_YIELDING_NS if thread["polled_ns"] > elapsed_ns / 2 else _SPINNING_NS):
         return True
     # A rank that is short of a core uses little of one too, so a nap has to be seen.
-    seen = [row for row in samples if row["tid"] == thread.tid and row["time_ns"] > since_ns]
+    seen = [row for row in samples if row["tid"] == thread["tid"] and row["time_ns"] > since_ns]
     # A rank that works is often seen in the poll too, since that is where it lets go of the GIL.
     is_light = work_ns <= _YIELDING_NS or cpu_share < _AGENT_CPU_SHARE
     asleep = all(_is_napping(row) or (is_light and _is_in_poll(row, thread)) for row in seen)
-    napping = (asleep if seen else not rank["agent"]) or work_ns < _WAKING_NS
+    napping = (asleep if seen else not thread["agent"]) or work_ns < _WAKING_NS
     return bool(napping and cpu_share < _NAP_CPU_SHARE and elapsed_ns / polls < _NAP_NS)
 
 
@@ -50,8 +50,8 @@ def _is_napping(sample: Row) -> bool:
     return bool(sample["asleep"] or _SLEEP.fullmatch(code))
 
 
-def _is_in_poll(sample: Row, thread: Thread) -> bool:
-    return (sample["file"], sample["line"]) == (thread.file, thread.line)
+def _is_in_poll(sample: Row, thread: Row) -> bool:
+    return (sample["file"], sample["line"]) == (thread["file"], thread["line"])
 
 
 def cpu_shares(snapshot: Snapshot, generation: int) -> dict[int, float]:

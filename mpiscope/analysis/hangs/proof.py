@@ -7,7 +7,7 @@ record, with the doubt that remains without it.
 
 import functools
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 
 import polars as pl
 
@@ -22,6 +22,8 @@ from mpiscope.recording.schema import Flag, Op
 from mpiscope.recording.snapshot import Snapshot
 
 Conditions = Iterator[tuple[bool, Doubt]]
+# The waits of one rank, each with what it depends on.
+Waits = list[tuple[Wait, list[Dependency]]]
 
 _EVIDENCE = (
     *("threads", "pending", "channels", "stills", "samples", "drops", "communicators"),
@@ -44,6 +46,7 @@ class Proof:
         snapshot: Snapshot,
         evidence: Evidence,
         finder: DependencyFinder,
+        waits: Mapping[int, Waits],
         stuck: frozenset[int],
         mismatches: Collection[Mismatch],
     ) -> None:
@@ -61,20 +64,22 @@ class Proof:
             *self._by_rank(evidence.channels.filter("unverified")),
             *(ranks if snapshot.damage(*_EVIDENCE) else ()),
         }
-        seen = (ranks[number].row["seen_ns"] for number in stuck if ranks[number].waits)
+        seen = (ranks[number].seen_ns for number in stuck if ranks[number].waits)
         self._all_seen_ns = min(seen, default=0)
         self._unverified = {comm for comm, row in evidence.comms.items() if not row["verified"]}
 
         self._doubts: dict[int, Doubt] = {}
-        self._waits: dict[int, list[tuple[Wait, list[Dependency]]]] = {}
+        self._waits: dict[int, Waits] = {}
         for number, rank in ranks.items():
-            required = [(wait, self._required(wait)) for wait in rank.waits]
+            required = _required(waits.get(number, []))
             if doubt := _first_doubt(self._of_rank(number, rank, required)):
                 self._doubts[number] = doubt
+            elif required is waits.get(number):
+                self._waits[number] = required
             elif required:
                 self._waits[number] = [(wait, own or self._needs(wait)) for wait, own in required]
-        waits = {number: self._waits[number] for number in stuck & self._waits.keys()}
-        self.halted = graph.WaitForGraph(waits, self._ended - self._doubts.keys()).stuck
+        suspects = {number: self._waits[number] for number in stuck & self._waits.keys()}
+        self.halted = graph.WaitForGraph(suspects, self._ended - self._doubts.keys()).stuck
 
     def doubts_about(self, ranks: set[int]) -> dict[int, Doubt]:
         """Why these ranks are not all halted: their own doubts, else those that they depend on."""
@@ -86,9 +91,7 @@ class Proof:
             ranks = graph.reach(graph.edges_of(needs), ranks)
         return {number: self._doubts[number] for number in ranks & self._doubts.keys()}
 
-    def _of_rank(
-        self, number: int, rank: Rank, required: list[tuple[Wait, list[Dependency]]]
-    ) -> Conditions:
+    def _of_rank(self, number: int, rank: Rank, required: Waits) -> Conditions:
         yield not rank.presumed_crashed, Doubt.CRASH
         yield rank.state is not State.IDLE, Doubt.IDLE
         yield rank.state is not State.RUNNING, Doubt.RUNNING
@@ -189,12 +192,6 @@ class Proof:
             moves_no_data = _MOVES_NO_DATA.fullmatch(each.function) is not None
             yield alone or broken or moves_no_data, Doubt.PARTIAL_COLLECTIVE
 
-    def _required(self, wait: Wait) -> list[Dependency]:
-        """What the standard does not let the call return without. Empty if there is nothing."""
-        found = [self._finder.dependency(each) for each in wait.operations]
-        required = [each for each in found if each and each.strength is Strength.REQUIRED]
-        return [] if wait.any_of and len(required) < len(found) else required
-
     def _needs(self, wait: Wait) -> list[Dependency]:
         """The ranks that could end a call for which nothing is required."""
         # Whoever takes what the rank has sent frees a buffer, which the call may be waiting for.
@@ -227,7 +224,7 @@ class Proof:
         """
         ranks = self._evidence.ranks
         began = {n: max(w.since_ns for w in rank.waits) for n, rank in ranks.items() if rank.waits}
-        span = min(began.values()), max(ranks[number].row["seen_ns"] for number in began)
+        span = min(began.values()), max(ranks[number].seen_ns for number in began)
         since_ns = pl.col("rank").replace_strict(began, default=None, return_dtype=pl.Int64)
         return set(
             self._snapshot.summary_within("activity", span, _MOST_SAMPLES)
@@ -239,6 +236,19 @@ class Proof:
 
     def _by_rank(self, table: pl.DataFrame) -> dict[int, list[Row]]:
         return rows_by_rank(table, self._evidence.generation)
+
+
+def _required(waits: Waits) -> Waits:
+    """Each with only what the standard does not let its call return without, if there is any. It is
+    the same list if that is all that they depend on."""
+    found = waits
+    for at, (wait, own) in enumerate(waits):
+        required = [each for each in own if each.strength is Strength.REQUIRED]
+        if wait.any_of and len(required) < len(wait.operations):
+            required = []
+        if not required or required != own:
+            found = [*found[:at], (wait, required), *found[at + 1 :]]
+    return found
 
 
 def _first_doubt(conditions: Conditions) -> Doubt | None:

@@ -1,15 +1,15 @@
 """The threads and pending operations of a snapshot, and what a thread waits for.
 
-A large job has so many rows that a dictionary for each takes seconds, as does the garbage collector
-if all are kept. So they are tuples, which are made for one rank at a time.
+A large job has so many rows that Python code for each takes seconds. So all is decided by column,
+and the tuples are then made from whole columns.
 """
 
-import functools
 import itertools
-import re
-from collections.abc import Hashable, Iterator, Mapping, Sequence
-from typing import NamedTuple, TypeVar
+import sys
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
 
+import numpy as np
 import polars as pl
 
 from mpiscope.analysis.finding import CallSite
@@ -17,11 +17,13 @@ from mpiscope.recording.schema import Flag, Op
 
 _POLLS = r"^MPI_(Test.*|Im?probe|Request_get_status.*|Win_test|Parrived)$"
 # These wait for their operations, and so do the collectives that do not merely post one.
-_BLOCKS = re.compile(r"MPI_(Wait.*|Send|[BRS]send|Sendrecv(_replace)?|Recv|Mrecv|Probe|Mprobe)")
-_ONLY_POSTS = re.compile(r"MPI_(I(?!ntercomm_).*|Comm_idup.*|.*_init)")
+_BLOCKS = r"^MPI_(Wait.*|Send|[BRS]send|Sendrecv(_replace)?|Recv|Mrecv|Probe|Mprobe)$"
+_STARTS = r"^MPI_(I.*|Comm_idup.*|.*_init)$"
+_COMPLETES = r"^MPI_(Wait|Test)"
 _ANY_OF = ("MPI_Waitany", "MPI_Waitsome")
 
 Sites = Mapping[int | None, CallSite]
+T = TypeVar("T")
 
 
 class Operation(NamedTuple):
@@ -64,34 +66,7 @@ class Wait(NamedTuple):
         return self.function, self.polling, self.site and self.site.number
 
 
-class Pending(NamedTuple):
-    """A row of `pending`."""
-
-    operation: Operation
-    waiter: int | None
-    polled_ns: int | None
-
-
-class Thread(NamedTuple):
-    """A row of `threads`."""
-
-    # Its call in flight, or else its last one.
-    call: Operation
-    thread: int
-    tid: int
-    alive: bool
-    start_ns: int | None
-    last_end_ns: int | None
-    polling: bool
-    # When its call in flight, or its run of polls, began.
-    since_ns: int | None
-    polls: int | None
-    polled_ns: int
-    file: str | None
-    line: int | None
-
-
-T = TypeVar("T", Pending, Thread)
+Fields = TypeVar("Fields", Operation, Wait)
 
 
 def with_since(threads: pl.DataFrame) -> pl.DataFrame:
@@ -101,67 +76,80 @@ def with_since(threads: pl.DataFrame) -> pl.DataFrame:
     return threads.with_columns(polling=polling).with_columns(since_ns=since_ns)
 
 
-def rows_of_each(
-    kind: type[T], rows: pl.DataFrame, ranks: pl.Series, sites: Sites
-) -> Iterator[list[T]]:
-    """For each of the distinct `ranks` in turn, its rows in their order."""
-    wanted = ranks.to_frame("rank")
-    rows = wanted.join(rows, on="rank", maintain_order="left_right")
-    counts = wanted.join(rows.group_by("rank").len(), on="rank", how="left", maintain_order="left")
-    others = (rows[name].to_list() for name in kind._fields[1:])
-    made = map(kind._make, zip(_operations(rows, sites), *others, strict=True))
-    return (list(itertools.islice(made, count or 0)) for count in counts["len"].to_list())
+def are_waiting(threads: pl.DataFrame, shortest_ns: int) -> pl.DataFrame:
+    """The rows of `with_since` whose call or run of polls has lasted so long by their `seen_ns`."""
+    # MPI has returned, and the process was stopped before the probe was done with the call.
+    returned = ~pl.col("polling") & (pl.col("last_end_ns").fill_null(0) > pl.col("since_ns"))
+    return threads.filter(~returned, pl.col("seen_ns") - pl.col("since_ns") >= shortest_ns)
 
 
-def _operations(rows: pl.DataFrame, sites: Sites) -> Iterator[Operation]:
-    rows = rows.with_columns(
-        pl.col("function").fill_null(""), pl.col("op", "flags", "bytes").fill_null(0)
+def operations_of(rows: pl.DataFrame, sites: Sites) -> list[Operation]:
+    """One for each row of `pending`, or for the call of each row of `threads`."""
+    numbers = (rows[name].fill_null(0) for name in ("op", "flags", "bytes"))
+    return _from_columns(Operation, rows, sites, **{each.name: each.to_list() for each in numbers})
+
+
+def waits_of(
+    waiting: pl.DataFrame, pending: pl.DataFrame, posted: Sequence[Operation], sites: Sites
+) -> list[Wait]:
+    """One for each row of `are_waiting`. `posted` are the operations of `pending`."""
+    waiting = _with_way_of_waiting(waiting).with_row_index("wait")
+    polled_ns = pl.when(pl.col("polled_ns") != 0).then("polled_ns").otherwise(-1)
+    theirs = pending.select("rank", "waiter", polled_ns, posted_op="op").with_row_index("posted")
+    awaited = (
+        waiting.lazy()
+        .filter("blocks")
+        .select("wait", "rank", "thread", "op", "polling", "since_ns")
+        .join(theirs.lazy(), on="rank", maintain_order="left_right")
+        .filter(
+            pl.when("polling")
+            .then(pl.col("polled_ns") >= pl.col("since_ns"))
+            .otherwise(pl.col("waiter").eq_missing(pl.col("thread")))
+        )
+        .collect(engine="in-memory")
     )
-    columns = {name: rows[name].to_list() for name in Operation._fields}
-    columns["site"] = list(map(sites.get, columns["site"]))
-    return map(Operation._make, zip(*columns.values(), strict=True))
+    listed = awaited["wait"].filter(awaited["op"] == awaited["posted_op"])
+    own = waiting.filter("blocks", "has_own", ~pl.col("wait").is_in(listed.implode()))
+    operations = [*map(posted.__getitem__, awaited["posted"].to_list()), *operations_of(own, sites)]
+    owners = pl.concat([awaited["wait"], own["wait"]])
+    shared_out = split(operations, owners, waiting.height)
+    return _from_columns(Wait, waiting, sites, operations=shared_out)
 
 
-def wait_of(thread: Thread, pending: Sequence[Pending], seen_ns: int) -> Wait | None:
-    """Its call in flight or its run of polls, if it has one."""
-    call, since_ns, polling = thread.call, thread.since_ns, thread.polling
-    if since_ns is None:
-        return None
-    if not polling and (thread.last_end_ns or 0) > since_ns:
-        # MPI has returned, and the process was stopped before the probe was done with the call.
-        return None
-    blocks, own, any_of = _way_of_waiting(call.function, call.op, polling)
-    if not blocks:
-        # Whatever keeps it is not the other side of an operation.
-        operations = []
-    elif polling:
-        operations = [row.operation for row in pending if (row.polled_ns or -1) >= since_ns]
-    else:
-        operations = [row.operation for row in pending if row.waiter == thread.thread]
-    if blocks and own and call.op not in [each.op for each in operations]:
-        operations.append(call)
-    return Wait(
-        call.rank,
-        thread.tid,
-        call.function,
-        call.site,
-        call.comm,
-        since_ns,
-        seen_ns - since_ns,
-        polling,
-        any_of,
-        tuple(operations),
+def _with_way_of_waiting(threads: pl.DataFrame) -> pl.DataFrame:
+    """Adds whether a call `blocks` for operations, `has_own` one, and ends with `any_of` them."""
+    function, op, polling = (
+        pl.col("function").fill_null(""),
+        pl.col("op").fill_null(0),
+        pl.col("polling"),
+    )
+    only_posts = function.str.contains(_STARTS) & ~function.str.starts_with("MPI_Intercomm_")
+    return threads.with_columns(
+        waited_ns=pl.col("seen_ns") - pl.col("since_ns"),
+        blocks=polling
+        | ((op == int(Op.COLLECTIVE)) & ~only_posts)
+        | function.str.contains(_BLOCKS),
+        # A call that completes requests has an operation of its own only for unknown ones.
+        has_own=(op == int(Op.OTHER)) | ((op != 0) & ~function.str.contains(_COMPLETES)),
+        any_of=function.is_in(_ANY_OF) | (polling & (function != "MPI_Testall")),
     )
 
 
-@functools.cache
-def _way_of_waiting(function: str, op: int, polling: bool) -> tuple[bool, bool, bool]:
-    """Whether a call waits for operations, has one of its own, and ends with any one of them."""
-    collective = op == Op.COLLECTIVE and not _ONLY_POSTS.fullmatch(function)
-    # A call that completes requests has an operation of its own only for those that are unknown.
-    own = op == Op.OTHER or not function.startswith(("MPI_Wait", "MPI_Test"))
-    return (
-        bool(polling or collective or _BLOCKS.fullmatch(function)),
-        bool(op and own),
-        function in _ANY_OF or (polling and function != "MPI_Testall"),
-    )
+def _from_columns(
+    kind: type[Fields], rows: pl.DataFrame, sites: Sites, **given: Iterable[Any]
+) -> list[Fields]:
+    """A tuple for each row, from the columns that are named as its fields and are not `given`."""
+    given["site"] = map(sites.get, rows["site"].to_list())
+    # Equal names become one string.
+    given["function"] = map(sys.intern, rows["function"].fill_null("").to_list())
+    columns = (given[name] if name in given else rows[name].to_list() for name in kind._fields)
+    # Unlike `_make`, this runs no Python code for each.
+    return list(map(tuple.__new__, itertools.repeat(kind), zip(*columns, strict=True)))
+
+
+def split(items: Sequence[T], owners: pl.Series, count: int) -> Iterator[tuple[T, ...]]:
+    """For each owner from 0 up to `count`, its items in their order."""
+    numbers = owners.to_numpy()
+    ordered = tuple(map(items.__getitem__, np.argsort(numbers, kind="stable").tolist()))
+    ends = np.bincount(numbers, minlength=count).cumsum().tolist()
+    return map(ordered.__getitem__, map(slice, [0, *ends], ends))

@@ -1,7 +1,6 @@
 """What the hang rules are given, and what they give back."""
 
 import functools
-import itertools
 from collections import defaultdict
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
@@ -13,7 +12,10 @@ from mpiscope.analysis.hangs.collectives import Mismatch
 from mpiscope.analysis.hangs.dependencies import Dependency, DependencyFinder, Strength
 from mpiscope.analysis.hangs.evidence import State, gather
 from mpiscope.analysis.hangs.proof import Proof
+from mpiscope.analysis.hangs.threads import Wait
 from mpiscope.recording.snapshot import Snapshot
+
+_STOPPED = (State.IDLE, State.ENDED)
 
 
 @dataclass(frozen=True)
@@ -52,17 +54,15 @@ class WaitForAnalysis:
             if wait.waited_ns >= hang_after_ns
         }
         self.finder = DependencyFinder(self.evidence)
-        waits = {
+        self._waits = waits = {
             number: [(wait, self.finder.dependencies(wait)) for wait in rank.waits]
             for number, rank in self.ranks.items()
-            if rank.state is State.WAITING
+            if rank.waits
         }
-        stopped = [n for n, rank in self.ranks.items() if rank.state in (State.IDLE, State.ENDED)]
+        stopped = [n for n, rank in self.ranks.items() if rank.state in _STOPPED]
         self.graph = graph.WaitForGraph(waits, stopped)
         # Each with the ranks that it blocks.
-        self.mismatches = self._block_on_mismatches(snapshot)
-        if self.mismatches:
-            self.graph = graph.WaitForGraph(waits, stopped)
+        self.mismatches = self._block_on_mismatches(self._find_mismatches(snapshot))
         self.unmet = self.graph.unmet()
         self.edges = graph.edges_of(self.unmet)
         # Only those that have lasted long enough to be a hang.
@@ -78,15 +78,16 @@ class WaitForAnalysis:
     @functools.cached_property
     def proof(self) -> Proof:
         mismatches = [mismatch for mismatch, _ in self.mismatches]
-        return Proof(self._snapshot, self.evidence, self.finder, self.graph.stuck, mismatches)
+        return Proof(
+            self._snapshot, self.evidence, self.finder, self._waits, self.graph.stuck, mismatches
+        )
 
     def waited_long(self, ranks: Iterable[int]) -> bool:
         """Whether any of these ranks has waited long enough for a hang."""
         return not self._overdue.isdisjoint(ranks)
 
-    def _block_on_mismatches(self, snapshot: Snapshot) -> list[tuple[Mismatch, set[int]]]:
-        """Find collectives on which ranks disagree, and give each wait in or after one a
-        dependency that no rank can meet."""
+    def _find_mismatches(self, snapshot: Snapshot) -> list[Mismatch]:
+        """The collectives on which ranks disagree."""
         waiting = [
             (wait, dependencies, each)
             for waits in self.graph.waits.values()
@@ -103,12 +104,16 @@ class WaitForAnalysis:
         }
         if not comms:
             return []
-        found = collectives.mismatches(
-            snapshot, collectives.history(snapshot, self.evidence, comms)
-        )
+        return collectives.mismatches(snapshot, collectives.history(snapshot, self.evidence, comms))
+
+    def _block_on_mismatches(self, found: list[Mismatch]) -> list[tuple[Mismatch, set[int]]]:
+        """In the graph, give each wait in or after one a dependency that no rank can meet."""
+        if not found:
+            return []
         first: dict[int | None, int] = {each.comm: min(each.disputed) for each in found}
         blocked = defaultdict(set)
-        for wait, dependencies in itertools.chain(*self.graph.waits.values()):
+
+        def needs(wait: Wait, dependencies: list[Dependency]) -> list[Dependency]:
             broken = {
                 each: Dependency(each, frozenset(), Strength.REQUIRED)
                 for each in wait.operations
@@ -116,10 +121,16 @@ class WaitForAnalysis:
                 if (each.ordinal or 0) >= first[each.comm]
             }
             own = [broken.get(each) or self.finder.dependency(each) for each in wait.operations]
-            if broken and not (wait.any_of and None in own):
-                dependencies[:] = filter(None, own)
-                for each in broken:
-                    blocked[each.comm].add(wait.rank)
+            if not broken or (wait.any_of and None in own):
+                return dependencies
+            for each in broken:
+                blocked[each.comm].add(wait.rank)
+            return list(filter(None, own))
+
+        waits = {
+            n: [(wait, needs(wait, own)) for wait, own in both] for n, both in self._waits.items()
+        }
+        self.graph = graph.WaitForGraph(waits, self.graph.stopped)
         return [(mismatch, blocked[mismatch.comm]) for mismatch in found]
 
     def _abandoned(self) -> Iterable[Abandoned]:

@@ -31,6 +31,12 @@ def with_names(snapshot: Snapshot, frame: pl.DataFrame) -> pl.DataFrame:
     return with_site(snapshot, named)
 
 
+def with_function_name(snapshot: Snapshot, frame: pl.DataFrame) -> pl.DataFrame:
+    """Only turn `function` into its name."""
+    name = _look_up(_functions(snapshot).select("function", "name"), frame["function"])["name"]
+    return frame.clone().replace_column(frame.get_column_index("function"), name.alias("function"))
+
+
 def with_error_class(snapshot: Snapshot, frame: pl.DataFrame) -> pl.DataFrame:
     """Add the `error_class` of each `error`, such as "MPI_ERR_TRUNCATE". It is null for success."""
     numbers = set(frame["error"].drop_nulls().unique()) - {0}
