@@ -18,6 +18,7 @@ from mpiscope.analysis.compute.hotspots import by_line, few_samples_text, hotspo
 from mpiscope.analysis.finding import Site, call_text, site_of
 from mpiscope.analysis.query.names import INITS, is_function, with_names
 from mpiscope.analysis.query.selection import EVERYTHING, Selection
+from mpiscope.recording.grouping import Groups
 from mpiscope.recording.snapshot import Snapshot
 
 _MOST = 3
@@ -91,13 +92,17 @@ def _lines(lines: pl.DataFrame, ranks: int, whole_ns: float) -> Iterator[Saving]
 def _by_call(snapshot: Snapshot, calls: pl.DataFrame, explained_ns: int) -> pl.DataFrame:
     """Each line's `wait_ns` and `rest_ns` in MPI on all ranks. `explained_ns` is taken from the
     longest waits first, and then from the rest, in case that waits could not be measured."""
-    calls = calls.filter(~is_function(snapshot, *INITS, "MPI_Finalize"))
+    groups = Groups(calls, ["function", "site"])
+    sums = groups.table(groups.sum("time_ns"), groups.sum("wait_ns"), most_ns=groups.max("time_ns"))
+    sums = sums.filter(~is_function(snapshot, *INITS, "MPI_Finalize"))
     time, wait, rest = pl.col("time_ns"), pl.col("wait_ns"), pl.col("rest_ns")
     lines = (
-        with_names(snapshot, calls)
+        with_names(snapshot, sums)
         .group_by("file", "line", "code")
         .agg(
-            pl.sum("time_ns", "wait_ns"), pl.col("function").sort_by(time).last(), pl.min("caller")
+            pl.sum("time_ns", "wait_ns"),
+            pl.col("function").sort_by("most_ns").last(),
+            pl.min("caller"),
         )
         # The time between the polls of a loop already counts under that loop's lines.
         .with_columns(wait.clip(upper_bound=time), rest_ns=(time - wait).clip(0))

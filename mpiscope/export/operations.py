@@ -6,6 +6,7 @@ import polars as pl
 
 from mpiscope._wording import count_text
 from mpiscope.analysis.matching import pairing
+from mpiscope.analysis.matching.stages import Stages
 from mpiscope.analysis.query import QueryResult
 from mpiscope.analysis.query.names import latest_communicators, with_names
 from mpiscope.analysis.query.operations import IS_CALL, flagged, is_op
@@ -62,7 +63,7 @@ def paired_sends(snapshot: Snapshot, records: pl.DataFrame) -> QueryResult:
 
 def _message_steps(snapshot: Snapshot, records: pl.DataFrame) -> QueryResult:
     sends, gaps = paired_sends(snapshot, records)
-    every = pairing.receives(records)
+    every = pairing.receives(Stages(records))
     receives = every.join(sends, on=pairing.MESSAGE, how="semi")
     if bare := every.height - receives.height:
         gaps += (f"There is no arrow for {count_text(bare, 'receive')} with no known send.",)

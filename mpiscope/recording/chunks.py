@@ -11,7 +11,9 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 
 import msgspec
+import numpy as np
 import polars as pl
+from numpy.typing import NDArray
 
 from mpiscope.recording.manifest import Chunk, read_file
 from mpiscope.recording.schema import TABLES
@@ -184,7 +186,7 @@ def _parse_parquet(table: str, rows: int, data: bytes) -> pl.DataFrame:
     scan = pl.scan_parquet(io.BytesIO(data))
     _check_layout(table, found := scan.collect_schema(), constants, rows, data)
     _check_rows(scan.select(pl.len()).collect().item(), rows)
-    frame = scan.select(name for name in schema if name in found).collect()
+    frame = scan.select(name for name in schema if name in found).collect(engine="in-memory")
     _check_rows(frame.height, rows)
     _check_expansion(_unpacked_bytes(frame), data)
     return _completed(frame, schema, constants)
@@ -241,14 +243,25 @@ def _to_differences(records: pl.DataFrame) -> pl.DataFrame:
 
 
 def _from_differences(coded: pl.DataFrame) -> pl.DataFrame:
-    end = _running_sum(coded["start_ns"] + coded["end_ns"]).alias("end_ns")
-    start = (end - coded["end_ns"].forward_fill()).alias("start_ns")
-    rising = (coded[name] for name in _RISING if coded[name].null_count() < coded.height)
-    # Multiplying by 0 keeps the nulls.
-    sums = [_running_sum(c) + c * 0 if c.has_nulls() else _running_sum(c) for c in rising]
-    return coded.with_columns(*sums, start, end)
+    """NumPy takes a sixth of Polars' time for a running sum."""
+    fresh = coded["end_ns"].is_not_null()
+    pauses, lengths = (_filled(coded[name].filter(fresh)) for name in _TIMES)
+    ends = (pauses + lengths).cumsum()
+    calls = fresh.to_numpy().cumsum() - 1
+    columns = {column.name: column for column in coded.get_columns()}
+    for name, values in zip(_TIMES, (ends - lengths, ends), strict=True):
+        columns[name] = pl.Series(name, values.take(calls))
+    for name in _RISING:
+        if (column := columns[name]).null_count() < coded.height:
+            sums = pl.Series(name, _filled(column).cumsum())
+            columns[name] = (
+                sums.zip_with(column.is_not_null(), column) if column.has_nulls() else sums
+            )
+    return pl.DataFrame(list(columns.values()))
 
 
-def _running_sum(column: pl.Series) -> pl.Series:
-    """Nulls count as 0. NumPy takes a sixth of Polars' time for this."""
-    return pl.Series(column.name, column.fill_null(0).to_numpy().cumsum())
+def _filled(column: pl.Series) -> NDArray[np.int64]:
+    """Nulls count as 0. Unlike `fill_null`, this plans no query."""
+    if column.has_nulls():
+        column = column.zip_with(column.is_not_null(), pl.Series([0], dtype=column.dtype))
+    return column.to_numpy()

@@ -19,24 +19,25 @@ _MOST_KEYS = 2**62
 class Groups:
     """The rows of a table that are equal in some columns, in the order of each group's first row.
 
-    A sum, a minimum or a maximum is of whole numbers, and is null for a group that has only nulls.
+    A sum, a minimum or a maximum is of whole numbers or truth values. It is null for a group that
+    has only nulls.
     """
 
     def __init__(self, frame: pl.DataFrame, by: Sequence[str]) -> None:
-        self._frame = frame
+        self._frame, self._by = frame, by
         keys, count = small_keys([frame], by)
         rows = np.arange(frame.height, dtype=np.int32)
         places = np.full(count, frame.height, np.int32)
         np.minimum.at(places, keys, rows)
         firsts = np.flatnonzero(places[keys] == rows)
         places[keys[firsts]] = rows[: len(firsts)]
-        self._numbers, self._count = places[keys].astype(np.intp), len(firsts)
-        # A row for each group, with the columns that tell them apart.
-        self.keys = pl.DataFrame([frame[name] for name in by])[pl.Series(firsts, dtype=pl.UInt32)]
+        # The number of each row's group, and of each group's first row.
+        self.numbers, self.firsts = places[keys].astype(np.intp), firsts
 
     def table(self, *columns: pl.Series, **named: pl.Series) -> pl.DataFrame:
-        """The keys, with columns that have a value for each group."""
-        return self.keys.hstack([*columns, *(each.alias(name) for name, each in named.items())])
+        """A row for each group, with what tells it apart and these columns."""
+        keys = pl.DataFrame([self._frame[name] for name in self._by])[self.firsts]
+        return keys.hstack([*columns, *(each.alias(name) for name, each in named.items())])
 
     def sum(self, name: str) -> pl.Series:
         return self._reduce(name, np.add, 0)
@@ -48,21 +49,24 @@ class Groups:
         return self._reduce(name, np.maximum, -(2**63))
 
     def _reduce(self, name: str, function: np.ufunc, neutral: int) -> pl.Series:
-        column, numbers = self._frame[name], self._numbers
+        column, numbers = _as_numbers(self._frame[name]), self.numbers
         if has_nulls := column.has_nulls():
             column, numbers = column.drop_nulls(), numbers[column.is_not_null().to_numpy()]
-        values = np.full(self._count, neutral, np.int64)
+        values = np.full(len(self.firsts), neutral, np.int64)
         function.at(values, numbers, column.to_numpy().astype(np.int64, copy=False))
         result = pl.Series(name, values)
         if has_nulls:
-            result = result.set(pl.Series(np.bincount(numbers, minlength=self._count) == 0), None)
-        return result.cast(column.dtype)
+            result = result.set(
+                pl.Series(np.bincount(numbers, minlength=len(self.firsts)) == 0), None
+            )
+        return result.cast(self._frame[name].dtype)
 
 
 def small_keys(frames: Sequence[pl.DataFrame], on: Sequence[str]) -> tuple[NDArray[np.int64], int]:
     """One number for the key of each row of all the tables, and a count that they lie below, which
     is small enough for the length of an array."""
     keys, count = np.zeros(sum(frame.height for frame in frames), np.int64), 1
+    most = _MOST_PLACES_A_ROW * len(keys)
     for name in on if len(keys) else ():
         columns = [_as_numbers(frame[name]) for frame in frames]
         bounds: list[Any] = [bound for each in columns for bound in (each.min(), each.max())]
@@ -75,28 +79,30 @@ def small_keys(frames: Sequence[pl.DataFrame], on: Sequence[str]) -> tuple[NDArr
             columns, count = [each.fill_null(least) for each in columns], count * 2
         if spread == 1:
             continue
-        parts = [each.to_numpy() for each in columns]
+        values = np.concatenate([each.to_numpy() for each in columns], dtype=np.int64)
+        values -= least
+        if spread <= len(keys) and count * spread > most:
+            values, spread = _renumbered(values, spread)
         if count * spread > _MOST_KEYS // 2:
-            (keys, count), (values, spread) = _renumbered(keys), _renumbered(np.concatenate(parts))
-            parts, least = [values], 0
+            (keys, count), (values, spread) = _renumbered(keys, count), _renumbered(values, spread)
         if count > 1:
             keys *= spread
-        start = 0
-        for part in parts:
-            keys[start : start + len(part)] += part
-            start += len(part)
-        if least:
-            keys -= least
-        count *= spread
-    return (keys, count) if count <= _MOST_PLACES_A_ROW * len(keys) else _renumbered(keys)
+            values += keys
+        keys, count = values, count * spread
+    return (keys, count) if count <= most else _renumbered(keys, count)
 
 
 def _as_numbers(column: pl.Series) -> pl.Series:
     return column.cast(pl.Int8) if column.dtype == pl.Boolean else column
 
 
-def _renumbered(keys: NDArray[np.int64]) -> tuple[NDArray[np.int64], int]:
-    """The keys numbered from 0 with no gaps, and their count. They mostly come in sorted runs."""
+def _renumbered(keys: NDArray[np.int64], count: int) -> tuple[NDArray[np.int64], int]:
+    """Keys below `count` numbered from 0 with no gaps, and their new count."""
+    if count <= len(keys):
+        used = np.zeros(count, np.bool_)
+        used[keys] = True
+        return (used.cumsum() - 1)[keys], int(used.sum())
+    # They mostly come in sorted runs.
     order = np.argsort(keys, kind="stable")
     ordered = keys[order]
     numbers = np.zeros(len(keys), np.int64)

@@ -97,11 +97,13 @@ class Snapshot:
         self, name: str, spans: Sequence[Span] = (), most_rows: int | None = None
     ) -> pl.DataFrame:
         """All of a summarized table: coarsely, but in `spans` as finely as `most_rows` allows."""
+        chosen = self._choose(name, spans, most_rows)
 
         def read() -> pl.DataFrame:
-            return _join(name, self._read(name, self._choose(name, spans, most_rows)))
+            return _join(name, self._read(name, chosen))
 
-        return read() if spans else self._derive((name, SUMMARY), read, name)
+        is_coarsest = not spans or chosen == self._choose(name, (), None)
+        return self._derive((name, SUMMARY), read, name) if is_coarsest else read()
 
     def sums(self, name: str) -> pl.DataFrame:
         """As `summary`, of a table of `Sums`, and for questions about the whole run only.
@@ -173,8 +175,10 @@ class Snapshot:
     def records_after(self, version: int) -> Iterator[pl.DataFrame]:
         """The complete records that commits after `version` added, a chunk at a time."""
         newer = [chunk for chunk in self._chunks("records") if chunk.last > version]
-        for frame in self._read("records", newer):
-            yield frame.filter(pl.col(COMMIT) > version).drop(COMMIT)
+        for chunk in newer:
+            for frame in self._read("records", [chunk]):
+                is_new = chunk.first > version
+                yield without_commit(frame if is_new else frame.filter(pl.col(COMMIT) > version))
 
     def recent_records(self, limit: int) -> Iterator[pl.DataFrame]:
         """Chunks of complete records, newest first, until they have held `limit` rows."""

@@ -11,6 +11,7 @@ import polars as pl
 
 from mpiscope.recording import call_bins
 from mpiscope.recording.chunks import with_commit
+from mpiscope.recording.grouping import Groups
 from mpiscope.recording.manifest import Chunk
 from mpiscope.recording.table import COMMIT, Samples, Sums, Table
 
@@ -21,7 +22,7 @@ def coarsen(table: Table, frame: pl.DataFrame) -> pl.DataFrame:
     """Fewer rows that stand for these stored rows of a summarized table."""
     match table.summary:
         case Sums() as sums:
-            return _add(table, sums, frame, STEP)
+            return _add(table, sums, frame)
         case Samples(counters):
             turn = pl.int_range(pl.len()).over("generation", "rank")
             from_last = pl.int_range(pl.len()).reverse().over("generation", "rank")
@@ -35,10 +36,15 @@ def coarsen(table: Table, frame: pl.DataFrame) -> pl.DataFrame:
 def add_all(table: Table, frame: pl.DataFrame) -> pl.DataFrame:
     """One row for all the stored rows of a table of `Sums` that differ only in sums and span."""
     assert isinstance(table.summary, Sums)
-    return _add(table, table.summary, frame, None)
+    assert table.span
+    added, (start, end) = table.summary.added, table.span
+    maximized = (*table.summary.maximized, end, COMMIT)
+    groups = Groups(frame, [n for n in frame.columns if n not in (*added, *maximized, start)])
+    values = *map(groups.sum, added), *map(groups.max, maximized), groups.min(start)
+    return groups.table(*values).select(frame.columns)
 
 
-def _add(table: Table, sums: Sums, frame: pl.DataFrame, neighbours: int | None) -> pl.DataFrame:
+def _add(table: Table, sums: Sums, frame: pl.DataFrame) -> pl.DataFrame:
     assert table.span
     start, end = table.span
     values = {
@@ -49,8 +55,8 @@ def _add(table: Table, sums: Sums, frame: pl.DataFrame, neighbours: int | None) 
     }
     keys = [name for name in frame.columns if name not in values]
     turn = pl.col(COMMIT).cum_count().over(keys) - 1
-    runs = [(turn // neighbours).alias("run of neighbours")] if neighbours else []
-    return frame.group_by(*keys, *runs, maintain_order=True).agg(**values).select(frame.columns)
+    run = (turn // STEP).alias("run of neighbours")
+    return frame.group_by(*keys, run, maintain_order=True).agg(**values).select(frame.columns)
 
 
 def scales(detail: Sequence[Chunk], summary: Sequence[Chunk]) -> list[list[Chunk]]:

@@ -3,8 +3,10 @@
 import polars as pl
 
 from mpiscope._wording import capitalized, duration_text, ranks_text
+from mpiscope.analysis.query import joining, totals
 from mpiscope.analysis.query.names import INITS, is_function
 from mpiscope.analysis.query.selection import RANK
+from mpiscope.recording.grouping import Groups
 from mpiscope.recording.snapshot import Snapshot
 
 _START_UP_NS = 60_000_000_000
@@ -18,42 +20,36 @@ def compute_times(snapshot: Snapshot, generation: int) -> pl.DataFrame:
     outside MPI and neither idle nor suspended, and its `suspended_mpi_ns`."""
     ready = _ready(snapshot, generation)
     # That moment serves as a sample, since the first real one may come much later.
+    samples = snapshot.summary("activity", [(0, _START_UP_NS)], _MOST_SAMPLES)
+    samples = joining.join_first(samples, ready.select("rank", ready_ns="time_ns"), ["rank"])
+    time, idle = pl.col("time_ns"), pl.col("idle_ns")
+    later = samples.lazy().filter(time >= pl.col("ready_ns").fill_null(0), generation=generation)
+    outside = time - pl.col("mpi_ns") - idle - pl.col("suspended_compute_ns")
     samples = (
-        snapshot.summary("activity", [(0, _START_UP_NS)], _MOST_SAMPLES)
-        .lazy()
-        .filter(generation=generation)
-        .join(ready.select("rank", ready_ns="time_ns"), on="rank", how="left")
-        .filter(pl.col("time_ns") >= pl.col("ready_ns").fill_null(0))
-    )
-    idle = pl.col("idle_ns")
-    outside = pl.col("time_ns") - pl.col("mpi_ns") - idle - pl.col("suspended_compute_ns")
-    return (
-        pl.concat([samples, ready], how="diagonal")
+        pl.concat([later, ready.lazy()], how="diagonal")
         .with_columns(pl.col("idle_ns", *_SUSPENDED).fill_null(0))
-        # An engine has started up when it is first idle.
-        .filter((idle > 0) | (idle.max().over("rank") == 0))
-        .group_by("rank")
-        .agg(
-            pl.max("suspended_mpi_ns"),
-            began_ns=pl.min("time_ns"),
-            compute_ns=outside.sort_by("time_ns").last() - outside.min(),
-        )
+        .select("rank", time, idle, "suspended_mpi_ns", outside_ns=outside)
         .collect(engine="in-memory")
     )
+    if (samples["idle_ns"] != 0).any():
+        # An engine has started up when it is first idle.
+        samples = samples.filter((idle > 0) | (idle.max().over("rank") == 0))
+    ranks = Groups(samples, ["rank"])
+    is_last = samples["time_ns"] == ranks.max("time_ns")[ranks.numbers]
+    lasts = samples.select("rank", last_ns="outside_ns").filter(is_last)
+    table = ranks.table(ranks.max("suspended_mpi_ns"), began_ns=ranks.min("time_ns"))
+    computed = joining.join_first(table, lasts, ["rank"])["last_ns"] - ranks.min("outside_ns")
+    return table.with_columns(compute_ns=computed)
 
 
-def _ready(snapshot: Snapshot, generation: int) -> pl.LazyFrame:
+def _ready(snapshot: Snapshot, generation: int) -> pl.DataFrame:
     """When each rank went on from first initializing MPI, and its `mpi_ns` by then."""
     # Without an agent, which starts there, that is as soon as the call has returned.
     returned = pl.col("last_ns") + pl.col("total_ns")
-    ranks = snapshot.table("ranks").lazy().select(*RANK, "ready_ns")
+    ranks = snapshot.table("ranks").select(*RANK, "ready_ns")
     is_init = is_function(snapshot, *INITS) & (pl.col("generation") == generation)
-    inits = snapshot.sums("totals").filter(is_init)
-    if (inits["calls"] != 1).any():
-        # Only the finer rows may tell the first of several calls.
-        inits = snapshot.summary("totals").filter(is_init)
     return (
-        inits.lazy()
+        totals.single_calls(snapshot, is_init)
         .sort("last_ns")
         .unique(RANK, keep="first")
         .join(ranks, on=RANK, how="left")

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import polars as pl
 
 from mpiscope.analysis.matching import pairing
+from mpiscope.analysis.matching.stages import Stages
 from mpiscope.analysis.query.operations import flagged, is_op
 from mpiscope.recording.schema import Flag, Op
 from mpiscope.recording.snapshot import Snapshot
@@ -61,13 +62,13 @@ def _named(snapshot: Snapshot, pattern: str) -> pl.Series:
 
 
 def _of_messages(snapshot: Snapshot, records: pl.DataFrame) -> list[pl.DataFrame]:
-    rows = pairing.point_to_point(records, sized=False)
+    stages = Stages(pairing.point_to_point(records, sized=False))
     # Without buffering, a receive from any source that is left pending might take another message.
     any_source = flagged(Flag.ANY_SOURCE)
     is_left = any_source & pl.col("post_function").is_in(_named(snapshot, _POSTING).implode())
-    received = pairing.receives(rows).filter(~is_left.any().over("dest", "comm"))
+    received = pairing.receives(stages).filter(~is_left.any().over("dest", "comm"))
     received = received.with_columns(any_source=any_source)
-    pairs = pairing.sends(rows).join(received, on=pairing.MESSAGE, suffix="_in")
+    pairs = pairing.sends(stages).join(received, on=pairing.MESSAGE, suffix="_in")
     blocking = _named(snapshot, _BLOCKING).implode()
     sends = pairs.filter(pl.col("done_function").is_in(blocking), ~flagged(Flag.BUFFERED)).select(
         thread=_thread("source", "done_thread"),

@@ -7,6 +7,7 @@ import polars as pl
 from mpiscope._wording import capitalized, count_text, ranks_text
 from mpiscope.analysis.finding import Finding, advice, call_text, site_of
 from mpiscope.analysis.matching import pairing
+from mpiscope.analysis.matching.stages import Stages
 from mpiscope.analysis.query.activity import unmoved_ranks
 from mpiscope.analysis.query.methods import ONLY_METHOD
 from mpiscope.analysis.query.names import is_function, with_error_class, with_names, with_site
@@ -83,11 +84,12 @@ def truncated_receives(snapshot: Snapshot) -> Iterator[Finding]:
         sending = batch.filter(is_op(Op.SEND), flagged(Flag.POSTS))
         rows.append(sending.join(channels, on=channels.columns, how="semi"))
     records = pl.concat(rows)
-    sent = pairing.sends(records).filter(pl.col("ordinal").is_not_null())
+    stages = Stages(records)
+    sent = pairing.sends(stages).filter(pl.col("ordinal").is_not_null())
     sent = with_names(snapshot, sent).select(
         *pairing.MESSAGE, pl.col("bytes", "function", "file", "line", "method").name.prefix("send_")
     )
-    received = pairing.receives(records).with_columns(
+    received = pairing.receives(stages).with_columns(
         function=pl.coalesce("post_function", "function"), site=pl.coalesce("post_site", "site")
     )
     too_small = pl.col("send_bytes") > pl.col("capacity_bytes")

@@ -3,11 +3,12 @@
 import polars as pl
 
 from mpiscope.analysis.compute import samples
-from mpiscope.analysis.query import QueryResult, clipping, incomplete, totals
+from mpiscope.analysis.query import QueryResult, clipping, incomplete, joining, totals
 from mpiscope.analysis.query.names import with_names
 from mpiscope.analysis.query.paths import with_frames
 from mpiscope.analysis.query.selection import EVERYTHING, RANK, BoundSelection, Selection
 from mpiscope.analysis.waits import wait_times
+from mpiscope.recording.grouping import Groups
 from mpiscope.recording.snapshot import Snapshot
 
 _SUMS = ("calls", "time_ns", "wait_ns", "samples")
@@ -42,7 +43,7 @@ def timed_paths(snapshot: Snapshot, selection: Selection, for_view: bool) -> Que
         unfinished = with_names(snapshot, unreturned_times(snapshot, selection))
         name = pl.coalesce("method", "function") + ", not yet returned"
         calls = pl.concat([calls, unfinished.with_columns(method=name)], how="diagonal")
-    calls = calls.join(sites, on="site", how="left")
+    calls = joining.join_first(calls, sites, ["site"])
     table = pl.concat([calls.rename({"function": "mpi_function"}), outside], how="diagonal")
     return QueryResult(table, tuple(dict.fromkeys((*call_gaps, *gaps))))
 
@@ -64,17 +65,10 @@ def site_times(snapshot: Snapshot, selection: Selection, for_view: bool) -> Quer
     find_waits = wait_times.waits_for_view if for_view else wait_times.waits
     waits, wait_gaps = find_waits(snapshot, selection, by_site=True)
     key = [*RANK, "function", "site"]
-    timed = pl.count("total_ns") > 0
-    table = (
-        rows.group_by(key)
-        .agg(
-            pl.sum("calls"),
-            time_ns=pl.when(timed).then(pl.sum("total_ns")),
-            main=(pl.col("thread") == 0).any(),
-        )
-        .join(waits, on=key, how="left", nulls_equal=True)
-        .with_columns(pl.col("wait_ns").fill_null(0))
-    )
+    rows = rows.select(*key, "calls", time_ns="total_ns", main=pl.col("thread").eq_missing(0))
+    groups = Groups(pl.concat([rows, waits], how="diagonal"), key)
+    sums = groups.sum("calls"), groups.sum("time_ns"), groups.max("main")
+    table = groups.table(*sums, groups.sum("wait_ns").fill_null(0)).drop_nulls("calls")
     limits = incomplete.dropped(snapshot, selected, ["sites", "paths"])
     return QueryResult(table, (*gaps, *limits, *wait_gaps))
 

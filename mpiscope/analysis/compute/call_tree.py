@@ -12,6 +12,7 @@ from mpiscope.analysis.compute.call_paths import viewed_paths
 from mpiscope.analysis.query.activity import Floats
 from mpiscope.analysis.query.paths import Frame, merged_frame, with_ancestors
 from mpiscope.analysis.query.selection import Selection
+from mpiscope.recording.grouping import Groups
 from mpiscope.recording.snapshot import Snapshot
 
 Kind = Literal["all", "own", "library", "mpi", "wait", "threads", "unknown"]
@@ -121,10 +122,13 @@ class CallTree:
 
         rows = rows.with_columns(call=pl.coalesce("method", "mpi_function"))
         key = ["path", "call", "caller", "file", "line", "code"]
-        distinct = rows.select(key).unique()
+        # The site stands for its line.
+        calls = rows.select("path", "site", pl.col("call").cast(pl.Categorical).to_physical())
+        alike = Groups(calls, calls.columns)
+        distinct = rows.select(key)[alike.firsts]
         schema = {"node": pl.Int64, "wait_node": pl.Int64}
         found = pl.DataFrame([leaves(*row) for row in distinct.rows()], schema, orient="row")
-        rows = rows.join(distinct.hstack(found), on=key, nulls_equal=True)
+        rows = rows.hstack(found[alike.numbers])
         rest = rows.select("rank", "node", pl.col("time_ns") - pl.col("wait_ns"), "samples")
         waits = rows.select("rank", node="wait_node", time_ns="wait_ns", samples="samples")
         return pl.concat([rest, waits.filter(pl.col("time_ns") > 0)])

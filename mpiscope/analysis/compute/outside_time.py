@@ -5,9 +5,10 @@ import polars as pl
 from mpiscope.analysis.compute import intervals
 from mpiscope.analysis.compute.intervals import END, INTERVAL, START, Intervals
 from mpiscope.analysis.compute.working_time import MAIN_THREAD, cell_runs
-from mpiscope.analysis.query import QueryResult, clipping, incomplete
+from mpiscope.analysis.query import QueryResult, clipping, incomplete, joining
 from mpiscope.analysis.query.names import INITS, is_function
 from mpiscope.analysis.query.selection import LATEST, RANK, BoundSelection
+from mpiscope.recording.grouping import Groups
 from mpiscope.recording.snapshot import Snapshot, derived
 
 _MOST_ROWS = 400_000
@@ -26,26 +27,29 @@ def outside_times(snapshot: Snapshot, selected: BoundSelection) -> QueryResult:
     spans = intervals.clipped(spans, selected.start_ns, selected.end_ns)
 
     calls, call_gaps = clipping.call_totals(snapshot, selected)
-    starts_engine = is_function(snapshot, *INITS) & (pl.col("context") == 0) & pl.col("is_engine")
-    calls = calls.join(_lives(snapshot), on=RANK).filter(MAIN_THREAD, ~starts_engine)
+    of_engine = joining.is_in(calls, _lives(snapshot).filter("is_engine"), RANK)
+    starts_engine = is_function(snapshot, *INITS) & (pl.col("context") == 0) & of_engine
+    calls = calls.lazy().filter(MAIN_THREAD, ~starts_engine).select(*RANK, "total_ns")
     in_flight = snapshot.table("threads").filter(MAIN_THREAD, START.is_not_null())
     in_flight = Intervals(spans).cut(in_flight.select(*RANK, START, end_ns=pl.lit(LATEST)))
     parts = [
-        spans.select(*RANK, length_ns=END - START),
-        calls.select(*RANK, "total_ns"),
+        spans.select(*RANK, length_ns=END - START, spans=pl.lit(1, pl.UInt32)),
+        calls.collect(engine="in-memory"),
         in_flight.select(*RANK, total_ns=END - START),
         _pauses(snapshot, selected, spans),
     ]
-    awake_ns = pl.sum("length_ns") - pl.sum("idle_ns") - pl.sum("suspended_compute_ns")
+    groups = Groups(pl.concat(parts, how="diagonal"), RANK)
+    sums = groups.table(*map(groups.sum, ("spans", "length_ns", "total_ns", *_PAUSES)))
+    awake_ns = pl.col("length_ns") - pl.col("idle_ns") - pl.col("suspended_compute_ns")
     table = (
-        pl.concat(parts, how="diagonal")
-        .group_by(RANK)
-        .agg(
-            spans=pl.count("length_ns"),
-            busy_ns=(awake_ns - pl.sum("suspended_mpi_ns")).clip(0),
-            outside_ns=(awake_ns - pl.sum("total_ns")).clip(0),
+        sums.drop_nulls("spans")
+        .fill_null(0)
+        .select(
+            *RANK,
+            "spans",
+            busy_ns=(awake_ns - pl.col("suspended_mpi_ns")).clip(0),
+            outside_ns=(awake_ns - pl.col("total_ns")).clip(0),
         )
-        .filter(pl.col("spans") > 0)
     )
     return QueryResult(table, (*gaps, *call_gaps, *incomplete.damaged(snapshot, "activity")))
 
@@ -53,7 +57,9 @@ def outside_times(snapshot: Snapshot, selected: BoundSelection) -> QueryResult:
 @derived("ranks", "activity", "regions", "open_regions")
 def _lives(snapshot: Snapshot) -> pl.DataFrame:
     """For how long each rank was watched. An engine begins when it is first idle."""
-    ranks = snapshot.table("ranks").unique(RANK, keep="last")
+    ranks = (
+        snapshot.table("ranks").select(*RANK, "first_seen_ns", "seen_ns").unique(RANK, keep="last")
+    )
     idle = pl.col("idle_ns")
     firsts = snapshot.summary("activity").filter(idle > 0).select(*RANK, idle_from_ns=idle)
     if firsts.height:
@@ -73,7 +79,8 @@ def _lives(snapshot: Snapshot) -> pl.DataFrame:
 
 def _pauses(snapshot: Snapshot, selected: BoundSelection, spans: pl.DataFrame) -> pl.DataFrame:
     """Rows that add up to each rank's `_PAUSES` within the spans."""
-    sums = snapshot.summary("activity").group_by(RANK).agg(pl.max(*_PAUSES))
+    groups = Groups(snapshot.summary("activity"), RANK)
+    sums = groups.table(*map(groups.max, _PAUSES))
     is_whole = selected.runs is None and not selected.selection.by_time
     if is_whole or not sums.select(_PAUSES).sum_horizontal().sum():
         return sums

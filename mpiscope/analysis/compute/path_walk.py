@@ -1,5 +1,6 @@
 """Finding the critical path: back from the end, and at each wait to the rank that caused it."""
 
+import functools
 from bisect import bisect_left
 from dataclasses import dataclass
 
@@ -103,6 +104,8 @@ def calls_within(snapshot: Snapshot, working: WorkingTime, spans: pl.DataFrame) 
 def _blocked(working: WorkingTime) -> pl.DataFrame:
     """Calls that have not returned, as waits for the rank that was last outside MPI."""
     calls = working.in_flight().select(INTERVAL)
+    if calls.is_empty():
+        return calls.select(*RANK, caused_by="rank", start_ns=START, end_ns=END)
     entered = calls.group_by(RANK).agg(entered_ns=START.min())
     causes = (
         working.whole.group_by(RANK)
@@ -141,20 +144,15 @@ class _Search:
 
     def __init__(self, rows: pl.DataFrame, cause: str) -> None:
         ordered = rows[ordering.order(rows, *RANK, "start_ns")]
-        columns = ordered.select(START, END, cause=rank_number(cause))
-        self._starts, self._ends, self._causes = (each.to_numpy().data for each in columns)
-        runs = ordered.select(rank_number().rle()).to_series().struct.unnest()
-        length = pl.col("len")
-        self._ranges = {
-            rank: (first, stop)
-            for rank, first, stop in runs.select(
-                "value", first=length.cum_sum() - length, stop=length.cum_sum()
-            ).iter_rows()
-        }
+        columns = ordered.select(START, END, cause=rank_number(cause), owner=rank_number())
+        self._starts, self._ends, self._causes, ranks = (each.to_numpy().data for each in columns)
+        self._range = functools.cache(
+            lambda rank: (bisect_left(ranks, rank), bisect_left(ranks, rank + 1))
+        )
 
     def before(self, rank: int, time_ns: int) -> tuple[int, int, int]:
         """The start, end and cause of the rank's last interval that began before a time."""
-        first, stop = self._ranges.get(rank, (0, 0))
+        first, stop = self._range(rank)
         row = bisect_left(self._starts, time_ns, first, stop) - 1
         if row < first:
             return EARLIEST, EARLIEST, rank

@@ -8,9 +8,10 @@ import polars as pl
 
 from mpiscope.analysis.compute.intervals import END, START
 from mpiscope.analysis.compute.working_time import IS_CELL, MAIN_THREAD
-from mpiscope.analysis.query import ordering
+from mpiscope.analysis.query import joining, ordering
 from mpiscope.analysis.query.operations import IS_CALL
-from mpiscope.analysis.query.selection import RANK, newest_generation
+from mpiscope.analysis.query.selection import RANK, THREAD, newest_generation
+from mpiscope.recording.grouping import Groups
 from mpiscope.recording.snapshot import Snapshot, derived
 
 _MOST_RECORDS = 200_000
@@ -73,11 +74,7 @@ def _shared_lines(
     calls = pl.col("calls")
     # In a running job, some ranks have got further or have reported later than others.
     is_shared = (pl.len() == size) & (calls.min() + 1 >= calls.max() * 0.9)
-    return (
-        snapshot.summary("totals")
-        .filter(ours, pl.col("function").is_in(blocking["function"].implode()))
-        .join(places, on="site")
-        .group_by("rank", *_LINE)
-        .agg(calls.sum(), pl.max("last_ns"))
-        .filter(is_shared.over(_LINE))
-    )
+    rows = snapshot.sums("totals").select(*THREAD, "function", "site", "calls", "last_ns")
+    rows = rows.filter(ours, pl.col("function").is_in(blocking["function"].implode()))
+    lines = Groups(joining.join(rows, places, ["site"], "inner"), ["rank", *_LINE])
+    return lines.table(lines.sum("calls"), lines.max("last_ns")).filter(is_shared.over(_LINE))

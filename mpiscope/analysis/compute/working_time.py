@@ -5,10 +5,11 @@ import polars as pl
 from mpiscope._wording import capitalized, duration_text, ranks_text
 from mpiscope.analysis.compute import intervals
 from mpiscope.analysis.compute.intervals import END, INTERVAL, START, Intervals
-from mpiscope.analysis.query import QueryResult, clipping, incomplete
+from mpiscope.analysis.query import QueryResult, clipping, incomplete, joining, totals
 from mpiscope.analysis.query.names import INITS, is_function
 from mpiscope.analysis.query.selection import LATEST, RANK, BoundSelection
 from mpiscope.analysis.query.span_edges import CALLS
+from mpiscope.recording.grouping import Groups
 from mpiscope.recording.snapshot import Snapshot, derived
 
 # A rank's time is that of the first thread that called MPI.
@@ -53,14 +54,15 @@ class WorkingTime:
     def mpi_times(self) -> QueryResult:
         """Rows whose `total_ns` add up to each rank's time in each MPI `function`."""
         rows, gaps = clipping.call_totals(self._snapshot, self.selected)
-        rows = self._after_start_up(rows).filter(MAIN_THREAD, self._in_cells())
+        rows = self._after_start_up(rows.select(*CALLS.key, "total_ns"))
+        rows = rows.filter(MAIN_THREAD, self._in_cells())
         calls = intervals.clipped(self.in_flight(), self.selected.start_ns, self.selected.end_ns)
         parts = rows, calls.with_columns(total_ns=END - START)
         return QueryResult(pl.concat(p.select(*RANK, "function", "total_ns") for p in parts), gaps)
 
-    def _after_start_up(self, totals: pl.DataFrame) -> pl.DataFrame:
+    def _after_start_up(self, rows: pl.DataFrame) -> pl.DataFrame:
         """Without the calls that start and end MPI."""
-        rows = totals.filter(~is_function(self._snapshot, "MPI_Finalize"))
+        rows = rows.filter(~is_function(self._snapshot, "MPI_Finalize"))
         return rows.join(_first_inits(self._snapshot), on=CALLS.key, how="anti", nulls_equal=True)
 
     def _in_cells(self) -> pl.Expr:
@@ -71,8 +73,11 @@ class WorkingTime:
         return pl.col("context").is_in([*cells, -1])
 
     def _left_out(self) -> list[str]:
-        totals = self._snapshot.summary("totals").filter(~(MAIN_THREAD & self._in_cells()))
-        rows = self._after_start_up(self.selected.in_region(totals)).filter(pl.col("total_ns") > 0)
+        # Only a span of time or a region's runs need the rows' times.
+        is_whole = self.selected.runs is None and not self.selected.selection.by_time
+        rows = (self._snapshot.sums if is_whole else self._snapshot.summary)("totals")
+        rows = rows.filter(~(MAIN_THREAD & self._in_cells()))
+        rows = self._after_start_up(self.selected.in_region(rows)).filter(pl.col("total_ns") > 0)
         rows = self.selected.overlapping(rows.rename({"after_ns": "start_ns", "last_ns": "end_ns"}))
         reasons = {
             "on other threads than the first to call it": rows.filter(~MAIN_THREAD),
@@ -118,19 +123,23 @@ def _lives(snapshot: Snapshot) -> pl.DataFrame:
     returned = last_ns + pl.col("total_ns")
     # A row of several calls does not say when the first was.
     inits = _first_inits(snapshot).select(*RANK, returned_ns=pl.when(calls=1).then(returned))
-    timed = snapshot.summary("totals").drop_nulls("total_ns")
     in_flight = snapshot.table("threads").drop_nulls("start_ns")
-    calls = pl.concat(
-        [
-            timed.select(*RANK, "function", "last_ns", until_ns=returned),
-            in_flight.select(*RANK, "function", last_ns=START, until_ns=pl.lit(LATEST)),
-        ]
+    in_flight = in_flight.select(*RANK, "function", last_ns=START, until_ns=pl.lit(LATEST))
+    is_timed = pl.col("total_ns").is_not_null()
+    is_work = ~is_function(snapshot, "MPI_Finalize", *_CLEANING_UP)
+    calls = (
+        snapshot.sums("totals").lazy().filter(is_timed, is_work),
+        in_flight.lazy().filter(is_work),
     )
-    ends = (
-        calls.filter(~is_finalize, ~is_function(snapshot, *_CLEANING_UP))
-        .group_by(RANK)
-        .agg(latest_ns=last_ns.max())
-        .join(calls.filter(is_finalize).unique(RANK), on=RANK, how="full", coalesce=True)
+    work = Groups(
+        pl.concat(each.select(*RANK, "last_ns") for each in calls).collect(engine="in-memory"), RANK
+    )
+    finalized = totals.single_calls(snapshot, is_finalize & is_timed)
+    ends = pl.concat(
+        [
+            finalized.select(*RANK, "function", "last_ns", until_ns=returned),
+            in_flight.filter(is_finalize),
+        ]
     )
     # A session can outlive MPI_Finalize, and a library can call MPI after the script has ended.
     finalize_ns, exit_ns = (
@@ -138,26 +147,24 @@ def _lives(snapshot: Snapshot) -> pl.DataFrame:
         for time, until in (("last_ns", "until_ns"), ("exit_ns", "exit_ns"))
     )
     is_up = pl.col("thread_level").is_not_null() | pl.col("has_init") | _has_engines(snapshot)
-    return (
-        snapshot.table("ranks")
-        .unique(RANK, keep="last")
-        .join(inits.with_columns(has_init=True), on=RANK, how="left")
-        .join(ends, on=RANK, how="left")
-        .with_columns(ready_ns=pl.coalesce("ready_ns", "returned_ns"))
-        .select(
-            *RANK,
-            "late",
-            "ready_ns",
-            start_ns=pl.coalesce("ready_ns", pl.when(is_up).then("first_seen_ns")),
-            end_ns=pl.min_horizontal(finalize_ns, exit_ns, "seen_ns"),
-        )
+    times = "first_seen_ns", "ready_ns", "exit_ns", "seen_ns"
+    ranks = snapshot.table("ranks").select(*RANK, "late", "thread_level", *times)
+    ranks = ranks.unique(RANK, keep="last")
+    for known in inits.with_columns(has_init=True), work.table(latest_ns=work.max("last_ns")), ends:
+        ranks = joining.join_first(ranks, known, RANK)
+    return ranks.with_columns(ready_ns=pl.coalesce("ready_ns", "returned_ns")).select(
+        *RANK,
+        "late",
+        "ready_ns",
+        start_ns=pl.coalesce("ready_ns", pl.when(is_up).then("first_seen_ns")),
+        end_ns=pl.min_horizontal(finalize_ns, exit_ns, "seen_ns"),
     )
 
 
 @derived("totals", "functions", "ranks")
 def _first_inits(snapshot: Snapshot) -> pl.DataFrame:
     """The row of totals with each rank's first initialization, unless it was watched too late."""
-    inits = snapshot.summary("totals").filter(is_function(snapshot, *INITS))
+    inits = totals.single_calls(snapshot, is_function(snapshot, *INITS))
     late = snapshot.table("ranks").filter("late")
     return inits.join(late, on=RANK, how="anti").sort("last_ns").unique(RANK, keep="first")
 

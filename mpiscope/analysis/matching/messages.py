@@ -2,11 +2,13 @@
 
 from collections.abc import Iterable
 
+import numpy as np
 import polars as pl
 
 from mpiscope._wording import count_text
 from mpiscope.analysis.matching import pairing
 from mpiscope.analysis.matching.pairing import CHANNEL, MESSAGE
+from mpiscope.analysis.matching.stages import Stages
 from mpiscope.analysis.query import QueryResult, incomplete, joining, ordering
 from mpiscope.analysis.query.operations import flagged, is_op
 from mpiscope.analysis.query.selection import EVERYTHING, BoundSelection, Selection
@@ -18,7 +20,7 @@ _BATCH_ROWS = 50_000
 # In how many stretches of time the messages are sorted.
 _STRETCHES = 16
 _NO_ROWS = pairing.point_to_point(TABLES["records"].columns.to_frame())
-_NO_CHANNELS = pairing.sends(_NO_ROWS).select(CHANNEL)
+_NO_CHANNELS = Stages(_NO_ROWS).sends().select(CHANNEL)
 
 
 def messages(snapshot: Snapshot, selection: Selection = EVERYTHING) -> QueryResult:
@@ -79,7 +81,8 @@ class _Messages:
 
     def _pair(self, rows: pl.DataFrame, is_last: bool) -> pl.DataFrame:
         """The selected messages that no later row can change. The others' rows stay open."""
-        snapshot, sent, received = self._snapshot, pairing.sends(rows), pairing.receives(rows)
+        snapshot, stages = self._snapshot, Stages(rows)
+        sent, received = pairing.sends(stages), pairing.receives(stages)
         # Until a send is complete it may be cancelled, and a receive may be numbered late.
         unnumbered = pl.col("ordinal").is_null()
         if not is_last:
@@ -95,8 +98,8 @@ class _Messages:
             is_taken = joining.is_in(received, paired, MESSAGE)
             taken = received.filter(unnumbered | ~pairing.on_verified(snapshot) | is_taken)
             # A cancelled request's row may be read before that of another thread that posted it.
-            alone = rows.filter(pairing.has_no_partner(), ~flagged(Flag.CANCELLED))
-            self._open = pairing.without(rows, paired, taken, alone)
+            alone = np.flatnonzero(stages.lack_partner() & ~stages.flagged(Flag.CANCELLED))
+            self._open = stages.rest(paired["row"].to_numpy(), taken["row"].to_numpy(), alone)
         found = self._selected.calls(paired).select(
             *CHANNEL, "bytes", sent_ns="start_ns", received_ns="received_ns", trusted="trusted"
         )

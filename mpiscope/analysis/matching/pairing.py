@@ -7,99 +7,47 @@ records were lost in between.
 
 import polars as pl
 
+from mpiscope.analysis.matching.stages import STAGE, Stages
 from mpiscope.analysis.query import joining
 from mpiscope.analysis.query.activity import unmoved_ranks
 from mpiscope.analysis.query.names import latest_communicators
 from mpiscope.analysis.query.operations import flagged, is_op, with_own_bytes
-from mpiscope.analysis.query.selection import RANK, THREAD
-from mpiscope.recording.schema import Flag, Op
+from mpiscope.analysis.query.selection import RANK
+from mpiscope.recording.schema import Op
 from mpiscope.recording.snapshot import Snapshot
 
 CHANNEL = ["generation", "comm", "source", "dest", "tag"]
 MESSAGE = [*CHANNEL, "ordinal"]
-_REQUEST = [*RANK, "request"]
 # What is kept of the call that posts an operation, and of the one that completes it.
 _CALL = ["thread", "seq", "function", "site", "context", "start_ns", "end_ns"]
-_SURE_ORDINAL = pl.when(~flagged(Flag.UNCERTAIN)).then("ordinal")
 
 
 def point_to_point(records: pl.DataFrame, sized: bool = True) -> pl.DataFrame:
     """The rows that post, complete or number a send or a receive, each with its own `bytes`, which
     is null unless they are `sized`."""
-    stage = flagged(Flag.POSTS | Flag.COMPLETES | Flag.NUMBERS | Flag.FREED)
-    rows = records.filter(is_op(Op.SEND) | is_op(Op.RECEIVE), stage)
+    rows = records.filter(is_op(Op.SEND) | is_op(Op.RECEIVE), flagged(STAGE))
     return with_own_bytes(rows) if sized else rows.with_columns(bytes=pl.lit(None, pl.Int64))
 
 
-def sends(records: pl.DataFrame) -> pl.DataFrame:
+def sends(stages: Stages) -> pl.DataFrame:
     """One row a message sent: its posting call, and its completing one as `done_*`."""
-    rows, is_send = records.lazy(), is_op(Op.SEND)
-    done = rows.filter(is_send, flagged(Flag.COMPLETES | Flag.FREED), ~flagged(Flag.POSTS)).select(
-        *_REQUEST, call_as("done_"), cancelled=flagged(Flag.CANCELLED)
-    )
-    posted = rows.filter(is_send, flagged(Flag.POSTS), pl.col("peer").is_not_null()).select(
-        *_REQUEST, *_CALL, "comm", "tag", "bytes", "flags", source="rank", dest="peer",
-        ordinal=_SURE_ORDINAL,
-    )  # fmt: skip
-    sent = joining.join(_collect(posted), _collect(done), _REQUEST, "left")
-    if (cancelled := sent.drop_in_place("cancelled")).any():
-        sent = sent.filter(~cancelled.fill_null(False))
-    return _with_own_call(sent, "done_", Flag.COMPLETES)
+    return _with_calls(stages.rows, stages.sends(), "post", "done", "bytes", "flags")
 
 
-def receives(records: pl.DataFrame) -> pl.DataFrame:
+def receives(stages: Stages) -> pl.DataFrame:
     """One row a message received: its completing call, and its posting one as `post_*`."""
-    rows, is_receive = records.lazy(), is_op(Op.RECEIVE)
-    completes = flagged(Flag.COMPLETES)
-    posts = rows.filter(is_receive, flagged(Flag.POSTS), ~completes)
-    posts = posts.select(*_REQUEST, call_as("post_"), post_ordinal=_SURE_ORDINAL)
-    numbers = rows.filter(is_receive, flagged(Flag.NUMBERS), ~completes)
-    numbers = numbers.select(*_REQUEST, late_ordinal=_SURE_ORDINAL)
-    done = rows.filter(
-        is_receive, completes, ~flagged(Flag.CANCELLED), pl.col("peer").is_not_null()
-    ).select(
-        *_REQUEST, *_CALL, "comm", "tag", "bytes", "error", "capacity_bytes", "flags", "ordinal",
-        source="peer", dest="rank",
-    )  # fmt: skip
-    received = joining.join_first(_collect(done), _collect(posts), _REQUEST)
-    received = joining.join_first(received, _collect(numbers), _REQUEST)
-    ordinal = pl.coalesce("ordinal", "late_ordinal", "post_ordinal")
-    received = received.with_columns(ordinal=pl.when(~flagged(Flag.UNCERTAIN)).then(ordinal))
-    return _with_own_call(received.drop("late_ordinal", "post_ordinal"), "post_", Flag.POSTS)
+    columns = "bytes", "flags", "error", "capacity_bytes"
+    return _with_calls(stages.rows, stages.receives(), "done", "post", *columns)
 
 
-def _collect(rows: pl.LazyFrame) -> pl.DataFrame:
-    """The rows have many columns, and a query copies only those that it uses."""
-    return rows.collect(engine="in-memory")
-
-
-def _with_own_call(operations: pl.DataFrame, prefix: str, flag: Flag) -> pl.DataFrame:
-    """A blocking operation has the flag of its other stage too, and is its own call for that."""
-    if not (operations["flags"].to_numpy() & int(flag)).any():
-        return operations
-    return operations.with_columns(
-        pl.when(flagged(flag)).then(name).otherwise(prefix + name).alias(prefix + name)
-        for name in _CALL
-    )
-
-
-def without(rows: pl.DataFrame, *operations: pl.DataFrame) -> pl.DataFrame:
-    """The rows of none of these operations, which are known by their request or else their call."""
-    names = [*THREAD, "seq", "request"]
-    gone = pl.concat(pl.DataFrame([each[name] for name in names]) for each in operations)
-    is_gone = joining.is_in(rows, gone, _REQUEST)
-    if rows["request"].has_nulls():
-        blocking = gone.filter(gone["request"].is_null())
-        is_gone |= rows["request"].is_null() & joining.is_in(rows, blocking, [*THREAD, "seq"])
-    return rows.filter(~is_gone)
-
-
-def has_no_partner() -> pl.Expr:
-    """Whether a row shows that its operation has no partner to be found."""
-    no_peer = pl.col("peer").is_null()
-    unseen = flagged(Flag.FREED) | (flagged(Flag.COMPLETES) & no_peer)
-    nowhere = is_op(Op.SEND) & flagged(Flag.POSTS) & no_peer
-    return flagged(Flag.CANCELLED) | nowhere | (is_op(Op.RECEIVE) & unseen)
+def _with_calls(
+    records: pl.DataFrame, messages: pl.DataFrame, own: str, other: str, *columns: str
+) -> pl.DataFrame:
+    """Puts two stages' calls in the place of their numbers. That of its `own` stays as `row`."""
+    ours, theirs = (messages.drop_in_place(name) for name in (own, other))
+    call = joining.take(records, ["rank", "request", *_CALL, *columns], ours.to_numpy())
+    other_call = joining.take(records, _CALL, theirs.to_numpy()).select(call_as(f"{other}_"))
+    return messages.hstack([ours.alias("row"), *call, *other_call])
 
 
 def call_as(prefix: str) -> pl.Expr:
@@ -164,7 +112,8 @@ def with_trusted(snapshot: Snapshot, sent: pl.DataFrame, shifted: pl.DataFrame) 
 def pair(snapshot: Snapshot, records: pl.DataFrame) -> pl.DataFrame:
     """The sends among rows of `point_to_point`, with `trusted`, and the `received_ns` and
     `dest_thread` of their receive."""
-    sent, received = sends(records), receives(records)
+    stages = Stages(records)
+    sent, received = sends(stages), receives(stages)
     return with_ends(
         with_trusted(snapshot, sent, shifted_channels(snapshot, sent, received)), received
     )

@@ -7,9 +7,10 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
-from mpiscope.analysis.query import QueryResult, incomplete, tables
+from mpiscope.analysis.query import QueryResult, incomplete, joining, ordering, tables
 from mpiscope.analysis.query.presence import with_rank_end
 from mpiscope.analysis.query.selection import LATEST, RANK, BoundSelection, Selection
+from mpiscope.recording.grouping import Groups
 from mpiscope.recording.snapshot import Snapshot
 
 Floats = NDArray[np.float64]
@@ -72,15 +73,9 @@ def _samples(snapshot: Snapshot, selection: Selection, start_ns: int, end_ns: in
     samples = snapshot.summary("activity", [near], _MOST_SAMPLES)
     if selection.ranks is not None:
         samples = samples.filter(selection.has_rank())
-    return (
-        samples.lazy()
-        .select(
-            "rank", *_SUMS, series=(pl.col("generation").cast(pl.Int64) * 2**32 + pl.col("rank"))
-        )
-        .fill_null(0)
-        .sort("series", maintain_order=True)
-        .collect(engine="in-memory")
-    )
+    series = pl.col("generation").cast(pl.Int64) * 2**32 + pl.col("rank")
+    ordered = joining.take(samples, [*RANK, *_SUMS], ordering.order(samples, *RANK))
+    return ordered.select("rank", pl.col(_SUMS).fill_null(0), series=series)
 
 
 def increments(snapshot: Snapshot, selection: Selection, edges_ns: Floats) -> Increments:
@@ -183,26 +178,17 @@ def over_time(snapshot: Snapshot, selection: Selection, most_steps: int = 160) -
 def rank_overview(snapshot: Snapshot) -> pl.DataFrame:
     """The current ranks, with `for_ns` in their state and the `mpi_share` of their busy time."""
 
-    def gained(name: str) -> pl.Expr:
-        return pl.max(name) - pl.min(name)
-
-    busy_ns = gained("time_ns") - gained("idle_ns")
-    shares = (
-        snapshot.summary("activity")
-        .lazy()
-        .group_by(RANK)
-        .agg(mpi_share=pl.when(busy_ns > 0).then((gained("mpi_ns") / busy_ns).clip(0, 1)))
+    samples = Groups(snapshot.summary("activity"), RANK)
+    gains = samples.table(*(samples.max(name) - samples.min(name) for name in _SUMS[:3]))
+    busy_ns = pl.col("time_ns") - pl.col("idle_ns")
+    shares = gains.select(
+        *RANK, mpi_share=pl.when(busy_ns > 0).then((pl.col("mpi_ns") / busy_ns).clip(0, 1))
     )
     # A rank that works may have moved on since it was last seen.
     working = pl.col("state").is_in(["computing", "in_mpi"])
     known_ns = pl.when(working).then("seen_ns").otherwise(snapshot.now_ns)
-    return (
-        current_ranks(snapshot)
-        .lazy()
-        .join(shares, on=RANK, how="left", maintain_order="left")
-        .with_columns(for_ns=(known_ns - pl.col("since_ns")).clip(0))
-        .collect(engine="in-memory")
-    )
+    ranks = joining.join_first(current_ranks(snapshot), shares, RANK)
+    return ranks.with_columns(for_ns=(known_ns - pl.col("since_ns")).clip(0))
 
 
 def unmoved_ranks(snapshot: Snapshot) -> pl.DataFrame:

@@ -1,8 +1,4 @@
-"""Joining and grouping by whole numbers, for the many rows of the stream.
-
-Requests and ordinals count up, so the keys of a batch lie close together and can index an array.
-Polars encodes and hashes every row's keys, which takes many times as long.
-"""
+"""Joining many rows by whole numbers, whose `small_keys` index an array."""
 
 from collections.abc import Sequence
 from typing import Literal
@@ -11,9 +7,10 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
-# Keys index an array if that needs at most this many places for each row.
-_MOST_PLACES_A_ROW = 16
-_MOST_KEYS = 2**62
+from mpiscope.recording.grouping import small_keys
+
+# Numbers of rows, in which -1 stands for none.
+Rows = NDArray[np.intp]
 
 
 def join(
@@ -40,8 +37,7 @@ def is_in(left: pl.DataFrame, right: pl.DataFrame, on: Sequence[str]) -> pl.Seri
 
 def group_numbers(frame: pl.DataFrame, by: Sequence[str]) -> NDArray[np.int64]:
     """For each row, a number that it shares with its group, small enough to index an array."""
-    keys, count = _keys([frame], by)
-    return keys if count <= _MOST_PLACES_A_ROW * len(keys) else _renumbered(keys)[0]
+    return small_keys([frame], by)[0]
 
 
 def group_sizes(frame: pl.DataFrame, by: Sequence[str]) -> NDArray[np.int64]:
@@ -50,12 +46,17 @@ def group_sizes(frame: pl.DataFrame, by: Sequence[str]) -> NDArray[np.int64]:
     return np.bincount(groups)[groups]
 
 
+def take(frame: pl.DataFrame, columns: Sequence[str], rows: NDArray[np.integer]) -> pl.DataFrame:
+    """Some columns of some rows. The row -1 has only nulls."""
+    # The cast makes a null of -1.
+    numbers = pl.Series(rows).cast(pl.UInt32, strict=False)
+    return pl.DataFrame([frame[name] for name in columns])[numbers]
+
+
 def _with_rows(
     left: pl.DataFrame, right: pl.DataFrame, on: Sequence[str], rows: NDArray[np.int32]
 ) -> pl.DataFrame:
-    others = pl.DataFrame([column for column in right if column.name not in on])
-    # The cast makes a null of -1.
-    return left.hstack(others[pl.Series(rows).cast(pl.UInt32, strict=False)])
+    return left.hstack(take(right, [name for name in right.columns if name not in on], rows))
 
 
 def _first_rows(
@@ -65,9 +66,7 @@ def _first_rows(
     second."""
     if left.is_empty() or right.is_empty():
         return np.full(left.height, -1, np.int32), True
-    keys, count = _keys([left, right], on)
-    if count > _MOST_PLACES_A_ROW * len(keys):
-        keys, count = _renumbered(keys)
+    keys, count = small_keys([left, right], on)
     wanted, known = keys[: left.height], keys[left.height :]
     places = np.full(count, -1, np.int32)
     numbers = np.arange(right.height, dtype=np.int32)
@@ -80,43 +79,3 @@ def _first_rows(
         if left[name].has_nulls():
             rows[left[name].is_null().to_numpy()] = -1
     return rows, not (len(repeated) and np.isin(places[repeated], rows).any())
-
-
-def _keys(frames: Sequence[pl.DataFrame], on: Sequence[str]) -> tuple[NDArray[np.int64], int]:
-    """One number for the key of each row of all the tables, and a count that they lie below."""
-    keys, count = np.zeros(sum(frame.height for frame in frames), np.int64), 1
-    for name in on if len(keys) else ():
-        values = np.concatenate([_values(frame[name]) for frame in frames])
-        least = int(values.min())
-        spread = int(values.max()) - least + 1
-        if any(frame[name].has_nulls() for frame in frames):
-            nulls = np.concatenate([frame[name].is_null().to_numpy() for frame in frames])
-            if nulls.all():
-                continue
-            least = int(values[~nulls].min())
-            spread = int(values[~nulls].max()) - least + 1
-            keys, count = keys * 2 + nulls, count * 2
-            values[nulls] = least
-        if count * spread > _MOST_KEYS // 2:
-            (keys, count), (values, spread), least = _renumbered(keys), _renumbered(values), 0
-        if spread > 1:
-            keys *= spread
-            keys += values
-            keys -= least
-            count *= spread
-    return keys, count
-
-
-def _values(column: pl.Series) -> NDArray[np.int64]:
-    if column.dtype == pl.Boolean:
-        column = column.cast(pl.Int8)
-    return (column.fill_null(0) if column.has_nulls() else column).to_numpy()
-
-
-def _renumbered(keys: NDArray[np.int64]) -> tuple[NDArray[np.int64], int]:
-    """The keys numbered from 0 with no gaps, and their count. They mostly come in sorted runs."""
-    order = np.argsort(keys, kind="stable")
-    ordered = keys[order]
-    numbers = np.zeros(len(keys), np.int64)
-    numbers[order[1:]] = np.cumsum(ordered[1:] != ordered[:-1])
-    return numbers, int(numbers.max(initial=0)) + 1

@@ -103,6 +103,13 @@ def send_totals(snapshot: Snapshot, selected: BoundSelection, bounded: bool = Fa
     return QueryResult(rows, (*gaps, *cut))
 
 
+def single_calls(snapshot: Snapshot, wanted: pl.Expr) -> pl.DataFrame:
+    """Rows of `totals` for functions that are seldom called, as finely as is quick to read."""
+    rows = snapshot.sums("totals").filter(wanted)
+    # Only the finer rows may tell the first of several calls.
+    return snapshot.summary("totals").filter(wanted) if (rows["calls"] != 1).any() else rows
+
+
 def _counter_gaps(snapshot: Snapshot, selected: BoundSelection, table: str) -> tuple[str, ...]:
     regions = ("contexts", "regions") if selected.selection.region is not None else ()
     gaps = [

@@ -17,6 +17,7 @@ _MOST_SPANS = 2_000_000
 _BATCH_ROWS = 200_000
 
 LINE = [*RANK, "kind", "function", "site", "context", "caused_by"]
+_WAIT = [*LINE, "start_ns", "until_ns"]
 
 
 class WaitAccumulator:
@@ -67,10 +68,10 @@ class WaitAccumulator:
             if on_read is not None:
                 on_read(batch.height)
             if sum(map(len, batches)) >= _BATCH_ROWS:
-                self._feed(snapshot, pl.concat(batches, rechunk=True))
+                self._feed(snapshot, pl.concat(batches))
                 batches = []
         if batches:
-            self._feed(snapshot, pl.concat(batches, rechunk=True))
+            self._feed(snapshot, pl.concat(batches))
         self.version = snapshot.manifest.version
 
     def lines(self, snapshot: Snapshot, selected: BoundSelection) -> pl.DataFrame:
@@ -120,7 +121,7 @@ class WaitAccumulator:
                 own = ["generation", "comm", *ends, "tag"]
                 spans = spans.join(shifted, left_on=own, right_on=pairing.CHANNEL, how="anti")
         spans = clocks.drop_uncertain_waits(snapshot, spans)
-        return wait_states.with_wait_ns(spans.filter(pairing.on_verified(snapshot)))
+        return wait_states.with_wait_ns(spans.filter(pairing.on_verified(snapshot)), _WAIT)
 
     def _by_call(self, snapshot: Snapshot, spans: pl.DataFrame) -> pl.DataFrame:
         waited = self._with_wait_ns(snapshot, spans)

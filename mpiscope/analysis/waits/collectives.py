@@ -5,7 +5,7 @@ import polars as pl
 
 from mpiscope.analysis.query import joining
 from mpiscope.analysis.query.selection import RANK
-from mpiscope.analysis.waits.wait_states import NO_SPANS, collect, spans_of
+from mpiscope.analysis.waits.wait_states import CALL, KINDS, NO_SPANS
 from mpiscope.recording.snapshot import Snapshot, derived
 
 # One collective, which all the members of a communicator enter. The tag is -1 unless it is a start
@@ -90,16 +90,23 @@ def late_ranks(snapshot: Snapshot, entries: pl.DataFrame) -> pl.DataFrame:
             .agg(_last("cause", "needed_ns"))
         )
         needs["neighbors"] = "wait_at_collective", around.join(last, on=_ENTRY)
-    spans = [
-        spans_of(each, kind, "", "rank", "cause", pl.col("needed_ns"))
-        for kind, each in needs.values()
-    ]
+    spans = [_spans(each, kind, "needed_ns") for kind, each in needs.values()]
     partial = _PATTERN.is_in(["from_root", "to_root", "scan"])
     long = partial & (pl.col("end_ns") - pl.col("start_ns") > _HELD_NS)
     if entries.select(long.any()).item():
         needed = [each.select(*_ENTRY, "needed_ns") for _, each in needs.values()]
         spans.append(_held(rows.filter(long), entered, pl.concat(needed)))
-    return collect(spans) if spans else NO_SPANS
+    # The rows have many columns, and a query copies only those that it uses.
+    return pl.concat([NO_SPANS, *(each.collect(engine="in-memory") for each in spans)])
+
+
+def _spans(entries: pl.LazyFrame, kind: str, until: str) -> pl.LazyFrame:
+    """A span for each entry whose call was still blocked at `until`, when its `cause` came."""
+    blocked = pl.col(until).is_between("start_ns", "end_ns", closed="right")
+    return entries.filter(blocked).select(
+        *RANK, *CALL, "comm", "tag", kind=pl.lit(kind, KINDS), caused_by="cause",
+        since_ns="start_ns", until_ns=until,
+    )  # fmt: skip
 
 
 def _last(rank: str, time: str) -> list[pl.Expr]:
@@ -144,4 +151,4 @@ def _held(calls: pl.LazyFrame, entered: pl.LazyFrame, needed: pl.LazyFrame) -> p
         )
         .filter(held_ns > _HELD_NS, held_ns * 2 > length_ns)
     )
-    return spans_of(rows, "wait_at_collective", "", "rank", "cause", pl.col("came_ns"))
+    return _spans(rows, "wait_at_collective", "came_ns")

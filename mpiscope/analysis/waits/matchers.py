@@ -7,9 +7,10 @@ import polars as pl
 
 from mpiscope.analysis.matching import pairing
 from mpiscope.analysis.matching.pairing import CHANNEL, MESSAGE
+from mpiscope.analysis.matching.stages import Stages
 from mpiscope.analysis.query import joining
 from mpiscope.analysis.query.names import is_function, latest_communicators
-from mpiscope.analysis.query.operations import IS_CALL, flagged, is_op
+from mpiscope.analysis.query.operations import flagged, is_op
 from mpiscope.analysis.query.selection import RANK, THREAD
 from mpiscope.analysis.waits import collectives, wait_states
 from mpiscope.analysis.waits.collectives import INSTANCE
@@ -23,10 +24,10 @@ _MOST_PROBES = 50_000
 
 _COMM = ["generation", "comm"]
 _NOTHING = TABLES["records"].columns.to_frame()
-_NO_MESSAGES = pairing.point_to_point(_NOTHING, sized=False)
 _NO_CHANNELS = pl.DataFrame(schema=dict.fromkeys(CHANNEL, pl.Int32))
-# Columns of a receive that no kind of wait needs.
-_UNUSED = ["rank", "bytes", "error", "capacity_bytes", "flags"]
+# What the matchers need of a record.
+_OPERATION = [*THREAD, "seq", "function", "site", "context", "start_ns", "end_ns"]
+_OPERATION += ["op", "flags", "comm", "peer", "tag", "ordinal", "request"]
 _TIMES = [*THREAD, "seq", "repeats", "start_ns", "end_ns"]
 
 
@@ -43,7 +44,7 @@ class MessageMatcher:
     """Pairs sends with receives, and finds which of the two waited."""
 
     def __init__(self) -> None:
-        self._rows = _NO_MESSAGES
+        self._rows = _NOTHING.select(_OPERATION)
         self._probes = _NOTHING
         self._last_calls = _NOTHING.select(_TIMES)
         self._absences = pl.DataFrame()
@@ -52,40 +53,50 @@ class MessageMatcher:
 
     def feed(self, snapshot: Snapshot, records: pl.DataFrame) -> BatchWaits:
         # Sizes serve only to catch the shifted channels of late ranks.
-        rows = pairing.point_to_point(records, sized=pairing.any_late(snapshot))
-        rows = pl.concat([self._rows, rows], rechunk=True) if self._rows.height else rows
-        sent = pairing.sends(rows)
-        received = self._with_probes(pairing.receives(rows), records)
-        shifted = pairing.shifted_channels(snapshot, sent, received)
-        self.shifted = pl.concat([self.shifted, shifted]).unique()
-        sent = pairing.with_trusted(snapshot, sent, self.shifted)
-        theirs = received.select(*MESSAGE, pl.exclude(*MESSAGE, *_UNUSED).name.prefix("r_"))
-        pairs = joining.join(sent.filter("trusted"), theirs, MESSAGE, "inner")
-
-        done = pl.col("done_end_ns").is_not_null()
-        over = pairs.filter(done)
-        untrusted = sent.filter(~pl.col("trusted"), done)
-        racing = received.filter(flagged(Flag.UNCERTAIN))
-        taken = over.select(
-            "generation", rank="dest", request="r_request", thread="r_thread", seq="r_seq"
+        is_late = pairing.any_late(snapshot)
+        new = pairing.point_to_point(records) if is_late else records.select(_OPERATION)
+        rows = pl.concat([self._rows, new], how="diagonal", rechunk=True)
+        stages = Stages(rows)
+        if is_late:
+            shifted = pairing.shifted_channels(
+                snapshot, pairing.sends(stages), pairing.receives(stages)
+            )
+            self.shifted = pl.concat([self.shifted, shifted]).unique()
+        sent, received = (
+            pairing.with_trusted(snapshot, stages.sends(), self.shifted),
+            stages.receives(),
         )
-        alone = rows.filter(pairing.has_no_partner())
-        rows = pairing.without(rows, over, taken, untrusted, racing, alone)
-        self._rows, given_up = _split_off_oldest(rows)
-        if self._probes.height:
-            probe = {"rank": "dest", "thread": "r_probe_thread", "seq": "r_probe_seq"}
-            claimed = over.select("generation", **probe)
-            self._probes = self._probes.join(
-                claimed, on=[*THREAD, "seq"], how="anti", maintain_order="left"
-            ).tail(_MOST_PROBES)
+        trusted = sent.drop_in_place("trusted")
+        theirs = received.rename({"post": "r_post", "done": "r_done"})
+        pairs = joining.join(sent.filter(trusted), theirs, MESSAGE, "inner")
+        pairs = self._with_probes(pairs, rows, records)
 
-        probes = is_function(snapshot, "MPI_Mprobe", "MPI_Improbe")
-        mprobe = snapshot.table("functions").filter(probes)["function"].to_list()
-        late = wait_states.late_messages(over, mprobe)
+        is_done = pairs["done"] >= 0
+        over = pairs.filter(is_done)
+        untrusted = sent["post"].filter(~trusted & (sent["done"] >= 0)).to_numpy()
+        taken = received["done"].to_numpy()
+        racing = taken[stages.flagged(Flag.UNCERTAIN)[taken]]
+        gone = (
+            over["post"].to_numpy(),
+            over["r_done"].to_numpy(),
+            np.flatnonzero(stages.lack_partner()),
+        )
+        self._rows, given_up = _split_off_oldest(stages.rest(*gone, untrusted, racing))
+        unmatched = joining.take(rows, _OPERATION, np.concatenate([untrusted, racing]))
+
+        late, provisional = (
+            wait_states.late_messages(rows, each, self._probes, _matching_probes(snapshot))
+            for each in (over, pairs.filter(~is_done))
+        )
+        if self._probes.height:
+            call = [*THREAD, "seq"]
+            claimed = joining.take(self._probes, call, over["probe"].to_numpy())
+            self._probes = self._probes.filter(~joining.is_in(self._probes, claimed, call))
+            self._probes = self._probes.tail(_MOST_PROBES)
         return BatchWaits(
-            pl.concat([late, wait_states.no_progress(over, self._absences)]),
-            wait_states.late_messages(pairs.filter(~done), mprobe),
-            _times_of(untrusted, racing, given_up),
+            pl.concat([late, wait_states.no_progress(rows, over, self._absences)]),
+            provisional,
+            _times_of(unmatched, given_up),
         )
 
     def unnumbered(self) -> pl.DataFrame:
@@ -93,30 +104,39 @@ class MessageMatcher:
         complete = self._rows.filter(is_op(Op.RECEIVE), flagged(Flag.COMPLETES))
         if not complete["ordinal"].has_nulls():
             return _times_of(_NOTHING)
-        return _times_of(pairing.receives(self._rows).filter(pl.col("ordinal").is_null()))
+        waiting = Stages(self._rows).receives().filter(pl.col("ordinal").is_null())
+        return _times_of(self._rows[waiting["done"]])
 
     def note_absences(self, records: pl.DataFrame) -> None:
         """Comes before `feed`, with each call's own start."""
-        calls = pl.concat([self._last_calls, records.select(_TIMES).filter(IS_CALL)], rechunk=True)
+        calls = pl.concat([self._last_calls, records.select(_TIMES)], rechunk=True)
         away, self._last_calls = wait_states.absences(calls)
         self._absences = pl.concat([self._absences, away], how="diagonal").tail(_MOST_OPEN)
 
-    def _with_probes(self, received: pl.DataFrame, records: pl.DataFrame) -> pl.DataFrame:
-        """Add as `probe_*` the last probe that found a message on a receive's channel, if the
-        program probes."""
-        found = records.filter(is_op(Op.PROBE), ~flagged(Flag.POLL), pl.col("peer").is_not_null())
-        self._probes = pl.concat([self._probes, found])
+    def _with_probes(
+        self, pairs: pl.DataFrame, rows: pl.DataFrame, records: pl.DataFrame
+    ) -> pl.DataFrame:
+        """Add as `probe` the number of the last probe that found a message on a receive's channel,
+        if the program probes."""
+        if (records["op"] == int(Op.PROBE)).any():
+            found = is_op(Op.PROBE) & ~flagged(Flag.POLL) & pl.col("peer").is_not_null()
+            self._probes = pl.concat([self._probes, records.filter(found)], rechunk=True)
         if self._probes.is_empty():
-            return received
+            return pairs
         probes = self._probes.select(
-            *_COMM, "tag", pairing.call_as("probe_"), source="peer", dest="rank"
+            *_COMM, "tag", "end_ns", source="peer", dest="rank", probe=pl.int_range(pl.len())
         )
-        return received.sort("post_start_ns").join_asof(
-            probes.sort("probe_end_ns"),
-            left_on="post_start_ns",
-            right_on="probe_end_ns",
-            by=CHANNEL,
-            check_sortedness=False,
+        return (
+            pairs.hstack(joining.take(rows, ["start_ns"], pairs["r_post"].to_numpy()))
+            .sort("start_ns")
+            .join_asof(
+                probes.sort("end_ns"),
+                left_on="start_ns",
+                right_on="end_ns",
+                by=CHANNEL,
+                check_sortedness=False,
+            )
+            .select(*pairs.columns, pl.col("probe").fill_null(-1))
         )
 
 
@@ -124,10 +144,11 @@ class CollectiveMatcher:
     """Brings together the ranks' calls of each collective, and finds which of them waited."""
 
     def __init__(self) -> None:
-        self._rows = _NOTHING
+        self._rows = _NOTHING.select(_OPERATION)
 
     def feed(self, snapshot: Snapshot, records: pl.DataFrame) -> BatchWaits:
-        new = records.filter(is_op(Op.COLLECTIVE), flagged(Flag.POSTS | Flag.COMPLETES))
+        new = records.select(_OPERATION)
+        new = new.filter(is_op(Op.COLLECTIVE), flagged(Flag.POSTS | Flag.COMPLETES))
         new = self._with_instances(new)
         known = pairing.on_verified(snapshot) & pl.col("ordinal").is_not_null()
         rows = pl.concat([self._rows, new.filter(known)], rechunk=True)
@@ -172,6 +193,12 @@ class CollectiveMatcher:
             )
             .select(new.columns)
         )
+
+
+@derived("functions")
+def _matching_probes(snapshot: Snapshot) -> list[int]:
+    probes = is_function(snapshot, "MPI_Mprobe", "MPI_Improbe")
+    return snapshot.table("functions").filter(probes)["function"].to_list()
 
 
 @derived("communicators")

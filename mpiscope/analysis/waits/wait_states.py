@@ -3,22 +3,25 @@
 A span is a row with the waiting call, `kind`, `caused_by`, and `since_ns` and `until_ns`.
 """
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 
+import numpy as np
 import polars as pl
+from numpy.typing import NDArray
 
-from mpiscope.analysis.query import ordering
-from mpiscope.analysis.query.operations import flagged
+from mpiscope.analysis.query import joining, ordering
+from mpiscope.analysis.query.joining import Rows
 from mpiscope.analysis.query.selection import RANK, THREAD
+from mpiscope.recording.grouping import small_keys
 from mpiscope.recording.schema import TABLES, Flag
 
 # Where one call waits for several reasons at once, the time goes to the earliest kind here.
 KINDS = pl.Enum(
     ["late_sender", "wait_at_collective", "late_root", "early_root", "late_receiver", "no_progress"]
 )
-_CALL = ("thread", "seq", "function", "site", "context", "start_ns")
+CALL = ("thread", "seq", "function", "site", "context", "start_ns")
 SPAN = pl.Schema(
-    {name: TABLES["records"].columns[name] for name in (*RANK, *_CALL, "comm", "tag")}
+    {name: TABLES["records"].columns[name] for name in (*RANK, *CALL, "comm", "tag")}
     | {"kind": KINDS, "caused_by": pl.Int32(), "since_ns": pl.Int64(), "until_ns": pl.Int64()}
 )
 NO_SPANS = SPAN.to_frame()
@@ -26,91 +29,132 @@ NO_SPANS = SPAN.to_frame()
 _ABSENCE_NS = 200_000
 
 
-def spans_of(
-    rows: pl.LazyFrame,
-    kind: str,
-    call: str,
-    rank: str,
-    cause: str,
-    until: pl.Expr,
-    since: str | None = None,
-) -> pl.LazyFrame:
-    """Spans of the call whose columns begin with `call`, if it was still blocked at `until`."""
-    blocked = until.is_between(f"{call}start_ns", f"{call}end_ns", closed="right")
-    columns = {name: pl.col(f"{call}{name}") for name in _CALL} | {
-        "rank": pl.col(rank),
-        "kind": pl.lit(kind, KINDS),
-        "caused_by": pl.col(cause),
-        "since_ns": pl.col(since or f"{call}start_ns"),
-        "until_ns": until,
-    }
-    return rows.filter(blocked).select(**{name: columns.get(name, pl.col(name)) for name in SPAN})
-
-
-def collect(spans: Iterable[pl.LazyFrame]) -> pl.DataFrame:
-    """The rows have dozens of columns, and a query copies only those that it uses."""
-    return pl.concat(each.collect(engine="in-memory") for each in spans)
-
-
-def late_messages(pairs: pl.DataFrame, matched_probe: list[int]) -> pl.DataFrame:
-    """Late senders and receivers. `pairs` has the send's columns, and the receive's as `r_*`."""
+def late_messages(
+    rows: pl.DataFrame, pairs: pl.DataFrame, probes: pl.DataFrame, matching_probes: list[int]
+) -> pl.DataFrame:
+    """Late senders and receivers. `pairs` has each message's channel, and the numbers of `rows` by
+    which its send is `post` and `done`, and its receive `r_post` and `r_done`. With `probes`, it
+    has the number of its `probe`."""
     if pairs.is_empty():
         return NO_SPANS
-    rows, sent, posted = pairs.lazy(), pl.col("start_ns"), pl.col("r_post_start_ns")
-    unbuffered = rows.filter(~flagged(Flag.BUFFERED))
+    post, done, r_post, r_done = _stages(pairs)
+    start = rows["start_ns"].to_numpy()
+    sent, is_posted = start[post], r_post >= 0
+    unbuffered = rows["flags"].to_numpy()[post] & Flag.BUFFERED.value == 0
     spans = [
-        spans_of(rows, "late_sender", "r_", "dest", "source", sent),
-        spans_of(unbuffered, "late_receiver", "done_", "source", "dest", posted),
+        _spans(pairs, "late_sender", rows, r_done, "source", sent),
+        _spans(
+            pairs,
+            "late_receiver",
+            rows,
+            np.where(unbuffered & is_posted, done, -1),
+            "dest",
+            start[r_post],
+        ),
     ]
     # Lowercase recv, and a probe before a receive, do their waiting in the probe.
-    probing = rows.filter(pl.col("r_post_function").is_in(matched_probe))
-    spans.append(spans_of(probing, "late_sender", "r_post_", "dest", "source", sent))
-    if "r_probe_start_ns" in pairs:
-        spans.append(spans_of(rows, "late_sender", "r_probe_", "dest", "source", sent))
-    return collect(spans)
+    if (
+        probing := np.isin(rows["function"].to_numpy()[r_post], matching_probes, kind="sort")
+    ).any():
+        spans.append(
+            _spans(pairs, "late_sender", rows, np.where(probing, r_post, -1), "source", sent)
+        )
+    if probes.height:
+        spans.append(
+            _spans(pairs, "late_sender", probes, pairs["probe"].to_numpy(), "source", sent)
+        )
+    return pl.concat(spans)
 
 
-def absences(calls: pl.DataFrame) -> tuple[pl.DataFrame, pl.DataFrame]:
-    """The longer times that a rank spent outside MPI, between two calls with none lost, and each
-    thread's last call, which belongs before the next `calls`."""
-    ordered = calls[ordering.order(calls, *RANK, "start_ns")]
-    follows = ~ordering.firsts(ordered, *THREAD)
-    left = pl.col("end_ns")
-    # A rank with several threads is outside MPI only once all of them are.
-    if ((ordered["end_ns"].diff() < 0) & ~ordering.firsts(ordered, *RANK)).any():
-        left = left.cum_max().over(RANK)
-    unbroken = pl.col("seq") == (pl.col("seq") + pl.col("repeats")).shift()
-    away = (
-        ordered.lazy()
-        .with_columns(left_ns=left.shift(), unbroken=unbroken & follows)
-        .filter("unbroken", pl.col("start_ns") - pl.col("left_ns") >= _ABSENCE_NS)
-        .select("generation", "left_ns", peer="rank", back_ns="start_ns")
+def _stages(pairs: pl.DataFrame) -> list[Rows]:
+    return [pairs[name].to_numpy() for name in ("post", "done", "r_post", "r_done")]
+
+
+def _spans(
+    pairs: pl.DataFrame,
+    kind: str,
+    rows: pl.DataFrame,
+    calls: Rows,
+    cause: str,
+    until_ns: NDArray[np.int64],
+    since_ns: NDArray[np.int64] | None = None,
+) -> pl.DataFrame:
+    """A span for each pair whose call, which is one of `rows`, was still blocked at `until_ns`."""
+    start, end = (rows[name].to_numpy()[calls] for name in ("start_ns", "end_ns"))
+    blocked = np.flatnonzero((calls >= 0) & (start < until_ns) & (until_ns <= end))
+    comm, tag, caused_by = joining.take(pairs, ["comm", "tag", cause], blocked)
+    return joining.take(rows, [*RANK, *CALL], calls[blocked]).hstack(
+        [
+            comm,
+            tag,
+            pl.Series("kind", [kind], KINDS).new_from_index(0, len(blocked)),
+            caused_by.alias("caused_by"),
+            pl.Series("since_ns", (start if since_ns is None else since_ns)[blocked]),
+            pl.Series("until_ns", until_ns[blocked]),
+        ]
     )
-    last = ordered.filter(ordering.lasts(ordered, *THREAD)).unique(THREAD, keep="last")
-    return away.collect(engine="in-memory"), last
 
 
-def no_progress(pairs: pl.DataFrame, away: pl.DataFrame) -> pl.DataFrame:
-    """Calls that ended only once their peer, with its side posted, had come back into MPI."""
-    found = []
-    # The waiting call and rank; the peer, when it had posted, and when it learned of completion.
-    for call, rank, peer, posted, done in (
-        ("r_", "dest", "source", "end_ns", "done_end_ns"),
-        ("done_", "source", "dest", "r_post_end_ns", "r_end_ns"),
+def absences(records: pl.DataFrame) -> tuple[pl.DataFrame, pl.DataFrame]:
+    """The longer times that a rank spent outside MPI, between two calls with none lost, and each
+    thread's last call, which belongs before the next `records`."""
+    seq, repeats = records["seq"].to_numpy(), records["repeats"].to_numpy()
+    calls = ordering.order(records, *RANK, "start_ns").astype(np.intp)
+    calls = calls[np.flatnonzero((repeats > 0)[calls])]
+    start, left = (records[name].to_numpy()[calls] for name in ("start_ns", "end_ns"))
+    threads = small_keys([records], THREAD)[0][calls]
+    follows = threads[1:] == threads[:-1]
+    # A rank with several threads is outside MPI only once all of them are.
+    falls = np.flatnonzero(left[1:] < left[:-1])
+    if (
+        (joining.take(records, RANK, calls[falls]) == joining.take(records, RANK, calls[falls + 1]))
+        .select(pl.all_horizontal(RANK).any())
+        .item()
     ):
-        start, end = pl.col(f"{call}start_ns"), pl.col(f"{call}end_ns")
-        since = pl.max_horizontal(start, "left_ns")
+        ends = joining.take(records, [*RANK, "end_ns"], calls)
+        left = ends.select(pl.col("end_ns").cum_max().over(RANK))["end_ns"].to_numpy()
+    long = np.flatnonzero(follows & (start[1:] - left[:-1] >= _ABSENCE_NS))
+    long = long[seq[calls[long + 1]] == seq[calls[long]] + repeats[calls[long]]]
+    away = joining.take(records, [*RANK, "start_ns"], calls[long + 1])
+    away.columns = ["generation", "peer", "back_ns"]
+    lasts = np.append(calls[:-1][~follows], calls[-1:])
+    last = joining.take(records, records.columns, lasts).unique(THREAD, keep="last")
+    return away.hstack([pl.Series("left_ns", left[long])]), last
+
+
+def no_progress(rows: pl.DataFrame, pairs: pl.DataFrame, away: pl.DataFrame) -> pl.DataFrame:
+    """Calls that ended only once their peer, with its side posted, had come back into MPI. The
+    `pairs` are as for `late_messages`, and all done."""
+    post, done, r_post, r_done = _stages(pairs)
+    starts, ends = rows["start_ns"].to_numpy(), rows["end_ns"].to_numpy()
+    found = [NO_SPANS]
+    # The waiting call; the peer, its posting call, and that in which it learned of completion.
+    for call, peer, posting, learning in (
+        (r_done, "source", post, done),
+        (done, "dest", r_post, r_done),
+    ):
         # The absence lies within the call, and between the peer's posting and its completion.
-        room = pl.col("latest_ns") - pl.max_horizontal(start, posted)
-        timed = pairs.with_columns(latest_ns=pl.min_horizontal(end, pl.col(done) - 1))
-        if not timed.select((room > _ABSENCE_NS).any()).item():
+        start, end, posted = starts[call], ends[call], ends[posting]
+        latest = np.minimum(end, ends[learning] - 1)
+        roomy = np.flatnonzero((latest - np.maximum(start, posted) > _ABSENCE_NS) & (posting >= 0))
+        if not len(roomy):
             continue
-        rows = (
-            timed.lazy()
-            .filter(room > _ABSENCE_NS)
+        times = {
+            "call": call,
+            "start_ns": start,
+            "end_ns": end,
+            "posted_ns": posted,
+            "latest_ns": latest,
+        }
+        columns = [pl.Series(name, values[roomy]) for name, values in times.items()]
+        back, since = pl.col("back_ns"), pl.max_horizontal("start_ns", "left_ns")
+        held = (
+            joining.take(pairs, ["generation", "comm", "tag", peer], roomy)
+            .hstack(columns)
+            .lazy()
             .sort("latest_ns")
             .join_asof(
-                away.lazy().sort("back_ns"),
+                away.lazy().filter(back > start[roomy].min()).sort("back_ns"),
                 left_on="latest_ns",
                 right_on="back_ns",
                 by_left=["generation", peer],
@@ -118,29 +162,39 @@ def no_progress(pairs: pl.DataFrame, away: pl.DataFrame) -> pl.DataFrame:
                 check_sortedness=False,
             )
             .filter(
-                pl.col(posted) <= pl.col("left_ns"),
+                pl.col("posted_ns") <= pl.col("left_ns"),
                 # A call that went on for longer after the return was not just waiting for it.
-                pl.col("back_ns") - since > pl.max_horizontal(end - pl.col("back_ns"), _ABSENCE_NS),
+                back - since > pl.max_horizontal(pl.col("end_ns") - back, _ABSENCE_NS),
             )
             .with_columns(since_ns=since)
+            .collect(engine="in-memory")
         )
-        found.append(spans_of(rows, "no_progress", call, rank, peer, pl.col("back_ns"), "since_ns"))
-    return collect(found) if found else NO_SPANS
+        calls, until_ns, since_ns = (
+            held[name].to_numpy() for name in ("call", "back_ns", "since_ns")
+        )
+        found.append(_spans(held, "no_progress", rows, calls, peer, until_ns, since_ns))
+    return pl.concat(found)
 
 
-def with_wait_ns(spans: pl.DataFrame) -> pl.DataFrame:
-    """Add `wait_ns`, so that no moment of a call counts twice. The latest rank is the cause."""
-    call = [*THREAD, "seq"]
+def with_wait_ns(spans: pl.DataFrame, columns: Sequence[str]) -> pl.DataFrame:
+    """Some columns and `wait_ns`, in which no moment of a call counts twice. The latest rank is the
+    cause."""
+    calls = small_keys([spans], [*THREAD, "seq"])[0]
+    kinds = calls * len(KINDS.categories) + spans["kind"].to_physical().to_numpy()
+    order = np.argsort(kinds, kind="stable")
+    since, until = spans["since_ns"].to_numpy(), spans["until_ns"].to_numpy()
+    # Of a call's spans of one kind, only the one that ends last is kept.
+    firsts = np.flatnonzero(np.diff(kinds[order], prepend=-1))
+    ordered = until[order]
+    latest = np.maximum.reduceat(ordered, firsts)
+    is_latest = ordered == latest.repeat(np.diff(firsts, append=len(order)))
+    longest = np.maximum.reduceat(order * is_latest, firsts)
+    calls, counted = calls[longest], since[longest]
+    for back in range(1, len(KINDS.categories)):
+        if not len(later := np.flatnonzero(calls[back:] == calls[:-back]) + back):
+            break
+        counted[later] = np.maximum(counted[later], latest[later - back])
+    waited = np.flatnonzero(latest > counted)
     # Picking rows from many chunks is several times slower than joining the chunks first.
-    spans = spans.rechunk()
-    order = pl.Series(ordering.order(spans, *call, "kind", "until_ns"))
-    is_last = ordering.lasts(spans.select(*call, "kind")[order], *call, "kind")
-    longest = spans[order.filter(is_last)]
-    # A call has at most a row of each kind. A window over each of so many calls is far slower.
-    number = pl.lit(ordering.firsts(longest, *call).cum_sum())
-    counted = (
-        pl.when(number == number.shift(back)).then(pl.col("until_ns").shift(back))
-        for back in range(1, len(KINDS.categories))
-    )
-    waited = pl.col("until_ns") - pl.max_horizontal("since_ns", *counted)
-    return longest.with_columns(wait_ns=waited).filter(pl.col("wait_ns") > 0)
+    picked = joining.take(spans.select(columns).rechunk(), columns, longest[waited])
+    return picked.hstack([pl.Series("wait_ns", (latest - counted)[waited])])
