@@ -26,6 +26,7 @@ KEEP_POLARS_MEMORY = {"_RJEM_MALLOC_CONF": "dirty_decay_ms:6000,muzzy_decay_ms:0
 FEW_ADDRESSES = {"MALLOC_ARENA_MAX": "1"}
 # Polars and NumPy would otherwise take every core at once, from ranks too.
 ONE_THREAD = {"POLARS_MAX_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
+_OBJECTS_A_COLLECTION = 100_000
 
 _owner_pid: int | None = None
 
@@ -58,13 +59,18 @@ def capture(
     return done
 
 
+def command_for(module: str, *arguments: str | Path) -> list[str | Path]:
+    """The command that runs one of our modules as a script."""
+    # -P: a file in the user's directory must not stand in for a module that we import.
+    return [sys.executable, "-P", "-m", "mpiscope._script", module, *arguments]
+
+
 def run_module(module: str, *arguments: str | Path, stdin: str = "") -> str | None:
     """Runs one of our modules as a script, and gives its output, or None if it has failed.
 
     For work with Polars, which aborts a process that is short of memory.
     """
-    command = [sys.executable, "-P", "-m", module, *arguments]
-    done = capture(command, FEW_ADDRESSES | ONE_THREAD, stdin=stdin)
+    done = capture(command_for(module, *arguments), FEW_ADDRESSES | ONE_THREAD, stdin=stdin)
     if done.returncode != 0:
         log.warning("%s has failed: %s", module, done.stderr)
     return done.stdout if done.returncode == 0 else None
@@ -92,8 +98,7 @@ def spawn(
     # Settings hold secrets, and anybody can read a command line.
     message = json.dumps({"owner_pid": os.getpid(), "settings": settings}).encode()
     process = subprocess.Popen(
-        # -P: a file in the user's directory must not stand in for a module that we import.
-        [sys.executable, "-P", "-m", module],
+        command_for(module),
         stdin=subprocess.PIPE,
         stdout=stdout,
         stderr=stderr,
@@ -147,6 +152,13 @@ def keep_freed_memory() -> None:
     _mallopt(_M_TRIM_THRESHOLD, 128 << 20)
 
 
+def collect_garbage_seldom() -> None:
+    """For a process that is ours. Few of its objects are in cycles, and looking for those would
+    take a quarter of the time of its imports, and most of the time of its exit."""
+    gc.set_threshold(_OBJECTS_A_COLLECTION)
+    atexit.register(gc.freeze)
+
+
 def prepare_to_collect() -> None:
     """Sets up the process of a hub or a relay."""
 
@@ -156,8 +168,6 @@ def prepare_to_collect() -> None:
 
     sys.excepthook = report
     keep_freed_memory()
-    # The owner waits for its exit, most of which would be collecting garbage.
-    atexit.register(gc.freeze)
     # Each rank or node costs descriptors, and so does anybody who merely connects.
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))

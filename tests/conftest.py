@@ -23,6 +23,8 @@ PROGRAMS = Path(__file__).parent / "programs"
 
 # Behind a launcher that it does not know, the hub would listen on every interface.
 os.environ["MPISCOPE_HUB_ADDRESS"] = "127.0.0.1"
+# Open MPI's search for a fabric sleeps a second in each MPI_Init. No test has one.
+os.environ |= {"OMPI_MCA_btl": "^ofi", "OMPI_MCA_mtl": "^ofi"}
 
 
 def _missing(reason):

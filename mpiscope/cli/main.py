@@ -4,6 +4,7 @@ import sys
 
 import typer
 
+from mpiscope import _processes
 from mpiscope._errors import Error
 from mpiscope._log import say
 from mpiscope.cli import demo, doctor, export, lab, report, run, tune, variables, view, why
@@ -30,6 +31,7 @@ app.command(context_settings={"ignore_unknown_options": True})(lab.lab)
 
 
 def main() -> None:
+    _processes.collect_garbage_seldom()
     try:
         app(prog_name="mpiscope")
     except Error as error:

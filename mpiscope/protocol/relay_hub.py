@@ -149,6 +149,8 @@ class Ack(msgspec.Struct, tag=True):
 
     number: int
     plan: StreamPlan = StreamPlan()
+    # Whether a page shows the run, so that quick rounds are worth their cost.
+    viewed: bool = False
 
 
 decode_from_relay = msgspec.msgpack.Decoder(Ping | BatchHeader).decode

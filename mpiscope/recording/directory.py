@@ -55,6 +55,19 @@ def lock(path: Path) -> int:
     return descriptor
 
 
+def note_viewer(path: Path) -> None:
+    """Tells the writer of a live recording that somebody waits for its next commit."""
+    with survive("touching the recording's lock", OSError):
+        os.utime(path / LOCK, follow_symlinks=False)
+
+
+def viewer_stamp(path: Path) -> int | None:
+    """A value that differs after each `note_viewer`."""
+    with survive("looking at the recording's lock", OSError):
+        return os.lstat(path / LOCK).st_mtime_ns
+    return None
+
+
 def chunk_name(table: str, writer: int, count: int, suffix: str) -> str:
     return f"{table}-{writer * FILES_A_WRITER + count:08}.{suffix}"
 

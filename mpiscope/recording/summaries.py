@@ -21,7 +21,9 @@ def coarsen(table: Table, frame: pl.DataFrame) -> pl.DataFrame:
     """Fewer rows that stand for these stored rows of a summarized table."""
     match table.summary:
         case Sums() as sums:
-            return _add(table, sums, frame, STEP)
+            # So few commits fill a large job's chunk. Numbering each key's rows would cost most.
+            is_one_step = frame[COMMIT].n_unique() <= STEP
+            return _add(table, sums, frame, None if is_one_step else STEP)
         case Samples(counters):
             turn = pl.int_range(pl.len()).over("generation", "rank")
             from_last = pl.int_range(pl.len()).reverse().over("generation", "rank")

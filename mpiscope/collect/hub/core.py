@@ -18,7 +18,7 @@ from mpiscope.collect.hub.sockets import HeldRoute, Incoming, Route
 from mpiscope.protocol import client_hub, relay_hub, wire
 from mpiscope.protocol.batch import Batch, decode_batch
 from mpiscope.protocol.client_hub import Reply, Response, RunCommand, Stop, Sync
-from mpiscope.recording.directory import FIRST_RELAY
+from mpiscope.recording.directory import FIRST_RELAY, viewer_stamp
 from mpiscope.recording.writer import Writer
 
 # Many nodes report at as many different moments, and each commit rewrites the present of all.
@@ -32,6 +32,8 @@ _STRAGGLER_S = 2.0
 _LONGEST_STEP_S = 0.5
 # How long a hub whose owner has died waits for a silent relay.
 _ORPHAN_TIMEOUT_S = 5.0
+# Longer than a dashboard's slowest round of refreshes.
+_VIEWED_S = 6.0
 _MOST_WARNINGS = 20
 
 
@@ -86,6 +88,7 @@ class Hub:
         # It does not stop the relays, which end with their ranks.
         self._awaits_ranks_end = False
         self._stopping_since = self._stop_sent = 0.0
+        self._viewer_stamp, self._viewed_until = viewer_stamp(writer.path), 0.0
         self._warned: set[str] = set()
         self._replaying = self._rewrite_due = False
         journal.rewrite(0, self)
@@ -189,6 +192,8 @@ class Hub:
             silent = now > max(link.heard, self._listening_since) + _OUT_OF_CONTACT_S
             if link.state is LinkState.DROPPED or (link.state is LinkState.ACTIVE and silent):
                 self._ingester.present.set_reachable(link.tables, False)
+        if (stamp := viewer_stamp(self._writer.path)) != self._viewer_stamp:
+            self._viewer_stamp, self._viewed_until = stamp, now + _VIEWED_S
         streaming = (link.stream for link in self._active())
         streams.choose(streaming, self._stream_rate, self._ingester.size or 0)
         self._ingester.publish()
@@ -275,7 +280,7 @@ class Hub:
         link.heard, link.acked = now, header.number
         if link.state is not LinkState.DROPPED:
             self._ingest(link, frames, now)
-        route.send(relay_hub.Ack(link.acked, self._plan(link)))
+        route.send(relay_hub.Ack(link.acked, self._plan(link), now < self._viewed_until))
 
     def _plan(self, link: RelayLink) -> relay_hub.StreamPlan:
         if link.state is LinkState.DROPPED:

@@ -1,6 +1,5 @@
 """The hub's process: it writes the recording, and passes clients' requests on to the relays."""
 
-import gc
 import shutil
 import time
 
@@ -13,8 +12,6 @@ from mpiscope.collect.hub.start import start_hub
 
 def main() -> None:
     _processes.prepare_to_collect()
-    # It keeps millions of values of a large job, and nearly none of its garbage has cycles.
-    gc.set_threshold(100_000)
     settings = _processes.read_settings()
     # The reaper ends the ranks of an owner that has died, but attached engines run on.
     await_ranks = not settings["info"].get("attached")

@@ -18,9 +18,11 @@ from mpiscope.collect.relay.uplink import FIRST_CONTACT_S, Uplink, UplinkState
 from mpiscope.protocol.client_hub import ExpectEnd, RunCommand, Stop, Sync
 
 # A round costs the relay, the hub and the dashboard much the same, whatever it holds. Half of
-# this is what the median call waits to be read.
-_BUSY_ROUND_S = 0.35
-_IDLE_ROUND_S = 1.0
+# it is what the median call waits to be read.
+_QUICK_ROUND_S, _SLOW_ROUND_S = 0.35, 1.0
+# With no viewer, rounds are quick for so long after ranks have begun to work. A short run or cell
+# would otherwise have few points in its plots over time.
+_QUICK_START_S = 10.0
 # Rounds of a larger job are longer, since one hub takes them all.
 _RANKS_A_SECOND = 1024
 # After a command, a rank that wakes the relay most likely has its reply.
@@ -51,7 +53,9 @@ class Relay:
         self._sender = BatchSender(uplink, uplink.heard)
         # The rest of the round that is under way.
         self._round: Iterator[BatchBuilder] | None = None
-        self._round_s = _BUSY_ROUND_S
+        self._quick_round_s = _QUICK_ROUND_S
+        # Since when every full round has found a rank at work.
+        self._busy_since: float | None = None
         # When the next full round is due, and when the last one began.
         self._due = self._began = 0.0
         self._stepped = self._replies_until = 0.0
@@ -133,7 +137,7 @@ class Relay:
         """Claims ranks for new processes, and takes the hub's answers about ranks and spawns."""
         listener, ranks, uplink = self._listener, self.ranks, self._uplink
         if listener.arrivals:
-            self._read_by(now + _BUSY_ROUND_S)
+            self._read_by(now + _QUICK_ROUND_S)
             if self.state is RelayState.RUNNING:
                 self._last_batch = None
         ranks.candidates += listener.arrivals
@@ -145,9 +149,9 @@ class Relay:
                 listener.unwatched = 0
             while uplink.assignments:
                 if reader := ranks.assign(uplink.assignments.pop(0), uplink.clock):
-                    self._read_by(now + _BUSY_ROUND_S)
-                    crowded_s = min(reader.job_size / _RANKS_A_SECOND, _IDLE_ROUND_S)
-                    self._round_s = max(self._round_s, crowded_s)
+                    self._read_by(now + _QUICK_ROUND_S)
+                    crowded_s = min(reader.job_size / _RANKS_A_SECOND, _SLOW_ROUND_S)
+                    self._quick_round_s = max(self._quick_round_s, crowded_s)
                     if uplink.alignment is not None:
                         uplink.alignment.cover(reader.start_ticks)
         while uplink.spawn_ranks:
@@ -179,7 +183,7 @@ class Relay:
             number = self._sender.send(out, now)
             if out.batch.full:
                 self._full_batch, self._last_batch = number, number if out.batch.last else None
-        if uplink.acked < uplink.sent and now - uplink.heard > _IDLE_ROUND_S:
+        if uplink.acked < uplink.sent and now - uplink.heard > _SLOW_ROUND_S:
             self._loss_stage = "transport"
 
     def _next_round(self, clock: Clock, now: float) -> Iterator[BatchBuilder] | None:
@@ -189,7 +193,7 @@ class Relay:
         if has_news or self.ranks.replies:
             self._read_by(now)
         # Not for long: the hub's answer may need what only another round would read.
-        awaits_answer = bool(uplink.questions) and now < self._began + _BUSY_ROUND_S
+        awaits_answer = bool(uplink.questions) and now < self._began + _QUICK_ROUND_S
         awaits_hub = uplink.acked < self._full_batch or bool(uplink.claims) or awaits_answer
         sent_last = self.state is RelayState.STOPPING and self._last_batch is not None
         full = now >= self._due and not awaits_hub and not sent_last
@@ -220,7 +224,7 @@ class Relay:
         requests, self._requests = self._requests, []
         stopping = self.state is RelayState.STOPPING
         self._exiting = self._listener.exiting()
-        self._began, self._due = self._stepped, self._stepped + _IDLE_ROUND_S
+        self._began, self._due = self._stepped, self._stepped + _SLOW_ROUND_S
         for out in batches:
             if out.batch.full:
                 if self.ranks.any_behind():
@@ -248,4 +252,13 @@ class Relay:
             elif out.batch.now_ns < request.until_ns:
                 self.ranks.send_command(request)
                 self._replies_until = now + _QUICK_REPLY_S
-        self._read_by(now + (self._round_s if self.ranks.any_busy() else _IDLE_ROUND_S))
+        self._read_by(now + self._choose_round_s(now))
+
+    def _choose_round_s(self, now: float) -> float:
+        if not self.ranks.any_busy():
+            self._busy_since = None
+            return _SLOW_ROUND_S
+        if self._busy_since is None:
+            self._busy_since = now
+        is_quick = self._uplink.viewed or now < self._busy_since + _QUICK_START_S
+        return self._quick_round_s if is_quick else _SLOW_ROUND_S

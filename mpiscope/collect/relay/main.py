@@ -66,6 +66,7 @@ def _run(server: socket.socket, given: ticket.Ticket, counts_path: str | None) -
 def main() -> None:
     _processes.prepare_to_collect()
     if sys.argv[1:] == ["--in-job"]:
+        _processes.collect_garbage_seldom()
         text, server, counts_path = os.environ.pop(ticket.VARIABLE), _SERVER_DESCRIPTOR, None
     else:
         settings = _processes.read_settings()

@@ -53,6 +53,7 @@ class Uplink:
         self.assignments: list[relay_hub.RankAssignment] = []
         self.spawn_ranks: list[relay_hub.SpawnRanks] = []
         self.plan = relay_hub.StreamPlan()
+        self.viewed = False
         self._started = self.heard = self.due = now
 
     def state(self, now: float) -> UplinkState:
@@ -93,7 +94,7 @@ class Uplink:
             match message := relay_hub.decode_from_hub(payload):
                 case relay_hub.Ack():
                     self._forget_until(message.number)
-                    self.plan = message.plan
+                    self.plan, self.viewed = message.plan, message.viewed
                 case relay_hub.Pong():
                     self._on_pong(message, received_ticks, now)
                 case _:

@@ -11,6 +11,7 @@ from typing import TypeVar, cast
 
 from mpiscope._errors import Error
 from mpiscope._log import survive
+from mpiscope.recording import directory
 from mpiscope.recording.reader import Reader
 from mpiscope.recording.snapshot import Snapshot
 
@@ -68,6 +69,8 @@ class SharedReader:
         await asyncio.shield(self._next_round)
 
     async def _await_round(self) -> None:
+        if self._latest.live:
+            directory.note_viewer(self._reader.path)
         # The cheapest of the last rounds counts, so that one page's loading holds up no other.
         await asyncio.sleep(max(self._round_at + round_s(min(self._costs_s)) - time.monotonic(), 0))
         while (commit := self._reader.commit_stamp()) == self._commit:

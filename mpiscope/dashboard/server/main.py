@@ -124,8 +124,6 @@ def main() -> None:
         reader = SharedReader(Reader(Path(settings.recording)))
         # What the imports made stays, and collecting through it would stall a refresh now and then.
         gc.freeze()
-        # A hang of many ranks makes millions of objects, and looking them over would take longest.
-        gc.set_threshold(50_000)
         asyncio.run(serve(reader, settings))
     except Error as error:
         sys.exit(str(error))

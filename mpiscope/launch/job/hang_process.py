@@ -36,7 +36,7 @@ class HangProcess:
         with _processes.signals_blocked():
             # In our process group, so that Ctrl-Z stops it together with the job.
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", __name__, path],
+                _processes.command_for(__name__, path),
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.DEVNULL,

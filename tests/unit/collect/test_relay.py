@@ -8,6 +8,7 @@ from mpiscope.collect.relay.core import RelayState
 from mpiscope.collect.relay.uplink import UplinkState
 from mpiscope.protocol.client_hub import ExpectEnd, Reply, Response, RunCommand, Stop, Sync
 from mpiscope.protocol.relay_hub import WINDOW
+from mpiscope.recording import directory
 
 
 @pytest.fixture
@@ -43,6 +44,28 @@ def test_calls_reach_the_recording_within_a_round(run, rank):
     run.wait(0.5)
     assert run.column("records", "seq") == [0, 1, 2]
     assert (run.column("totals", "calls"), run.column("sites", "line")) == ([3], [3])
+
+
+def test_rounds_slow_down_in_long_work_unless_a_page_waits_for_them(start, tmp_path):
+    run = start(path=tmp_path)
+    rank = run.rank(run.node())
+
+    def rounds_in_four_seconds(viewed=False):
+        before = len(run.column("totals", "calls"))
+        for _ in range(20):
+            rank.call()
+            if viewed:
+                directory.note_viewer(tmp_path)
+            run.wait(0.2)
+        return len(run.column("totals", "calls")) - before
+
+    assert rounds_in_four_seconds() >= 9
+    run.wait(8)
+    assert rounds_in_four_seconds() <= 5
+    rounds_in_four_seconds(viewed=True)
+    assert rounds_in_four_seconds(viewed=True) >= 9
+    run.wait(8)
+    assert rounds_in_four_seconds() <= 5
 
 
 def test_a_rank_that_dies_during_a_round_does_not_seem_to_have_died_before(run, rank, monkeypatch):

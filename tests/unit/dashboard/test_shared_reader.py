@@ -1,11 +1,13 @@
 """Pages share rounds of refreshes, and what is computed in them."""
 
 import asyncio
+import os
 
 import pytest
 
 from mpiscope.dashboard.page import shared_reader
 from mpiscope.dashboard.page.shared_reader import SharedReader
+from mpiscope.recording import directory
 from mpiscope.recording.reader import Reader
 from mpiscope.recording.writer import Writer
 
@@ -34,6 +36,16 @@ def test_thirty_pages_wait_for_a_commit_and_share_one_result(tmp_path, monkeypat
     monkeypatch.setattr(shared_reader, "poll_delay_s", commit_at_the_third_poll)
     assert len(set(asyncio.run(follow(SharedReader(Reader(tmp_path)))))) == 1
     assert (computed, len(polls)) == ([0, 7], 3)
+
+
+def test_a_page_that_waits_for_a_commit_shows_to_the_writer(tmp_path):
+    writer = Writer(tmp_path, {}, 2**30)
+    os.utime(tmp_path / directory.LOCK, ns=(0, 0))
+    shared = SharedReader(Reader(tmp_path))
+    assert directory.viewer_stamp(tmp_path) == 0
+    asyncio.run(shared.next_round())
+    assert directory.viewer_stamp(tmp_path) > 0
+    writer.close(1)
 
 
 def test_the_last_refresh_waits_for_the_recordings_end(tmp_path):
