@@ -19,9 +19,11 @@ from mpiscope.collect.client.collector import DEFAULT_SAMPLE_RATE, Collector
 from mpiscope.launch.job.job import Job
 from mpiscope.launch.mpi.launcher import find_launcher
 
-TURNS, CHECKS_A_TURN, PAIRS, STEPS = 120, 4, 8, 2000
+TURNS, CHECKS_A_TURN = 120, 4
+# By the steps of a run, the pairs of runs.
+LAMMPS_PAIRS = {2000: 8, 50_000: 3}
 # A small liquid, so that its steps are short and its calls are many.
-LAMMPS_INPUT = f"""
+LAMMPS_INPUT = """
 units lj
 lattice fcc 0.8442
 region cube block 0 6 0 6 0 6
@@ -32,7 +34,6 @@ velocity all create 1.5 7
 pair_style lj/cut 2.5
 pair_coeff 1 1 1 1
 fix move all nve
-run {STEPS}
 """
 
 
@@ -86,12 +87,10 @@ def solver(folder):
         print_slowdown(name, own)
 
 
-def lammps(folder):
+def lammps(folder, steps, pairs):
     """Whole runs on two ranks take turns, timed by the program itself."""
-    if (program := shutil.which("lmp")) is None:
-        print("LAMMPS is left out. On Debian: apt-get install lammps")
-        return
-    (folder / "input").write_text(LAMMPS_INPUT)
+    program = shutil.which("lmp")
+    (folder / "input").write_text(f"{LAMMPS_INPUT}run {steps}\n")
     command = [
         program,
         "-in",
@@ -106,20 +105,24 @@ def lammps(folder):
     def seconds():
         return float(re.search(r"Loop time of (\S+)", (folder / "log").read_text())[1])
 
-    for number in range(PAIRS):
+    for number in range(pairs):
         line, environment = launcher.command_for(command), os.environ | launcher.environment
         subprocess.run(line, env=environment, check=True)
         alone = seconds()
-        with Job(command, 2, output=folder / f"lammps {number}") as job:
+        with Job(command, 2, output=folder / f"lammps {steps} {number}") as job:
             job.collector.wait_until_ready()
             assert job.launch().wait() == 0
         ratios.append(seconds() / alone)
     rate = mpiscope.open(job.path).ranks()["kept"].mean() / seconds()
-    print_heading("% slower, with quartiles: LAMMPS on two ranks, watched by")
-    print_slowdown(f"mpiscope, at {rate:,.0f} calls a second a rank", ratios)
+    print_slowdown(f"for {alone:.0f} s, at {rate:,.0f} calls a second a rank", ratios)
 
 
 def main():
     with tempfile.TemporaryDirectory() as folder:
         solver(Path(folder))
-        lammps(Path(folder))
+        if shutil.which("lmp") is None:
+            print("LAMMPS is left out. On Debian: apt-get install lammps")
+            return
+        print_heading("% slower, with quartiles: LAMMPS on two ranks, watched")
+        for steps, pairs in LAMMPS_PAIRS.items():
+            lammps(Path(folder), steps, pairs)

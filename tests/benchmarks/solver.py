@@ -172,6 +172,15 @@ def busy(folder):
     print_row(f"  of which in the last {SECONDS} s", f"{grown:.1f}", "", "flat", grown < 1)
 
 
+def unviewed(folder):
+    with Job(solver(2 * SECONDS), RANKS, output=folder / "unviewed") as job:
+        process = job.launch()
+        time.sleep(0.7 * SECONDS)
+        print_shares("% of a core, 4 ranks and no viewer", cpu_shares(SECONDS), 10)
+        assert process.wait() == 0
+    assert mpiscope.open(job.path).drops().is_empty()
+
+
 def idle(folder):
     with mpiscope.start(RANKS, output=folder / "idle") as scope:
         assert scope.url
@@ -182,5 +191,5 @@ def idle(folder):
 def main():
     print_heading("A halo-exchange solver that makes 10,000 calls a second a rank")
     with tempfile.TemporaryDirectory() as folder:
-        for part in (slowdown, sampling_slowdown, checking_slowdown, idle, busy):
+        for part in (slowdown, sampling_slowdown, checking_slowdown, idle, unviewed, busy):
             part(Path(folder))
