@@ -22,7 +22,9 @@ def coarsen(table: Table, frame: pl.DataFrame) -> pl.DataFrame:
     """Fewer rows that stand for these stored rows of a summarized table."""
     match table.summary:
         case Sums() as sums:
-            return _add(table, sums, frame)
+            # So few commits fill a large job's chunk. Numbering each key's rows would cost most.
+            is_one_step = frame[COMMIT].n_unique() <= STEP
+            return _add(table, sums, frame, None if is_one_step else STEP)
         case Samples(counters):
             turn = pl.int_range(pl.len()).over("generation", "rank")
             from_last = pl.int_range(pl.len()).reverse().over("generation", "rank")
@@ -34,7 +36,8 @@ def coarsen(table: Table, frame: pl.DataFrame) -> pl.DataFrame:
 
 
 def add_all(table: Table, frame: pl.DataFrame) -> pl.DataFrame:
-    """One row for all the stored rows of a table of `Sums` that differ only in sums and span."""
+    """One row for all the stored rows of a table of `Sums` that differ only in sums and span. Its
+    columns are whole numbers."""
     assert isinstance(table.summary, Sums)
     assert table.span
     added, (start, end) = table.summary.added, table.span
@@ -44,7 +47,7 @@ def add_all(table: Table, frame: pl.DataFrame) -> pl.DataFrame:
     return groups.table(*values).select(frame.columns)
 
 
-def _add(table: Table, sums: Sums, frame: pl.DataFrame) -> pl.DataFrame:
+def _add(table: Table, sums: Sums, frame: pl.DataFrame, neighbours: int | None) -> pl.DataFrame:
     assert table.span
     start, end = table.span
     values = {
@@ -55,8 +58,8 @@ def _add(table: Table, sums: Sums, frame: pl.DataFrame) -> pl.DataFrame:
     }
     keys = [name for name in frame.columns if name not in values]
     turn = pl.col(COMMIT).cum_count().over(keys) - 1
-    run = (turn // STEP).alias("run of neighbours")
-    return frame.group_by(*keys, run, maintain_order=True).agg(**values).select(frame.columns)
+    runs = [(turn // neighbours).alias("run of neighbours")] if neighbours else []
+    return frame.group_by(*keys, *runs, maintain_order=True).agg(**values).select(frame.columns)
 
 
 def scales(detail: Sequence[Chunk], summary: Sequence[Chunk]) -> list[list[Chunk]]:
