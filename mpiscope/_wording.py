@@ -1,6 +1,5 @@
 """Ranks, times, sizes and places as they read in a sentence."""
 
-import heapq
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 
@@ -16,6 +15,8 @@ def listing(words: Sequence[str], joint: str = "and") -> str:
 def consecutive_ranges(numbers: Iterable[int]) -> list[tuple[int, int]]:
     """The first and last of each unbroken run."""
     every = set(numbers)
+    if every and len(every) == (last := max(every)) - (first := min(every)) + 1:
+        return [(first, last)]
     firsts = sorted(number for number in every if number - 1 not in every)
     lasts = sorted(number for number in every if number + 1 not in every)
     return list(zip(firsts, lasts, strict=True))
@@ -25,9 +26,7 @@ def ranks_text(ranks: Iterable[int], joint: str = "and", most_named: int = _MOST
     """Name ranks as in: rank 2; ranks 0, 1 and 3; ranks 0 to 511 and 513."""
     every = set(ranks)
     words, unnamed = list[str](), len(every)
-    firsts = heapq.nsmallest(most_named, (rank for rank in every if rank - 1 not in every))
-    lasts = heapq.nsmallest(most_named, (rank for rank in every if rank + 1 not in every))
-    for first, last in zip(firsts, lasts, strict=True):
+    for first, last in consecutive_ranges(every)[:most_named]:
         run = range(first, last + 1)
         parts = [(f"{first} to {last}", len(run))] if len(run) > 3 else [(str(n), 1) for n in run]
         for word, count in parts[: most_named - len(words)]:

@@ -14,7 +14,12 @@ import polars as pl
 from mpiscope._wording import duration_text, ranks_text
 from mpiscope.analysis.advice.imbalance import Imbalance, find_imbalance
 from mpiscope.analysis.compute.call_paths import site_times, unreturned_times
-from mpiscope.analysis.compute.hotspots import by_line, few_samples_text, hotspots, line_text
+from mpiscope.analysis.compute.hotspots import (
+    by_line,
+    few_samples_text,
+    line_text,
+    unsorted_hotspots,
+)
 from mpiscope.analysis.finding import Site, call_text, site_of
 from mpiscope.analysis.query.names import INITS, is_function, with_names
 from mpiscope.analysis.query.selection import EVERYTHING, Selection
@@ -43,7 +48,7 @@ def savings(
 ) -> tuple[list[Saving], tuple[str, ...]]:
     """At most three, the greatest first, and why they may be incomplete. An imbalance is judged
     for the whole run only: in a selection it shows as its waits."""
-    outside, gaps = hotspots(snapshot, selection)
+    outside, gaps = unsorted_hotspots(snapshot, selection)
     calls, call_gaps = site_times(snapshot, selection, for_view)
     outside, calls = outside.filter("main"), calls.filter("main", pl.col("time_ns") > 0)
     parts = outside, calls, unreturned_times(snapshot, selection).filter("main")

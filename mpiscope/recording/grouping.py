@@ -49,7 +49,7 @@ class Groups:
         return self._reduce(name, np.maximum, -(2**63))
 
     def _reduce(self, name: str, function: np.ufunc, neutral: int) -> pl.Series:
-        column, numbers = _as_numbers(self._frame[name]), self.numbers
+        column, numbers = as_numbers(self._frame[name]), self.numbers
         if has_nulls := column.has_nulls():
             column, numbers = column.drop_nulls(), numbers[column.is_not_null().to_numpy()]
         values = np.full(len(self.firsts), neutral, np.int64)
@@ -68,7 +68,7 @@ def small_keys(frames: Sequence[pl.DataFrame], on: Sequence[str]) -> tuple[NDArr
     keys, count = np.zeros(sum(frame.height for frame in frames), np.int64), 1
     most = _MOST_PLACES_A_ROW * len(keys)
     for name in on if len(keys) else ():
-        columns = [_as_numbers(frame[name]) for frame in frames]
+        columns = [as_numbers(frame[name]) for frame in frames]
         bounds: list[Any] = [bound for each in columns for bound in (each.min(), each.max())]
         if not (bounds := [bound for bound in bounds if bound is not None]):
             continue
@@ -92,8 +92,11 @@ def small_keys(frames: Sequence[pl.DataFrame], on: Sequence[str]) -> tuple[NDArr
     return (keys, count) if count <= most else _renumbered(keys, count)
 
 
-def _as_numbers(column: pl.Series) -> pl.Series:
-    return column.cast(pl.Int8) if column.dtype == pl.Boolean else column
+def as_numbers(column: pl.Series) -> pl.Series:
+    """Unlike `to_physical`, this plans no query for a column that has numbers already."""
+    if column.dtype == pl.Boolean:
+        return column.cast(pl.Int8)
+    return column if column.dtype.is_integer() else column.to_physical()
 
 
 def _renumbered(keys: NDArray[np.int64], count: int) -> tuple[NDArray[np.int64], int]:

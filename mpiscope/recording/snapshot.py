@@ -180,11 +180,17 @@ class Snapshot:
                 is_new = chunk.first > version
                 yield without_commit(frame if is_new else frame.filter(pl.col(COMMIT) > version))
 
-    def recent_records(self, limit: int) -> Iterator[pl.DataFrame]:
-        """Chunks of complete records, newest first, until they have held `limit` rows."""
-        for frame in self._read("records", self._chunks("records")[::-1]):
-            yield frame.drop(COMMIT)
-            if (limit := limit - frame.height) <= 0:
+    def recent_records(self, limit: int, since_ns: int = -(2**63)) -> Iterator[pl.DataFrame]:
+        """Chunks of complete records, newest first, until they have held `limit` rows. Those that
+        ended before `since_ns` count, but are not read."""
+        for chunk in reversed(self._chunks("records")):
+            if chunk.end_ns < since_ns:
+                limit -= chunk.rows
+            else:
+                for frame in self._read("records", [chunk]):
+                    yield frame.drop(COMMIT)
+                    limit -= frame.height
+            if limit <= 0:
                 return
 
     def failed_records(self, limit: int) -> pl.DataFrame:

@@ -12,9 +12,11 @@ from mpiscope.analysis.advice.uneven_steps import LEAST_SAVING_NS, uneven_steps
 from mpiscope.analysis.compute import extra_lines, samples
 from mpiscope.analysis.compute.hotspots import few_samples_text, line_text
 from mpiscope.analysis.finding import Finding, advice, call_text, site_of
+from mpiscope.analysis.query import joining
 from mpiscope.analysis.query.names import INITS, is_function, with_names
 from mpiscope.analysis.query.paths import frames_of
 from mpiscope.analysis.query.selection import BoundSelection, Selection, newest_generation
+from mpiscope.recording.grouping import Groups
 from mpiscope.recording.snapshot import Snapshot
 
 _UNEVEN_NS = 500_000_000
@@ -43,14 +45,15 @@ def find_imbalance(snapshot: Snapshot) -> Imbalance | None:
     generation = newest_generation(snapshot)
     totals = snapshot.sums("totals").filter(generation=generation)
     # Starting and ending take uneven time on any busy machine.
+    totals = totals.select("rank", "function", "site", "total_ns")
     calls = totals.filter(~is_function(snapshot, *INITS, "MPI_Finalize"))
-    ranks = (
-        compute_times(snapshot, generation)
-        .join(calls.group_by("rank").agg(pl.sum("total_ns")), on="rank")
-        .with_columns(
-            generation=pl.lit(generation, pl.Int32),
-            total_ns=(pl.col("total_ns") - pl.col("suspended_mpi_ns")).clip(0),
-        )
+    by_rank = Groups(calls, ["rank"])
+    in_mpi = by_rank.table(by_rank.sum("total_ns").fill_null(0))
+    ranks = joining.join(
+        compute_times(snapshot, generation), in_mpi, ["rank"], "inner"
+    ).with_columns(
+        generation=pl.lit(generation, pl.Int32),
+        total_ns=(pl.col("total_ns") - pl.col("suspended_mpi_ns")).clip(0),
     )
     if ranks.height < 2 or ranks["total_ns"].sum() < ranks.height * LEAST_SAVING_NS:
         return None
@@ -135,12 +138,11 @@ def _of_steps(snapshot: Snapshot, calls: pl.DataFrame, ranks: pl.DataFrame) -> I
 def _longest_call(snapshot: Snapshot, calls: pl.DataFrame, ranks: list[int]) -> dict[str, Any]:
     """The function and line in which these ranks spent most time, with its heaviest `path`."""
     paths = snapshot.table("sites").unique("site", keep="last").select("site", "path")
-    by_site = (
-        calls.filter(pl.col("rank").is_in(ranks))
-        .group_by("function", "site")
-        .agg(pl.sum("total_ns"))
-        .join(paths, on="site", how="left")
+    sites = Groups(
+        calls.filter(pl.col("rank").is_in(pl.Series(ranks, dtype=pl.Int32).implode())),
+        ["function", "site"],
     )
+    by_site = sites.table(sites.sum("total_ns").fill_null(0)).join(paths, on="site", how="left")
     return (
         with_names(snapshot, by_site)
         .group_by("function", "file", "line")

@@ -11,6 +11,7 @@ from mpiscope.analysis.compute.working_time import WorkingTime, start_up_ns
 from mpiscope.analysis.query import QueryResult, incomplete
 from mpiscope.analysis.query.selection import EARLIEST, EVERYTHING, BoundSelection, Selection
 from mpiscope.analysis.waits.polling_loops import is_poll
+from mpiscope.recording.grouping import Groups
 from mpiscope.recording.snapshot import Snapshot
 
 _RATIOS = ("parallel", "load_balance", "communication", "serialization", "transfer")
@@ -79,8 +80,8 @@ def measure(
         parts += _between_polls(snapshot, working, path)
         if not path.is_whole:
             gaps += (f"Time between polls counts as useful, except {path.span_text}.",)
-    useful = pl.concat(parts).group_by("rank").agg(pl.sum("time_ns").clip(0))
-    useful_ns, most_ns = useful.select(total=pl.sum("time_ns"), most=pl.max("time_ns")).row(0)
+    useful = Groups(pl.concat(parts), ["rank"]).sum("time_ns").fill_null(0).to_numpy().clip(0)
+    useful_ns, most_ns = int(useful.sum()), int(useful.max())
 
     ideal_ns = None if path.has_losses else _ideal_ns(snapshot, working, path, most_ns)
     estimate = (

@@ -19,15 +19,19 @@ FEW_SAMPLES = 30
 
 def hotspots(snapshot: Snapshot, selection: Selection = EVERYTHING) -> QueryResult:
     """By rank, line and what ran inside it, the longest first."""
-    paths, gaps = samples.path_times(snapshot, BoundSelection(snapshot, selection))
-    table = (
-        with_lines(snapshot, paths)
-        .group_by(*RANK, *LINE, "inside", "main")
-        .agg(pl.sum("time_ns", "samples"))
-        .select(pl.exclude("main"), "main")
-        .sort("time_ns", *RANK, *LINE, "inside", descending=[True] + [False] * 7, nulls_last=True)
+    table, gaps = unsorted_hotspots(snapshot, selection)
+    descending = [True] + [False] * 7
+    return QueryResult(
+        table.sort("time_ns", *RANK, *LINE, "inside", descending=descending, nulls_last=True), gaps
     )
-    return QueryResult(table, gaps)
+
+
+def unsorted_hotspots(snapshot: Snapshot, selection: Selection) -> QueryResult:
+    paths, gaps = samples.path_times(snapshot, BoundSelection(snapshot, selection))
+    lines = with_lines(snapshot, paths).group_by(*RANK, *LINE, "inside", "main")
+    return QueryResult(
+        lines.agg(pl.sum("time_ns", "samples")).select(pl.exclude("main"), "main"), gaps
+    )
 
 
 def with_lines(snapshot: Snapshot, rows: pl.DataFrame) -> pl.DataFrame:

@@ -1,5 +1,6 @@
 """Tables of intervals of time, whose rows have `generation`, `rank`, `start_ns` and `end_ns`."""
 
+import functools
 from collections.abc import Sequence
 
 import numpy as np
@@ -7,7 +8,7 @@ import polars as pl
 from numpy.typing import NDArray
 
 from mpiscope.analysis.query import ordering
-from mpiscope.analysis.query.selection import RANK
+from mpiscope.analysis.query.selection import EARLIEST, RANK
 
 INTERVAL = [*RANK, "start_ns", "end_ns"]
 START, END = pl.col("start_ns"), pl.col("end_ns")
@@ -17,13 +18,23 @@ class Intervals:
     """Intervals that do not overlap on any one rank, to which other tables can be cut."""
 
     def __init__(self, rows: pl.DataFrame) -> None:
-        self._rows = rows[ordering.order(rows, *RANK, "start_ns")]
-        self._starts, self._ends = _keys(self._rows, "start_ns"), _keys(self._rows, "end_ns")
+        self._given = rows
+
+    @functools.cached_property
+    def _rows(self) -> pl.DataFrame:
+        return self._given[ordering.order(self._given, *RANK, "start_ns")]
+
+    @functools.cached_property
+    def _edges(self) -> tuple[NDArray[np.complex128], NDArray[np.complex128]]:
+        return _keys(self._rows, "start_ns"), _keys(self._rows, "end_ns")
 
     def cut(self, rows: pl.DataFrame) -> pl.DataFrame:
         """Each part of a row that lies within one of the intervals of its rank."""
-        firsts = np.searchsorted(self._ends, _keys(rows, "start_ns"), side="right")
-        counts = (np.searchsorted(self._starts, _keys(rows, "end_ns")) - firsts).clip(0)
+        if rows.is_empty():
+            return rows.cast(dict.fromkeys(("start_ns", "end_ns"), pl.Int64))
+        starts, ends = self._edges
+        firsts = np.searchsorted(ends, _keys(rows, "start_ns"), side="right")
+        counts = (np.searchsorted(starts, _keys(rows, "end_ns")) - firsts).clip(0)
         theirs = np.arange(rows.height).repeat(counts)
         ours = np.arange(len(theirs)) + (firsts - counts.cumsum() + counts)[theirs]
         return rows[theirs].with_columns(
@@ -34,13 +45,14 @@ class Intervals:
     def overlap_ns(self, rows: pl.DataFrame, weight: str | None = None) -> pl.Series:
         """How much of each row lies in the intervals of its rank, each times its `weight`."""
         weights = np.ones(self._rows.height) if weight is None else self._rows[weight].to_numpy()
-        sums = np.append(0, np.cumsum((self._ends - self._starts).imag * weights))
-        starts, weights = np.append(self._starts, -1), np.append(weights, 0)
+        starts, ends = self._edges
+        sums = np.append(0, np.cumsum((ends - starts).imag * weights))
+        starts, weights = np.append(starts, -1), np.append(weights, 0)
 
         def split(time: str) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
             """The intervals that had ended by then, and the part of the next."""
             keys = _keys(rows, time)
-            ended = np.searchsorted(self._ends, keys, side="right")
+            ended = np.searchsorted(ends, keys, side="right")
             since = keys - starts[ended]
             return sums[ended], (since.real == 0) * since.imag.clip(0) * weights[ended]
 
@@ -68,7 +80,10 @@ def clipped(rows: pl.DataFrame, start_ns: int | pl.Expr, end_ns: int | pl.Expr) 
 
 def covered_ns(rows: pl.DataFrame) -> int:
     """For how long any rank is in one of the intervals."""
-    return int(merged(rows, by=()).select((END - START).sum()).item())
+    order = np.argsort(starts := rows["start_ns"].to_numpy())
+    reach = np.maximum.accumulate(rows["end_ns"].to_numpy()[order])
+    # Each adds what it reaches beyond its own start and all that began before it.
+    return int((reach - np.maximum(starts[order], np.append(EARLIEST, reach[:-1]))).sum())
 
 
 def rank_number(rank: str = "rank") -> pl.Expr:
@@ -78,5 +93,7 @@ def rank_number(rank: str = "rank") -> pl.Expr:
 
 def _keys(rows: pl.DataFrame, time: str) -> NDArray[np.complex128]:
     """NumPy orders complex numbers part by part, so that one search serves all ranks."""
-    ranks = rows.select(rank_number()).to_series().to_numpy()
-    return np.asarray(ranks + 1j * rows[time].to_numpy(), np.complex128)
+    keys = np.empty(rows.height, np.complex128)
+    keys.real = rows["generation"].to_numpy() * 2.0**32 + rows["rank"].to_numpy()
+    keys.imag = rows[time].to_numpy()
+    return keys

@@ -29,12 +29,12 @@ def outside_times(snapshot: Snapshot, selected: BoundSelection) -> QueryResult:
     calls, call_gaps = clipping.call_totals(snapshot, selected)
     of_engine = joining.is_in(calls, _lives(snapshot).filter("is_engine"), RANK)
     starts_engine = is_function(snapshot, *INITS) & (pl.col("context") == 0) & of_engine
-    calls = calls.lazy().filter(MAIN_THREAD, ~starts_engine).select(*RANK, "total_ns")
+    in_mpi = calls.lazy().filter(MAIN_THREAD, ~starts_engine).select(*RANK, "total_ns")
     in_flight = snapshot.table("threads").filter(MAIN_THREAD, START.is_not_null())
     in_flight = Intervals(spans).cut(in_flight.select(*RANK, START, end_ns=pl.lit(LATEST)))
     parts = [
         spans.select(*RANK, length_ns=END - START, spans=pl.lit(1, pl.UInt32)),
-        calls.collect(engine="in-memory"),
+        in_mpi.collect(engine="in-memory"),
         in_flight.select(*RANK, total_ns=END - START),
         _pauses(snapshot, selected, spans),
     ]

@@ -90,8 +90,8 @@ def calls_within(snapshot: Snapshot, working: WorkingTime, spans: pl.DataFrame) 
     parts = [within.cut(working.in_flight().select(*columns, share=1.0))]
     bounds = [spans.select(START.min(), END.max()).row(0)] if spans.height else []
     for batch in snapshot.records_in(bounds, _CALL):
-        calls = batch.filter(IS_CALL, MAIN_THREAD).select(*columns, share=share.clip(0, 1))
-        parts.append(within.cut(calls))
+        query = batch.lazy().filter(IS_CALL, MAIN_THREAD).select(*columns, share=share.clip(0, 1))
+        parts.append(within.cut(query.collect(engine="in-memory")))
     calls = pl.concat(parts, rechunk=True)
     calls = calls[ordering.order(calls, *RANK, "start_ns")]
     # A call from a callback lies within another, and its time must not count twice.

@@ -4,13 +4,15 @@ A step ends with a blocking call at a line which every rank calls equally often.
 of each rank ends the same step, so no messages need be matched.
 """
 
+from typing import Any
+
 import polars as pl
 
 from mpiscope.analysis.compute.intervals import END, START
 from mpiscope.analysis.compute.working_time import IS_CELL, MAIN_THREAD
 from mpiscope.analysis.query import joining, ordering
 from mpiscope.analysis.query.operations import IS_CALL
-from mpiscope.analysis.query.selection import RANK, THREAD, newest_generation
+from mpiscope.analysis.query.selection import EARLIEST, RANK, THREAD, newest_generation
 from mpiscope.recording.grouping import Groups
 from mpiscope.recording.snapshot import Snapshot, derived
 
@@ -36,8 +38,10 @@ def recent_steps(snapshot: Snapshot) -> pl.DataFrame:
     counts = _shared_lines(snapshot, ours, places, size)
 
     lost = snapshot.table("drops").filter(name="calls", generation=generation)["end_ns"]
-    chunks = [snapshot.table("open_polls").clear(), *snapshot.recent_records(_MOST_RECORDS)][::-1]
-    unbroken = pl.lit(True) if lost.is_empty() else lost.max() <= START
+    lost_ns: Any = lost.max()
+    recent = snapshot.recent_records(_MOST_RECORDS, lost_ns or EARLIEST)
+    chunks = [snapshot.table("open_polls").clear(), *recent][::-1]
+    unbroken = pl.lit(True) if lost.is_empty() else lost_ns <= START
     calls = pl.concat(each.filter(IS_CALL, ours, unbroken).select(_COLUMNS) for each in chunks)
     cells = snapshot.table("contexts").filter(IS_CELL).unique("context").rename({"name": "cell"})
     mpi_ns = END - START - pl.col("outside_ns").fill_null(0)

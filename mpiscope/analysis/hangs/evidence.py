@@ -153,7 +153,8 @@ def gather(snapshot: Snapshot, hang_after_ns: int) -> Evidence:
     threads = with_since(named("threads"))
     crashed = _crashed_rank(snapshot, described, threads) if over else None
     described = _with_ends(snapshot, described, threads, over, hang_after_ns, crashed)
-    described = _with_readings(described, snapshot.table("stills"), threads).with_row_index("owner")
+    stills = snapshot.table("stills").filter(generation=generation)
+    described = _with_readings(described, stills, threads).with_row_index("owner")
 
     owners = described.select("rank", "owner", "state", "seen_ns", "agent")
     alive = threads.join(owners, on="rank", maintain_order="left")
@@ -267,7 +268,6 @@ def _with_readings(
     )
     current = (
         stills.lazy()
-        .filter(generation=ranks["generation"].max() or 0)
         .join(now, on="rank", how="left", maintain_order="left")
         .filter(pl.col("progress") == pl.col("made").fill_null(0))
         # A call posts as it begins, so what was read before that lacks its operations.

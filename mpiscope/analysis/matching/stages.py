@@ -25,6 +25,7 @@ class Stages:
         self.rows = rows
         self._flags, op = rows["flags"].to_numpy(), rows["op"].to_numpy()
         self._is_send, self._is_receive = op == Op.SEND.value, op == Op.RECEIVE.value
+        self._are_stages: Mask = (self._is_send | self._is_receive) & self.flagged(STAGE)
         self._posts, self._completes = self.flagged(Flag.POSTS), self.flagged(Flag.COMPLETES)
         self._has_peer, self._has_request, has_ordinal = (
             rows[name].is_not_null().to_numpy() for name in ("peer", "request", "ordinal")
@@ -68,8 +69,8 @@ class Stages:
         """Whether each row shows that its operation has no partner to be found."""
         unseen = self.flagged(Flag.FREED) | (self._completes & ~self._has_peer)
         nowhere = self._is_send & self._posts & ~self._has_peer
-        alone = self.flagged(Flag.CANCELLED) | nowhere | (self._is_receive & unseen)
-        return alone & self._are_stages()
+        alone: Mask = self.flagged(Flag.CANCELLED) | nowhere | (self._is_receive & unseen)
+        return alone & self._are_stages
 
     def rest(self, *gone: Rows) -> pl.DataFrame:
         """The stages of all operations but those that have one of these rows. An operation is known
@@ -80,7 +81,7 @@ class Stages:
         requests = np.zeros(self._request_count, np.bool_)
         requests[self._requests[np.flatnonzero(is_gone & self._has_request)]] = True
         left = np.flatnonzero(
-            self._are_stages() & ~is_gone & ~(requests[self._requests] & self._has_request)
+            self._are_stages & ~is_gone & ~(requests[self._requests] & self._has_request)
         )
         rest = joining.take(self.rows, self.rows.columns, left)
         if rest["request"].has_nulls():
@@ -88,9 +89,6 @@ class Stages:
             blocking = joining.take(self.rows, call, np.flatnonzero(is_gone & ~self._has_request))
             rest = rest.filter(rest["request"].is_not_null() | ~joining.is_in(rest, blocking, call))
         return rest
-
-    def _are_stages(self) -> Mask:
-        return (self._is_send | self._is_receive) & self.flagged(STAGE)
 
     def _first_of_request(self, rows: Rows, among: Mask) -> Rows:
         """For each of some rows, the first of those `among` others that has its request."""

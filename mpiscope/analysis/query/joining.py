@@ -53,6 +53,13 @@ def take(frame: pl.DataFrame, columns: Sequence[str], rows: NDArray[np.integer])
     return pl.DataFrame([frame[name] for name in columns])[numbers]
 
 
+def where(frame: pl.DataFrame, mask: pl.Series) -> pl.DataFrame:
+    """As `filter`, but it plans no query if that keeps every row or none, as it mostly does."""
+    if (kept := mask.sum()) == frame.height:
+        return frame
+    return frame.filter(mask) if kept else frame.clear()
+
+
 def _with_rows(
     left: pl.DataFrame, right: pl.DataFrame, on: Sequence[str], rows: NDArray[np.int32]
 ) -> pl.DataFrame:

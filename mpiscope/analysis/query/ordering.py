@@ -8,15 +8,19 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
+from mpiscope.recording.grouping import as_numbers
+
 
 def order(frame: pl.DataFrame, *by: str) -> NDArray[np.uint32]:
     """The row numbers in the stable order of some columns, which have no nulls."""
     keys: list[NDArray[np.int64]] = []
     room = 0
     for name in by if frame.height else ():
-        values = frame[name].to_physical().to_numpy().astype(np.int64)
-        least = int(values.min())
-        spread = int(values.max()) - least + 1
+        narrow = as_numbers(frame[name]).to_numpy()
+        least = int(narrow.min())
+        if (spread := int(narrow.max()) - least + 1) == 1:
+            continue
+        values = narrow.astype(np.int64)
         # Neighbouring columns share a key for as long as it has room for them.
         if spread <= room:
             keys[-1] *= spread
@@ -25,7 +29,11 @@ def order(frame: pl.DataFrame, *by: str) -> NDArray[np.uint32]:
         else:
             room = 2**62 // spread
             keys.append(np.subtract(values, least, out=values) if room else values)
-    return np.lexsort(keys[::-1]).astype(np.uint32) if keys else np.zeros(0, np.uint32)
+    return (
+        np.lexsort(keys[::-1]).astype(np.uint32)
+        if keys
+        else np.arange(frame.height, dtype=np.uint32)
+    )
 
 
 def firsts(frame: pl.DataFrame, *by: str) -> pl.Series:
@@ -33,7 +41,7 @@ def firsts(frame: pl.DataFrame, *by: str) -> pl.Series:
     differs = np.zeros(frame.height, np.bool_)
     differs[:1] = True
     for name in by:
-        values = frame[name].to_physical().to_numpy()
+        values = as_numbers(frame[name]).to_numpy()
         differs[1:] |= values[1:] != values[:-1]
     return pl.Series(differs)
 

@@ -10,6 +10,7 @@ from mpiscope.analysis.query import clocks
 from mpiscope.analysis.query.selection import EARLIEST, LATEST, RANK, BoundSelection
 from mpiscope.analysis.waits import matchers, unmeasured, wait_states
 from mpiscope.analysis.waits.polling_loops import PollingLoops
+from mpiscope.recording.grouping import Groups
 from mpiscope.recording.snapshot import Snapshot
 
 # How many waits are kept one by one, and how many records are matched at a time.
@@ -35,6 +36,7 @@ class WaitAccumulator:
         # Waits that began up to this time are kept only as sums.
         self.summed_until_ns = -(2**63)
         self._summed: list[pl.DataFrame] = []
+        self._last_sums: tuple[object, pl.DataFrame] | None = None
         self._keep = keep
         self._loops = PollingLoops()
         self._messages = matchers.MessageMatcher()
@@ -79,6 +81,13 @@ class WaitAccumulator:
         spans = selected.calls(pl.concat([self._spans, self._provisional]))
         return pl.concat([*map(selected.calls, self._summed), self._by_call(snapshot, spans)])
 
+    def sums(self, snapshot: Snapshot, selected: BoundSelection) -> pl.DataFrame:
+        """The `lines` summed by `LINE`. Several parts of a report ask for the same."""
+        key = snapshot.version, selected.selection
+        if self._last_sums is None or self._last_sums[0] != key:
+            self._last_sums = key, summed(self.lines(snapshot, selected))
+        return self._last_sums[1]
+
     def each_wait(self, snapshot: Snapshot, wanted: pl.Expr) -> pl.DataFrame:
         """The wanted spans, each with its `wait_ns`, but for those that are kept only as sums."""
         spans = pl.concat([self._spans, self._provisional])
@@ -101,6 +110,7 @@ class WaitAccumulator:
         return tuple(gaps)
 
     def _feed(self, snapshot: Snapshot, records: pl.DataFrame) -> None:
+        self._last_sums = None
         self._messages.note_absences(records)
         records, other_loops = self._loops.feed(snapshot, records)
         if (sums := unmeasured.sums(snapshot, records, other_loops)).height:
@@ -132,9 +142,15 @@ class WaitAccumulator:
         self.summed_until_ns = max(self.summed_until_ns, middle_ns)
         old = pl.col("start_ns") <= self.summed_until_ns
         lines = pl.concat([*self._summed, self._by_call(snapshot, self._spans.filter(old))])
-        sums = pl.min("start_ns"), pl.max("until_ns"), pl.sum("wait_ns", "calls")
-        self._summed = [lines.group_by(LINE).agg(sums)]
+        self._summed = [summed(lines)]
         self._spans = self._spans.filter(~old)
+
+
+def summed(lines: pl.DataFrame) -> pl.DataFrame:
+    """One row for each `LINE`."""
+    groups = Groups(lines, LINE)
+    times = groups.min("start_ns"), groups.max("until_ns")
+    return groups.table(*times, groups.sum("wait_ns"), groups.sum("calls"))
 
 
 def _count_by_rank(operations: pl.DataFrame) -> pl.DataFrame:

@@ -9,6 +9,7 @@ from mpiscope.analysis.matching import pairing
 from mpiscope.analysis.matching.pairing import CHANNEL, MESSAGE
 from mpiscope.analysis.matching.stages import Stages
 from mpiscope.analysis.query import joining
+from mpiscope.analysis.query.joining import where
 from mpiscope.analysis.query.names import is_function, latest_communicators
 from mpiscope.analysis.query.operations import flagged, is_op
 from mpiscope.analysis.query.selection import RANK, THREAD
@@ -68,11 +69,11 @@ class MessageMatcher:
         )
         trusted = sent.drop_in_place("trusted")
         theirs = received.rename({"post": "r_post", "done": "r_done"})
-        pairs = joining.join(sent.filter(trusted), theirs, MESSAGE, "inner")
+        pairs = joining.join(where(sent, trusted), theirs, MESSAGE, "inner")
         pairs = self._with_probes(pairs, rows, records)
 
         is_done = pairs["done"] >= 0
-        over = pairs.filter(is_done)
+        over = where(pairs, is_done)
         untrusted = sent["post"].filter(~trusted & (sent["done"] >= 0)).to_numpy()
         taken = received["done"].to_numpy()
         racing = taken[stages.flagged(Flag.UNCERTAIN)[taken]]
@@ -86,7 +87,7 @@ class MessageMatcher:
 
         late, provisional = (
             wait_states.late_messages(rows, each, self._probes, _matching_probes(snapshot))
-            for each in (over, pairs.filter(~is_done))
+            for each in (over, where(pairs, ~is_done))
         )
         if self._probes.height:
             call = [*THREAD, "seq"]
@@ -147,42 +148,45 @@ class CollectiveMatcher:
         self._rows = _NOTHING.select(_OPERATION)
 
     def feed(self, snapshot: Snapshot, records: pl.DataFrame) -> BatchWaits:
-        new = records.select(_OPERATION)
-        new = new.filter(is_op(Op.COLLECTIVE), flagged(Flag.POSTS | Flag.COMPLETES))
-        new = self._with_instances(new)
-        known = pairing.on_verified(snapshot) & pl.col("ordinal").is_not_null()
-        rows = pl.concat([self._rows, new.filter(known)], rechunk=True)
+        is_stage = records["flags"].to_numpy() & (Flag.POSTS | Flag.COMPLETES).value != 0
+        ours = np.flatnonzero(is_stage & (records["op"].to_numpy() == Op.COLLECTIVE.value))
+        new = self._with_instances(joining.take(records, _OPERATION, ours))
+        known = new.select(
+            pairing.on_verified(snapshot) & pl.col("ordinal").is_not_null()
+        ).to_series()
+        rows = pl.concat([self._rows, where(new, known)], rechunk=True)
         made_by = (pl.col("tag") % PERSISTENT_TAG_STEP).cast(pl.UInt16)
-        posts = rows.filter(flagged(Flag.POSTS)).select(
+        posts = where(rows, _has(rows, Flag.POSTS)).select(
             *INSTANCE,
             "rank",
             root="peer",
             post_function=pl.when(flagged(Flag.PERSISTENT)).then(made_by).otherwise("function"),
             entered_ns="start_ns",
         )
-        completes = rows.select(flagged(Flag.COMPLETES)).to_series()
-        done = rows.select(*INSTANCE, "rank", pairing.call_as("")).filter(completes)
+        done = where(
+            rows.select(*INSTANCE, "rank", pairing.call_as("")), _has(rows, Flag.COMPLETES)
+        )
         posts = joining.join(posts, _sides(snapshot), [*_COMM, "rank"], "inner")
-        posts = posts.filter(posts["size"] == pl.Series(joining.group_sizes(posts, INSTANCE)))
+        posts = where(posts, posts["size"] == pl.Series(joining.group_sizes(posts, INSTANCE)))
         entries = joining.join(posts, done, [*INSTANCE, "rank"], "left")
         entries = joining.join(entries, collectives.patterns(snapshot), ["post_function"], "inner")
         entries = _with_progress(entries)
-        over = entries.filter("over")
-        unfinished = rows.filter(~joining.is_in(rows, over, INSTANCE))
+        over = where(entries, entries["over"])
+        unfinished = where(rows, ~joining.is_in(rows, over, INSTANCE))
         self._rows, given_up = _split_off_oldest(unfinished)
-        unknown = new.filter(~known, flagged(Flag.POSTS))
+        unknown = where(new, ~known & _has(new, Flag.POSTS))
         unplaced = collectives.without_neighbors(snapshot, over)
         return BatchWaits(
-            collectives.late_ranks(snapshot, over.filter("alike")),
-            collectives.late_ranks(snapshot, entries.filter("alike", ~pl.col("over"))),
-            _times_of(unknown, over.filter(~pl.col("alike")), unplaced, given_up),
+            collectives.late_ranks(snapshot, where(over, over["alike"])),
+            collectives.late_ranks(snapshot, where(entries, entries["alike"] & ~entries["over"])),
+            _times_of(unknown, where(over, ~over["alike"]), unplaced, given_up),
         )
 
     def _with_instances(self, new: pl.DataFrame) -> pl.DataFrame:
         """Give each row all of `INSTANCE`. Only the start of a persistent collective has it."""
         persistent = flagged(Flag.PERSISTENT)
         new = new.with_columns(tag=pl.when(persistent).then("tag").otherwise(-1))
-        if not new.select(persistent.any()).item():
+        if not _has(new, Flag.PERSISTENT).any():
             return new
         starts = pl.concat([self._rows, new]).filter(persistent, flagged(Flag.POSTS))
         starts = starts.select(*RANK, "request", start_tag="tag", start_ordinal="ordinal")
@@ -232,10 +236,16 @@ def _with_progress(entries: pl.DataFrame) -> pl.DataFrame:
     )
 
 
+def _has(rows: pl.DataFrame, flag: Flag) -> pl.Series:
+    return pl.Series(rows["flags"].to_numpy() & flag.value != 0)
+
+
 def _split_off_oldest(rows: pl.DataFrame) -> tuple[pl.DataFrame, pl.DataFrame]:
     """The rows to keep, and those to give up."""
     return rows.tail(_MOST_OPEN), rows.head(max(rows.height - _MOST_OPEN, 0))
 
 
 def _times_of(*operations: pl.DataFrame) -> pl.DataFrame:
-    return pl.concat(rows.select(*RANK, "start_ns", "end_ns") for rows in operations)
+    return pl.concat(
+        pl.DataFrame([rows[name] for name in (*RANK, "start_ns", "end_ns")]) for rows in operations
+    )

@@ -3,6 +3,7 @@
 import polars as pl
 
 from mpiscope._wording import capitalized, duration_text, listing, ranks_text
+from mpiscope.analysis.query import joining
 from mpiscope.analysis.query.names import with_names
 from mpiscope.analysis.query.operations import IS_CALL, flagged, is_op
 from mpiscope.analysis.query.selection import RANK, THREAD, BoundSelection
@@ -24,7 +25,10 @@ def sums(snapshot: Snapshot, records: pl.DataFrame, loops: pl.DataFrame) -> pl.D
     listed = IS_CALL & pl.col("function").is_in(_functions(snapshot))
     # A one-sided, file or partitioned request.
     completes_other = is_op(Op.OTHER) & flagged(Flag.COMPLETES)
-    calls = records.filter(listed | completes_other).unique([*THREAD, "seq"])
+    calls = joining.where(records, records.select(listed | completes_other).to_series())
+    if calls.is_empty() and loops.is_empty():
+        return pl.DataFrame()
+    calls = calls.unique([*THREAD, "seq"])
     columns = [*RANK, "context", "start_ns", "end_ns"]
     return (
         pl.concat([calls.select(*columns, "function"), loops.select(columns)], how="diagonal")

@@ -18,7 +18,7 @@ from mpiscope.analysis.query.selection import (
     BoundSelection,
     Selection,
 )
-from mpiscope.analysis.waits.accumulator import LINE, WaitAccumulator
+from mpiscope.analysis.waits.accumulator import WaitAccumulator, summed
 from mpiscope.analysis.waits.clipped import ClippedSelection
 from mpiscope.recording.snapshot import Snapshot
 
@@ -152,15 +152,17 @@ def _widened(
 def _result(
     snapshot: Snapshot, selected: BoundSelection, matched: WaitAccumulator, by_site: bool
 ) -> QueryResult:
-    lines, (start_ns, end_ns) = matched.lines(snapshot, selected), selected.bounds
     if isinstance(selected, ClippedSelection):
-        lines, (start_ns, end_ns) = selected.clip(lines), clipping.reach(snapshot, selected)
+        lines = summed(selected.clip(matched.lines(snapshot, selected)))
+        start_ns, end_ns = clipping.reach(snapshot, selected)
+    else:
+        lines, (start_ns, end_ns) = matched.sums(snapshot, selected), selected.bounds
     if by_site:
         table = lines.group_by(*RANK, "function", "site").agg(pl.sum("wait_ns"))
     else:
         line = ["function", "family", "file", "line", "code"]
         table = (
-            with_names(snapshot, lines.group_by(LINE).agg(pl.sum("wait_ns", "calls")))
+            with_names(snapshot, lines)
             .group_by(*RANK, pl.col("kind").cast(pl.String), *line, "caused_by")
             .agg(pl.sum("wait_ns", "calls"), methods.ONLY_METHOD)
             .sort(["wait_ns", *RANK, "caused_by"], descending=[True, False, False, False])
