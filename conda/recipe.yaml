@@ -33,7 +33,6 @@ requirements:
     - markupsafe >=3
     - mpi4py >=4.1
     - msgspec >=0.19
-    - networkx >=3.3
     - numpy >=2
     - panel >=1.9.6
     - panel-material-ui >=0.16

@@ -53,14 +53,14 @@ def savings(
     outside, calls = outside.filter("main"), calls.filter("main", pl.col("time_ns") > 0)
     parts = outside, calls, unreturned_times(snapshot, selection).filter("main")
     every = pl.concat(part.select("rank", "time_ns") for part in parts)
-    ranks = max(every["rank"].n_unique(), 1)
+    ranks = max(len(Groups(every, ["rank"]).firsts), 1)
     whole_ns = max(int(every["time_ns"].sum()), 1) / ranks
     uneven = find_imbalance(snapshot) if selection == EVERYTHING else None
     # The imbalance is part of the waiting, and so of the time in MPI.
     explained_ns = uneven.saving_ns * ranks if uneven else 0
     found = [
         *([_imbalance(uneven, whole_ns)] if uneven else []),
-        *_lines(by_line(outside), ranks, whole_ns),
+        *_lines(by_line(outside.drop_nulls("file")), ranks, whole_ns),
         *_calls(_by_call(snapshot, calls, explained_ns), ranks, whole_ns, bool(call_gaps)),
     ]
     worthwhile = (each for each in found if each.share >= _LEAST_SHARE)
@@ -84,7 +84,7 @@ def _imbalance(uneven: Imbalance, whole_ns: float) -> Saving:
 
 
 def _lines(lines: pl.DataFrame, ranks: int, whole_ns: float) -> Iterator[Saving]:
-    for row in lines.drop_nulls("file").head(_MOST).to_dicts():
+    for row in lines.head(_MOST).to_dicts():
         mean_ns = row["time_ns"] // ranks
         inside = f", mostly inside {row['inside']}" if row["inside"] else ""
         message = (

@@ -97,13 +97,15 @@ class Snapshot:
         self, name: str, spans: Sequence[Span] = (), most_rows: int | None = None
     ) -> pl.DataFrame:
         """All of a summarized table: coarsely, but in `spans` as finely as `most_rows` allows."""
-        chosen = self._choose(name, spans, most_rows)
+        if spans and (finer := self._choose(name, spans, most_rows)) != self._choose(
+            name, (), None
+        ):
+            return _join(name, self._read(name, finer))
 
         def read() -> pl.DataFrame:
-            return _join(name, self._read(name, chosen))
+            return _join(name, self._read(name, self._choose(name, (), None)))
 
-        is_coarsest = not spans or chosen == self._choose(name, (), None)
-        return self._derive((name, SUMMARY), read, name) if is_coarsest else read()
+        return self._derive((name, SUMMARY), read, name)
 
     def sums(self, name: str) -> pl.DataFrame:
         """As `summary`, of a table of `Sums`, and for questions about the whole run only.

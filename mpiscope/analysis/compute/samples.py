@@ -9,9 +9,10 @@ import polars as pl
 from mpiscope._wording import duration_text
 from mpiscope.analysis.compute import intervals, outside_time
 from mpiscope.analysis.compute.intervals import END, START, Intervals
-from mpiscope.analysis.query import QueryResult, incomplete
+from mpiscope.analysis.query import QueryResult, incomplete, joining
 from mpiscope.analysis.query.paths import own_lines
 from mpiscope.analysis.query.selection import RANK, BoundSelection
+from mpiscope.recording.grouping import Groups
 from mpiscope.recording.snapshot import Snapshot, Span, derived
 
 NO_SAMPLES = (
@@ -102,7 +103,7 @@ def share_out(rows: pl.DataFrame, exact: pl.DataFrame) -> pl.DataFrame:
     # By chance, each span can have a sample more or less than its length would give.
     chance_ns = 2 * seen_ns / samples * pl.min_horizontal("spans", samples).sqrt()
     short_ns = (pl.col("outside_ns") - pl.col("seen_outside_ns")).clip(0, unseen_ns.clip(0))
-    exact = exact.join(sums, on=RANK, how="left").with_columns(
+    exact = joining.join_first(exact, sums, RANK).with_columns(
         unsampled_ns=pl.when(unseen_ns > chance_ns).then(short_ns).otherwise(0)
     )
     return _scaled(_by_path(rows.filter(_MAIN, IS_OUTSIDE)), exact)
@@ -149,18 +150,18 @@ def _scaled(paths: pl.DataFrame, exact: pl.DataFrame) -> pl.DataFrame:
     divided_ns = pl.col("outside_ns") - pl.col("unsampled_ns")
     so_far = (_TIME.cum_sum() / _TIME.sum() * divided_ns).round().cast(pl.Int64)
     scaled = (
-        paths.join(exact.select(*RANK, "outside_ns", "unsampled_ns"), on=RANK)
+        joining.join(paths, exact.select(*RANK, "outside_ns", "unsampled_ns"), RANK, "inner")
         .sort(*RANK, "path")
         .with_columns(time_ns=so_far.over(RANK))
         .with_columns((_TIME - _TIME.shift(fill_value=0).over(RANK)).alias("time_ns"))
     )
-    rest = exact.join(scaled.group_by(RANK).agg(_TIME.sum()), on=RANK, how="left").with_columns(
+    rest = joining.join_first(exact, scaled.group_by(RANK).agg(_TIME.sum()), RANK).with_columns(
         path=pl.lit(0, pl.Int32),
         time_ns=pl.col("outside_ns") - _TIME.fill_null(0),
         samples=pl.lit(0, pl.Int64),
     )
-    both = pl.concat([scaled.select(_COLUMNS), rest.select(_COLUMNS)])
-    return both.group_by(*RANK, "path").sum().filter(_TIME > 0)
+    both = Groups(pl.concat([scaled.select(_COLUMNS), rest.select(_COLUMNS)]), [*RANK, "path"])
+    return both.table(both.sum("time_ns"), both.sum("samples")).filter(_TIME > 0)
 
 
 @derived("paths")

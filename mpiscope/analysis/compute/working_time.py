@@ -63,7 +63,11 @@ class WorkingTime:
     def _after_start_up(self, rows: pl.DataFrame) -> pl.DataFrame:
         """Without the calls that start and end MPI."""
         rows = rows.filter(~is_function(self._snapshot, "MPI_Finalize"))
-        return rows.join(_first_inits(self._snapshot), on=CALLS.key, how="anti", nulls_equal=True)
+        # Few rows can be an initialization's, so only those are joined.
+        is_init = rows.select(is_function(self._snapshot, *INITS).fill_null(False)).to_series()
+        inits = joining.where(rows, is_init)
+        later = inits.join(_first_inits(self._snapshot), on=CALLS.key, how="anti", nulls_equal=True)
+        return pl.concat([joining.where(rows, ~is_init), later])
 
     def _in_cells(self) -> pl.Expr:
         if not self._only_cells:

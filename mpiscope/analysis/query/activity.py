@@ -99,7 +99,10 @@ def _interpolate(
     asked = edges_ns.clip(times[firsts, None], times[lasts, None])
     watched = np.diff(asked)
     asked += shifts[:, None]
-    mpi, idle, calls = (np.diff(np.interp(asked, laid, samples[n].to_numpy())) for n in _SUMS[1:])
+    mpi, idle, calls = (
+        np.diff(np.interp(asked, laid, sums)) if sums.any() else np.zeros_like(watched)
+        for sums in (samples[name].to_numpy() for name in _SUMS[1:])
+    )
     # Several threads can be in MPI at once, but a rank has only so much time.
     mpi = mpi.clip(0, watched)
     idle = idle.clip(0, watched - mpi)
@@ -120,9 +123,10 @@ def _watched_until(snapshot: Snapshot, samples: pl.DataFrame) -> tuple[NDArray[n
     keys = ranks["generation"].to_numpy().astype(np.int64) * 2**32 + ranks["rank"].to_numpy()
     _, ours, rows = np.intersect1d(series, keys, return_indices=True)
     # Not `is_in`, which plans a query.
-    states = ranks["state"].to_list()
-    between_cells = np.array([state in _BETWEEN_CELLS for state in states], bool)[rows]
-    running = np.array([state in _RUNNING for state in states], bool)[rows]
+    between_cells, running = (
+        np.any([ranks["state"].eq_missing(state).to_numpy() for state in states], axis=0)[rows]
+        for states in (_BETWEEN_CELLS, _RUNNING)
+    )
     seen_ns = ranks["seen_ns"].to_numpy()[rows]
     # An idle engine is seen as often as any rank, and sampled as soon as anything has changed.
     unsampled_ns = seen_ns - until_ns[ours]

@@ -106,11 +106,8 @@ def absences(records: pl.DataFrame) -> tuple[pl.DataFrame, pl.DataFrame]:
     follows = threads[1:] == threads[:-1]
     # A rank with several threads is outside MPI only once all of them are.
     falls = np.flatnonzero(left[1:] < left[:-1])
-    if (
-        (joining.take(records, RANK, calls[falls]) == joining.take(records, RANK, calls[falls + 1]))
-        .select(pl.all_horizontal(RANK).any())
-        .item()
-    ):
+    ranks = records["rank"].to_numpy()
+    if (ranks[calls[falls]] == ranks[calls[falls + 1]]).any():
         ends = joining.take(records, [*RANK, "end_ns"], calls)
         left = ends.select(pl.col("end_ns").cum_max().over(RANK))["end_ns"].to_numpy()
     long = np.flatnonzero(follows & (start[1:] - left[:-1] >= _ABSENCE_NS))

@@ -6,6 +6,7 @@ import pytest
 
 from mpiscope.analysis.hangs import graph
 from mpiscope.analysis.hangs.dependencies import Dependency, Strength
+from mpiscope.analysis.hangs.digraph import Digraph
 from mpiscope.analysis.hangs.threads import Wait
 
 
@@ -47,6 +48,31 @@ def test_stuck_ranks_are_those_that_nothing_can_release(seed):
             assert stuck_by_definition({rank: needs[rank] for rank in cycle}, ()) == cycle
         # With no rank stopped, whatever is stuck has a cycle to blame.
         assert stopped or bool(cycles) == bool(found.stuck)
+
+
+def closure(pairs, nodes):
+    found = {*pairs, *((node, node) for node in nodes)}
+    for between in nodes:
+        found |= {(a, b) for a in nodes for b in nodes if {(a, between), (between, b)} <= found}
+    return found
+
+
+def test_components_and_reach_follow_their_definitions():
+    pick, nodes = random.Random(0), range(8)
+    for _ in range(300):
+        targets = {node: pick.sample(nodes, pick.randint(0, 2)) for node in pick.sample(nodes, 8)}
+        edges = Digraph(targets)
+        pairs = {(node, target) for node in nodes for target in targets[node]}
+        leads = closure(pairs, nodes)
+        assert edges.reach([0]) == {b for a, b in leads if a == 0}
+        assert edges.reversed.reach([0]) == {a for a, b in leads if b == 0}
+        mutual = {(a, b) for a, b in leads if (b, a) in leads}
+        linked = closure(pairs | {(b, a) for a, b in pairs}, nodes)
+        for parts, related in (
+            (edges.strong_components(), mutual),
+            (edges.weak_components(), linked),
+        ):
+            assert sorted((a, b) for part in parts for a in part for b in part) == sorted(related)
 
 
 def test_thousands_queued_behind_two_are_not_in_their_cycle():
