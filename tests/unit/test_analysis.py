@@ -54,7 +54,7 @@ def test_no_moment_of_a_call_counts_twice():
         spans, ["thread", "kind", "caused_by", "since_ns", "until_ns"], orient="row"
     )
     rows = rows.with_columns(pl.col("kind").cast(wait_states.KINDS), generation=0, rank=0, seq=7)
-    shared = wait_states.with_wait_ns(rows).select("caused_by", "wait_ns")
+    shared = wait_states.with_wait_ns(rows, ["caused_by"])
     assert shared.rows() == [(2, 50), (1, 20), (5, 30), (6, 5)]
 
 
