@@ -5,6 +5,7 @@ A relay does this for the ranks of its node, and the hub again for all relays.
 
 import bisect
 from array import array
+from collections import Counter, OrderedDict
 from collections.abc import Iterable
 from typing import Any
 
@@ -23,6 +24,8 @@ from mpiscope.protocol.batch import (
 from mpiscope.protocol.wire import checked
 
 _MOST_NUMBERS = 1 << 26
+# A rank that is read early in a round reports the latest communicators only in the next.
+_RELEASED_KEPT = 1024
 
 
 class Translation:
@@ -135,6 +138,29 @@ class Numbering(CommNumbering):
         self._paths: dict[PathDefinition, int] = {}
         self._sites: dict[SiteDefinition, int] = {}
         self._contexts: dict[tuple[str, ...], int] = {}
+        # By generation and key: how many ranks have a communicator, and those that none has now.
+        self._holders: Counter[tuple[int, int]] = Counter()
+        self._released: OrderedDict[tuple[int, int], None] = OrderedDict()
+
+    def hold_comm(self, generation: int, key: int) -> None:
+        """For a communicator that no rank names again once it has called `release_comm`."""
+        self._holders[generation, key] += 1
+        self._released.pop((generation, key), None)
+
+    def release_comm(self, generation: int, key: int) -> bool:
+        """False if it was never held."""
+        if (generation, key) not in self._holders:
+            return False
+        self._holders[generation, key] -= 1
+        if not self._holders[generation, key]:
+            del self._holders[generation, key]
+            self._released[generation, key] = None
+        return True
+
+    def forget_released_comms(self) -> None:
+        """One that a late rank then reports gets a second number, which the hub unites again."""
+        while len(self._released) > _RELEASED_KEPT:
+            del self.known[self._released.popitem(last=False)[0]]
 
     @property
     def path_count(self) -> int:

@@ -4,6 +4,7 @@ The rank holds this memory open and hands it over with its segment. Only the hub
 have arrived, so it keeps each rank's `ReadPosition`. The checkpoint has what is too large for that.
 """
 
+import gzip
 import os
 import struct
 import zlib
@@ -62,9 +63,12 @@ class Checkpoint:
         self._write(0, _NO_SUCCESSOR)
 
     def save_notes(self, new_definitions: list[str], saved: SavedNotes) -> None:
-        text = "".join(f"{line}\n" for line in new_definitions).encode()
-        self._write(_DEFINITIONS + self._definition_bytes, text)
-        saved.definition_bytes = self._definition_bytes = self._definition_bytes + len(text)
+        """Definitions are compressed, since each communicator adds some for good."""
+        if new_definitions:
+            data = gzip.compress("".join(f"{line}\n" for line in new_definitions).encode(), 1)
+            self._write(_DEFINITIONS + self._definition_bytes, data)
+            self._definition_bytes += len(data)
+        saved.definition_bytes = self._definition_bytes
         self._put(_NOTES, saved)
 
     def load_notes(self) -> tuple[list[str], SavedNotes]:
@@ -72,8 +76,8 @@ class Checkpoint:
             return [], SavedNotes()
         saved = msgspec.msgpack.decode(self._get(_NOTES), type=SavedNotes)
         self._definition_bytes = saved.definition_bytes
-        text = os.pread(self._descriptor, saved.definition_bytes, _DEFINITIONS)
-        return text.decode().split("\n")[:-1], saved
+        data = os.pread(self._descriptor, saved.definition_bytes, _DEFINITIONS)
+        return gzip.decompress(data).decode().split("\n")[:-1], saved
 
     def save_totals(self, version: int, areas: list[bytes]) -> None:
         """Two copies do, since a relay begins a full round only when the hub has the last."""

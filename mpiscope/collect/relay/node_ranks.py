@@ -172,6 +172,7 @@ class NodeRanks:
         """
         for samples in self._samples.values() if full else ():
             samples.collect()
+        self._numbering.forget_released_comms()
         out = BatchBuilder(clock.now_ns(), full, loss_stage, most_records)
         for reader in [reader for reader in self.readers if not reader.ended]:
             if out.array_bytes >= batch_bytes:

@@ -162,9 +162,7 @@ class NoteReader:
                     comm = self.comms.one(note.comm)
                     out.append("comm_sessions", [self._row({"comm": comm, **origin})])
             case probe_notes.CommFreedNote():
-                if (key := self._comm_keys.get(note.comm)) is not None:
-                    self._numbering.comm(out.batch, self._identity["generation"], key, freed=True)
-                    out.comm_frees[self._identity["generation"], key] += 1
+                self._on_comm_freed(note.comm, out)
             case probe_notes.CommNameNote():
                 if (key := self._comm_keys.get(note.comm)) is not None:
                     generation = self._identity["generation"]
@@ -233,6 +231,17 @@ class NoteReader:
         self.comms.define(note.comm, self._numbering.comm(batch, generation, key, **facts))
         if rival:
             self._numbering.comm(batch, generation, rival, verified=False)
+        # The key of any other may come again, as a rival's or a parent's.
+        if note.made_by and not note.key_lacks:
+            self._numbering.hold_comm(generation, key)
+
+    def _on_comm_freed(self, comm: int, out: BatchBuilder) -> None:
+        if (key := self._comm_keys.get(comm)) is not None:
+            generation = self._identity["generation"]
+            self._numbering.comm(out.batch, generation, key, freed=True)
+            out.comm_frees[generation, key] += 1
+            if self._numbering.release_comm(generation, key):
+                del self._comm_keys[comm]
 
     def _on_neighbors(self, note: probe_notes.NeighborsNote, batch: Batch) -> None:
         if (key := self._comm_keys.get(note.comm)) is not None:

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 import mpiscope
 from mpiscope.analysis.mpit import process_sets, settings
+from mpiscope.collect import numbering
 from mpiscope.collect.hub import communicators
 from mpiscope.collect.numbering import RunTranslation
 from mpiscope.protocol import wire
@@ -99,10 +100,11 @@ def two_nodes(start, tmp_path, monkeypatch):
     return run, [run.rank(run.node(prestarted=not number), number) for number in (0, 1)]
 
 
-def make_and_free(run, ranks, numbers):
+def make_and_free(run, ranks, numbers, made_by=None):
+    same = {"rival": 0, "parent": 0, "members": [[0, 2, 1]], "made_by": made_by}
     for rank in ranks:
         for number in numbers:
-            rank.note("comm", comm=number, key=100 + number, rival=0, parent=0, members=[[0, 2, 1]])
+            rank.note("comm", comm=number, key=100 + number, **same)
             rank.note("comm_freed", comm=number)
     run.wait(0.5)
 
@@ -131,3 +133,21 @@ def test_a_communicator_keeps_its_number_for_a_late_node_and_for_a_successor(two
     run.wait(2.5)
     found = mpiscope.open(run.path).communicators().select("comm", "name", "members", "freed")
     assert found.rows() == [(n, "late" if n == 1 else None, [0, 1], True) for n in range(1, 23)]
+
+
+def test_a_relay_forgets_freed_communicators_and_its_late_rank_still_gets_their_numbers(
+    start, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(numbering, "_RELEASED_KEPT", 4)
+    run = start(2, path=tmp_path)
+    node = run.node()
+    for rank in [run.rank(node, number) for number in (0, 1)]:
+        make_and_free(run, [rank], range(1, 21), "MPI_Comm_dup")
+        run.wait(1)
+        assert len(node.relay.ranks._numbering.known) == 4
+    readers = node.relay.ranks.readers
+    assert [reader.notes._comm_keys for reader in readers] == [{}, {}]
+    (link,) = run.hub._links.values()
+    shared = [link.tables.numbers["comm"].many(r.notes.comms.many(np.arange(21))) for r in readers]
+    assert np.array(shared).tolist() == [list(range(21))] * 2
+    assert mpiscope.open(run.path).communicators()["freed"].to_list() == [True] * 20
