@@ -94,8 +94,8 @@ def cpu_s(pid):
     return _processes.cpu_ns(pid) / 1e9
 
 
-def cpu_shares(seconds, wait=time.sleep):
-    """Percent of a core, in each quarter of the time, for each of the processes that watch."""
+def watchers():
+    """By its id, the name of each process of ours that has started since this one."""
     since = psutil.Process().create_time()
     ours = {
         each.pid: name
@@ -106,6 +106,12 @@ def cpu_shares(seconds, wait=time.sleep):
         and command[0] == sys.executable
     }
     assert {"relay", "hub"} <= set(ours.values())
+    return ours
+
+
+def cpu_shares(seconds, wait=time.sleep):
+    """Percent of a core, in each quarter of the time, for each of the processes that watch."""
+    ours = watchers()
 
     def used():
         return {pid: cpu_s(pid) for pid in ours}

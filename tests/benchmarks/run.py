@@ -4,6 +4,7 @@ import sys
 
 import audience
 import call_cost
+import freed_comms
 import long_recording
 import many_ranks
 import peers
@@ -22,6 +23,7 @@ BENCHMARKS = {
     "stream": stream.main,
     "start_up": start_up.main,
     "audience": audience.main,
+    "freed_comms": freed_comms.main,
     "long_recording": long_recording.main,
     "questions": questions.main,
     "many_ranks": many_ranks.main,
