@@ -10,7 +10,8 @@ from mpiscope._wording import bytes_text, capitalized, count_text, place_text, r
 from mpiscope.analysis.checks.calls import Calls, newest
 from mpiscope.analysis.finding import Finding, Severity, Site, fault
 from mpiscope.analysis.hangs.causes import hang_after_ns
-from mpiscope.analysis.hangs.evidence import Rank, ended_by_crash, gather
+from mpiscope.analysis.hangs.deaths import ended_by_crash
+from mpiscope.analysis.hangs.evidence import Rank, gather
 from mpiscope.analysis.query.names import is_function
 from mpiscope.analysis.query.paths import Frame, frame_text, frames_of
 from mpiscope.recording import Row

@@ -48,7 +48,7 @@ class Digraph(Generic[Node]):
         places: dict[Node, int] = {}
         # The places at which the parts of the search's path begin that are known to be strong.
         starts: list[int] = []
-        # The search's nodes to visit. None marks the end of the one that is last on its `path`.
+        # The nodes to visit, last first. At a None the search leaves the last place on its `path`.
         ahead: list[Node | None] = [*self._targets]
         path: list[int] = []
         while ahead:

@@ -3,16 +3,16 @@
 import functools
 import itertools
 import operator
-import signal
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass, fields
 from enum import Enum, auto
 from typing import Any
 
 import polars as pl
 
 from mpiscope.analysis.callers import call_sites
+from mpiscope.analysis.hangs.deaths import TOGETHER_NS, crashed_rank, with_ends
 from mpiscope.analysis.hangs.polling import cpu_shares, only_polls
 from mpiscope.analysis.hangs.threads import (
     Operation,
@@ -34,16 +34,9 @@ from mpiscope.recording.snapshot import Snapshot
 
 # A shorter call is not taken for waiting, unless the run's threshold for hangs is lower still.
 _SHORTEST_WAIT_NS = 500_000_000
-# A launcher ends a job's ranks within this long, and those that it signals at once within less.
-_TEARDOWN_NS = 5_000_000_000
-_TOGETHER_NS = 400_000_000
 # A sample older than this is not the present: the agent gets no GIL, or no CPU time.
 FRESH_NS = 2_500_000_000
 _MOST_SAMPLE_ROWS = 200_000
-
-# Launchers give a rank's fatal signal as their status, some with 128 added.
-_CRASHES = (signal.SIGABRT, signal.SIGBUS, signal.SIGFPE, signal.SIGKILL, signal.SIGSEGV)
-_CRASH_STATUSES = [number + offset for number in _CRASHES for offset in (0, 128)]
 
 # What the rules and the views read of a rank's row.
 _COLUMNS = (
@@ -87,7 +80,7 @@ class Rank:
     # All the threads that it had at that reading, and the living ones that have called MPI.
     all_tids: list[int] | None
     mpi_tids: Collection[int]
-    state: State = State.RUNNING
+    state: State
 
     @property
     def longest_wait(self) -> Wait:
@@ -151,18 +144,16 @@ def gather(snapshot: Snapshot, hang_after_ns: int) -> Evidence:
     states = set(described["state"].unique())
     over = not snapshot.live or ("dead" in states and states <= {"dead", "finished", "failed"})
     threads = with_since(named("threads"))
-    crashed = _crashed_rank(snapshot, described, threads) if over else None
-    described = _with_ends(snapshot, described, threads, over, hang_after_ns, crashed)
+    crashed = crashed_rank(snapshot, described, threads) if over else None
+    described = with_ends(snapshot, described, threads, over, hang_after_ns, crashed)
     stills = snapshot.table("stills").filter(generation=generation)
     described = _with_readings(described, stills, threads).with_row_index("owner")
 
     owners = described.select("rank", "owner", "state", "seen_ns", "agent")
     alive = threads.join(owners, on="rank", maintain_order="left")
     alive = alive.filter(pl.col("alive") | (pl.col("state") == "dead"))
-    pending = named("pending").join(
-        owners.select("rank", "owner"), on="rank", maintain_order="left"
-    )
-    pending = pending.sort("request", maintain_order=True)
+    pending = named("pending").sort("request", maintain_order=True)
+    pending = pending.join(owners.select("rank", "owner"), on="rank", maintain_order="left")
     samples = rows_by_rank(snapshot.table("samples"), generation)
     stacks = rows_by_rank(_last_stacks(snapshot), generation)
     shortest_ns = min(_SHORTEST_WAIT_NS, hang_after_ns) if crashed is None else 0
@@ -171,28 +162,20 @@ def gather(snapshot: Snapshot, hang_after_ns: int) -> Evidence:
     described = _with_call(described, alive)
 
     numbers, count = described["rank"].to_list(), described.height
-    made = map(
-        Rank,
-        numbers,
-        described["seen_ns"].to_list(),
-        _shared_rows(described.select(_COLUMNS)),
-        *(map(rows.get, numbers, itertools.repeat(())) for rows in (samples, stacks)),
-        split(posted, pending["owner"], count),
-        split(waits_of(waiting, pending, posted, sites), waiting["owner"], count),
-        *(
-            described[name].to_list()
-            for name in (
-                "inside",
-                "past_callbacks",
-                "died",
-                "presumed_crashed",
-                "pending_read_ns",
-                "all_tids",
-            )
-        ),
-        split(alive["tid"].to_list(), alive["owner"], count),
-    )
-    ranks = dict(zip(numbers, made, strict=True))
+    given: dict[str, Iterable[Any]] = {
+        "number": numbers,
+        "row": _shared_rows(described.select(_COLUMNS)),
+        "samples": map(samples.get, numbers, itertools.repeat(())),
+        "stacks": map(stacks.get, numbers, itertools.repeat(())),
+        "pending": split(posted, pending["owner"], count),
+        "waits": split(waits_of(waiting, pending, posted, sites), waiting["owner"], count),
+        "mpi_tids": split(alive["tid"].to_list(), alive["owner"], count),
+        "state": itertools.repeat(State.RUNNING),
+    }
+    # Each other field has a column.
+    names = (field.name for field in fields(Rank))
+    columns = (given[name] if name in given else described[name].to_list() for name in names)
+    ranks = dict(zip(numbers, map(Rank, *columns), strict=True))
     for rank in ranks.values():
         rank.state = _state(rank)
         if rank.state is not State.WAITING:
@@ -231,9 +214,8 @@ def _with_call(ranks: pl.DataFrame, threads: pl.DataFrame) -> pl.DataFrame:
     calls = threads.lazy().drop_nulls("start_ns").unique("rank", keep="first")
     calls = calls.select("rank", inside="function", past_callbacks=flagged(Flag.PAST_CALLBACKS))
     joined = ranks.lazy().join(calls, on="rank", how="left", maintain_order="left")
-    return joined.with_columns(pl.col("past_callbacks").fill_null(False)).collect(
-        engine="in-memory"
-    )
+    joined = joined.with_columns(pl.col("past_callbacks").fill_null(False))
+    return joined.collect(engine="in-memory")
 
 
 def _last_stacks(snapshot: Snapshot) -> pl.DataFrame:
@@ -245,11 +227,11 @@ def _last_stacks(snapshot: Snapshot) -> pl.DataFrame:
     killed = ranks.filter(pl.col("error").is_null(), state="dead").select(*RANK, "seen_ns")
     if killed.height:
         first_ns, last_ns = killed.select(least=pl.min("seen_ns"), most=pl.max("seen_ns")).row(0)
-        span = (first_ns or 0) - _TOGETHER_NS, last_ns or 0
+        span = (first_ns or 0) - TOGETHER_NS, last_ns or 0
         last = (
             snapshot.summary_within("stack_samples", span, _MOST_SAMPLE_ROWS)
             .join(killed, on=RANK)
-            .filter(pl.col("end_ns") > pl.col("seen_ns") - _TOGETHER_NS)
+            .filter(pl.col("end_ns") > pl.col("seen_ns") - TOGETHER_NS)
             .sort("end_ns")
             .unique([*RANK, "tid"], keep="last")
         )
@@ -277,59 +259,6 @@ def _with_readings(
     )
     joined = ranks.lazy().join(current, on="rank", how="left", maintain_order="left")
     return joined.collect(engine="in-memory")
-
-
-def _with_ends(
-    snapshot: Snapshot,
-    ranks: pl.DataFrame,
-    threads: pl.DataFrame,
-    over: bool,
-    hang_after_ns: int,
-    crashed: int | None,
-) -> pl.DataFrame:
-    """Adds `died`, for the dead ranks that the others outlived, and `presumed_crashed`."""
-    state, seen_ns = pl.col("state"), pl.col("seen_ns").fill_null(0)
-    outlived_ns = seen_ns.max() - seen_ns
-    began = threads["since_ns"]
-    stall_ns = pl.lit(began.filter(began != 0).min(), pl.Int64).fill_null(seen_ns.max())
-    # It was still being killed when the recording closed.
-    being_killed = (state == "unreachable") & (outlived_ns < _TOGETHER_NS) & over
-    # An engine that was stopped between cells had not reached the program's end.
-    activity = snapshot.summary("activity")
-    engines = activity.filter(pl.col("idle_ns") > 0, generation=newest_generation(snapshot))["rank"]
-    stopped = (state == "finished") & pl.col("rank").is_in(engines.implode())
-    # A job that hung and was then killed is explained as it hung.
-    hung = seen_ns - stall_ns >= hang_after_ns
-    margin_ns = pl.when(hung).then(_TEARDOWN_NS).otherwise(_TOGETHER_NS)
-    died = state.eq_missing("dead") & (outlived_ns > margin_ns)
-    is_crashed = pl.col("rank").eq_missing(crashed)
-    return ranks.with_columns(
-        state=pl.when(being_killed)
-        .then(pl.lit("dead"))
-        .when(stopped)
-        .then(pl.lit("idle"))
-        .otherwise(state)
-    ).with_columns(died=died | is_crashed, presumed_crashed=is_crashed & ~died)
-
-
-def ended_by_crash(snapshot: Snapshot) -> bool:
-    """Whether the launcher's status says that a signal killed a rank."""
-    info = snapshot.info
-    if info.get("exit_status") == 255 and "Intel" in info.get("mpi", ""):
-        # Intel's launcher has only this one, also for a job that the user ended.
-        return not info.get("stopped")
-    return info.get("exit_status") in _CRASH_STATUSES
-
-
-def _crashed_rank(snapshot: Snapshot, ranks: pl.DataFrame, threads: pl.DataFrame) -> int | None:
-    """The rank that a crash most likely began in, when its launcher ended all at once."""
-    if not ended_by_crash(snapshot):
-        return None
-    inside = threads.drop_nulls("since_ns")["rank"]
-    outside: list[int] = ranks.filter(~pl.col("rank").is_in(inside.implode()), state="dead")[
-        "rank"
-    ].to_list()
-    return outside[0] if len(outside) == 1 else None
 
 
 def _state(rank: Rank) -> State:

@@ -1,6 +1,7 @@
 """The wait-for graph: which ranks can still be released, and which block each other."""
 
 import functools
+import itertools
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping
 
@@ -82,6 +83,7 @@ class WaitForGraph:
         stuck_in = functools.cache(self.stuck.intersection)
 
         def blocking(wait: Wait, own: list[Dependency]) -> list[Dependency]:
+            # The usual case, in which nothing need be copied.
             if len(own) == 1 and len(own[0].ranks) == 1 and own[0].ranks <= self.stuck:
                 return own
             found = [
@@ -96,13 +98,11 @@ class WaitForGraph:
             required = [each for each in found if each.strength is Strength.REQUIRED]
             return required if required and not wait.any_of else found
 
-        return {
-            rank: [each for wait in waits for each in blocking(*wait)]
-            if waits[1:]
-            else blocking(*waits[0])
-            for rank in self.stuck
-            if (waits := self.waits.get(rank))
-        }
+        unmet = {}
+        for rank in self.stuck & self.waits.keys():
+            first, *others = [blocking(*wait) for wait in self.waits[rank]]
+            unmet[rank] = list(itertools.chain(first, *others)) if others else first
+        return unmet
 
     def cycles(self, edges: Edges) -> list[frozenset[int]]:
         """Sets of ranks that block each other, and would whatever became of all the others."""

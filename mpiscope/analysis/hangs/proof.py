@@ -39,7 +39,8 @@ _MOST_SAMPLES = 1_000_000
 
 
 class Proof:
-    """`stuck` are the ranks that seem so, of which `halted` are proven."""
+    """`stuck` are the ranks that seem so, of which `halted` are proven. `waits` are as the `finder`
+    gave them."""
 
     def __init__(
         self,
