@@ -63,10 +63,8 @@ class MessageMatcher:
                 snapshot, pairing.sends(stages), pairing.receives(stages)
             )
             self.shifted = pl.concat([self.shifted, shifted]).unique()
-        sent, received = (
-            pairing.with_trusted(snapshot, stages.sends(), self.shifted),
-            stages.receives(),
-        )
+        sent = pairing.with_trusted(snapshot, stages.sends(), self.shifted)
+        received = stages.receives()
         trusted = sent.drop_in_place("trusted")
         theirs = received.rename({"post": "r_post", "done": "r_done"})
         pairs = joining.join(where(sent, trusted), theirs, MESSAGE, "inner")
@@ -77,12 +75,9 @@ class MessageMatcher:
         untrusted = sent["post"].filter(~trusted & (sent["done"] >= 0)).to_numpy()
         taken = received["done"].to_numpy()
         racing = taken[stages.flagged(Flag.UNCERTAIN)[taken]]
-        gone = (
-            over["post"].to_numpy(),
-            over["r_done"].to_numpy(),
-            np.flatnonzero(stages.lack_partner()),
-        )
-        self._rows, given_up = _split_off_oldest(stages.rest(*gone, untrusted, racing))
+        paired = over["post"].to_numpy(), over["r_done"].to_numpy()
+        alone = np.flatnonzero(stages.lack_partner())
+        self._rows, given_up = _split_off_oldest(stages.rest(*paired, untrusted, racing, alone))
         unmatched = joining.take(rows, _OPERATION, np.concatenate([untrusted, racing]))
 
         late, provisional = (
@@ -151,9 +146,7 @@ class CollectiveMatcher:
         is_stage = records["flags"].to_numpy() & (Flag.POSTS | Flag.COMPLETES).value != 0
         ours = np.flatnonzero(is_stage & (records["op"].to_numpy() == Op.COLLECTIVE.value))
         new = self._with_instances(joining.take(records, _OPERATION, ours))
-        known = new.select(
-            pairing.on_verified(snapshot) & pl.col("ordinal").is_not_null()
-        ).to_series()
+        known = new.select(pairing.on_verified(snapshot)).to_series() & new["ordinal"].is_not_null()
         rows = pl.concat([self._rows, where(new, known)], rechunk=True)
         made_by = (pl.col("tag") % PERSISTENT_TAG_STEP).cast(pl.UInt16)
         posts = where(rows, _has(rows, Flag.POSTS)).select(
@@ -163,9 +156,8 @@ class CollectiveMatcher:
             post_function=pl.when(flagged(Flag.PERSISTENT)).then(made_by).otherwise("function"),
             entered_ns="start_ns",
         )
-        done = where(
-            rows.select(*INSTANCE, "rank", pairing.call_as("")), _has(rows, Flag.COMPLETES)
-        )
+        done = where(rows, _has(rows, Flag.COMPLETES))
+        done = done.select(*INSTANCE, "rank", pairing.call_as(""))
         posts = joining.join(posts, _sides(snapshot), [*_COMM, "rank"], "inner")
         posts = where(posts, posts["size"] == pl.Series(joining.group_sizes(posts, INSTANCE)))
         entries = joining.join(posts, done, [*INSTANCE, "rank"], "left")

@@ -77,6 +77,9 @@ def test_every_snapshot_holds_exactly_what_was_committed_before_it(tmp_path):
     span = pl.concat(given).filter(pl.col("end_ns") >= 20_000, pl.col("start_ns") < 22_000)
     assert_frame_equal(last.records(20_000, 22_000), span)
     assert last.count_records(20_000, 22_000) >= span.height
+    recent = pl.concat(last.recent_records(10**6, since_ns := given[-1]["end_ns"].max()))
+    assert recent["end_ns"].max() == since_ns
+    assert recent.height < last.records().height
     # The two large chunks of records, those between them, and one of each other table.
     assert len(list(tmp_path.iterdir())) <= 8
     assert {path.stat().st_mode & 0o777 for path in tmp_path.iterdir()} == {0o600}
