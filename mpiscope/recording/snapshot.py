@@ -97,14 +97,13 @@ class Snapshot:
         self, name: str, spans: Sequence[Span] = (), most_rows: int | None = None
     ) -> pl.DataFrame:
         """All of a summarized table: coarsely, but in `spans` as finely as `most_rows` allows."""
-        if spans and (finer := self._choose(name, spans, most_rows)) != self._choose(
-            name, (), None
-        ):
-            return _join(name, self._read(name, finer))
+        chosen = self._choose(name, spans, most_rows)
 
         def read() -> pl.DataFrame:
-            return _join(name, self._read(name, self._choose(name, (), None)))
+            return _join(name, self._read(name, chosen))
 
+        if spans and chosen != self._choose(name, (), None):
+            return read()
         return self._derive((name, SUMMARY), read, name)
 
     def sums(self, name: str) -> pl.DataFrame:

@@ -23,8 +23,9 @@ def coarsen(table: Table, frame: pl.DataFrame) -> pl.DataFrame:
     match table.summary:
         case Sums() as sums:
             # So few commits fill a large job's chunk. Numbering each key's rows would cost most.
-            is_one_step = frame[COMMIT].n_unique() <= STEP
-            return _add(table, sums, frame, None if is_one_step else STEP)
+            if frame[COMMIT].n_unique() <= STEP and pl.String not in frame.dtypes:
+                return add_all(table, frame)
+            return _add_neighbours(table, sums, frame)
         case Samples(counters):
             turn = pl.int_range(pl.len()).over("generation", "rank")
             from_last = pl.int_range(pl.len()).reverse().over("generation", "rank")
@@ -47,7 +48,7 @@ def add_all(table: Table, frame: pl.DataFrame) -> pl.DataFrame:
     return groups.table(*values).select(frame.columns)
 
 
-def _add(table: Table, sums: Sums, frame: pl.DataFrame, neighbours: int | None) -> pl.DataFrame:
+def _add_neighbours(table: Table, sums: Sums, frame: pl.DataFrame) -> pl.DataFrame:
     assert table.span
     start, end = table.span
     values = {
@@ -57,9 +58,8 @@ def _add(table: Table, sums: Sums, frame: pl.DataFrame, neighbours: int | None) 
         start: pl.min(start),
     }
     keys = [name for name in frame.columns if name not in values]
-    turn = pl.col(COMMIT).cum_count().over(keys) - 1
-    runs = [(turn // neighbours).alias("run of neighbours")] if neighbours else []
-    return frame.group_by(*keys, *runs, maintain_order=True).agg(**values).select(frame.columns)
+    run = ((pl.col(COMMIT).cum_count().over(keys) - 1) // STEP).alias("run of neighbours")
+    return frame.group_by(*keys, run, maintain_order=True).agg(**values).select(frame.columns)
 
 
 def scales(detail: Sequence[Chunk], summary: Sequence[Chunk]) -> list[list[Chunk]]:
