@@ -117,6 +117,10 @@ def codec_of(variable: Cvar, for_writing: bool = False) -> Codec:
     return Codec(name, variable.datatype, choices, style, is_switch)
 
 
+def environment_names(variable: Cvar) -> tuple[str, ...]:
+    return _vendors.environment_names(variable.provider, variable.name, variable.description)
+
+
 def check_writable(variable: Cvar) -> None:
     if not variable.writable:
         hint = "; it can be set at launch only" if variable.scope == "readonly" else ""

@@ -14,11 +14,7 @@ _CHOICE = re.compile(r"^(\w+)\s+- ", re.MULTILINE)
 _AMOUNT_NAME = re.compile(r"(?i)(^|_)(size|sz|kval|threshold|count|num|max|limit|timeout)(_|$)")
 _SWITCH_NAME = re.compile(r"(?i)(^|_)((en|dis)able|use|skip|force|by_block|\w*dump)(_|$)")
 _SWITCH_TEXT = re.compile(r"(?i)\b(true|false|enable[sd]?|disable|whether|if on|if set(?=,))\b")
-# Intel MPI ignores environment variables of these names, and reads those of their aliases.
-_READ_BY_ALIAS_IN_INTEL_MPI = re.compile(
-    r"MPIR_CVAR_USE_(I?(?:(?:ALL)?GATHERV?|(?:ALL)?REDUCE|ALLTOALL[VW]?|BARRIER|BCAST|(?:EX)?SCAN"
-    r"|REDUCE_SCATTER(?:_BLOCK)?|SCATTERV?))|MPIR_CVAR_INTEL_(SHM_EAGER_THRESHOLD)"
-)
+_ALIAS = re.compile(r"@Alias:# (\w+)")
 
 
 def is_safe(provider: str, pvar: str, binding: str) -> bool:
@@ -70,14 +66,15 @@ def is_switch(cvar: str, description: str, choices: Mapping[str, int]) -> bool:
     return bool(says_so) and not _AMOUNT_NAME.search(cvar)
 
 
-def environment_names(provider: str, cvar: str) -> tuple[str, ...]:
+def environment_names(provider: str, cvar: str, description: str | None) -> tuple[str, ...]:
     """The environment variables that set a cvar at launch, strongest first."""
     if provider not in VENDORS:
         return (f"MPISCOPE_CVAR_{cvar}",)
     if provider == "Open MPI":
         return (f"OMPI_MCA_{cvar}",)
-    if provider == "Intel MPI" and (match := _READ_BY_ALIAS_IN_INTEL_MPI.fullmatch(cvar)):
-        return (f"I_MPI_ADJUST_{match[1]}" if match[1] else f"I_MPI_{match[2]}",)
+    # Intel MPI ignores the name of a cvar that has an alias.
+    if provider == "Intel MPI" and (alias := _ALIAS.search(description or "")):
+        return (alias[1],)
     short = cvar.removeprefix("MPIR_CVAR_")
     return (cvar,) if short == cvar else (cvar, f"MPIR_PARAM_{short}", f"MPICH_{short}")
 

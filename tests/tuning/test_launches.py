@@ -5,6 +5,7 @@ import os
 import re
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 
@@ -12,7 +13,7 @@ import mpiscope
 from mpiscope.control.tuning.candidates import choose
 from mpiscope.control.tuning.profile import Profile, Traffic
 from mpiscope.launch.mpi.library import find_mpi
-from mpiscope.launch.mpi.variables import list_variables
+from mpiscope.launch.mpi.variables import cvar_environment, list_variables
 from mpiscope.mpit._vendors import environment_names
 
 
@@ -22,7 +23,7 @@ def harmless(mpi):
     name = (
         "coll_tuned_init_tree_fanout" if mpi.vendor == "Open MPI" else "MPIR_CVAR_BCAST_MIN_PROCS"
     )
-    return name, environment_names(mpi.vendor, name)[0]
+    return name, environment_names(mpi.vendor, name, None)[0]
 
 
 def tune(*words):
@@ -120,6 +121,16 @@ def test_the_library_has_the_cvars_that_the_tuner_expects(mpi):
     chosen = choose(Profile(4, 1, dict.fromkeys(names, calls), calls, rows), None)
     # An algorithm for each, and the eager limit within a node.
     assert len(chosen) == len(names) + 1
-    for each in chosen if mpi.vendor == "Intel MPI" else ():
-        alias = re.search(r"@Alias:# (\w+)", rows[each.name]["description"])[1]
-        assert environment_names(mpi.vendor, each.name) == (alias,)
+
+
+def test_a_value_that_is_given_at_launch_is_in_force(mpi):
+    name = {
+        "Open MPI": "coll_tuned_init_tree_fanout",
+        "MPICH": "MPIR_CVAR_BCAST_MIN_PROCS",
+        "Intel MPI": "MPIR_CVAR_BCAST_NODE_KARY_SEGSIZE",
+    }[mpi.vendor]
+    found = find_mpi()
+    launched = replace(
+        found, environment={**found.environment, **cvar_environment(found, {name: 6})}
+    )
+    assert [row["value"] for row in list_variables(launched).rows if row["name"] == name] == ["6"]

@@ -102,8 +102,8 @@ def set_by_user(snapshot: Snapshot, at_launch: bool = True) -> pl.DataFrame:
     # A restart may have left a written value out, and the default is not the user's setting.
     is_set = pl.col("moved") | pl.col("name").is_in(list(launched)) | _is_one_of(written)
     existing = snapshot.table("catalog").filter(~is_removed(snapshot), kind="cvar")
-    providers = dict(existing["name", "provider"].rows())
-    variables = {n: environment_names(providers[n], n)[0] for n in names if n in providers}
+    named = existing.filter(pl.col("name").is_in(list(names)))["provider", "name", "description"]
+    variables = {row[1]: environment_names(*row)[0] for row in named.rows()}
     is_named = pl.col("name").is_in(list(variables))
     readers = _readings(snapshot).join(
         snapshot.table("cvar_lists").filter(is_named), on="cvar_list"

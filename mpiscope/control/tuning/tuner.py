@@ -1,7 +1,6 @@
 """The course of a tuning, whatever is tuned: a profile, a search and the result."""
 
 import numbers
-import re
 import shlex
 import time
 from collections.abc import Callable, Mapping
@@ -61,9 +60,7 @@ def environment(profile: Profile, cvars: Mapping[str, str]) -> dict[str, str]:
 
     def variable(name: str) -> str:
         row = profile.cvars.get(name, {})
-        # Intel MPI reads only the name that its description gives.
-        alias = re.search(r"@Alias:# (I_MPI_\w+)", row.get("description") or "")
-        return alias[1] if alias else environment_names(row.get("provider", ""), name)[0]
+        return environment_names(row.get("provider", ""), name, row.get("description"))[0]
 
     return {variable(name): value for name, value in cvars.items()}
 

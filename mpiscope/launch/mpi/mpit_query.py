@@ -15,7 +15,7 @@ from mpiscope import mpit
 from mpiscope.collect.relay.mpit.catalog import catalog_rows
 from mpiscope.collect.relay.mpit.policy import check_watchable
 from mpiscope.launch.mpi.lone_process import open_library
-from mpiscope.mpit import _library, _vendors
+from mpiscope.mpit import _cvars, _library, _vendors
 from mpiscope.mpit._categories import member_indices
 from mpiscope.mpit._values import spell
 from mpiscope.probe import files
@@ -42,7 +42,7 @@ def _open(initialize: bool) -> _library.Library:
 def _setting(library: _library.Library, name: str, value: Any) -> tuple[str, str]:
     """The environment variable and the text that give a cvar its value at launch."""
     if library.vendor == "Open MPI" and name in DANGLING_IN_OPEN_MPI:
-        return _vendors.environment_names(library.vendor, name)[0], spell(value)
+        return _vendors.environment_names(library.vendor, name, None)[0], spell(value)
     variable = mpit.cvar(name)
     text = spell(value)
     # Open MPI calls one of its collectives' algorithms constant by mistake.
@@ -52,7 +52,7 @@ def _setting(library: _library.Library, name: str, value: Any) -> tuple[str, str
     if variable.datatype != "MPI_CHAR" and variable.binding == "none" and not has_unit:
         with variable.bind() as handle:
             text = spell(handle._parse(value))
-    return _vendors.environment_names(variable.provider, name)[0], text
+    return _cvars.environment_names(variable)[0], text
 
 
 def _check(library: _library.Library, query: CheckVariables) -> CheckedVariables:

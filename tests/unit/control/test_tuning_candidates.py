@@ -82,9 +82,9 @@ def test_each_library_gets_the_switches_that_its_algorithms_need():
     mpich = catalog("MPICH", **{name: ["smp", "auto", "ring"], switch: "0"})
     assert launch_variables(mpich) == [{name: "auto", switch: "1"}, {name: "ring", switch: "0"}]
     intel = catalog("Intel MPI", MPIR_CVAR_USE_ALLREDUCE="")
+    assert launch_variables(intel)[0] == {"MPIR_CVAR_USE_ALLREDUCE": "1"}
+    intel["MPIR_CVAR_USE_ALLREDUCE"]["description"] += " @Alias:# I_MPI_ADJUST_ALLREDUCE @Default:#"
     assert launch_variables(intel) == [{"I_MPI_ADJUST_ALLREDUCE": n} for n in "123"]
-    intel["MPIR_CVAR_USE_ALLREDUCE"]["description"] += " @Alias:# I_MPI_OTHER @Default:# -1"
-    assert launch_variables(intel)[0] == {"I_MPI_OTHER": "1"}
 
 
 @pytest.mark.parametrize(

@@ -139,7 +139,7 @@ class Policy:
         _, text = self._encode(variable, value)
         # A tool's cvar cannot keep MPI from starting, and MPI has itself listed the choices.
         is_safe = variable.provider != self._catalog.vendor or text in variable.choices
-        to_try = None if is_safe else _vendors.environment_names(variable.provider, name)[0]
+        to_try = None if is_safe else _cvars.environment_names(variable)[0]
         return CvarPlan(text, variable.scope, self._caveat(variable), self._size, is_engine, to_try)
 
     def _write(self, command: commands.WriteCvar) -> Steps[str]:

@@ -91,9 +91,9 @@ class Readings:
 
     def _spell(self, variable: mpit.Cvar, raw: bytes) -> str:
         """The value in force. Where MPI_T has only an unused copy, that is the environment's."""
-        provider, name = variable.provider, variable.name
-        if _vendors.is_unused_copy(provider, variable.datatype) and name not in self.last_writes:
-            for each in _vendors.environment_names(provider, name):
+        is_copy = _vendors.is_unused_copy(variable.provider, variable.datatype)
+        if is_copy and variable.name not in self.last_writes:
+            for each in _cvars.environment_names(variable):
                 if each in self._environment:
                     return self._environment[each]
         return spell(_cvars.codec_of(variable).decode_bytes(raw))
