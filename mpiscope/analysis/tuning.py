@@ -50,14 +50,14 @@ class Tuning:
     `cvars` has the settings that beat the starting ones, with the switches that they depend on,
     and `speedup` says by what factor. Where no gain was shown, `cvars` is empty and `speedup` is 1.
     `interval` bounds the winner's speedup with 95% confidence, and is None if there was no winner
-    to measure afresh. `trials` has a row for each trial, and `exports` the lines for a job script.
+    to measure afresh. `trials` has a row for each trial. Printed or shown, it also gives the lines
+    for a job script.
     """
 
     cvars: dict[str, Any]
     speedup: float
     interval: tuple[float, float] | None
     trials: pl.DataFrame
-    exports: str
     _state: TuningState
 
     def __repr__(self) -> str:

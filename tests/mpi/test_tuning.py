@@ -38,7 +38,7 @@ def test_a_function_is_tuned_live_and_the_engines_are_left_as_they_were(mpi, tmp
 
         assert tuning.cvars == {"pause_ms": 10}
         assert 1 < tuning.interval[0] <= tuning.speedup <= tuning.interval[1]
-        assert tuning.exports == "export MPISCOPE_CVAR_pause_ms=10\n"
+        assert repr(tuning).endswith("For a job script:\nexport MPISCOPE_CVAR_pause_ms=10")
         failures = dict(tuning.trials.drop_nulls("failure")["settings", "failure"].rows())
         assert failures.keys() == {"pause_ms=0", "pause_ms=long"}
         assert failures["pause_ms=0"] == "It raised AssertionError: too short."

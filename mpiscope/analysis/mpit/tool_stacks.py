@@ -29,7 +29,7 @@ class Step(NamedTuple):
 
 def grouped(snapshot: Snapshot, selection: Selection) -> QueryResult:
     """A row for each layer of each distinct stack. `group` 0 is that of the most ranks."""
-    result = tables.stacks(snapshot, selection)
+    result = tables.stack_layers(snapshot, selection)
     dropped = tables.ranks(snapshot).table.select(*RANK, "dropped")
     layers = activity.latest_generation(result.table).join(dropped, on=RANK, how="left")
     groups = (

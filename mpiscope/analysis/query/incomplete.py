@@ -18,7 +18,7 @@ _RUNNING = ("starting", "computing", "in_mpi", "idle")
 _CAUSES = {
     "ring": "the ring overflowed; raise MPISCOPE_RING_RECORDS",
     "transport": "the hub was out of reach or behind",
-    "rate": "the job passed MPISCOPE_STREAM_RATE, so only some nodes were streamed",
+    "rate": "the job made too many calls a second, so only some nodes were streamed",
     "disk": "the recording reached its budget or filled the disk",
     "event": "no callback was safe enough, or they came too fast; see the Dropped view",
 }

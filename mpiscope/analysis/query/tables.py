@@ -80,7 +80,13 @@ def psets(snapshot: Snapshot) -> QueryResult:
     return QueryResult(table, incomplete.damaged(snapshot, "psets", "member_lists"))
 
 
-def stacks(snapshot: Snapshot, selection: Selection = EVERYTHING) -> QueryResult:
+def stacks(snapshot: Snapshot) -> QueryResult:
+    table, gaps = stack_layers(snapshot, EVERYTHING)
+    return QueryResult(table.drop("serves"), gaps)
+
+
+def stack_layers(snapshot: Snapshot, selection: Selection) -> QueryResult:
+    """As `stacks`, with the column `serves`, which is not public."""
     table = _rows(snapshot, "stacks", selection).sort(*RANK, "position")
     return QueryResult(table, incomplete.damaged(snapshot, "stacks"))
 

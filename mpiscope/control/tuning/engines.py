@@ -54,9 +54,7 @@ class EngineTuner:
         # A value goes back in the type that it came in.
         given = {(n, spell(v)): v for n, values in (named or {}).items() for v in values or ()}
         best = {name: given.get((name, value), value) for name, value in state.cvars.items()}
-        return Tuning(
-            best, state.speedup, state.interval, trials_table(state), state.exports, state
-        )
+        return Tuning(best, state.speedup, state.interval, trials_table(state), state)
 
     def start_on_cell(self, label: str, code: str) -> None:
         """Tunes on another thread, unless a tuning is under way."""

@@ -37,7 +37,7 @@ _CAUSES = {
     "rate": (
         "a node's relay",
         "The job made too many calls a second, so only some nodes were streamed.",
-        "Totals are exact. For single calls, filter to other ranks or raise MPISCOPE_STREAM_RATE.",
+        "Totals are exact. For single calls, filter to the ranks that were streamed.",
     ),
     "disk": (
         "the recording",

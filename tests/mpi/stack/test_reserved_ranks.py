@@ -40,7 +40,8 @@ def test_a_c_program_sees_the_world_that_it_would_alone(mpi, world, summing):
     assert recording.communicators()["members"].to_list().count([0, 1]) == 3
     assert recording.communicators()["members"].explode().max() == 1
     assert (recording.info()["size"], recording.info()["reserved"]) == (2, 1)
-    assert recording.stacks().filter("serves")["tool"].to_list() == ["summing"] * 2
+    layers = recording._snapshot().table("stacks")
+    assert layers.filter("serves")["tool"].to_list() == ["summing"] * 2
 
 
 @pytest.mark.any_mpi

@@ -201,9 +201,9 @@ def test_past_the_rate_a_node_is_only_counted_until_the_job_slows_down(start, tm
     recording = finish(run)
     assert assert_counted(run, made := 8 * QUIET + 8 * BUSY) == recording.drops()["count"].item()
     assert recording.calls(ranks=0).height == made
-    with pytest.warns(mpiscope.IncompleteWarning, match="Rank 1 lost .* MPISCOPE_STREAM_RATE"):
+    with pytest.warns(mpiscope.IncompleteWarning, match="Rank 1 lost .* only some nodes"):
         assert recording.calls(ranks=1)["seq"][-1] == made - 1
-    with pytest.warns(mpiscope.IncompleteWarning, match="MPISCOPE_STREAM_RATE"):
+    with pytest.warns(mpiscope.IncompleteWarning, match="only some nodes were streamed"):
         assert recording.scan_calls().select(pl.len()).collect().item() < 2 * made
 
 
