@@ -106,6 +106,8 @@ def ending_text(snapshot: Snapshot) -> str:
             sentences = ["The recording was closed."]
         case int(status) if -status in set(signal.Signals):
             sentences = [f"The job was ended by {signal.Signals(-status).name}."]
+        case status if snapshot.info.get("stopped"):
+            sentences = [f"The job was told to stop, and ended with exit status {status}."]
         case status:
             sentences = [f"The job ended with exit status {status}."]
     ranks = activity.latest_generation(snapshot.table("ranks")).sort("rank")

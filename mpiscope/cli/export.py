@@ -7,6 +7,7 @@ import typer
 
 from mpiscope._log import say
 from mpiscope.cli import options
+from mpiscope.cli.steps import only_step
 from mpiscope.cli.terminal import interrupt_on_termination, progress_bar
 from mpiscope.export.formats import Format
 
@@ -30,7 +31,7 @@ def export(
     from mpiscope.recording.reader import Reader
 
     writer = kind.writer()
-    snapshot = Reader(directory.absolute()).snapshot()
+    snapshot = Reader(only_step(directory).absolute()).snapshot()
     interrupt_on_termination()
     with progress_bar() as progress:
         trace = Trace(snapshot, progress)

@@ -94,7 +94,7 @@ def _report_scaling(directories: list[Path], weak: bool, as_json: bool, html: Pa
     from mpiscope.export.new_file import new_file
     from mpiscope.recording.reader import Reader
 
-    snapshots = [Reader(each.absolute()).snapshot() for each in directories]
+    snapshots = [Reader(only_step(each).absolute()).snapshot() for each in directories]
     if html is not None:
         interrupt_on_termination()
         with new_file(html) as file:

@@ -15,7 +15,6 @@ from pathlib import Path
 from mpiscope._errors import Error
 from mpiscope._log import say, survive
 from mpiscope._processes import use_few_addresses
-from mpiscope._wording import count_text
 from mpiscope.collect.client import preloading
 from mpiscope.launch.job.foreground import ForegroundProcess, exit_like
 from mpiscope.launch.job.job import read_outcome
@@ -59,8 +58,9 @@ def run(command: Sequence[str], settings: RunSettings) -> int:
     if settings.check:
         errors = sum(closing_lines.count_errors(read_outcome(each)) for each in recorded)
         status = closing_lines.checked_status(status, errors)
-    quoted = shlex.quote(str(path))
-    say(f"Recorded {count_text(len(recorded), 'step')}. To see them: mpiscope view {quoted}")
+    # A step has itself said how to see its recording.
+    if len(recorded) > 1:
+        say(f"Recorded {len(recorded)} steps. To see them: mpiscope view {shlex.quote(str(path))}")
     return status
 
 

@@ -17,7 +17,7 @@ from mpiscope.control.tuning.candidates import Candidates, Named, assignments
 from mpiscope.control.tuning.launches import Launches
 from mpiscope.control.tuning.profile import Profile, read_profile
 from mpiscope.control.tuning.search import Settings, TrialError
-from mpiscope.launch.mpi.launch_line import is_launcher, read_line
+from mpiscope.launch.mpi.launch_line import check_program, is_launcher, read_line
 from mpiscope.launch.mpi.launcher import find_launcher
 from mpiscope.launch.mpi.variables import list_variables
 from mpiscope.launch.new_recording import DEFAULT_BUDGET, NewRecording, launch_info
@@ -49,6 +49,7 @@ class Program:
         self.subject = printable(shortened(words, _LONGEST_SUBJECT))
         self._named, self._given, self._tools = named, dict(cvars or {}), list(tools)
         if size is not None or launcher is not None:
+            check_program(command, size)
             if shutil.which(command[0]) is None:
                 raise Error(f"{command[0]!r} was not found. Put it on PATH, or give its path.")
             self._launcher = find_launcher(size, mpi, launcher, cvars, tools, command[0])

@@ -15,7 +15,7 @@ from mpiscope._errors import Error
 from mpiscope._processes import run_module
 from mpiscope.collect.client.collector import DEFAULT_SAMPLE_RATE
 from mpiscope.launch.mpi.forwarding import forwarding
-from mpiscope.launch.mpi.launch_line import read_line
+from mpiscope.launch.mpi.launch_line import check_program, read_line
 from mpiscope.launch.mpi.launcher import check_reserve, find_launcher
 from mpiscope.launch.mpi.variables import watch_environment
 from mpiscope.launch.new_recording import DEFAULT_BUDGET, NewRecording, launch_info
@@ -62,6 +62,7 @@ class Job:
             check_reserve(reserve, size, tools)
             found, command = read_line(command, mpi, cvars or {}, tools, bool(watch or subscribe))
         else:
+            check_program(command, size)
             found = find_launcher(size, mpi, launcher, cvars, tools, command[0], reserve)
         watches = watch_environment(found.mpi, found.environment, watch, subscribe, tools)
         self.command = found.command_for(command)

@@ -19,6 +19,21 @@ def is_launcher(program: str) -> bool:
     return Path(program).name.partition(".")[0] in LAUNCHERS
 
 
+def check_program(command: Sequence[str], size: int | None) -> None:
+    """Raises if `command`, which mpiscope is to launch itself, is plainly no rank's program."""
+    if size is not None and is_launcher(command[0]):
+        raise Error(
+            f"The command is a launch line already, so -n {size} would start that many jobs. "
+            "Leave out mpiscope's -n, or give only the program."
+        )
+    if (
+        command[0].endswith(".py")
+        and os.path.isfile(command[0])
+        and not os.access(command[0], os.X_OK)
+    ):
+        raise Error(f"{command[0]} is not executable. Write `python {command[0]}` in its place.")
+
+
 def read_line(
     line: Sequence[str],
     mpi: str | os.PathLike[str] | None,

@@ -119,6 +119,8 @@ def test_a_checked_script_runs_to_its_end_before_it_fails(mpi, cli, tmp_path):
     assert (done.returncode, done.stdout) == (87, "done\n"), done.stderr
     findings = json.loads(cli("report", "job", "--json").stdout)["findings"]
     assert findings[0]["kind"] == "type_mismatch"
+    assert done.stderr.count("mpiscope view") == 1
+    assert cli("export", "job", "--format", "speedscope", "-o", "profile").returncode == 0
 
 
 @pytest.mark.any_mpi

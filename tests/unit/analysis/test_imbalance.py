@@ -174,5 +174,11 @@ def test_in_a_selection_an_imbalance_shows_as_its_waits():
     ]
 
 
+def test_our_own_start_is_nothing_that_the_user_could_save():
+    job, starting = SampledJob(1), (own("<module>", 3), installed("mpiscope", "start"))
+    job.step([(starting, 500), (SOLVE, 100)], barrier=1)
+    assert [each.site.line for each in saved(job)] == [5]
+
+
 def test_a_job_that_has_done_nothing_has_nothing_to_save():
     assert saved(SampledJob(2)) == []

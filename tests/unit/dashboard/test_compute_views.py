@@ -229,6 +229,11 @@ def test_a_report_says_how_the_job_ended(status, words):
         assert build_report(ended)["ending"].startswith(f"The job {words}.")
 
 
+def test_a_report_says_that_the_job_was_stopped():
+    with uneven(exit_status=1, stopped=True).ended() as ended:
+        assert build_report(ended)["ending"].startswith("The job was told to stop, and ended")
+
+
 def test_a_report_lists_the_regions(released, capsys):
     print_report(build_report(released._snapshot()))
     assert re.search(r"\nRegions\n.*\n.*\n(.*\n)*step +80 ", capsys.readouterr().out)

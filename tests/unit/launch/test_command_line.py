@@ -11,6 +11,9 @@ from mpiscope.export.new_file import new_file
     ("words", "message"),
     [
         ("run python3 app.py", "Say how many ranks"),
+        ("run -n 2 mpiexec -n 2 true", "launch line already"),
+        ("tune -n 2 srun true", "launch line already"),
+        (f"run -n 2 {__file__}", "Write `python .*test_command_line.py`"),
         ("run -n 2 --cvar name true", "NAME=VALUE"),
         ("run -n 1 --hang-after 0 true", "--hang-after takes seconds above zero"),
         ("view .", "not an mpiscope recording"),
