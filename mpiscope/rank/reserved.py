@@ -6,12 +6,12 @@ import pickle
 import sys
 import traceback
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from mpiscope.protocol import tool_specs
 from mpiscope.rank import tool_files
 from mpiscope.rank.core import PACKAGE_FOLDER
-from mpiscope.rank.tool import Tool, has_serve, name_of
+from mpiscope.rank.tool import Tool, has_serve, name_of, set_options
 from mpiscope.rank.tool_comm import loaded_core, tool_comm
 
 _SERVE = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int)
@@ -55,17 +55,15 @@ def _listed_server() -> Tool | None:
             with tool_files.exiting_if_refused(path):
                 tool = tool_files.load(path)
             if has_serve(tool):
-                return _with_options(tool, options)
+                set_options(tool, options)
+                return tool
     return None
 
 
 def _unpickle(pickled: bytes) -> Tool:
-    tool, options = pickle.loads(pickled)
-    return _with_options(pickle.loads(tool), options)
-
-
-def _with_options(tool: Tool, options: dict[str, Any]) -> Tool:
-    tool.options = {name: value for name, value in options.items() if name != "name"}
+    pickled_tool, options = pickle.loads(pickled)
+    tool: Tool = pickle.loads(pickled_tool)
+    set_options(tool, options)
     return tool
 
 

@@ -109,6 +109,11 @@ def name_of(tool: Tool) -> str:
     return tool.name or type(tool).__name__
 
 
+def set_options(tool: Tool, options: Mapping[str, Any]) -> None:
+    """The option `name` is for the stack, which calls the tool by it."""
+    tool.options = {name: value for name, value in options.items() if name != "name"}
+
+
 def has_serve(tool: Tool) -> bool:
     return type(tool).serve is not Tool.serve
 

@@ -19,6 +19,7 @@ from mpiscope.rank.tool import (
     hooks_of,
     name_of,
     publish_additions,
+    set_options,
     without_reserved_ranks,
 )
 
@@ -90,7 +91,7 @@ class ToolStack:
 
     def prepare_python(self, tool: Tool, options: Mapping[str, Any], origin: str) -> int:
         hooks: dict[str | None, Any] = dict(hooks_of(tool).items())
-        tool.options = {name: value for name, value in options.items() if name != "name"}
+        set_options(tool, options)
         try:
             with self.probe.internal_calls():
                 tool.initialize()

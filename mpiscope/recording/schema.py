@@ -9,23 +9,25 @@ from mpiscope.recording.check_schema import CHECK_TABLES
 from mpiscope.recording.codes import FAMILIES, Flag, Op
 from mpiscope.recording.column_types import (
     BOOL,
-    CALL,
+    CALL_IN_CONTEXT,
     COUNT,
     INSTANT,
     INT32,
     INT32_LIST,
     INT64,
     LASTING,
+    NODE,
     RANK,
+    RECORD,
     REMARK,
     TEXT,
-    TEXT_LIST,
     TIME,
     UINT8,
     UINT16,
     UINT64,
 )
 from mpiscope.recording.mpit_schema import MPIT_TABLES
+from mpiscope.recording.state_schema import STATE_TABLES
 from mpiscope.recording.table import (
     Bins,
     Loss,
@@ -45,52 +47,6 @@ SUMMARY = "_summary"
 LONGEST_CODE = 500
 # What the table `sources` takes, as UTF-8.
 MOST_BYTES_A_SOURCE, MOST_BYTES_OF_SOURCES = 1 << 20, 8 << 20
-
-# Tells apart nodes with one host name. The hub numbers each relay, and one that takes over from
-# another keeps its number. Where it is null, the host name alone stands for the node.
-_NODE = optional(INT32)
-# As CALL where every row has one, with the regions that were open.
-_CALL_IN_CONTEXT = {"function": required(UINT16), "site": INT32, "context": INT32}
-
-_OPERATION = {
-    "op": UINT8,
-    "flags": UINT16,
-    "comm": INT32,
-    # The root, for a collective. Null for none, MPI_PROC_NULL and an unresolved wildcard.
-    "peer": INT32,
-    "tag": INT32,
-    # Counts from 1 along a channel (comm, source, dest, tag), or along a communicator's
-    # collectives. A receive has it on completion. Null where unknown. For a persistent
-    # collective, see PERSISTENT_TAG_STEP.
-    "ordinal": INT64,
-    # Joins a POSTS row to its COMPLETES and NUMBERS rows, and rises in the order of posting on
-    # its rank. Null for a blocking send or collective.
-    "request": INT64,
-}
-
-# A row with `repeats` > 0 is a call, and its bytes are those of the whole call. It also stands
-# for at most one operation. A call's other operations (the requests of a Waitall or Startall,
-# the receive of a Sendrecv) are rows with `repeats` 0 just before it, with its `seq` and times.
-# A send's bytes count where it POSTS, a receive's where it COMPLETES. A matched probe POSTS.
-_RECORD = {
-    **RANK,
-    "thread": required(INT32),
-    # How many calls this thread gave to the stream before this one.
-    "seq": COUNT,
-    **_CALL_IN_CONTEXT,
-    "start_ns": TIME,
-    "end_ns": TIME,
-    "repeats": COUNT,
-    **_OPERATION | {"op": required(UINT8), "flags": required(UINT16)},
-    "sent_bytes": INT64,
-    "received_bytes": INT64,
-    # The size of the buffer where a receive POSTS or COMPLETES; else 0.
-    "capacity_bytes": optional(INT64),
-    # The part of a POLL row's span that lay between the polls; else 0.
-    "outside_ns": INT64,
-    # The MPI error class: 0 is success.
-    "error": INT32,
-}
 
 # A row of totals covers exactly those calls of its key that began in (after_ns, last_ns].
 _COVERED = ("after_ns", "last_ns")
@@ -187,7 +143,7 @@ TABLES: dict[str, Table] = {
     # sessions, so the members may differ.
     "comm_sessions": Table().with_columns(**RANK, comm=INT32, session=INT32, pset=TEXT),
     # The stream of calls, from which some may be lost.
-    "records": Table(span=LASTING, loss=Loss("calls", weight="repeats")).with_columns(**_RECORD),
+    "records": Table(span=LASTING, loss=Loss("calls", weight="repeats")).with_columns(**RECORD),
     # What the exact counters gained since their last row. `max_ns` is set only where the row holds
     # its key's longest call so far. An untimed function has null for both durations, and its span
     # is from one look of the relay to the next.
@@ -197,7 +153,7 @@ TABLES: dict[str, Table] = {
     ).with_columns(
         **RANK,
         thread=INT32,
-        **_CALL_IN_CONTEXT,
+        **CALL_IN_CONTEXT,
         after_ns=TIME,
         last_ns=TIME,
         calls=COUNT,
@@ -265,7 +221,7 @@ TABLES: dict[str, Table] = {
     "coverage": Table(Reporter.HUB, span=LASTING, summary=Bins()).with_columns(
         rank=required(INT32),
         ranks=required(INT32),
-        **_CALL_IN_CONTEXT,
+        **CALL_IN_CONTEXT,
         start_ns=TIME,
         end_ns=TIME,
         calls=COUNT,
@@ -281,10 +237,10 @@ TABLES: dict[str, Table] = {
         mpi_ns=INT64,
         calls=INT64,
     ),
-    # `name` says what was lost: "calls" from the stream; "notes" (regions, samples);
-    # "samples" of stacks; or, past a
-    # limit, "sites", "paths", "totals", "threads", "requests" or "channels"; "processes" of
-    # another job; or an event's name. Nearly every answer reads this table whole, so it is short.
+    # `name` says what was lost: "calls" from the stream; "notes" (regions, samples); "samples" of
+    # stacks; past a limit, "sites", "paths", "totals", "threads", "requests" or "channels";
+    # "processes" of another job; or an event's name. Nearly every answer reads this table whole,
+    # so it is short.
     "drops": Table(
         span=LASTING,
         summary=Sums(("count",)),
@@ -295,147 +251,9 @@ TABLES: dict[str, Table] = {
     "open_drops": Table(latest=True).with_columns(**_DROP),
     # From `time_ns` until its next row, times on a node are this close to the hub's clock.
     "clocks": Table().with_columns(
-        host=required(TEXT), node=_NODE, time_ns=TIME, uncertainty_ns=COUNT
+        host=required(TEXT), node=NODE, time_ns=TIME, uncertainty_ns=COUNT
     ),
-    # The present state. Each rank, and what it is doing.
-    "ranks": Table(latest=True).with_columns(
-        **RANK,
-        host=TEXT,
-        node=_NODE,
-        pid=optional(INT32),
-        cpus=optional(INT32_LIST),
-        cpu_ns=optional(INT64),
-        state=TEXT,
-        # The call in flight, else the last one.
-        **CALL,
-        since_ns=INT64,
-        mpi_ns=INT64,
-        # When watching began, and the last time that the process was seen alive.
-        first_seen_ns=INT64,
-        seen_ns=INT64,
-        # When the program went on after MPI had first come up and the agent had started.
-        ready_ns=optional(INT64),
-        # When a Python script had ended, and the interpreter began to shut down.
-        exit_ns=optional(INT64),
-        # MPI was already initialized when the probe came in, so earlier traffic is unknown.
-        late=BOOL,
-        # "single", "funneled", "serialized" or "multiple"; null before initialization.
-        thread_level=TEXT,
-        agent=BOOL,
-        # made = kept + filtered + dropped + in_flight
-        made=INT64,
-        kept=INT64,
-        filtered=INT64,
-        dropped=INT64,
-        in_flight=INT64,
-        # The exception that ended the last cell or the script.
-        error=REMARK,
-        error_file=REMARK,
-        error_line=optional(INT32),
-        traceback=REMARK,
-    ),
-    # Each thread that has called MPI. `start_ns` is null unless a call is in flight; the
-    # operation is that of the call in flight, or of the last unsuccessful poll.
-    "threads": Table(latest=True).with_columns(
-        **RANK,
-        thread=INT32,
-        tid=INT32,
-        alive=BOOL,
-        **CALL,
-        start_ns=INT64,
-        last_end_ns=INT64,
-        **_OPERATION,
-        bytes=INT64,
-        # Timed calls completed, unsuccessful polls aside.
-        progress=COUNT,
-        # The present run of unsuccessful polls, if any, and the time inside them.
-        polling_since_ns=INT64,
-        polls=INT64,
-        polled_ns=COUNT,
-    ),
-    # Polls whose record is still gaining repeats. It moves to `records` when it is complete.
-    "open_polls": Table(latest=True).with_columns(**_RECORD),
-    "open_regions": Table(latest=True).with_columns(
-        **RANK, name=required(TEXT), index=COUNT, start_ns=TIME
-    ),
-    # `pending` and `channels` are read only when a rank stops making progress, or ends. This says
-    # when that was, and which threads (`tids`) the process had. They are up to date while this
-    # `progress` equals the sum over the rank's `threads`.
-    "stills": Table(latest=True).with_columns(
-        **RANK, progress=COUNT, time_ns=TIME, tids=INT32_LIST
-    ),
-    # Operations posted and not completed, blocking receives among them. `function` and `site`
-    # are the posting call's. `waiter` is the thread now in a call that waits for or tests it.
-    "pending": Table(latest=True).with_columns(
-        **RANK, **CALL, posted_ns=INT64, **_OPERATION, bytes=INT64, waiter=INT32, polled_ns=INT64
-    ),
-    # Sends posted to `peer` and receives from it known to have matched, with the last send's
-    # origin. The row with a null peer and tag has the collectives entered, in `sent`. A member
-    # that lacks that row has freed the communicator, and its counts there are gone.
-    "channels": Table(latest=True).with_columns(
-        **RANK,
-        comm=INT32,
-        peer=INT32,
-        tag=INT32,
-        sent=COUNT,
-        received=COUNT,
-        **CALL,
-        # On the row of collectives: a receive on it went untracked, or a send was cancelled.
-        unverified=BOOL,
-    ),
-    # Every thread of a rank's process, as its agent last saw them. `kind` is "python" or "native"
-    # for the program's, "pool" for native workers older than MPI's initialization, such as those
-    # of BLAS, and "service" for MPI's, the engine's and mpiscope's. A `parked` thread
-    # has not run since the sample before, and only another thread can wake it. `file` and `line`
-    # are the innermost of the user's own code in `stack`.
-    "samples": Table(latest=True).with_columns(
-        **RANK,
-        time_ns=TIME,
-        tid=INT32,
-        name=REMARK,
-        kind=TEXT,
-        asleep=BOOL,
-        parked=BOOL,
-        cpu_ns=optional(INT64),
-        file=REMARK,
-        line=optional(INT32),
-        stack=REMARK,
-    ),
-    # The last stack that the sampler read of each thread, with the columns of `stack_samples`. The
-    # thread has been found there ever since `since_ns`.
-    "thread_stacks": Table(latest=True).with_columns(
-        **RANK,
-        tid=INT32,
-        name=REMARK,
-        main=required(BOOL),
-        path=required(INT32),
-        function=UINT16,
-        state=TEXT,
-        since_ns=TIME,
-    ),
-    # The layers of each rank's tool stack.
-    "stacks": Table(latest=True).with_columns(
-        **RANK,
-        position=required(INT32),
-        tool=required(TEXT),
-        # "recorder", "builtin", "c", "pmpi" or "python"
-        kind=TEXT,
-        enabled=BOOL,
-        calls=INT64,
-        # Estimated from a sample of the calls. Null for the recorder, which does not time itself.
-        self_ns=optional(INT64),
-        options=REMARK,
-        origin=REMARK,
-        added_ns=optional(INT64),
-        functions=optional(TEXT_LIST),
-        # Large-count calls that went past a tool which wraps only the plain form.
-        passed_by=optional(INT64),
-        errors=INT64,
-        traceback=REMARK,
-        # The reserved ranks run this tool's `serve`.
-        serves=optional(BOOL),
-    ),
-    "stack_changes": Table().with_columns(**RANK, time_ns=TIME, tool=TEXT, change=TEXT),
+    **STATE_TABLES,
     **MPIT_TABLES,
     **CHECK_TABLES,
 }

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from mpiscope._log import hint, log, say
 from mpiscope.launch.fault_reporter import FaultReporter
 from mpiscope.launch.job.foreground import run_in_foreground
-from mpiscope.launch.job.job import Job
+from mpiscope.launch.job.job import Job, read_outcome
 from mpiscope.run import closing_lines, dashboard
 from mpiscope.run.settings import RunSettings
 
@@ -46,7 +46,7 @@ def run(job: Job, settings: RunSettings, is_step: bool = False) -> int:
             if settings.dashboard:
                 held.enter_context(dashboard.serving(job.path, job.collector, job.close))
             status = run_in_foreground(job, settings.abort_on_hang, faults)
-        outcome = job.outcome
+        outcome = read_outcome(job.path)
         if outcome is not None and not outcome.hosts and (is_step or status != 0):
             job.discard()
             if not is_step:

@@ -19,16 +19,16 @@ class SharedRows:
         self._member_lists: dict[tuple[int, ...], int] = {}
 
     def cvars(self, batch: Batch, rows: list[Row]) -> list[Row]:
-        readings: dict[tuple[int, int, int | None], list[Row]] = defaultdict(list)
+        readings: dict[tuple[int, int, int], list[Row]] = defaultdict(list)
         for row in rows:
-            readings[row["generation"], row["rank"], row.get("time_ns")].append(row)
+            readings[row["generation"], row["rank"], row["time_ns"]].append(row)
         left = []
         for (generation, rank, time_ns), own in readings.items():
-            values = {row.get("name"): row.get("value") for row in own}
-            if time_ns is None or len(values) < _LEAST_CVARS or not _are_texts(values):
+            values = {row["name"]: row["value"] for row in own}
+            if len(values) < _LEAST_CVARS:
                 left += own
                 continue
-            number, changes = self._cvar_lists.split(values, batch.cvar_lists)  # type: ignore[arg-type]
+            number, changes = self._cvar_lists.split(values, batch.cvar_lists)
             batch.cvar_readings.append(CvarReading(generation, rank, time_ns, number, changes))
         return left
 
@@ -36,10 +36,8 @@ class SharedRows:
         return [self._pset(batch, row) for row in rows]
 
     def _pset(self, batch: Batch, row: Row) -> Row:
-        members = row.get("members")
-        if not isinstance(members, list) or not _LEAST_MEMBERS <= len(members) <= wire.MOST_RANKS:
-            return row
-        if set(map(type, members)) != {int}:
+        members = row["members"]
+        if members is None or not _LEAST_MEMBERS <= len(members) <= wire.MOST_RANKS:
             return row
         if (key := tuple(members)) not in self._member_lists:
             if not 0 <= min(members) <= max(members) < wire.MOST_RANKS:
@@ -47,12 +45,3 @@ class SharedRows:
             self._member_lists[key] = len(self._member_lists) + 1
             batch.member_lists.append(wire.ranges_of(members))
         return row | {"members": None, "member_list": self._member_lists[key]}
-
-
-def _are_texts(values: dict[object, object]) -> bool:
-    """Anything else, as from a spoiled segment, would make the hub refuse the whole batch."""
-    try:
-        "".join([*values, *(each for each in values.values() if each is not None)]).encode()  # type: ignore[list-item]
-    except (TypeError, UnicodeEncodeError):
-        return False
-    return True

@@ -1,7 +1,6 @@
 """A plain job: a command under the MPI's launcher, watched."""
 
 import enum
-import functools
 import os
 import subprocess
 import sys
@@ -101,7 +100,7 @@ class Job:
         return self._process
 
     def close(self) -> None:
-        """Ends the job if it still runs, and finishes its recording or removes a useless one."""
+        """Ends the job if it still runs, and finishes its recording. Unlaunched, it leaves none."""
         before, self._state = self._state, JobState.CLOSED
         if before is JobState.CLOSED:
             return
@@ -113,13 +112,6 @@ class Job:
             status = self._process.wait()
             self.collector.update_info({"exit_status": status, "stopped": self.was_stopped})
             self.collector.close()
-            if status != 0 and self.outcome is not None and not self.outcome.hosts:
-                self._recording.discard()
-
-    @functools.cached_property
-    def outcome(self) -> Outcome | None:
-        """Once closed."""
-        return read_outcome(self.path)
 
     def discard(self) -> None:
         """Once closed: removes the recording."""

@@ -10,7 +10,7 @@ from mpiscope.analysis.finding import Site
 from mpiscope.analysis.query.selection import Selection
 from mpiscope.analysis.savings import savings
 
-from .sampled_jobs import CHEMISTRY, SOLVE, SampledJob, native, own
+from .sampled_jobs import CHEMISTRY, SOLVE, SampledJob, installed, native, own
 from .timed_jobs import MS
 
 BARRIER = (own("<module>", 30, "comm.Barrier()"),)
