@@ -9,7 +9,7 @@ from mpiscope._wording import capitalized, duration_text, ranks_text
 from mpiscope.analysis.compute import intervals
 from mpiscope.analysis.compute.intervals import END, INTERVAL, START, Intervals, rank_number
 from mpiscope.analysis.compute.working_time import MAIN_THREAD, WorkingTime
-from mpiscope.analysis.query import incomplete, ordering
+from mpiscope.analysis.query import incomplete, ordering, stream_filter
 from mpiscope.analysis.query.operations import IS_CALL
 from mpiscope.analysis.query.selection import EARLIEST, LATEST, RANK, BoundSelection, Selection
 from mpiscope.analysis.waits import wait_times
@@ -33,7 +33,7 @@ class CriticalPath:
     # The intervals in which ranks waited during that part, on the path or off it.
     waits: pl.DataFrame
     gaps: tuple[str, ...]
-    # Records were lost during that part, so waits are missing.
+    # Records were lost or filtered during that part, so waits are missing.
     has_losses: bool
 
     @property
@@ -65,14 +65,16 @@ def find_path(
 
     # A wait needs its partner's records too, and a partner may be any rank.
     anyone = BoundSelection(snapshot, Selection(None, start_ns, end_ns))
+    filtered = stream_filter.missing_waits(snapshot, anyone)
     gaps = (
+        *filtered,
         *incomplete.stream_gaps(snapshot, anyone, "channels", "requests"),
         *left_out,
         *_still_blocked(Intervals(segments).cut(blocked), working.length_ns),
         *_still_polling(snapshot, working),
     )
     unreadable = (damage.chunk for damage in snapshot.damage("records"))
-    has_losses = bool(incomplete.dropped(snapshot, anyone, ["calls"])) or any(
+    has_losses = bool(filtered or incomplete.dropped(snapshot, anyone, ["calls"])) or any(
         chunk.start_ns < end_ns and start_ns <= chunk.end_ns for chunk in unreadable
     )
     is_whole = (start_ns, end_ns) == (first_ns, last_ns)

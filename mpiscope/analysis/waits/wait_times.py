@@ -8,7 +8,14 @@ from dataclasses import dataclass, field
 import polars as pl
 
 from mpiscope.analysis import timeline
-from mpiscope.analysis.query import QueryResult, activity, clipping, incomplete, methods
+from mpiscope.analysis.query import (
+    QueryResult,
+    activity,
+    clipping,
+    incomplete,
+    methods,
+    stream_filter,
+)
 from mpiscope.analysis.query.names import with_names
 from mpiscope.analysis.query.selection import (
     EARLIEST,
@@ -170,6 +177,7 @@ def _result(
         snapshot, Selection(None, min(max(start_ns, matched.since_ns), end_ns), end_ns)
     )
     gaps = incomplete.stream_gaps(snapshot, anyone, "sites", "channels", "requests")
+    gaps += stream_filter.missing_waits(snapshot, anyone)
     return QueryResult(table, (*gaps, *matched.left_out(snapshot, selected)))
 
 

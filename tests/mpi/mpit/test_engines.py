@@ -9,6 +9,8 @@ import pytest
 
 import mpiscope
 from mpiscope.analysis.mpit.readings import CvarFilter, cvar_values, pvar_by_peer, pvar_series
+from mpiscope.analysis.query.selection import BoundSelection, Selection
+from mpiscope.analysis.query.stream_filter import missing_waits
 from mpiscope.launch.ipyparallel.cluster import Cluster
 from mpiscope.launch.mpi.launcher import find_launcher
 
@@ -172,6 +174,11 @@ def test_the_recorders_cvars_filter_the_stream_and_not_the_totals(scope):
         scope.set_cvar(name, back)
         assert scope.calls(region=name)["rank"].to_list() == [1]
         assert scope.profile(region=name).filter(function="MPI_Barrier")["calls"].sum() == 2
+        with pytest.warns(mpiscope.IncompleteWarning, match=f"Rank 0 kept calls out .*{name}"):
+            assert scope.efficiency(region=name)["transfer"].to_list() == [None]
+    snapshot = scope._snapshot()
+    since = BoundSelection(snapshot, Selection(start_ns=snapshot.now_ns))
+    assert missing_waits(snapshot, since) == ()
 
 
 @pytest.mark.any_mpi

@@ -180,6 +180,8 @@ def test_run_sets_watches_and_subscribes_from_the_start(mpi, tmp_path):
         (rank, "mpiscope_calls", '{"ordinal": 1, "size": 2, "root": -1}') for rank in (0, 1)
     ]
     assert recording.calls().is_empty()
+    with pytest.warns(mpiscope.IncompleteWarning, match="Ranks 0 and 1 kept calls out"):
+        recording.waits()
     assert recording.profile().filter(function="MPI_Barrier")["calls"].to_list() == [1, 1]
     assert "export MPISCOPE_CVAR_mpiscope_recording=off\n" in recording.cvar_exports()
 
