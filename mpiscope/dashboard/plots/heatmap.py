@@ -17,6 +17,7 @@ from mpiscope.dashboard.widgets.focus import Pick, format_ranks
 from mpiscope.dashboard.widgets.markup import muted, tag
 
 _SCALE = Viridis256[30:231]
+_DARK, _LIGHT = "#111", "#fff"
 _MOST_LABELLED = 6
 _OUTLINE = {"line_color": palette.CHOSEN, "line_width": 3, "fill_color": None}
 
@@ -33,7 +34,8 @@ class Heatmap:
         self._on_pick = on_pick
         self._ranks = self._per_cell = 1
         self._cells = figures.source("image", "side", *tips.values())
-        self._labels = figures.source("x", "y", "text", "color")
+        # With a column of colours, BokehJS throws if the labels become fewer while it updates them.
+        self._labels = {color: figures.source("x", "y", "text") for color in (_DARK, _LIGHT)}
         self._chosen = figures.source("low", "high")
         self._mapper = LinearColorMapper(palette=_SCALE, low=0, high=1, nan_color=palette.TRACK)
         self.figure = plot = figures.plot(columns, rows)
@@ -43,10 +45,11 @@ class Heatmap:
         cells = plot.image(
             "image", -0.5, -0.5, "side", "side", source=self._cells, color_mapper=self._mapper
         )
-        plot.text(
-            "x", "y", "text", source=self._labels, text_color="color",
-            text_font_size="1em", text_align="center", text_baseline="middle",
-        )  # fmt: skip
+        for color, labels in self._labels.items():
+            plot.text(
+                "x", "y", "text", source=labels, text_color=color,
+                text_font_size="1em", text_align="center", text_baseline="middle",
+            )  # fmt: skip
         for strip in (plot.hstrip, plot.vstrip):
             strip("low", "high", source=self._chosen, **_OUTLINE)
         fields = {label: f"@{field}{{0,0}}" for label, field in tips.items()}
@@ -71,15 +74,12 @@ class Heatmap:
         figures.fill(
             self._cells, {name: [grid] for name, grid in images.items()} | {"side": [side]}
         )
-        rows, columns = np.nonzero(used & (ranks <= _MOST_LABELLED))
-        shown = values[rows, columns]
-        labels = {
-            "x": columns.tolist(),
-            "y": rows.tolist(),
-            "text": [format_value(value) for value in shown],
-            "color": ["#111" if value > 0.55 * most else "#fff" for value in shown],
-        }
-        figures.fill(self._labels, labels)
+        labelled, is_bright = used & (ranks <= _MOST_LABELLED), values > 0.55 * most
+        for color, suits in ((_DARK, is_bright), (_LIGHT, ~is_bright)):
+            rows, columns = np.nonzero(labelled & suits)
+            texts = [format_value(value) for value in values[rows, columns]]
+            labels = {"x": columns.tolist(), "y": rows.tolist(), "text": texts}
+            figures.fill(self._labels[color], labels)
         bands = np.array(
             consecutive_ranges(rank // self._per_cell for rank in chosen), float
         ).reshape(-1, 2)
