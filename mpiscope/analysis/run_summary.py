@@ -112,9 +112,10 @@ def ending_text(snapshot: Snapshot) -> str:
             sentences = [f"The job ended with exit status {status}."]
     ranks = activity.latest_generation(snapshot.table("ranks")).sort("rank")
     if (failed := ranks.drop_nulls("error")).height:
-        alike = failed.filter(error=failed["error"][0])["rank"]
-        error = failed["error"][0].partition("\n")[0].removesuffix(", error stack:")
-        sentences.append(f"{capitalized(ranks_text(alike))} raised {error}.")
+        # The further lines of MPICH's errors hold addresses, which differ among ranks.
+        errors = failed["error"].str.split("\n").list.first().str.strip_suffix(", error stack:")
+        alike = failed.filter(errors == errors[0])["rank"]
+        sentences.append(f"{capitalized(ranks_text(alike))} raised {errors[0]}.")
     if (dead := ranks.filter(state="dead")).height:
         sentences.append(f"{capitalized(ranks_text(dead['rank']))} ended without finishing MPI.")
     return " ".join(sentences)

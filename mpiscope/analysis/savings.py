@@ -23,8 +23,10 @@ from mpiscope.recording.snapshot import Snapshot
 _MOST = 3
 # Of the mean rank's time.
 _LEAST_SHARE = 0.02
-# Such as its start, on the line that imports mpi4py. An unwatched run does not spend that time.
-_IS_OURS = pl.col("inside").eq_missing("mpiscope") | pl.col("file").eq_missing("mpiscope")
+# What no change to the program would save: our own start, and the interpreter's end.
+_IS_OVERHEAD = pl.col("inside").eq_missing("mpiscope") | (
+    pl.col("file").is_in(["mpiscope", "python"]).fill_null(False) & pl.col("function").is_null()
+)
 
 
 @dataclass(frozen=True)
@@ -56,7 +58,7 @@ def savings(
     explained_ns = uneven.saving_ns * ranks if uneven else 0
     found = [
         *([_imbalance(uneven, whole_ns)] if uneven else []),
-        *_lines(by_line(outside.filter(~_IS_OURS)), ranks, whole_ns),
+        *_lines(by_line(outside.filter(~_IS_OVERHEAD)), ranks, whole_ns),
         *_calls(_by_call(snapshot, calls, explained_ns), ranks, whole_ns, bool(call_gaps)),
     ]
     worthwhile = (each for each in found if each.share >= _LEAST_SHARE)

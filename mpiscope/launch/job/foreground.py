@@ -3,6 +3,7 @@
 import contextlib
 import os
 import resource
+import shutil
 import signal
 import subprocess
 import sys
@@ -80,10 +81,10 @@ class ForegroundProcess:
         try:
             process = subprocess.Popen(command, env=environment, **self.popen_options)
         except OSError as error:
-            raise Error(
-                f"Cannot run {command[0]}: {error.strerror}. A script must be executable, and "
-                "begin with a line such as #!/bin/sh."
-            ) from None
+            fix = "A script must be executable, and begin with a line such as #!/bin/sh."
+            if "/" not in command[0] and shutil.which(command[0]) is None:
+                fix = f"Put it on PATH, or give its path, as in ./{command[0]}."
+            raise Error(f"Cannot run {command[0]}: {error.strerror}. {fix}") from None
 
         def on_wake(number: int | None) -> None:
             if kill_if():

@@ -131,6 +131,13 @@ def test_a_script_with_no_launch_leaves_nothing(cli, tmp_path):
     assert not (tmp_path / "job").exists()
 
 
+@pytest.mark.any_mpi
+def test_a_script_that_is_not_on_the_path_needs_its_folder(cli, tmp_path):
+    done = cli("run", job_script(tmp_path, "true").name)
+    assert done.returncode == 2
+    assert done.stderr.endswith("give its path, as in ./job.sh.\n")
+
+
 def test_ranks_of_several_programs_meet_in_the_directory(mpi, tmp_path):
     program = [*inside(tmp_path / "run"), sys.executable, mpi.script(GREETING)]
     done = mpi.run([*program, "first", 0, ":", "-n", 1, *program, "second", 0], ranks=1)

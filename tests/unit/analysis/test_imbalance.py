@@ -174,9 +174,10 @@ def test_in_a_selection_an_imbalance_shows_as_its_waits():
     ]
 
 
-def test_our_own_start_is_nothing_that_the_user_could_save():
+def test_our_start_and_pythons_end_are_nothing_that_the_user_could_save():
     job, starting = SampledJob(1), (own("<module>", 3), installed("mpiscope", "start"))
-    job.step([(starting, 500), (SOLVE, 100)], barrier=1)
+    ending = (native("python", None)._replace(file="python"),)
+    job.step([(starting, 500), (SOLVE, 100), (ending, 200)], barrier=1)
     assert [each.site.line for each in saved(job)] == [5]
 
 

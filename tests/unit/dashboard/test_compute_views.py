@@ -234,6 +234,14 @@ def test_a_report_says_that_the_job_was_stopped():
         assert build_report(ended)["ending"].startswith("The job was told to stop, and ended")
 
 
+def test_a_report_names_all_ranks_that_raised_the_same_error():
+    job = uneven(exit_status=1)
+    for rank in (0, 2):
+        job[rank].raised(f"Exception: Other MPI error, error stack:\nnewcomm=0x{rank}", 5)
+    with job.ended() as ended:
+        assert "Ranks 0 and 2 raised Exception: Other MPI error." in build_report(ended)["ending"]
+
+
 def test_a_report_lists_the_regions(released, capsys):
     print_report(build_report(released._snapshot()))
     assert re.search(r"\nRegions\n.*\n.*\n(.*\n)*step +80 ", capsys.readouterr().out)
