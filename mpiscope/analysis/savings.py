@@ -99,7 +99,7 @@ def _by_call(snapshot: Snapshot, calls: pl.DataFrame, explained_ns: int) -> pl.D
     time, wait, rest = pl.col("time_ns"), pl.col("wait_ns"), pl.col("rest_ns")
     lines = (
         with_names(snapshot, calls)
-        .group_by("file", "line", "code")
+        .group_by("file", "line", "code", "method")
         .agg(
             pl.sum("time_ns", "wait_ns"), pl.col("function").sort_by(time).last(), pl.min("caller")
         )

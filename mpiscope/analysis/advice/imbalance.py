@@ -12,6 +12,7 @@ from mpiscope.analysis.advice.uneven_steps import LEAST_SAVING_NS, uneven_steps
 from mpiscope.analysis.compute import extra_lines, samples
 from mpiscope.analysis.compute.hotspots import few_samples_text, line_text
 from mpiscope.analysis.finding import Finding, advice, call_text, site_of
+from mpiscope.analysis.query.methods import CALL
 from mpiscope.analysis.query.names import INITS, is_function, with_names
 from mpiscope.analysis.query.paths import frames_of
 from mpiscope.analysis.query.selection import BoundSelection, Selection, newest_generation
@@ -143,7 +144,7 @@ def _longest_call(snapshot: Snapshot, calls: pl.DataFrame, ranks: list[int]) -> 
     )
     return (
         with_names(snapshot, by_site)
-        .group_by("function", "file", "line")
+        .group_by(CALL.alias("function"), "file", "line")
         .agg(pl.sum("total_ns"), pl.col("path").sort_by("total_ns").last())
         .sort("total_ns")
         .row(-1, named=True)

@@ -181,5 +181,15 @@ def test_our_start_and_pythons_end_are_nothing_that_the_user_could_save():
     assert [each.site.line for each in saved(job)] == [5]
 
 
+def test_the_call_that_waits_goes_by_the_method_that_the_user_wrote():
+    def job():
+        made = looping(2, lambda _: 1, usual=0)
+        made.site(BARRIER, method="allreduce")
+        return made
+
+    assert "most of all in allreduce (app.py, line 30)" in found(job()).finding.message
+    assert "for others in allreduce (app.py, line 30)" in saved(job(), ranks=[0])[0].message
+
+
 def test_a_job_that_has_done_nothing_has_nothing_to_save():
     assert saved(SampledJob(2)) == []
