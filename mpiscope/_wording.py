@@ -43,6 +43,11 @@ def capitalized(text: str) -> str:
     return text[:1].upper() + text[1:]
 
 
+def exit_text(status: int) -> str:
+    """How a process ended, from its `Popen.returncode`."""
+    return f"with status {status}" if status >= 0 else f"by signal {-status}"
+
+
 def count_text(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 

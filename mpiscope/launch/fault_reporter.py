@@ -13,8 +13,9 @@ if TYPE_CHECKING:
 
 # These change all the time in a job that runs.
 _GROWING_TABLES = ("signature_uses", "objects", "window_reaches", "traffic", "records")
-# How long to wait after a look, as a multiple of the time that it took.
-_IF_TELLING, _IF_GROWING = 10, 100
+# How long to wait after a look, as a multiple of the time that it took: once a rank has done
+# something new, and while the job only goes on as before.
+_WAIT_IF_NEW, _WAIT_IF_STEADY = 10, 100
 _LONGEST_WAIT_S = 30
 
 
@@ -62,18 +63,18 @@ class FaultReporter:
 
     def look_if_due(self, snapshot: "Snapshot", now_s: float) -> None:
         """For one thread, which follows the recording."""
-        from mpiscope.analysis.checks.rules import telling_chunks
+        from mpiscope.analysis.checks.rules import fault_chunks
 
         chunks, states = snapshot.manifest.tables, set(snapshot.table("ranks")["state"])
-        telling = telling_chunks(snapshot)
+        faults = fault_chunks(snapshot)
         # Some faults are said only after a while, in case they turn out to be a hang.
         age = None if states <= {"idle", "failed", "finished"} else snapshot.now_ns // (2 * 10**9)
         growing = [age, *(chunks.get(name) for name in _GROWING_TABLES)]
-        patience = _IF_TELLING if telling != self._seen[0] else _IF_GROWING
-        is_due = now_s >= self._looked_s + min(patience * self._cost_s, _LONGEST_WAIT_S)
-        if is_due and (telling, growing) != self._seen:
+        factor = _WAIT_IF_NEW if faults != self._seen[0] else _WAIT_IF_STEADY
+        is_due = now_s >= self._looked_s + min(factor * self._cost_s, _LONGEST_WAIT_S)
+        if is_due and (faults, growing) != self._seen:
             is_first, began_s = self._seen[0] is None, time.perf_counter()
-            self._seen, self._looked_s = (telling, growing), now_s
+            self._seen, self._looked_s = (faults, growing), now_s
             self.report(fault_texts(snapshot))
             # The first look pays for the imports.
             self._cost_s = 0.0 if is_first else time.perf_counter() - began_s

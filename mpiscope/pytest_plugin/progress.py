@@ -28,8 +28,8 @@ class TestProgress:
 
     def ready(self) -> list[PhaseEnded]:
         """Those that no rank is behind. If ranks run different tests and all wait, all of them."""
-        level = [each for each in self.waiting.values() if not self._is_ahead(each)]
-        return level if level or self.busy() else list(self.waiting.values())
+        caught_up = [each for each in self.waiting.values() if not self._is_ahead(each)]
+        return caught_up if caught_up or self.busy() else list(self.waiting.values())
 
     def abandoned(self, blocked: Set[int]) -> bool:
         """Whether ranks wait here while all the others are `blocked` in MPI."""

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import shlex
 import shutil
 import signal
 import socket
@@ -40,6 +39,7 @@ from mpiscope.protocol.test_runs import (
 from mpiscope.pytest_plugin.progress import TestProgress
 from mpiscope.recording.reader import Reader
 from mpiscope.recording.snapshot import Snapshot
+from mpiscope.run.closing_lines import say_how_to_view
 from mpiscope.run.owner import Owner
 
 _LOOK_S = 0.5
@@ -208,7 +208,7 @@ def main() -> None:
             shutil.rmtree(private)
         TestServer(owner, connections).serve()
         owner.wait_for_ranks()
-    say(f"To see the recording: mpiscope view {shlex.quote(str(owner.path))}")
+    say_how_to_view(owner.path)
 
 
 if __name__ == "__main__":

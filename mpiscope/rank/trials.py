@@ -17,7 +17,7 @@ from mpiscope.rank import probe, regions
 _function: Callable[[], object] | None = None
 
 
-def take_function(pickled: bytes) -> None:
+def load_function(pickled: bytes) -> None:
     """The pickle also has a function with the notebook's globals. The engine's override those."""
     global _function
     _function, in_notebook = pickle.loads(pickled)
@@ -25,7 +25,7 @@ def take_function(pickled: bytes) -> None:
     in_notebook.__globals__.update({name: own[name] for name in own if not name.startswith("__")})
 
 
-def take_cell(label: str, text: str) -> None:
+def load_cell(label: str, text: str) -> None:
     global _function
     shell = _shell()
     code = compile(shell.transform_cell(text), label, "exec")

@@ -39,4 +39,8 @@ def print_outcome(path: Path, outcome: Outcome | None, networked: bool) -> None:
     if outcome.hosts:
         for line in outcome.summary:
             say(line)
-        say(f"To see the recording: mpiscope view {shlex.quote(str(path))}")
+        say_how_to_view(path)
+
+
+def say_how_to_view(path: Path) -> None:
+    say(f"To see the recording: mpiscope view {shlex.quote(str(path))}")

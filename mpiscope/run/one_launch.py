@@ -5,6 +5,7 @@ import shlex
 from collections.abc import Sequence
 
 from mpiscope._log import hint, log, say
+from mpiscope._wording import exit_text
 from mpiscope.launch.fault_reporter import FaultReporter
 from mpiscope.launch.job.foreground import run_in_foreground
 from mpiscope.launch.job.job import Job, read_outcome
@@ -50,10 +51,9 @@ def run(job: Job, settings: RunSettings, is_step: bool = False) -> int:
         if outcome is not None and not outcome.hosts and (is_step or status != 0):
             job.discard()
             if not is_step:
-                ending = f"with status {status}" if status > 0 else f"by signal {-status}"
                 say(
-                    f"The launcher ended {ending} before any rank was watched, so there is no "
-                    f"recording. The command was: {shlex.join(job.command)}\n{hint()}"
+                    f"The launcher ended {exit_text(status)} before any rank was watched, so there "
+                    f"is no recording. The command was: {shlex.join(job.command)}\n{hint()}"
                 )
             return status
         faults.report((outcome and outcome.faults) or [])

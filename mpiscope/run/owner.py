@@ -31,7 +31,7 @@ from mpiscope.run.settings import RunSettings
 
 _ENDED = ("finished", "dead", "unreachable")
 # How long ranks that have said that they failed, or that were never seen, are waited for.
-_PATIENCE_S = 2.0
+_GRACE_S = 2.0
 
 
 def start(
@@ -112,7 +112,7 @@ class Owner:
             states = set(snapshot.table("ranks")["state"]).difference(_ENDED)
             if states - {"failed", "starting"}:
                 busy_s = time.monotonic()
-            elif not states or time.monotonic() > busy_s + _PATIENCE_S:
+            elif not states or time.monotonic() > busy_s + _GRACE_S:
                 return
             time.sleep(0.1)
 

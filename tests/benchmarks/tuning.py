@@ -60,8 +60,8 @@ def engines():
 
 def search_exhaustively(scope, name):
     """Each setting's median time, by the tuner's own way of running a trial."""
-    take = trials.take_function, pickled(LARGE)
-    with Function(scope._tuner._engines, take, "exhaustive", lambda: None) as subject:
+    load = trials.load_function, pickled(LARGE)
+    with Function(scope._tuner._engines, load, "exhaustive", lambda: None) as subject:
         _, profile = subject.first_run(60)
         [every] = subject.plan(candidates.choose(profile, {name: None}), {}, [])
         times = {(): [], **{(each,): [] for each in every.settings}}

@@ -41,9 +41,9 @@ class _Cache:
     """A reader's last result, which several views ask for."""
 
     last: tuple[int, list[Finding]] | None = None
-    # When that was worked out, and the chunks of the telling tables then.
+    # When that was worked out, and its `fault_chunks` then.
     now_ns = 0
-    telling: object = None
+    chunks: object = None
 
 
 def find_faults(snapshot: Snapshot) -> list[Finding]:
@@ -57,11 +57,11 @@ def find_faults(snapshot: Snapshot) -> list[Finding]:
         ]
         found.sort(key=lambda finding: get_args(Severity).index(finding.severity))
         last = cache.last = snapshot.version, found
-        cache.now_ns, cache.telling = snapshot.now_ns, telling_chunks(snapshot)
+        cache.now_ns, cache.chunks = snapshot.now_ns, fault_chunks(snapshot)
     return last[1]
 
 
-def telling_chunks(snapshot: Snapshot) -> object:
+def fault_chunks(snapshot: Snapshot) -> object:
     """A value that changes when a rank does something new, which may well be a fault."""
     return [snapshot.manifest.tables.get(name) for name in ("signatures", "faults", "endings")]
 
@@ -70,7 +70,7 @@ def recent_faults(snapshot: Snapshot) -> list[Finding]:
     """As `find_faults`, for every refresh of a page: in a steady run it may be some seconds old."""
     cache = snapshot.reader_state(_Cache)
     age_ns = snapshot.now_ns - cache.now_ns
-    patience_ns = _STEADY_NS if cache.telling == telling_chunks(snapshot) else _CHANGING_NS
+    patience_ns = _STEADY_NS if cache.chunks == fault_chunks(snapshot) else _CHANGING_NS
     if cache.last is not None and snapshot.live and 0 <= age_ns < patience_ns:
         return cache.last[1]
     return find_faults(snapshot)

@@ -39,7 +39,7 @@ class EngineTuner:
         self._stopping = threading.Event()
 
     def tune(self, function: Callable[[], object], cvars: object, seconds: float) -> Tuning:
-        named, take = check_named(cvars), (trials.take_function, pickled(function))
+        named, load = check_named(cvars), (trials.load_function, pickled(function))
         name = getattr(function, "__name__", "the function")
         state = TuningState(
             f"{name}()" if name.isidentifier() else name, tuner.check_seconds(seconds)
@@ -47,7 +47,7 @@ class EngineTuner:
         self.wait()
         with self._lock, _progress(self._say) as show:
             try:
-                self._run(take, named, state, show)
+                self._run(load, named, state, show)
             except _StoppedError:
                 log.debug("The tuning was stopped from a page")
         self._say(" ".join([state.verdict or "", *state.notes]))
@@ -64,7 +64,7 @@ class EngineTuner:
                 return
             state = TuningState(label, tuner.DEFAULT_SECONDS)
             try:
-                self._run((trials.take_cell, label, code), None, state, lambda state: None)
+                self._run((trials.load_cell, label, code), None, state, lambda state: None)
             except Exception as error:
                 if not isinstance(error, Error | _StoppedError):
                     log.warning("Failed while tuning for a page", exc_info=True)
@@ -89,7 +89,7 @@ class EngineTuner:
         self._lock.release()
 
     def _run(
-        self, take: tuple[Any, ...], named: Named | None, state: TuningState, show: _Show
+        self, load: tuple[Any, ...], named: Named | None, state: TuningState, show: _Show
     ) -> None:
         def publish() -> None:
             self._hub.update_info(state.to_info())
@@ -106,7 +106,7 @@ class EngineTuner:
             f"{state.budget_s:,g} s. The engines' cvars are put back afterwards. A setting that "
             f"crashes or hangs the engines {risk}, and their variables are then lost."
         )
-        with Function(self._engines, take, f"tuning {next(self._numbers)}", check) as function:
+        with Function(self._engines, load, f"tuning {next(self._numbers)}", check) as function:
             tuner.tune(function, named, state, publish)
 
 

@@ -33,7 +33,7 @@ from mpiscope.recording.snapshot import Snapshot
 
 # A short function is called several times in a trial, for about this long, and its median counts.
 _TRIAL_S, _MOST_CALLS = {False: 0.1, True: 0.3}, 15
-# To take a slow trial for hung would cost the engines their variables, so this is patient.
+# A trial counts as hung late, because the restart that follows loses the engines' variables.
 _HUNG_FACTOR, _HUNG_S = 20, 10.0
 # Guesses at what a trial takes beyond its calls, and the most that a first launch may.
 _WRITE_S, _LAUNCH_S, _FIRST_LAUNCH_S = 0.2, 2.0, 60.0
@@ -64,7 +64,8 @@ class _BlockedError(TrialError):
 class Function:
     """As a context manager, it leaves the engines with the cvars that they had.
 
-    `take` is a function of `rank/trials.py` with its arguments. `check` raises to end the tuning.
+    `load` gives an engine what is tuned: it is a `load_` function of `rank/trials.py`, followed by
+    its arguments. `check` raises to end the tuning.
     """
 
     relaunches_first_run = False
@@ -72,11 +73,11 @@ class Function:
     def __init__(
         self,
         engines: EngineAccess,
-        take: tuple[Any, ...],
+        load: tuple[Any, ...],
         region: str,
         check: Callable[[], None],
     ) -> None:
-        self._engines, self._take, self._region, self._check = engines, take, region, check
+        self._engines, self._load, self._region, self._check = engines, load, region, check
         self._size = len(engines.client.ids)
         self.cost_s: dict[bool, float] = {}
         # Each value that a cvar had at the start, with its ranks.
@@ -106,7 +107,7 @@ class Function:
             raise Error("The engines are running something. Tune once that has ended.")
         region, earlier = f"{self._region}, profile", self._engines.snapshot()
         try:
-            self._call(timeout_s, *self._take)
+            self._call(timeout_s, *self._load)
             self._time_s = self._time_calls(region, 1, timeout_s)
         except TrialError as error:
             blocked = " Some ranks are still in it, or have ended, so the engines need a restart."
@@ -217,8 +218,8 @@ class Function:
         self._notes.append(
             f"The engines were restarted after the trial with {tried}, so their variables are gone."
         )
-        take = self._take if self._folder is None else (trials.load_copy, self._folder)
-        self._call(_FIRST_LAUNCH_S, *take)
+        load = self._load if self._folder is None else (trials.load_copy, self._folder)
+        self._call(_FIRST_LAUNCH_S, *load)
 
     def _save_copy(self) -> str | None:
         """For launches, and for engines that have lost their variables. Else says why not."""
@@ -237,7 +238,7 @@ class Function:
     def _measure_copies(self, cvars: Mapping[str, str]) -> float:
         variables = tuner.environment(self._profile, {**self._profile.given, **cvars})
         self._launches.run(variables, _FIRST_LAUNCH_S + 3 * self.cost_s[True], self._check)
-        printed = re.search(r"mpiscope times (\[.*\])", self._launches.last_words)
+        printed = re.search(r"mpiscope times (\[.*\])", self._launches.output_tail)
         if printed is None:
             raise TrialError("It ended before the function had returned.")
         return float(statistics.median(json.loads(printed[1])))

@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 
 from mpiscope._errors import Error
+from mpiscope._wording import exit_text
 from mpiscope.control.tuning.search import TrialError
 from mpiscope.launch.mpi.forwarding import forwarding
 from mpiscope.launch.mpi.launcher import Launcher
@@ -18,14 +19,14 @@ _HUNG_FACTOR, _HUNG_S = 3, 5.0
 
 
 class Launches:
-    """The command reads nothing, and only the end of its output is kept, in `last_words`."""
+    """The command reads nothing, and only the end of its output is kept, in `output_tail`."""
 
     def __init__(self, launcher: Launcher, command: Sequence[str]) -> None:
         self._launcher, self._command = launcher, command
         self._reaper = JobReaper()
         # How long the first launch that succeeded took.
         self.first_s: float | None = None
-        self.last_words = ""
+        self.output_tail = ""
 
     def run(
         self,
@@ -53,12 +54,11 @@ class Launches:
                 raise Error(f"Cannot run the launcher {command[0]}: {error.strerror}.") from None
             status = self._wait(process, timeout_s, check)
             output.seek(max(output.seek(0, os.SEEK_END) - _LAST_BYTES, 0))
-            self.last_words = output.read().decode(errors="replace").strip()
+            self.output_tail = output.read().decode(errors="replace").strip()
         if status is None:
             raise TrialError(f"It had not ended after {timeout_s:,.0f} s, and was stopped.")
         if status != 0:
-            ending = f"with status {status}" if status > 0 else f"by signal {-status}"
-            raise TrialError(f"It ended {ending}.")
+            raise TrialError(f"It ended {exit_text(status)}.")
         self.first_s = first_s or time.monotonic() - started_s
 
     def close(self) -> None:

@@ -97,7 +97,7 @@ class Program:
         try:
             time_s = self._run({}, timeout_s)
         except TrialError as error:
-            said = printable(self._launches.last_words)
+            said = printable(self._launches.output_tail)
             raise Error(
                 "The program must succeed under the starting settings, within the tuning's time. "
                 + (f"{error} Its output ends with:\n{said}" if said else str(error))

@@ -159,14 +159,14 @@ class Cluster:
         self._reaper.track_shared_memory()
         launchers.set_quiet(engine_set, False)
 
-    def last_words(self) -> str:
+    def output_tail(self) -> str:
         """What the launcher has said about engines that ended by themselves."""
         if (engine_set := self._cluster.engine_set) is None:
             return ""
         # It says why only once it has ended them all.
         job = _job_of(engine_set, lambda _: None)
         wait_until(lambda: launchers.has_ended(engine_set, job), _SHUTDOWN_S)
-        return launchers.last_words(engine_set.get_output())
+        return launchers.output_tail(engine_set.get_output())
 
     def cancel_start(self) -> None:
         """Makes a present or later wait in `start_engines` fail. Any thread may call this."""

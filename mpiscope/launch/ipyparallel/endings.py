@@ -38,7 +38,7 @@ class EndingReporter:
             return f"An engine ended during this cell, {_CAUSES}." if lost else None
         advice = "The scope's restart() starts new engines."
         if lost:
-            said = cluster.last_words()
+            said = cluster.output_tail()
             quote = f" The launcher's output ends with:\n{said}\n" if said else " "
             return f"The engines ended during this cell, {_CAUSES}.{quote}{advice}"
         if isinstance(error, ipp.error.NoEnginesRegistered):

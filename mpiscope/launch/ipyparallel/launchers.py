@@ -94,7 +94,7 @@ def launch_error(problem: str, *launchers: Any) -> LaunchError:
     return LaunchError(f"{problem}. " + "\n".join([*quotes, hint()]))
 
 
-def last_words(output: str) -> str:
+def output_tail(output: str) -> str:
     """The end of what the engines' launcher, MPI and the program printed once all were up."""
     lines = re.split(r"Completed registration with id \d+", output)[-1].splitlines()
     return printable("\n".join([line for line in lines if not _NOISE.match(line)][-_LAST_LINES:]))

@@ -6,7 +6,7 @@ import ipyparallel as ipp
 import pytest
 
 from mpiscope.launch.ipyparallel.endings import EndingReporter
-from mpiscope.launch.ipyparallel.launchers import last_words
+from mpiscope.launch.ipyparallel.launchers import output_tail
 
 OUTPUT = """\
 mpi_rank = 0
@@ -31,7 +31,7 @@ def of_px(*errors):
 
 def explain(error, engines_left, attached=False):
     client = SimpleNamespace(ids=[0, 1])
-    cluster = SimpleNamespace(stopped_requests={"stopped"}, last_words=lambda: last_words(OUTPUT))
+    cluster = SimpleNamespace(stopped_requests={"stopped"}, output_tail=lambda: output_tail(OUTPUT))
     reporter = EndingReporter(client, None if attached else cluster, print)
     reporter.close()
     client.ids = client.ids[:engines_left]

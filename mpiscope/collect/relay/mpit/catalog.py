@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Iterable
+from typing import Any
 
 from mpiscope import mpit
 from mpiscope.mpit import _abi, _vendors
@@ -59,39 +60,38 @@ class Catalog:
 # A node's ranks list the same thousand or so entries, and then share them.
 @functools.lru_cache(maxsize=4096)
 def _item(entry: Entry, abi_name: str, vendor: str) -> Item:
-    abi, name, index, description = _abi.ABIS[abi_name], entry.name, entry.index, entry.description
-    binding, provider = (
-        _abi.named(_abi.BINDINGS, abi.first_binding, entry.binding),
-        entry.tool or vendor,
-    )
+    abi, provider = _abi.ABIS[abi_name], entry.tool or vendor
+    binding = _abi.named(_abi.BINDINGS, abi.first_binding, entry.binding)
     datatypes = [_datatype(each) for each in entry.datatypes]
     choices = {choice.name: choice.number for choice in entry.choices}
+    common: dict[str, Any] = {
+        "name": entry.name,
+        "index": entry.index,
+        "binding": binding,
+        "verbosity": "",
+        "provider": provider,
+        "description": entry.description,
+    }
     if entry.kind == "cvar":
         scope = _abi.named(_abi.SCOPES, abi.first_scope, entry.quality)
-        choices = choices or _vendors.described_choices(provider, datatypes[0], description)
-        return mpit.Cvar(
-            name, index, datatypes[0], scope, binding, "", choices, provider, description
-        )
+        choices = choices or _vendors.described_choices(provider, datatypes[0], entry.description)
+        return mpit.Cvar(datatype=datatypes[0], scope=scope, choices=choices, **common)
     if entry.kind == "pvar":
-        var_class = _abi.named(_abi.CLASSES, abi.first_class, entry.quality)
-        # Nothing here starts, stops or resets a handle, which is what the three flags are about.
-        flags = (True, True, False, _vendors.is_safe(provider, name, binding))
         return mpit.Pvar(
-            name,
-            index,
-            var_class,
-            datatypes[0],
-            binding,
-            "",
-            *flags,
-            choices,
-            provider,
-            description,
+            var_class=_abi.named(_abi.CLASSES, abi.first_class, entry.quality),
+            datatype=datatypes[0],
+            choices=choices,
+            safe=_vendors.is_safe(provider, entry.name, binding),
+            # These are about starting, stopping and resetting a handle, which a relay never does.
+            readonly=True,
+            continuous=True,
+            atomic=False,
+            **common,
         )
     names = {number: field for field, number in choices.items()}
     fields = {names.get(element, str(element)): each for element, each in enumerate(datatypes)}
     demands = mpit.Safety(max(entry.quality, _vendors.least_demand(provider)))
-    return mpit.Event(name, index, fields, binding, "", demands, provider, description)
+    return mpit.Event(fields=fields, demands=demands, **common)
 
 
 def _datatype(name: str) -> str:
