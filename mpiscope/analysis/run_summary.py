@@ -106,13 +106,16 @@ def ending_text(snapshot: Snapshot) -> str:
             sentences = ["The recording was closed."]
         case int(status) if -status in set(signal.Signals):
             sentences = [f"The job was ended by {signal.Signals(-status).name}."]
+        case status if snapshot.info.get("stopped"):
+            sentences = [f"The job was told to stop, and ended with exit status {status}."]
         case status:
             sentences = [f"The job ended with exit status {status}."]
     ranks = activity.latest_generation(snapshot.table("ranks")).sort("rank")
     if (failed := ranks.drop_nulls("error")).height:
-        alike = failed.filter(error=failed["error"][0])["rank"]
-        error = failed["error"][0].partition("\n")[0].removesuffix(", error stack:")
-        sentences.append(f"{capitalized(ranks_text(alike))} raised {error}.")
+        # The further lines of MPICH's errors hold addresses, which differ among ranks.
+        errors = failed["error"].str.split("\n").list.first().str.strip_suffix(", error stack:")
+        alike = failed.filter(errors == errors[0])["rank"]
+        sentences.append(f"{capitalized(ranks_text(alike))} raised {errors[0]}.")
     if (dead := ranks.filter(state="dead")).height:
         sentences.append(f"{capitalized(ranks_text(dead['rank']))} ended without finishing MPI.")
     return " ".join(sentences)

@@ -29,6 +29,10 @@ from mpiscope.recording.snapshot import Snapshot
 _MOST = 3
 # Of the mean rank's time.
 _LEAST_SHARE = 0.02
+# What no change to the program would save: our own start, and the interpreter's end.
+_IS_OVERHEAD = pl.col("inside").eq_missing("mpiscope") | (
+    pl.col("file").is_in(["mpiscope", "python"]).fill_null(False) & pl.col("function").is_null()
+)
 
 
 @dataclass(frozen=True)
@@ -60,7 +64,7 @@ def savings(
     explained_ns = uneven.saving_ns * ranks if uneven else 0
     found = [
         *([_imbalance(uneven, whole_ns)] if uneven else []),
-        *_lines(by_line(outside.drop_nulls("file")), ranks, whole_ns),
+        *_lines(by_line(outside.filter(~_IS_OVERHEAD).drop_nulls("file")), ranks, whole_ns),
         *_calls(_by_call(snapshot, calls, explained_ns), ranks, whole_ns, bool(call_gaps)),
     ]
     worthwhile = (each for each in found if each.share >= _LEAST_SHARE)
@@ -103,7 +107,7 @@ def _by_call(snapshot: Snapshot, calls: pl.DataFrame, explained_ns: int) -> pl.D
     time, wait, rest = pl.col("time_ns"), pl.col("wait_ns"), pl.col("rest_ns")
     lines = (
         with_names(snapshot, sums)
-        .group_by("file", "line", "code")
+        .group_by("file", "line", "code", "method")
         .agg(
             pl.sum("time_ns", "wait_ns"),
             pl.col("function").sort_by("most_ns").last(),

@@ -1,7 +1,6 @@
 """A plain job: a command under the MPI's launcher, watched."""
 
 import enum
-import functools
 import os
 import subprocess
 import sys
@@ -15,7 +14,7 @@ from mpiscope._errors import Error
 from mpiscope._processes import run_module
 from mpiscope.collect.client.collector import DEFAULT_SAMPLE_RATE
 from mpiscope.launch.mpi.forwarding import forwarding
-from mpiscope.launch.mpi.launch_line import read_line
+from mpiscope.launch.mpi.launch_line import check_program, read_line
 from mpiscope.launch.mpi.launcher import check_reserve, find_launcher
 from mpiscope.launch.mpi.variables import watch_environment
 from mpiscope.launch.new_recording import DEFAULT_BUDGET, NewRecording, launch_info
@@ -62,6 +61,7 @@ class Job:
             check_reserve(reserve, size, tools)
             found, command = read_line(command, mpi, cvars or {}, tools, bool(watch or subscribe))
         else:
+            check_program(command, size)
             found = find_launcher(size, mpi, launcher, cvars, tools, command[0], reserve)
         watches = watch_environment(found.mpi, found.environment, watch, subscribe, tools)
         self.command = found.command_for(command)
@@ -100,7 +100,7 @@ class Job:
         return self._process
 
     def close(self) -> None:
-        """Ends the job if it still runs, and finishes its recording or removes a useless one."""
+        """Ends the job if it still runs, and finishes its recording. Unlaunched, it leaves none."""
         before, self._state = self._state, JobState.CLOSED
         if before is JobState.CLOSED:
             return
@@ -112,13 +112,6 @@ class Job:
             status = self._process.wait()
             self.collector.update_info({"exit_status": status, "stopped": self.was_stopped})
             self.collector.close()
-            if status != 0 and self.outcome is not None and not self.outcome.hosts:
-                self._recording.discard()
-
-    @functools.cached_property
-    def outcome(self) -> Outcome | None:
-        """Once closed."""
-        return read_outcome(self.path)
 
     def discard(self) -> None:
         """Once closed: removes the recording."""

@@ -119,6 +119,8 @@ def test_a_checked_script_runs_to_its_end_before_it_fails(mpi, cli, tmp_path):
     assert (done.returncode, done.stdout) == (87, "done\n"), done.stderr
     findings = json.loads(cli("report", "job", "--json").stdout)["findings"]
     assert findings[0]["kind"] == "type_mismatch"
+    assert done.stderr.count("mpiscope view") == 1
+    assert cli("export", "job", "--format", "speedscope", "-o", "profile").returncode == 0
 
 
 @pytest.mark.any_mpi
@@ -127,6 +129,13 @@ def test_a_script_with_no_launch_leaves_nothing(cli, tmp_path):
     assert (done.returncode, done.stdout) == (4, "passed on")
     assert "sh started no MPI ranks" in done.stderr
     assert not (tmp_path / "job").exists()
+
+
+@pytest.mark.any_mpi
+def test_a_script_that_is_not_on_the_path_needs_its_folder(cli, tmp_path):
+    done = cli("run", job_script(tmp_path, "true").name)
+    assert done.returncode == 2
+    assert done.stderr.endswith("give its path, as in ./job.sh.\n")
 
 
 def test_ranks_of_several_programs_meet_in_the_directory(mpi, tmp_path):

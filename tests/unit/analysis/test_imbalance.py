@@ -10,7 +10,7 @@ from mpiscope.analysis.finding import Site
 from mpiscope.analysis.query.selection import Selection
 from mpiscope.analysis.savings import savings
 
-from .sampled_jobs import CHEMISTRY, SOLVE, SampledJob, native, own
+from .sampled_jobs import CHEMISTRY, SOLVE, SampledJob, installed, native, own
 from .timed_jobs import MS
 
 BARRIER = (own("<module>", 30, "comm.Barrier()"),)
@@ -172,6 +172,23 @@ def test_in_a_selection_an_imbalance_shows_as_its_waits():
         ("wait", 30, 2000),
         ("call", 30, 100),
     ]
+
+
+def test_our_start_and_pythons_end_are_nothing_that_the_user_could_save():
+    job, starting = SampledJob(1), (own("<module>", 3), installed("mpiscope", "start"))
+    ending = (native("python", None)._replace(file="python"),)
+    job.step([(starting, 500), (SOLVE, 100), (ending, 200)], barrier=1)
+    assert [each.site.line for each in saved(job)] == [5]
+
+
+def test_the_call_that_waits_goes_by_the_method_that_the_user_wrote():
+    def job():
+        made = looping(2, lambda _: 1, usual=0)
+        made.site(BARRIER, method="allreduce")
+        return made
+
+    assert "most of all in allreduce (app.py, line 30)" in found(job()).finding.message
+    assert "for others in allreduce (app.py, line 30)" in saved(job(), ranks=[0])[0].message
 
 
 def test_a_job_that_has_done_nothing_has_nothing_to_save():
