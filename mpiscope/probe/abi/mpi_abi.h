@@ -1,20 +1,10 @@
 /* The standard binary interface of MPI 5. What it leaves to the library depends on the vendor. */
 #pragma once
 
+#include "pointer_handles.h"
+
 #define ABI_NAME "mpi_abi"
 #define MPI_ABI_VERSION 1
-
-typedef struct abi_comm *MPI_Comm;
-typedef struct abi_datatype *MPI_Datatype;
-typedef struct abi_errhandler *MPI_Errhandler;
-typedef struct abi_file *MPI_File;
-typedef struct abi_group *MPI_Group;
-typedef struct abi_info *MPI_Info;
-typedef struct abi_message *MPI_Message;
-typedef struct abi_op *MPI_Op;
-typedef struct abi_request *MPI_Request;
-typedef struct abi_session *MPI_Session;
-typedef struct abi_window *MPI_Win;
 
 typedef struct {
     int MPI_SOURCE;
