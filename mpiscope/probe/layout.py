@@ -9,7 +9,7 @@ be generous.
 from enum import IntEnum
 
 MAGIC = int.from_bytes(b"mpiscope", "little")
-VERSION = 3
+VERSION = 4
 
 PAGE_BYTES = 65536
 NOTES_BYTES = 1 << 22
@@ -363,12 +363,18 @@ def _field_bytes(field: Field) -> int:
     return size_of(field[1]) * (field[2] if len(field) > 2 else 1)
 
 
+def _staggered(offset: int, lines: int) -> int:
+    """The next offset that lies this many cache lines into a page. A table's first rows are its
+    busiest, and if all began a page, they would push each other out of one set of the cache."""
+    return offset + (64 * lines - offset) % 4096
+
+
 CAPTURES_OFFSET = PAGE_BYTES
 NOTES_OFFSET = CAPTURES_OFFSET + MAX_CAPTURES * size_of("capture")
-PENDING_OFFSET = NOTES_OFFSET + NOTES_BYTES
-CHANNELS_OFFSET = PENDING_OFFSET + MAX_PENDING * size_of("pending")
+PENDING_OFFSET = _staggered(NOTES_OFFSET + NOTES_BYTES, 24)
+CHANNELS_OFFSET = _staggered(PENDING_OFFSET + MAX_PENDING * size_of("pending"), 36)
 FAULTS_OFFSET = CHANNELS_OFFSET + MAX_CHANNELS * size_of("channel_counts")
-USES_OFFSET = FAULTS_OFFSET + MAX_FAULTS * size_of("fault")
+USES_OFFSET = _staggered(FAULTS_OFFSET + MAX_FAULTS * size_of("fault"), 48)
 REACHES_OFFSET = USES_OFFSET + MAX_USES * size_of("use")
 OBJECT_SITES_OFFSET = REACHES_OFFSET + MAX_REACHES * size_of("reach")
 ENDING_OFFSET = OBJECT_SITES_OFFSET + MAX_OBJECT_SITES * size_of("object_site")

@@ -20,6 +20,11 @@ static inline uint64_t spread(uint64_t key) {
     return key ^ key >> 32;
 }
 
+/* An index into a table of 2 ** `bits` entries. */
+static inline size_t hash_index(uint64_t key, int bits) {
+    return key * UINT64_C(0x9e3779b97f4a7c15) >> (64 - bits);
+}
+
 static inline uint64_t hash_with(uint64_t hash, uint64_t value) {
     return spread(spread(hash + 1) + value);
 }

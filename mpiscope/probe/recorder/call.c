@@ -7,15 +7,25 @@
 
 enum { PREFETCHED_RECORDS = 8 };
 
-struct thread *count_call(unsigned function, const void *caller, const void *wrapper_frame) {
-    struct thread *thread = current_thread;
-    bool is_fast = is_on_fast_path(thread);
-    if (!is_fast && (thread = prepare_to_record(false, caller)) == NULL)
-        return NULL;
+/* Only on the slow path can a call be one that its thread may not make. */
+static NOINLINE struct slot *slot_on_slow_path(struct thread *thread, unsigned function,
+                                               const void *caller, const void *wrapper_frame) {
     struct slot *slot = slot_of(thread, function, caller, wrapper_frame);
     thread->area->arguments.key = slot->key;
-    if (UNLIKELY(!is_fast))
-        check_permission(thread, slot->key);
+    check_permission(thread, slot->key);
+    return slot;
+}
+
+struct thread *count_call(unsigned function, const void *caller, const void *wrapper_frame) {
+    struct thread *thread = current_thread;
+    struct slot *slot;
+    if (is_on_fast_path(thread))
+        slot = slot_of(thread, function, caller, wrapper_frame);
+    else if ((thread = prepare_to_record(false, caller)) != NULL)
+        slot = slot_on_slow_path(thread, function, caller, wrapper_frame);
+    else
+        return NULL;
+    thread->area->arguments.key = slot->key;
     slot->calls++;
     slot->check++;
     thread->area->made++;
@@ -26,21 +36,23 @@ struct thread *count_call(unsigned function, const void *caller, const void *wra
 struct thread *begin_call(struct call *call, unsigned function, const void *caller,
                           const void *wrapper_frame, bool early) {
     struct thread *thread = current_thread;
-    bool is_fast = is_on_fast_path(thread);
-    if (!is_fast && (thread = prepare_to_record(true, caller)) == NULL)
+    uint64_t start = 0;
+    if (is_on_fast_path(thread)) {
+        start = early ? ticks() : 0;
+        call->slot = slot_of(thread, function, caller, wrapper_frame);
+    } else if ((thread = prepare_to_record(true, caller)) != NULL) {
+        if (thread->depth > 0)
+            call->outer = thread->area->current;
+        call->slot = slot_on_slow_path(thread, function, caller, wrapper_frame);
+    } else {
         return NULL;
+    }
     struct record *record = &thread->area->current;
-    if (UNLIKELY(thread->depth > 0))
-        call->outer = *record;
     call->thread = thread;
     call->record = record;
-    uint64_t start = early ? ticks() : 0;
-    call->slot = slot_of(thread, function, caller, wrapper_frame);
     /* The time to look up a new site must not count in the call. */
     call->start = LIKELY(call->slot->calls != 0) ? start : 0;
     thread->area->arguments.key = call->key = call->slot->key;
-    if (UNLIKELY(!is_fast))
-        check_permission(thread, call->key);
     call->operations = 0;
     call->comm = NULL;
     /* The times stay those of the last call until this one starts. */
@@ -53,7 +65,8 @@ struct thread *begin_call(struct call *call, unsigned function, const void *call
 }
 
 static inline void append(struct thread *thread, const struct record *record, uint32_t seq) {
-    uint64_t head = thread->area->head;
+    struct thread_area *area = thread->area;
+    uint64_t head = area->head;
     struct record *place = &thread->ring[head & thread->ring_mask];
     place->start = record->start;
     place->end = record->end;
@@ -66,17 +79,16 @@ static inline void append(struct thread *thread, const struct record *record, ui
     place->slot = record->slot;
     place->error = record->error;
     /* The relay's reads have taken these cache lines from this core. */
-    const char *ahead =
-        (const char *)&thread->ring[(head + PREFETCHED_RECORDS) & thread->ring_mask];
-    __builtin_prefetch(ahead, 1);
-    __builtin_prefetch(ahead + 64, 1);
+    uintptr_t ahead = (uintptr_t)place + PREFETCHED_RECORDS * sizeof *place;
+    __builtin_prefetch((const void *)ahead, 1);
+    __builtin_prefetch((const void *)(ahead + 64), 1);
     /* Publish head last, so that a reader never sees half a record, and before the next record is
      * written, so that a reader can tell what was overwritten. */
-    STORE(thread->area->head, head + 1);
+    STORE(area->head, head + 1);
     __atomic_thread_fence(__ATOMIC_RELEASE);
     /* Wake the relay each time that another quarter of the ring is unread. */
     uint64_t quarter = thread->ring_mask / 4;
-    if (UNLIKELY(((head - LOAD(thread->area->tail)) & quarter) == quarter))
+    if (UNLIKELY(((head - LOAD(area->tail)) & quarter) == quarter))
         mpiscope_wake_relay();
 }
 
@@ -192,9 +204,10 @@ void end_call(struct call *call) {
     }
 
     area->arguments.key = 0;
-    if (UNLIKELY(--thread->depth > 0))
+    uint16_t depth = --thread->depth;
+    if (UNLIKELY(depth > 0))
         *call->record = call->outer;
     else
         STORE(area->mpi_ticks, area->mpi_ticks + duration);
-    STORE(area->depth, thread->depth);
+    STORE(area->depth, depth);
 }

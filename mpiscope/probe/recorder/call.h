@@ -84,7 +84,7 @@ static inline void end_query(struct thread *thread, int result) {
 
 static inline void start_clock(struct call *call) {
     struct thread_area *area = call->thread->area;
-    call->record->start = call->start != 0 ? call->start : ticks();
+    call->record->start = LIKELY(call->start != 0) ? call->start : ticks();
     STORE(area->made, area->made + 1);
     STORE(area->depth, ++call->thread->depth);
 }

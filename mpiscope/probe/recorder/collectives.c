@@ -170,8 +170,11 @@ static NOINLINE void describe_transfer(struct call *call, enum shape shape, stru
     }
 }
 
+/* Field by field, or the compiler would put it in memory on the quick way too. */
 static inline struct buffer value_of(const struct buffer *side) {
-    return side != NULL ? *side : (struct buffer){0};
+    if (side == NULL)
+        return (struct buffer){0};
+    return (struct buffer){side->buffer, side->count, side->type, side->counts, side->count_bytes, side->types};
 }
 
 static inline uint64_t hash_blocks(const struct buffer *side, int count) {
@@ -304,7 +307,7 @@ void end_collective(struct call *call, enum shape shape, const struct buffer *se
             call->record->sent_bytes = use->sent_bytes;
             call->record->received_bytes = use->received_bytes;
         } else {
-            measure(call, shape, *send, *receive, root);
+            measure(call, shape, value_of(send), value_of(receive), root);
             keep_measures(use, call->record);
         }
     }

@@ -13,12 +13,12 @@ enum { KEY_WORLD = 1, KEY_SELF, KEY_OF_PARENT, KEY_OF_GROUP, KEY_FOUND, KEY_SPAW
 
 struct map comms_by_handle;
 static struct map times_seen;
-static struct comm *world, *free_comms;
+static struct comm *world, *free_comms, *last_found;
 static uint32_t last_number;
 
 void reset_comms(void) {
     comms_by_handle = times_seen = (struct map){0};
-    world = free_comms = NULL;
+    world = free_comms = last_found = NULL;
     last_number = 0;
 }
 
@@ -125,12 +125,22 @@ static struct comm *allocate_comm(void) {
     return comm;
 }
 
+/* The caller holds the lock. */
+static void forget_handle(MPI_Comm handle) {
+    struct comm *comm = map_take(&comms_by_handle, (uint64_t)handle);
+    if (comm != NULL) {
+        comm->has_handle = false;
+        release_comm(comm);
+    }
+}
+
 static struct comm *add_comm(const MPI_Comm *handle, const struct comm *groups, uint64_t key,
                              const struct creation *creation) {
     lock_tables();
     struct comm *comm = allocate_comm();
     if (comm != NULL) {
-        *comm = (struct comm){.number = ++last_number,
+        *comm = (struct comm){.successor = comm,
+.number = ++last_number,
                               .key = key,
                               .key_is_sure = creation->made_by != NULL,
                               .spans_worlds = creation->key_lacks != NULL,
@@ -144,11 +154,12 @@ static struct comm *add_comm(const MPI_Comm *handle, const struct comm *groups, 
                               .indegree = -1,
                               .references = 1};
         comm->collectives = add_channel(comm, NO_PEER, NO_TAG);
-        struct comm *stale = handle != NULL ? map_take(&comms_by_handle, (uint64_t)*handle) : NULL;
-        if (stale != NULL)
-            release_comm(stale);
-        if (handle != NULL)
-            map_put(&comms_by_handle, (uint64_t)*handle, comm);
+        if (handle != NULL) {
+            /* It may still lead to one that was freed where we did not see it. */
+            forget_handle(*handle);
+            comm->handle = *handle;
+            comm->has_handle = map_put(&comms_by_handle, (uint64_t)*handle, comm);
+        }
     }
     unlock_tables();
     if (comm != NULL)
@@ -202,11 +213,23 @@ static RARE struct comm *adopt_comm(MPI_Comm handle) {
     return comm;
 }
 
+/* Programs repeat themselves, so it is usually the one that followed the last one before. */
+static inline struct comm *look_up(MPI_Comm handle) {
+    struct comm *comm = last_found != NULL ? last_found->successor : NULL;
+    if (UNLIKELY(comm == NULL || comm->handle != handle || !comm->has_handle)) {
+        if ((comm = map_get(&comms_by_handle, (uint64_t)handle)) == NULL)
+            return NULL;
+        if (last_found != NULL)
+            last_found->successor = comm;
+    }
+    return last_found = comm;
+}
+
 struct comm *find_comm(MPI_Comm handle) {
-    if (handle == MPI_COMM_WORLD)
+    if (LIKELY(handle == MPI_COMM_WORLD))
         return LOAD(world);
     lock_tables();
-    struct comm *comm = map_get(&comms_by_handle, (uint64_t)handle);
+    struct comm *comm = look_up(handle);
     unlock_tables();
     if (LIKELY(comm != NULL))
         return comm;
@@ -339,7 +362,7 @@ void end_free_comm(struct call *call) {
     lock_tables();
     /* Another thread may have been given the same handle already. */
     if (succeeded(call) && map_get(&comms_by_handle, call->handle) == call->comm)
-        release_comm(map_take(&comms_by_handle, call->handle));
+        forget_handle((MPI_Comm)call->handle);
     release_comm(call->comm);
     unlock_tables();
 }

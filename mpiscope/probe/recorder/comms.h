@@ -9,6 +9,10 @@ struct queue {
 };
 
 struct comm {
+    /* What find_comm found after this one the last time. It may have been freed or reused since. */
+    struct comm *successor;
+    MPI_Comm handle;
+    bool has_handle; /* comms_by_handle leads from `handle` to it */
     uint32_t number; /* local to this process; the hub unifies communicators by their key */
     /* Equal on all members, and worked out without a message: see end_comm_of_parent. */
     uint64_t key;

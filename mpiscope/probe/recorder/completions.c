@@ -29,7 +29,7 @@ struct outcome complete_request(struct call *call, struct request *request,
                                 const MPI_Status *status, int error) {
     bool has_status = status != NULL && status != MPI_STATUS_IGNORE;
     bool happened = error == MPI_SUCCESS || error == MPI_ERR_TRUNCATE;
-    bool cancelled = request->cancelling && has_status && abi_status_cancelled(status);
+    bool cancelled = UNLIKELY(request->cancelling) && has_status && abi_status_cancelled(status);
     uint64_t received = 0;
     if (request->reads_status && has_status && happened && !cancelled) {
         received = abi_status_bytes(status);
@@ -59,18 +59,18 @@ struct outcome complete_request(struct call *call, struct request *request,
     return outcome;
 }
 
-void allocate_claims(struct call *call, int count) {
-    call->claim_count = count > 0 ? count : 0;
+int allocate_claims(struct call *call, int count) {
     call->claims = call->claims_in_frame;
     call->statuses_on_heap = NULL;
     if (count > CLAIMS_IN_FRAME && (call->claims = malloc(count * sizeof *call->claims)) == NULL) {
-        call->claim_count = 0;
+        count = 0;
         count_loss(LOST_REQUESTS);
     }
+    return call->claim_count = count > 0 ? count : 0;
 }
 
 void free_claims(struct call *call) {
-    if (call->claims != call->claims_in_frame) {
+    if (UNLIKELY(call->claims != call->claims_in_frame)) {
         free(call->claims);
         free(call->statuses_on_heap);
     }
@@ -78,7 +78,7 @@ void free_claims(struct call *call) {
 
 static void set_waiter(struct request *request, uint64_t waiter) {
     request->pending->waiter = waiter;
-    if (request->part != NULL)
+    if (UNLIKELY(request->part != NULL))
         request->part->pending->waiter = waiter;
 }
 
@@ -99,14 +99,14 @@ static void keep_statuses(struct call *call, MPI_Status **statuses, int count) {
 /* The requests are looked up before the call: once it returns, their handles may be another's. */
 void begin_completion(struct call *call, int count, const MPI_Request *requests,
                       MPI_Status **statuses, int status_count) {
-    allocate_claims(call, requests != NULL ? count : 0);
+    int claim_count = allocate_claims(call, requests != NULL ? count : 0);
     call->handles = requests;
     bool needs_status = false;
     lock_tables();
-    for (int i = 0; i < call->claim_count; i++) {
+    for (int i = 0; i < claim_count; i++) {
         call->claims[i] = claim_request(requests[i], count == 1 ? requests : NULL);
         struct request *request = call->claims[i].request;
-        if (request == NULL) {
+        if (UNLIKELY(request == NULL)) {
             /* While the call lasts, this shows that it waits for more than its pending rows. */
             if (requests[i] != MPI_REQUEST_NULL)
                 call->record->operation.op = OP_OTHER;
@@ -151,16 +151,16 @@ static void complete_claim(struct call *call, int index, const MPI_Status *statu
         end_buffers(call, request);
     struct request *part = request->part;
     request->part = NULL;
-    if (part != NULL)
+    if (UNLIKELY(part != NULL))
         report(call, part, status, error, claim->guessed);
-    if (request->persistent) {
+    if (UNLIKELY(request->persistent)) {
         request->cancelling = false;
         return;
     }
     claim->request = NULL;
     unindex_request(request);
     MPI_Status assumed;
-    if (part != NULL && request->op == OP_RECEIVE && status != NULL)
+    if (UNLIKELY(part != NULL) && request->op == OP_RECEIVE && status != NULL)
         status = status_of_exchange(request, status, &assumed);
     report(call, request, status, error, claim->guessed);
 }
@@ -205,7 +205,7 @@ void end_one(struct call *call, const int *flag, const int *index, const MPI_Sta
     int error = call->record->error;
     bool failed_poll = error == MPI_SUCCESS && flag != NULL && !*flag;
     lock_tables();
-    if (error == MPI_SUCCESS || error == MPI_ERR_TRUNCATE) {
+    if (LIKELY(error == MPI_SUCCESS) || error == MPI_ERR_TRUNCATE) {
         if (!failed_poll)
             complete_claim(call, index != NULL ? *index : 0, status, error);
     } else {

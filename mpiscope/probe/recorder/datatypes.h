@@ -39,7 +39,7 @@ extern uint64_t known_types[1 << KNOWN_TYPE_BITS];
 extern uint64_t type_epoch;
 
 static inline uint64_t *known_type(MPI_Datatype type) {
-    return &known_types[(uintptr_t)type * UINT64_C(0x9e3779b97f4a7c15) >> (64 - KNOWN_TYPE_BITS)];
+    return &known_types[hash_index((uintptr_t)type, KNOWN_TYPE_BITS)];
 }
 
 void reset_datatypes(void);

@@ -48,6 +48,6 @@ struct outcome complete_request(struct call *call, struct request *request,
 /* Takes the lock itself. Tracks the request of a call whose record describes the operation. */
 struct request *track_request(struct call *call, const MPI_Request *variable, bool reads_status);
 
-/* Neither needs the lock. Without memory there are no claims, which is counted. */
-void allocate_claims(struct call *call, int count);
+/* Neither needs the lock. Returns the number of claims: none without memory, which is counted. */
+int allocate_claims(struct call *call, int count);
 void free_claims(struct call *call);

@@ -60,7 +60,6 @@ void init_collective(struct call *call, enum shape shape, const struct buffer *s
         uint64_t ordinal = record->operation.ordinal;
         uint64_t tag = ordinal * PERSISTENT_TAG_STEP + (call->key & 0xffff);
         pattern->tag = ordinal != 0 ? (int)(tag & INT32_MAX) : NO_TAG;
-        pattern->starts = 0;
         pattern->rank = record->operation.peer;
         pattern->sent_bytes = record->sent_bytes;
         pattern->received_bytes = record->received_bytes;

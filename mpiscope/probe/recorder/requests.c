@@ -7,43 +7,42 @@
 
 /* How far to look, each way, for the request that was written to a given variable. */
 enum { SEARCH_DEPTH = 64 };
+enum { BUCKET_BITS = 14 };
 
 static struct request *requests, *free_list;
-static struct map by_handle, by_message;
+/* The requests of one handle form a ring, oldest first, and a bucket lists the next to claim of
+ * each ring. Handles come and go with every message, and a map is slower at both. */
+static struct request *buckets[1 << BUCKET_BITS];
+static struct map by_message;
 
 void reset_requests(void) {
     requests = free_list = NULL;
-    by_handle = by_message = (struct map){0};
+    memset(buckets, 0, sizeof buckets);
+    by_message = (struct map){0};
 }
 
-struct request *new_request(struct comm *comm, int op) {
-    if (UNLIKELY(requests == NULL))
-        requests = calloc(SEGMENT_MAX_PENDING, sizeof *requests);
-    struct request *request = free_list;
+static RARE struct request *add_request(void) {
     uint32_t used = probe.header->pending_used;
-    if (LIKELY(request != NULL)) {
-        free_list = request->later;
-    } else if (requests != NULL && used < SEGMENT_MAX_PENDING) {
-        request = &requests[used];
-        request->pending = (struct pending *)segment_at(SEGMENT_PENDING_OFFSET) + used;
-        STORE(probe.header->pending_used, used + 1);
-    } else {
+    if (requests == NULL)
+        requests = calloc(SEGMENT_MAX_PENDING, sizeof *requests);
+    if (requests == NULL || used >= SEGMENT_MAX_PENDING) {
         count_loss(LOST_REQUESTS);
         return NULL;
     }
-    /* Field by field: clearing the whole structure costs more than the rest of the posting. */
+    requests[used].pending = (struct pending *)segment_at(SEGMENT_PENDING_OFFSET) + used;
+    STORE(probe.header->pending_used, used + 1);
+    return &requests[used];
+}
+
+struct request *new_request(struct comm *comm, int op) {
+    struct request *request = free_list;
+    if (LIKELY(request != NULL))
+        free_list = request->later;
+    else if ((request = add_request()) == NULL)
+        return NULL;
+    memset(request, 0, offsetof(struct request, pending));
     request->comm = comm;
     request->op = (uint16_t)op;
-    request->flags = 0;
-    request->sent_bytes = request->received_bytes = request->capacity_bytes = 0;
-    request->is_traffic = request->reads_status = request->persistent = false;
-    request->active = request->claimed = request->cancelling = false;
-    request->matched = request->finished = false;
-    request->signature_key = 0;
-    request->buffers = NULL;
-    request->part = NULL;
-    request->channel = NULL;
-    request->queue = NULL;
     if (comm != NULL)
         comm->references++;
     return request;
@@ -72,7 +71,7 @@ static void free_request(struct request *request) {
 
 void retire_request(struct request *request) {
     request->pending->operation.op = OP_NONE;
-    if (request->queue != NULL)
+    if (UNLIKELY(request->queue != NULL))
         request->finished = true;
     else
         free_request(request);
@@ -87,28 +86,44 @@ RARE void report_late_ordinal(struct call *call, struct request *receive) {
     free_request(receive);
 }
 
-/* The requests of one handle form a ring, oldest first, and the map holds the next to claim. */
+/* The link to the handle's ring, or the NULL at the end of its bucket. */
+static inline struct request **ring_of(uint64_t handle) {
+    struct request **link = &buckets[hash_index(handle, BUCKET_BITS)];
+    while (*link != NULL && UNLIKELY((*link)->handle != handle))
+        link = &(*link)->next_in_bucket;
+    return link;
+}
+
+/* Makes another request of the ring the next to claim. */
+static void turn_ring(struct request **link, struct request *first) {
+    first->next_in_bucket = (*link)->next_in_bucket;
+    *link = first;
+}
+
 void index_request(struct request *request, const MPI_Request *variable) {
     request->handle = (uint64_t)*variable;
     request->variable = variable;
-    struct request *first = map_get(&by_handle, request->handle);
-    request->next_sharing = first != NULL ? first : request;
-    request->previous_sharing = first != NULL ? first->previous_sharing : request;
-    request->next_sharing->previous_sharing = request->previous_sharing->next_sharing = request;
-    if (first == NULL)
-        map_put(&by_handle, request->handle, request);
+    struct request **link = ring_of(request->handle), *first = *link;
+    if (LIKELY(first == NULL)) {
+        request->next_in_bucket = NULL;
+        *link = request->next_sharing = request->previous_sharing = request;
+        return;
+    }
+    request->next_sharing = first;
+    request->previous_sharing = first->previous_sharing;
+    first->previous_sharing = request->previous_sharing->next_sharing = request;
 }
 
 void unindex_request(struct request *request) {
-    if (request->next_sharing == request) {
-        map_take(&by_handle, request->handle);
+    struct request **link = ring_of(request->handle);
+    if (LIKELY(request->next_sharing == request)) {
+        *link = request->next_in_bucket;
         return;
     }
     request->next_sharing->previous_sharing = request->previous_sharing;
     request->previous_sharing->next_sharing = request->next_sharing;
-    struct map_entry *entry = map_place(&by_handle, request->handle);
-    if (entry->value == request)
-        entry->value = request->next_sharing;
+    if (*link == request)
+        turn_ring(link, request->next_sharing);
 }
 
 static struct request *written_to(struct request *first, const void *variable) {
@@ -126,26 +141,32 @@ static struct request *written_to(struct request *first, const void *variable) {
     return NULL;
 }
 
-struct claim claim_request(MPI_Request handle, const void *variable) {
-    struct map_entry *entry = by_handle.count != 0 ? map_place(&by_handle, (uint64_t)handle) : NULL;
-    struct request *first = entry != NULL ? entry->value : NULL;
-    if (first == NULL)
-        return (struct claim){0};
-    bool alone = first->next_sharing == first;
-    struct request *request = !alone && variable != NULL ? written_to(first, variable) : NULL;
-    bool guessed = !alone && request == NULL;
-    if (request == NULL) {
+static struct claim claim_of_several(struct request **link, const void *variable) {
+    struct request *first = *link;
+    struct request *request = variable != NULL ? written_to(first, variable) : NULL;
+    bool guessed = request == NULL;
+    if (guessed) {
         for (request = first; request->claimed;)
             if ((request = request->next_sharing) == first)
                 return (struct claim){0};
-        entry->value = request->next_sharing;
+        turn_ring(link, request->next_sharing);
     }
     request->claimed = true;
     return (struct claim){request, guessed};
 }
 
+struct claim claim_request(MPI_Request handle, const void *variable) {
+    struct request **link = ring_of((uint64_t)handle), *request = *link;
+    if (UNLIKELY(request != NULL && request->next_sharing != request))
+        return claim_of_several(link, variable);
+    if (UNLIKELY(request == NULL || request->claimed))
+        return (struct claim){0};
+    request->claimed = true;
+    return (struct claim){request, false};
+}
+
 struct request *peek_request(MPI_Request handle) {
-    return map_get(&by_handle, (uint64_t)handle);
+    return *ring_of((uint64_t)handle);
 }
 
 struct request *awaited_receive(const struct thread *thread) {
@@ -170,10 +191,10 @@ void unclaim_request(struct request *request) {
     request->claimed = false;
     if (request->next_sharing == request)
         return;
-    struct map_entry *entry = map_place(&by_handle, request->handle);
-    if (entry->value == request->next_sharing &&
+    struct request **link = ring_of(request->handle);
+    if (*link == request->next_sharing &&
         request->posting_number < request->next_sharing->posting_number)
-        entry->value = request;
+        turn_ring(link, request);
 }
 
 void index_message(struct request *receive, MPI_Message handle) {

@@ -4,41 +4,40 @@
 
 #include "recorder/comms.h"
 
+/* A persistent request is posted again and again, and says what each posting does. */
 struct request {
+    uint64_t sent_bytes, received_bytes; /* counted at the posting */
+    uint64_t capacity_bytes;
+    uint64_t signature_key;         /* the call that gave `signature`, or 0 until that is known */
+    struct checked_buffer *buffers; /* see recorder/checks/buffers.c */
+    /* The send of an MPI_Isendrecv, or the present posting of a persistent request. */
+    struct request *part;
+    struct channel *channel;
+    struct queue *queue;
+    bool is_traffic;   /* the sent bytes are a point-to-point message */
+    bool reads_status; /* the status says how many bytes came */
+    bool persistent, active, claimed, cancelling, matched;
+    /* Completed and reported, and kept only until its channel can number it. */
+    bool finished;
+    uint16_t op, flags;
+    uint32_t starts; /* of a persistent collective, so far */
+
+    /* new_request clears only the fields above. */
     struct pending *pending; /* in the segment; its op is OP_NONE unless the request is active */
     struct comm *comm;
     uint64_t posting_number; /* rises with each posting in the process */
 
-    /* What each posting does: a persistent request is posted again and again. */
-    uint16_t op, flags;
-    int rank, tag; /* as the program gave them, until a wildcard is resolved */
-    uint64_t sent_bytes, received_bytes; /* counted at the posting */
-    uint64_t capacity_bytes;
-    /* Of its payload, and the call that gave that. The key is 0 until it is known. */
-    uint64_t signature, signature_key;
-    /* See recorder/checks/buffers.c. */
-    struct checked_buffer *buffers;
-    uint64_t buffers_ended_at;
-    bool is_traffic;   /* the sent bytes are a point-to-point message */
-    bool reads_status; /* the status says how many bytes came */
-
-    bool active, claimed, cancelling, matched;
-    /* Completed and reported, and kept only until its channel can number it. */
-    bool finished;
-
-    /* Handles are not unique: requests that are complete when they are posted may share one. */
-    struct request *next_sharing, *previous_sharing;
     uint64_t handle;
     const void *variable; /* where the program had the handle written */
-    /* The send of an MPI_Isendrecv, or the present posting of a persistent request. */
-    struct request *part;
-    bool persistent;
-    uint32_t starts; /* of a persistent collective, so far */
+    /* Handles are not unique: requests that are complete when they are posted may share one. */
+    struct request *next_sharing, *previous_sharing;
+    struct request *next_in_bucket;
 
-    struct channel *channel;
-    uint32_t races; /* a persistent send, while it is being started: see end_channel_send */
-    struct queue *queue;
     struct request *earlier, *later, *next_posting;
+    int rank, tag; /* as the program gave them, until a wildcard is resolved */
+    uint64_t signature;
+    uint64_t buffers_ended_at;
+    uint32_t races; /* a persistent send, while it is being started: see end_channel_send */
 };
 
 void reset_requests(void);

@@ -118,7 +118,7 @@ static RARE struct shortcut *add_shortcut(struct thread *thread, uint64_t hash,
         .conditions = conditions,
         .key = slot_key(conditions, site != 0 ? site : name_site(path, false)),
         .lacks_path = site == 0 && (has_frames || !path->is_known),
-        .check_count = path->check_count,
+        .end = shortcut->checks + path->check_count,
     };
     for (int i = 0; i < SUCCESSORS; i++)
         shortcut->next[i] = shortcut;

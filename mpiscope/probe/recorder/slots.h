@@ -19,7 +19,7 @@ struct shortcut {
     struct shortcut *next[SUCCESSORS];
     uint64_t key;
     bool lacks_path;
-    unsigned check_count;
+    const struct check *end;
     struct check checks[];
 };
 
@@ -43,7 +43,7 @@ static inline bool applies(const struct shortcut *shortcut, uint64_t conditions,
     if (UNLIKELY(shortcut->conditions != conditions || shortcut->wrapper_frame != wrapper_frame ||
                  (shortcut->must_ask_state && shortcut->state != probe.python->state())))
         return false;
-    const struct check *check = shortcut->checks, *end = check + shortcut->check_count;
+    const struct check *check = shortcut->checks, *end = shortcut->end;
     do {
         if (UNLIKELY(*check[0].place != check[0].value || *check[1].place != check[1].value ||
                      *check[2].place != check[2].value || *check[3].place != check[3].value))

@@ -132,3 +132,33 @@ def test_calls_carry_their_line_and_its_code(run):
     assert set(run.calls(region="pkl5", ranks=[0])["code"]) == {
         "pkl5.Intracomm(world).recv(source=1)"
     }
+
+
+REUSED_HANDLES = """
+import random
+from mpi4py import MPI
+
+order = random.Random(1)
+comms = []
+for size in range(1, 61):
+    comms.append((MPI.COMM_SELF.Dup(), size))
+    for comm, own_size in comms * 2:
+        comm.Sendrecv(bytes(own_size), 0, 0, bytearray(own_size), 0, 0)
+    while comms and order.random() < 0.45:
+        comms.pop(order.randrange(len(comms)))[0].Free()
+
+tags = range(1, 2001)
+requests = [MPI.COMM_SELF.Irecv(bytearray(tag), 0, tag) for tag in tags]
+for tag in order.sample(tags, len(tags)):
+    MPI.COMM_SELF.Send(bytes(tag), 0, tag)
+    requests[tag - 1].Wait()
+"""
+
+
+def test_handles_lead_to_their_own_objects_as_many_come_and_go(mpi):
+    """Each communicator has a size of message to itself, and so has each request."""
+    run = mpi.record(mpi.script(REUSED_HANDLES), ranks=1)
+    pairs = run.messages().filter(tag=0).select("comm", "bytes").unique()
+    assert pairs.height == pairs["comm"].n_unique() == pairs["bytes"].n_unique() == 60
+    waits = run.calls().filter(function="MPI_Wait").select("tag", "received_bytes")
+    assert sorted(waits.rows()) == [(tag, tag) for tag in range(1, 2001)]
