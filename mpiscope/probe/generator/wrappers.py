@@ -50,7 +50,13 @@ _FORWARD = "has_layers(thread, FN_{name}) ? next_{name}({arguments}) : REAL({nam
 # In these the recorder reads the clock early, and is inlined but for what is marked RARE.
 _HOTTEST = ("Send", "Recv", "Isend", "Irecv", "Wait", "Waitall", "Allreduce", "Bcast")
 # Also inlined, because mpi4py calls them inside many of its methods.
-_BUSY_QUERIES = ("Type_get_extent", "Type_get_extent_x", "Comm_test_inter", "Comm_rank", "Comm_size")
+_BUSY_QUERIES = (
+    "Type_get_extent",
+    "Type_get_extent_x",
+    "Comm_test_inter",
+    "Comm_rank",
+    "Comm_size",
+)
 # These take microseconds at the least, so they are compiled for size, which shortens the build.
 _SLOW_FAMILIES = ("communicator", "io")
 

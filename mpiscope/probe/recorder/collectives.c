@@ -174,7 +174,8 @@ static NOINLINE void describe_transfer(struct call *call, enum shape shape, stru
 static inline struct buffer value_of(const struct buffer *side) {
     if (side == NULL)
         return (struct buffer){0};
-    return (struct buffer){side->buffer, side->count, side->type, side->counts, side->count_bytes, side->types};
+    return (struct buffer){side->buffer, side->count,       side->type,
+                           side->counts, side->count_bytes, side->types};
 }
 
 static inline uint64_t hash_blocks(const struct buffer *side, int count) {

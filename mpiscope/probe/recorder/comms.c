@@ -140,7 +140,7 @@ static struct comm *add_comm(const MPI_Comm *handle, const struct comm *groups, 
     struct comm *comm = allocate_comm();
     if (comm != NULL) {
         *comm = (struct comm){.successor = comm,
-.number = ++last_number,
+                              .number = ++last_number,
                               .key = key,
                               .key_is_sure = creation->made_by != NULL,
                               .spans_worlds = creation->key_lacks != NULL,
