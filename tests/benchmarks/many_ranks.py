@@ -86,6 +86,7 @@ def rate(folder, nodes=4):
 
 async def browse(url, running, figures):
     first, before_s = running.wait_for("rounds"), cpu_s(running.hub_pid)
+    start = time.monotonic()
     for view in VIEWS:
         opening = asyncio.ensure_future(Viewer.open(url, view))
         figures["first"].append(await timed_ms(opening))
@@ -97,6 +98,7 @@ async def browse(url, running, figures):
     viewer = await Viewer.open(url, "overview")
     seconds = running.wait_for("rounds") - first
     figures["share"].append(100 * (cpu_s(running.hub_pid) - before_s) / seconds)
+    figures["round"].append((time.monotonic() - start) / seconds)
     figures["streamed"].append(running.last["streamed"])
     due = await asyncio.to_thread(running.tell, "hang") + HANG_AFTER_S
     while "Deadlock" not in await viewer.refresh():
@@ -112,7 +114,6 @@ def live(folder, nodes=512):
         url, hub = dashboard.url, running.hub_pid
         while running.wait_for("rounds") < 5:
             pass
-        running.most_behind_ms = 0
         asyncio.run(browse(url, running, figures))
         memory = peak_mib(hub)
         dashboard_memory = peak_mib(dashboard._process.pid)
@@ -127,7 +128,7 @@ def live(folder, nodes=512):
     limit_row("% of a core, the hub", figures["share"][0], 100)
     limit_row("MiB of the hub, at its peak", memory, 2048)
     print_row("MiB of the dashboard, at its peak", f"{dashboard_memory:,.0f}")
-    print_row("ms that the replay fell behind, at most", f"{running.most_behind_ms:,.0f}")
+    print_row("s that a round of a second took", f"{figures['round'][0]:.2f}")
     check_counts(path, job, running.last["rounds"])
 
 

@@ -65,7 +65,8 @@ class Node:
         elsewhere = msgspec.structs.replace(ticket, path="/nowhere/relay")
         self.uplink = Uplink(HubSocket(elsewhere, zmq.Poller()), time.monotonic())
         self.uplink.claims = [RankClaim(f"simulated {rank}", 0, rank) for rank in self.ranks]
-        self.sender = BatchSender(self.uplink, time.monotonic())
+        # Its rate is by the time that the ranks have worked, which leaves out any hold-up.
+        self.sender, self._worked_s = BatchSender(self.uplink, 0.0), 0.0
         if not shares_disk:
             self.sender.files.state = FileState.REFUSED
         self._job, self._number, self._deltas = job, number, DeltaEncoder()
@@ -75,6 +76,9 @@ class Node:
     def step(self):
         self.uplink.step(time.monotonic())
         return self.sender.is_ready()
+
+    def unacked(self):
+        return self.uplink.sent - self.uplink.acked
 
     def introduce(self, first, now_ns):
         out, (reading,) = _Builder(now_ns), first.cvar_readings
@@ -87,7 +91,7 @@ class Node:
         if 0 in self.ranks:
             out.packed["catalog"] = first.appended["catalog"]
         self.uplink.claims = []
-        self.sender.send(out, now_ns / 1e9)
+        self.sender.send(out, self._worked_s)
 
     def streamed_ranks(self):
         """How many of its ranks the hub lets it stream in the next round."""
@@ -108,7 +112,8 @@ class Node:
         if streamed is not None:
             out.records = len(self.ranks) * self._job.steps_a_round * simulated.RECORDS_A_STEP
         self._report_losses(out, now_ns, streamed)
-        self.sender.send(out, now_ns / 1e9)
+        self._worked_s += self._job.round_ns / 1e9
+        self.sender.send(out, self._worked_s)
 
     def _add(self, out, table, rows):
         if TABLES[table].latest:
@@ -186,18 +191,18 @@ def _replay(ticket, job, shares_disk, pipe):
     introduction = _introduction(job)
     for node in nodes:
         node.introduce(introduction, now_ns())
-    step_until(lambda node: node.uplink.acked == node.uplink.sent, nodes)
+    step_until(lambda node: not node.unacked(), nodes)
     ranks, told, rounds = simulated.Ranks(job, range(job.size), now_ns()), [], 0
     while "stop" not in told:
+        # The first round has all ranks' records. The job waits until the hub has chosen.
+        most_unacked = 0 if rounds < _SETTLING_ROUNDS else 1
+        step_until(lambda node, most=most_unacked: node.unacked() <= most, nodes)
+        # A relay that is held up reads later, and never falls behind.
+        ranks.now_ns = max(ranks.now_ns, now_ns() - job.round_ns // 2)
         if pipe.poll():
             told.append(pipe.recv())
             stuck_s = time.monotonic() + (ranks.now_ns - now_ns()) / 1e9
             pipe.send({"told": told[-1], "stuck_s": stuck_s})
-        if rounds < _SETTLING_ROUNDS:
-            # The first round has all ranks' records. The job waits until the hub has chosen.
-            step_until(lambda node: node.uplink.acked == node.uplink.sent, nodes)
-            ranks.now_ns = max(ranks.now_ns, now_ns() - job.round_ns // 2)
-        step_until(lambda node: node.uplink.acked >= node.uplink.sent - 1, nodes)
         streamed = [None if told else node.streamed_ranks() for node in nodes]
         if told:
             tables = ranks.hang()
@@ -206,7 +211,6 @@ def _replay(ticket, job, shares_disk, pipe):
             tables = ranks.work((np.arange(simulated.RANKS_A_NODE) < np.c_[streamed]).ravel())
         tables = {table: _as_sent(table, rows, job) for table, rows in tables.items()}
         time.sleep(max(ranks.now_ns - now_ns(), 0) / 1e9)
-        behind_ms = (now_ns() - ranks.now_ns) / 1e6
         for node, most in zip(nodes, streamed, strict=True):
             if most is not None:
                 node.leave_out(most, ranks.now_ns)
@@ -215,7 +219,6 @@ def _replay(ticket, job, shares_disk, pipe):
         pipe.send(
             {
                 "rounds": rounds,
-                "behind_ms": behind_ms,
                 "writing": writing,
                 "streamed": sum(filter(None, streamed)),
             }
@@ -225,7 +228,7 @@ def _replay(ticket, job, shares_disk, pipe):
         out = BatchBuilder(now_ns(), full=True)
         out.batch.last = True
         node.sender.send(out, time.monotonic())
-    step_until(lambda node: node.uplink.acked == node.uplink.sent, nodes)
+    step_until(lambda node: not node.unacked(), nodes)
     pipe.send({"ended": True})
 
 
@@ -233,7 +236,7 @@ class Replay:
     """`last` has the latest of each thing that the nodes have reported."""
 
     def __init__(self, pipe, hub_pid):
-        self._pipe, self.hub_pid, self.last, self.most_behind_ms = pipe, hub_pid, {}, 0
+        self._pipe, self.hub_pid, self.last = pipe, hub_pid, {}
 
     def wait_for(self, key):
         """Takes all reports so far, and then those up to the next that has the key."""
@@ -257,7 +260,6 @@ class Replay:
 
     def _take(self):
         self.last |= (report := self._pipe.recv())
-        self.most_behind_ms = max(self.most_behind_ms, report.get("behind_ms", 0))
         return report
 
 
