@@ -9,6 +9,7 @@ from collections.abc import Hashable
 from pathlib import Path
 
 from mpiscope._log import log, survive
+from mpiscope._processes import wait_until
 from mpiscope.recording.cache import ATTEMPTS, ReadCache
 from mpiscope.recording.directory import LOCK, MANIFEST
 from mpiscope.recording.manifest import Manifest
@@ -16,6 +17,8 @@ from mpiscope.recording.snapshot import Snapshot
 
 # Where a lock cannot tell, a writer that has not committed for this long is taken for dead.
 _SILENCE_S = 15.0
+# A run holds the lock before its writer has started, and its program may be at work by then.
+_START_S = 30.0
 
 
 class Reader:
@@ -27,6 +30,7 @@ class Reader:
         self._cache = ReadCache(self.path)
         self._lock = threading.Lock()
         self._snapshot: Snapshot | None = None
+        wait_until(lambda: os.path.lexists(self._manifest_path) or not self._is_locked(), _START_S)
         self.snapshot()
 
     def snapshot(self) -> Snapshot:

@@ -3,6 +3,7 @@
 import errno
 import json
 import os
+import time
 
 import numpy as np
 import polars as pl
@@ -270,3 +271,11 @@ def test_a_new_directory_is_private_and_never_an_old_one(tmp_path, monkeypatch):
     ]:
         with pytest.raises(mpiscope.Error, match=message):
             directory.create(path)
+
+
+def test_opening_a_run_that_is_starting_waits_for_its_first_commit(tmp_path, monkeypatch):
+    lock, writers = directory.lock(tmp_path), []
+    monkeypatch.setattr(time, "sleep", lambda _: writers.append(Writer(tmp_path, {}, GIB, lock)))
+    assert Reader(tmp_path).snapshot().live
+    [writer] = writers
+    writer.close(1)
