@@ -142,6 +142,8 @@ class Mpi:
         settings.setdefault("output", folder / "run.mpiscope")
         with mock.patch.dict(os.environ, env or {}), contextlib.ExitStack() as on_failure:
             job = on_failure.enter_context(Job(self.command(program, args), ranks, **settings))
+            # A short program could end before it is sampled. Tests of `mpiscope run` do not wait.
+            job.collector.wait_until_ready()
             run = Run(job, folder, stdin)
             on_failure.pop_all()
         self.started.append(run)

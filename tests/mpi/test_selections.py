@@ -161,7 +161,14 @@ def test_after_loss_the_stream_warns_and_pairs_nothing_wrongly(lossy):
         messages, calls, _ = lossy.messages(), lossy.calls(), lossy.waits()
     assert [each.filename for each in warned] == [__file__] * 3
     assert 20 <= assert_rightly_paired(messages, calls) < COUNT
-    gap = lossy.drops().filter(rank=0, name="calls").sort("count").row(-1, named=True)
+    # A gap can begin long before the first call, and an edge there is exact.
+    steps = lossy.regions().filter(rank=0, name="step").select("start_ns", "end_ns")
+    gaps = lossy.drops().filter(rank=0, name="calls").join(steps, how="cross")
+    in_steps = gaps.select(
+        start_ns=pl.max_horizontal("start_ns", "start_ns_right"),
+        end_ns=pl.min_horizontal("end_ns", "end_ns_right"),
+    )
+    gap = in_steps.sort(pl.col("end_ns") - pl.col("start_ns")).row(-1, named=True)
     with pytest.warns(mpiscope.IncompleteWarning, match="edge of the span"):
         lossy.profile(end_ns=(gap["start_ns"] + gap["end_ns"]) // 2)
 

@@ -21,7 +21,7 @@ def is_launcher(program: str) -> bool:
 
 def check_program(command: Sequence[str], size: int | None) -> None:
     """Raises if `command`, which mpiscope is to launch itself, is plainly no rank's program."""
-    if size is not None and is_launcher(command[0]):
+    if size is not None and size > 1 and is_launcher(command[0]):
         raise Error(
             f"The command is a launch line already, so -n {size} would start that many jobs. "
             "Leave out mpiscope's -n, or give only the program."
