@@ -141,8 +141,8 @@ test-aarch64: $(MPICH)/tools.stamp $(MPICH)/probe.stamp
 REBUILT := asan tsan coverage $(PYTHONS:%=python-%)
 NEWEST := .cache/python-$(lastword $(PYTHONS))/bin/python
 COVERAGE := $(CURDIR)/build/coverage
-# This test needs the core for MPICH, which these builds lack.
-NO_MPICH := --deselect 'tests/mpi/probe/test_compiled.py::test_fortran[mpifort.mpich]'
+# These builds lack the core for MPICH, which the tests of its Fortran need.
+NO_MPICH := -k 'not mpifort.mpich'
 
 .venv/asan/probe.stamp: SANITIZE := address,undefined
 .venv/tsan/probe.stamp: SANITIZE := thread
