@@ -7,7 +7,7 @@ import re
 import pytest
 
 from mpiscope.analysis.hangs.causes import find_hangs
-from mpiscope.analysis.hangs.stack_tree import with_stacks
+from mpiscope.analysis.hangs.stack_tree import merge_stacks, with_stacks
 from mpiscope.analysis.query.paths import frames_of
 from mpiscope.probe import files
 from mpiscope.recording.reader import Reader
@@ -129,7 +129,10 @@ MPI.COMM_WORLD.Barrier()
         run.collector.wait_until_ready()
         [hang] = wait_until(lambda: find_hangs(Reader(run.path).snapshot()), what="the hang")
     assert "Rank 1 is still computing (program.py, line 4)" in hang.finding.message
-    assert re.search(r"Rank 1:\n.*line 5.*\n +parse .*\n +fullmatch \(re\)", with_stacks(hang))
+    assert re.search(r"Rank 1:\n.*line 5.*\n +parse .*line 4", with_stacks(hang))
+    # The text folds this frame away if the sample has enough native ones below it.
+    below = merge_stacks([hang]).chief[0].steps[2]
+    assert (below.function, below.library) == ("fullmatch", "re")
 
 
 def test_a_program_notices_no_signal(mpi, tmp_path, wait_for):
