@@ -1,5 +1,10 @@
-"""On three ranks: each kind of message and collective, threads, and regions that do not nest."""
+"""On three ranks: each kind of message and collective, threads, and regions that do not nest.
 
+It then rests until the file exists that its argument names.
+"""
+
+import os
+import sys
 import threading
 import time
 
@@ -81,7 +86,8 @@ ring.Free()
 
 
 def rest():
-    time.sleep(0.3)
+    while not os.path.exists(sys.argv[1]):
+        time.sleep(0.1)
 
 
 rest()

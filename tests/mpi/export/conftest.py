@@ -20,8 +20,21 @@ FUNCTIONS = {Op.SEND: "MPI_Send", Op.RECEIVE: "MPI_Recv", Op.COLLECTIVE: "MPI_Ba
 
 
 @pytest.fixture(scope="session")
-def every_operation(mpi):
-    return mpi.record("every_operation.py", ranks=3)
+def every_operation(mpi, wait_until, tmp_path_factory):
+    """Its ranks rest until each has a sample of its memory, and one of its stack in `rest`."""
+    stop = tmp_path_factory.mktemp("rest") / "stop"
+
+    def is_sampled():
+        snapshot = Reader(run.path).snapshot()
+        in_rest = snapshot.table("paths").filter(function="rest")
+        stacks = snapshot.table("stack_samples").join(in_rest, on="path", how="semi")
+        return stacks["rank"].n_unique() == snapshot.table("memory")["rank"].n_unique() == 3
+
+    with mpi.start("every_operation.py", ranks=3, args=[stop]) as run:
+        wait_until(is_sampled, what="samples of every rank")
+        stop.touch()
+        assert run.wait().status == 0, run.stderr
+    return run.recording
 
 
 @pytest.fixture(scope="session")
