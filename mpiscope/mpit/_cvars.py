@@ -1,15 +1,16 @@
 """Control variables."""
 
 from collections.abc import Mapping
-from ctypes import byref, c_int, c_void_p
+from ctypes import CDLL, byref, c_int, c_void_p
 from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
 
 from mpiscope.mpit import _abi, _vendors
 from mpiscope.mpit._errors import ReadOnlyError, UnknownNameError
 from mpiscope.mpit._library import DESCRIPTION_BYTES, NAME_BYTES, Library, StringOut, library
 from mpiscope.mpit._objects import BoundObject, Freeable, MpiObject
 from mpiscope.mpit._values import Codec, Value, read_enum
-from mpiscope.probe.vendor_rules import DANGLING_IN_OPEN_MPI
+from mpiscope.probe.vendor_rules import DANGLING_IN_OPEN_MPI, UNLOADABLE_IN_OPEN_MPI
 
 # Open MPI copies a string whatever length it has reported. Linux passes none longer than this in
 # the environment.
@@ -128,6 +129,14 @@ def check_writable(variable: Cvar) -> None:
         raise ReadOnlyError(f"{variable.name} is {kind}{hint}.")
 
 
+def _has_lost_storage(library: Library, name: str) -> bool:
+    for pattern, symbol in UNLOADABLE_IN_OPEN_MPI.items():
+        if fnmatchcase(name, pattern):
+            # Components are built into the library, or else loaded for all to see.
+            return not any(hasattr(each, symbol) for each in (library.c, CDLL(None)))
+    return name in DANGLING_IN_OPEN_MPI
+
+
 def describe(library: Library, index: int) -> Cvar:
     name, description = StringOut(NAME_BYTES), StringOut(DESCRIPTION_BYTES)
     verbosity, binding, scope, enum = c_int(), c_int(), c_int(), c_void_p()
@@ -156,7 +165,7 @@ def describe(library: Library, index: int) -> Cvar:
         description=str(description),
     )
     if variable.provider == "Open MPI" and variable.binding == "none":
-        if variable.name in DANGLING_IN_OPEN_MPI:
+        if _has_lost_storage(library, variable.name):
             raise UnknownNameError(f"Open MPI no longer holds the value of {variable.name}.")
         # The synonym of a variable that has gone is still described, and fails only when read.
         variable.read()

@@ -31,3 +31,13 @@ SAFE_PVARS = (
 # Open MPI 5 keeps these in a stack frame that has ended. A read gives noise, and a write would
 # damage whatever lies there now. They can still be set at launch.
 DANGLING_IN_OPEN_MPI = ("mpi_ft_verbose", "pml_ucx_multi_send_nb")
+
+# Open MPI 4 stores these cvars in libraries that several components share, and unloads those in
+# MPI_Init if it does not use them. If MPI_T was initialized before, it still lists the cvars, and a
+# read crashes or gives noise. Each pattern has a symbol of its library.
+UNLOADABLE_IN_OPEN_MPI = {
+    "*_ofi_verbose": "opal_common_ofi_is_in_list",
+    "*_ucx_verbose": "opal_common_ucx",
+    "*_ucx_progress_iterations": "opal_common_ucx",
+    "*_ucx_opal_mem_hooks": "opal_common_ucx",
+}

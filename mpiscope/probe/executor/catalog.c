@@ -1,7 +1,9 @@
 /* MPI_T's lists, as the executor last read them. */
+#include <fnmatch.h>
 #include <stdlib.h>
 
 #include "executor/executor.h"
+#include "loader/objects.h"
 #include "mpit/events.h"
 #include "vendor_rules.h"
 
@@ -120,13 +122,26 @@ static void note_datatypes(struct note *note, const struct info *info) {
     note_raw(note, "]");
 }
 
+static bool defines(const struct object *object, void *symbol) {
+    return object_symbol(object, symbol) != NULL;
+}
+
+static bool has_lost_storage(const char *cvar) {
+    for (const char *const *name = dangling_in_open_mpi; *name != NULL; name++)
+        if (strcmp(*name, cvar) == 0)
+            return true;
+    for (const struct unloadable *each = unloadable_in_open_mpi; each->pattern != NULL; each++)
+        if (fnmatch(each->pattern, cvar, 0) == 0)
+            return !each_object(defines, (void *)each->symbol);
+    return false;
+}
+
 /* The synonym of a cvar that has gone is still described, and fails only when it is read. */
 static bool can_read(int index, const struct entry *cvar, int *count) {
     char *value = NULL;
     size_t bytes;
-    for (const char *const *name = dangling_in_open_mpi; *name != NULL; name++)
-        if (probe.vendor == VENDOR_OPEN_MPI && strcmp(*name, cvar->name) == 0)
-            return false;
+    if (probe.vendor == VENDOR_OPEN_MPI && has_lost_storage(cvar->name))
+        return false;
     bool fine = cvar->binding != T_BIND_NO_OBJECT || cvar->element_bytes == 0 ||
                 read_cvar(index, cvar, &value, &bytes, count).problem == NULL;
     free(value);

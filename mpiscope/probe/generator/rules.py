@@ -11,6 +11,10 @@ def header() -> str:
         for vendor, pattern, may_be_bound in vendor_rules.SAFE_PVARS
     )
     dangling = "".join(f'"{name}", ' for name in vendor_rules.DANGLING_IN_OPEN_MPI)
+    unloadable = "".join(
+        f'    {{"{pattern}", "{symbol}"}},\n'
+        for pattern, symbol in vendor_rules.UNLOADABLE_IN_OPEN_MPI.items()
+    )
     return f"""#pragma once
 static const struct safe_pvars {{
     const char *pattern;
@@ -19,4 +23,8 @@ static const struct safe_pvars {{
 }} safe_pvars[] = {{
 {safe}    {{NULL}}}};
 static const char *const dangling_in_open_mpi[] = {{{dangling}NULL}};
+static const struct unloadable {{
+    const char *pattern, *symbol;
+}} unloadable_in_open_mpi[] = {{
+{unloadable}    {{NULL}}}};
 """

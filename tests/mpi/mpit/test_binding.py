@@ -145,6 +145,33 @@ def test_open_mpi_still_writes_its_monitoring_files(mpi, tmp_path, watched):
     assert [path.name for path in tmp_path.iterdir()] == ["out.0.prof"]
 
 
+def test_every_listed_cvar_can_be_read_when_mpi_t_came_before_mpi(mpi):
+    source = """
+import mpi4py
+mpi4py.rc.initialize = False
+from mpi4py import MPI
+from mpiscope import mpit
+mpit.cvars()
+MPI.Init()
+print(len([each.read() for each in mpit.cvars() if each.binding == "none"]))
+MPI.Finalize()
+"""
+    assert int(mpi.run(mpi.script(source), ranks=1).stdout) > 300
+
+
+def test_cvars_that_open_mpi_can_unload_are_listed_while_it_has_not(mpi):
+    if mpi.vendor != "Open MPI":
+        pytest.skip("the cvars are Open MPI's")
+    source = """
+from mpi4py import MPI
+from mpiscope import mpit
+print(mpit.cvar("opal_common_ofi_verbose").read())
+"""
+    run = mpi.watch(mpi.script(source), ranks=1)
+    assert (run.status, run.stdout) == (0, "0\n"), run.stderr
+    assert run.recording.cvars().filter(name="opal_common_ofi_verbose")["value"].to_list() == ["0"]
+
+
 def test_a_lower_thread_level_survives_first_use(mpi):
     source = """
 import mpi4py
