@@ -29,7 +29,7 @@ struct thread *count_call(unsigned function, const void *caller, const void *wra
     slot->calls++;
     slot->check++;
     thread->area->made++;
-    thread->area->filtered++;
+    STORE_RELAXED(thread->area->filtered, thread->area->filtered + 1);
     return thread;
 }
 
@@ -198,9 +198,9 @@ void end_call(struct call *call) {
             push_poll(thread, record);
         else
             push(thread, record);
-        area->streamed++;
+        STORE_RELAXED(area->streamed, area->streamed + 1);
     } else {
-        area->filtered++;
+        STORE_RELAXED(area->filtered, area->filtered + 1);
     }
 
     area->arguments.key = 0;

@@ -23,7 +23,7 @@ static inline void copy_operation(struct operation *to, const struct operation *
     to->ordinal = from->ordinal;
     to->request = from->request;
     to->flags = from->flags;
-    to->op = from->op;
+    STORE_RELAXED(to->op, from->op);
 }
 
 /* What happened to one operation. */
@@ -84,7 +84,7 @@ static inline void end_query(struct thread *thread, int result) {
 
 static inline void start_clock(struct call *call) {
     struct thread_area *area = call->thread->area;
-    call->record->start = LIKELY(call->start != 0) ? call->start : ticks();
+    STORE_RELAXED(call->record->start, LIKELY(call->start != 0) ? call->start : ticks());
     STORE(area->made, area->made + 1);
     STORE(area->depth, ++call->thread->depth);
 }
@@ -95,13 +95,14 @@ static inline bool stop_clock(struct call *call, int result) {
     if (UNLIKELY(call->thread->attachment != LOAD(probe.attachment)))
         return false;
     struct record *record = call->record;
-    record->end = end > record->start ? end : record->start;
+    end = end > record->start ? end : record->start;
+    STORE_RELAXED(record->end, end);
     record->detail = 0;
     if (UNLIKELY(result != MPI_SUCCESS)) {
         record->error = abi_error_class(result);
         report_error(call->thread, call->key, result);
     }
-    call->streamed = record->end - record->start >= LOAD(probe.min_ticks);
+    call->streamed = end - record->start >= LOAD(probe.min_ticks);
     return true;
 }
 

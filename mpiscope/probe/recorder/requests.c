@@ -56,7 +56,7 @@ void activate_request(struct call *call, struct request *request,
     copy_operation(&pending->operation, operation);
     pending->operation.flags &= (uint16_t)~FLAG_POSTS;
     pending->operation.request = (uint32_t)request->posting_number;
-    pending->key = call->key;
+    STORE_RELAXED(pending->key, call->key);
     pending->bytes = request->sent_bytes + request->capacity_bytes;
     /* A receive is posted before its call's clock starts, and the relay takes that call's start. */
     pending->posted = pending->polled = pending->waiter = 0;
@@ -70,7 +70,7 @@ static void free_request(struct request *request) {
 }
 
 void retire_request(struct request *request) {
-    request->pending->operation.op = OP_NONE;
+    STORE_RELAXED(request->pending->operation.op, OP_NONE);
     if (UNLIKELY(request->queue != NULL))
         request->finished = true;
     else

@@ -67,12 +67,14 @@ static inline void add_to_slot(struct slot *slot, uint64_t start, uint64_t durat
                                uint64_t received) {
     slot->calls++;
     slot->ticks += duration;
-    slot->sent_bytes += sent;
-    slot->received_bytes += received;
+    sent += slot->sent_bytes;
+    received += slot->received_bytes;
+    STORE_RELAXED(slot->sent_bytes, sent);
+    STORE_RELAXED(slot->received_bytes, received);
     if (UNLIKELY(duration > slot->max_ticks))
         slot->max_ticks = duration;
     if (LIKELY(start > slot->last_start))
         slot->last_start = start;
-    slot->check = slot->key + slot->calls + slot->ticks + slot->max_ticks + slot->sent_bytes +
-                  slot->received_bytes + slot->last_start;
+    slot->check = slot->key + slot->calls + slot->ticks + slot->max_ticks + sent + received +
+                  slot->last_start;
 }
