@@ -136,7 +136,7 @@ STRUCTURES: dict[str, list[Field]] = {
         ("python_code_type", "u8"),
         ("python_start", "u8"),
         ("python_end", "u8"),
-        # The one thread that the probe starts, or 0.
+        # The one thread that the probe starts: 0 until then, and -1 while it starts.
         ("executor_tid", "i8"),
         # The relay writes the rest.
         ("notes_tail", "u8"),

@@ -101,6 +101,7 @@ static void start_thread(void) {
     sigset_t all, before;
     if (!running) {
         tid = 0;
+        STORE(probe.header->executor_tid, -1);
         sigfillset(&all);
         pthread_sigmask(SIG_SETMASK, &all, &before);
         running = pthread_create(&thread, NULL, serve, &tid) == 0 && pthread_detach(thread) == 0;

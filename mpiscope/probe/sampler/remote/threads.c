@@ -292,8 +292,11 @@ void sample_process(struct process *process, const struct moment *moment) {
     STORE(process->header->period_ns, moment->period_ns);
     map_areas(process);
     update_threads(process, moment->now_ns);
+    int64_t executor = LOAD(process->header->executor_tid);
+    /* It may be in the list already, and cannot yet be told from the program's threads. */
+    if (executor < 0)
+        return;
     for (struct thread *thread = process->threads; thread != NULL; thread = thread->next)
-        if ((!thread->is_ignored || area_of(process, thread) >= 0) &&
-            thread->task.tid != LOAD(process->header->executor_tid))
+        if ((!thread->is_ignored || area_of(process, thread) >= 0) && thread->task.tid != executor)
             sample_thread(process, thread, moment);
 }
