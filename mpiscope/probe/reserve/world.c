@@ -36,9 +36,25 @@ static int end_substitute_world(MPI_Comm comm UNUSED, int key UNUSED, void *valu
     return MPI_SUCCESS;
 }
 
+/* Open MPI 4 deletes its world's attributes after it has waited for the other ranks, and Open MPI 5
+ * never does. */
+static int free_late(MPI_Comm comm UNUSED, int key UNUSED, void *made, void *state UNUSED) {
+    substitute_world = *(MPI_Comm *)made;
+    UNCHANGED(Comm_free)(made);
+    substitute_world = MPI_COMM_WORLD;
+    return MPI_SUCCESS;
+}
+
+/* MPI_Finalize deletes a communicator's oldest attribute last. */
+static void call_at_finalize(MPI_Comm comm, void *callback, void *value) {
+    int key;
+    UNCHANGED(Comm_create_keyval)((void *)copy_attribute, callback, &key, NULL);
+    UNCHANGED(Comm_set_attr)(comm, key, value);
+    UNCHANGED(Comm_free_keyval)(&key);
+}
+
 void make_substitute_world(void (*at_end)(void)) {
-    MPI_Comm made;
-    int end_key;
+    static MPI_Comm made;
     UNCHANGED(Comm_split)(MPI_COMM_WORLD, reservation.is_reserved, 0, &made);
     UNCHANGED(Comm_set_name)(made, "MPI_COMM_WORLD");
     UNCHANGED(Comm_create_keyval)((void *)copy_attribute, (void *)do_nothing, &mark_key, "copy");
@@ -46,13 +62,13 @@ void make_substitute_world(void (*at_end)(void)) {
     has_mark = true;
     substitute_world = made;
 
-    /* MPI_Finalize deletes the oldest attribute last. */
     on_finalize = at_end;
-    UNCHANGED(Comm_create_keyval)
-    ((void *)copy_attribute, (void *)end_substitute_world, &end_key, NULL);
-    MPI_Comm last = deletes_world_attributes_early(probe.vendor) ? MPI_COMM_WORLD : MPI_COMM_SELF;
-    UNCHANGED(Comm_set_attr)(last, end_key, NULL);
-    UNCHANGED(Comm_free_keyval)(&end_key);
+    if (deletes_world_attributes_early(probe.vendor)) {
+        call_at_finalize(MPI_COMM_WORLD, (void *)end_substitute_world, NULL);
+    } else {
+        call_at_finalize(MPI_COMM_SELF, (void *)end_substitute_world, NULL);
+        call_at_finalize(MPI_COMM_WORLD, (void *)free_late, &made);
+    }
 }
 
 bool get_world_mark(int *key) {
