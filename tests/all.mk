@@ -102,7 +102,8 @@ test-fuzz: $(OPENMPI)/tools.stamp $(OPENMPI)/probe.stamp
 	export MPISCOPE_FUZZ_ROUNDS=20000; \
 		$(call pytest,$(OPENMPI),tests/unit/recording -k fuzz)
 	export MPISCOPE_FUZZ_ROUNDS=2000; \
-		$(call pytest,$(OPENMPI),tests/unit/test_wire.py tests/mpi/nodes/test_spoiled_segments.py)
+		$(call pytest,$(OPENMPI),--timeout 1800 tests/unit/test_wire.py \
+		tests/mpi/nodes/test_spoiled_segments.py)
 
 test-random-programs: setup
 	export MPISCOPE_FUZZ_ROUNDS=5000; \
