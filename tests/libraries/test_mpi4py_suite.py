@@ -79,10 +79,18 @@ def test_the_watched_run_was_recorded(runs):
 
 
 @pytest.mark.filterwarnings("ignore::mpiscope.IncompleteWarning")
-def test_the_checks_find_only_the_errors_that_it_provokes(runs):
+def test_the_checks_find_only_the_errors_that_it_provokes(mpi, runs):
     errors = [each for each in runs[-1].diagnose() if each.severity == "error"]
     print(runs[-1].path, *errors, sep="\n")
-    assert {each.kind for each in errors} == {"mpi_error"}
+    others = [
+        (each.kind, {Path(site.file).name for site in each.sites})
+        for each in errors
+        if each.kind != "mpi_error"
+    ]
+    assert len(others) < len(errors)
+    # MPICH has no MPIX_Comm_iagree, so mpi4py calls MPI_Iallreduce. testIAgree has one rank call
+    # that before a barrier and the other after it, which the standard forbids for a collective.
+    assert others == [("collective_mismatch", {"test_ulfm.py"})] * (mpi.vendor == "MPICH")
 
 
 @pytest.mark.parametrize("patterns", ABOUT_THE_WORLD.values(), ids=ABOUT_THE_WORLD)
