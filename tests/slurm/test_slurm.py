@@ -90,7 +90,7 @@ def test_an_unchanged_launch_line(site, srun, tmp_path, form):
         "inside": ([*launcher, *run, *program], tmp_path),
     }[form]
     done = site.run(*ALLOCATION, *words)
-    assert done.stderr.endswith(f"mpiscope view {tmp_path}\n")
+    assert done.stderr.endswith(f"mpiscope view {path}\n")
     # Inside the launcher, the hub runs beside whichever rank came first.
     remote = set(mpiscope.open(path)._snapshot().table("clocks")["host"])
     assert len(remote) == (1 if form == "inside" else 2)
