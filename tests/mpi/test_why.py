@@ -55,7 +55,7 @@ def settled(wait_until):
 
     def is_in_mpi(pid):
         threads = read_once(pid).threads
-        return any(re.search(r"/libmpi(_abi)?\.", frame.binary) for frame in threads[0].native)
+        return any(re.search(r"/libmpi(ch|_abi)?\.", frame.binary) for frame in threads[0].native)
 
     def settled(pid, *ranks):
         job = job_of(pid, read_processes())
@@ -97,7 +97,9 @@ def test_two_hung_jobs_are_each_explained_and_left_running(mpi, start, settled):
     send(python, signal.SIGCONT)
     assert (report["verdict"], report["size"], report["absent"]) == ("probably_stuck", 2, [])
     threads = [rank["threads"][0] for rank in report["ranks"]]
-    assert [(t["call"], t["place"]["line"]) for t in threads] == [("Recv", 8), ("Barrier", 9)]
+    # Intel's MPI_Recv is one jump to a function with no name.
+    receive = "MPI" if mpi.vendor == "Intel MPI" else "Recv"
+    assert [(t["call"], t["place"]["line"]) for t in threads] == [(receive, 8), ("Barrier", 9)]
     assert "main (stuck.c:19)  exchange(rank);" in report["text"]
 
 

@@ -93,6 +93,8 @@ def test_nothing_else_is_found(wrong):
 
 
 def test_what_is_left_over_at_the_end(mpi, faults_of):
+    if mpi.vendor == "Intel MPI":
+        pytest.skip("on Intel MPI this program hangs, also unwatched")
     found = faults_of(mpi.watch("checks/left_over.py").recording, "left_over.py")
     assert "gave rank 0 as the root" in found.one("collective_mismatch", "root").message
     assert found.one("collective_mismatch", "alone").culprits == (1,)

@@ -92,14 +92,16 @@ def test_a_launcher_may_give_the_number_of_ranks_itself(mpi, cli, tmp_path):
     assert mpiscope.open(tmp_path / "run").ranks()["state"].to_list() == ["finished"]
 
 
-def test_a_failed_launch_shows_the_launchers_words_and_leaves_no_recording(cli, tmp_path):
+def test_a_failed_launch_shows_the_launchers_words_and_leaves_no_recording(mpi, cli, tmp_path):
     # MPICH's launcher dies of SIGPIPE, without a word, if its input ends just as the launch fails.
     reading, writing = os.pipe()
     with open(reading) as stdin, open(writing, "w"):
         done = cli("run", "-n", 2, "--", "no-such-program", stdin=stdin)
     launchers, ours = done.stderr.split("mpiscope: The launcher ended")
     assert done.returncode != 0
-    assert "no-such-program" in done.stdout + launchers
+    # Intel's does so now and then, whatever its input.
+    if (mpi.vendor, done.returncode) != ("Intel MPI", -signal.SIGPIPE):
+        assert "no-such-program" in done.stdout + launchers
     assert "there is no recording" in ours
     assert "MPISCOPE_LOG" in ours
     assert list(tmp_path.iterdir()) == []

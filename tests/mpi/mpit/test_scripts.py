@@ -13,7 +13,11 @@ import mpiscope
 from mpiscope.control.job import JobControl
 from mpiscope.dashboard.views import VIEWS
 
-SHORT = "from mpi4py import MPI\nMPI.COMM_WORLD.Barrier()\nprint(MPI.Query_thread())\n"
+SHORT = """
+from mpi4py import MPI
+MPI.COMM_WORLD.Barrier()
+print([MPI.THREAD_SINGLE, MPI.THREAD_MULTIPLE].index(MPI.Query_thread()))
+"""
 # At each stage rank 1 sends messages that stay unreceived, and then one that rank 0 waits for.
 BLOCKED = """
 import os, time
@@ -72,7 +76,7 @@ def short_run(mpi):
 def test_a_short_script_gets_its_catalog_cvars_and_psets(mpi, short_run, level):
     run = short_run(level)
     assert (run.status, run.stderr) == (0, "")
-    assert set(run.stdout.replace("\n", "")) == {"3" if level == "multiple" else "0"}
+    assert set(run.stdout.replace("\n", "")) == {"1" if level == "multiple" else "0"}
     recording = run.recording
     catalog = recording.catalog()
     names = catalog.filter(kind="cvar", binding="none")["name"].sort().to_list()

@@ -76,6 +76,8 @@ def test_the_program_goes_on_when_serve_raises(mpi):
 
 @pytest.mark.parametrize("then_init", [False, True])
 def test_sessions_and_the_logger(mpi, with_sessions, then_init, tmp_path):
+    if then_init and mpi.vendor == "Intel MPI":
+        pytest.skip("Intel MPI refuses MPI_Init after a session, also unwatched")
     log = tmp_path / "calls.log"
     args, tools = ["init"] * then_init, [f"logger:file={log}"]
     run = mpi.watch(PROGRAMS / "sessions.py", args=args, reserve=1, tools=tools)

@@ -132,7 +132,7 @@ def holding_the_gil(comm):
 
 def libmpi():
     with open("/proc/self/maps") as maps:
-        return next(line.split()[-1] for line in maps if re.search(r"/libmpi(ch)?\.so", line))
+        return next(line.split()[-1] for line in maps if re.search(r"/libmpi(ch|_abi)?\.so", line))
 
 
 @deadlock(2, [0, 1], certain=False, says="only polling")

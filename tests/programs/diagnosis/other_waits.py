@@ -13,7 +13,8 @@ import mpiscope
 
 comm = MPI.COMM_WORLD
 rank = comm.rank
-small, wide, large = bytearray(8), bytearray(16), bytearray(1 << 20)
+# Intel MPI buffers a Gather of 1 MiB, so that nobody waits.
+small, wide, large = bytearray(8), bytearray(16), bytearray(4 << 20)
 # A byte for each rank, through which they tell each other how far they are without calling MPI.
 with tempfile.NamedTemporaryFile() as own, open(comm.bcast(own.name), "r+b") as shared:
     shared.truncate(3)

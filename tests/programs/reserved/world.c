@@ -58,8 +58,13 @@ int main(int argc, char **argv) {
     SAY("group %d", size);
     MPI_Comm_get_name(MPI_COMM_WORLD, name, &length);
     SAY("name %s", name);
+#if defined(MPI_ABI_VERSION) && MPI_ABI_VERSION > 0
+    int number = MPI_Comm_toint(MPI_COMM_WORLD);
+    SAY("as a number %d, and back %d", number, MPI_Comm_fromint(number) == MPI_COMM_WORLD);
+#else
     MPI_Fint fortran = MPI_Comm_c2f(MPI_COMM_WORLD);
     SAY("in Fortran %d, and back %d", fortran, MPI_Comm_f2c(fortran) == MPI_COMM_WORLD);
+#endif
 
     MPI_Comm_create_keyval(on_copy, on_delete, &key, NULL);
     MPI_Comm_set_attr(MPI_COMM_WORLD, key, "first");
