@@ -26,8 +26,12 @@ def every_operation(mpi, wait_until, tmp_path_factory):
 
     def is_sampled():
         snapshot = Reader(run.path).snapshot()
-        in_rest = snapshot.table("paths").filter(function="rest")
-        stacks = snapshot.table("stack_samples").join(in_rest, on="path", how="semi")
+        # The path of a sleeping thread goes on into the C library.
+        in_rest = set()
+        for row in snapshot.table("paths").sort("path").iter_rows(named=True):
+            if row["function"] == "rest" or row["parent"] in in_rest:
+                in_rest.add(row["path"])
+        stacks = snapshot.table("stack_samples").filter(pl.col("path").is_in(in_rest))
         return stacks["rank"].n_unique() == snapshot.table("memory")["rank"].n_unique() == 3
 
     with mpi.start("every_operation.py", ranks=3, args=[stop]) as run:
