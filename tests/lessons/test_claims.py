@@ -121,8 +121,9 @@ def test_tuning(run_all, mpi):
         return
     assert "from rank 1: 2000\n" in lesson.text("flood-gauge")
     assert "from rank 1: 0\n" in lesson.text("drain-gauge")
-    start_ns = run.regions().filter(name="posted first", rank=0)["start_ns"].item()
-    queues = run.pvars().filter(pl.col("time_ns") > start_ns, rank=0, element=1)
+    # Later cells have collectives, whose messages may well be unexpected.
+    [span] = run.regions().filter(name="posted first", rank=0).select("start_ns", "end_ns").rows()
+    queues = run.pvars().filter(pl.col("time_ns").is_between(*span), rank=0, element=1)
     assert queues.filter(name="pml_ob1_posted_recvq_length")["value"].max() > 0
     assert queues.filter(name="pml_ob1_unexpected_msgq_length")["value"].sum() == 0
 
