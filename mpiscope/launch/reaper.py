@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shutil
 import signal
 import sys
 import tempfile
@@ -139,10 +140,10 @@ def _running(listed: CleanupList) -> set[psutil.Process]:
 
 
 def _end(roots: set[psutil.Process]) -> None:
-    """Ends processes with their descendants, and removes the shared memory of their MPI."""
+    """Ends processes with their descendants, and removes the files that their MPI leaves."""
     processes = _with_descendants(roots)
     sessions = {root.pid for root in roots & processes if _session(root) == root.pid}
-    files = _shared_memory(processes)
+    files, directories = _shared_memory(processes), _session_directories(processes)
     # A launcher that is asked to end takes its ranks along and cleans up after them.
     _signal_and_wait(roots, signal.SIGTERM)
     if sessions:
@@ -152,6 +153,8 @@ def _end(roots: set[psutil.Process]) -> None:
     files |= _shared_memory(processes)
     _signal_and_wait(processes, signal.SIGKILL)
     _remove_shared_memory(files)
+    for directory in directories:
+        shutil.rmtree(directory, ignore_errors=True)
 
 
 def _signal_and_wait(processes: set[psutil.Process], number: int) -> None:
@@ -184,6 +187,17 @@ def _shared_memory(processes: Iterable[psutil.Process]) -> dict[str, int]:
             maps = Path(f"/proc/{process.pid}/maps").read_text(errors="replace")
             inodes |= {path: int(inode) for inode, path in _MPI_SHARED_MEMORY.findall(maps)}
     return inodes
+
+
+def _session_directories(processes: Iterable[psutil.Process]) -> set[Path]:
+    """Those of Open MPI 5's launchers. One that stays fails the next launcher with that id."""
+    directories = set()
+    for process in processes:
+        with survive("listing a process's files", psutil.Error, OSError):
+            if process.name() == "prterun":
+                paths = [Path(file.path) for file in process.open_files()]
+                directories |= {p.parent for p in paths if p.match(f"ompi.{process.pid}/hwloc.sm")}
+    return directories
 
 
 def _remove_shared_memory(inodes: dict[str, int]) -> None:

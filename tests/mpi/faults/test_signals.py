@@ -55,3 +55,16 @@ subprocess.run([sys.executable, "-c", {PROGRAM!r}])
     wait_until(lambda: not recording._snapshot().live)
     assert recording.profile().filter(function="MPI_Barrier")["calls"].sum() == 122
     assert recording.ranks()["state"].to_list() == ["finished"]
+
+
+def test_a_launcher_that_had_to_be_killed_leaves_no_directory(mpi, tmp_path, wait_until):
+    if mpi.vendor != "Open MPI" or mpi.version[0] < 5:
+        pytest.skip("only the launcher of Open MPI 5 fails on what an earlier one left")
+    source = "from mpi4py import MPI\nprint('waiting', flush=True)\nMPI.COMM_SELF.recv()"
+    with mpi.start(mpi.script(source), ranks=1, env={"TMPDIR": str(tmp_path)}) as run:
+        wait_until(lambda: "waiting" in run.stdout)
+        directory = tmp_path / f"ompi.{run.process.pid}"
+        assert directory.is_dir()
+        run.process.send_signal(signal.SIGSTOP)
+    assert run.status == -signal.SIGKILL
+    assert not directory.exists()
