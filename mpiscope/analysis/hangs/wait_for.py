@@ -135,7 +135,8 @@ class WaitForAnalysis:
 
     def _abandoned(self) -> Iterable[Abandoned]:
         """The groups in which a rank died, or in or behind which one has waited long."""
-        if not (stopped := self.graph.stopped):
+        stopped = frozenset(n for n in self.graph.stopped if not self._is_about_to_be_read(n))
+        if not stopped:
             return
         direct = {
             rank: on_stopped
@@ -147,3 +148,12 @@ class WaitForAnalysis:
             died = any(self.ranks[rank].died for rank in ranks & stopped)
             if died or self.waited_long(graph.reach(self.edges, waiters, backwards=True)):
                 yield Abandoned(waiters, ranks & stopped, [d for n in waiters for d in direct[n]])
+
+    def _is_about_to_be_read(self, number: int) -> bool:
+        """Whether a stopped rank's counts lack its last calls, which the next reading will bring.
+
+        It may well have done its part in those. A second thread could put off the reading for good.
+        """
+        rank = self.ranks[number]
+        is_watched = rank.row["state"] in ("in_mpi", "idle") and not self.evidence.over
+        return is_watched and rank.pending_read_ns is None and len(rank.mpi_tids) <= 1

@@ -76,6 +76,8 @@ class Rank:
         self._completed = 0
         # When the relay read its pending operations, if not just after its last call began.
         self.pending_read_s = None
+        # Calls that it has completed since then, which its counts lack.
+        self.unread_calls = 0
         self.last_seen_s = None
         self.unseen_tids = []
         # Its CPU time at the relay's last three looks, while it is in a call.
@@ -183,7 +185,7 @@ class Rank:
         seen_s = self.last_seen_s or now_s
         threads = [
             {"thread": number, "tid": MAIN_TID + number, "alive": True, **row}
-            | {"progress": 0 if number else self._completed, "polled_ns": 0}
+            | {"progress": 0 if number else self._completed + self.unread_calls, "polled_ns": 0}
             for number, row in self._threads.items()
         ]
         activity = []

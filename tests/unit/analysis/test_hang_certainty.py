@@ -84,13 +84,28 @@ class TestSuspicions:
             (lambda rank: rank.blocks_in(Call("Session_finalize")), "ending one session"),
             (lambda rank: rank.finalizes().add("sessions", session=0), "holding a session open"),
             (lambda rank: rank.blocks_in(Call("Finalize")), "not past the callbacks"),
-            (lambda rank: setattr(rank.finalizes(), "pending_read_s", 0), "missing from the count"),
+            (
+                lambda rank: rank.finalizes().has(state="unreachable").never_stood_still(),
+                "missing from the count",
+            ),
         ],
     )
     def test_the_missing_rank_may_yet_come(self, ends, says):
         job = waiting_for_rank_1()
         ends(job[1])
         assert f"rank 1 is {says}" in explained(job, "missing_rank", (1,), certain=False).message
+
+    @pytest.mark.parametrize(
+        "stops", [lambda rank: rank.finalizes(), lambda rank: rank.has(state="idle")]
+    )
+    def test_a_rank_that_has_just_stopped_is_blamed_only_once_it_is_read(self, stops):
+        job = Job(3)
+        job[0].blocks_in(collective("Reduce", root=0))
+        stops(job[1]).unread_calls = 1
+        assert job.hangs() == []
+        assert [each.kind for each in job.hangs(live=False)] == ["missing_rank"]
+        job[1].unread_calls = 0
+        assert [(each.kind, each.culprits) for each in job.hangs()] == [("missing_rank", (1,))]
 
     @pytest.mark.parametrize(
         "call",
