@@ -9,6 +9,7 @@ import pytest
 from rich.progress import Progress
 
 import mpiscope
+from mpiscope.analysis.query.paths import with_frames
 from mpiscope.export.formats import Format
 from mpiscope.export.trace import Trace
 from mpiscope.recording.codes import Flag, Op
@@ -27,11 +28,9 @@ def every_operation(mpi, wait_until, tmp_path_factory):
     def is_sampled():
         snapshot = Reader(run.path).snapshot()
         # The path of a sleeping thread goes on into the C library.
-        in_rest = set()
-        for row in snapshot.table("paths").sort("path").iter_rows(named=True):
-            if row["function"] == "rest" or row["parent"] in in_rest:
-                in_rest.add(row["path"])
-        stacks = snapshot.table("stack_samples").filter(pl.col("path").is_in(in_rest))
+        functions = pl.col("frames").list.eval(pl.element().struct.field("function"))
+        stacks = with_frames(snapshot, snapshot.table("stack_samples"))
+        stacks = stacks.filter(functions.list.contains("rest"))
         return stacks["rank"].n_unique() == snapshot.table("memory")["rank"].n_unique() == 3
 
     with mpi.start("every_operation.py", ranks=3, args=[stop]) as run:
