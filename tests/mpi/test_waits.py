@@ -205,5 +205,7 @@ def test_two_runs_are_compared_by_their_code(mpi):
     assert loop in summary["against"]["lines"]
     [waited] = (row for row in summary["waits"] if row["line"] == 10)
     assert waited["caused_by"] == new["wait_ns"].arg_min()
-    assert (summary["losses"], summary["incomplete"]) == ([], [])
+    # A rank of so short a run may end before its memory is sampled.
+    gaps = [gap for gap in summary["incomplete"] if not gap.startswith("No sample of the memory")]
+    assert (summary["losses"], gaps) == ([], [])
     assert "new.py, line 6 (new)" in report(after.path, "--against", before.path)

@@ -11,7 +11,7 @@ pytestmark = pytest.mark.any_mpi
 
 EXCHANGE = """
 from mpi4py import MPI
-import mpiscope
+import os, sys, time, mpiscope
 comm = MPI.COMM_WORLD
 with mpiscope.region("outer"), mpiscope.region("<inner> é"):
     for tag in range(5):
@@ -19,6 +19,8 @@ with mpiscope.region("outer"), mpiscope.region("<inner> é"):
             comm.Send(bytes(10 + tag), 1, tag)
         else:
             comm.Irecv(bytearray(100), 0, tag).Wait()
+while not os.path.exists(sys.argv[1]):
+    time.sleep(0.05)
 """
 FLOOD_AND_HANG = """
 from mpi4py import MPI
@@ -61,8 +63,14 @@ def read(path):
 
 
 @pytest.fixture(scope="module")
-def exchange(mpi):
-    return mpi.record(mpi.script(EXCHANGE))
+def exchange(mpi, wait_until, tmp_path_factory):
+    """Its ranks rest until each has a sample of its memory, so that the recording lacks nothing."""
+    stop = tmp_path_factory.mktemp("rest") / "stop"
+    with mpi.start(mpi.script(EXCHANGE), args=[stop]) as job:
+        wait_until(lambda: job.recording._snapshot().table("memory")["rank"].n_unique() == 2)
+        stop.touch()
+        assert job.wait().status == 0, job.stderr
+    return job.recording
 
 
 def test_calls_arrows_and_regions_are_the_recordings(exchange, cli, tmp_path):
