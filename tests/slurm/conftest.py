@@ -9,6 +9,12 @@ import psutil
 import pytest
 
 NAMESPACES = ["--net", "--mount", "--uts", "--pid"]
+TRANSPORT = {
+    # Ranks on two nodes would take their common kernel for shared memory.
+    "UCX_TLS": "tcp,self",
+    # MPICH pads its UCX address with what follows it in the heap, which Slurm may find too long.
+    "MPIR_CVAR_CH4_NETMOD": "ofi",
+}
 
 
 class Site:
@@ -16,6 +22,7 @@ class Site:
 
     def __init__(self, init_pid, folder):
         self.folder = folder
+        self.transport = [f"{name}={value}" for name, value in TRANSPORT.items()]
         self._enter = ["nsenter", f"--target={init_pid}", *NAMESPACES, f"--wdns={folder}"]
         self.init_pid = init_pid
 
@@ -23,9 +30,7 @@ class Site:
         env = {name: value for name, value in os.environ.items() if not name.startswith("SLURM")}
         # The default that is being tested, every interface, is safe in these namespaces.
         env.pop("MPISCOPE_HUB_ADDRESS", None)
-        env |= {"SLURM_CONF": "/run/site/slurm.conf", "TMPDIR": "/run/local"}
-        # Ranks on two nodes would take their common kernel for shared memory.
-        env["UCX_TLS"] = "tcp,self"
+        env |= {"SLURM_CONF": "/run/site/slurm.conf", "TMPDIR": "/run/local", **TRANSPORT}
         pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
         words = [*self._enter, *map(str, command)]
         return subprocess.Popen(words, env=env, text=True, **pipes | options)

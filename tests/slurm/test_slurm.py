@@ -100,7 +100,7 @@ def test_an_unchanged_launch_line(site, srun, tmp_path, form):
 def test_run_in_a_job_that_exports_nothing(site, srun, tmp_path):
     options = ("--no-dashboard", "-o", tmp_path, "--launcher", f"{srun} -n 2")
     program = (sys.executable, "-m", TWO_RANKS)
-    program = ("/usr/bin/env", f"HOME={site.folder}", "UCX_TLS=tcp,self", *program)
+    program = ("/usr/bin/env", f"HOME={site.folder}", *site.transport, *program)
     words = (sys.executable, "-m", "mpiscope", "run", *options, "--", *program)
     # These nodes share one kernel, so both would reach a socket in their common /tmp.
     words = ("/usr/bin/env", "TMPDIR=/run/local", *words)
