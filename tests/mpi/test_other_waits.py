@@ -27,7 +27,9 @@ pytestmark = pytest.mark.filterwarnings("error::mpiscope.IncompleteWarning")
 
 @pytest.fixture(scope="module")
 def run(mpi):
-    return mpi.record("diagnosis/other_waits.py", ranks=3, timeout_s=300)
+    # "Test of each" makes over a million records. This ring holds them, however late the relay is.
+    env = {"MPISCOPE_RING_RECORDS": str(1 << 22)}
+    return mpi.record("diagnosis/other_waits.py", ranks=3, env=env, timeout_s=300)
 
 
 @pytest.mark.parametrize("case", CASES)
