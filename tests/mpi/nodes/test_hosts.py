@@ -27,6 +27,8 @@ CUT_S = float(os.environ.get("MPISCOPE_CUT_SECONDS", "7"))
 def on_hydra(mpi):
     if mpi.vendor != "MPICH":
         pytest.skip("what crosses hosts is the same for every MPI, so it is tested on MPICH")
+    if mpi.version < (5,):
+        pytest.skip("over TCP, MPICH 4.0 can hang in MPI_Finalize, watched or not")
 
 
 def states(path):
