@@ -1,6 +1,5 @@
 """`mpiexec -n 2 pytest --mpiscope`, on small suites."""
 
-import re
 import sys
 
 import pytest
@@ -65,19 +64,30 @@ def test_earlier():
 def test_stuck():
     comm.recv(source=1 - comm.rank)
 """
+# The launcher mixes the ranks' output, even within a line, so each writes a file of its own.
+CONFTEST = """
+import os
+def pytest_terminal_summary(terminalreporter, config):
+    with open(config.rootpath / f"{os.getpid()}.outcomes", "w") as file:
+        for outcome in ("passed", "failed", "error", "xfailed", "xpassed"):
+            for report in terminalreporter.getreports(outcome):
+                print(outcome, report.head_line, file=file)
+"""
 
 
 @pytest.fixture
 def run_suite(mpi):
-    """Gives the finished launcher, and the outcomes of rank 0's tests."""
+    """Gives the finished launcher, and the outcomes of the tests on any rank."""
 
     def run(source, *options):
         path = mpi.script(HEAD + source, "test_suite.py")
+        path.with_name("conftest.py").write_text(CONFTEST)
         command = [sys.executable, "-m", "pytest", path, "--rootdir", path.parent, "-rA", "-q"]
         options += ("--color=no",)
         done = mpi.run([*command, *options], env={"PYTEST_ADDOPTS": ""}, check=False)
         done.recordings = list(path.parent.glob(".pytest_cache/mpiscope/*"))
-        done.outcomes = set(re.findall(r"^([A-Z]+) \S*test_suite.py::(\w+)", done.stdout, re.M))
+        written = "".join(file.read_text() for file in path.parent.glob("*.outcomes"))
+        done.outcomes = {tuple(line.split()) for line in written.splitlines()}
         return done
 
     return run
@@ -86,12 +96,12 @@ def run_suite(mpi):
 def test_an_error_fails_its_own_test(run_suite):
     done = run_suite(MIXED, "--mpiscope")
     assert done.outcomes == {
-        ("FAILED", "test_wrong"),
-        ("PASSED", "test_traffic"),
-        ("FAILED", "test_wrong_again"),
-        ("XFAIL", "test_known_to_be_wrong"),
-        ("PASSED", "test_provoked"),
-        ("PASSED", "test_one_rank"),
+        ("failed", "test_wrong"),
+        ("passed", "test_traffic"),
+        ("failed", "test_wrong_again"),
+        ("xfailed", "test_known_to_be_wrong"),
+        ("passed", "test_provoked"),
+        ("passed", "test_one_rank"),
     }, done.stdout + done.stderr
     assert "Type mismatch" in done.stdout
     (path,) = done.recordings
