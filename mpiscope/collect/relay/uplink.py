@@ -43,7 +43,7 @@ class Uplink:
         self.clock: Clock | None = None
         self.alignment: Alignment | None = None
         self._burst: list[Exchange] = []
-        self._pinged_ticks = self._resent_ticks = 0
+        self._pinged_ticks = self._resent_ticks = self._first_pong_ticks = 0
 
         self.sent = self.acked = 0
         self._unacked: deque[bytes] = deque()
@@ -138,7 +138,11 @@ class Uplink:
         if self.socket.is_local:
             self.clock = self.clock or Clock(pong.mapping)
             return
-        self._burst.append(Exchange(pong.ticks, pong.now_ns, received_ticks))
+        # Pings from before the first answer may all have waited for the hub to start. A clock that
+        # they had set would take minutes to slew.
+        self._first_pong_ticks = self._first_pong_ticks or received_ticks
+        if pong.ticks >= self._first_pong_ticks:
+            self._burst.append(Exchange(pong.ticks, pong.now_ns, received_ticks))
         if len(self._burst) < (_BURST if self.clock else _FIRST_BURST):
             if pong.ticks == self._pinged_ticks:
                 self._ping(now)

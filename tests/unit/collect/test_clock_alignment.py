@@ -5,7 +5,10 @@ import random
 import numpy as np
 import pytest
 
+from mpiscope.collect import clock
+from mpiscope.collect.relay import uplink
 from mpiscope.collect.relay.alignment import Alignment, Exchange
+from mpiscope.protocol import relay_hub, wire
 
 NS_PER_TICK = 0.4
 SECOND = 10**9
@@ -69,3 +72,42 @@ def test_a_clock_that_changes_pace_is_followed():
         alignment.add(exchange(true_ns), ticks(true_ns + 50_000))
     error_ns = abs(alignment.clock.time_ns(ticks(true_ns)) - true_ns)
     assert error_ns <= alignment.error_ns(ticks(true_ns)) < 100_000
+
+
+class LateHub:
+    """A relay's socket to a hub that begins to answer at `start_ms`. A tick is a nanosecond."""
+
+    is_local = False
+    mapping = relay_hub.TickMapping(0, 0, 1.0)
+
+    def __init__(self, start_ms, each_way_ms):
+        self._start_ms, self._each_way_ms = start_ms, each_way_ms
+        self.now_ms, self._pongs = 0, []
+
+    def finish_connecting(self):
+        return False
+
+    def send(self, data):
+        ping = relay_hub.decode_from_relay(data)
+        read_ms = max(self.now_ms + self._each_way_ms, self._start_ms)
+        pong = relay_hub.Pong(ping.ticks, 0, 0, read_ms * 10**6, self.mapping)
+        self._pongs.append((read_ms + self._each_way_ms, wire.encode(pong)))
+
+    def receive(self):
+        while self._pongs and self._pongs[0][0] <= self.now_ms:
+            yield self._pongs.pop(0)[1]
+
+
+@pytest.mark.parametrize(("start_ms", "each_way_ms"), [(0, 1), (2600, 1), (2600, 300)])
+def test_pings_that_waited_for_the_hub_to_start_do_not_set_the_clock(
+    monkeypatch, start_ms, each_way_ms
+):
+    hub = LateHub(start_ms, each_way_ms)
+    monkeypatch.setattr(clock, "_sample", lambda: (hub.now_ms * 10**6, 0))
+    monkeypatch.setattr(uplink, "calibrate", lambda: hub.mapping)
+    link = uplink.Uplink(hub, 0.0)
+    while link.clock is None and hub.now_ms < 20_000:
+        hub.now_ms += 1
+        link.step(hub.now_ms / 1000)
+    assert link.clock.now_ns() == hub.now_ms * 10**6
+    assert link.alignment.error_ns(hub.now_ms * 10**6) < 1.1 * each_way_ms * 10**6
