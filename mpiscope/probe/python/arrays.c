@@ -28,8 +28,9 @@ static struct {
 } owners[OWNER_TYPES];
 
 static void release(PyObject *object, int kind) {
-    /* Pickles reach MPI without the buffer protocol, so they are known by their address. */
-    size_t bytes = kind == BYTES ? sizeof(PyBytesObject) + (size_t)Py_SIZE(object) : 0;
+    /* Pickles reach MPI without the buffer protocol, so they are known by their address. The
+     * struct's own size would count padding, where the allocator may have put the next block. */
+    size_t bytes = kind == BYTES ? offsetof(PyBytesObject, ob_sval) + (size_t)Py_SIZE(object) : 0;
     core->on_release(object, bytes, Py_IsFinalizing() ? NULL : __builtin_return_address(0));
     owners[kind].original(object);
 }

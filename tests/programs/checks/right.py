@@ -1,5 +1,8 @@
 """3 ranks. Correct, and as close to each fault as the standard allows."""
 
+import array
+import sys
+
 import numpy as np
 from mpi4py import MPI
 
@@ -87,6 +90,17 @@ def a_freed_request():
     block[0] = 1
 
 
+def freed_bytes_that_end_where_a_buffer_begins():
+    """Both take 48 bytes, so Python's allocator puts them side by side."""
+    pairs = [(bytes(15), array.array("d", [0] * 6)) for _ in range(1000)]
+    by_end = {id(before) + sys.getsizeof(before): before for before, _ in pairs}
+    block = next(block for _, block in pairs if block.buffer_info()[0] in by_end)
+    request = world.Irecv(block, left)
+    del pairs, by_end
+    world.Send(floats[:6], right)
+    request.Wait()
+
+
 def transposing():
     shift(np.zeros((2, 3), order="F"), np.zeros((3, 2)))
     shift(np.zeros((2, 3), order="F"), np.zeros((2, 3), order="F"))
@@ -138,6 +152,7 @@ for case in (
     *(equal_signatures, types_that_take_turns, insignificant_arguments, two_groups),
     *(gaps_of_a_strided_type, requests_with_one_handle, a_freed_request, transposing),
     *(sends_in_order, a_wildcard_that_may_take_either, many_receives_posted_early, epochs),
+    freed_bytes_that_end_where_a_buffer_begins,
 ):
     case()
     world.Barrier()
