@@ -138,10 +138,13 @@ class WaitForAnalysis:
         stopped = frozenset(n for n in self.graph.stopped if not self._is_about_to_be_read(n))
         if not stopped:
             return
+        # A wait that such a rank may have ended is no reason to blame its other sources either.
+        unread = self.graph.stopped - stopped
+        stuck = self.graph.stuck_among(self.graph.stuck - unread) if unread else self.graph.stuck
         direct = {
             rank: on_stopped
             for rank, dependencies in graph.narrowed(self.unmet, stopped.intersection).items()
-            if (on_stopped := [each for each in dependencies if each.ranks])
+            if rank in stuck and (on_stopped := [each for each in dependencies if each.ranks])
         }
         for ranks in graph.connected_ranks(graph.edges_of(direct)):
             waiters = ranks - stopped

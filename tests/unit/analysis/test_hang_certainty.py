@@ -107,6 +107,15 @@ class TestSuspicions:
         job[1].unread_calls = 0
         assert [(each.kind, each.culprits) for each in job.hangs()] == [("missing_rank", (1,))]
 
+    def test_nor_is_another_source_blamed_in_its_place(self):
+        job = Job(3)
+        job[0].waits_for(job[0].posted(recv(1)), job[0].posted(recv(2)), function="Waitany")
+        job[1].finalizes()
+        job[2].finalizes().unread_calls = 1
+        assert job.hangs() == []
+        job[2].unread_calls = 0
+        assert [(each.kind, each.culprits) for each in job.hangs()] == [("missing_rank", (1, 2))]
+
     @pytest.mark.parametrize(
         "call",
         [Call("Win_fence", comm=WORLD), collective("Wait")._replace(flags=Flag.PERSISTENT)],
