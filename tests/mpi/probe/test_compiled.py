@@ -119,7 +119,10 @@ def test_a_program_that_only_links_python_has_its_own_lines(mpi, build, missing)
     folders = (sysconfig.get_config_var("LIBDIR"), *Path("/usr/lib").glob("*-linux-gnu"))
     found = [path for folder in folders if (path := Path(folder, name)).exists()]
     library = found[0] if found else missing(f"needs {name}")
-    flags = ("-Wl,--no-as-needed", library, f"-Wl,-rpath,{library.parent}")
+    flags = ["-Wl,--no-as-needed", library]
+    # The system's folder needs no rpath, and with one its PMIx would hide the wheel's.
+    if library.parent.parent != Path("/usr/lib"):
+        flags.append(f"-Wl,-rpath,{library.parent}")
     run = mpi.watch(build(mpi.compiler("mpicc"), "ring.c", "-g", *flags))
     check_exchanges(run, "ring.c", ["pass_on"])
 
